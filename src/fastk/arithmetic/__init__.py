@@ -1,0 +1,1 @@
+"""What each operation computes, as functions on `Vec`."""

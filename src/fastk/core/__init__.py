@@ -1,0 +1,1 @@
+"""Types, tensors and policies: the vocabulary that every other layer shares."""

@@ -1,0 +1,41 @@
+"""Seeing lists, buffers and other libraries' tensors as NumPy arrays."""
+
+import importlib
+from functools import lru_cache
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from fastk.core.status import ValidationError
+
+Array: TypeAlias = npt.NDArray[Any]
+
+#: Top-level package -> the module that adapts its arrays, imported when the first one arrives.
+ADAPTERS: dict[str, str] = {}
+
+
+@lru_cache(maxsize=256)
+def adapter_for(cls: type) -> ModuleType | None:
+    packages = (base.__module__.partition(".")[0] for base in cls.__mro__)
+    return next((importlib.import_module(ADAPTERS[name]) for name in packages if name in ADAPTERS), None)
+
+
+def as_array(value: Any, argument: str, *, writable: bool = False) -> Array:
+    """`value` as an exact `ndarray`. With `writable`, one that would be a copy is refused."""
+    if type(value) is np.ndarray:
+        return value
+    if adapter := adapter_for(type(value)):  # type: ignore[arg-type]
+        return adapter.as_array(value, argument, writable=writable)  # type: ignore[no-any-return]
+    if isinstance(value, np.ndarray) and isinstance(value, np.ma.MaskedArray):
+        raise ValidationError(f"{argument} is a masked array, whose mask would be lost; pass .filled(value)")
+    try:
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            return np.from_dlpack(value)
+        source = memoryview(value) if isinstance(value, bytes) else value
+        return np.asarray(source, copy=False if writable else None)
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        wanted = "an array or a writable buffer" if writable else "an array, a list of numbers or a buffer"
+        reason = str(error).partition("\n")[0]
+        raise ValidationError(f"{argument} is a {type(value).__name__}; use {wanted} ({reason})") from None

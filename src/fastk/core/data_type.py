@@ -1,0 +1,162 @@
+"""Element types: the built-in `DataType`s, and `Format` for numbers kept as raw bits."""
+
+from __future__ import annotations
+
+import importlib
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+from functools import cached_property, lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from fastk.core.status import ValidationError
+
+
+class Kind(StrEnum):
+    """The family of arithmetic that a type takes: the key of every function table."""
+
+    INTEGER = auto()
+    FLOAT = auto()
+    COMPLEX = auto()
+    QUANTIZED = auto()
+
+
+class DataType(Enum):
+    """An element type, by Arm Compute's name.
+
+    `min` and `max` bound the integers or codes. Types of under 8 bits take a byte each.
+    """
+
+    BOOL = "bool", Kind.INTEGER, 1, False
+    U4 = "uint4", Kind.INTEGER, 4, False
+    S4 = "int4", Kind.INTEGER, 4
+    U8 = "uint8", Kind.INTEGER, 8, False
+    S8 = "int8", Kind.INTEGER, 8
+    U16 = "uint16", Kind.INTEGER, 16, False
+    S16 = "int16", Kind.INTEGER, 16
+    U32 = "uint32", Kind.INTEGER, 32, False
+    S32 = "int32", Kind.INTEGER, 32
+    U64 = "uint64", Kind.INTEGER, 64, False
+    S64 = "int64", Kind.INTEGER, 64
+    F4_E2M1FN = "float4_e2m1fn", Kind.FLOAT, 4
+    F6_E2M3FN = "float6_e2m3fn", Kind.FLOAT, 6
+    F6_E3M2FN = "float6_e3m2fn", Kind.FLOAT, 6
+    F8_E3M4 = "float8_e3m4", Kind.FLOAT, 8
+    F8_E4M3 = "float8_e4m3", Kind.FLOAT, 8
+    F8_E4M3B11FNUZ = "float8_e4m3b11fnuz", Kind.FLOAT, 8
+    F8_E4M3FN = "float8_e4m3fn", Kind.FLOAT, 8
+    F8_E4M3FNUZ = "float8_e4m3fnuz", Kind.FLOAT, 8
+    F8_E5M2 = "float8_e5m2", Kind.FLOAT, 8
+    F8_E5M2FNUZ = "float8_e5m2fnuz", Kind.FLOAT, 8
+    BF16 = "bfloat16", Kind.FLOAT, 16
+    F16 = "float16", Kind.FLOAT, 16
+    F32 = "float32", Kind.FLOAT, 32
+    F64 = "float64", Kind.FLOAT, 64
+    C64 = "complex64", Kind.COMPLEX, 64
+    C128 = "complex128", Kind.COMPLEX, 128
+    QASYMM4 = "uint4", Kind.QUANTIZED, 4, False
+    QASYMM4_SIGNED = "int4", Kind.QUANTIZED, 4
+    QASYMM8 = "uint8", Kind.QUANTIZED, 8, False
+    QASYMM8_SIGNED = "int8", Kind.QUANTIZED, 8
+    QASYMM16 = "uint16", Kind.QUANTIZED, 16, False
+    QASYMM16_SIGNED = "int16", Kind.QUANTIZED, 16
+    QSYMM16 = "int16", Kind.QUANTIZED, 16, True, True
+    QASYMM32 = "uint32", Kind.QUANTIZED, 32, False
+    QASYMM32_SIGNED = "int32", Kind.QUANTIZED, 32
+
+    __hash__ = object.__hash__  # Enum's own is a Python call, and types key every cache.
+
+    def __init__(self, dtype_name: str, kind: Kind, bits: int, signed: bool = True, symmetric: bool = False):
+        self.dtype_name = dtype_name
+        self.kind = kind
+        self.bits = bits
+        self.signed = signed
+        self.symmetric = symmetric
+        self.itemsize = (bits + 7) // 8
+        self.min = -(1 << bits - 1) if signed else 0
+        self.max = self.min + (1 << bits) - 1
+
+    def __repr__(self) -> str:
+        return f"DataType.{self.name}"
+
+    def __str__(self) -> str:
+        return f"quantized {self.dtype_name}" if self.kind is Kind.QUANTIZED else self.dtype_name
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """The NumPy type of the stored elements."""
+        # ml_dtypes takes 0.4 s to import, so only its own types pay for it.
+        home = np if hasattr(np, self.dtype_name) else importlib.import_module("ml_dtypes")
+        return np.dtype(getattr(home, self.dtype_name))
+
+    @cached_property
+    def plain(self) -> DataType:
+        """The type of a quantized type's codes; any other type itself."""
+        return _PLAIN[self.dtype_name]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Format:
+    """A real number format stored as unsigned integers of `bits` bits."""
+
+    name: str
+    bits: int
+
+    kind = Kind.FLOAT
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def itemsize(self) -> int:
+        return next(size for size in (1, 2, 4, 8) if self.bits <= 8 * size)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The NumPy type of the raw bits."""
+        return np.dtype(f"u{self.itemsize}")
+
+    @property
+    def plain(self) -> Format:
+        return self
+
+
+ElementType: TypeAlias = DataType | Format
+TypeLike: TypeAlias = ElementType | npt.DTypeLike
+
+_PLAIN = {member.dtype_name: member for member in DataType if member.kind is not Kind.QUANTIZED}
+_QUANTIZED = {m.plain: m for m in DataType if m.kind is Kind.QUANTIZED and not m.symmetric}
+# "u8" must mean U8, as every lower-case member name does, and not NumPy's eight-byte integer.
+_NAMED = _PLAIN | {member.name.lower(): member for member in DataType}
+
+
+@lru_cache(maxsize=256)
+def _type_of_dtype(dtype: np.dtype[Any]) -> DataType | None:
+    return _PLAIN.get(dtype.name)
+
+
+def element_type(value: object, argument: str = "dtype") -> ElementType:
+    """The type that `value` is, names, or is the NumPy dtype of."""
+    if isinstance(value, DataType | Format):
+        return value
+    if isinstance(value, str) and value.lower() in _NAMED:
+        return _NAMED[value.lower()]
+    try:
+        found = None if value is None else _type_of_dtype(np.dtype(value))  # type: ignore[call-overload]
+    except (TypeError, ValueError, SyntaxError):
+        found = None
+    if found is None:
+        raise ValidationError(
+            f"{argument} has the unsupported type {value!r}; use bool, an integer of up to 64 bits, "
+            "float16/32/64, complex64/128, bfloat16, a signed float8/6/4 type, or a format"
+        )
+    return found
+
+
+def quantized_type(codes: ElementType, argument: str) -> DataType:
+    """The quantized type whose codes have the type `codes`."""
+    if isinstance(codes, DataType) and codes.plain in _QUANTIZED:
+        return codes if codes.kind is Kind.QUANTIZED else _QUANTIZED[codes]
+    raise ValidationError(f"{argument} is {codes}, but quantized codes are 4, 8, 16 or 32-bit integers")

@@ -1,0 +1,166 @@
+"""`QuantizationInfo`: the scales and zero points that turn codes into real values."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, NoReturn
+from weakref import WeakValueDictionary
+
+import numpy as np
+import numpy.typing as npt
+
+from fastk.core.data_type import DataType
+from fastk.core.scalars import as_index
+from fastk.core.status import ValidationError
+
+_INTERNED: WeakValueDictionary[tuple[Any, ...], QuantizationInfo] = WeakValueDictionary()
+
+
+class QuantizationInfo:
+    """`real = (code - zero_point) * scale`, for a whole tensor, along an axis, or in blocks.
+
+    Per axis, the parameters are vectors as long as that axis. Per block they have the tensor's
+    shape, with `ceil(length / block_size)` along `axis`. Scales are float32. Immutable.
+
+    >>> QuantizationInfo(0.5, 128)
+    QuantizationInfo(scale=0.5, zero_point=128)
+    """
+
+    scale: Any
+    zero_point: Any
+    axis: int | None
+    block_size: int | None
+    _key: tuple[Any, ...]
+
+    def __new__(
+        cls,
+        scale: npt.ArrayLike,
+        zero_point: npt.ArrayLike = 0,
+        axis: int | None = None,
+        block_size: int | None = None,
+    ) -> QuantizationInfo:
+        scales, zero_points = _scales(scale), _zero_points(zero_point)
+        if scales.shape != zero_points.shape:
+            if scales.ndim and zero_points.ndim:
+                raise ValidationError(
+                    f"zero_point has shape {zero_points.shape}; use one number or scale's {scales.shape}"
+                )
+            scales, zero_points = np.broadcast_arrays(scales, zero_points)
+        axis, block_size = _granularity(scales.shape, axis, block_size)
+        key: tuple[Any, ...]
+        if axis is None:
+            key = values = (float(scales.item()), int(zero_points.item()))
+        else:
+            key = (scales.tobytes(), zero_points.tobytes(), scales.shape, axis, block_size)
+            values = tuple(  # Views of bytes, which nothing can make writable.
+                np.frombuffer(data, dtype).reshape(scales.shape)
+                for data, dtype in zip(key, (np.float32, np.int64), strict=False)
+            )
+        self = super().__new__(cls)
+        vars(self).update(scale=values[0], zero_point=values[1], axis=axis, block_size=block_size, _key=key)
+        # Plans are found by the identity of their arguments, so equal parameters share one object.
+        return _INTERNED.setdefault(key, self)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError("QuantizationInfo is immutable")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, QuantizationInfo) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return QuantizationInfo, (self.scale, self.zero_point, self.axis, self.block_size)
+
+    def __repr__(self) -> str:
+        scale, zero_point = (
+            np.array2string(np.asarray(values), separator=", ", threshold=8).replace("\n", "")
+            for values in (np.float32(self.scale), self.zero_point)
+        )
+        axis = "" if self.axis is None else f", axis={self.axis}"
+        block = "" if self.block_size is None else f", block_size={self.block_size}"
+        return f"QuantizationInfo(scale={scale}, zero_point={zero_point}{axis}{block})"
+
+    @cached_property
+    def zero_point_range(self) -> tuple[int, int]:
+        points = np.asarray(self.zero_point)
+        return (int(points.min()), int(points.max())) if points.size else (0, 0)
+
+    def fitted(self, shape: tuple[int, ...], data_type: DataType) -> QuantizationInfo:
+        """These parameters with a non-negative axis, having checked that they suit such a tensor."""
+        low, high = (0, 0) if data_type.symmetric else (data_type.min, data_type.max)
+        for point in self.zero_point_range:
+            if not low <= point <= high:
+                raise ValidationError(f"zero_point {point} is outside [{low}, {high}] of {data_type.name}")
+        if self.axis is None:
+            return self
+        if not -len(shape) <= self.axis < len(shape):
+            raise ValidationError(f"quantization axis {self.axis} is out of range for shape {shape}")
+        axis = self.axis % len(shape)
+        needed: tuple[int, ...] = (shape[axis],)
+        if self.block_size:
+            needed = (*shape[:axis], -(-shape[axis] // self.block_size), *shape[axis + 1 :])
+        if self.scale.shape != needed:
+            raise ValidationError(
+                f"scale has shape {self.scale.shape}, but a tensor of shape {shape} needs {needed} "
+                f"for axis={self.axis}, block_size={self.block_size}"
+            )
+        if axis == self.axis:
+            return self
+        return QuantizationInfo(self.scale, self.zero_point, axis, self.block_size)
+
+    def aligned(self, values: Any, ndim: int) -> Any:
+        """`scale` or `zero_point` with a tensor's `ndim` dimensions; a blocked axis counts blocks."""
+        if self.axis is None or self.block_size:
+            return values
+        return values.reshape([len(values) if axis == self.axis % ndim else 1 for axis in range(ndim)])
+
+    def expanded(self, values: Any, shape: tuple[int, ...]) -> Any:
+        """`scale` or `zero_point` in a form that broadcasts against a tensor of `shape`."""
+        if self.axis is not None and self.block_size:
+            return values.take(np.arange(shape[self.axis]) // self.block_size, self.axis)
+        return self.aligned(values, len(shape))
+
+
+def _scales(scale: Any) -> npt.NDArray[np.float32]:
+    try:
+        with np.errstate(over="ignore", under="ignore"):
+            scales = np.asarray(scale)
+            scales = scales.astype(np.float32, casting="unsafe" if scales.dtype.kind in "OV" else "same_kind")
+    except (TypeError, ValueError, OverflowError):
+        raise ValidationError(f"scale is {scale!r}; use a positive number or an array of them") from None
+    valid = (scales > 0) & (scales < np.inf)
+    if not valid.all():
+        raise ValidationError(f"scale is {scales[~valid][0]} as float32; it must be positive and finite")
+    return scales
+
+
+def _zero_points(zero_point: Any) -> npt.NDArray[np.int64]:
+    try:
+        with np.errstate(invalid="ignore"):
+            given = np.asarray(zero_point)
+            if given.dtype.kind in "biufV" and ((points := given.astype(np.int64)) == given).all():
+                return points
+    except (TypeError, ValueError):
+        pass
+    raise ValidationError(f"zero_point is {zero_point!r}; use an integer in the range of the codes")
+
+
+def _granularity(shape: tuple[int, ...], axis: Any, block_size: Any) -> tuple[int | None, int | None]:
+    axis = None if axis is None else as_index(axis, "axis")
+    if block_size is not None:
+        block_size = as_index(block_size, "block_size")
+        if block_size < 1 or axis is None or not shape:
+            raise ValidationError(
+                f"block_size={block_size} with axis={axis} and a scale of shape {shape}: blocks need a "
+                "positive size, an axis, and a scale for each block"
+            )
+        return axis, block_size
+    if not shape or (axis is None and shape == (1,)):
+        return None, None
+    if axis is None or len(shape) > 1:
+        raise ValidationError(
+            f"scale has shape {shape}; use one number, a vector with axis=, or an array with block_size="
+        )
+    return axis, None

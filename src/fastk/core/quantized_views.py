@@ -1,0 +1,79 @@
+"""How per-axis and blocked parameters follow a tensor that is indexed, reshaped or transposed.
+
+Each function takes parameters with a non-negative axis, the tensor's old shape, and the change.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.status import ValidationError
+
+Shape = tuple[int, ...]
+
+
+def _mapped(
+    q: QuantizationInfo, change: Callable[[Any], Any], axis: int | None, block_size: int | None
+) -> QuantizationInfo:
+    return QuantizationInfo(change(q.scale), change(q.zero_point), axis, block_size)
+
+
+def transposed(q: QuantizationInfo, shape: Shape, order: Shape) -> QuantizationInfo:
+    axis = order.index(q.axis)
+    return _mapped(q, lambda values: values.transpose(order) if q.block_size else values, axis, q.block_size)
+
+
+def reshaped(q: QuantizationInfo, shape: Shape, new_shape: Shape) -> QuantizationInfo:
+    assert q.axis is not None
+    length, inner = shape[q.axis], math.prod(shape[q.axis + 1 :])
+    for axis, extent in enumerate(new_shape):
+        if extent == length and math.prod(new_shape[axis + 1 :]) == inner:
+            blocks = (
+                (*new_shape[:axis], q.scale.shape[q.axis], *new_shape[axis + 1 :]) if q.block_size else -1
+            )
+            return QuantizationInfo(q.scale.reshape(blocks), q.zero_point.reshape(blocks), axis, q.block_size)
+    raise ValidationError(
+        f"reshaping {shape} to {new_shape} would split or merge the quantized axis {q.axis}; "
+        "keep that axis whole, or dequantize first"
+    )
+
+
+def indexed(q: QuantizationInfo, shape: Shape, key: Any) -> QuantizationInfo:
+    items = _one_item_per_axis(key, len(shape))
+    position = [place for place, item in enumerate(items) if item is not None][q.axis or 0]
+    picked = np.arange(shape[q.axis or 0])[items[position]]
+    axis = sum(not isinstance(item, int) for item in items[:position]) if picked.ndim else None
+    if not q.block_size:
+        return _mapped(q, lambda values: values[picked], axis, None)
+
+    blocks, block_size = picked // q.block_size, 1
+    firsts = blocks.reshape(-1)[:: q.block_size]
+    if picked.ndim and np.array_equal(firsts.repeat(q.block_size)[: picked.size], blocks):
+        blocks, block_size = firsts, q.block_size
+    # Where the selection cuts across blocks, each element keeps its parameters in a block of one.
+    items[position] = slice(None) if picked.ndim else 0
+
+    def select(values: Any) -> Any:
+        return values.take(blocks.reshape(-1), q.axis)[tuple(items)]
+
+    return _mapped(q, select, axis or 0, block_size if select(q.scale).ndim else None)
+
+
+def _one_item_per_axis(key: Any, ndim: int) -> list[Any]:
+    """`key` without an ellipsis, and with a slice for each axis that it leaves out."""
+    items = [
+        int(item) if isinstance(item, np.integer) else item
+        for item in (key if isinstance(key, tuple) else (key,))
+    ]
+    arrays = [item for item in items if item is not None and type(item) not in (int, slice, type(...))]
+    if arrays and (len(arrays) > 1 or np.ndim(arrays[0]) != 1 or any(type(item) is int for item in items)):
+        raise ValidationError(
+            "this index would scatter the parameters of a per-axis or blocked QTensor; use integers and "
+            "slices, or one vector of indices among slices, or dequantize first"
+        )
+    missing = ndim - sum(item is not None and item is not ... for item in items)
+    gap = next((place for place, item in enumerate(items) if item is ...), len(items))
+    return [*items[:gap], *[slice(None)] * missing, *items[gap + 1 :]]

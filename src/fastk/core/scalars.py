@@ -1,0 +1,107 @@
+"""Python and NumPy numbers as operands and options: what exact value each stands for."""
+
+import math
+import operator
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fastk.core.data_type import Kind, element_type
+from fastk.core.status import ValidationError
+
+Real: TypeAlias = int | float | Fraction | np.floating[Any]
+Scalar: TypeAlias = Real | complex
+
+SCALAR_TYPES = (int, float, complex, Fraction, np.generic)
+_MAX_DENOMINATOR = 1 << 20
+
+
+def as_scalar(value: Any, argument: str) -> Scalar:
+    """`value` as a Python number. float16 and float32 stay, since their precision tells what they mean."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
+    if isinstance(value, np.float16 | np.float32):
+        return value
+    if isinstance(value, np.generic):
+        kind = element_type(value.dtype, argument).kind
+        return {Kind.INTEGER: int, Kind.FLOAT: float, Kind.COMPLEX: complex}[kind](value)  # type: ignore[no-any-return]
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, float | complex | Fraction):
+        return value
+    raise ValidationError(f"{argument} is a {type(value).__name__}; use an int, a float or a Fraction")
+
+
+def as_real(value: object, argument: str) -> Real:
+    number = as_scalar(value, argument)
+    if isinstance(number, complex):
+        raise ValidationError(f"{argument} is {number}; use a real number")
+    return number
+
+
+def as_index(value: Any, argument: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ValidationError(f"{argument} is {value!r}; use an integer") from None
+
+
+def is_finite(number: Real) -> bool:
+    return isinstance(number, int | Fraction) or math.isfinite(number)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def as_fraction(number: Real) -> Fraction:
+    """What `number` means in integer arithmetic.
+
+    A float is the simplest fraction with a denominator up to 2**20 that rounds to it, or else
+    its exact value.
+    """
+    if isinstance(number, int | Fraction):
+        return Fraction(number)
+    if not math.isfinite(number):
+        raise ValidationError(f"the scalar {number} has no integer result; use a finite one or a float dtype")
+    numerator, denominator = abs(number).as_integer_ratio()
+    if denominator > 1:
+        neighbours = (np.nextafter(abs(number), type(number)(end)) for end in (0, math.inf))
+        low, high = (
+            (n * denominator + numerator * d, 2 * d * denominator)
+            for n, d in (neighbour.as_integer_ratio() for neighbour in neighbours)
+        )
+        numerator, denominator = _simplest_between(*low, *high) or (numerator, denominator)
+    return Fraction(-numerator if number < 0 else numerator, denominator)
+
+
+def _simplest_between(low_n: int, low_d: int, high_n: int, high_d: int) -> tuple[int, int] | None:
+    """The fraction of least denominator in an open interval, from the ends' continued fractions."""
+    previous_n, previous_d, n, d = 0, 1, 1, 0
+    while d <= _MAX_DENOMINATOR:
+        whole = low_n // low_d
+        last = (whole + 1) * high_d < high_n
+        term = whole + last
+        previous_n, previous_d, n, d = n, d, term * n + previous_n, term * d + previous_d
+        if last and d <= _MAX_DENOMINATOR:
+            return n, d
+        low_n, low_d, high_n, high_d = high_d, high_n - whole * high_d, low_d, low_n - whole * low_d
+    return None
+
+
+def as_float(number: Real, bits: int = 64) -> float:
+    """`number` rounded once to a float of 32 or 64 bits; an overflow gives infinity."""
+    try:
+        nearest = float(number)
+    except OverflowError:
+        return math.inf if number > 0 else -math.inf
+    if bits == 64:
+        return nearest
+    if (
+        isinstance(number, int | Fraction)
+        and nearest != number
+        and not np.float64(nearest).view(np.int64) & 1
+    ):
+        # An odd last bit keeps the second rounding from seeing a tie that the first one made.
+        nearest = math.nextafter(nearest, math.inf if number > nearest else -math.inf)
+    overflows = abs(nearest) >= 2.0**128 - 2.0**103
+    return math.copysign(math.inf, nearest) if overflows else float(np.float32(nearest))

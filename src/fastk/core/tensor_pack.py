@@ -1,0 +1,24 @@
+"""The arguments of `run_op`: which tensors, and on which thread."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fastk.core.cpu_info import CPUInfo
+
+
+class TensorPack:
+    """The tensors of one run: sources in order, and `dst` (a tuple for several outputs)."""
+
+    __slots__ = ("tensors",)
+
+    def __init__(self, *sources: Any, dst: Any) -> None:
+        self.tensors = (*sources, *dst) if isinstance(dst, tuple) else (*sources, dst)
+
+
+@dataclass(frozen=True)
+class ThreadInfo:
+    """Which of how many threads is calling."""
+
+    thread_id: int = 0
+    num_threads: int = 1
+    cpu_info: CPUInfo | None = None

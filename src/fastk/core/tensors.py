@@ -1,0 +1,168 @@
+"""Arrays whose elements need a description to mean anything: `QTensor` and `CustomTensor`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn, Self, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from fastk.core import quantized_views
+from fastk.core.arrays import Array, as_array
+from fastk.core.data_type import DataType, Format, element_type, quantized_type
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.status import ValidationError
+
+
+class CodedTensor:
+    """An array of codes and the immutable record that decodes them. The native entry reads both slots."""
+
+    __slots__ = ("_coding", "data")
+    data: Array
+    _coding: Any
+
+    def __init__(self, data: Array, coding: object) -> None:
+        object.__setattr__(self, "data", data)
+        object.__setattr__(self, "_coding", coding)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"cannot set {name}: write into .data[...], or make a new {type(self).__name__}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.data, self._coding)
+
+    def __repr__(self) -> str:
+        prefix = f"{type(self).__name__}("
+        codes = np.array2string(self.data, separator=", ", prefix=prefix)
+        return f"{prefix}{codes}, dtype={self.data.dtype}, {self._coding!r})"
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("the real values are computed, so they need a copy; the codes are in .data")
+        return np.asarray(self._real_values(), dtype)
+
+    def __float__(self) -> float:
+        return float(np.asarray(self).item())
+
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.data.ndim
+
+    @property
+    def size(self) -> int:
+        return self.data.size
+
+    @property
+    def T(self) -> Self:
+        return self.transpose()
+
+    def with_data(self, data: Array) -> Self:
+        """Other codes with the same meaning."""
+        return type(self)(data, self._coding)
+
+    def copy(self) -> Self:
+        return self.with_data(self.data.copy())
+
+    def __getitem__(self, key: Any) -> Self:
+        return self._view(self.data[key], quantized_views.indexed, key)
+
+    def reshape(self, *shape: Any) -> Self:
+        data = self.data.reshape(*shape)
+        return self._view(data, quantized_views.reshaped, data.shape)
+
+    def transpose(self, *axes: Any) -> Self:
+        # An empty array whose extents are the axis numbers shows the order in which NumPy read `axes`.
+        order = np.empty(range(self.ndim)).transpose(*axes).shape
+        return self._view(self.data.transpose(order), quantized_views.transposed, order)
+
+    def _view(self, data: Any, follow: Callable[..., QuantizationInfo], change: object) -> Self:
+        return self.with_data(np.asarray(data))
+
+    def _real_values(self) -> Array:
+        raise NotImplementedError
+
+
+class QTensor(CodedTensor):
+    """Integer codes with their quantization; shares memory with `codes`.
+
+    >>> t = QTensor(np.array([126, 130], np.uint8), QuantizationInfo(0.5, 128))
+    >>> np.asarray(t)
+    array([-1.,  1.], dtype=float32)
+    """
+
+    __slots__ = ()
+
+    def __init__(self, codes: npt.ArrayLike, quantization: QuantizationInfo) -> None:
+        if not isinstance(quantization, QuantizationInfo):
+            raise ValidationError(f"quantization is {quantization!r}; use a QuantizationInfo")
+        super().__init__(as_array(codes, "codes"), quantization)
+        quantization.fitted(self.shape, self.data_type)
+
+    @property
+    def quantization(self) -> QuantizationInfo:
+        return self._coding  # type: ignore[no-any-return]
+
+    @property
+    def data_type(self) -> DataType:
+        data_type = quantized_type(element_type(self.data.dtype, "codes"), "codes")
+        symmetric = data_type is DataType.QASYMM16_SIGNED and self.quantization.zero_point_range == (0, 0)
+        return DataType.QSYMM16 if symmetric else data_type
+
+    def _view(self, data: Any, follow: Callable[..., QuantizationInfo], change: object) -> Self:
+        quantization = self.quantization.fitted(self.shape, self.data_type)
+        if quantization.axis is not None:
+            quantization = follow(quantization, self.shape, change)
+        return type(self)(np.asarray(data), quantization)
+
+    def _real_values(self) -> Array:
+        q = self.quantization
+        steps = self.data.astype(np.int64) - q.expanded(q.zero_point, self.shape)
+        with np.errstate(over="ignore"):
+            return np.asarray(steps.astype(np.float32) * np.float32(q.expanded(q.scale, self.shape)))
+
+
+class CustomTensor(CodedTensor):
+    """Raw bits with their number format; shares memory with `raw_bits`."""
+
+    __slots__ = ()
+
+    def __init__(self, raw_bits: npt.ArrayLike, format: Format) -> None:
+        if not isinstance(format, Format):
+            raise ValidationError(f"format is {format!r}; use fastk.posit(...) or a registered format")
+        super().__init__(as_array(raw_bits, "raw_bits"), format)
+        if self.data.dtype.name != format.dtype.name:
+            raise ValidationError(f"raw_bits is {self.data.dtype}, but {format} is stored as {format.dtype}")
+
+    @property
+    def format(self) -> Format:
+        return self._coding  # type: ignore[no-any-return]
+
+    data_type = format
+
+
+Tensor: TypeAlias = Array | QTensor | CustomTensor
+
+
+def codes_of(tensor: Tensor) -> Array:
+    """The array that holds a tensor's bytes."""
+    return tensor if isinstance(tensor, np.ndarray) else tensor.data
+
+
+def as_tensor(value: object, argument: str, *, writable: bool = False) -> Tensor:
+    """`value` as an exact `ndarray`, `QTensor` or `CustomTensor`, sharing its memory if it has any."""
+    if type(value) in (np.ndarray, QTensor, CustomTensor):
+        return value  # type: ignore[return-value]
+    if isinstance(value, CodedTensor):
+        return (QTensor if isinstance(value, QTensor) else CustomTensor)(value.data, value._coding)
+    return as_array(value, argument, writable=writable)

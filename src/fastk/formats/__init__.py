@@ -1,0 +1,1 @@
+"""Number formats, as conversions between stored bits and real values."""

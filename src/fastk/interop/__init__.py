@@ -1,0 +1,1 @@
+"""PyTorch, Dask and files, each imported when first used."""

@@ -1,0 +1,263 @@
+"""`Vec`: the vocabulary in which arithmetic is written.
+
+A `Vec` is a node of an expression over any number of lanes. Building one is plain Python and
+compiles nothing. Every node means the same bits on every target.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
+
+import numpy.typing as npt
+
+from fastk.jit.lane import BOOL, F32, U16, Lane
+
+_serials = itertools.count()
+
+VecLike: TypeAlias = "Vec | float"
+
+
+class Spread(NamedTuple):
+    """Values that differ between elements, in an array that broadcasts against the result.
+
+    With `block_size`, the array has one value for each block along `axis`, counted from the end.
+    """
+
+    values: npt.NDArray[Any]
+    axis: int = -1
+    block_size: int | None = None
+
+
+class ScalarFunction(Protocol):
+    """Compiled code `uint64 f(uint64 a, uint64 b, int64 *failed)` that works on one element's bits."""
+
+    @property
+    def address(self) -> int: ...
+
+    def raise_failure(self) -> NoReturn:
+        """Raise the exception that made the function set `*failed`."""
+
+
+class Vec:
+    """Lanes of one type. Operands of a binary operation share their lane.
+
+    A Python number in an expression is a constant, which selects code. Whatever a user can vary
+    belongs in a `parameter`, which does not. Work on parameters alone is done outside the loop.
+    Integers wrap, and floats are IEEE with no contraction.
+    """
+
+    __slots__ = ("args", "attribute", "lane", "op", "serial")
+
+    def __init__(self, op: str, lane: Lane, args: tuple[Vec, ...] = (), attribute: Any = None) -> None:
+        self.op, self.lane, self.args, self.attribute = op, lane, args, attribute
+        self.serial = next(_serials)
+
+    @staticmethod
+    def load(operand: int, lane: Lane) -> Vec:
+        return Vec("load", lane, (), operand)
+
+    @staticmethod
+    def constant(value: float, lane: Lane) -> Vec:
+        return Vec("constant", lane, (), lane.pack(value))
+
+    @staticmethod
+    def parameter(value: float, lane: Lane) -> Vec:
+        return Vec("parameter", lane, (), lane.pack(value))
+
+    @staticmethod
+    def spread(values: Spread, lane: Lane) -> Vec:
+        """A parameter for each channel or block. The array has the lane's type."""
+        return Vec("spread", lane, (), values)
+
+    def _like(self, other: VecLike) -> Vec:
+        if not isinstance(other, Vec):
+            return Vec.constant(other, self.lane)
+        assert other.lane == self.lane, f"{self.lane} with {other.lane}"
+        return other
+
+    def _apply(self, op: str, *others: VecLike) -> Vec:
+        return Vec(op, self.lane, (self, *map(self._like, others)))
+
+    def _compare(self, relation: str, other: VecLike) -> Vec:
+        return Vec("compare", BOOL, (self, self._like(other)), relation)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a Vec has many lanes; use select")
+
+    def __add__(self, other: VecLike) -> Vec:
+        return self._apply("add", other)
+
+    def __sub__(self, other: VecLike) -> Vec:
+        return self._apply("sub", other)
+
+    def __rsub__(self, other: float) -> Vec:
+        return self._like(other) - self
+
+    def __mul__(self, other: VecLike) -> Vec:
+        return self._apply("mul", other)
+
+    def __truediv__(self, other: VecLike) -> Vec:
+        """Float division, or integer division toward zero by a positive divisor.
+
+        Idle lanes are computed too, so an integer divisor must be positive whatever the inputs are.
+        """
+        return self._apply("div", other)
+
+    def __rtruediv__(self, other: float) -> Vec:
+        return self._like(other) / self
+
+    def __and__(self, other: VecLike) -> Vec:
+        return self._apply("and", other)
+
+    def __or__(self, other: VecLike) -> Vec:
+        return self._apply("or", other)
+
+    def __xor__(self, other: VecLike) -> Vec:
+        return self._apply("xor", other)
+
+    __radd__, __rmul__, __rand__ = __add__, __mul__, __and__
+
+    def __lshift__(self, count: VecLike) -> Vec:
+        """A count outside the lane's width leaves that lane undefined, here and in `>>`."""
+        return self._apply("shift_left", count)
+
+    def __rshift__(self, count: VecLike) -> Vec:
+        return self._apply("shift_right", count)
+
+    def __invert__(self) -> Vec:
+        return self ^ -1
+
+    def __neg__(self) -> Vec:
+        return self._apply("negate")
+
+    def __abs__(self) -> Vec:
+        """The most negative integer stays as it is, which is right when viewed as unsigned."""
+        return self._apply("abs") if self.lane.signed else self
+
+    def __lt__(self, other: VecLike) -> Vec:
+        return self._compare("<", other)
+
+    def __le__(self, other: VecLike) -> Vec:
+        return self._compare("<=", other)
+
+    def __gt__(self, other: VecLike) -> Vec:
+        return self._compare(">", other)
+
+    def __ge__(self, other: VecLike) -> Vec:
+        return self._compare(">=", other)
+
+    def equal(self, other: VecLike) -> Vec:
+        return self._compare("==", other)
+
+    def not_equal(self, other: VecLike) -> Vec:
+        """The only comparison that is true of NaN."""
+        return self._compare("!=", other)
+
+    def is_nan(self) -> Vec:
+        return self.not_equal(self)
+
+    def select(self, if_true: VecLike, if_false: VecLike) -> Vec:
+        """Choose by this mask. At least one choice is a `Vec`."""
+        model = if_true if isinstance(if_true, Vec) else if_false
+        assert self.lane == BOOL and isinstance(model, Vec)
+        return Vec("select", model.lane, (self, model._like(if_true), model._like(if_false)))
+
+    def min(self, other: VecLike) -> Vec:
+        """`self if self < other else other`, so a NaN on either side gives `other`."""
+        return self._apply("min", other)
+
+    def max(self, other: VecLike) -> Vec:
+        """`self if self > other else other`."""
+        return self._apply("max", other)
+
+    def minimum(self, other: VecLike) -> Vec:
+        """IEEE 754's minimum of floats: NaN propagates, and -0 is below +0."""
+        return self._apply("minimum", other)
+
+    def maximum(self, other: VecLike) -> Vec:
+        return self._apply("maximum", other)
+
+    def add_saturated(self, other: VecLike) -> Vec:
+        return self._apply("add_saturated", other)
+
+    def sub_saturated(self, other: VecLike) -> Vec:
+        return self._apply("sub_saturated", other)
+
+    def mul_high(self, other: VecLike) -> Vec:
+        """The upper half of the double-width product."""
+        wide = Lane(self.lane.kind, 2 * self.lane.bits)
+        return (self.to(wide) * self._like(other).to(wide) >> self.lane.bits).to(self.lane)
+
+    def leading_zeros(self) -> Vec:
+        return self._apply("leading_zeros")
+
+    def sqrt(self) -> Vec:
+        return self._apply("sqrt")
+
+    def fma(self, factor: VecLike, addend: VecLike) -> Vec:
+        """`self * factor + addend`, rounded once. A library call for each lane on CPUs without FMA."""
+        return self._apply("fma", factor, addend)
+
+    def rint(self) -> Vec:
+        """The nearest whole float, ties to even."""
+        return self._apply("roundeven")
+
+    def floor(self) -> Vec:
+        return self._apply("floor")
+
+    def trunc(self) -> Vec:
+        return self._apply("trunc")
+
+    def copysign(self, sign: VecLike) -> Vec:
+        return self._apply("copysign", sign)
+
+    def to(self, lane: Lane) -> Vec:
+        """C's conversion. A float outside an integer lane's range leaves that lane undefined."""
+        return self if lane == self.lane else Vec("convert", lane, (self,))
+
+    def round_to(self, lane: Lane) -> Vec:
+        """`rint().to(lane)`, in one instruction where there is one."""
+        return Vec("round_to", lane, (self,))
+
+    def saturate_to(self, lane: Lane) -> Vec:
+        """The nearest integer that `lane` holds."""
+        return self if lane == self.lane else Vec("saturate_to", lane, (self,))
+
+    def view(self, lane: Lane) -> Vec:
+        """The same bits in another lane of the same width."""
+        assert lane.bits == self.lane.bits
+        return self if lane == self.lane else Vec("view", lane, (self,))
+
+    def from_half(self) -> Vec:
+        """The float32 value of float16 bits."""
+        assert self.lane == U16
+        return Vec("from_half", F32, (self,))
+
+    def to_half(self) -> Vec:
+        """The bits of the float16 nearest to a float32."""
+        assert self.lane == F32
+        return Vec("to_half", U16, (self,))
+
+    def real(self) -> Vec:
+        """Complex lanes have `+`, `-`, `*` and `/` part by part, `select`, `view` and `to` as well."""
+        return Vec("part", Lane("f", self.lane.bits // 2), (self,), 0)
+
+    def imag(self) -> Vec:
+        return Vec("part", Lane("f", self.lane.bits // 2), (self,), 1)
+
+    def with_imag(self, imag: VecLike) -> Vec:
+        return Vec("complex", Lane("c", 2 * self.lane.bits), (self, self._like(imag)))
+
+    def shuffle_parts(self, real: int, imag: int, other: Vec | None = None) -> Vec:
+        """Complex lanes from parts 0 and 1 of this one and 2 and 3 of `other`, without splitting them."""
+        return Vec("shuffle_parts", self.lane, (self, self if other is None else other), (real, imag))
+
+    def lookup(self, table: npt.NDArray[Any], lane: Lane) -> Vec:
+        """`table[self]`. The table has the type of `lane` and a power-of-two length; indices wrap."""
+        assert table.itemsize == lane.itemsize and len(table).bit_count() == 1
+        return Vec("lookup", lane, (self,), table)
+
+    def call(self, function: ScalarFunction, lane: Lane, other: Vec | None = None) -> Vec:
+        """`function` of each lane's bits, zero-extended; the low bits of its result make a `lane`."""
+        return Vec("call", lane, (self, self if other is None else other), function)

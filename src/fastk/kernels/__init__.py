@@ -1,0 +1,1 @@
+"""The kernels: validation and function tables."""

@@ -1,0 +1,1 @@
+"""The NumPy-style functions, fusion and custom operators."""

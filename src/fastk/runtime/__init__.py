@@ -1,0 +1,1 @@
+"""Threads, scheduling, and the path from a call to compiled code."""

@@ -1,0 +1,1 @@
+"""The workload-size tuner and the command line."""
