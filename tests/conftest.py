@@ -1,0 +1,17 @@
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+# No deadline, because the first example of a new type compiles.
+settings.register_profile(
+    "fastk", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("fastk")
+
+
+@pytest.fixture
+def rng(request):
+    """A generator seeded by the test's name, so that a test sees the same data alone and in the suite."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
