@@ -1,0 +1,36 @@
+"""`Codec`: what every number format supplies, and `CodedFormat`, a `Format` that is its own codec."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeAlias
+
+from fastk.core.data_type import Format
+from fastk.jit.lane import Lane
+from fastk.jit.vec import Vec
+
+Arithmetic: TypeAlias = Callable[..., Vec]
+
+
+class Codec(ABC):
+    """Conversions between a format's stored bits and float32 or float64 lanes."""
+
+    @abstractmethod
+    def decode(self, stored: Vec, lane: Lane) -> Vec: ...
+
+    @abstractmethod
+    def encode(self, value: Vec, saturate: bool | None) -> Vec: ...
+
+    def own_arithmetic(self, name: str) -> Arithmetic | None:
+        return None
+
+    def order_key(self, stored: Vec) -> Vec | None:
+        return None
+
+
+class CodedFormat(Format, Codec):
+    """The format of a `CustomTensor`."""
+
+
+def clipped(value: Vec, low: float, high: float) -> Vec:
+    """`value` within the bounds; NaN stays."""
+    return Vec.constant(low, value.lane).max(Vec.constant(high, value.lane).min(value))

@@ -1,0 +1,48 @@
+"""Any float type or format as a real value: what every operation composes with."""
+
+from fastk.core.data_type import DataType, ElementType, Kind
+from fastk.formats.base import Arithmetic, Codec
+from fastk.formats.minifloat import BUILT_IN
+from fastk.jit.lane import F32, F64, Lane
+from fastk.jit.vec import Vec
+
+
+def _codec(element: ElementType) -> Codec:
+    return element if isinstance(element, Codec) else BUILT_IN[element]  # type: ignore[index]
+
+
+def _fits_float32(element: ElementType) -> bool:
+    if not isinstance(element, DataType):
+        return False
+    return element.bits <= {Kind.FLOAT: 32, Kind.COMPLEX: 64}.get(element.kind, 16)
+
+
+def compute_lane(*elements: ElementType) -> Lane:
+    """float32, or float64 for formats and for types whose values float32 does not hold."""
+    return F32 if all(map(_fits_float32, elements)) else F64
+
+
+def decode(stored: Vec, element: ElementType, lane: Lane) -> Vec:
+    """The values of stored elements of a float type or format, in a float32 or float64 `lane`."""
+    return _codec(element).decode(stored, lane)
+
+
+def encode(value: Vec, element: ElementType, saturate: bool | None = None) -> Vec:
+    """float32 or float64 values, rounded once to `element`, in its storage lane."""
+    return _codec(element).encode(value, saturate)
+
+
+def own_arithmetic(name: str, element: ElementType) -> Arithmetic | None:
+    """The format's own version of an operation, from stored lanes to a stored lane.
+
+    It applies when every operand and the result have that type, and the scale is 1.
+    """
+    return element.own_arithmetic(name) if isinstance(element, Codec) else None
+
+
+def order_key(stored: Vec, element: ElementType) -> Vec | None:
+    """Unsigned integers as wide as `stored` that sort like the values, if they come cheaply.
+
+    Both zeros have one key, and all NaNs have one key above the others.
+    """
+    return _codec(element).order_key(stored)

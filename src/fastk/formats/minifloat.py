@@ -1,0 +1,163 @@
+"""IEEE-like floats, each described by one `Minifloat` record."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+
+import numpy as np
+
+from fastk.core.arrays import Array
+from fastk.core.data_type import DataType
+from fastk.formats.base import Codec, clipped
+from fastk.jit.lane import F32, F64, U8, U16, U32, U64, Lane
+from fastk.jit.vec import Vec
+
+_F32_FRACTION, _F32_BIAS, _F32_INFINITY = 23, 127, 0x7F800000
+
+
+class Specials(Enum):
+    """Which codes are not finite numbers."""
+
+    IEEE = auto()  # The top exponent holds the infinities and NaNs.
+    NAN_AT_TOP = auto()  # The largest magnitude is NaN.
+    NAN_AT_NEGATIVE_ZERO = auto()
+    NONE = auto()
+
+
+@dataclass(frozen=True)
+class Minifloat(Codec):
+    """A sign, an exponent and a fraction in at most a byte, with subnormals."""
+
+    exponent_bits: int
+    fraction_bits: int
+    bias: int
+    specials: Specials
+
+    @cached_property
+    def sign_bit(self) -> int:
+        return 1 << self.exponent_bits + self.fraction_bits
+
+    @cached_property
+    def largest_code(self) -> int:
+        reserved = {Specials.IEEE: 1 << self.fraction_bits, Specials.NAN_AT_TOP: 1}
+        return self.sign_bit - 1 - reserved.get(self.specials, 0)
+
+    def magnitude(self, code: int) -> float:
+        """The value of an unsigned code, were it finite."""
+        exponent = max(code >> self.fraction_bits, 1)
+        significand = code - (exponent - 1 << self.fraction_bits)
+        return math.ldexp(significand, exponent - self.bias - self.fraction_bits)
+
+    @cached_property
+    def _upper_halves(self) -> Array:
+        """The upper 16 bits of each code's float32, whose others are zero."""
+        values = np.full(self.sign_bit, np.nan, np.float32)
+        values[: self.largest_code + 1] = [self.magnitude(code) for code in range(self.largest_code + 1)]
+        if self.specials is Specials.IEEE:
+            values[self.largest_code + 1] = np.inf
+        values = np.concatenate([values, -values])
+        if self.specials is Specials.NAN_AT_NEGATIVE_ZERO:
+            values[self.sign_bit] = -np.nan
+        return (values.view(np.uint32) >> 16).astype(np.uint16)
+
+    def decode(self, stored: Vec, lane: Lane) -> Vec:
+        return _from_upper_half(stored.lookup(self._upper_halves, U16)).to(lane)
+
+    def encode(self, value: Vec, saturate: bool | None) -> Vec:
+        value = _narrowed(value)
+        if saturate is None:
+            overflows = self.specials is Specials.IEEE
+        else:
+            overflows = not saturate and self.specials is not Specials.NONE
+        # Infinity, or else NaN, is the code after the largest.
+        code = self._rounded(abs(value).min(self.magnitude(self.largest_code + overflows)))
+        sign = value.view(U32) >> 32 - self.sign_bit.bit_length() & self.sign_bit
+        if self.specials is Specials.NAN_AT_NEGATIVE_ZERO:
+            signed = (code & 0xFF).equal(0).select(code, code | sign)
+            return value.is_nan().select(self.sign_bit, signed).to(U8)
+        if self.specials is Specials.NONE:
+            # ml_dtypes makes NaN the zero of the other sign, but the sign of a computed NaN varies by CPU.
+            zero = sign ^ self.sign_bit if saturate is False else 0
+            return value.is_nan().select(zero, code | sign).to(U8)
+        quiet = 1 << self.fraction_bits - 1 if self.specials is Specials.IEEE else 0
+        return (value.is_nan().select(self.largest_code + 1 + quiet, code) | sign).to(U8)
+
+    def _rounded(self, magnitude: Vec) -> Vec:
+        """Lanes whose low byte is the code nearest to `magnitude`.
+
+        Adding a float whose last place is the format's own makes the CPU round, subnormals included.
+        That float carries the exponent's share of the code in its low bits, so the sum ends in the code.
+        """
+        dropped = _F32_FRACTION - self.fraction_bits
+        smallest = _F32_BIAS + 1 - self.bias << _F32_FRACTION
+        binade = (magnitude.view(U32) & _F32_INFINITY).max(smallest)
+        offset = (dropped << _F32_FRACTION) - (smallest >> dropped)
+        return (magnitude + (binade + offset + (binade >> dropped)).view(F32)).view(U32)
+
+    def order_key(self, stored: Vec) -> Vec:
+        values = (self._upper_halves.astype(np.uint32) << 16).view(np.float32)
+        return stored.lookup(np.unique(values, return_inverse=True)[1].astype(np.uint8), U8)
+
+
+@dataclass(frozen=True)
+class WideFloat(Codec):
+    """A float of 16 bits or more, which the CPU converts or nearly does."""
+
+    element: DataType
+    largest: float
+
+    def decode(self, stored: Vec, lane: Lane) -> Vec:
+        if self.element is DataType.F16:
+            stored = stored.from_half()
+        elif self.element is DataType.BF16:
+            stored = _from_upper_half(stored)
+        return stored.to(lane)
+
+    def encode(self, value: Vec, saturate: bool | None) -> Vec:
+        value = _narrowed(value) if self.element.bits == 16 else value.to(Lane("f", self.element.bits))
+        if saturate:
+            value = clipped(value, -self.largest, self.largest)
+        if self.element is DataType.F16:
+            return value.to_half()
+        return _to_upper_half(value) if self.element is DataType.BF16 else value
+
+
+def _from_upper_half(bits: Vec) -> Vec:
+    return (bits.to(U32) << 16).view(F32)
+
+
+def _to_upper_half(value: Vec) -> Vec:
+    bits = value.view(U32)
+    rounded = bits + 0x7FFF + (bits >> 16 & 1)
+    return (value.is_nan().select(bits | 1 << 22, rounded) >> 16).to(U16)
+
+
+def _narrowed(value: Vec) -> Vec:
+    """A float32 that rounds to every float of 16 bits or fewer as `value` does.
+
+    It is `value` rounded to odd at 13 bits: two more than float16 has, and few enough to be exact
+    in float32 wherever bfloat16 is not zero.
+    """
+    if value.lane == F32:
+        return value
+    bits, dropped = value.view(U64), (1 << 40) - 1
+    return ((bits | (bits & dropped) + dropped) & ~dropped).view(F64).to(F32)
+
+
+BUILT_IN: dict[DataType, Codec] = {
+    DataType.F4_E2M1FN: Minifloat(2, 1, 1, Specials.NONE),
+    DataType.F6_E2M3FN: Minifloat(2, 3, 1, Specials.NONE),
+    DataType.F6_E3M2FN: Minifloat(3, 2, 3, Specials.NONE),
+    DataType.F8_E3M4: Minifloat(3, 4, 3, Specials.IEEE),
+    DataType.F8_E4M3: Minifloat(4, 3, 7, Specials.IEEE),
+    DataType.F8_E4M3B11FNUZ: Minifloat(4, 3, 11, Specials.NAN_AT_NEGATIVE_ZERO),
+    DataType.F8_E4M3FN: Minifloat(4, 3, 7, Specials.NAN_AT_TOP),
+    DataType.F8_E4M3FNUZ: Minifloat(4, 3, 8, Specials.NAN_AT_NEGATIVE_ZERO),
+    DataType.F8_E5M2: Minifloat(5, 2, 15, Specials.IEEE),
+    DataType.F8_E5M2FNUZ: Minifloat(5, 2, 16, Specials.NAN_AT_NEGATIVE_ZERO),
+    DataType.BF16: WideFloat(DataType.BF16, (2 - 2**-7) * 2.0**127),
+    DataType.F16: WideFloat(DataType.F16, (2 - 2**-10) * 2.0**15),
+    DataType.F32: WideFloat(DataType.F32, (2 - 2**-23) * 2.0**127),
+    DataType.F64: WideFloat(DataType.F64, (2 - 2**-52) * 2.0**1023),
+}
