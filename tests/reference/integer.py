@@ -22,13 +22,14 @@ def limits(dtype):
 
 def fraction(number):
     """What a scale or a scalar stands for: the simplest fraction that rounds to it, else itself."""
-    if isinstance(number, np.generic):
-        number = number.item()
-    exact = Fraction(number)
-    if not isinstance(number, float):
-        return exact
-    bounds = range(1, 2**20 + 1)
-    first = bisect.bisect(bounds, False, key=lambda bound: float(exact.limit_denominator(bound)) == number)
+    if not isinstance(number, float | np.floating):
+        return Fraction(number.item() if isinstance(number, np.generic) else number)
+    exact, bounds = Fraction(float(number)), range(1, 2**20 + 1)
+
+    def suffices(bound):
+        return type(number)(float(exact.limit_denominator(bound))) == number
+
+    first = bisect.bisect(bounds, False, key=suffices)
     return exact.limit_denominator(bounds[first]) if first < len(bounds) else exact
 
 

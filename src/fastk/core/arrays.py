@@ -1,6 +1,5 @@
 """Seeing lists, buffers and other libraries' tensors as NumPy arrays."""
 
-import importlib
 from functools import lru_cache
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -8,18 +7,25 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from fastk.core.extras import interop
 from fastk.core.status import ValidationError
 
 Array: TypeAlias = npt.NDArray[Any]
 
-#: Top-level package -> the module that adapts its arrays, imported when the first one arrives.
-ADAPTERS: dict[str, str] = {}
+#: Top-level package -> the module of `fastk.interop` that adapts its arrays, imported when the first
+#: one arrives. It has `as_array`; one for lazy arrays also has `apply`, which takes over a function's call.
+ADAPTERS = {"torch": "torch_tensors", "dask": "dask_arrays"}
 
 
 @lru_cache(maxsize=256)
 def adapter_for(cls: type) -> ModuleType | None:
     packages = (base.__module__.partition(".")[0] for base in cls.__mro__)
-    return next((importlib.import_module(ADAPTERS[name]) for name in packages if name in ADAPTERS), None)
+    return next((interop(ADAPTERS[name]) for name in packages if name in ADAPTERS), None)
+
+
+def is_lazy(value: object) -> bool:
+    """Whether `value` is an array that has yet to be computed."""
+    return type(value) is not np.ndarray and hasattr(adapter_for(type(value)), "apply")  # type: ignore[arg-type]
 
 
 def as_array(value: Any, argument: str, *, writable: bool = False) -> Array:

@@ -9,21 +9,25 @@ import numpy as np
 import numpy.typing as npt
 
 from fastk.core import quantized_views
-from fastk.core.arrays import Array, as_array
+from fastk.core.arrays import Array, as_array, is_lazy
 from fastk.core.data_type import DataType, Format, element_type, quantized_type
+from fastk.core.lazy import LazyData
+from fastk.core.operators import Operators, in_place
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
 
 
-class CodedTensor:
+class CodedTensor(Operators, LazyData):
     """An array of codes and the immutable record that decodes them. The native entry reads both slots."""
 
     __slots__ = ("_coding", "data")
     data: Array
     _coding: Any
 
-    def __init__(self, data: Array, coding: object) -> None:
-        object.__setattr__(self, "data", data)
+    __iadd__, __isub__, __imul__, __itruediv__ = map(in_place, ("add", "sub", "mul", "div"))
+
+    def __init__(self, data: Any, coding: object, argument: str = "data") -> None:
+        object.__setattr__(self, "data", data if is_lazy(data) else as_array(data, argument))
         object.__setattr__(self, "_coding", coding)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
@@ -34,7 +38,7 @@ class CodedTensor:
 
     def __repr__(self) -> str:
         prefix = f"{type(self).__name__}("
-        codes = np.array2string(self.data, separator=", ", prefix=prefix)
+        codes = self.data if is_lazy(self.data) else np.array2string(self.data, separator=", ", prefix=prefix)
         return f"{prefix}{codes}, dtype={self.data.dtype}, {self._coding!r})"
 
     def __len__(self) -> int:
@@ -43,7 +47,7 @@ class CodedTensor:
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("the real values are computed, so they need a copy; the codes are in .data")
-        return np.asarray(self._real_values(), dtype)
+        return np.asarray(self.compute()._real_values(), dtype)
 
     def __float__(self) -> float:
         return float(np.asarray(self).item())
@@ -67,10 +71,6 @@ class CodedTensor:
     def T(self) -> Self:
         return self.transpose()
 
-    def with_data(self, data: Array) -> Self:
-        """Other codes with the same meaning."""
-        return type(self)(data, self._coding)
-
     def copy(self) -> Self:
         return self.with_data(self.data.copy())
 
@@ -87,7 +87,7 @@ class CodedTensor:
         return self._view(self.data.transpose(order), quantized_views.transposed, order)
 
     def _view(self, data: Any, follow: Callable[..., QuantizationInfo], change: object) -> Self:
-        return self.with_data(np.asarray(data))
+        return self.with_data(data)
 
     def _real_values(self) -> Array:
         raise NotImplementedError
@@ -106,7 +106,7 @@ class QTensor(CodedTensor):
     def __init__(self, codes: npt.ArrayLike, quantization: QuantizationInfo) -> None:
         if not isinstance(quantization, QuantizationInfo):
             raise ValidationError(f"quantization is {quantization!r}; use a QuantizationInfo")
-        super().__init__(as_array(codes, "codes"), quantization)
+        super().__init__(codes, quantization, "codes")
         quantization.fitted(self.shape, self.data_type)
 
     @property
@@ -123,7 +123,7 @@ class QTensor(CodedTensor):
         quantization = self.quantization.fitted(self.shape, self.data_type)
         if quantization.axis is not None:
             quantization = follow(quantization, self.shape, change)
-        return type(self)(np.asarray(data), quantization)
+        return type(self)(data, quantization)
 
     def _real_values(self) -> Array:
         q = self.quantization
@@ -140,7 +140,7 @@ class CustomTensor(CodedTensor):
     def __init__(self, raw_bits: npt.ArrayLike, format: Format) -> None:
         if not isinstance(format, Format):
             raise ValidationError(f"format is {format!r}; use fastk.posit(...) or a registered format")
-        super().__init__(as_array(raw_bits, "raw_bits"), format)
+        super().__init__(raw_bits, format, "raw_bits")
         if self.data.dtype.name != format.dtype.name:
             raise ValidationError(f"raw_bits is {self.data.dtype}, but {format} is stored as {format.dtype}")
 

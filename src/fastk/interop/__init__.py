@@ -1,1 +1,53 @@
-"""PyTorch, Dask and files, each imported when first used."""
+"""PyTorch, Dask and files. The modules here import their optional packages, so they load on first use."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from fastk.core.extras import interop
+from fastk.core.tensors import Tensor
+
+
+def from_torch(tensor: Any) -> Tensor:
+    """A CPU torch tensor as an array, or as a `QTensor` if it is quantized. Needs the `torch` extra.
+
+    The result shares the tensor's memory, unless that holds packed 4-bit codes or a pending negation
+    or conjugation. bfloat16 and float8 become `ml_dtypes` arrays.
+
+    >>> from_torch(torch.ones(2, dtype=torch.bfloat16))  # doctest: +SKIP
+    array([1, 1], dtype=bfloat16)
+    """
+    return interop("torch_tensors").from_torch(tensor)  # type: ignore[no-any-return]
+
+
+def to_torch(x: Any) -> Any:
+    """An array or `QTensor` as a torch tensor. Needs the `torch` extra.
+
+    An array's memory is shared where torch can describe it: writable, aligned, in native byte order
+    and without negative strides. A `QTensor` is copied into a `quint8`, `qint8` or `qint32` tensor.
+
+    >>> to_torch(np.arange(3, dtype=np.uint8))  # doctest: +SKIP
+    tensor([0, 1, 2], dtype=torch.uint8)
+    """
+    return interop("torch_tensors").to_torch(x)
+
+
+def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
+    """Write named arrays, `QTensor`s and `CustomTensor`s to a safetensors file. Needs the `files` extra.
+
+    The file is replaced in one step: a reader, or a crash, finds the whole old file or the whole new one.
+
+    >>> save("weights.safetensors", {"bias": np.zeros(3)})  # doctest: +SKIP
+    """
+    interop("files").save(path, tensors)
+
+
+def load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
+    """Read a safetensors file, whether `save` or another program wrote it. Needs the `files` extra.
+
+    A format of the user's own must be registered first. Nothing in the file is executed.
+
+    >>> load("weights.safetensors")  # doctest: +SKIP
+    {'bias': array([0., 0., 0.])}
+    """
+    return interop("files").load(path)  # type: ignore[no-any-return]

@@ -1,0 +1,86 @@
+"""Saved measurements, and the ratios and verdicts that follow from them."""
+
+import json
+import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+FOLDER = Path(__file__).parent.parent / ".benchmarks"
+MEAN_TARGET = 3
+CALL_TARGET = 0.67
+"""At 1K elements the call is all there is to time."""
+STREAM_TARGET = 0.9
+
+
+def default_path(avx2=False):
+    return FOLDER / ("results-avx2.json" if avx2 else "results.json")
+
+
+def load(path):
+    return json.loads(Path(path).read_text())
+
+
+def save(path, results):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(json.dumps(results, indent=1))
+
+
+class Score(NamedTuple):
+    id: str
+    record: dict
+    seconds: float
+    peer: str
+    ratio: float
+    target: float
+    stream: float
+    """The share of the streaming limit."""
+    met: bool
+
+    def ratio_of(self, interface):
+        return self.record["peers"][self.peer] / self.record["fastk"][interface]
+
+
+def score(case_id, record):
+    seconds, peers = next(iter(record["fastk"].values())), record["peers"]
+    peer = min(peers, key=peers.get)
+    ratio, stream = peers[peer] / seconds, record["stream"] / seconds
+    if record["size"] == "1K":
+        target, met = CALL_TARGET, ratio >= CALL_TARGET
+    elif record["size"] == "16M":
+        target, met = 1, ratio >= 1 and (stream >= STREAM_TARGET or not record["light"])
+    else:
+        # Peers can have targets of their own; the strictest is stated against the fastest peer.
+        target = peers[peer] / min(peers[name] / record["targets"][name] for name in peers)
+        beyond_the_limit = peers[peer] / record["stream"] * STREAM_TARGET < target
+        met = ratio >= target or (beyond_the_limit and ratio >= 1 and stream >= STREAM_TARGET)
+    return Score(case_id, record, seconds, peer, ratio, target, stream, met)
+
+
+def scores(results):
+    """Worst first: those that miss their target, then by how far they are from it."""
+    found = (score(case_id, record) for case_id, record in results["cases"].items())
+    return sorted(found, key=lambda s: (s.met, s.ratio / s.target))
+
+
+def mean_ratio(scores):
+    return statistics.geometric_mean(s.ratio for s in scores)
+
+
+def headline(scores):
+    return (
+        f"Geometric mean over the fastest peer: {mean_ratio(scores):.2f} (target {MEAN_TARGET}). "
+        f"Of {len(scores)} cases, {sum(not s.met for s in scores)} miss their target and "
+        f"{len(losses(scores))} above 1K elements are slower than a peer."
+    )
+
+
+def losses(scores):
+    return sorted((s for s in scores if s.ratio < 1 and s.record["size"] != "1K"), key=lambda s: s.ratio)
+
+
+def cost_rows(results):
+    """`(description, measured, target, met)` for each cost."""
+    for description, cost in results["costs"].items():
+        value, unit, relation, target = cost["value"], cost["unit"], cost["relation"], cost["target"]
+        met = value <= target if relation == "at most" else value >= target
+        yield description, f"{value:.3g} {unit}", f"{relation} {target} {unit}", met

@@ -1,0 +1,91 @@
+"""Times contenders in turn, so that a noisy machine disturbs them all alike."""
+
+import os
+import statistics
+import threading
+import time
+import timeit
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+BATCH = 300e-6
+"""Seconds of back-to-back calls in one sample."""
+WARM = 20e-3
+"""A call longer than this gains nothing from warm caches and an awake pool, so it gets no warm-up."""
+OUTCLASSED = 3
+"""A rival this many times slower than another on its first sample is not sampled again."""
+
+
+@dataclass
+class Contender:
+    """Statements to time, separated by "; ". Unlike a callable, they add no call of their own."""
+
+    name: str
+    library: str
+    code: str
+    names: dict
+    output: Callable[[object], object] = lambda value: value
+    """Turns the value of the last statement into an array, or into a tuple that starts with one."""
+    work: float = 1
+    """The share of the job that one call does."""
+    samples: list[float] = field(default_factory=list)
+
+    def __post_init__(self):
+        self._timer = timeit.Timer(self.code, globals=self.names)
+        self._calls = 1
+        self._latest = 0
+
+    def result(self):
+        *steps, last = self.code.split("; ")
+        start = time.perf_counter()
+        exec("; ".join(steps), self.names)
+        value = eval(last, self.names)
+        self._latest = time.perf_counter() - start
+        return self.output(value)
+
+    def sample(self):
+        if self._latest < WARM:
+            self._latest = self._timer.timeit(max(1, self._calls // 2)) / max(1, self._calls // 2)
+            self._calls = max(1, round(BATCH / self._latest))
+        self._latest = self._timer.timeit(self._calls) / self._calls
+        self.samples.append(self._latest / self.work)
+
+    @property
+    def seconds(self):
+        return statistics.median(self.samples)
+
+
+def run_round(contenders):
+    """Samples each contender and returns the seconds taken. Those of one library share its threads."""
+    start, library = time.perf_counter(), None
+    for contender in contenders:
+        if contender.library != library:
+            _wait_for_idle_threads()
+        library = contender.library
+        contender.sample()
+    return time.perf_counter() - start
+
+
+def in_the_running(rivals, margin=OUTCLASSED):
+    best = min(rival.seconds for rival in rivals)
+    return [rival for rival in rivals if rival.seconds <= margin * best]
+
+
+def _wait_for_idle_threads(limit=0.05):
+    """Thread pools spin for milliseconds after use, on the cores that the next contender needs."""
+    if not os.path.isdir("/proc/self/task"):
+        time.sleep(limit / 5)
+        return
+    deadline = time.perf_counter() + limit
+    while time.perf_counter() < deadline and any(map(_is_other_running, os.listdir("/proc/self/task"))):
+        pass
+
+
+def _is_other_running(task):
+    if int(task) == threading.get_native_id():
+        return False
+    try:
+        with open(f"/proc/self/task/{task}/stat", "rb", buffering=0) as stat:
+            return stat.read(128).rpartition(b") ")[2].startswith(b"R")
+    except OSError:  # the thread has just ended
+        return False

@@ -1,0 +1,127 @@
+"""Torch tensors as arrays and `QTensor`s, and back."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd.graph import increment_version
+
+from fastk.core.arrays import Array
+from fastk.core.data_type import DataType
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.status import ValidationError
+from fastk.core.tensors import CustomTensor, QTensor, Tensor, as_tensor
+
+#: The types that `Tensor.numpy` lacks, and the integers as which their bits cross.
+_CARRIED = {
+    getattr(torch, t.dtype_name): (getattr(torch, f"int{t.bits}"), t)
+    for t in DataType
+    if t.dtype_name.startswith(("bfloat", "float8")) and hasattr(torch, t.dtype_name)
+}
+_CODES = {torch.quint8: torch.uint8, torch.qint8: torch.int8, torch.qint32: torch.int32}
+
+
+def as_array(tensor: Any, argument: str, *, writable: bool = False) -> Array:
+    try:
+        source = tensor.detach() if tensor.requires_grad else tensor
+        if carried := _CARRIED.get(source.dtype):
+            array: Array = source.view(carried[0]).numpy().view(carried[1].dtype)
+        else:
+            array = source.numpy()
+    except (AttributeError, TypeError, RuntimeError) as error:
+        return _as_unusual_array(tensor, argument, writable, error)
+    if writable:
+        increment_version(tensor)  # Autograd then notices if a tensor that it saved is overwritten.
+    return array
+
+
+def _as_unusual_array(tensor: Any, argument: str, writable: bool, error: Exception) -> Array:
+    _check_dense_on_cpu(tensor, argument)
+    if tensor.is_quantized:
+        raise ValidationError(f"{argument} is a quantized torch tensor; pass fastk.from_torch({argument})")
+    if not (tensor.is_conj() or tensor.is_neg()):
+        raise ValidationError(
+            f"{argument} is a torch tensor of {tensor.dtype} that NumPy cannot view; use an ordinary "
+            f"tensor of bool, integers, floats, complex64/128, bfloat16 or a signed float8 ({error})"
+        ) from None
+    if writable:
+        raise ValidationError(
+            f"{argument} is a lazily negated or conjugated view, whose memory does not hold its values; "
+            "use an ordinary tensor, such as its .resolve_conj().resolve_neg()"
+        )
+    return as_array(tensor.resolve_conj().resolve_neg(), argument)
+
+
+def _check_dense_on_cpu(tensor: Any, argument: str) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise ValidationError(f"{argument} is a {type(tensor).__name__}; use a torch.Tensor") from None
+    if not tensor.is_cpu:
+        raise ValidationError(
+            f"{argument} is on the device {tensor.device}, but fastk runs on the CPU; pass {argument}.cpu()"
+        ) from None
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise ValidationError(
+            f"{argument} is a sparse, nested or blocked torch tensor ({tensor.layout}); use a dense one"
+        ) from None
+
+
+def from_torch(tensor: Any) -> Tensor:
+    _check_dense_on_cpu(tensor, "tensor")
+    if not tensor.is_quantized:
+        return as_array(tensor, "tensor")
+    if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
+        quantization = QuantizationInfo(tensor.q_scale(), tensor.q_zero_point())
+    else:
+        quantization = QuantizationInfo(
+            tensor.q_per_channel_scales().numpy(force=True),
+            tensor.q_per_channel_zero_points().numpy(force=True),
+            tensor.q_per_channel_axis(),
+        )
+    return QTensor(_codes(tensor), quantization)
+
+
+def _codes(tensor: torch.Tensor) -> Array:
+    if tensor.dtype in _CODES:  # `int_repr` would copy.
+        codes = torch.empty(0, dtype=_CODES[tensor.dtype], device="cpu")
+        place = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return codes.set_(tensor.untyped_storage(), *place).numpy()  # type: ignore[call-overload,no-any-return]
+    if not tensor.is_contiguous() or tensor.storage_offset():
+        raise ValidationError(f"tensor is a view of packed {tensor.dtype} codes; convert the whole tensor")
+    bits = 4 if tensor.dtype is torch.quint4x2 else 2
+    fields = tensor.int_repr().numpy()[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
+    return fields.reshape(-1)[: tensor.numel()].reshape(tensor.shape).view(DataType.U4.dtype)
+
+
+def to_torch(x: Any) -> torch.Tensor:
+    if isinstance(x, torch.Tensor):
+        return x
+    tensor = as_tensor(x, "x")
+    if isinstance(tensor, CustomTensor):
+        raise ValidationError(f"x is in the format {tensor.format}, which torch lacks; cast it to a float")
+    return _quantized(tensor) if isinstance(tensor, QTensor) else _plain(tensor)
+
+
+def _plain(array: Array) -> torch.Tensor:
+    dtype = getattr(torch, array.dtype.name, None)
+    if dtype not in _CARRIED and (dtype is None or array.dtype.type.__module__ != "numpy"):
+        raise ValidationError(f"x holds {array.dtype}, which torch lacks; cast it to a wider type")
+    steps_suit = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+    if not (steps_suit and array.flags.writeable and array.flags.aligned and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if dtype in _CARRIED:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+    return torch.from_numpy(array.view(array.dtype.name))  # torch knows only one of NumPy's two uint64s.
+
+
+def _quantized(tensor: QTensor) -> torch.Tensor:
+    q = tensor.quantization.fitted(tensor.shape, tensor.data_type)
+    if q.block_size or getattr(torch, tensor.data.dtype.name) not in _CODES.values():
+        raise ValidationError(
+            f"x has {tensor.data.dtype} codes and block_size={q.block_size}, but torch's quantized tensors "
+            "are uint8, int8 or int32, per tensor or per channel; requantize it, or convert x.data"
+        )
+    codes = to_torch(tensor.data)
+    if q.axis is None:
+        return torch._make_per_tensor_quantized_tensor(codes, q.scale, q.zero_point)
+    scales, zero_points = _plain(q.scale.astype(np.float64)), _plain(q.zero_point)
+    return torch._make_per_channel_quantized_tensor(codes, scales, zero_points, q.axis)
