@@ -31,6 +31,10 @@ class Lane(NamedTuple):
         return (self.bits + 7) // 8
 
     @property
+    def fraction_bits(self) -> int:
+        return 23 if self.bits == 32 else 52
+
+    @property
     def min(self) -> int:
         return -(1 << self.bits - 1) if self.signed else 0
 

@@ -199,6 +199,13 @@ class Vec:
         """`self * factor + addend`, rounded once. A library call for each lane on CPUs without FMA."""
         return self._apply("fma", factor, addend)
 
+    def ldexp(self, exponent: Vec) -> Vec:
+        """`self * 2**exponent`, rounded once, for `self` in [1/2, 2].
+
+        `exponent` is a whole float, within twice the lane's range of exponents.
+        """
+        return self._apply("ldexp", exponent)
+
     def rint(self) -> Vec:
         """The nearest whole float, ties to even."""
         return self._apply("roundeven")

@@ -1,0 +1,124 @@
+"""The one loop of elementwise work: rows of whole vectors, with a partial vector at either end.
+
+Its parameters start with a word that asks for non-temporal stores; the program's follow.
+"""
+
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from fastk.jit.code import INT, Code, Value, Word
+from fastk.jit.emitter import Emitter
+from fastk.jit.engine import compiled_once
+from fastk.jit.lane import Lane
+from fastk.jit.lowering import Lowering
+from fastk.jit.program import Structure
+from fastk.jit.shuffles import interleaved
+from fastk.jit.target import TARGET
+
+# A shorter row does not repay the extra partial vector that aligns it.
+_VECTORS_WORTH_ALIGNING = 12
+
+
+class PartialVector:
+    """The `count` elements from `x` on, fewer than a vector, at the start or the end of a row.
+
+    Without masks, the vector moves back to lie inside the row and keeps the old values of its other
+    lanes. A row that is shorter than a vector goes through a buffer.
+    """
+
+    def __init__(self, lowering: Lowering, x: Word, count: Word, columns: Word) -> None:
+        self.lowering, self.code, self.count = lowering, lowering.code, count
+        self.short = columns < lowering.count
+        self.start = x if TARGET.has_masks else self.short.select(x, x.min(columns - lowering.count))
+        self.first = x - self.start
+        self.mask = lowering.lanes_below(self.first + count)
+        if not TARGET.has_masks:
+            self.mask = lowering.builder.xor(self.mask, lowering.lanes_below(self.first))
+
+    def load(self, row: Word, lane: Lane) -> Value:
+        address = row + self.start * lane.itemsize
+        if TARGET.has_masks:
+            return self.lowering.masked_load(address.pointer(), self.mask, lane)
+        buffer = self.code.buffer(self.lowering.count * lane.itemsize)
+        with self.code.when(self.short):
+            # Zeros, since leftovers could be subnormal floats, which are slow.
+            buffer.store(ir.Constant(self.lowering.type_of(lane), None))
+            self.code.copy(buffer, address, self.count * lane.itemsize)
+        return self.short.select(buffer, address).load(self.lowering.type_of(lane))
+
+    def store(self, value: Value, row: Word, lane: Lane) -> None:
+        address, builder = row + self.start * lane.itemsize, self.lowering.builder
+        if TARGET.has_masks:
+            return self.lowering.masked_store(value, address.pointer(), self.mask)
+        with self.code.either(self.short) as (short, long):
+            with short:
+                buffer = self.code.buffer(self.lowering.count * lane.itemsize)
+                buffer.store(value)
+                self.code.copy(address, buffer, self.count * lane.itemsize)
+            with long:
+                mask = interleaved(builder, self.mask, self.mask) if lane.kind == "c" else self.mask
+                address.store(builder.select(mask, value, address.load(value.type)))
+
+
+def build(structure: Structure, dense: Sequence[bool], count: int) -> Code:
+    code = Code("block", 5)
+    pointers, strides, columns, rows, parameters = code.arguments
+    lanes, loads = structure.pointer_lanes, len(dense)
+    emitter = Emitter(code, structure, dense, count, parameters + 8)
+    starts = [code.variable(pointers[index]) for index in range(len(lanes))]
+    row_steps = [strides[len(lanes) + index] for index in range(len(lanes))]
+    alignments = [min(count * lane.itemsize, TARGET.vector_bytes) for lane in lanes]
+    moving = [index for index in range(len(lanes)) if index >= loads or dense[index]]
+    widest = max(reversed(moving), key=lambda index: lanes[index].itemsize)
+
+    streams = parameters[0] & int(alignments[-1] >= 16)
+    for index in range(loads):  # In place, the line is in the cache already.
+        streams &= starts[index].not_equal(starts[-1])
+
+    with code.range(0, rows):
+        row = [start.get() for start in starts]
+        emitter.start_row(row)
+        to_boundary = [(-row[at] & alignments[at] - 1) // lanes[at].itemsize for at in (-1, widest)]
+        head = (columns >= _VECTORS_WORTH_ALIGNING * count).select(streams.select(*to_boundary), 0)
+        row_streams = streams & (row[-1] + head * lanes[-1].itemsize & alignments[-1] - 1).equal(0)
+        x, last = code.variable(0), code.variable(head.select(-1, columns - count))
+        with code.repeat(lambda: x < columns):
+            with code.repeat(lambda: x <= last):
+                emitter.vectors.active = 0, count
+                *others, final = emitter.results(
+                    lambda index, lane: row[index].load(emitter.vectors.type_of(lane), x * lane.itemsize)
+                )
+                for index, value in enumerate(others, loads):
+                    row[index].store(value, x * lanes[index].itemsize)
+                _store(code, final, row[-1].pointer(x * lanes[-1].itemsize), row_streams, alignments[-1])
+                x.set(x + count)
+            with code.when(x < columns):
+                left = (x.equal(0) & head.not_equal(0)).select(head, columns - x)
+                part = PartialVector(emitter.vectors, x.get(), left, columns)
+                emitter.vectors.active = part.first, part.first + left
+                values = emitter.results(lambda index, lane: part.load(row[index], lane))
+                for index, value in enumerate(values, loads):
+                    part.store(value, row[index], lanes[index])
+                x.set(x + left)
+                last.set(columns - count)
+        for start, step in zip(starts, row_steps, strict=True):
+            start.set(start + step)
+    with code.when(streams):
+        emitter.vectors.finish_streaming()
+    code.leave(0)
+    return code
+
+
+def _store(code: Code, value: Value, address: Value, streams: Word, alignment: int) -> None:
+    with code.builder.if_else(code.truth(streams), likely=False) as (streaming, cached):
+        with streaming:
+            store = code.builder.store(value, address, align=alignment)
+            store.set_metadata("nontemporal", code.module.add_metadata([INT(1)]))
+        with cached:
+            code.builder.store(value, address, align=1)
+
+
+@compiled_once
+def compiled(structure: Structure, dense: tuple[bool, ...], count: int) -> int:
+    return build(structure, dense, count).compile()

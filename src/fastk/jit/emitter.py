@@ -1,0 +1,100 @@
+"""`Emitter`: places each step of a program in the outermost loop that it can live in."""
+
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from functools import cache
+
+from fastk.jit.code import Code, Value, Word
+from fastk.jit.lane import Lane
+from fastk.jit.lowering import Lowering
+from fastk.jit.neon import Neon
+from fastk.jit.program import Structure
+from fastk.jit.shuffles import resized
+from fastk.jit.target import TARGET
+from fastk.jit.x86 import X86
+
+TargetLowering = X86 if TARGET.is_x86 else Neon if TARGET.is_arm else Lowering
+
+
+class Level(IntEnum):
+    """How often a value changes."""
+
+    NEVER = 0
+    EACH_ROW = 1
+    EACH_ELEMENT = 2
+
+
+def lane_count(structure: Structure) -> int:
+    """Enough lanes to fill a register with the narrowest operand, within four registers of the widest."""
+    narrowest = min(lane.itemsize for lane in structure.pointer_lanes)
+    varying = _levels(structure, [True] * len(structure.pointer_lanes))
+    sizes = [step.lane.itemsize for step, level in zip(structure.steps, varying, strict=True) if level]
+    if any(step.lane.bits > 64 and not step.lane.is_float for step in structure.steps):
+        return 2  # These are scalar code anyway, and slow to compile.
+    registers = 4 if len(sizes) < 150 else 2
+    count = min(TARGET.vector_bytes // narrowest, registers * TARGET.vector_bytes // max(sizes, default=1))
+    light = len(sizes) < 40 and count * max(sizes, default=1) <= TARGET.vector_bytes
+    return min(max(count * (2 if light else 1), 2), 64)
+
+
+@cache
+def pointer_sizes_and_lanes(structure: Structure) -> tuple[list[int], int]:
+    return [lane.itemsize for lane in structure.pointer_lanes], lane_count(structure)
+
+
+def _levels(structure: Structure, dense: Sequence[bool]) -> list[Level]:
+    levels: list[Level] = []
+    for step in structure.steps:
+        if step.op == "load":
+            levels.append(Level.EACH_ELEMENT if dense[step.attribute] else Level.EACH_ROW)
+        else:
+            levels.append(max([levels[index] for index in step.args], default=Level.NEVER))
+    return levels
+
+
+class Emitter:
+    """Steps that do not vary along a row are computed on one lane, and spread where they are used.
+
+    Making one emits those that never change. `dense` tells for each load whether it advances along a row.
+    """
+
+    def __init__(self, code: Code, structure: Structure, dense: Sequence[bool], count: int, parameters: Word):
+        self.structure, self.levels = structure, _levels(structure, dense)
+        self.vectors, self._scalars = (TargetLowering(code, lanes, parameters) for lanes in (count, 1))
+        self._scalars.tables = self.vectors.tables
+        self._narrow: dict[int, Value] = {}
+        self._wide: dict[int, Value] = {}
+        self._spread = set(structure.results).union(
+            *[step.args for step, level in zip(structure.steps, self.levels, strict=True) if level > 1]
+        )
+        for step in structure.steps:
+            if step.op == "lookup":
+                self.vectors.load_table(step)
+        self._emit(Level.NEVER, None)
+
+    def start_row(self, pointers: Sequence[Word]) -> None:
+        self._emit(Level.EACH_ROW, lambda index, lane: pointers[index].load(self._scalars.type_of(lane)))
+
+    def results(self, load: Callable[[int, Lane], Value]) -> list[Value]:
+        """One vector of each result, given a way to load a vector from a pointer."""
+        self._emit(Level.EACH_ELEMENT, load)
+        return [self._wide[result] for result in self.structure.results]
+
+    def _emit(self, level: Level, load: Callable[[int, Lane], Value] | None) -> None:
+        steps, varies = self.structure.steps, level == Level.EACH_ELEMENT
+        lowering, values = (self.vectors, self._wide) if varies else (self._scalars, self._narrow)
+        for index, step in enumerate(steps):
+            if self.levels[index] != level:
+                continue
+            if load and step.op == "load":
+                values[index] = load(step.attribute, step.lane)
+            else:
+                source = steps[step.args[0]].lane if step.args else step.lane
+                values[index] = lowering.emit(step, source, [values[argument] for argument in step.args])
+            if varies or index not in self._spread:
+                continue
+            if step.op == "constant":
+                self._wide[index] = self.vectors.emit(step, step.lane, [])
+            else:
+                count = self.vectors.type_of(step.lane).count
+                self._wide[index] = resized(lowering.builder, values[index], count)

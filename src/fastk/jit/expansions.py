@@ -1,0 +1,34 @@
+"""Operations written in simpler ones, for CPUs that have no instruction for them."""
+
+from fastk.jit.lane import F32, I32, U16, U32, Lane
+from fastk.jit.vec import Vec
+
+_REBIAS = 127 - 15 << 23
+
+
+def from_half(half: Vec) -> Vec:
+    bits = half.to(I32)
+    magnitude = bits & 0x7FFF
+    normal = (magnitude << 13) + (magnitude >= 0x7C00).select(Vec.constant(2 * _REBIAS, I32), _REBIAS)
+    subnormal = (magnitude.to(F32) * 2.0**-24).view(I32)
+    return ((magnitude < 0x400).select(subnormal, normal) | (bits & 0x8000) << 16).view(F32)
+
+
+def to_half(value: Vec) -> Vec:
+    magnitude = abs(value).min(65536.0)
+    bits = magnitude.view(I32)
+    normal = bits - _REBIAS + 0xFFF + (bits >> 13 & 1) >> 13
+    # The last place of 0.5 is float16's smallest step, so the sum rounds to it.
+    subnormal = (magnitude + 0.5).view(I32) & 0x7FF
+    code = value.is_nan().select(0x7E00, (magnitude < 2.0**-14).select(subnormal, normal))
+    return (code.view(U32) | value.view(U32) >> 16 & 0x8000).to(U16)
+
+
+def ldexp(value: Vec, exponent: Vec) -> Vec:
+    """In two steps, of which only the second can round."""
+    lane, fraction = value.lane, value.lane.fraction_bits
+    whole = Lane("u", lane.bits)
+    twice_bias = (1 << lane.bits - fraction - 1) - 2
+    biased = (exponent + (1.5 * 2.0**fraction + twice_bias)).view(whole)
+    first = biased >> 1
+    return value * (first << fraction).view(lane) * (biased - first << fraction).view(lane)

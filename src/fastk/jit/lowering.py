@@ -1,0 +1,272 @@
+"""What each `Vec` operation is in portable LLVM. The instruction sets' subclasses give the same bits."""
+
+import struct
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from llvmlite import ir
+
+from fastk.jit import expansions
+from fastk.jit.code import BYTE, POINTER, WORD, Code, Value, Word
+from fastk.jit.lane import BOOL, U8, U32, U64, Lane
+from fastk.jit.program import Program, Step
+from fastk.jit.shuffles import (
+    filled,
+    interleaved,
+    joined,
+    pieces,
+    resized,
+    scalar_type,
+    shuffle,
+    splat,
+    suffix,
+    vector_type,
+)
+from fastk.jit.target import TARGET
+from fastk.jit.vec import Vec
+
+#: Operation -> its form on signed, unsigned and float lanes: a builder method, or "@" and an intrinsic.
+_DIRECT = {
+    "add": ("add", "add", "fadd"),
+    "sub": ("sub", "sub", "fsub"),
+    "mul": ("mul", "mul", "fmul"),
+    "div": ("sdiv", "udiv", "fdiv"),
+    "and": ("and_", "and_", ""),
+    "or": ("or_", "or_", ""),
+    "xor": ("xor", "xor", ""),
+    "shift_left": ("shl", "shl", ""),
+    "shift_right": ("ashr", "lshr", ""),
+    "add_saturated": ("@sadd.sat", "@uadd.sat", ""),
+    "sub_saturated": ("@ssub.sat", "@usub.sat", ""),
+    "min": ("@smin", "@umin", ""),
+    "max": ("@smax", "@umax", ""),
+    "abs": ("", "", "@fabs"),
+    "negate": ("", "", "fneg"),
+    **{
+        name: ("", "", f"@{name}")
+        for name in ("minimum", "maximum", "sqrt", "fma", "roundeven", "floor", "trunc", "copysign")
+    },
+}
+_FALSE = ir.IntType(1)(0)
+
+
+class Lowering:
+    """Emits steps on `count` lanes. A method `_op(step, source_lane, *arguments)` serves each other op."""
+
+    def __init__(self, code: Code, count: int, parameters: Word) -> None:
+        self.code, self.builder, self.count, self.parameters = code, code.builder, count, parameters
+        #: The lanes that hold elements. Only `call` needs to know, since it alone can fail.
+        self.active: tuple[Word | int, Word | int] = 0, count
+        #: Table registers by their place in the parameters, loaded before the loops.
+        self.tables: dict[int, Value] = {}
+
+    def emit(self, step: Step, source: Lane, arguments: list[Value]) -> Value:
+        """`source` is the lane of the first argument."""
+        direct = _DIRECT.get(step.op, ("", "", ""))[2 if step.lane.is_float else step.lane.kind == "u"]
+        if direct.startswith("@"):
+            return self.overloaded(direct[1:], *arguments)
+        if direct:
+            return getattr(self.builder, direct)(*arguments)
+        return getattr(self, f"_{step.op}")(step, source, *arguments)
+
+    def expand(self, definition: Callable[..., Vec], source: Lane, *inputs: Value) -> Value:
+        """Emit an operation that is defined by simpler ones."""
+        structure = Program([definition(*[Vec.load(index, source) for index in range(len(inputs))])]).structure
+        values: list[Value] = []
+        for step in structure.steps:
+            lane = structure.steps[step.args[0]].lane if step.args else step.lane
+            arguments = [values[index] for index in step.args]
+            values.append(inputs[step.attribute] if step.op == "load" else self.emit(step, lane, arguments))
+        return values[structure.results[0]]
+
+    def type_of(self, lane: Lane) -> Any:
+        return vector_type(lane, self.count)
+
+    def overloaded(self, name: str, first: Value, *others: Value) -> Value:
+        return self.code.intrinsic(f"{name}.{suffix(first.type)}", first.type, first, *others)
+
+    def by_register(self, lanes: int, emit: Callable[..., Value], *arguments: Value) -> Value:
+        """Apply an instruction that takes exactly `lanes` lanes."""
+        parts = zip(*[pieces(self.builder, argument, lanes) for argument in arguments], strict=True)
+        result = joined(self.builder, [emit(*part) for part in parts])
+        return resized(self.builder, result, arguments[0].type.count)
+
+    def _constant(self, step: Step, source: Lane) -> Value:
+        lane, data = step.lane, step.attribute
+        if lane.is_float:
+            return filled(self.type_of(lane), struct.unpack("<f" if lane.bits == 32 else "<d", data)[0])
+        return filled(self.type_of(lane), int.from_bytes(data, "little"))
+
+    def _parameter(self, step: Step, source: Lane) -> Value:
+        return splat(self.builder, self.parameters.load(scalar_type(step.lane), step.attribute), self.count)
+
+    def _negate(self, step: Step, source: Lane, value: Value) -> Value:
+        return self.builder.sub(filled(value.type, 0), value)
+
+    def _abs(self, step: Step, source: Lane, value: Value) -> Value:
+        return self.overloaded("abs", value, _FALSE)
+
+    def _leading_zeros(self, step: Step, source: Lane, value: Value) -> Value:
+        return self.overloaded("ctlz", value, _FALSE)
+
+    def _compare(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
+        builder, relation = self.builder, step.attribute
+        if source.is_float:
+            return (builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered)(relation, a, b)
+        return (builder.icmp_signed if source.signed else builder.icmp_unsigned)(relation, a, b)
+
+    def _select(self, step: Step, source: Lane, mask: Value, if_true: Value, if_false: Value) -> Value:
+        if step.lane.kind == "c":
+            mask = interleaved(self.builder, mask, mask)
+        return self.builder.select(mask, if_true, if_false)
+
+    def _min(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
+        return self.builder.select(self.builder.fcmp_ordered("<", a, b), a, b)
+
+    def _max(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
+        return self.builder.select(self.builder.fcmp_ordered(">", a, b), a, b)
+
+    def _convert(self, step: Step, source: Lane, value: Value) -> Value:
+        lane = step.lane
+        if source.is_float and lane.is_float:
+            method = "fpext" if lane.bits > source.bits else "fptrunc"
+        elif source.is_float:
+            method = "fptosi" if lane.signed else "fptoui"
+        elif lane.is_float:
+            method = "sitofp" if source.signed else "uitofp"
+        elif lane.bits == source.bits:
+            return value
+        else:
+            method = "trunc" if lane.bits < source.bits else "sext" if source.signed else "zext"
+        return getattr(self.builder, method)(value, self.type_of(lane))
+
+    def _view(self, step: Step, source: Lane, value: Value) -> Value:
+        return self.builder.bitcast(value, self.type_of(step.lane))
+
+    def _round_to(self, step: Step, source: Lane, value: Value) -> Value:
+        return self._convert(step, source, self.overloaded("roundeven", value))
+
+    def _saturate_to(self, step: Step, source: Lane, value: Value) -> Value:
+        if step.lane.min > source.min:
+            value = self.overloaded("smax", value, filled(value.type, step.lane.min))
+        if step.lane.max < source.max:
+            value = self.overloaded("smin" if source.signed else "umin", value, filled(value.type, step.lane.max))
+        return self._convert(step, source, value)
+
+    def _from_half(self, step: Step, source: Lane, value: Value) -> Value:
+        if not (TARGET.is_arm or TARGET.has("f16c")):
+            return self.expand(expansions.from_half, source, value)
+        halves = self.builder.bitcast(value, ir.VectorType(ir.HalfType(), self.count))
+        return self.builder.fpext(halves, self.type_of(step.lane))
+
+    def _to_half(self, step: Step, source: Lane, value: Value) -> Value:
+        if not (TARGET.is_arm or TARGET.has("f16c")):
+            return self.expand(expansions.to_half, source, value)
+        # Without the fence LLVM may round a float64 or do arithmetic in float16, through missing helpers.
+        fenced = self.overloaded("arithmetic.fence", value)
+        halves = self.builder.fptrunc(fenced, ir.VectorType(ir.HalfType(), self.count))
+        return self.builder.bitcast(halves, self.type_of(step.lane))
+
+    def _ldexp(self, step: Step, source: Lane, value: Value, exponent: Value) -> Value:
+        return self.expand(expansions.ldexp, source, value, exponent)
+
+    def _part(self, step: Step, source: Lane, value: Value) -> Value:
+        return shuffle(self.builder, value, None, range(step.attribute, 2 * self.count, 2))
+
+    def _complex(self, step: Step, source: Lane, real: Value, imag: Value) -> Value:
+        return interleaved(self.builder, real, imag)
+
+    def _shuffle_parts(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
+        places = [part % 2 + part // 2 * 2 * self.count for part in step.attribute]
+        return shuffle(self.builder, a, b, [2 * lane + place for lane in range(self.count) for place in places])
+
+    def load_table(self, step: Step) -> None:
+        """Load what a look-up needs. Inside a loop, LLVM would have to assume that stores change it."""
+        place, entries = step.attribute
+        if not TARGET.planes_suit(entries, step.lane.itemsize):
+            self.tables[place] = self.parameters.load(POINTER, place)
+            return
+        size, piece = max(entries, 64), self.table_piece
+        self.tables[place] = [
+            [
+                self.parameters.load(vector_type(U8, piece), place + plane * size + start)
+                for start in range(0, entries, piece)
+            ]
+            for plane in range(step.lane.itemsize)
+        ]
+
+    @cached_property
+    def table_piece(self) -> int:
+        """The bytes of a table that one register of `byte_lookup` holds."""
+        return 16
+
+    def byte_lookup(self, table: list[Value], index: Value) -> Value:
+        raise NotImplementedError
+
+    def _lookup(self, step: Step, source: Lane, index: Value) -> Value:
+        (place, entries), builder, lane = step.attribute, self.builder, step.lane
+        by_planes = TARGET.planes_suit(entries, lane.itemsize)
+        index = self._convert(step._replace(lane=U8 if by_planes else U32), Lane("u", source.bits), index)
+        index = builder.and_(index, filled(index.type, entries - 1))
+        if not by_planes:
+            return self._gathered(self.tables[place], index, lane)
+        parts = [self.byte_lookup(plane, index) for plane in self.tables[place]]
+        while len(parts) > 1:
+            wider = self.type_of(Lane("u", 2 * parts[0].type.element.width))
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [builder.bitcast(interleaved(builder, low, high), wider) for low, high in pairs]
+        return builder.bitcast(parts[0], self.type_of(lane))
+
+    def _gathered(self, table: Value, index: Value, lane: Lane) -> Value:
+        """Gathers exist for whole words only, so a narrower entry is shifted out of the word that holds it."""
+        builder, shared = self.builder, max(4 // lane.itemsize, 1)
+        word = self.type_of(Lane("u", max(lane.bits, 32)))
+        words = builder.udiv(index, filled(index.type, shared))
+        addresses = builder.gep(table, [words], source_etype=word.element)
+        addresses.type = ir.VectorType(POINTER, self.count)
+        arguments = addresses, filled(self.type_of(BOOL), 1), ir.Constant(word, ir.Undefined)
+        found = self.code.intrinsic(f"masked.gather.{suffix(word)}.v{self.count}p0", word, *arguments)
+        if shared == 1:
+            return builder.bitcast(found, self.type_of(lane))
+        shift = builder.mul(builder.and_(index, filled(word, shared - 1)), filled(word, lane.bits))
+        return builder.trunc(builder.lshr(found, shift), self.type_of(lane))
+
+    def _call(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
+        code, builder, words = self.code, self.builder, self.type_of(U64)
+        first, second, failed = code.buffer(8 * self.count), code.buffer(8 * self.count), code.buffer(8)
+        for memory, value in (first, a), (second, b):
+            memory.store(builder.zext(builder.bitcast(value, self.type_of(Lane("u", source.bits))), words))
+        function = Word(code, self.parameters.load(WORD, step.attribute))
+        failed[0] = 0
+        with code.range(*self.active) as lane:
+            first[lane] = code.call(function, first[lane], second[lane], failed)
+            code.leave_if(failed[0], function)
+        bits = builder.trunc(first.load(words), self.type_of(Lane("u", step.lane.bits)))
+        return builder.bitcast(bits, self.type_of(step.lane))
+
+    def masked_load(self, address: Value, mask: Value, lane: Lane) -> Value:
+        type = self.type_of(lane)
+        mask = interleaved(self.builder, mask, mask) if lane.kind == "c" else mask
+        return self.code.intrinsic(f"masked.load.{suffix(type)}.p0", type, address, mask, filled(type, 0))
+
+    def masked_store(self, value: Value, address: Value, mask: Value) -> None:
+        mask = interleaved(self.builder, mask, mask) if value.type.count > mask.type.count else mask
+        self.code.intrinsic(f"masked.store.{suffix(value.type)}.p0", ir.VoidType(), value, address, mask)
+
+    def lanes_below(self, limit: Word) -> Value:
+        """The mask of the first `limit` lanes. With masks, `limit` is under 64."""
+        builder = self.builder
+        if TARGET.has_masks:
+            bits = builder.trunc(((Word(self.code, WORD(1)) << limit) - 1).value, ir.IntType(self.count))
+            return builder.bitcast(bits, self.type_of(BOOL))
+        lanes = ir.Constant(self.type_of(U8), list(range(self.count)))
+        return builder.icmp_signed("<", lanes, splat(builder, builder.trunc(limit.value, BYTE), self.count))
+
+    def finish_streaming(self) -> None:
+        """Make non-temporal stores visible to other cores."""
+        self.builder.fence("seq_cst")
+
+    def swap_float_mode(self, mode: Word | None) -> Word:
+        """Set the rounding and flushing mode, or IEEE's for `None`, and return the one before."""
+        return Word(self.code, WORD(0))

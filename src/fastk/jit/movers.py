@@ -1,0 +1,139 @@
+"""Blocks that copy elements from pointer 0 to pointer 1, between an awkward layout and a dense buffer."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from fastk.jit.code import Code, Value, Word
+from fastk.jit.engine import compiled_once
+from fastk.jit.shuffles import joined, resized, shuffle, suffix
+from fastk.jit.target import TARGET
+
+
+class Side(NamedTuple):
+    """Steps in elements along a row and between rows; `None` for one that is only known at run time."""
+
+    x: int | None
+    y: int | None
+
+
+class _Place(NamedTuple):
+    """A tile's first element on one side, and that side's byte steps."""
+
+    start: Word
+    x_step: Word
+    y_step: Word
+
+    def at(self, column: Word | int, row: Word | int) -> "_Place":
+        return self._replace(start=self.start + self.x_step * column + self.y_step * row)
+
+
+_Element = tuple[int, int]
+
+
+def _shuffle_bytes(itemsize: int) -> int:
+    """The widest vector whose elements of this size can be rearranged freely."""
+    free = itemsize >= 4 or (TARGET.has_masks and (itemsize == 2 or TARGET.has("avx512vbmi")))
+    return TARGET.vector_bytes if free else 16
+
+
+def _chunks(side: Side, elements: list[_Element], lanes: int) -> list[tuple[_Element, int, list[Any]]]:
+    """Vectors that cover a tile and stay inside it: a base element, an offset from it, and each lane's element."""
+    runs: dict[_Element, dict[int, list[_Element]]] = defaultdict(lambda: defaultdict(list))
+    for column, row in elements:
+        base = column if side.x is None else 0, row if side.y is None else 0
+        runs[base][column * (side.x or 0) + row * (side.y or 0)].append((column, row))
+    chunks = []
+    for base, run in runs.items():
+        low, stop = min(run), max(run) + 1
+        width = min(lanes, 1 << (stop - low).bit_length() - 1)
+        for start in range(low, stop, width):
+            start = min(start, stop - width)
+            chunks.append((base, start, [run.get(start + lane, []) for lane in range(width)]))
+    return chunks
+
+
+def _shuffle_tile(
+    code: Code, size: int, sides: tuple[Side, Side], places: list[_Place], shape: _Element, lanes: int
+) -> None:
+    builder, element = code.builder, ir.IntType(8 * size)
+    elements = [(column, row) for row in range(shape[1]) for column in range(shape[0])]
+    vectors: list[Value] = []
+    found: dict[_Element, tuple[int, int]] = {}
+    for base, start, contents in _chunks(sides[0], elements, lanes):
+        for lane, held in enumerate(contents):
+            found.update({each: (len(vectors), lane) for each in held if each not in found})
+        loaded = places[0].at(*base).start.load(ir.VectorType(element, len(contents)), start * size)
+        vectors.append(resized(builder, loaded, lanes))
+    for base, start, contents in _chunks(sides[1], elements, lanes):
+        wanted = {lane: found[held[0]] for lane, held in enumerate(contents) if held}
+        first, *others = sorted({vector for vector, _ in wanted.values()})
+        result, picks = vectors[first], {lane: at for lane, (vector, at) in wanted.items() if vector == first}
+        for other in others or [first]:
+            picks |= {lane: lanes + at for lane, (vector, at) in wanted.items() if vector == other}
+            result = shuffle(builder, result, vectors[other], [picks.get(lane, 0) for lane in range(lanes)])
+            picks = {lane: lane for lane in picks}
+        result = resized(builder, result, len(contents))
+        address = places[1].at(*base).start.pointer(start * size)
+        mask = ir.Constant(ir.VectorType(ir.IntType(1), len(contents)), [int(bool(held)) for held in contents])
+        code.intrinsic(f"masked.store.{suffix(result.type)}.p0", ir.VoidType(), result, address, mask)
+
+
+def _transpose_tile(code: Code, size: int, places: list[_Place], shape: _Element) -> None:
+    """Each 16 bytes of the vectors is a square that log2(side) rounds of interleaving transpose."""
+    builder, (lanes, side) = code.builder, shape
+    piece = ir.VectorType(ir.IntType(8 * size), side)
+    vectors = [
+        joined(builder, [places[0].at(column, 0).start.load(piece) for column in range(first, lanes, side)])
+        for first in range(side)
+    ]
+    halves = [
+        [lane - lane % side + half + lane % side // 2 + lane % 2 * lanes for lane in range(lanes)]
+        for half in (0, side // 2)
+    ]
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(vectors[: side // 2], vectors[side // 2 :], strict=True)
+        vectors = [shuffle(builder, a, b, half) for a, b in pairs for half in halves]
+    for row, vector in enumerate(vectors):
+        places[1].at(0, row).start.store(vector)
+
+
+@compiled_once
+def compiled(size: int, source: Side, target: Side, period: int) -> int:
+    """With a `period`, rows have exactly that many columns. Unknown steps on both axes give a scalar loop."""
+    code = Code("move", 5)
+    pointers, strides, columns, rows, _ = code.arguments
+    if not period and (source, target) == (Side(1, None), Side(None, 1)):
+        places = [_Place(pointers[side], strides[2 + side], strides[side]) for side in (0, 1)]
+        source, target, columns, rows = target, source, rows, columns
+    else:
+        places = [_Place(pointers[side], strides[side], strides[2 + side]) for side in (0, 1)]
+
+    if Side(None, None) not in (source, target) and size < 16:
+        transposes = not period and source.x is None
+        lanes = (TARGET.vector_bytes if transposes else _shuffle_bytes(size)) // size
+        shape = (period, lanes) if period else (lanes, 16 // size if transposes else 1)
+        with code.when((columns >= shape[0]) & (rows >= shape[1])):
+            # The last tiles move back to fit. Copying twice is harmless, since the sides are disjoint.
+            if transposes:  # Whole cache lines of the source come first.
+                with code.range(0, columns, shape[0]) as x, code.range(0, rows, shape[1]) as y:
+                    corner = x.min(columns - shape[0]), y.min(rows - shape[1])
+                    _transpose_tile(code, size, [place.at(*corner) for place in places], shape)
+            else:
+                with code.range(0, rows, shape[1]) as y, code.range(0, columns, shape[0]) as x:
+                    corner = x.min(columns - shape[0]), y.min(rows - shape[1])
+                    tile = [place.at(*corner) for place in places]
+                    _shuffle_tile(code, size, (source, target), tile, shape, lanes)
+            code.leave(0)
+
+    def move(x: Word | int, y: Word) -> None:
+        places[1].at(x, y).start.store(places[0].at(x, y).start.load(ir.IntType(8 * size)))
+
+    with code.range(0, rows) as y:
+        for column in range(period):
+            move(column, y)
+        with code.range(period, columns) as x:
+            move(x, y)
+    code.leave(0)
+    return code.compile()

@@ -1,0 +1,106 @@
+"""`Program`: expressions as a list of steps, which selects code, and the values that the code reads."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastk.jit.lane import U64, Lane
+from fastk.jit.loading import backend
+from fastk.jit.vec import Spread, Vec
+
+#: Rough time of an operation on one byte of lanes, relative to an addition.
+_WEIGHTS = {
+    **dict.fromkeys(("constant", "parameter", "view"), 0),
+    **dict.fromkeys(("minimum", "maximum", "saturate_to"), 3),
+    "div": 8,
+    "sqrt": 10,
+    "lookup": 5,
+    "call": 400,
+}
+_GATHER_WEIGHT, _INTEGER_DIVISION_WEIGHT, _SCALARIZED_WEIGHT = 100, 60, 8
+LOADS = ("load", "spread")
+
+
+class Step(NamedTuple):
+    """A `Vec` whose arguments are earlier steps. `attribute` holds places instead of values."""
+
+    op: str
+    lane: Lane
+    args: tuple[int, ...]
+    attribute: Any
+
+
+class Structure(NamedTuple):
+    """All that selects code. The block's pointers are one for each load, then one for each result."""
+
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+
+    @property
+    def pointer_lanes(self) -> list[Lane]:
+        loads = [step.lane for step in self.steps if step.op == "load"]
+        return loads + [self.steps[result].lane for result in self.results]
+
+
+def ordered(results: Iterable[Vec]) -> list[Vec]:
+    """Every node behind `results`, in the order of creation."""
+    pending = list(results)
+    found = {node.serial: node for node in pending}
+    for node in pending:
+        for argument in node.args:
+            if argument.serial not in found:
+                found[argument.serial] = argument
+                pending.append(argument)
+    return [found[serial] for serial in sorted(found)]
+
+
+def weight(node: Vec) -> float:
+    """The rough time of one lane of `node`, in additions of one byte."""
+    if node.op == "lookup" and len(node.attribute) > 256:
+        return _GATHER_WEIGHT
+    size = max(node.lane.itemsize, node.args[0].lane.itemsize if node.args else 0)
+    if node.op == "div" and not node.lane.is_float:
+        return _INTEGER_DIVISION_WEIGHT * size * (size if size > 8 else 1)
+    scalarized = size > 8 and not node.lane.is_float
+    return _WEIGHTS.get(node.op, 1) * size * (_SCALARIZED_WEIGHT if scalarized else 1)
+
+
+class Program:
+    """`inputs` has, for each load, an operand's index or a `Spread`. `held` must outlive every run."""
+
+    def __init__(self, results: Sequence[Vec]) -> None:
+        self.inputs: list[int | Spread] = []
+        self.held: list[Any] = []
+        self._parameters = bytearray()
+        steps: dict[Step, int] = {}
+        places: dict[int, int] = {}
+        for node in ordered(results):
+            op = "load" if node.op == "spread" else node.op
+            arguments = tuple([places[argument.serial] for argument in node.args])
+            step = Step(op, node.lane, arguments, self._place(node))
+            places[node.serial] = steps.setdefault(step, len(steps))
+        self.structure = Structure(tuple(steps), tuple([places[result.serial] for result in results]))
+        self.parameters = bytes(self._parameters)
+
+    def _place(self, node: Vec) -> Any:
+        op, value = node.op, node.attribute
+        if op == "parameter":
+            return self._append(value)
+        if op in LOADS:
+            self.inputs.append(value)
+            return len(self.inputs) - 1
+        if op == "call":
+            self.held.append(value)
+            return self._append(U64.pack(value.address))
+        if op != "lookup":
+            return value
+        if backend("target").TARGET.planes_suit(len(value), value.itemsize):
+            planes = np.resize(value, max(len(value), 64)).view(np.uint8).reshape(-1, value.itemsize).T
+            return self._append(planes.tobytes()), len(value)
+        self.held.append(np.ascontiguousarray(value if len(value) >= 4 else np.resize(value, 4)))
+        return self._append(U64.pack(self.held[-1].ctypes.data)), len(value)
+
+    def _append(self, data: bytes) -> int:
+        self._parameters += data
+        return len(self._parameters) - len(data)

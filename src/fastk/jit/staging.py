@@ -1,0 +1,80 @@
+"""A block that runs another on tiles, passing awkward operands through dense buffers in the cache."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from fastk.jit.code import Code, Word
+from fastk.jit.engine import compiled_once
+from fastk.jit.task import MAX_POINTERS, words
+
+BUFFER_BYTES = 64 << 10
+
+
+class Staged(NamedTuple):
+    """One pointer as the inner block sees it. Without a `mover` it points into the operand itself."""
+
+    x_step: int
+    y_step: int
+    mover: int = 0
+    buffer_offset: int = 0
+    #: Whether every tile would fill the buffer with the same values.
+    repeats: bool = False
+
+
+class _Field(IntEnum):
+    """The parameters' words. Each field of `Staged` follows for all pointers, then the inner parameters."""
+
+    BLOCK = 0
+    POINTERS = 1
+    LOADS = 2
+    TILE_COLUMNS = 3
+    TILE_ROWS = 4
+    FLAT = 5
+    END = 6
+
+
+def parameters(
+    block: int, inner: bytes, pointers: Sequence[Staged], loads: int, tile: tuple[int, int], flat: bool
+) -> bytes:
+    """With `flat`, the inner block sees each tile as one row."""
+    fields = [value for field in zip(*pointers, strict=True) for value in field]
+    return words([block, len(pointers), loads, *tile, flat, *fields]) + inner
+
+
+@compiled_once
+def compiled() -> int:
+    code = Code("staged", 5)
+    pointers, strides, columns, rows, record = code.arguments
+    count, loads, flat = record[_Field.POINTERS], record[_Field.LOADS], record[_Field.FLAT]
+    x_steps, y_steps, movers, offsets, repeats, inner_parameters = (
+        record + 8 * _Field.END + count * (8 * field) for field in range(len(Staged._fields) + 1)
+    )
+    buffers, inner, pair, pair_steps = map(code.buffer, (BUFFER_BYTES, 8 * MAX_POINTERS, 16, 32))
+    tile_columns, tile_rows = record[_Field.TILE_COLUMNS], record[_Field.TILE_ROWS]
+
+    with code.range(0, rows, tile_rows) as y, code.range(0, columns, tile_columns) as x:
+        width, height = (columns - x).min(tile_columns), (rows - y).min(tile_rows)
+
+        def own(index: Word) -> Word:
+            return pointers[index] + x * strides[index] + y * strides[count + index]
+
+        def move(index: Word, outside: int) -> None:
+            for side, start, x_step, y_step in (
+                (outside, own(index), strides[index], strides[count + index]),
+                (1 - outside, inner[index], x_steps[index], y_steps[index]),
+            ):
+                pair[side], pair_steps[side], pair_steps[2 + side] = start, x_step, y_step
+            code.call(movers[index], pair, pair_steps, width, height, 0)
+
+        with code.range(0, count) as index:
+            inner[index] = movers[index].select(buffers + offsets[index], own(index))
+            with code.when(movers[index].not_equal(0) & (index < loads) & (repeats[index] * y).equal(0)):
+                move(index, 0)
+        shape = flat.select(width * height, width), flat.select(1, height)
+        failure = code.call(record[_Field.BLOCK], inner, x_steps, *shape, inner_parameters)
+        code.leave_if(failure, failure)
+        with code.range(loads, count) as index, code.when(movers[index]):
+            move(index, 1)
+    code.leave(0)
+    return code.compile()

@@ -1,0 +1,111 @@
+"""Where x86-64 has a better instruction than LLVM finds for the portable form."""
+
+from functools import cached_property
+
+from llvmlite import ir
+
+from fastk.jit.code import INT, Value, Word
+from fastk.jit.lane import F32, I32, Lane
+from fastk.jit.lowering import Lowering
+from fastk.jit.program import Step
+from fastk.jit.shuffles import filled, resized, vector_type
+from fastk.jit.target import TARGET
+
+_BYTES = TARGET.vector_bytes
+_ROUND = {
+    (32, 16): "sse2.cvtps2dq",
+    (32, 32): "avx.cvt.ps2dq.256",
+    (32, 64): "avx512.mask.cvtps2dq.512",
+    (64, 32): "avx.cvt.pd2dq.256",
+    (64, 64): "avx512.mask.cvtpd2dq.512",
+}
+_SHUFFLE_BYTES = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
+_DEFAULT_MXCSR, _MXCSR_FLAGS, _CURRENT_ROUNDING = 0x1F80, 0x3F, 4
+
+
+class X86(Lowering):
+    def _round_to(self, step: Step, source: Lane, value: Value) -> Value:
+        size = min(max(self.count * source.itemsize, 16), _BYTES)
+        if step.lane != I32 or (source.bits, size) not in _ROUND:
+            return super()._round_to(step, source, value)
+        lanes = size // source.itemsize
+        result = vector_type(I32, lanes)
+        unmasked = (filled(result, 0), ir.IntType(lanes)(-1), INT(_CURRENT_ROUNDING)) if size == 64 else ()
+        name = f"x86.{_ROUND[source.bits, size]}"
+        return self.by_register(lanes, lambda part: self.code.intrinsic(name, result, part, *unmasked), value)
+
+    def emit(self, step: Step, source: Lane, arguments: list[Value]) -> Value:
+        if step.op in ("minimum", "maximum") and TARGET.has_masks and self.count * source.itemsize >= 64:
+            return self.by_register(64 // source.itemsize, lambda a, b: self._ranged(step, a, b), *arguments)
+        return super().emit(step, source, arguments)
+
+    def _ranged(self, step: Step, a: Value, b: Value) -> Value:
+        """vrange orders the zeros, but prefers a number to a NaN, so the sum stands in for those lanes."""
+        builder = self.builder
+        numbers = builder.bitcast(builder.fcmp_ordered("ord", a, b), ir.IntType(a.type.count))
+        name = f"x86.avx512.mask.range.{'ps' if step.lane == F32 else 'pd'}.512"
+        choice = INT(4 + (step.op == "maximum"))
+        return self.code.intrinsic(name, a.type, a, b, choice, builder.fadd(a, b), numbers, INT(_CURRENT_ROUNDING))
+
+    def _ldexp(self, step: Step, source: Lane, value: Value, exponent: Value) -> Value:
+        if not TARGET.has_masks:
+            return super()._ldexp(step, source, value, exponent)
+        lanes, name = 64 // source.itemsize, f"x86.avx512.mask.scalef.{'ps' if source == F32 else 'pd'}.512"
+        unmasked = ir.IntType(lanes)(-1), INT(_CURRENT_ROUNDING)
+        return self.by_register(lanes, lambda a, b: self.code.intrinsic(name, a.type, a, b, a, *unmasked), value, exponent)
+
+    @cached_property
+    def table_piece(self) -> int:
+        return 64 if TARGET.has_masks and TARGET.has("avx512vbmi") else 16
+
+    def byte_lookup(self, table: list[Value], index: Value) -> Value:
+        lookup = self._permuted if self.table_piece == 64 else self._shuffled
+        return self.by_register(_BYTES, lambda part: lookup(table, part), index)
+
+    def _permuted(self, table: list[Value], index: Value) -> Value:
+        if len(table) == 1:
+            return self.code.intrinsic("x86.avx512.permvar.qi.512", index.type, table[0], index)
+        low, *high = (
+            self.code.intrinsic("x86.avx512.vpermi2var.qi.512", index.type, first, index, second)
+            for first, second in zip(table[::2], table[1::2], strict=True)
+        )
+        upper_half = self.builder.icmp_signed("<", index, filled(index.type, 0))
+        return self.builder.select(upper_half, high[0], low) if high else low
+
+    def _shuffled(self, table: list[Value], index: Value) -> Value:
+        """pshufb gives 0 for a negative index. Stepping the index down by 16 keeps the pieces up to its own,
+        so with each piece stored as its difference from the one before, their XOR is the entry."""
+        builder, halves = self.builder, []
+        for first in range(0, len(table), 8):
+            result, local = filled(index.type, 0), builder.xor(index, filled(index.type, 16 * first))
+            for piece in table[first : first + 8]:
+                found = self.code.intrinsic(f"x86.{_SHUFFLE_BYTES[_BYTES]}", index.type, piece, local)
+                result = builder.xor(result, found)
+                local = self.overloaded("ssub.sat", local, filled(index.type, 16))
+            halves.append(result)
+        return halves[0] if len(halves) == 1 else builder.or_(*halves)
+
+    def load_table(self, step: Step) -> None:
+        super().load_table(step)
+        place, entries = step.attribute
+        if self.table_piece == 16 and TARGET.planes_suit(entries, step.lane.itemsize):
+            self.tables[place] = [
+                [
+                    resized(self.builder, self.builder.xor(piece, plane[at - 1]) if at % 8 else piece, _BYTES)
+                    for at, piece in enumerate(plane)
+                ]
+                for plane in self.tables[place]
+            ]
+
+    def finish_streaming(self) -> None:
+        self.code.intrinsic("x86.sse.sfence", ir.VoidType())
+
+    def swap_float_mode(self, mode: Word | None) -> Word:
+        code, register = self.code, self.code.buffer(4)
+        code.intrinsic("x86.sse.stmxcsr", ir.VoidType(), register.pointer())
+        before = code.word(register.load(INT)) & ~_MXCSR_FLAGS
+        wanted = _DEFAULT_MXCSR if mode is None else mode
+        with code.when(before.not_equal(wanted)):
+            register.store(self.builder.trunc(code.raw(wanted), INT))
+            code.intrinsic("x86.sse.ldmxcsr", ir.VoidType(), register.pointer())
+        return before
