@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from fastk.core.arrays import Array
 from fastk.core.tensor_info import TensorInfo
@@ -27,6 +27,8 @@ class Work(ABC):
     cost: float
     #: Whether a result may be exactly the same memory as a source.
     in_place: bool = False
+    #: Whether results may be written past the cache. Fresh memory is in the cache, having just been zeroed.
+    may_stream: bool = True
     #: Arrays that the tasks read, looked at after the tasks are made.
     constants: Sequence[Array] = ()
     #: Bytes behind `SCRATCH`, fresh for each run, looked at after the tasks are made.
@@ -43,6 +45,11 @@ class Work(ABC):
         """
         return [[self.tasks(window) for window in windows]]
 
+    @property
+    def held(self) -> object:
+        """Whatever the tasks point to, looked at after they are made."""
+        return self.constants
+
     @abstractmethod
     def explain(self) -> str:
         """The chosen function, and its assembly where there is any."""
@@ -50,3 +57,10 @@ class Work(ABC):
     def raise_failure(self, failure: int) -> NoReturn:
         """Raise the exception behind a block's non-zero return value."""
         raise RuntimeError(f"a kernel failed with status {failure}")
+
+
+def raise_scalar_failure(held: Sequence[object], failure: int) -> NoReturn:
+    """A block that calls scalar functions returns the address of the one that failed."""
+    functions: Sequence[Any] = held
+    next(each for each in functions if getattr(each, "address", 0) == failure).raise_failure()
+    raise AssertionError("raise_failure returned")

@@ -1,0 +1,100 @@
+"""Bringing a call's arguments into the forms that the native entry recognises."""
+
+from enum import Enum
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from fastk.core.arrays import Array
+from fastk.core.data_type import Format, element_type
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.scalars import SCALAR_TYPES
+from fastk.core.status import ValidationError
+from fastk.core.tensors import CodedTensor, Tensor, as_tensor, codes_of
+from fastk.runtime.scheduler import Hints
+
+_OVERLAP_SEARCH_LIMIT = 100_000
+
+
+class Constant:
+    """An immutable option of fastk's own, which a plan may therefore know by its identity."""
+
+
+_AS_THEY_ARE = frozenset({type(None), bool, float, np.float64, np.float32, np.int64, QuantizationInfo, type})
+_IMMUTABLE = (int, str, tuple, Fraction, Enum, type, np.dtype, Format, Hints, Constant)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _first_equal(value: Any, spelling: object = None) -> Any:
+    return value
+
+
+def canonical_option(value: Any) -> Any:
+    """One lasting object for all that equal `value`. Raises `TypeError` if `value` could change."""
+    if type(value) in _AS_THEY_ARE:
+        return value
+    if isinstance(value, float | complex | np.generic):
+        return _first_equal(value, repr(value))  # The zeros are equal, but differ.
+    if isinstance(value, list | range) or (isinstance(value, tuple) and not _is_frozen(value)):
+        return _first_equal(tuple([canonical_option(item) for item in value]), repr(value))
+    if isinstance(value, _IMMUTABLE):
+        return _first_equal(value)
+    if getattr(value, "shape", None) == () and not isinstance(value, CodedTensor):
+        return canonical_option(as_tensor(value, "an option")[()])
+    raise TypeError
+
+
+def _is_frozen(items: tuple[Any, ...]) -> bool:
+    return all(type(item) is int or (isinstance(item, tuple) and _is_frozen(item)) for item in items)
+
+
+def with_codes(tensor: Tensor, codes: Array) -> Tensor:
+    return codes if isinstance(tensor, np.ndarray) else tensor.with_data(codes)
+
+
+def canonical_tensor(value: object, argument: str, *, writable: bool = False) -> Tensor:
+    """`value` with the one dtype object of its type. Byte-swapped elements are copied."""
+    tensor = as_tensor(value, argument, writable=writable)
+    codes = codes_of(tensor)
+    dtype = element_type(codes.dtype, argument).dtype
+    if codes.dtype is dtype:
+        return tensor
+    if writable:
+        check_writable(codes, argument)
+    return with_codes(tensor, codes.view(dtype) if codes.dtype.isnative else codes.astype(dtype))
+
+
+def canonical_source(value: object, argument: str) -> Any:
+    return canonical_option(value) if isinstance(value, SCALAR_TYPES) else canonical_tensor(value, argument)
+
+
+def check_writable(out: Array, argument: str) -> None:
+    if _overlaps_itself(out):
+        raise ValidationError(
+            f"{argument} has elements that share memory (shape {out.shape}, strides {out.strides}); "
+            "use an array that is not broadcast or a sliding window"
+        )
+    if not out.flags.writeable:
+        raise ValidationError(f"{argument} is read-only; use a writable array, or leave it out")
+
+
+def _overlaps_itself(array: Array) -> bool:
+    if array.flags.forc or not array.size:
+        return False
+    reach, axes = array.itemsize, sorted(range(array.ndim), key=lambda axis: abs(array.strides[axis]))
+    ordered = array.transpose(axes)
+    for axis, (step, extent) in enumerate(zip(ordered.strides, ordered.shape, strict=True)):
+        # Strides may interleave without colliding, which only a search can tell.
+        if extent > 1 and abs(step) < reach:
+            inner = ordered[(slice(None),) * (axis + 1) + (0,) * (array.ndim - axis - 1)]
+            if shares_memory(inner[..., :1], inner[..., 1:]):
+                return True
+        reach += abs(step) * (extent - 1)
+    return False
+
+
+def shares_memory(a: Array, b: Array) -> bool:
+    """Exact, except that layouts too intricate to decide quickly count as sharing."""
+    return bool(np.may_share_memory(a, b, max_work=_OVERLAP_SEARCH_LIMIT))

@@ -1,0 +1,166 @@
+"""`Dispatcher`: a native entry, the plans that it knows, and the Python path that makes them."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NoReturn
+from weakref import WeakSet
+
+import numpy as np
+
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensors import CodedTensor, as_tensor, codes_of
+from fastk.jit.loading import COMPILING, backend
+from fastk.jit.plan import Plan
+from fastk.runtime import threads
+from fastk.runtime.arguments import (
+    canonical_option,
+    canonical_source,
+    canonical_tensor,
+    check_writable,
+    shares_memory,
+    with_codes,
+)
+from fastk.runtime.planning import Call, planned, same_layout
+
+MAX_PLANS, _MAX_HELD_BYTES = 256, 32 << 20
+_TENSORS = (np.ndarray, CodedTensor)
+_LIVE: WeakSet["Dispatcher"] = WeakSet()
+
+
+def _forget_plans() -> None:
+    with COMPILING:
+        for dispatcher in _LIVE:
+            dispatcher.plans.clear()
+
+
+threads.on_change.append(_forget_plans)
+
+
+def _refuse_long_call(*arguments: object) -> NoReturn:
+    raise ValidationError(f"the call has {len(arguments)} arguments of too many dimensions in all; use fewer")
+
+
+@cache
+def _key_maker() -> Callable[..., bytes]:
+    return backend("entry").entry(None, _refuse_long_call, None, None)  # type: ignore[no-any-return]
+
+
+class Dispatcher(ABC):
+    """`call(*sources, *outs, *options)` runs natively when it has seen such arguments before."""
+
+    #: Whether a source that overlaps a result is copied first. Otherwise the call is refused.
+    copies_on_overlap = True
+    #: Whether a result may be exactly one of the sources.
+    in_place = True
+
+    def __init__(self) -> None:
+        self.plans: dict[int, Plan] = {}
+        self._held_bytes = 0
+        self.call: Callable[..., Any] = self._first_call
+
+    @abstractmethod
+    def names(self, count: int) -> tuple[Sequence[str], Sequence[str], Sequence[str]]:
+        """The names of the sources, outs and options of a call with `count` arguments."""
+
+    @abstractmethod
+    def bind(self, arguments: Sequence[Any]) -> Call:
+        """Check a call whose tensors are exact arrays or coded tensors, and say what it does."""
+
+    def intercept(self, arguments: Sequence[Any]) -> Any:
+        """The result of a call that is not for memory at hand, or else `NotImplemented`."""
+        return NotImplemented
+
+    def _first_call(self, *arguments: Any) -> Any:
+        with COMPILING:
+            entry = backend("entry").entry
+            self._call_trusted = entry(self.plans, self._plan_trusted, None, threads.parallel_driver)
+            self.call = entry(self.plans, self._on_miss, self._on_overlap, threads.parallel_driver)
+            _LIVE.add(self)
+        return self.call(*arguments)
+
+    def _on_miss(self, *given: Any) -> Any:
+        intercepted = self.intercept(given)
+        if intercepted is not NotImplemented:
+            return intercepted
+        sources, outs, options = self.names(len(given))
+        first, stop = len(sources), len(sources) + len(outs)
+        arguments = [canonical_source(*pair) for pair in zip(given, sources, strict=False)]
+        arguments += [
+            None if out is None else canonical_tensor(out, name, writable=True)
+            for out, name in zip(given[first:], outs, strict=False)
+        ]
+        for value, name in zip(given[stop:], options, strict=True):
+            try:
+                arguments.append(canonical_option(value))
+            except TypeError:
+                self.bind([*arguments, *given[len(arguments) :]])
+                raise ValidationError(f"{name} is a {type(value).__name__}; use a number or a name") from None
+        if all(map(operator.is_, arguments, given)):
+            self._plan(arguments)
+        results = self.call(*arguments)
+        return self._with_given_outs(results, given[first:stop], arguments[first:stop])
+
+    def _plan(self, arguments: Sequence[Any]) -> None:
+        # The key and the plan come from views, which no other thread can reshape in between.
+        views = [with_codes(each, codes_of(each).view()) if isinstance(each, _TENSORS) else each for each in arguments]
+        key = _key_maker()(*views)
+        sources, outs, _ = self.names(len(views))
+        for out, name in zip(views[len(sources) :], outs, strict=False):
+            if out is not None:
+                check_writable(codes_of(out), name)
+        held = [(codes_of(v).dtype, getattr(v, "_coding", None)) if isinstance(v, _TENSORS) else v for v in views]
+        call = self.bind(views)
+        plan = planned(call, views, key, held)
+        self._held_bytes += sum([array.nbytes for array in call.work.constants])
+        if self._held_bytes > _MAX_HELD_BYTES:
+            self.plans.clear()
+            self._held_bytes = 0
+        if len(self.plans) >= MAX_PLANS:
+            for oldest in list(self.plans)[: MAX_PLANS // 4]:
+                self.plans.pop(oldest, None)
+        self.plans[int.from_bytes(key[:8], "little")] = plan
+
+    def _plan_trusted(self, *arguments: Any) -> Any:
+        self._plan(arguments)
+        return self._call_trusted(*arguments)
+
+    def _with_given_outs(self, results: Any, given: Sequence[Any], used: Sequence[Any]) -> Any:
+        """`results` with the caller's own objects where stand-ins were written."""
+        returned = list(results) if isinstance(results, tuple) else [results]
+        for index, (out, stand_in) in enumerate(zip(given, used, strict=True)):
+            if out is stand_in:
+                continue
+            if isinstance(out, _TENSORS) and not (codes := codes_of(as_tensor(out, "out"))).dtype.isnative:
+                codes[...] = codes_of(stand_in)
+                returned[index] = with_codes(returned[index], codes)
+            if type(returned[index]) is type(stand_in):
+                returned[index] = out
+        return tuple(returned) if isinstance(results, tuple) else returned[0]
+
+    def _on_overlap(self, *given: Any) -> Any:
+        """Some operands' ranges of addresses meet, though their elements may not."""
+        sources, outs, _ = self.names(len(given))
+        arguments, names, stop = list(given), [*sources, *outs], len(sources) + len(outs)
+        tensors = [at for at in range(stop) if isinstance(given[at], _TENSORS)]
+        for out in (at for at in tensors if at >= len(sources)):
+            for other in (at for at in tensors if at < out):
+                source, result = codes_of(arguments[other]), codes_of(given[out])
+                if not shares_memory(source, result) or (other < len(sources) and self._is_in_place(source, result)):
+                    continue
+                if other >= len(sources) or not self.copies_on_overlap:
+                    raise ValidationError(
+                        f"{names[out]} overlaps {names[other]}; use separate memory, or exactly a source's"
+                    )
+                # A broadcast source is copied once, not once for each repeat.
+                once = source[tuple([slice(None if step else 1) for step in source.strides]) or ...].copy("K")
+                arguments[other] = with_codes(given[other], np.broadcast_to(once, source.shape))
+        if not all(map(operator.is_, arguments, given)):
+            return self.call(*arguments)
+        return self._call_trusted(*given)
+
+    def _is_in_place(self, source: Any, result: Any) -> bool:
+        same_start = source.ctypes.data == result.ctypes.data
+        return self.in_place and same_start and same_layout(TensorInfo.of(source), TensorInfo.of(result))

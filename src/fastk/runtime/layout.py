@@ -1,0 +1,137 @@
+"""From a box of strided operands to a task: the order of its loops, its lanes, and what needs staging."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastk.jit.loading import backend
+from fastk.jit.program import Program
+from fastk.jit.task import Task
+from fastk.window.space import Loop, Space
+
+_LONGEST_FLAT_ROW, _MOST_PLANES, _LONGEST_NEAR_STEP = 16, 4, 4
+_TILE_BYTES, _TRANSPOSED_TILE_HEIGHT_BYTES = 8 << 10, 128
+_SMALL_BLOCK = 48
+
+
+def arranged(box: Space, sizes: Sequence[int], leader: int = -1) -> Space:
+    """`box` with two loops or more: `leader` ascending, and beside its row the loop that suits the others."""
+    offsets, loops = box.offsets, [loop for loop in box.loops if loop.extent > 1]
+    for index, (extent, strides, *_) in enumerate(loops):
+        if strides[leader] < 0:
+            offsets = tuple([at + (extent - 1) * step for at, step in zip(offsets, strides, strict=True)])
+            loops[index] = Loop(extent, tuple([-step for step in strides]))
+    if len(loops) > 2:
+        far = [at for at, size in enumerate(sizes) if abs(loops[0].strides[at]) > _LONGEST_NEAR_STEP * size]
+        if far:
+            second = min(loops[1:], key=lambda loop: abs(loop.strides[far[0]]) or float("inf"))
+        else:
+            second = max(loops[1:], key=_extent) if loops[0].extent * loops[1].extent < _SMALL_BLOCK else loops[1]
+        loops.insert(1, loops.pop(loops.index(second, 1)))
+    loops = loops or [Loop(1, tuple(sizes))]
+    return Space((*loops, *[Loop(1, (0,) * len(sizes))] * (2 - len(loops))), offsets)
+
+
+def _extent(loop: Loop) -> int:
+    return loop.extent
+
+
+def _near(step: int, size: int, limit: int = _LONGEST_NEAR_STEP) -> int | None:
+    """`step` in elements, if it is short enough for shuffles."""
+    return step // size if step % size == 0 and abs(step) <= limit * size else None
+
+
+def _row_side(x: int, y: int, size: int) -> tuple[int | None, int | None]:
+    near = _near(x, size)
+    return near, 1 if near is None and y == size else None
+
+
+def _flat_side(x: int, y: int, size: int, columns: int) -> tuple[int | None, int | None]:
+    near_x, near_y = _near(x, size), _near(y, size, max(2 * columns, _LONGEST_NEAR_STEP))
+    if near_y is None or (near_x is None and (columns > _MOST_PLANES or abs(near_y) > 2)):
+        return None, None
+    return near_x, near_y
+
+
+class Layout:
+    """How a block walks the two innermost loops of operands with these element sizes.
+
+    The block itself takes rows that are dense or broadcast. Other operands are staged, and short rows are
+    `flat`: joined into long ones, by staging the operands that do not run on from row to row.
+    """
+
+    def __init__(self, row: Loop, column: Loop, sizes: Sequence[int], loads: int, lanes: int) -> None:
+        self.columns, self.sizes, self.loads = row.extent, sizes, loads
+        self.steps = list(zip(row.strides, column.strides, sizes, strict=True))
+        self.awkward = [x != size and (x != 0 or at >= loads) for at, (x, _, size) in enumerate(self.steps)]
+        self.flat = self._is_short(column.extent, lanes)
+        if self.flat:
+            self.awkward = [(x, y) not in ((size, size * row.extent), (0, 0)) for x, y, size in self.steps]
+            self.sides = [_flat_side(*step, row.extent) for step in self.steps]
+        else:
+            self.sides = [_row_side(*step) for step in self.steps]
+        self.dense = tuple([self.awkward[at] or self.steps[at][0] != 0 for at in range(loads)])
+        self.lanes = lanes
+        # Many short rows would leave most lanes idle. Few rows are not worth another compilation.
+        if not self.flat and column.extent >= 16:
+            fitted = 1 << (row.extent - 1 if _has_masks() else row.extent // 2).bit_length()
+            self.lanes = min(lanes, max(fitted, 4))
+
+    def _is_short(self, rows: int, lanes: int) -> bool:
+        if self.columns > _LONGEST_FLAT_ROW or rows < 64:
+            return False
+        shuffled = all(_flat_side(*step, self.columns) != (None, None) for step in self.steps)
+        if any(self.awkward):
+            return True
+        return self.columns % lanes != 0 and (shuffled or (self.columns < 4 and not _has_masks()))
+
+    def staged(self, block: int, parameters: bytes) -> tuple[int, bytes]:
+        """The block and parameters that run `block` in this layout."""
+        if not self.flat and not any(self.awkward):
+            return block, parameters
+        staging, movers = backend("staging"), backend("movers")
+        tile = self._tile(staging.BUFFER_BYTES)
+        period = self.columns if self.flat else 0
+        pointers: list[Any] = []
+        used = 0
+        for at, (x, y, size) in enumerate(self.steps):
+            if not self.awkward[at]:
+                pointers.append(staging.Staged(x, y))
+                continue
+            sides = movers.Side(*self.sides[at]), movers.Side(1, period or None)
+            mover = movers.compiled(size, *(sides if at < self.loads else sides[::-1]), period)
+            pointers.append(staging.Staged(size, size * tile[0], mover, used, y == 0 and tile[0] >= self.columns))
+            used += -(-size * tile[0] * tile[1] // 64) * 64
+        return staging.compiled(), staging.parameters(block, parameters, pointers, self.loads, tile, self.flat)
+
+    def _tile(self, room: int) -> tuple[int, int]:
+        sizes = [size for size, awkward in zip(self.sizes, self.awkward, strict=True) if awkward] or [1]
+        capacity = (room - 64 * len(sizes)) // sum(sizes)
+        across = [size for size, side in zip(self.sizes, self.sides, strict=True) if side == (None, 1)]
+        if across and not self.flat:
+            rows = min(max(_TRANSPOSED_TILE_HEIGHT_BYTES // min(across), 16), capacity)
+            columns = capacity // rows
+            return min(self.columns, columns // 64 * 64 or columns), rows
+        elements = min(capacity, 2 * _TILE_BYTES // sum(self.sizes[-1:] + sizes))
+        elements = elements // 64 * 64 or elements
+        rows = max(elements // self.columns, 1)
+        return min(self.columns, max(elements, _LONGEST_FLAT_ROW)), rows // 64 * 64 or rows
+
+
+def _has_masks() -> bool:
+    return bool(backend("target").TARGET.has_masks)
+
+
+def elementwise_task(program: Program, operands: Sequence[int], box: Space, streams: bool) -> Task:
+    """The task of `program` over `box`, whose strides are those of the program's pointers."""
+    layout, box = chosen_layout(program, box)
+    block = backend("block").compiled(program.structure, layout.dense, layout.lanes)
+    streams = streams and not layout.awkward[-1]
+    block, parameters = layout.staged(block, int(streams).to_bytes(8, "little") + program.parameters)
+    extents, strides = [loop.extent for loop in box.loops], [loop.strides for loop in box.loops]
+    return Task(block, parameters, operands, box.offsets, extents, strides)
+
+
+def chosen_layout(program: Program, box: Space) -> tuple[Layout, Space]:
+    sizes, lanes = backend("emitter").pointer_sizes_and_lanes(program.structure)
+    box = arranged(box, sizes)
+    return Layout(box.loops[0], box.loops[1], sizes, len(program.inputs), lanes), box

@@ -1,0 +1,121 @@
+"""Where threads and non-temporal stores start to pay: measured by the tuner, or else defaults."""
+
+import json
+import math
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from fastk.core.cpu_info import CPUInfo
+from fastk.runtime import threads
+
+VERSION = 1
+_MAX_FILE_BYTES = 1 << 20
+#: Threading layer -> the estimated nanoseconds of work that repay one more thread.
+_DEFAULT_THREAD_COSTS = {"omp": 6_000.0, "tbb": 8_000.0, "workqueue": 100_000.0}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The measurements for one CPU, thread count and threading layer, by kernel family."""
+
+    #: The least estimated work for a thread, in nanoseconds.
+    thread_cost: Mapping[str, float] = field(default_factory=dict)
+    #: The bytes of all operands from which results bypass the cache.
+    streaming_bytes: Mapping[str, float] = field(default_factory=dict)
+
+
+_DEFAULTS = Settings()
+_override: Settings | None = None
+
+
+def path() -> Path:
+    from platformdirs import user_config_path  # Slow to import, and only large calls need it.
+
+    return Path(os.environ.get("FASTK_PROFILE") or user_config_path("fastk") / "profile.json")
+
+
+def key(thread_count: int) -> str:
+    layer = threads.threading_layer() if thread_count > 1 else "serial"
+    return f"{CPUInfo.get().model} | {thread_count} | {layer}"
+
+
+def parsed(content: bytes) -> dict[str, Settings]:
+    """The settings of a profile file by key. Raises `ValueError` for anything else."""
+    try:
+        document = json.loads(content)
+        if document["version"] != VERSION:
+            raise ValueError(f"its version is {document['version']!r}, and this fastk reads {VERSION}")
+        return {
+            name: Settings(_amounts(entry["thread_cost"]), _amounts(entry["streaming_bytes"]))
+            for name, entry in document["machines"].items()
+        }
+    except (TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"it is not a fastk profile: {error!r}") from None
+
+
+def _amounts(values: Any) -> dict[str, float]:
+    if not all(type(value) in (int, float) and 1 <= value < math.inf for value in values.values()):
+        raise ValueError("it holds a size that is not a positive number")
+    return {family: float(value) for family, value in values.items()}
+
+
+def read(file: Path) -> dict[str, Settings]:
+    with file.open("rb") as stream:
+        return parsed(stream.read(_MAX_FILE_BYTES))
+
+
+@cache
+def stored() -> dict[str, Settings]:
+    """The profile's entries for this CPU. A profile that cannot be used gives one warning."""
+    try:
+        entries = {name: entry for name, entry in read(path()).items() if name.startswith(f"{CPUInfo.get().model} |")}
+        if not entries:
+            raise ValueError("it was tuned on another CPU")
+        return entries
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError) as error:
+        message = f"fastk uses its defaults instead of {path()}, since {error}; run `python -m fastk tune`"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return {}
+
+
+def active(thread_count: int) -> Settings:
+    return _override or (stored().get(key(thread_count), _DEFAULTS) if stored() else _DEFAULTS)
+
+
+@contextmanager
+def overridden(settings: Settings) -> Iterator[None]:
+    """Plan with `settings` for a while, as the tuner does to compare them."""
+    global _override
+    before, _override = _override, settings
+    threads.settings_changed()
+    try:
+        yield
+    finally:
+        _override = before
+        threads.settings_changed()
+
+
+def least_thread_cost() -> float:
+    """A bound under which no thread pays, so that small calls read no file and start no pool."""
+    return 1.0 if _override else 1_000.0
+
+
+def thread_cost(family: str, thread_count: int) -> float:
+    tuned = active(thread_count).thread_cost.get(family)
+    return tuned or _DEFAULT_THREAD_COSTS[threads.threading_layer() if thread_count > 1 else "omp"]
+
+
+def streams(family: str, size: int) -> bool:
+    """Whether work on `size` bytes in all should write past the cache."""
+    cpu = CPUInfo.get()
+    if size < cpu.l2_cache_size and not _override:
+        return False
+    return size >= active(threads.get_num_threads()).streaming_bytes.get(family, cpu.last_level_cache_size)

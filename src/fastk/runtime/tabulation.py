@@ -1,0 +1,130 @@
+"""Replacing costly arithmetic on few bits by one look-up, in a table that the same arithmetic fills."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from fastk.core.arrays import Array
+from fastk.jit.lane import BOOL, U8, U16, Lane
+from fastk.jit.loading import backend
+from fastk.jit.program import LOADS, Program, ordered, weight
+from fastk.jit.vec import Vec
+from fastk.runtime.layout import elementwise_task
+from fastk.window.space import Loop, Space
+
+#: The weight of the arithmetic from which a gather from 65,536 entries is faster.
+_GATHER_PAYS = 400
+
+
+class _Dependence(NamedTuple):
+    """The narrow nodes that alone decide a node's value, and the weight of what lies between, by serial."""
+
+    roots: tuple[Vec, ...]
+    weights: dict[int, float]
+
+
+def _is_narrow(lane: Lane) -> bool:
+    return lane.bits in (8, 16)
+
+
+def _dependences(nodes: Sequence[Vec]) -> dict[int, _Dependence | None]:
+    found: dict[int, _Dependence | None] = {}
+    for node in nodes:
+        parts = [found[argument.serial] for argument in node.args]
+        known = [part for part in parts if part is not None]
+        roots = tuple({root.serial: root for part in known for root in part.roots}.values())
+        if node.op in LOADS or len(known) < len(parts) or sum([root.lane.bits for root in roots]) > 16:
+            found[node.serial] = _Dependence((node,), {}) if node.lane.bits == 8 or _is_source(node) else None
+            continue
+        weights = {node.serial: weight(node)} if roots else {}
+        for part in known:
+            weights |= part.weights
+        found[node.serial] = _Dependence(roots, weights)
+    return found
+
+
+def _is_source(node: Vec) -> bool:
+    return node.op == "load" and _is_narrow(node.lane)
+
+
+def _pays(node: Vec, dependence: _Dependence | None) -> bool:
+    if not dependence or not dependence.weights or node.lane.kind == "c" or node.lane.bits not in (8, 16, 32, 64):
+        return False
+    total = sum(dependence.weights.values())
+    if sum([root.lane.bits for root in dependence.roots]) > 8:
+        return total > _GATHER_PAYS
+    return bool(total > backend("target").TARGET.lookup_weight(node.lane.itemsize))
+
+
+def _rebuilt(results: Sequence[Vec], replacements: dict[int, Vec]) -> list[Vec]:
+    new = dict(replacements)
+    for node in ordered(results):
+        if node.serial not in new:
+            arguments = tuple([new[argument.serial] for argument in node.args])
+            unchanged = all(a is b for a, b in zip(arguments, node.args, strict=True))
+            new[node.serial] = node if unchanged else Vec(node.op, node.lane, arguments, node.attribute)
+    return [new[result.serial] for result in results]
+
+
+class _Keyed:
+    """A program that compares by what it computes."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.key = program, (program.structure, program.parameters)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Keyed) and self.key == other.key
+
+
+@lru_cache(maxsize=128)
+def _table(keyed: _Keyed, bits: int) -> Array | None:
+    """The program's result for each input, or `None` if a user's function fails for one of them."""
+    codes = np.arange(1 << bits, dtype=f"u{bits // 8}")
+    table = np.empty(len(codes), f"u{keyed.program.structure.pointer_lanes[-1].itemsize}")
+    space = Space((Loop(len(codes), (codes.itemsize, table.itemsize)),), (0, 0))
+    task = elementwise_task(keyed.program, (0, 1), space, streams=False)
+    return None if backend("driver").run_unchecked([task], (codes, table)) else table
+
+
+def _looked_up(node: Vec, roots: tuple[Vec, ...]) -> tuple[Array, Lane] | None:
+    lane = Lane("u", sum([root.lane.bits for root in roots]))
+    code = Vec.load(0, lane)
+    fields = [code] if len(roots) == 1 else [code.to(U8), (code >> 8).to(U8)]
+    inputs = {root.serial: field.view(root.lane) for root, field in zip(roots, fields, strict=True)}
+    table = _table(_Keyed(Program(_rebuilt([node], inputs))), lane.bits)
+    return None if table is None else (table, lane)
+
+
+def tabulated(results: Sequence[Vec]) -> list[Vec]:
+    """`results` with the same bits, and look-ups wherever those are faster."""
+    nodes = ordered(results)
+    if not any(_is_narrow(node.lane) for node in nodes):
+        return list(results)
+    dependences, needed = _dependences(nodes), {result.serial for result in results}
+    lookups: dict[int, tuple[tuple[Vec, ...], Array]] = {}
+    for node in reversed(nodes):
+        if node.serial not in needed:
+            continue
+        dependence, inputs = dependences[node.serial], node.args
+        is_lookup = node.op == "lookup" and dependence and len(dependence.weights) == 1
+        if dependence and not is_lookup and node.lane != BOOL and _pays(node, dependence):
+            found = _looked_up(node, dependence.roots)
+            if found:
+                lookups[node.serial], inputs = (dependence.roots, found[0]), dependence.roots
+        needed.update([argument.serial for argument in inputs])
+    if not lookups:
+        return list(results)
+    new: dict[int, Vec] = {}
+    for node in nodes:
+        if node.serial in lookups:
+            roots, table = lookups[node.serial]
+            low, *high = [new[root.serial].view(Lane("u", root.lane.bits)) for root in roots]
+            new[node.serial] = (low.to(U16) | high[0].to(U16) << 8 if high else low).lookup(table, node.lane)
+        elif node.serial in needed:
+            new[node.serial] = Vec(node.op, node.lane, tuple([new[a.serial] for a in node.args]), node.attribute)
+    return [new[result.serial] for result in results]
