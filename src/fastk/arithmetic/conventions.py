@@ -1,0 +1,173 @@
+"""Other runtimes' vector formulas on 8-bit codes, by operation and convention.
+
+Where a runtime itself refuses its parameters or overflows, the call is refused.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastk.arithmetic import quantized
+from fastk.arithmetic.exact import Exact
+from fastk.arithmetic.operand import Operand
+from fastk.arithmetic.parameters import centred, codes_type, derived, in_lanes, quantization_of, scale_of, zero_point_of
+from fastk.arithmetic.quantized import MODEST_RATIO, byte_product, offset
+from fastk.core.policies import Convention
+from fastk.core.scalars import Real, as_float
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import TensorInfo
+from fastk.jit.lane import F32, I32, I64, U32
+from fastk.jit.vec import Spread, Vec
+
+Formulas = dict[Convention, Callable[..., Vec]]
+
+
+def _ratio(formula: Callable[..., Any], *tensors: TensorInfo, low: float = 0, high: float = MODEST_RATIO) -> Any:
+    ratio = derived(formula, *tensors).values
+    if not low <= ratio < high:
+        raise ValidationError(
+            f"the scales give a ratio of {ratio}, but this convention covers [{low:g}, {high:g}); "
+            "use other scales, or no convention"
+        )
+    return ratio
+
+
+def _single(value: Any) -> Vec:
+    return Vec.parameter(value, F32)
+
+
+def _stored(codes: Vec, result: TensorInfo) -> Vec:
+    return Exact(codes, I32.min, I32.max).stored(codes_type(result))
+
+
+def _rounded_twice(x: Vec, ratio: Spread) -> Vec:
+    """LiteRT's MultiplyByQuantizedMultiplier on 32-bit lanes, saturating where that would overflow."""
+    mantissa, exponent = np.frexp(np.minimum(ratio.values, 2.0**20))
+    multiplier = np.floor(mantissa * 2**31 + 0.5)
+    carries = multiplier == 2**31
+    multiplier, exponent = np.where(carries, 2**30, multiplier), exponent.astype(np.int64) + carries
+    left, right = np.maximum(exponent, 0), np.minimum(np.maximum(-exponent, 0), 31)
+
+    def lanes(values: Any) -> Vec:
+        return in_lanes(ratio._replace(values=values), I32)
+
+    if left.any():
+        limit = lanes(I32.max >> left)
+        x = x.min(limit).max(~limit) << lanes(left)
+    product = (x.to(I64) * lanes(np.where(exponent < -31, 0, multiplier)).to(I64) + (1 << 30) >> 31).to(I32)
+    shift = lanes(right).view(U32)
+    magnitude = (abs(product).view(U32) + (Vec.constant(1, U32) << shift >> 1) >> shift).view(I32)
+    return (product < 0).select(-magnitude, magnitude)
+
+
+def _litert_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
+    ratio = _ratio(lambda sa, sb, so: np.float64(sa) * sb / so, a.info, b.info, result)
+    return offset(_rounded_twice(byte_product(a, b), Spread(ratio)), result)
+
+
+def _xnnpack_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
+    _ratio(lambda sa, sb, so: sa * sb / so, a.info, b.info, result, low=2**-16, high=2**8)
+    return quantized.mul(result, a, b)
+
+
+def _onnxruntime_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
+    ratio = _ratio(lambda sa, sb, so: sa * sb / so, a.info, b.info, result)
+    return _stored((byte_product(a, b).to(F32) * _single(ratio) + zero_point_of(result, F32)).round_to(I32), result)
+
+
+def _torch_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
+    ratio = _ratio(lambda sa, sb, so: sa * sb * (1 / so), a.info, b.info, result)
+    return offset((byte_product(a, b).to(F32) * _single(ratio)).round_to(I32), result)
+
+
+def _acl_mul(result: TensorInfo, a: Operand, b: Operand, scale: Real = 1) -> Vec:
+    factor, zero_point = np.float32(as_float(scale, 32)), quantization_of(result).zero_point
+    ratio = _ratio(lambda sa, sb, so: sa * sb / so * factor, a.info, b.info, result)
+    if 65536 * ratio + np.float32(zero_point) <= 8191:
+        return offset(byte_product(a, b) * Vec.parameter(int(ratio * 2**18), I32) + 163840 >> 18, result)
+    inverse = _ratio(lambda so: 1 / (so / factor), result, high=math.inf)
+    return quantized.to_codes(quantized.dequantize(a) * quantized.dequantize(b) * _single(inverse), result)
+
+
+def _litert_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
+    scales = [np.float64(quantization_of(each.info).scale) for each in (a, b)]
+    twice = 2 * max(scales)
+    x, y = (_rounded_twice(centred(each).vec << 20, Spread(s / twice)) for each, s in zip((a, b), scales, strict=True))
+    return offset(_rounded_twice(x + y, Spread(_ratio(lambda so: twice / (2**20 * np.float64(so)), result, high=1))), result)
+
+
+def _xnnpack_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
+    ratios = [float(_ratio(np.divide, each.info, result, low=2**-10, high=2**8)) for each in (a, b)]
+    shift = 21 - math.frexp(max(ratios))[1]
+    ma, mb = (Vec.parameter(round(ratio * 2**shift), I32) for ratio in ratios)
+    bias = Vec.parameter(1 << shift - 1, I32) - zero_point_of(a.info, I32) * ma - zero_point_of(b.info, I32) * mb
+    total = bias + a.stored.to(I32) * ma + b.stored.to(I32) * mb
+    return offset(total >> Vec.parameter(shift, I32), result)
+
+
+def _onnxruntime_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
+    ra, rb = (_single(_ratio(np.divide, each.info, result)) for each in (a, b))
+    za, zb, zo = (zero_point_of(info, F32) for info in (a.info, b.info, result))
+    x, y = (each.stored.to(I32).to(F32) for each in (a, b))
+    return _stored(x.fma(ra, y.fma(rb, zo - ra.fma(za, rb * zb))).round_to(I32), result)
+
+
+def _torch_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
+    def real(each: Operand) -> Vec:
+        _ratio(lambda scale, so: scale * 512 * (1 / so) / 512, each.info, result)  # No sum may overflow.
+        scale = scale_of(each.info, F32)
+        return each.stored.to(I32).to(F32).fma(scale, -scale * zero_point_of(each.info, F32))
+
+    return offset(((real(a) + real(b)) * (1 / scale_of(result, F32))).round_to(I32), result)
+
+
+def _litert_quantize(result: TensorInfo, x: Vec) -> Vec:
+    """On x86, what 32 bits cannot hold converts to their minimum, and adding the zero point wraps."""
+    steps = x / scale_of(result, F32)
+    away = (steps + Vec.constant(0.5 - 2**-25, F32).copysign(steps)).to(I32)
+    return _stored((abs(steps) < 2**31).select(away, I32.min) + zero_point_of(result, I32), result)
+
+
+def _xnnpack_quantize(result: TensorInfo, x: Vec) -> Vec:
+    return offset((x * (1 / scale_of(result, F32))).min(1024).max(-1024).round_to(I32), result)
+
+
+def _onnxruntime_quantize(result: TensorInfo, x: Vec) -> Vec:
+    return offset((x / scale_of(result, F32)).max(-1024).min(1024).round_to(I32), result)
+
+
+def _torch_quantize(result: TensorInfo, x: Vec) -> Vec:
+    codes = x.fma(1 / scale_of(result, F32), zero_point_of(result, F32))
+    return _stored(codes.min(1024).max(-1024).round_to(I32), result)
+
+
+def _litert_requantize(result: TensorInfo, x: Operand, scale: Real = 1) -> Vec:
+    steps = centred(x)
+    if steps.high > I32.max:
+        raise ValidationError("convention 'litert' takes 32-bit accumulators as int32 with zero point 0")
+    ratio = derived(lambda sa, so: np.float64(sa) * as_float(scale) / so, x.info, result)
+    return offset(_rounded_twice(steps.vec.to(I32), ratio), result)
+
+
+MUL: Formulas = {
+    Convention.LITERT: _litert_mul,
+    Convention.XNNPACK: _xnnpack_mul,
+    Convention.ONNXRUNTIME: _onnxruntime_mul,
+    Convention.TORCH: _torch_mul,
+    Convention.ACL: _acl_mul,
+}
+ADD: Formulas = {
+    Convention.LITERT: _litert_add,
+    Convention.XNNPACK: _xnnpack_add,
+    Convention.ONNXRUNTIME: _onnxruntime_add,
+    Convention.TORCH: _torch_add,
+}
+QUANTIZE: Formulas = {
+    Convention.LITERT: _litert_quantize,
+    Convention.XNNPACK: _xnnpack_quantize,
+    Convention.ONNXRUNTIME: _onnxruntime_quantize,
+    Convention.TORCH: _torch_quantize,
+}
+REQUANTIZE: Formulas = {Convention.LITERT: _litert_requantize}

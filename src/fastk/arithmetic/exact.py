@@ -1,0 +1,121 @@
+"""`Exact`: integer lanes with known bounds, which widen instead of overflowing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fastk.core.data_type import DataType
+from fastk.core.policies import ConvertPolicy, RoundingPolicy
+from fastk.jit.lane import I8, I32, Lane, storage_lane
+from fastk.jit.vec import Vec
+
+
+def lane_for(low: int, high: int) -> Lane:
+    """The narrowest lane for these bounds."""
+    needed = max(high.bit_length(), (~low).bit_length() if low < 0 else 0) + (low < 0)
+    bits = max(8, 1 << (needed - 1).bit_length()) if needed <= 64 else -(-needed // 64) * 64
+    return Lane("i" if low < 0 else "u", bits)
+
+
+@dataclass(frozen=True, slots=True)
+class Exact:
+    """The bounds select code, so they come from types and never from values."""
+
+    vec: Vec
+    low: int
+    high: int
+
+    @staticmethod
+    def of(stored: Vec, element: DataType) -> Exact:
+        """The integers or codes of stored elements."""
+        if element is DataType.BOOL:
+            stored = stored.min(1)
+        elif element.bits == 4:
+            stored = (stored << 4).view(I8) >> 4 if element.signed else stored & 15
+        return Exact(stored, element.min, element.max)
+
+    @staticmethod
+    def parameter(value: int, lane: Lane) -> Exact:
+        return Exact(Vec.parameter(value, lane), lane.min, lane.max)
+
+    @staticmethod
+    def any_parameter(value: int, bits: int = 16) -> Exact:
+        """A parameter in one of a few classes: the narrowest signed lane of at least `bits` bits."""
+        return Exact.parameter(value, Lane("i", max(bits, lane_for(min(value, -1), max(value, 0)).bits)))
+
+    @property
+    def magnitude(self) -> int:
+        return max(-self.low, self.high)
+
+    def common(self, other: Exact) -> tuple[Vec, Vec]:
+        lane = lane_for(min(self.low, other.low), max(self.high, other.high))
+        return self.vec.to(lane), other.vec.to(lane)
+
+    def __add__(self, other: Exact) -> Exact:
+        lane = lane_for(low := self.low + other.low, high := self.high + other.high)
+        return Exact(self.vec.to(lane) + other.vec.to(lane), low, high)
+
+    def __sub__(self, other: Exact) -> Exact:
+        lane = lane_for(low := self.low - other.high, high := self.high - other.low)
+        return Exact(self.vec.to(lane) - other.vec.to(lane), low, high)
+
+    def __mul__(self, other: Exact) -> Exact:
+        corners = [a * b for a in (self.low, self.high) for b in (other.low, other.high)]
+        lane = lane_for(min(corners), max(corners))
+        return Exact(self.vec.to(lane) * other.vec.to(lane), min(corners), max(corners))
+
+    def __lshift__(self, count: int) -> Exact:
+        lane = lane_for(self.low << count, self.high << count)
+        return Exact(self.vec.to(lane) << count, self.low << count, self.high << count)
+
+    def __abs__(self) -> Exact:
+        return Exact(abs(self.vec).view(Lane("u", self.vec.lane.bits)), 0, self.magnitude)
+
+    def min(self, other: Exact) -> Exact:
+        return Exact(Vec.min(*self.common(other)), min(self.low, other.low), min(self.high, other.high))
+
+    def max(self, other: Exact) -> Exact:
+        return Exact(Vec.max(*self.common(other)), max(self.low, other.low), max(self.high, other.high))
+
+    def to_float(self, lane: Lane) -> Vec:
+        """Rounded once. The value has at most 64 bits."""
+        return (self.vec.to(I32) if self.magnitude <= I32.max else self.vec).to(lane)
+
+    def shifted_right(self, count: int, rounding: RoundingPolicy) -> Exact:
+        """`self / 2**count`, rounded. `count` is a parameter, unless it needs wider lanes."""
+        count = min(count, self.magnitude.bit_length() + 1)
+        mask, half = (1 << count) - 1, 1 << count >> 1
+        lane = lane_for(self.low, self.high)
+        truncates = rounding is RoundingPolicy.FLOOR or rounding is RoundingPolicy.TO_ZERO
+        if count >= lane.bits - 1 or (not truncates and self.high + half > lane.max):
+            lane = lane_for(self.low, lane.max + 1 << 2)
+        value, shift = self.vec.to(lane), Vec.parameter(count, lane)
+        if rounding is RoundingPolicy.TO_NEAREST_EVEN:
+            value = value + Vec.parameter(max(half - 1, 0), lane) + (value >> shift & Vec.parameter(count > 0, lane))
+        elif rounding is RoundingPolicy.TO_NEAREST_UP:
+            value = value + Vec.parameter(half, lane)
+        elif rounding is RoundingPolicy.TO_ZERO and self.low < 0:
+            value = value + (value >> lane.bits - 1 & Vec.parameter(mask, lane))
+        return Exact(value >> shift, self.low, self.high)
+
+    def divided(self, divisor: Exact, rounding: RoundingPolicy) -> Exact:
+        """The rounded quotient by a divisor that is positive in every lane."""
+        bits = lane_for(-self.magnitude - 1, 2 * max(self.magnitude, divisor.high)).bits
+        lane = Lane("i", 192 if bits == 128 else max(bits, 32))  # At 128 bits LLVM calls a missing helper.
+        n, d = self.vec.to(lane), divisor.vec.to(lane)
+        quotient = n / d
+        if rounding is not RoundingPolicy.TO_ZERO:
+            quotient = (quotient * d > n).select(quotient - 1, quotient)
+        if rounding is RoundingPolicy.TO_NEAREST_UP or rounding is RoundingPolicy.TO_NEAREST_EVEN:
+            tie_goes_up = quotient & 1 if rounding is RoundingPolicy.TO_NEAREST_EVEN else 1
+            quotient = ((n - quotient * d << 1) + tie_goes_up > d).select(quotient + 1, quotient)
+        return Exact(quotient, self.low, self.high)
+
+    def stored(self, element: DataType, overflow: ConvertPolicy = ConvertPolicy.SATURATE) -> Vec:
+        """Saturated or wrapped into the storage lane of an integer or quantized type."""
+        lane, value = storage_lane(element), self.vec
+        if overflow is ConvertPolicy.SATURATE and (self.low < element.min or self.high > element.max):
+            if element.bits >= 8:
+                return value.saturate_to(lane)
+            value = value.saturate_to(I8).max(element.min).min(element.max)
+        return value.to(lane) if element.bits >= 8 else value.to(lane) & (1 << element.bits) - 1

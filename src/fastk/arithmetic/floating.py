@@ -1,0 +1,66 @@
+"""Real and complex results in float32 or float64 lanes: IEEE, one rounding for each operation."""
+
+import math
+
+from fastk.core.scalars import Real, as_float
+from fastk.jit.lane import Lane
+from fastk.jit.vec import Vec
+
+
+def parameter(number: Real, lane: Lane) -> Vec:
+    return Vec.parameter(as_float(number, lane.bits), lane)
+
+
+def _times(value: Vec, scale: Real) -> Vec:
+    if scale == 1:
+        return value
+    if value.lane.kind != "c":
+        return value * parameter(scale, value.lane)
+    factor = parameter(scale, Lane("f", value.lane.bits // 2))
+    return value * factor.with_imag(factor)
+
+
+def mul(a: Vec, b: Vec, scale: Real = 1) -> Vec:
+    return _times(a * b, scale)
+
+
+def div(a: Vec, b: Vec, scale: Real = 1) -> Vec:
+    return _times(a / b, scale)
+
+
+def identity(x: Vec) -> Vec:
+    return x
+
+
+def clamp(x: Vec, min: Real, max: Real) -> Vec:
+    """These comparisons keep NaN, and either zero at a zero bound; the bounds' signs then settle the zero."""
+    lane, bits = x.lane, Lane("u", x.lane.bits)
+    low, high, sign = as_float(min, lane.bits), as_float(max, lane.bits), 1 << lane.bits - 1
+    bounded = Vec.parameter(high, lane).min(Vec.parameter(low, lane).max(x))
+    kept = Vec.parameter(~sign if math.copysign(1, low) > 0 else -1, bits)
+    forced = Vec.parameter(sign if math.copysign(1, high) < 0 else 0, bits)
+    return (bounded.view(bits) & kept | forced).view(lane)
+
+
+def promoted(value: Vec) -> Vec:
+    return value if value.lane.kind == "c" else value.with_imag(0)
+
+
+def complex_mul(a: Vec, b: Vec, scale: Real = 1) -> Vec:
+    if a.lane.kind != "c" or b.lane.kind != "c":
+        real, other = (a, b) if a.lane.kind != "c" else (b, a)
+        return mul(real, other, scale) if other.lane == real.lane else mul(real.with_imag(real), other, scale)
+    by_real, by_imag = a.shuffle_parts(0, 0) * b, a.shuffle_parts(1, 1) * b.shuffle_parts(1, 0)
+    return _times((by_real - by_imag).shuffle_parts(0, 3, by_real + by_imag), scale)
+
+
+def complex_add(a: Vec, b: Vec) -> Vec:
+    return promoted(a) + promoted(b)
+
+
+def complex_sub(a: Vec, b: Vec) -> Vec:
+    return promoted(a) - promoted(b)
+
+
+def conj(x: Vec) -> Vec:
+    return x.shuffle_parts(0, 3, -x) if x.lane.kind == "c" else x

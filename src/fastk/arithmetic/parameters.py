@@ -1,0 +1,75 @@
+"""Scales and zero points as NumPy values, which are combined before the run, and as lanes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastk.arithmetic.exact import Exact, lane_for
+from fastk.arithmetic.operand import Operand
+from fastk.core.data_type import DataType
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.tensor_info import TensorInfo
+from fastk.jit.lane import Lane
+from fastk.jit.vec import Spread, Vec
+
+
+def quantization_of(info: TensorInfo) -> QuantizationInfo:
+    assert info.quantization is not None
+    return info.quantization
+
+
+def codes_type(info: TensorInfo) -> DataType:
+    assert isinstance(info.data_type, DataType)
+    return info.data_type
+
+
+def _spread(values: Any, info: TensorInfo) -> Spread:
+    q = quantization_of(info)
+    if q.axis is None:
+        return Spread(values)
+    return Spread(q.aligned(values, info.ndim), q.axis - info.ndim, q.block_size)
+
+
+def derived(formula: Callable[..., Any], *tensors: TensorInfo) -> Spread:
+    """`formula` of the tensors' float32 scales, for every channel or block."""
+    scales = [_spread(np.float32(quantization_of(info).scale), info) for info in tensors]
+    blocked = next((scale for scale in scales if scale.block_size), Spread(scales[0].values))
+    values = [scale.values for scale in scales]
+    if blocked.block_size and any(np.ndim(scale.values) and scale[1:] != blocked[1:] for scale in scales):
+        blocked = Spread(blocked.values)
+        values = [
+            quantization_of(info).expanded(np.float32(quantization_of(info).scale), info.shape) for info in tensors
+        ]
+    with np.errstate(all="ignore"):
+        return blocked._replace(values=formula(*values))
+
+
+def in_lanes(spread: Spread, lane: Lane) -> Vec:
+    values = spread.values
+    if not isinstance(values, np.ndarray) or not values.ndim:
+        return Vec.parameter(values, lane)
+    return Vec.spread(spread._replace(values=values.astype(f"{lane.kind}{lane.itemsize}", copy=False)), lane)
+
+
+def scale_of(info: TensorInfo, lane: Lane) -> Vec:
+    return in_lanes(_spread(quantization_of(info).scale, info), lane)
+
+
+def zero_point_of(info: TensorInfo, lane: Lane) -> Vec:
+    low, high = quantization_of(info).zero_point_range
+    if low == high:
+        return Vec.parameter(low, lane)
+    return in_lanes(_spread(quantization_of(info).zero_point, info), lane)
+
+
+def centred(operand: Operand, bits: int = 32) -> Exact:
+    """`code - zero_point`, in lanes of at least `bits` bits."""
+    element = codes_type(operand.info)
+    codes, span = Exact.of(operand.stored, element), element.max - element.min
+    # Symmetric channels and accumulators are common, and would otherwise cost an operand or wider lanes.
+    q = quantization_of(operand.info)
+    if (element.bits == 32 or q.axis is not None) and q.zero_point_range == (0, 0):
+        return codes
+    lane = Lane("i", max(lane_for(-span, span).bits, bits))
+    return Exact(codes.vec.to(lane) - zero_point_of(operand.info, lane), -span, span)

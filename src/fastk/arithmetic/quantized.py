@@ -1,0 +1,129 @@
+"""The default quantized arithmetic. Results are the stored codes of the tensor described by `result`."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fastk.arithmetic import floating
+from fastk.arithmetic.exact import Exact
+from fastk.arithmetic.operand import Operand
+from fastk.arithmetic.parameters import (
+    centred,
+    codes_type,
+    derived,
+    in_lanes,
+    quantization_of,
+    scale_of,
+    zero_point_of,
+)
+from fastk.core.scalars import Real, as_float
+from fastk.core.tensor_info import TensorInfo
+from fastk.jit.lane import F32, F64, I16, I32, U64, Lane, storage_lane
+from fastk.jit.vec import Vec
+
+#: With ratios up to this, arithmetic on 8-bit codes stays finite and within 32-bit integers.
+MODEST_RATIO = 2.0**14
+
+
+def offset(steps: Vec, result: TensorInfo) -> Vec:
+    """The codes of whole 32-bit steps from the zero point, for codes of up to 16 bits."""
+    element = codes_type(result)
+    if element.bits <= 8:
+        codes = steps.saturate_to(I16).add_saturated(zero_point_of(result, I16))
+    else:
+        codes = steps + zero_point_of(result, I32)
+    return Exact(codes, codes.lane.min, codes.lane.max).stored(element)
+
+
+def to_codes(steps: Vec, result: TensorInfo) -> Vec:
+    """`rint(steps) + zero_point`, saturated, for any float. NaN gives the zero point."""
+    element = codes_type(result)
+    if element.bits <= 16:
+        bounded = steps.max(-(2.0**30)).min(2.0**30).round_to(I32)
+        return offset(steps.is_nan().select(0, bounded), result)
+    codes = steps.is_nan().select(0, steps).rint().to(F64) + zero_point_of(result, F64)
+    return codes.max(element.min).min(element.max).to(storage_lane(element))
+
+
+def quantize(value: Vec, result: TensorInfo) -> Vec:
+    return to_codes(value / scale_of(result, value.lane), result)
+
+
+def dequantize(x: Operand, lane: Lane = F32) -> Vec:
+    return centred(x).to_float(lane) * scale_of(x.info, lane)
+
+
+def requantize(result: TensorInfo, x: Operand, scale: Real = 1) -> Vec:
+    if scale == 1 and _same_codes(x.info, result):
+        return x.stored
+    value = dequantize(x, F64)
+    return quantize(value if scale == 1 else value * floating.parameter(scale, F64), result)
+
+
+def _same_codes(source: TensorInfo, result: TensorInfo) -> bool:
+    same = source.data_type.plain is result.data_type.plain and source.quantization is result.quantization
+    return same and (quantization_of(source).axis is None or source.shape == result.shape)
+
+
+def _are_bytes(*tensors: TensorInfo) -> bool:
+    return all(codes_type(info).bits <= 8 for info in tensors)
+
+
+def mul(result: TensorInfo, a: Operand, b: Operand, scale: Real = 1) -> Vec:
+    factor = np.float32(as_float(scale, 32))
+    ratio = derived(lambda sa, sb, so: sa * sb / so * factor, a.info, b.info, result)
+    if _are_bytes(a.info, b.info, result):
+        # A larger ratio saturates every product but zero, just as this one does. NaN is 0 * inf.
+        modest = ratio._replace(values=np.fmax(np.minimum(ratio.values, np.float32(MODEST_RATIO)), 0))
+        return offset((byte_product(a, b).to(F32) * in_lanes(modest, F32)).round_to(I32), result)
+    x, y = centred(a), centred(b)
+    product = x.to_float(F32) * y.to_float(F32)
+    if max(x.magnitude, y.magnitude) > 1 << 24:
+        product = (abs(x).vec.to(U64) * abs(y).vec.to(U64)).to(F32).copysign(product)
+    return to_codes(product * in_lanes(ratio, F32), result)
+
+
+def byte_product(a: Operand, b: Operand) -> Vec:
+    return centred(a, 16).vec.to(I32) * centred(b, 16).vec.to(I32)
+
+
+def _sum(combine: Callable[[Vec, Vec], Vec]) -> Callable[[TensorInfo, Operand, Operand], Vec]:
+    def operation(result: TensorInfo, a: Operand, b: Operand) -> Vec:
+        ratios = [derived(np.divide, each.info, result) for each in (a, b)]
+        terms = [centred(each).to_float(F32) * in_lanes(ratio, F32) for each, ratio in zip((a, b), ratios, strict=True)]
+        if _are_bytes(a.info, b.info, result) and all((ratio.values <= MODEST_RATIO).all() for ratio in ratios):
+            return offset(combine(*terms).round_to(I32), result)
+        return to_codes(combine(*terms), result)
+
+    return operation
+
+
+add, sub = _sum(Vec.__add__), _sum(Vec.__sub__)
+
+
+def _selecting(choose: Callable[[Exact, Exact], Exact]) -> Callable[[TensorInfo, Operand, Operand], Vec]:
+    def operation(result: TensorInfo, a: Operand, b: Operand) -> Vec:
+        """Requantizing is monotone, so it can come first."""
+        element = codes_type(result)
+        return choose(*[Exact.of(requantize(result, each), element) for each in (a, b)]).stored(element)
+
+    return operation
+
+
+minimum, maximum = _selecting(Exact.min), _selecting(Exact.max)
+
+
+def clamp(result: TensorInfo, x: Operand, min: Real, max: Real) -> Vec:
+    element = codes_type(x.info)
+    low, high = (Exact(_code_of(bound, x.info), element.min, element.max) for bound in (min, max))
+    return requantize(result, Operand(x.info, Exact.of(x.stored, element).max(low).min(high).stored(element)))
+
+
+def _code_of(bound: Real, info: TensorInfo) -> Vec:
+    """`quantize` of a float32 number, worked out before the run."""
+    element, value = codes_type(info), np.float32(as_float(bound, 32))
+    q = quantization_of(info)
+    points = q.aligned(q.zero_point, info.ndim)
+    codes = derived(lambda scale: np.float64(np.rint(value / scale)) + points, info)
+    bounded = np.maximum(np.minimum(codes.values, element.max), element.min)
+    return in_lanes(codes._replace(values=bounded), Lane("i" if element.signed else "u", 8 * element.itemsize))

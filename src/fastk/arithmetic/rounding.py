@@ -1,0 +1,67 @@
+"""`IntegerResult`, and how floats become integers."""
+
+from typing import NamedTuple
+
+from fastk.arithmetic.exact import Exact
+from fastk.core.data_type import DataType
+from fastk.core.policies import ConvertPolicy, RoundingPolicy
+from fastk.jit.lane import I32, Lane, storage_lane
+from fastk.jit.vec import Vec
+
+
+class IntegerResult(NamedTuple):
+    """A plain integer type, and the policies by which a real value becomes one."""
+
+    element: DataType
+    overflow: ConvertPolicy = ConvertPolicy.SATURATE
+    rounding: RoundingPolicy = RoundingPolicy.TO_NEAREST_EVEN
+
+    @property
+    def saturates(self) -> bool:
+        return self.overflow is ConvertPolicy.SATURATE
+
+    def store(self, value: Exact) -> Vec:
+        return value.stored(self.element, self.overflow)
+
+
+def whole(value: Vec, rounding: RoundingPolicy) -> Vec:
+    if rounding is RoundingPolicy.TO_NEAREST_EVEN:
+        return value.rint()
+    if rounding is RoundingPolicy.TO_ZERO:
+        return value.trunc()
+    below = value.floor()
+    # Adding 1/2 first would round, and carry the float just under 1/2 up to 1.
+    return below if rounding is RoundingPolicy.FLOOR else (value - below >= 0.5).select(below + 1, below)
+
+
+def rounded_to(value: Vec, lane: Lane, rounding: RoundingPolicy) -> Vec:
+    """For a `value` within the range of `lane`."""
+    if rounding is RoundingPolicy.TO_NEAREST_EVEN:
+        return value.round_to(lane)
+    return (value if rounding is RoundingPolicy.TO_ZERO else whole(value, rounding)).to(lane)
+
+
+def from_float(value: Vec, result: IntegerResult) -> Vec:
+    """NaN gives 0, and infinities saturate under either policy."""
+    saturated = _saturated(value, result)
+    if result.saturates:
+        return saturated
+    lane = Lane("i", max(result.element.bits, 32))
+    rounded, modulus = whole(value, result.rounding), 2.0**lane.bits
+    residue = rounded - (rounded * (1 / modulus)).rint() * modulus
+    wrapped = (residue < modulus / 2).select(residue.to(lane), lane.min)
+    return (abs(value) < float("inf")).select(result.store(Exact(wrapped, lane.min, lane.max)), saturated)
+
+
+def _saturated(value: Vec, result: IntegerResult) -> Vec:
+    element, rounding = result.element, result.rounding
+    if element.signed:
+        value = value.is_nan().select(0, value)
+    value = value.max(element.min)
+    if element.bits <= 16:
+        # The conversion to the stored lane saturates too, and LLVM packs faster when it sees that.
+        return Exact(rounded_to(value.min(element.max), I32, rounding), I32.min, I32.max).stored(element)
+    lane = storage_lane(element)
+    if element.bits <= value.lane.fraction_bits:
+        return rounded_to(value.min(element.max), lane, rounding)
+    return (value < element.max + 1).select(rounded_to(value, lane, rounding), element.max)

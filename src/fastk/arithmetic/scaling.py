@@ -1,0 +1,83 @@
+"""An integer times a fraction, rounded exactly, by the cheapest method that is exact for that fraction."""
+
+from fractions import Fraction
+
+from fastk.arithmetic.exact import Exact, lane_for
+from fastk.arithmetic.rounding import IntegerResult, rounded_to
+from fastk.core.policies import RoundingPolicy
+from fastk.jit.lane import F32, F64, I16, I32, U16, Lane
+from fastk.jit.vec import Vec
+
+_ONE_255TH = Fraction(1, 255)
+
+
+def scaled(x: Exact, factor: Fraction, result: IntegerResult) -> Vec:
+    """`x * factor` in the result's storage lane."""
+    n, d = factor.as_integer_ratio()
+    if n == d:
+        return result.store(x)
+    if factor == _ONE_255TH and x.low >= 0 and x.high <= 255 * 255:
+        nearest = result.rounding in (RoundingPolicy.TO_NEAREST_EVEN, RoundingPolicy.TO_NEAREST_UP)
+        # 255 is odd, so there are no ties. The looser bound lets the store be a saturating pack.
+        return result.store(Exact((x.vec.to(U16) + (128 if nearest else 1)).mul_high(257), 0, 255))
+    shift = d.bit_length() - 1 if d.bit_count() == 1 else None
+    # One byte times anything becomes a table, so it needs no classes of factors.
+    if shift is not None and not (x.magnitude <= 255 and result.saturates):
+        if n == 1:
+            return result.store(x.shifted_right(shift, result.rounding))
+        if x.magnitude <= 1 << 16 and I16.min <= n <= I16.max:
+            return result.store((x * Exact.parameter(n, I16)).shifted_right(shift, result.rounding))
+    simple = equivalent(factor, x.magnitude, result)
+    through_floats = _scaled_in_floats(x, simple, result)
+    if through_floats is not None:
+        return through_floats
+    if shift is not None and n.bit_length() <= 64:
+        return result.store((x * Exact.any_parameter(n, 32)).shifted_right(shift, result.rounding))
+    product = x * Exact.any_parameter(simple.numerator, 32) if simple.numerator != 1 else x
+    return result.store(product.divided(Exact.any_parameter(simple.denominator, 32), result.rounding))
+
+
+def equivalent(factor: Fraction, magnitude: int, result: IntegerResult, divisor: int = 1) -> Fraction:
+    """A fraction of small terms that gives the same results for numerators and divisors up to these.
+
+    A result changes only where the factor crosses m / 2x, so any fraction between the same two of those
+    will do. The simplest is the mediant of the factor's neighbours in the Farey sequence of order 2x.
+    """
+    size = abs(factor)
+    period = 2 << result.element.bits
+    if size > period * divisor and (result.saturates or divisor == 1):
+        size = Fraction(period * divisor) if result.saturates else period + size % period
+    order = 2 * magnitude
+    if size.denominator > order:
+        n, d = size.as_integer_ratio()
+        p0, q0, p1, q1 = 0, 1, 1, 0
+        while q0 + (term := n // d) * q1 <= order:
+            p0, q0, p1, q1, n, d = p1, q1, p0 + term * p1, q0 + term * q1, d, n - term * d
+        steps = (order - q0) // q1 + 1
+        size = Fraction(p0 + steps * p1, q0 + steps * q1)
+    return size if factor >= 0 else -size
+
+
+def _scaled_in_floats(x: Exact, factor: Fraction, result: IntegerResult) -> Vec | None:
+    """The float product is off by under 3 roundings. Snapping it to a grid that is coarser than those, yet
+    finer than 1 / 2d, puts exact ties and integers back in place and moves nothing else across one."""
+    element = result.element
+    if result.saturates and element.bits <= 32:
+        low, high = element.min, element.max
+    elif x.magnitude * abs(factor) < I32.max:
+        low, high = I32.min, I32.max
+    else:
+        return None
+    reach = max(~low, high).bit_length()
+    lanes = [lane for lane in (F32, F64) if factor.denominator << reach + 3 <= 1 << lane.fraction_bits]
+    if not lanes or lane_for(x.low, x.high).bits > 64:
+        return None
+    lane, snap = lanes[0], 1.5 * 2.0 ** (reach + 2)
+    product = (x.to_float(lane) * Vec.parameter(float(factor), lane)).max(low).min(high)
+    return stored_quotient(product + snap - snap, high, result)
+
+
+def stored_quotient(value: Vec, high: int, result: IntegerResult) -> Vec:
+    """A float that rounds as the exact result does, and lies within 32 bits with at most this value."""
+    lane = I32 if high <= I32.max else Lane("u", 32)
+    return result.store(Exact(rounded_to(value, lane, result.rounding), lane.min, lane.max))
