@@ -3,7 +3,7 @@
 import math
 
 from fastk.core.scalars import Real, as_float
-from fastk.jit.lane import Lane
+from fastk.jit.lane import F64, U64, Lane
 from fastk.jit.vec import Vec
 
 
@@ -64,3 +64,14 @@ def complex_sub(a: Vec, b: Vec) -> Vec:
 
 def conj(x: Vec) -> Vec:
     return x.shuffle_parts(0, 3, -x) if x.lane.kind == "c" else x
+
+
+def complex_equal(a: Vec, b: Vec) -> Vec:
+    return a.real().equal(b.real()) & a.imag().equal(b.imag())
+
+
+def rounded_to_odd(integers: Vec) -> Vec:
+    """64-bit integers as float64 values that round to every narrower float as they do."""
+    dropped = (1 << 11) - 1
+    sticky = (integers | (integers & dropped) + dropped) & ~dropped
+    return (abs(integers).view(U64) < 1 << 53).select(integers, sticky).to(F64)

@@ -15,7 +15,7 @@ Real: TypeAlias = int | float | Fraction | np.floating[Any]
 Scalar: TypeAlias = Real | complex
 
 SCALAR_TYPES = (int, float, complex, Fraction, np.generic)
-_MAX_DENOMINATOR = 1 << 20
+_MAX_DENOMINATOR, _MAX_BITS = 1 << 20, 4096
 
 
 def as_scalar(value: Any, argument: str) -> Scalar:
@@ -27,10 +27,12 @@ def as_scalar(value: Any, argument: str) -> Scalar:
     if isinstance(value, np.generic):
         kind = element_type(value.dtype, argument).kind
         return {Kind.INTEGER: int, Kind.FLOAT: float, Kind.COMPLEX: complex}[kind](value)  # type: ignore[no-any-return]
-    if isinstance(value, int):
-        return int(value)
-    if isinstance(value, float | complex | Fraction):
+    if isinstance(value, float | complex):
         return value
+    if isinstance(value, int | Fraction):
+        if max(value.numerator.bit_length(), value.denominator.bit_length()) > _MAX_BITS:
+            raise ValidationError(f"{argument} has over {_MAX_BITS} bits; use a shorter number")
+        return int(value) if isinstance(value, int) else value
     raise ValidationError(f"{argument} is a {type(value).__name__}; use an int, a float or a Fraction")
 
 

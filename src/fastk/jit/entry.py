@@ -26,7 +26,7 @@ _TYPE, _TUPLE_ITEMS, _BYTES_DATA = _BODY - 8, tuple.__basicsize__, bytes.__basic
 # PyArrayObject's fields, which are part of NumPy's ABI, and CodedTensor's slots, which are sorted by name.
 _DATA, _NDIM, _SHAPE, _STRIDES, _, _DTYPE, _FLAGS = range(_BODY, _BODY + 56, 8)
 _CODING, _CODES = (_BODY + 8 * sorted(CodedTensor.__slots__).index(name) for name in ("_coding", "data"))
-_WRITEABLE, _NEW_FROM_DESCR, _METH_FASTCALL = 0x400, 94, 0x80
+_WRITEABLE, _NEW_FROM_DESCR, _METH_FASTCALL_WITH_KEYWORDS = 0x400, 94, 0x82
 _KEY_WORDS, _LONGEST_ARGUMENT = 8192, 2 * 64 + 3
 _MAX_RESULTS = 64
 
@@ -56,12 +56,13 @@ def _field(base: Word, offset: int) -> Word:
 
 class _Entry(Code):
     def __init__(self) -> None:
-        super().__init__("entry", 3)
-        state, self.args, self.count = self.arguments
+        super().__init__("entry", 4)
+        state, self.args, self.count, self.keywords = self.arguments
         self.state = state + _TUPLE_ITEMS
         self.bases, self.key = self.buffer(8 * (MAX_ARGUMENTS + 2)), self.buffer(8 * _KEY_WORDS)
         self.results, self.made = self.buffer(8 * _MAX_RESULTS), self.variable(0)
 
+        self.hand_over(self.keywords, _State.ON_MISS)
         plan = self.find_plan(self.describe_arguments())
         self.words = (plan + _TUPLE_ITEMS)[Plan._fields.index("words")] + _BYTES_DATA
         self.check_overlaps()
@@ -86,7 +87,7 @@ class _Entry(Code):
 
     def hand_over(self, condition: Word, callback: _State) -> None:
         with self.when(condition):
-            self.leave(self.api("PyObject_Vectorcall", self.state[callback], self.args, self.count, 0))
+            self.leave(self.api("PyObject_Vectorcall", self.state[callback], self.args, self.count, self.keywords))
 
     @contextmanager
     def records(self, field: PlanField, size: int) -> Iterator[Word]:
@@ -243,7 +244,7 @@ class _MethodDefinition(ctypes.Structure):
 
 @compiled_once
 def _definition() -> _MethodDefinition:
-    definition = _MethodDefinition(b"entry", _Entry().compile(), _METH_FASTCALL, None)
+    definition = _MethodDefinition(b"entry", _Entry().compile(), _METH_FASTCALL_WITH_KEYWORDS, None)
     _python("Py_IncRef", None, ctypes.py_object)(definition)  # Entries may outlive this module at exit.
     return definition
 

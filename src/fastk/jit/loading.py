@@ -18,3 +18,11 @@ def backend(name: str) -> Any:
     """The module `fastk.jit.<name>`, which imports Numba."""
     with COMPILING:
         return importlib.import_module(f"fastk.jit.{name}")
+
+
+def pickled_by_value(value: object) -> bytes:
+    """A pickle that holds functions' code, so that those of a script or a notebook reach other processes."""
+    with COMPILING:
+        from numba import cloudpickle
+
+    return cloudpickle.dumps(value)  # type: ignore[no-any-return]

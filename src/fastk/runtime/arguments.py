@@ -1,5 +1,6 @@
 """Bringing a call's arguments into the forms that the native entry recognises."""
 
+from collections.abc import Hashable
 from enum import Enum
 from fractions import Fraction
 from functools import lru_cache
@@ -23,6 +24,7 @@ class Constant:
 
 
 _AS_THEY_ARE = frozenset({type(None), bool, float, np.float64, np.float32, np.int64, QuantizationInfo, type})
+_INEXACT = (float, complex, np.generic)
 _IMMUTABLE = (int, str, tuple, Fraction, Enum, type, np.dtype, Format, Hints, Constant)
 
 
@@ -44,6 +46,12 @@ def canonical_option(value: Any) -> Any:
     if getattr(value, "shape", None) == () and not isinstance(value, CodedTensor):
         return canonical_option(as_tensor(value, "an option")[()])
     raise TypeError
+
+
+def spelling(value: Any) -> Hashable:
+    """A key that tells apart numbers which are equal but may mean different things, such as 0.0 and -0.0."""
+    is_plain = not isinstance(value, _INEXACT) or (type(value) is float and value)
+    return type(value), value if is_plain else repr(value)
 
 
 def _is_frozen(items: tuple[Any, ...]) -> bool:

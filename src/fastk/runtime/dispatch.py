@@ -4,7 +4,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 from weakref import WeakSet
 
 import numpy as np
@@ -48,6 +48,12 @@ def _key_maker() -> Callable[..., bytes]:
     return backend("entry").entry(None, _refuse_long_call, None, None)  # type: ignore[no-any-return]
 
 
+class Names(NamedTuple):
+    sources: Sequence[str]
+    outs: Sequence[str]
+    options: Sequence[str]
+
+
 class Dispatcher(ABC):
     """`call(*sources, *outs, *options)` runs natively when it has seen such arguments before."""
 
@@ -62,30 +68,34 @@ class Dispatcher(ABC):
         self.call: Callable[..., Any] = self._first_call
 
     @abstractmethod
-    def names(self, count: int) -> tuple[Sequence[str], Sequence[str], Sequence[str]]:
-        """The names of the sources, outs and options of a call with `count` arguments."""
+    def names(self, arguments: Sequence[Any]) -> Names:
+        """The name of each argument."""
 
     @abstractmethod
     def bind(self, arguments: Sequence[Any]) -> Call:
         """Check a call whose tensors are exact arrays or coded tensors, and say what it does."""
 
-    def intercept(self, arguments: Sequence[Any]) -> Any:
-        """The result of a call that is not for memory at hand, or else `NotImplemented`."""
-        return NotImplemented
+    @abstractmethod
+    def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        """The result of a call that has to take another way, or else `NotImplemented`."""
 
-    def _first_call(self, *arguments: Any) -> Any:
+    def prepare(self) -> None:
+        """Replace `call` by the native entry."""
         with COMPILING:
             entry = backend("entry").entry
             self._call_trusted = entry(self.plans, self._plan_trusted, None, threads.parallel_driver)
             self.call = entry(self.plans, self._on_miss, self._on_overlap, threads.parallel_driver)
             _LIVE.add(self)
-        return self.call(*arguments)
 
-    def _on_miss(self, *given: Any) -> Any:
-        intercepted = self.intercept(given)
+    def _first_call(self, *arguments: Any, **keywords: Any) -> Any:
+        self.prepare()
+        return self.call(*arguments, **keywords)
+
+    def _on_miss(self, *given: Any, **keywords: Any) -> Any:
+        intercepted = self.intercept(given, keywords)
         if intercepted is not NotImplemented:
             return intercepted
-        sources, outs, options = self.names(len(given))
+        sources, outs, options = self.names(given)
         first, stop = len(sources), len(sources) + len(outs)
         arguments = [canonical_source(*pair) for pair in zip(given, sources, strict=False)]
         arguments += [
@@ -107,7 +117,7 @@ class Dispatcher(ABC):
         # The key and the plan come from views, which no other thread can reshape in between.
         views = [with_codes(each, codes_of(each).view()) if isinstance(each, _TENSORS) else each for each in arguments]
         key = _key_maker()(*views)
-        sources, outs, _ = self.names(len(views))
+        sources, outs, _ = self.names(views)
         for out, name in zip(views[len(sources) :], outs, strict=False):
             if out is not None:
                 check_writable(codes_of(out), name)
@@ -142,7 +152,7 @@ class Dispatcher(ABC):
 
     def _on_overlap(self, *given: Any) -> Any:
         """Some operands' ranges of addresses meet, though their elements may not."""
-        sources, outs, _ = self.names(len(given))
+        sources, outs, _ = self.names(given)
         arguments, names, stop = list(given), [*sources, *outs], len(sources) + len(outs)
         tensors = [at for at in range(stop) if isinstance(given[at], _TENSORS)]
         for out in (at for at in tensors if at >= len(sources)):

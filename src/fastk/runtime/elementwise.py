@@ -1,13 +1,16 @@
 """`ElementwiseWork`: expressions evaluated once for each element of their results."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import NoReturn
 
+from fastk.arithmetic.operand import Operand
 from fastk.core.arrays import Array
 from fastk.core.cpu_info import CPUInfo
+from fastk.core.data_type import Kind
 from fastk.core.status import ValidationError
-from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from fastk.jit.loading import backend
 from fastk.jit.program import LOADS, Program, ordered, weight
 from fastk.jit.task import MAX_POINTERS, Task
@@ -34,26 +37,35 @@ def estimated_cost(nodes: Sequence[Vec], space: Space, size: int) -> float:
     return max(memory, space.size * sum(varying.values()) * _NS_PER_WEIGHT) + rows * _NS_PER_ROW
 
 
+def _common_shape(results: Sequence[TensorInfo]) -> Shape:
+    shapes = [info.shape for info in results]
+    with suppress(ValidationError):
+        if len({info.size > 0 for info in results}) == 1:
+            return broadcast_shape(shapes)
+    raise ValidationError(f"results of the shapes {shapes} do not fit one loop; compute them in separate calls")
+
+
 class ElementwiseWork(Work):
-    """`values` are the stored elements of `results`, which share one shape, in terms of loads of `sources`."""
+    """`outputs` are in terms of loads of `sources`. One of a smaller shape is written again and again."""
 
-    in_place = True
-
-    def __init__(
-        self, sources: Sequence[TensorInfo], results: Sequence[TensorInfo], values: Sequence[Vec], family: str
-    ) -> None:
-        self.sources, self.results, self.family = tuple(sources), tuple(results), family
-        self._values = values
+    def __init__(self, sources: Sequence[TensorInfo], outputs: Sequence[Operand]) -> None:
+        results, values = zip(*outputs, strict=True)
+        self.sources, self.results, self._values = tuple(sources), results, values
+        shape = _common_shape(results)
+        self.in_place = all(info.shape == shape for info in results)
+        is_quantized = any(info.is_quantized for info in (*sources, *results))
+        self.family = Kind.QUANTIZED if is_quantized else results[-1].data_type.kind
         nodes = ordered(values)
         spreads = [node.attribute for node in nodes if node.op == "spread"]
         self._spread_operands = {id(spread): at for at, spread in enumerate(spreads, len(sources) + len(results))}
-        spreads = with_one_blocking(spreads, results[0].shape)
+        spreads = with_one_blocking(spreads, shape)
         operands = [*sources, *results, *spreads]
         if len(operands) > MAX_POINTERS:
             raise ValidationError(f"this needs {len(operands)} arrays and parameters; the limit is {MAX_POINTERS}")
         self.constants: Sequence[Array] = [spread.values for spread in spreads]
-        loops = loops_over(results[0].shape, operands)
-        self.space = Space.merged(loops, len(operands), len(sources) + len(results) - 1)
+        loops = loops_over(shape, operands)
+        leader = len(sources) + max(reversed(range(len(results))), key=lambda at: results[at].size)
+        self.space = Space.merged(loops, len(operands), leader)
         self._bytes = sum([info.size * info.data_type.itemsize for info in (*sources, *results)])
 
     @cached_property

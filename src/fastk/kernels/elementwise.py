@@ -1,0 +1,183 @@
+"""`Elementwise`: an operation that is defined by a function table, and the rules that all of them share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fastk.arithmetic import integer
+from fastk.arithmetic.conventions import Formulas
+from fastk.arithmetic.exact import Exact
+from fastk.arithmetic.operand import Operand, Source
+from fastk.core.data_type import DataType, ElementType, Kind
+from fastk.core.policies import Convention, ConvertPolicy
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.scalars import Scalar, as_fraction
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import TensorInfo
+from fastk.jit.lane import Lane, storage_lane
+from fastk.jit.vec import Vec
+from fastk.kernels import evaluation, results
+from fastk.kernels.evaluation import FunctionTable, Request
+from fastk.kernels.operation import Operation
+from fastk.kernels.options import Options
+from fastk.runtime.elementwise import ElementwiseWork
+from fastk.runtime.work import Work
+
+_PARAMETERS = ("scale", "min", "max")
+_CODES_PRODUCT = [DataType.QSYMM16, DataType.QSYMM16, DataType.S32]
+
+
+def loaded(sources: Sequence[TensorInfo | Scalar]) -> list[Source]:
+    """Each tensor as a load of the next operand."""
+    indices = iter(range(len(sources)))
+    return [
+        Operand(each, Vec.load(next(indices), storage_lane(each.data_type))) if isinstance(each, TensorInfo) else each
+        for each in sources
+    ]
+
+
+def infos_of(sources: Sequence[Source]) -> list[TensorInfo]:
+    return [source.info for source in sources if isinstance(source, Operand)]
+
+
+@dataclass(frozen=True, eq=False)
+class Elementwise(Operation):
+    name: str
+    sources: tuple[str, ...]
+    functions: FunctionTable = field(default_factory=dict)
+    options: tuple[str, ...] = ()
+    conventions: Formulas = field(default_factory=dict)
+    #: Whether the result is always one of the operands' values, so that infinite scalars make sense.
+    selects: bool = False
+    #: Whether a quantized result has its sources' parameters unless it is given others.
+    keeps_quantization: bool = False
+    float_lane: Callable[[Request], Lane] = evaluation.float_lane
+
+    def describe(
+        self, sources: Sequence[TensorInfo | Scalar], dsts: Sequence[TensorInfo | None], options: Options
+    ) -> Work:
+        operands = loaded(sources)
+        return ElementwiseWork(infos_of(operands), [self.trace(operands, dsts[0], options)])
+
+    def trace(self, sources: Sequence[Source], dst: TensorInfo | None, options: Options) -> Operand:
+        """The result in terms of the sources, which may be results themselves: fusion needs no more."""
+        for source, name in zip(sources, self.sources, strict=True):
+            if isinstance(source, Operand) and source.info.is_quantized and source.info.quantization is None:
+                raise ValidationError(f"{name} is {source.info.data_type} without parameters; give its quantization")
+        tensors = infos_of(sources)
+        shape = results.broadcast_into(tensors, dst)
+        element = results.requested_type(dst, options) or self.default_type(sources, options)
+        quantization = results.requested_quantization(dst, options)
+        if quantization is None and element.kind in (Kind.INTEGER, Kind.QUANTIZED):
+            quantization = self.default_quantization(sources, shape, options)
+        result = results.result_info(shape, element, quantization, dst, tensors if options.keeps_order else ())
+        parameters = {name: getattr(options, name) for name in _PARAMETERS if name in self.options}
+        return Operand(result, self.evaluate(Request(sources, result, options, parameters)))
+
+    def default_type(self, sources: Sequence[Source], options: Options) -> ElementType:
+        types = [info.data_type for info in infos_of(sources)]
+        self.check_not_mixed(types)
+        if Kind.INTEGER not in self.functions and all(each.kind is Kind.INTEGER for each in types):
+            return DataType.F32
+        return results.common_type(*types)
+
+    def default_quantization(
+        self, sources: Sequence[Source], shape: tuple[int, ...], options: Options
+    ) -> QuantizationInfo | None:
+        first, *others = infos_of(sources) or [None]
+        if not self.keeps_quantization or first is None or first.quantization is None:
+            return None
+        q = first.quantization
+        if any(info.quantization is not q for info in others) or (q.axis is not None and first.shape != shape):
+            return None
+        return q
+
+    def check_not_mixed(self, types: Sequence[ElementType]) -> None:
+        if len({element.kind is Kind.QUANTIZED for element in types}) > 1:
+            raise ValidationError(
+                f"{self.name} got {' and '.join(map(str, types))}: a QTensor does not combine with a plain "
+                "array; quantize the array, or dequantize the QTensor"
+            )
+
+    def evaluate(self, request: Request) -> Vec:
+        """The stored elements of the result."""
+        types, element = request.types, request.result.data_type
+        kinds = {each.kind for each in types}
+        self.check_not_mixed(types)
+        if request.options.convention:
+            return self.by_convention(request, *request.sources)
+        if Kind.COMPLEX in (*kinds, element.kind) or any(isinstance(each, complex) for each in request.sources):
+            if element.kind is not Kind.COMPLEX and Kind.COMPLEX in self.functions:
+                raise ValidationError(
+                    f"an operand is complex, but the result is {element}; use a complex dtype, or the .real part"
+                )
+            return self._in_floats(Kind.COMPLEX, request)
+        if element.kind is Kind.QUANTIZED:
+            return self._in_codes(request)
+        if element.kind is Kind.INTEGER and Kind.QUANTIZED in kinds:
+            return self._product_of_codes(request)
+        if element.kind is Kind.INTEGER and kinds <= {Kind.INTEGER} and Kind.INTEGER in self.functions:
+            return evaluation.in_integers(self.functions[Kind.INTEGER], request, selects=self.selects)
+        own = evaluation.in_own_format(self.name, request)
+        return self._in_floats(Kind.FLOAT, request) if own is None else own
+
+    def _in_floats(self, kind: Kind, request: Request) -> Vec:
+        if kind not in self.functions:
+            got, wanted = ("complex", "real") if kind is Kind.COMPLEX else ("real", "complex")
+            raise ValidationError(f"{self.name} takes no {got} operands or result; use {wanted} ones")
+        return evaluation.in_floats(self.functions[kind], request, self.float_lane(request))
+
+    def _in_codes(self, request: Request) -> Vec:
+        self.check_saturates(request)
+        if any(element.kind is not Kind.QUANTIZED for element in request.types):
+            raise ValidationError(
+                f"{self.name} of plain arrays has no quantized result; use fastk.quantize on the result, or "
+                "wrap codes in QTensor"
+            )
+        if Kind.QUANTIZED in self.functions and len(request.types) == len(request.sources):
+            return self.functions[Kind.QUANTIZED](request.result, *request.sources, **request.parameters)
+        return self._in_floats(Kind.FLOAT, request)
+
+    def check_saturates(self, request: Request) -> None:
+        if request.options.overflow is ConvertPolicy.WRAP:
+            raise ValidationError("overflow is 'wrap', but quantized results always saturate; use 'saturate'")
+
+    def _product_of_codes(self, request: Request) -> Vec:
+        if self.name != "mul" or [*request.types, request.result.data_type] != _CODES_PRODUCT:
+            raise ValidationError(
+                f"{self.name} of a QTensor needs its result's parameters: pass quantization=, or an out that "
+                "is a QTensor; a float dtype gives real values"
+            )
+        self.check_saturates(request)
+        a, b = (Exact.of(each.stored, DataType.S16) for each in request.sources if isinstance(each, Operand))
+        return integer.mul(request.integer_result, a, b, as_fraction(request.options.scale))
+
+    def by_convention(self, request: Request, *operands: Any) -> Vec:
+        """Only what has been checked against the runtime itself is accepted."""
+        convention, scale = request.options.convention, request.options.scale
+        if convention not in self.conventions:
+            known = ", ".join(f"'{each}'" for each in self.conventions) or "None"
+            raise ValidationError(f"convention is '{convention}', but {self.name} has only {known}")
+        self.check_saturates(request)
+        if scale != 1 and convention is not Convention.ACL and self.name != "requantize":
+            raise ValidationError(f"scale is {scale}, but convention '{convention}' has none; leave it at 1")
+        needs = self.convention_needs(request)
+        if needs:
+            got = ", ".join(map(str, request.types))
+            raise ValidationError(
+                f"convention '{convention}' of {self.name} needs {needs}, but got {got} with a result of "
+                f"{request.result.data_type}; use those, or no convention"
+            )
+        return self.conventions[convention](request.result, *operands, **({"scale": scale} if scale != 1 else {}))
+
+    def convention_needs(self, request: Request) -> str | None:
+        """What the request lacks for its convention."""
+        tensors = [*infos_of(request.sources), request.result]
+        types = {info.data_type for info in tensors}
+        if len(tensors) <= len(request.sources) or types not in ({DataType.QASYMM8}, {DataType.QASYMM8_SIGNED}):
+            return "QTensors and a result of one 8-bit type"
+        return "per-tensor parameters" if any(map(is_per_axis, tensors)) else None
+
+
+def is_per_axis(info: TensorInfo) -> bool:
+    return info.quantization is not None and info.quantization.axis is not None

@@ -1,0 +1,87 @@
+"""`Recipe`: elementwise operations composed into one."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from fastk.arithmetic.operand import Operand, Source
+from fastk.core.scalars import Scalar
+from fastk.core.tensor_info import TensorInfo
+from fastk.kernels import table
+from fastk.kernels.elementwise import Elementwise, infos_of, loaded
+from fastk.kernels.operation import Operation
+from fastk.kernels.options import Options
+from fastk.runtime.arguments import spelling
+from fastk.runtime.elementwise import ElementwiseWork
+from fastk.runtime.work import Work
+
+MAX_STEPS, MAX_TENSORS, MAX_RESULTS = 256, 64, 32
+
+
+class Slot(NamedTuple):
+    """An earlier value of a recipe."""
+
+    place: int
+
+
+class Step(NamedTuple):
+    operation: Elementwise
+    operands: tuple[Slot | Scalar, ...]
+    options: Options
+
+    @property
+    def key(self) -> Hashable:
+        numbers = *self.operands, self.options.scale, self.options.min, self.options.max
+        return self.operation, self.options._replace(scale=1), tuple(map(spelling, numbers))
+
+
+class Recipe(Operation):
+    """Each value is a source's index or a step. Recipes that compute the same are equal."""
+
+    name = "fused"
+
+    def __init__(self, values: tuple[int | Step, ...], outputs: tuple[Slot, ...]) -> None:
+        self.values, self.outputs, self.result_count = values, outputs, len(outputs)
+        self.sources = tuple([f"array {value}" for value in values if isinstance(value, int)])
+        self._key = tuple([value if isinstance(value, int) else value.key for value in values]), outputs
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and self._key == other._key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recipe, (self.values, self.outputs)
+
+    def describe(
+        self, sources: Sequence[TensorInfo | Scalar], dsts: Sequence[TensorInfo | None], options: Options
+    ) -> Work:
+        return ElementwiseWork(infos_of(loaded(sources)), self.traced(sources, dsts, options))
+
+    def traced(
+        self, sources: Sequence[TensorInfo | Scalar], dsts: Sequence[TensorInfo | None], options: Options
+    ) -> list[Operand]:
+        """Each `dst` is the `out` of the step that makes its result."""
+        inputs = loaded(sources)
+        first_use = {slot: at for at, slot in reversed(list(enumerate(self.outputs)))}
+        values: list[Source] = []
+        for place, value in enumerate(self.values):
+            dst = dsts[first_use[Slot(place)]] if Slot(place) in first_use else None
+            values.append(inputs[value] if isinstance(value, int) else _applied(value, values, dst, options))
+        results = []
+        for at, (slot, dst) in enumerate(zip(self.outputs, dsts, strict=True)):
+            value, result = self.values[slot.place], values[slot.place]
+            assert isinstance(result, Operand)
+            if isinstance(value, int):
+                same = Options(dtype=None if dst else result.info.data_type, quantization=result.info.quantization)
+                result = _applied(Step(table.CAST, (slot,), same), values, dst, options)
+            elif first_use[slot] != at:
+                result = _applied(value, values, dst, options)
+            results.append(result)
+        return results
+
+
+def _applied(step: Step, values: Sequence[Source], dst: TensorInfo | None, outer: Options) -> Operand:
+    operands = [values[each.place] if isinstance(each, Slot) else each for each in step.operands]
+    return step.operation.trace(operands, dst, step.options._replace(keeps_order=outer.keeps_order))

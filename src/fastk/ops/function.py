@@ -1,0 +1,60 @@
+"""`Function`: the native entry behind a NumPy-style function."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastk.core.arrays import adapter_for, is_lazy
+from fastk.core.scalars import SCALAR_TYPES, as_scalar
+from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensors import CodedTensor
+from fastk.kernels.operation import Operation
+from fastk.kernels.options import Options, read_options
+from fastk.ops.traced import Traced
+from fastk.runtime.dispatch import Dispatcher, Names
+from fastk.runtime.planning import Call
+
+
+class Function(Dispatcher):
+    """`call(*sources, *outs, *options)`, where an `out` may be `None` and `options` names the rest."""
+
+    def __init__(self, operation: Operation, *options: str) -> None:
+        super().__init__()
+        count = operation.result_count
+        self.operation = operation
+        self._names = Names(operation.sources, ["out"] if count == 1 else [f"out[{i}]" for i in range(count)], options)
+
+    def names(self, arguments: Sequence[Any]) -> Names:
+        return self._names
+
+    def _parts(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Options]:
+        first = len(self._names.sources)
+        stop = first + len(self._names.outs)
+        options = read_options([*zip(self._names.options, arguments[stop:], strict=True), ("keeps_order", True)])
+        return arguments[:first], arguments[first:stop], options
+
+    def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        sources = arguments[: len(self._names.sources)]
+        for source in sources:
+            if isinstance(source, Traced):
+                return source.tape.record(self.operation, *self._parts(arguments))
+        for source in sources:
+            data = source.data if isinstance(source, CodedTensor) else source
+            if is_lazy(data):
+                return adapter_for(type(data)).apply(self.operation, *self._parts(arguments))  # type: ignore[union-attr]
+        if all(isinstance(source, SCALAR_TYPES) for source in sources):
+            arrays = [np.asarray(float(each) if np.asarray(each).dtype == object else each) for each in sources]
+            return self.call(*arrays, *arguments[len(sources) :])
+        return NotImplemented
+
+    def bind(self, arguments: Sequence[Any]) -> Call:
+        given, outs, options = self._parts(arguments)
+        sources = [
+            as_scalar(source, name) if isinstance(source, SCALAR_TYPES) else TensorInfo.of(source, name)
+            for source, name in zip(given, self._names.sources, strict=True)
+        ]
+        dsts = [None if out is None else TensorInfo.of(out, "out") for out in outs]
+        positions = [at for at, source in enumerate(sources) if isinstance(source, TensorInfo)]
+        work = self.operation.describe(sources, dsts, options)
+        return Call(work, positions, range(len(given), len(given) + len(outs)))
