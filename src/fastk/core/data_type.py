@@ -91,6 +91,13 @@ class DataType(Enum):
         home = np if hasattr(np, self.dtype_name) else importlib.import_module("ml_dtypes")
         return np.dtype(getattr(home, self.dtype_name))
 
+    @property
+    def min_value(self) -> float:
+        """The most negative finite value, or the lowest code."""
+        if self.kind in (Kind.INTEGER, Kind.QUANTIZED):
+            return self.min
+        return float(importlib.import_module("ml_dtypes").finfo(self.dtype).min)
+
     @cached_property
     def plain(self) -> DataType:
         """The type of a quantized type's codes; any other type itself."""
@@ -108,6 +115,11 @@ class Format:
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def min_value(self) -> float:
+        """The most negative finite value."""
+        raise NotImplementedError
 
     @property
     def itemsize(self) -> int:

@@ -12,7 +12,7 @@ from fastk.core import quantized_views
 from fastk.core.arrays import Array, as_array, is_lazy
 from fastk.core.data_type import DataType, Format, element_type, quantized_type
 from fastk.core.lazy import LazyData
-from fastk.core.operators import Operators, in_place
+from fastk.core.operators import FUNCTIONS, Operators, in_place
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
 
@@ -149,6 +149,9 @@ class CustomTensor(CodedTensor):
         return self._coding  # type: ignore[no-any-return]
 
     data_type = format
+
+    def _real_values(self) -> Array:
+        return FUNCTIONS["cast"](self, np.float64)  # type: ignore[no-any-return]
 
 
 Tensor: TypeAlias = Array | QTensor | CustomTensor

@@ -14,6 +14,9 @@ Arithmetic: TypeAlias = Callable[..., Vec]
 class Codec(ABC):
     """Conversions between a format's stored bits and float32 or float64 lanes."""
 
+    #: Whether `decode` is known not to fail.
+    decodes_every_code = True
+
     @abstractmethod
     def decode(self, stored: Vec, lane: Lane) -> Vec: ...
 
@@ -21,9 +24,6 @@ class Codec(ABC):
     def encode(self, value: Vec, saturate: bool | None) -> Vec: ...
 
     def own_arithmetic(self, name: str) -> Arithmetic | None:
-        return None
-
-    def order_key(self, stored: Vec) -> Vec | None:
         return None
 
 

@@ -40,9 +40,5 @@ def own_arithmetic(name: str, element: ElementType) -> Arithmetic | None:
     return element.own_arithmetic(name) if isinstance(element, Codec) else None
 
 
-def order_key(stored: Vec, element: ElementType) -> Vec | None:
-    """Unsigned integers as wide as `stored` that sort like the values, if they come cheaply.
-
-    Both zeros have one key, and all NaNs have one key above the others.
-    """
-    return _codec(element).order_key(stored)
+def decodes_every_code(element: ElementType) -> bool:
+    return not isinstance(element, Codec) or element.decodes_every_code

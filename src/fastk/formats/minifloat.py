@@ -95,10 +95,6 @@ class Minifloat(Codec):
         offset = (dropped << _F32_FRACTION) - (smallest >> dropped)
         return (magnitude + (binade + offset + (binade >> dropped)).view(F32)).view(U32)
 
-    def order_key(self, stored: Vec) -> Vec:
-        values = (self._upper_halves.astype(np.uint32) << 16).view(np.float32)
-        return stored.lookup(np.unique(values, return_inverse=True)[1].astype(np.uint8), U8)
-
 
 @dataclass(frozen=True)
 class WideFloat(Codec):

@@ -94,10 +94,6 @@ class Posit(CodedFormat):
             result = _rounded_to_odd(result, excess(result, *operands))
         return self.encode(result, None)
 
-    def order_key(self, stored: Vec) -> Vec:
-        # The codes are ordered as signed integers, with NaR first.
-        return stored + ((1 << self.bits - 1) - 1) & (1 << self.bits) - 1
-
 
 def _sum_excess(total: Vec, a: Vec, b: Vec) -> Vec:
     part = total - a

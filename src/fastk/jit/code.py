@@ -59,6 +59,9 @@ class Word:
     def min(self, other: WordLike) -> Word:
         return (self < other).select(self, other)
 
+    def trailing_zeros(self) -> Word:
+        return Word(self.code, self.code.intrinsic("cttz.i64", WORD, self.value, ir.IntType(1)(1)))
+
     def pointer(self, offset: WordLike = 0) -> Value:
         builder = self.code.builder
         return builder.gep(builder.inttoptr(self.value, POINTER), [self.code.raw(offset)], source_etype=BYTE)

@@ -5,11 +5,11 @@ from enum import IntEnum
 from functools import cache
 
 from fastk.jit.code import Code, Value, Word
-from fastk.jit.lane import Lane
+from fastk.jit.lane import ADDRESS, Lane
 from fastk.jit.lowering import Lowering
 from fastk.jit.neon import Neon
 from fastk.jit.program import Structure
-from fastk.jit.shuffles import resized
+from fastk.jit.shuffles import resized, splat
 from fastk.jit.target import TARGET
 from fastk.jit.x86 import X86
 
@@ -27,7 +27,7 @@ class Level(IntEnum):
 def lane_count(structure: Structure) -> int:
     """Enough lanes to fill a register with the narrowest operand, within four registers of the widest."""
     narrowest = min(lane.itemsize for lane in structure.pointer_lanes)
-    varying = _levels(structure, [True] * len(structure.pointer_lanes))
+    varying = _levels(structure, [lane != ADDRESS for lane in structure.pointer_lanes])
     sizes = [step.lane.itemsize for step, level in zip(structure.steps, varying, strict=True) if level]
     if any(step.lane.bits > 64 and not step.lane.is_float for step in structure.steps):
         return 2  # These are scalar code anyway, and slow to compile.
@@ -73,7 +73,12 @@ class Emitter:
         self._emit(Level.NEVER, None)
 
     def start_row(self, pointers: Sequence[Word]) -> None:
-        self._emit(Level.EACH_ROW, lambda index, lane: pointers[index].load(self._scalars.type_of(lane)))
+        def load(index: int, lane: Lane) -> Value:
+            if lane == ADDRESS:
+                return splat(self._scalars.builder, pointers[index].value, 1)
+            return pointers[index].load(self._scalars.type_of(lane))
+
+        self._emit(Level.EACH_ROW, load)
 
     def results(self, load: Callable[[int, Lane], Value]) -> list[Value]:
         """One vector of each result, given a way to load a vector from a pointer."""

@@ -104,8 +104,8 @@ class _Entry(Code):
             length.set(length + 1)
             digest.set((digest ^ digest >> 32) * 0x2545F4914F6CDD1D + word)
 
-        def is_any(type: Word, *classes: type) -> Word:
-            return sum((type.equal(id(cls)) for cls in classes[1:]), type.equal(id(classes[0])))
+        def is_any(kind: Word, *classes: object) -> Word:
+            return sum((kind.equal(id(cls)) for cls in classes[1:]), kind.equal(id(classes[0])))
 
         with self.range(0, self.count) as position:
             self.hand_over((length > _KEY_WORDS - _LONGEST_ARGUMENT) | (position >= MAX_ARGUMENTS), _State.ON_MISS)

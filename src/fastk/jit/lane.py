@@ -12,7 +12,7 @@ from fastk.core.data_type import DataType, ElementType, Kind
 class Lane(NamedTuple):
     """A signed ("i"), unsigned ("u"), float ("f") or complex ("c") number. Integers may have any width."""
 
-    kind: Literal["i", "u", "f", "c"]
+    kind: Literal["i", "u", "f", "c", "a"]
     bits: int
 
     def __str__(self) -> str:
@@ -53,6 +53,8 @@ BOOL = Lane("u", 1)
 U8, U16, U32, U64 = (Lane("u", bits) for bits in (8, 16, 32, 64))
 I8, I16, I32, I64 = (Lane("i", bits) for bits in (8, 16, 32, 64))
 F32, F64 = Lane("f", 32), Lane("f", 64)
+#: Loading this lane reads no memory, and gives the pointer itself. It never varies along a row.
+ADDRESS = Lane("a", 64)
 C64, C128 = Lane("c", 64), Lane("c", 128)
 
 

@@ -29,7 +29,9 @@ def suffix(type: Any) -> str:
 
 
 def filled(type: Any, value: float) -> Value:
-    return ir.FormattedConstant(type, f"splat ({type.element(value)})")
+    constant = ir.FormattedConstant(type.element, f"splat ({type.element(value)})")
+    constant.type = type  # Given at once, llvmlite would spell out every lane.
+    return constant
 
 
 @lru_cache(maxsize=4096)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-#: The operand index of a run's scratch memory, which is not initialised.
-SCRATCH = -1
+#: The operand indices of address zero, and of a run's scratch memory, which is not initialised.
+ORIGIN, SCRATCH = -2, -1
 MAX_POINTERS = 256
 MAX_LOOPS = 2 * 64 + 2  # Blocks can split each of NumPy's 64 axes in two.
 

@@ -7,6 +7,7 @@ compiles nothing. Every node means the same bits on every target.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 import numpy.typing as npt
@@ -37,6 +38,14 @@ class ScalarFunction(Protocol):
 
     def raise_failure(self) -> NoReturn:
         """Raise the exception that made the function set `*failed`."""
+
+
+class Extreme(NamedTuple):
+    """What a reduction looks for. `of` is commutative, associative and idempotent; `beats` is strict."""
+
+    of: Callable[[Vec, Vec], Vec]
+    beats: Callable[[Vec, Vec], Vec]
+    identity: Callable[[Lane], float]
 
 
 class Vec:
@@ -155,7 +164,7 @@ class Vec:
         return self._compare("!=", other)
 
     def is_nan(self) -> Vec:
-        return self.not_equal(self)
+        return self.not_equal(self) if self.lane.is_float else Vec.constant(0, BOOL)
 
     def select(self, if_true: VecLike, if_false: VecLike) -> Vec:
         """Choose by this mask. At least one choice is a `Vec`."""

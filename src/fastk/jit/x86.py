@@ -35,7 +35,7 @@ class X86(Lowering):
         return self.by_register(lanes, lambda part: self.code.intrinsic(name, result, part, *unmasked), value)
 
     def emit(self, step: Step, source: Lane, arguments: list[Value]) -> Value:
-        if step.op in ("minimum", "maximum") and TARGET.has_masks and self.count * source.itemsize >= 64:
+        if step.op in ("minimum", "maximum") and TARGET.has_masks:
             return self.by_register(64 // source.itemsize, lambda a, b: self._ranged(step, a, b), *arguments)
         return super().emit(step, source, arguments)
 

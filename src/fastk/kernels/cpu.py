@@ -1,6 +1,6 @@
 """The `Cpu…Kernel` of each row of the table. The options are those of the function of the same name."""
 
-from fastk.kernels import table
+from fastk.kernels import reductions, sorting, table
 from fastk.kernels.kernel import Kernel
 
 
@@ -164,3 +164,45 @@ class CpuNotEqualKernel(Kernel):
     """`configure(src1, src2, dst=None)`"""
 
     operation = table.NOT_EQUAL
+
+
+class CpuMinKernel(Kernel):
+    """`configure(src, dst=None, axis=None, keepdims=False)`"""
+
+    operation = reductions.MIN
+
+
+class CpuMaxKernel(Kernel):
+    """`configure(src, dst=None, axis=None, keepdims=False)`"""
+
+    operation = reductions.MAX
+
+
+class CpuMinMaxKernel(Kernel):
+    """`configure(src, dst=None, axis=None, keepdims=False)`"""
+
+    operation = reductions.MINMAX
+
+
+class CpuArgMinKernel(Kernel):
+    """`configure(src, dst=None, axis=None, keepdims=False)`"""
+
+    operation = reductions.ARGMIN
+
+
+class CpuArgMaxKernel(Kernel):
+    """`configure(src, dst=None, axis=None, keepdims=False)`"""
+
+    operation = reductions.ARGMAX
+
+
+class CpuSortKernel(Kernel):
+    """`configure(src, dst=None, axis=-1, descending=False, stable=True)`; `dst` is (values, indices)."""
+
+    operation = sorting.SORT
+
+
+class CpuTopKKernel(Kernel):
+    """`configure(src, dst, k, axis=-1, largest=True)`; `dst` is (values, indices) or None."""
+
+    operation = sorting.TOPK

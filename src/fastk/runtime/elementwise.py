@@ -87,14 +87,7 @@ class ElementwiseWork(Work):
         return [*loads, *range(len(self.sources), len(self.sources) + len(self.results))]
 
     def _boxes(self, window: Window | None) -> list[Space]:
-        pointers = self._pointers
-        return [
-            Space(
-                tuple([Loop(loop.extent, tuple([loop.strides[at] for at in pointers])) for loop in box.loops]),
-                tuple([box.offsets[at] for at in pointers]),
-            )
-            for box in self.space.boxes(window)
-        ]
+        return [box.of_operands(self._pointers) for box in self.space.boxes(window)]
 
     def tasks(self, window: Window | None) -> list[Task]:
         streams = self.may_stream and profile.streams(self.family, self._bytes)

@@ -13,13 +13,10 @@ _TILE_BYTES, _TRANSPOSED_TILE_HEIGHT_BYTES = 8 << 10, 128
 _SMALL_BLOCK = 48
 
 
-def arranged(box: Space, sizes: Sequence[int], leader: int = -1) -> Space:
-    """`box` with two loops or more: `leader` ascending, and beside its row the loop that suits the others."""
-    offsets, loops = box.offsets, [loop for loop in box.loops if loop.extent > 1]
-    for index, (extent, strides, *_) in enumerate(loops):
-        if strides[leader] < 0:
-            offsets = tuple([at + (extent - 1) * step for at, step in zip(offsets, strides, strict=True)])
-            loops[index] = Loop(extent, tuple([-step for step in strides]))
+def arranged(box: Space, sizes: Sequence[int], keeps_row: bool) -> Space:
+    """`box` with two loops or more: the result ascending, and beside its row the loop that suits the others."""
+    given, offsets = box.ascending(-1)
+    loops = [loop for index, loop in enumerate(given) if loop.extent > 1 or (keeps_row and not index)]
     if len(loops) > 2:
         far = [at for at, size in enumerate(sizes) if abs(loops[0].strides[at]) > _LONGEST_NEAR_STEP * size]
         if far:
@@ -56,14 +53,17 @@ class Layout:
     """How a block walks the two innermost loops of operands with these element sizes.
 
     The block itself takes rows that are dense or broadcast. Other operands are staged, and short rows are
-    `flat`: joined into long ones, by staging the operands that do not run on from row to row.
+    `flat`: joined into long ones, by staging the operands that do not run on from row to row. The
+    operands from index `direct` on are never staged.
     """
 
-    def __init__(self, row: Loop, column: Loop, sizes: Sequence[int], loads: int, lanes: int) -> None:
+    def __init__(self, row: Loop, column: Loop, sizes: Sequence[int], loads: int, lanes: int, *, joins_rows: bool = True, direct: int | None = None) -> None:
         self.columns, self.sizes, self.loads = row.extent, sizes, loads
         self.steps = list(zip(row.strides, column.strides, sizes, strict=True))
         self.awkward = [x != size and (x != 0 or at >= loads) for at, (x, _, size) in enumerate(self.steps)]
-        self.flat = self._is_short(column.extent, lanes)
+        if direct is not None:
+            self.awkward[direct:] = [False] * (len(sizes) - direct)
+        self.flat = joins_rows and self._is_short(column.extent, lanes)
         if self.flat:
             self.awkward = [(x, y) not in ((size, size * row.extent), (0, 0)) for x, y, size in self.steps]
             self.sides = [_flat_side(*step, row.extent) for step in self.steps]
@@ -121,9 +121,12 @@ def _has_masks() -> bool:
     return bool(backend("target").TARGET.has_masks)
 
 
-def elementwise_task(program: Program, operands: Sequence[int], box: Space, streams: bool) -> Task:
-    """The task of `program` over `box`, whose strides are those of the program's pointers."""
-    layout, box = chosen_layout(program, box)
+def elementwise_task(program: Program, operands: Sequence[int], box: Space, streams: bool, *, keeps_row: bool = False) -> Task:
+    """The task of `program` over `box`, whose strides are those of the program's pointers.
+
+    With `keeps_row`, the first loop stays the row, and other rows may write the same results.
+    """
+    layout, box = chosen_layout(program, box, keeps_row)
     block = backend("block").compiled(program.structure, layout.dense, layout.lanes)
     streams = streams and not layout.awkward[-1]
     block, parameters = layout.staged(block, int(streams).to_bytes(8, "little") + program.parameters)
@@ -131,7 +134,7 @@ def elementwise_task(program: Program, operands: Sequence[int], box: Space, stre
     return Task(block, parameters, operands, box.offsets, extents, strides)
 
 
-def chosen_layout(program: Program, box: Space) -> tuple[Layout, Space]:
+def chosen_layout(program: Program, box: Space, keeps_row: bool = False) -> tuple[Layout, Space]:
     sizes, lanes = backend("emitter").pointer_sizes_and_lanes(program.structure)
-    box = arranged(box, sizes)
-    return Layout(box.loops[0], box.loops[1], sizes, len(program.inputs), lanes), box
+    box = arranged(box, sizes, keeps_row)
+    return Layout(box.loops[0], box.loops[1], sizes, len(program.inputs), lanes, joins_rows=not keeps_row), box

@@ -86,7 +86,7 @@ def planned(call: Call, arguments: Sequence[Any], key: bytes, held: object) -> P
         windows, workers = scheduler.split(work, call.part)
         phases = work.phases(windows, workers)  # type: ignore[assignment]
     places = [(position, 0) for position in (*call.sources, *call.results)]
-    places += [*[(ABSOLUTE, array.ctypes.data) for array in work.constants], (SCRATCH_BASE, 0)]
+    places += [*[(ABSOLUTE, array.ctypes.data) for array in work.constants], (ABSOLUTE, 0), (SCRATCH_BASE, 0)]
     results = [_result(*each, call.wraps) for each in zip(work.results, call.results, outs, strict=True)]
     words = packed_plan(
         phases,

@@ -12,6 +12,7 @@ from fastk.jit.loading import backend
 from fastk.jit.program import LOADS, Program, ordered, weight
 from fastk.jit.vec import Vec
 from fastk.runtime.layout import elementwise_task
+from fastk.runtime.work import raise_scalar_failure
 from fastk.window.space import Loop, Space
 
 #: The weight of the arithmetic from which a gather from 65,536 entries is faster.
@@ -81,14 +82,28 @@ class _Keyed:
         return isinstance(other, _Keyed) and self.key == other.key
 
 
+def _mapped(program: Program, codes: Array) -> tuple[Array, int]:
+    """The bits of the program's result for each of the dense `codes`, and the failure if any."""
+    result = np.empty(codes.shape, f"u{program.structure.pointer_lanes[-1].itemsize}")
+    space = Space((Loop(codes.size, (codes.itemsize, result.itemsize)),), (0, 0))
+    task = elementwise_task(program, (0, 1), space, streams=False)
+    return result, backend("driver").run_unchecked([task], (codes, result))
+
+
+def evaluated(value: Vec, codes: Array) -> Array:
+    """The bits of `value` for each of the non-empty `codes`, which are its only load."""
+    program = Program([value])
+    result, failure = _mapped(program, np.ascontiguousarray(codes))
+    if failure:
+        raise_scalar_failure(program.held, failure)
+    return result
+
+
 @lru_cache(maxsize=128)
 def _table(keyed: _Keyed, bits: int) -> Array | None:
     """The program's result for each input, or `None` if a user's function fails for one of them."""
-    codes = np.arange(1 << bits, dtype=f"u{bits // 8}")
-    table = np.empty(len(codes), f"u{keyed.program.structure.pointer_lanes[-1].itemsize}")
-    space = Space((Loop(len(codes), (codes.itemsize, table.itemsize)),), (0, 0))
-    task = elementwise_task(keyed.program, (0, 1), space, streams=False)
-    return None if backend("driver").run_unchecked([task], (codes, table)) else table
+    table, failure = _mapped(keyed.program, np.arange(1 << bits, dtype=f"u{bits // 8}"))
+    return None if failure else table
 
 
 def _looked_up(node: Vec, roots: tuple[Vec, ...]) -> tuple[Array, Lane] | None:

@@ -62,6 +62,19 @@ class Space(NamedTuple):
     def window(self) -> Window:
         return Window.covering([loop.extent for loop in self.loops])
 
+    def of_operands(self, operands: Sequence[int]) -> Space:
+        loops = [Loop(loop.extent, tuple([loop.strides[at] for at in operands])) for loop in self.loops]
+        return Space(tuple(loops), tuple([self.offsets[at] for at in operands]))
+
+    def ascending(self, leader: int) -> Space:
+        """The same box, walked so that operand `leader` never steps backwards."""
+        offsets, loops = self.offsets, list(self.loops)
+        for index, (extent, strides, *_) in enumerate(loops):
+            if strides[leader] < 0:
+                offsets = tuple([at + (extent - 1) * step for at, step in zip(offsets, strides, strict=True)])
+                loops[index] = Loop(extent, tuple([-step for step in strides]))
+        return Space(tuple(loops), offsets)
+
     def split_dimension(self, cores: int) -> int:
         """DimY, unless there is one row, or too few and a dimension that divides better."""
         extents = [loop.extent for loop in self.loops]

@@ -1,0 +1,169 @@
+"""The loop that reduces along rows, and the one that gives tiles of a reduction their state."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from fastk.jit.block import PartialVector
+from fastk.jit.code import INT, WORD, Code, Value, Word
+from fastk.jit.driver import group_runner
+from fastk.jit.emitter import Emitter, TargetLowering
+from fastk.jit.engine import compiled_once
+from fastk.jit.lane import Lane
+from fastk.jit.program import Structure
+from fastk.jit.shuffles import filled, pieces, resized, scalar_type
+from fastk.jit.target import TARGET
+from fastk.jit.task import MAX_POINTERS
+from fastk.jit.vec import Extreme, Vec
+
+STATE_BYTES = 32 << 10
+# The best chunk is read again to find the position in it.
+_VECTORS_IN_CHUNK, _VECTORS_WORTH_ALIGNING = 64, 24
+
+
+class _Row(NamedTuple):
+    """The keys of one row."""
+
+    emitter: Emitter
+    pointers: Sequence[Word]
+    columns: Word
+
+    def scan(self, x: Word, stop: Word, visit: Callable[[Value, Value | None, Word], None]) -> None:
+        """Call `visit(keys, mask of the live lanes, position of lane 0)`. It may lower a variable `stop`."""
+        vectors, pointers = self.emitter.vectors, self.pointers
+        code, count = vectors.code, vectors.count
+        at = code.variable(x)
+        with code.repeat(lambda: at + count <= stop):
+            vectors.active = 0, count
+            keys = self.emitter.results(lambda i, lane: pointers[i].load(vectors.type_of(lane), at * lane.itemsize))
+            visit(keys[0], None, at.get())
+            at.set(at + count)
+        with code.when(at < stop):
+            part = PartialVector(vectors, at.get(), stop - at, self.columns)
+            vectors.active = part.first, part.first + part.count
+            visit(self.emitter.results(lambda i, lane: part.load(pointers[i], lane))[0], part.mask, part.start)
+
+    def folded(self, start: Word, stop: Word, extremes: Sequence[Extreme], lane: Lane) -> list[Value]:
+        """Each extreme of a chunk, in one lane."""
+        vectors = self.emitter.vectors
+        code, builder, type = vectors.code, vectors.builder, vectors.type_of(lane)
+        totals = [(each, code.slot(type), filled(type, each.identity(lane))) for each in extremes]
+
+        def visit(keys: Value, mask: Value | None, x: Word) -> None:
+            for extreme, total, identity in totals:
+                live = keys if mask is None else builder.select(mask, keys, identity)
+                builder.store(vectors.expand(extreme.of, lane, builder.load(total), live), total)
+
+        for _, total, identity in totals:
+            builder.store(identity, total)
+        self.scan(start, stop, visit)
+        results = []
+        for extreme, total, _ in totals:
+            value = builder.load(total)
+            while (half := value.type.count // 2) > 0:
+                lowering = TargetLowering(code, half, vectors.parameters)
+                value = lowering.expand(extreme.of, lane, *pieces(builder, value, half))
+            results.append(value)
+        return results
+
+    def first_match(self, start: Word, key: Value, lane: Lane) -> Word:
+        vectors = self.emitter.vectors
+        code, builder = vectors.code, vectors.builder
+        wanted, stop, found = resized(builder, key, vectors.count), code.variable(self.columns), code.variable(0)
+
+        def visit(keys: Value, mask: Value | None, x: Word) -> None:
+            matches = vectors.expand(_matches, lane, keys, wanted)
+            matches = matches if mask is None else builder.and_(matches, mask)
+            bits = code.word(builder.bitcast(matches, ir.IntType(vectors.count)))
+            with code.when(bits):
+                found.set(x + bits.trailing_zeros())
+                stop.set(0)
+
+        self.scan(start, stop, visit)
+        return found
+
+
+def _matches(keys: Vec, best: Vec) -> Vec:
+    return keys.equal(best) | keys.is_nan()
+
+
+def build(
+    structure: Structure, dense: Sequence[bool], count: int, extremes: Sequence[Extreme], index: Lane | None
+) -> Code:
+    """Folds each row of the program's result into a state. Its pointers are the loads and then the states.
+
+    With an `index` lane, two more pointers follow: the state's index, and one whose address is the row's.
+    """
+    code = Code("fold", 5)
+    pointers, strides, columns, rows, parameters = code.arguments
+    *lanes, lane = structure.pointer_lanes
+    loads, total = len(lanes), len(lanes) + len(extremes) + (2 if index else 0)
+    emitter, one = Emitter(code, structure, dense, count, parameters), TargetLowering(code, 1, parameters)
+    builder, single = code.builder, one.type_of(lane)
+    starts = [code.variable(pointers[at]) for at in range(total)]
+    row_steps = [strides[total + at] for at in range(total)]
+
+    def beats(new: Value, old: Value) -> Word:
+        return code.word(builder.extract_element(one.expand(extremes[0].beats, lane, new, old), INT(0)))
+
+    with code.range(0, rows):
+        row = [start.get() for start in starts]
+        emitter.start_row(row)
+        keys, states = _Row(emitter, row, columns), row[loads:]
+        chunk = _VECTORS_IN_CHUNK * count if index else columns
+        head = (-row[0] & min(count * lanes[0].itemsize, TARGET.vector_bytes) - 1) // lanes[0].itemsize
+        x, best, best_start = code.variable(0), code.slot(single), code.variable(0)
+        size = code.variable(((columns >= _VECTORS_WORTH_ALIGNING * count) * head).select(head, chunk))
+        builder.store(filled(single, extremes[0].identity(lane)), best)
+        with code.repeat(lambda: x < columns):
+            stop = (x + size).min(columns)
+            values = keys.folded(x.get(), stop, extremes, lane)
+            if index:
+                is_better = beats(values[0], builder.load(best))
+                best_start.set(is_better.select(x, best_start))
+                builder.store(builder.select(code.truth(is_better), values[0], builder.load(best)), best)
+            else:
+                for extreme, state, value in zip(extremes, states, values, strict=True):
+                    state.store(one.expand(extreme.of, lane, state.load(single), value))
+            x.set(stop)
+            size.set(chunk)
+        if index:
+            new, old = builder.load(best), states[0].load(single)
+            with code.when(beats(old, new).equal(0)):
+                position = row[-1] + keys.first_match(best_start.get(), new, lane) * strides[total - 1]
+                is_first = beats(new, old) | (position < code.word(states[1].load(scalar_type(index))))
+                with code.when(is_first):
+                    states[0].store(new)
+                    states[1].store(builder.trunc(position.value, scalar_type(index)))
+        for start, step in zip(starts, row_steps, strict=True):
+            start.set(start + step)
+    code.leave(0)
+    return code
+
+
+@compiled_once
+def compiled(
+    structure: Structure, dense: tuple[bool, ...], count: int, extremes: tuple[Extreme, ...], index: Lane | None
+) -> int:
+    return build(structure, dense, count, extremes, index).compile()
+
+
+@compiled_once
+def tile_runner() -> int:
+    """A block whose parameters are a count of pointers and a group of tasks, run for each column and row.
+
+    The group's base addresses are the pointers, and then `STATE_BYTES` of the stack.
+    """
+    runner = group_runner()
+    code = Code("tiles", 5)
+    pointers, strides, columns, rows, parameters = code.arguments
+    count, bases = Word(code, parameters.load(WORD)), code.buffer(8 * MAX_POINTERS)
+    bases[count] = code.buffer(STATE_BYTES)
+    with code.range(0, rows) as y, code.range(0, columns) as x:
+        with code.range(0, count) as at:
+            bases[at] = pointers[at] + x * strides[at] + y * strides[count + at]
+        failure = code.call(runner, parameters + 8, bases)
+        code.leave_if(failure, failure)
+    code.leave(0)
+    return code.compile()

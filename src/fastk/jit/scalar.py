@@ -1,0 +1,100 @@
+"""A user's function of one element, compiled by Numba so that a block can call it."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numba
+import numpy as np
+from numba.core import types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
+from numba.extending import intrinsic
+
+from fastk.core.status import ValidationError
+from fastk.jit import engine  # noqa: F401 (its fork hooks guard the compiler)
+from fastk.jit.loading import COMPILING
+
+_SIGNATURE = types.uint64(types.uint64, types.uint64, types.CPointer(types.int64))
+
+
+def jitted(function: Callable[..., Any], signature: tuple[Any, ...] | None, argument: str) -> Any:
+    """Numba's dispatcher, which unlike `njit` also compiles under NUMBA_DISABLE_JIT."""
+    try:
+        with COMPILING, global_compiler_lock:
+            options = {"nopython": True, "nogil": True, "boundscheck": True}
+            dispatcher = CPUDispatcher(getattr(function, "py_func", function), targetoptions=options)
+            if signature is not None:
+                dispatcher.compile(signature)
+                dispatcher.disable_compile()
+    except Exception as error:  # Numba's errors have no common class.
+        raise refusal(argument, error) from None
+    return dispatcher
+
+
+def refusal(argument: str, error: Exception) -> ValidationError:
+    reason = "\n".join(str(error).strip().splitlines()[:12])
+    return ValidationError(f"{argument} does not compile with Numba; use numbers, math and NumPy only. {reason}")
+
+
+def specialized(dispatcher: Any, values: tuple[Any, ...], argument: str) -> None:
+    try:
+        with COMPILING:
+            dispatcher.compile(tuple(map(numba.typeof, values)))
+    except Exception as error:
+        raise refusal(argument, error) from None
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _words_at(typing_context: Any, address: Any) -> Any:
+    pointer = types.CPointer(types.uint64)
+    return pointer(types.int64), lambda context, builder, _, arguments: builder.inttoptr(
+        arguments[0], context.get_value_type(pointer)
+    )
+
+
+def _adapter(function: Any, arity: int, takes: Any, gives_float: bool) -> Any:
+    """`function` from and to words. The conditions are constants, so Numba drops the other branches."""
+    is_float, is_unsigned = takes == types.float64, takes == types.uint64
+
+    def value_of(word: Any) -> Any:
+        return np.uint64(word).view(np.float64) if is_float else word if is_unsigned else np.int64(word)
+
+    def word_of(value: Any) -> Any:
+        return np.float64(value).view(np.uint64) if gives_float else np.uint64(np.int64(value))
+
+    read, written = (jitted(each, None, "") for each in (value_of, word_of))
+    call = (lambda a, b: written(function(read(a)))) if arity == 1 else lambda a, b: written(function(read(a), read(b)))
+    return jitted(call, (types.uint64, types.uint64), "")
+
+
+class CompiledScalar:
+    """A `ScalarFunction`. `takes_float` and `gives_float` tell float64 from raw bits."""
+
+    def __init__(
+        self, function: Callable[..., Any], argument: str, arity: int, bits: int, takes_float: bool, gives_float: bool
+    ) -> None:
+        takes = types.float64 if takes_float else types.uint64 if bits == 64 else types.int64
+        self.call = jitted(function, (takes,) * arity, argument)
+        returned = self.call.nopython_signatures[0].return_type
+        if not isinstance(returned, types.Integer | types.Float | types.Boolean):
+            raise ValidationError(f"{argument} returns {returned}; it must return a number on every path")
+        self._argument, self._failed_on = argument, np.zeros(2, np.uint64)
+        adapted = self._adapted = _adapter(self.call, arity, takes, gives_float)
+        failed_on = self._failed_on.ctypes.data
+
+        def guarded(a: Any, b: Any, failed: Any) -> Any:
+            try:
+                return adapted(a, b)
+            except Exception:
+                arguments = _words_at(failed_on)
+                arguments[0], arguments[1], failed[0] = a, b, 1
+                return np.uint64(0)
+
+        with COMPILING:
+            self._native = numba.cfunc(_SIGNATURE)(guarded)
+        self.address: int = self._native.address
+
+    def raise_failure(self) -> NoReturn:
+        """Native code cannot carry the exception, so the call that failed is repeated from Python."""
+        self._adapted(*self._failed_on)
+        raise RuntimeError(f"{self._argument} raised an exception")

@@ -1,0 +1,266 @@
+"""Blocks that sort rows of 8 or 16-bit codes stably, or select their first `k`.
+
+A block's pointers are the codes, the sorted codes, their int64 indices and scratch memory, and each of
+its iterations is one row. An item is an element's index and code in one word.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from fastk.jit.code import BYTE, INT, Code, Value, Word, WordLike
+from fastk.jit.engine import compiled_once
+from fastk.jit.shuffles import filled, shuffle, splat
+
+POINTERS = 4
+#: The longest row that is sorted by comparing every pair.
+LONGEST_RANKED = 32
+_LONG_ROW, _DIGITS, _HISTOGRAMS, SCANNED = 4096, 256, 4, 64
+
+
+class Field(IntEnum):
+    """The parameters' words."""
+
+    LENGTH = 0
+    SOURCE_STEP = 1
+    VALUE_STEP = 2
+    INDEX_STEP = 3
+    KEYS = 4  # The bits to flip for codes to sort as unsigned numbers, or the address of a table of those.
+    K = 5
+    CAPACITY = 6
+    END = 7
+
+
+class Method(NamedTuple):
+    """What selects a block's code."""
+
+    itemsize: int
+    has_table: bool
+    #: The bits of a counter, or 0 for comparing every pair.
+    counter_bits: int
+    #: Whether the rows are dense.
+    is_dense: bool
+
+    @staticmethod
+    def of(itemsize: int, has_table: bool, length: int, is_dense: bool) -> "Method":
+        bits = 0 if length <= LONGEST_RANKED else 16 if length < _LONG_ROW else 32 if length < 1 << 32 else 64
+        return Method(itemsize, has_table, bits, is_dense)
+
+    def scratch_size(self, length: int) -> int:
+        return (4 if self.counter_bits == 16 else 8) * length if self.itemsize == 2 and self.counter_bits else 0
+
+
+class _Rows(Code):
+    def __init__(self, name: str, method: Method) -> None:
+        super().__init__(name, 5)
+        self.method, self.code_type, self.bits = method, ir.IntType(8 * method.itemsize), 8 * method.itemsize
+        self.record = self.arguments[4]
+        self.length, self.keys = self.record[Field.LENGTH], self.record[Field.KEYS]
+        dense = method.itemsize, method.itemsize, 8
+        self.steps: list[WordLike] = [dense[at] if method.is_dense else self.record[1 + at] for at in range(3)]
+
+    @contextmanager
+    def each_row(self) -> Iterator[None]:
+        pointers, strides, columns, rows, _ = self.arguments
+        places = [(pointers[at], strides[at], strides[POINTERS + at]) for at in range(POINTERS)]
+        with self.range(0, rows) as y, self.range(0, columns) as x:
+            self.source, self.values, self.indices, self.scratch = (start + x * a + y * b for start, a, b in places)
+            yield
+        self.leave(0)
+
+    def read(self, type: Value, array: Word, index: WordLike) -> Word:
+        return self.word(array.load(type, index * (type.width // 8)))
+
+    def write(self, type: Value, array: Word, index: WordLike, value: Word) -> None:
+        array.store(self.builder.trunc(value.value, type), index * (type.width // 8))
+
+    def code_at(self, index: Word) -> Word:
+        return self.word(self.source.load(self.code_type, index * self.steps[0]))
+
+    def key_of(self, code: Word) -> Word:
+        return self.read(self.code_type, self.keys, code) if self.method.has_table else code ^ self.keys
+
+    def put(self, place: Word, index: Word, code: Word | None) -> None:
+        self.indices.store(index.value, place * self.steps[2])
+        if code is not None:
+            self.values.store(self.builder.trunc(code.value, self.code_type), place * self.steps[1])
+
+
+class _Sort(_Rows):
+    def __init__(self, method: Method, lanes: int) -> None:
+        super().__init__("sort", method)
+        with self.each_row():
+            self.count() if method.counter_bits else self.rank(lanes)
+
+    def rank(self, lanes: int) -> None:
+        """An element's place is the number of smaller ones, once indices have made all keys distinct."""
+        builder, element = self.builder, ir.IntType(2 * self.bits)
+        vector = ir.VectorType(element, lanes)
+        items, ranks, places = self.buffer(4 * lanes), self.slot(vector), self.buffer(4 * lanes)
+        with self.range(0, self.length) as at:
+            self.write(element, items, at, self.key_of(self.code_at(at)) << 5 | at)
+        everything = items.load(vector)
+        builder.store(filled(vector, 0), ranks)
+        with self.range(0, self.length) as at:
+            one = splat(builder, items.load(element, at * (element.width // 8)), lanes)
+            builder.store(builder.sub(builder.load(ranks), builder.sext(builder.icmp_signed(">", everything, one), vector)), ranks)
+        places.store(builder.load(ranks))
+        with self.range(0, self.length) as at:
+            self.put(self.read(element, places, at), at, self.code_at(at))
+
+    def count(self) -> None:
+        """A counting sort by each byte of the key, the low one first."""
+        method = self.method
+        self.counter = ir.IntType(method.counter_bits)
+        starts = self.bucket_starts()
+        if method.itemsize == 2:
+            item = ir.IntType(32 if method.counter_bits == 16 else 64)
+            with self.range(0, self.length) as at:
+                code = self.code_at(at)
+                place = self.claim(starts[0], self.key_of(code) & 255, self.scratch, item.width // 8)
+                self.write(item, self.scratch, place, at << 16 | code)
+            with self.range(0, self.length) as at:
+                packed = self.read(item, self.scratch, at)
+                place = self.claim(starts[1], self.key_of(packed & 0xFFFF) >> 8, self.indices, self.steps[2])
+                self.put(place, packed >> 16, packed)
+            return
+        fills = method.counter_bits > 16 and method.is_dense and not method.has_table
+        with self.range(0, self.length) as at:
+            code = self.code_at(at)
+            self.put(self.claim(starts[0], self.key_of(code), self.indices, self.steps[2]), at, None if fills else code)
+        if fills:
+            start = self.variable(0)
+            with self.range(0, _DIGITS) as key:
+                stop, code = self.read(self.counter, starts[0], key), self.builder.trunc((key ^ self.keys).value, BYTE)
+                run = self.values.pointer(start), code, (stop - start).value, ir.IntType(1)(0)
+                self.intrinsic("memset.p0.i64", ir.VoidType(), *run)
+                start.set(stop)
+
+    def claim(self, starts: Word, digit: Word, target: Word, step: WordLike) -> Word:
+        place = self.read(self.counter, starts, digit)
+        self.write(self.counter, starts, digit, place + 1)
+        if self.method.counter_bits > 16:  # The CPU follows far fewer streams than there are buckets.
+            self.intrinsic("prefetch.p0", ir.VoidType(), target.pointer(place * step + 64), INT(1), INT(3), INT(1))
+        return place
+
+    def bucket_starts(self) -> list[Word]:
+        """For each byte of the key, where each of its values starts in the sorted row."""
+        builder, counter = self.builder, self.counter
+        # Separate histograms keep a run of equal codes from waiting for one counter.
+        copies = _HISTOGRAMS if counter.width > 16 else 1
+        size, lanes = _DIGITS * counter.width // 8, 512 // counter.width
+        vector, tables = ir.VectorType(counter, lanes), [self.buffer(copies * size) for _ in range(self.method.itemsize)]
+        for table in tables:
+            with self.range(0, copies * size, 64) as offset:
+                table.store(filled(vector, 0), offset)
+
+        def tally(at: Word, copy: int) -> None:
+            key = self.key_of(self.code_at(at))
+            for byte, table in enumerate(tables):
+                digit = (key >> 8 * byte & 255) + copy * _DIGITS
+                self.write(counter, table, digit, self.read(counter, table, digit) + 1)
+
+        with self.range(0, self.length & -_HISTOGRAMS, _HISTOGRAMS) as at:
+            for offset in range(_HISTOGRAMS):
+                tally(at + offset, offset % copies)
+        with self.range(self.length & -_HISTOGRAMS, self.length) as at:
+            tally(at, 0)
+        zeros, carry = filled(vector, 0), self.slot(vector)
+        for table in tables:
+            builder.store(zeros, carry)
+            with self.range(0, size, 64) as offset:
+                counts = table.load(vector, offset)
+                for copy in range(1, copies):
+                    counts = builder.add(counts, table.load(vector, offset + copy * size))
+                sums = counts
+                for shift in (1 << bit for bit in range(lanes.bit_length() - 1)):
+                    sums = builder.add(sums, shuffle(builder, zeros, sums, range(lanes - shift, 2 * lanes - shift)))
+                table.store(builder.add(builder.load(carry), builder.sub(sums, counts)), offset)
+                builder.store(builder.add(builder.load(carry), shuffle(builder, sums, None, [lanes - 1] * lanes)), carry)
+        return tables
+
+
+@compiled_once
+def _compiled_sort(method: Method, lanes: int) -> int:
+    return _Sort(method, lanes).compile()
+
+
+def ranked_lanes(method: Method, length: int) -> int:
+    return 0 if method.counter_bits else 8 if length <= 8 else 16 if length <= 16 else LONGEST_RANKED
+
+
+def sort_block(method: Method, length: int) -> int:
+    """For rows of at most `length`."""
+    return _compiled_sort(method, ranked_lanes(method, length))
+
+
+def sort_source(method: Method, length: int) -> str:
+    return _Sort(method, ranked_lanes(method, length)).source
+
+
+def selection_scratch_size(capacity: int) -> int:
+    return 40 * (capacity + SCANNED)
+
+
+@compiled_once
+def selection_block(method: Method, sort: int) -> int:
+    """Collects the elements that beat the k-th best so far, and has `sort` thin them out when they fill up."""
+    code = _Rows("select", method)
+    builder, element, length = code.builder, code.code_type, code.length
+    k, capacity = code.record[Field.K], code.record[Field.CAPACITY]
+    pointers, still, record = code.buffer(8 * POINTERS), code.buffer(16 * POINTERS), code.buffer(8 * Field.END)
+    still.store(filled(ir.VectorType(ir.IntType(64), 2 * POINTERS), 0))
+    for field, value in enumerate((0, method.itemsize, method.itemsize, 8, code.keys)):
+        record[field] = value
+    with code.each_row():
+        room = capacity + SCANNED
+        origins, order, temporary, codes, best = (code.scratch + room * offset for offset in (0, 8, 16, 24, 32))
+        pointers[0], pointers[1], pointers[2], pointers[3] = codes, best, order, temporary
+        x, held, limit = code.variable(0), code.variable(0), code.variable(0)
+
+        def collect(at: Word) -> None:
+            code.write(element, codes, held, code.code_at(at))
+            origins[held] = at
+            held.set(held + 1)
+
+        with code.range(0, capacity) as at:
+            collect(at)
+        x.set(capacity)
+        is_done = code.variable(0)
+        with code.repeat(lambda: is_done.equal(0)):
+            record[Field.LENGTH] = held
+            code.call(sort, pointers, still, 1, 1, record)
+            with code.range(0, k) as at:
+                order[at] = origins[order[at]]
+            with code.range(0, k) as at:
+                origins[at] = order[at]
+                code.write(element, codes, at, code.read(element, best, at))
+            held.set(k)
+            limit.set(code.key_of(code.read(element, codes, k - 1)))
+            if method.is_dense and not method.has_table:
+                _collect_by_vectors(code, x, lambda: held < capacity, limit, collect)
+            with code.repeat(lambda: (x < length) & (held < capacity)):
+                with code.when(code.key_of(code.code_at(x)) < limit):
+                    collect(x.get())
+                x.set(x + 1)
+            is_done.set((x >= length) & held.equal(k))
+        with code.range(0, k) as at:
+            code.put(at, origins[at], code.read(element, codes, at))
+    return code.compile()
+
+
+def _collect_by_vectors(
+    code: _Rows, x: Value, has_room: Callable[[], Word], limit: Word, collect: Callable[[Word], None]
+) -> None:
+    builder = code.builder
+    flips, limits = (splat(builder, builder.trunc(word.value, code.code_type), SCANNED) for word in (code.keys, limit))
+    with code.repeat(lambda: (x + SCANNED <= code.length) & has_room()):
+        keys = builder.xor(code.source.load(flips.type, x * code.method.itemsize), flips)
+        better = code.variable(Word(code, builder.bitcast(builder.icmp_unsigned("<", keys, limits), ir.IntType(SCANNED))))
+        with code.repeat(lambda: better):
+            collect(x + better.trailing_zeros())
+            better.set(better & better - 1)
+        x.set(x + SCANNED)

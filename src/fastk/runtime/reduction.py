@@ -1,0 +1,146 @@
+"""`ReductionWork`: the extremes of a tensor along some of its axes, or their first positions."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NoReturn
+
+from fastk.core.data_type import DataType
+from fastk.core.tensor_info import TensorInfo
+from fastk.jit.lane import I32, I64, Lane
+from fastk.jit.program import ordered
+from fastk.jit.task import ORIGIN, SCRATCH, Phase, Task
+from fastk.jit.vec import Extreme, Vec
+from fastk.runtime.elementwise import estimated_cost
+from fastk.runtime.folding import PARTIALS, POSITION, RESULTS, SOURCE, STATES, Folding, with_dense
+from fastk.runtime.operands import loops_over, with_one_blocking
+from fastk.runtime.work import Work, raise_scalar_failure
+from fastk.window.space import Loop, Space
+from fastk.window.window import Window
+
+_ABSENT = TensorInfo((), DataType.U8)
+# Up to so many results, threads each take a share of the reduced loops and merge their states afterwards.
+_FEW_RESULTS = 8192
+# So many short rows, such as the pixels of an image, are reduced side by side.
+_WIDENING, _WIDEST_SHORT_ROW, _MOST_WIDENED_RESULTS = 64, 64, 256
+
+
+class ReductionWork(Work):
+    """The window indexes the results.
+
+    `key` is the comparable value of load 0, and `finish` turns the state into stored results. The state is
+    each of `extremes`, or with `finds` one of them and its index. `aligned` describes the results with the
+    source's dimensions.
+    """
+
+    family = "reduction"
+
+    def __init__(
+        self,
+        source: TensorInfo,
+        results: Sequence[TensorInfo],
+        aligned: Sequence[TensorInfo],
+        key: Vec,
+        extremes: tuple[Extreme, ...],
+        finds: bool,
+        finish: Callable[[list[Vec]], list[Vec]],
+    ) -> None:
+        self.sources, self.results = (source,), tuple(results)
+        reduced_shape = tuple([n if kept == 1 else 1 for n, kept in zip(source.shape, aligned[0].shape, strict=True)])
+        positions = TensorInfo.checked(reduced_shape, DataType.U8)
+        index = (I32 if positions.size <= I32.max else I64) if finds else None
+        self._lanes: list[Lane] = [key.lane, index] if index else [key.lane] * len(extremes)
+        values = finish([Vec.load(at, lane) for at, lane in zip(STATES, self._lanes, strict=False)])
+        spreads = [node.attribute for node in ordered([key, *values]) if node.op == "spread"]
+        columns = {id(spread): at for at, spread in enumerate(spreads, RESULTS + len(results))}
+        spreads = with_one_blocking(spreads, source.shape)
+        self.constants = [spread.values for spread in spreads]
+        operands = [source, positions if finds else _ABSENT, *[_ABSENT] * 4, *aligned, *spreads]
+        self._operands = [0, ORIGIN, SCRATCH, SCRATCH, ORIGIN, ORIGIN, *range(1, len(operands) - RESULTS + 1)]
+        self._folding = Folding(self._lanes, extremes, index, columns, self._operands)
+        self._key, self._values = key, values
+
+        loops = loops_over(source.shape, operands)
+        kept = [loop for loop in loops if loop.strides[RESULTS] or not loop.extent]
+        # A loop that repeats the same elements has its first extreme in its first iteration.
+        reduced = [loop for loop in loops if loop not in kept and any(loop.strides[at] for at in (SOURCE, *columns.values()))]
+        self.space = Space.merged(kept, len(operands), SOURCE)
+        self._reduced = Space.merged(reduced, len(operands), SOURCE)
+        inner = self.space.loops[0] if self._is_across() else self._reduced.loops[0]
+        whole = Space((inner, Loop(self.space.size * self._reduced.size // max(inner.extent, 1), ())), ())
+        self.cost = estimated_cost(ordered([key]), whole, whole.size * source.data_type.itemsize)
+
+    def _is_across(self) -> bool:
+        kept, reduced = self.space.loops[0], self._reduced.loops[0]
+        return kept.extent > 1 and abs(kept.strides[SOURCE]) < abs(reduced.strides[SOURCE])
+
+    @cached_property
+    def _whole(self) -> Callable[[Space, Sequence[Space]], list[Task]]:
+        return self._folding.of(self._key, self._values, range(RESULTS, RESULTS + len(self.results)))
+
+    def tasks(self, window: Window | None) -> list[Task]:
+        return [task for phase in self._phases(window, 1) for group in phase for task in group]
+
+    def phases(self, windows: Sequence[Window | None], threads: int) -> list[Phase]:
+        shares_reduced = len(windows) < threads or (self._is_across() and self._reduced.size >= 256)
+        if self.space.size <= _FEW_RESULTS and (shares_reduced or len(windows) == 1):
+            return self._phases(None, threads)
+        return [[self._directly(window) for window in windows]]
+
+    def _directly(self, window: Window | None) -> list[Task]:
+        return [task for kept in self.space.boxes(window) for task in self._whole(kept, self._reduced.boxes())]
+
+    def _phases(self, window: Window | None, parts: int) -> list[Phase]:
+        """Partial states in scratch memory, and then their merger, if that serves threads or short rows."""
+        kept_boxes, reduced_boxes = self.space.boxes(window), self._reduced.boxes()
+        if len(kept_boxes) != 1 or len(reduced_boxes) != 1:
+            return [[self._directly(window)]]
+        (kept,), (reduced,) = kept_boxes, reduced_boxes
+        row, inner = kept.loops[0], reduced.loops[0]
+        width, rest = _WIDENING if self._widens(kept, inner) else 1, []
+        if width > 1:
+            groups = Loop(inner.extent // width, tuple([step * width for step in inner.strides]))
+            last = tuple([step * (inner.extent - width) for step in inner.strides])
+            # An element may be seen twice, so the rows that are left over just overlap the others.
+            rest = [Space((groups._replace(extent=1), *reduced.loops[1:]), last)] * bool(inner.extent % width)
+            reduced = reduced._replace(loops=(groups, *reduced.loops[1:]))
+        dimension = reduced.split_dimension(parts)
+        parts = min(parts, reduced.loops[dimension].extent)
+        if parts == width == 1:
+            return [[self._directly(window)]]
+
+        sizes = dict(zip(PARTIALS, [lane.itemsize for lane in self._lanes], strict=False))
+        share = -(-kept.size * width // 8) * 64
+        self.scratch_size = max(self.scratch_size, 2 * parts * share)
+        wide = with_dense([row._replace(extent=row.extent * width), *kept.loops[1:]], sizes)
+
+        def placed(loops: Sequence[Loop], part: int) -> Space:
+            starts = {at: (2 * part + at - PARTIALS[0]) * share for at in PARTIALS}
+            return Space(tuple(loops), tuple([starts.get(at, offset) for at, offset in enumerate(kept.offsets)]))
+
+        def only(steps: dict[int, int]) -> tuple[int, ...]:
+            return tuple([steps.get(at, 0) for at in range(len(kept.offsets))])
+
+        partial, merge = self._folding.in_two_stages(self._key, self._values, len(self.results))
+        shares = [reduced.boxes(reduced.window.split_window(dimension, part, parts)) for part in range(parts)]
+        first = [partial(placed(wide, part), boxes + rest * (part == 0)) for part, boxes in enumerate(shares)]
+        side_by_side = {at: size * row.extent for at, size in sizes.items()} | {POSITION: inner.strides[POSITION]}
+        states = Loop(width, only(side_by_side)), Loop(parts, only(dict.fromkeys(PARTIALS, 2 * share)))
+        second = merge(placed([wide[0]._replace(extent=row.extent), *wide[1:]], 0), [Space(states, only({}))])
+        return [first, [second]]
+
+    def _widens(self, kept: Space, inner: Loop) -> bool:
+        row = kept.loops[0]
+        if not 1 < row.extent <= _WIDEST_SHORT_ROW or kept.size > _MOST_WIDENED_RESULTS:
+            return False
+        read = SOURCE, *range(RESULTS + len(self.results), len(row.strides))
+        return inner.extent >= 4 * _WIDENING and all(inner.strides[at] == row.strides[at] * row.extent for at in read)
+
+    @property
+    def held(self) -> object:
+        return self._folding.held, self.constants
+
+    def explain(self) -> str:
+        return f"{'across' if self._is_across() else 'along'} rows\n{self._folding.explain(self._key, self._is_across())}"
+
+    def raise_failure(self, failure: int) -> NoReturn:
+        raise_scalar_failure(self._folding.held, failure)
