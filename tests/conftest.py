@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+import fastk as fk
+
 # No deadline, because the first example of a new type compiles.
 settings.register_profile(
     "fastk", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -15,3 +17,10 @@ settings.load_profile("fastk")
 def rng(request):
     """A generator seeded by the test's name, so that a test sees the same data alone and in the suite."""
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture
+def threads():
+    """`set_num_threads`, for this test only."""
+    yield fk.set_num_threads
+    fk.set_num_threads(None)

@@ -1,5 +1,5 @@
 """Slow, obvious definitions of fastk's results. Nothing here imports fastk."""
 
-from tests.reference import conventions, floating, integer, quantized
+from tests.reference import conventions, floating, integer, minifloat, quantized
 
-__all__ = ["conventions", "floating", "integer", "quantized"]
+__all__ = ["conventions", "floating", "integer", "minifloat", "quantized"]

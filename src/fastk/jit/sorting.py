@@ -67,7 +67,7 @@ class _Rows(Code):
         pointers, strides, columns, rows, _ = self.arguments
         places = [(pointers[at], strides[at], strides[POINTERS + at]) for at in range(POINTERS)]
         with self.range(0, rows) as y, self.range(0, columns) as x:
-            self.source, self.values, self.indices, self.scratch = (start + x * a + y * b for start, a, b in places)
+            self.codes, self.values, self.indices, self.scratch = (start + x * a + y * b for start, a, b in places)
             yield
         self.leave(0)
 
@@ -78,7 +78,7 @@ class _Rows(Code):
         array.store(self.builder.trunc(value.value, type), index * (type.width // 8))
 
     def code_at(self, index: Word) -> Word:
-        return self.word(self.source.load(self.code_type, index * self.steps[0]))
+        return self.word(self.codes.load(self.code_type, index * self.steps[0]))
 
     def key_of(self, code: Word) -> Word:
         return self.read(self.code_type, self.keys, code) if self.method.has_table else code ^ self.keys
@@ -258,7 +258,7 @@ def _collect_by_vectors(
     builder = code.builder
     flips, limits = (splat(builder, builder.trunc(word.value, code.code_type), SCANNED) for word in (code.keys, limit))
     with code.repeat(lambda: (x + SCANNED <= code.length) & has_room()):
-        keys = builder.xor(code.source.load(flips.type, x * code.method.itemsize), flips)
+        keys = builder.xor(code.codes.load(flips.type, x * code.method.itemsize), flips)
         better = code.variable(Word(code, builder.bitcast(builder.icmp_unsigned("<", keys, limits), ir.IntType(SCANNED))))
         with code.repeat(lambda: better):
             collect(x + better.trailing_zeros())

@@ -1,0 +1,129 @@
+"""Other libraries' bits: recorded, by their formulas, and from the installed runtimes."""
+
+import numpy as np
+import pytest
+
+import fastk as fk
+from tests import recorded, runtimes, samples
+from tests.layouts import assert_same
+from tests.reference import conventions
+from tests.reference.conventions import RUNTIMES
+from tests.reference.quantized import Q
+
+Info, BYTES = fk.QuantizationInfo, ("uint8", "int8")
+
+
+def by_id(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case["id"])
+
+
+def binary(op, convention, a, qa, b, qb, qo, **options):
+    operands = fk.QTensor(a, Info(*qa)), fk.QTensor(b, Info(*qb))
+    return getattr(fk, op)(*operands, quantization=Info(*qo), convention=convention, **options).data
+
+
+def drawn(rng, dtype, op):
+    return [samples.parameters(rng, dtype, scale=scale) for scale in (0.05, 0.03, 0.1 * 8 ** rng.uniform(-1, 1))]
+
+
+@by_id(recorded.cases("quantized", "mul", "add", "quantize", "quantize_special"))
+@pytest.mark.parametrize("convention", RUNTIMES)
+def test_recorded_runtimes(case, convention):
+    qa, qb, qo = ((case.get(f"{name}_scale"), case.get(f"{name}_zero_point")) for name in ("a", "b", "out"))
+    if "x" in case:
+        result = fk.quantize(case["x"], Info(*qo), case["dtype"], convention=convention).data
+    else:
+        codes = samples.every(case["dtype"])
+        result = binary(case["op"], convention, codes[:, None], qa, codes, qb, qo)
+    assert_same(result, case[convention.replace("litert", "litert_ref")])
+
+
+@by_id([case for case in recorded.cases("acl_mul", "mul", "cmul") if case["valid"] and not case["defect"]])
+def test_recorded_arm_compute(case):
+    a, b, expected = case["a"], case["b"], case.get("out_vector", case["out"])
+    if case["op"] == "cmul":
+        np.testing.assert_allclose(fk.mul(a, b), expected, atol=0 if "out_vector" in case else 1e-5 * abs(expected).max(), rtol=0)
+        return
+    parameters = [None] * 3 if case["qinfo"] is None else [q and Info(*q) for q in case["qinfo"]]
+    types = [fk.DataType[name] for name in case["types"]]
+    infos = [
+        fk.TensorInfo(x.shape, element, q if element.kind == "quantized" else None)
+        for x, element, q in zip((a, b, expected), types, parameters, strict=True)
+    ]
+    kernel = fk.CpuMulKernel()
+    kernel.configure(*infos, 1 / case["scale_den"], case["overflow"].lower(), case["rounding"].lower())
+    result = kernel.run(a, b, np.empty_like(expected))
+    if not infos[2].is_quantized:
+        return assert_same(result, expected)
+    assert abs(result.astype(int) - expected).max() <= 1
+    if expected.itemsize == 1 and "out_vector" in case:
+        kernel.configure(*infos, 1 / case["scale_den"], convention="acl")
+        assert_same(kernel.run(a, b, result), expected)
+
+
+def test_all_that_arm_compute_accepts():
+    accepted = [case for case in recorded.cases("acl_mul", "validate_mul") if case["valid"]]
+    assert len(accepted) > 50
+    for case in accepted:
+        types = [fk.DataType[name] for name in case["types"]]
+        infos = [
+            fk.TensorInfo(shape, element, Info(0.5) if element.kind == "quantized" else None)
+            for shape, element in zip(case["shapes"], types, strict=True)
+        ]
+        status = fk.CpuMulKernel.validate(*infos, case["scale"], case["overflow"].lower(), case["rounding"].lower())
+        assert status, f"{case['id']}: {status.description}"
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize("convention", [*RUNTIMES, "acl"])
+def test_formulas(rng, convention, dtype):
+    a, b = samples.every_pair(dtype, dtype)
+    for op in ["mul"] * 4 + ["add"] * 4 * (convention != "acl"):
+        qa, qb, qo = drawn(rng, dtype, op)
+        assert_same(binary(op, convention, a, qa, b, qb, qo), getattr(conventions, op)(convention, a, qa, b, qb, qo), op)
+    if convention != "acl":
+        x = np.concatenate([samples.edges("float32"), samples.near_ties(rng, qo.scale, 3000)])
+        assert_same(fk.quantize(x, Info(*qo), dtype, convention=convention).data, conventions.quantize(convention, x, qo, dtype))
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.parametrize("scale", [1e-11, 1e-4, 0.3])
+def test_litert_requantize(rng, axis, scale):
+    codes, qo = samples.noise(rng, "int32", (40, 70)), samples.parameters(rng, "int8")
+    q = samples.parameters(rng, "int32", codes.shape, axis, scale=scale)._replace(zero_point=0)
+    result = fk.requantize(fk.QTensor(codes, Info(*q)), Info(*qo), np.int8, convention="litert")
+    assert_same(result.data, conventions.litert_requantize(codes, q, qo, "int8"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_installed_runtimes(runtime, dtype):
+    seed = np.random.SeedSequence().entropy
+    rng, (a, b) = np.random.default_rng(seed), samples.every_pair(dtype, dtype)
+    for op in ["mul", "add"] * 10:
+        qa, qb, qo = drawn(rng, dtype, op)
+        expected = runtimes.binary(runtime, op, a, qa, b, qb, qo).result()
+        assert_same(binary(op, runtime, a, qa, b, qb, qo), expected, f"{op}, seed {seed}")
+        x = samples.near_ties(rng, qo.scale, 4096)
+        expected = runtimes.quantize(runtime, x, qo, dtype).result()
+        assert_same(fk.quantize(x, Info(*qo), dtype, convention=runtime).data, expected, f"seed {seed}")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("axis", "block_size"), [(0, None), (1, None), (1, 16), (0, 5)])
+def test_installed_onnxruntime_per_axis(rng, axis, block_size):
+    q = samples.parameters(rng, "int8", (33, 70), axis, block_size)
+    x = samples.near_ties(rng, conventions.spread(q, (33, 70))[0], (33, 70))
+    expected = runtimes.quantize("onnxruntime", x, q, "int8", axis=axis, block_size=block_size).result()
+    assert_same(fk.quantize(x, Info(*q), "int8", convention="onnxruntime").data, expected)
+
+
+@pytest.mark.full
+def test_installed_litert_convolution(rng):
+    x, weights = (rng.integers(-127, 128, shape).astype(np.int8) for shape in ((500, 16), (24, 16)))
+    scales, bias = np.float32(rng.uniform(0.002, 0.01, 24)), rng.integers(-5000, 5000, 24).astype(np.int32)
+    qx, qo = Q(np.float32(0.04), -7), Q(np.float32(0.09), 5)
+    expected = runtimes.pointwise_convolution("litert", x, qx, weights, scales, bias, qo).result()
+    sums = fk.QTensor((x.astype(np.int32) - qx.zero_point) @ weights.T + bias, Info(scales, axis=1))
+    assert_same(fk.requantize(sums, Info(*qo), np.int8, scale=qx.scale, convention="litert").data, expected)

@@ -1,0 +1,120 @@
+"""Integer results against exact rational arithmetic."""
+
+import itertools
+from fractions import Fraction
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fastk as fk
+from tests import samples
+from tests.layouts import assert_same
+from tests.reference import integer
+from tests.reference.integer import OVERFLOWS, ROUNDINGS
+from tests.samples import INTEGERS
+
+BINARY = ("mul", "add", "sub", "div", "minimum", "maximum")
+SCALES = (1, 2**-1, 2**-7, 2**-15, 2**-31, 1 / 255, 0.1, 3, 1.5, Fraction(7, 1001), np.pi, 1e-12, 2**70, np.float32(1 / 255))
+TYPES = (*INTEGERS, ml_dtypes.int4, ml_dtypes.uint4)
+numbers = st.one_of(
+    st.integers(-300, 300),
+    st.integers(-(2**70), 2**70),
+    st.floats(-300, 300),
+    st.floats(allow_nan=False, allow_infinity=False),
+    st.fractions(max_denominator=1000),
+    st.integers(-600, 600).map(lambda n: n / 2),
+)
+scales = st.one_of(st.sampled_from(SCALES), st.floats(1e-9, 1e3), st.fractions(Fraction(1, 2**40), 99, max_denominator=2**62))
+policies = st.fixed_dictionaries({"overflow": st.sampled_from(OVERFLOWS), "rounding": st.sampled_from(ROUNDINGS)})
+
+
+def check(op, a, b, dtype, **options):
+    assert_same(getattr(fk, op)(a, b, dtype=dtype, **options), integer.binary(op, a, b, dtype, **options), str(options))
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("scale", [1, 1 / 255, 2**-4, 0.3])
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_every_product_of_bytes(dtype, scale, rounding):
+    for overflow in OVERFLOWS:
+        check("mul", *samples.every_pair(dtype, dtype), dtype, scale=scale, overflow=overflow, rounding=rounding)
+
+
+@pytest.mark.parametrize("op", BINARY[1:])
+@pytest.mark.parametrize("types", [("uint8",) * 3, ("int8",) * 3, ("uint8", "int8", "int16")])
+def test_every_pair_of_bytes(op, types):
+    for overflow, rounding in itertools.product(OVERFLOWS, ROUNDINGS if op == "div" else ROUNDINGS[:1]):
+        check(op, *samples.every_pair(*types[:2]), types[2], overflow=overflow, rounding=rounding)
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("overflow", OVERFLOWS)
+def test_q15_product(rng, overflow, rounding):
+    a, b = samples.every("int16"), rng.permutation(samples.every("int16"))
+    for other in b, np.int16([16384]), np.int16([-32768]), 23170, 16384, -32768:
+        check("mul", a, other, "int16", scale=2**-15, overflow=overflow, rounding=rounding)
+
+
+@pytest.mark.parametrize("op", BINARY)
+@pytest.mark.parametrize("dtype", INTEGERS[2:])
+def test_wide_types(rng, op, dtype):
+    for overflow in OVERFLOWS:
+        check(op, *samples.pairs(rng, dtype, dtype), dtype, overflow=overflow)
+
+
+def mixed_types(op, types, scale, options):
+    a, b = samples.pairs(np.random.default_rng(0), *types[:2], 200)
+    check(op, a, b, types[2], **options, **({"scale": scale} if op in ("mul", "div") else {}))
+
+
+def with_a_number(op, types, number, is_first, scale, options):
+    operands = samples.values(np.random.default_rng(0), types[0], 300), number
+    options = options | ({"scale": scale} if op in ("mul", "div") else {})
+    check(op, *operands[:: -1 if is_first else 1], types[1], **options)
+
+
+types = st.sampled_from(TYPES)
+mixes = given(st.sampled_from(("mul", *BINARY)), st.tuples(types, types, types), scales, policies)
+same_or_other = st.one_of(types.map(lambda each: (each, each)), st.tuples(types, types))
+scalars = given(st.sampled_from(BINARY), same_or_other, numbers, st.booleans(), scales, policies)
+test_mixed_types = settings(max_examples=120)(mixes(mixed_types))
+test_numbers = settings(max_examples=200)(scalars(with_a_number))
+test_mixed_types_at_length = pytest.mark.full(settings(max_examples=3000)(mixes(mixed_types)))
+test_numbers_at_length = pytest.mark.full(settings(max_examples=5000)(scalars(with_a_number)))
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_abs_and_clamp(rng, dtype):
+    x = samples.values(rng, dtype)
+    assert_same(fk.abs(x), integer.absolute(x, dtype))
+    for low, high in (None, 5), (-3, None), (2.5, 3.5), (-(2**70), 2**70), (2**66, 2**67), (-np.inf, -1e30), (7, 7):
+        assert_same(fk.clamp(x, low, high), integer.clamp(x, low, high), f"{low}, {high}")
+
+
+@pytest.mark.parametrize("source", [*TYPES, *samples.FLOATS])
+def test_casts_to_integers(rng, source):
+    x = samples.values(rng, source)
+    if x.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            powers = 2.0 ** np.arange(70)
+            x = np.concatenate([x, *[np.array(sign * powers + step, source) for sign in (1, -1) for step in (-1, -0.5, 0, 0.5)]])
+            x = np.concatenate([x, np.nextafter(x, x.dtype.type(0))])
+    for dtype, overflow in itertools.product(TYPES, OVERFLOWS):
+        options = {"overflow": overflow, "rounding": str(rng.choice(ROUNDINGS))}
+        assert_same(fk.cast(x, dtype, **options), integer.cast(x, dtype, **options), f"{dtype} {options}")
+
+
+def test_result_types():
+    u8, s8 = np.uint8([200]), np.int8([-100])
+    assert_same(fk.mul(u8, s8), np.int16([-20000]))
+    assert_same(fk.mul(u8, 1.5), np.uint8([255]))
+    assert_same(fk.add(u8, np.int64(-20)), np.uint8([180]))
+    assert_same(fk.mul(u8, [2]), np.int64([400]))
+    assert_same(fk.mul(u8, u8, out=np.empty(1, np.float32)), np.float32([40000]))
+    assert_same(fk.mul(np.uint64([3]), s8, dtype=np.int16), np.int16([-300]))
+    assert_same(fk.mul(2, 3.5), np.array(7.0))
+    assert_same(fk.cast(np.float32([0, -0.25, np.nan]), bool), np.array([False, True, True]))
+    assert_same(fk.add(np.array([True, False]), np.array([True, False])), np.array([True, False]))
