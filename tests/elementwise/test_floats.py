@@ -35,7 +35,7 @@ def test_clamp_and_abs(rng, dtype):
         assert_same(fk.clamp(x, low, high), floating.clamp(x, low, high), f"{low}, {high}")
 
 
-@pytest.mark.parametrize(("source", "dtype"), itertools.product((*FLOATS, *INTEGERS), FLOATS))
+@pytest.mark.parametrize(("source", "dtype"), list(itertools.product((*FLOATS, *INTEGERS), FLOATS)))
 def test_casts(rng, source, dtype):
     x = samples.every(source) if source == "float16" else samples.values(rng, source, 5000)
     for saturate in None, True:

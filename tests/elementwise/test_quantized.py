@@ -71,7 +71,7 @@ def test_quantize_other_types(rng, source, dtype):
         assert_same(fk.dequantize(tensor(codes, q), real), floating.cast(quantized.dequantize(codes, q), real))
 
 
-@pytest.mark.parametrize(("first", "second"), zip(GRANULARITIES, GRANULARITIES[3:] + GRANULARITIES[:3], strict=True))
+@pytest.mark.parametrize(("first", "second"), list(zip(GRANULARITIES, GRANULARITIES[3:] + GRANULARITIES[:3], strict=True)))
 def test_parameters_of_different_granularities(rng, first, second):
     a, b = samples.noise(rng, "int8", (2, *SHAPE))
     qa, qb, qo = (samples.parameters(rng, "int8", SHAPE, *each) for each in (first, second, second))

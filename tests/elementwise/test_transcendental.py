@@ -19,7 +19,7 @@ def worst_ulps(name, x, wide):
     nearest = exact.astype(x.dtype)
     is_special = ~np.isfinite(nearest) | (exact == 0)
     assert_same(actual[is_special], nearest[is_special])
-    ulp = np.spacing(np.nextafter(abs(nearest), x.dtype.type(0)))
+    ulp = np.spacing(np.where(abs(nearest) > abs(exact), np.nextafter(abs(nearest), x.dtype.type(0)), abs(nearest)))
     return np.max((abs(actual - exact) / ulp)[~is_special], initial=0)
 
 

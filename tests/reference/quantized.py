@@ -79,6 +79,7 @@ def binary(op, a, qa, b, qb, qo, dtype, *, scale=1):
     return to_codes(floating.OPERATIONS[op](f32(a) * (sa / so), f32(b) * (sb / so)), zo, dtype)
 
 
+@np.errstate(all="ignore")
 def clamp(codes, q, low=None, high=None):
     bounds = -np.inf if low is None else low, np.inf if high is None else high
     low, high = (quantize(np.full(codes.shape, bound, f32), q, codes.dtype) for bound in bounds)

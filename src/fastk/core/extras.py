@@ -5,7 +5,7 @@ from functools import cache
 from types import ModuleType
 
 #: Optional package -> the extra that installs it.
-_EXTRAS = {"torch": "torch", "safetensors": "files"}
+_EXTRAS = {"torch": "torch", "safetensors": "files", "dask": "dask"}
 
 
 @cache

@@ -61,8 +61,10 @@ class QuantizationInfo:
         # Plans are found by the identity of their arguments, so equal parameters share one object.
         return _INTERNED.setdefault(key, self)
 
-    def __setattr__(self, name: str, value: object) -> NoReturn:
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise AttributeError("QuantizationInfo is immutable")
+
+    __delattr__ = __setattr__
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, QuantizationInfo) and self._key == other._key
@@ -75,7 +77,7 @@ class QuantizationInfo:
 
     def __repr__(self) -> str:
         scale, zero_point = (
-            np.array2string(np.asarray(values), separator=", ", threshold=8).replace("\n", "")
+            np.array2string(np.asarray(values), separator=", ", threshold=8, formatter={"all": str}).replace("\n", "")
             for values in (np.float32(self.scale), self.zero_point)
         )
         axis = "" if self.axis is None else f", axis={self.axis}"

@@ -65,7 +65,7 @@ def indexed(q: QuantizationInfo, shape: Shape, key: Any) -> QuantizationInfo:
 def _one_item_per_axis(key: Any, ndim: int) -> list[Any]:
     """`key` without an ellipsis, and with a slice for each axis that it leaves out."""
     items = [
-        int(item) if isinstance(item, np.integer) else item
+        int(item) if getattr(item, "shape", None) == () and item.dtype.kind in "iu" else item
         for item in (key if isinstance(key, tuple) else (key,))
     ]
     arrays = [item for item in items if item is not None and type(item) not in (int, slice, type(...))]

@@ -30,8 +30,10 @@ class CodedTensor(Operators, LazyData):
         object.__setattr__(self, "data", data if is_lazy(data) else as_array(data, argument))
         object.__setattr__(self, "_coding", coding)
 
-    def __setattr__(self, name: str, value: object) -> NoReturn:
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise AttributeError(f"cannot set {name}: write into .data[...], or make a new {type(self).__name__}")
+
+    __delattr__ = __setattr__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.data, self._coding)
@@ -82,8 +84,8 @@ class CodedTensor(Operators, LazyData):
         return self._view(data, quantized_views.reshaped, data.shape)
 
     def transpose(self, *axes: Any) -> Self:
-        # An empty array whose extents are the axis numbers shows the order in which NumPy read `axes`.
-        order = np.empty(range(self.ndim)).transpose(*axes).shape
+        # An array whose strides are the axis numbers shows the order in which NumPy read `axes`.
+        order = np.ndarray((1,) * self.ndim, np.uint8, bytes(1), 0, range(self.ndim)).transpose(*axes).strides
         return self._view(self.data.transpose(order), quantized_views.transposed, order)
 
     def _view(self, data: Any, follow: Callable[..., QuantizationInfo], change: object) -> Self:

@@ -2,9 +2,7 @@
 
 import math
 import os
-import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import ml_dtypes
@@ -12,6 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
 
 from fastk.core.arrays import Array
+from fastk.core.atomic import replacing
 from fastk.core.status import ValidationError
 
 #: The types that safetensors stores as NumPy does, by its names for them.
@@ -36,31 +35,11 @@ def write(path: str, arrays: Mapping[str, Array], metadata: dict[str, str]) -> N
         name: TensorSpec(dtype=a.dtype.name, shape=a.shape, data_ptr=a.ctypes.data, data_len=a.nbytes)
         for name, a in arrays.items()
     }
-    with _replacing(os.path.realpath(path)) as temporary:
+    with replacing(path) as temporary:
         try:
             serialize_file(specs, temporary, metadata)
         except SafetensorError as error:
             raise OSError(f"could not write {path}: {error}") from None
-
-
-@contextmanager
-def _replacing(path: str) -> Iterator[str]:
-    """A temporary path that takes the place of `path` once it is whole and on the disk."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise ValidationError(f"path {path} is a directory or a special file; name an ordinary file")
-    temporary = os.path.join(os.path.dirname(path), f".fastk-{secrets.token_hex(8)}.tmp")
-    try:
-        with open(temporary, "xb"):
-            # safetensors makes its files private; a saved file has the mode that `open` would leave.
-            mode = os.stat(path if os.path.exists(path) else temporary).st_mode
-        yield temporary
-        with open(temporary, "r+b") as file:
-            os.fsync(file.fileno())
-        os.chmod(temporary, mode)
-        os.replace(temporary, path)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(temporary)
 
 
 def read(path: str) -> tuple[dict[str, Array], dict[str, str]]:

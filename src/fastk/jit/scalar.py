@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import numba
 import numpy as np
-from numba.core import types
+from numba.core import errors, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
@@ -27,21 +27,26 @@ def jitted(function: Callable[..., Any], signature: tuple[Any, ...] | None, argu
                 dispatcher.compile(signature)
                 dispatcher.disable_compile()
     except Exception as error:  # Numba's errors have no common class.
-        raise refusal(argument, error) from None
+        raise _refusal(argument, error) from None
     return dispatcher
 
 
-def refusal(argument: str, error: Exception) -> ValidationError:
+def _refusal(argument: str, error: Exception) -> ValidationError:
     reason = "\n".join(str(error).strip().splitlines()[:12])
     return ValidationError(f"{argument} does not compile with Numba; use numbers, math and NumPy only. {reason}")
 
 
-def specialized(dispatcher: Any, values: tuple[Any, ...], argument: str) -> None:
-    try:
-        with COMPILING:
-            dispatcher.compile(tuple(map(numba.typeof, values)))
-    except Exception as error:
-        raise refusal(argument, error) from None
+def lazily_jitted(function: Callable[..., Any], argument: str) -> Callable[..., Any]:
+    """`function`, compiled for the types of each call, with checked indices."""
+    dispatcher = jitted(function, None, argument)
+
+    def call(*values: Any) -> Any:
+        try:
+            return dispatcher(*values)
+        except (errors.NumbaError, errors.UnsupportedBytecodeError, NotImplementedError) as error:
+            raise _refusal(argument, error) from None
+
+    return call
 
 
 @intrinsic  # type: ignore[untyped-decorator]

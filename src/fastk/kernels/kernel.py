@@ -147,6 +147,11 @@ class Kernel:
         dsts = self._configuration.dsts
         return dsts[0] if len(dsts) == 1 else dsts
 
+    @property
+    def estimated_cost(self) -> float:
+        """The rough nanoseconds of a run on one thread, from which the minimum workload size follows."""
+        return self._configuration.work.cost
+
     def get_split_dimension_hint(self) -> int:
         return self._configuration.work.space.split_dimension(threads.get_num_threads())
 

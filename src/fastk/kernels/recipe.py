@@ -59,24 +59,44 @@ class Recipe(Operation):
     ) -> Work:
         return ElementwiseWork(infos_of(loaded(sources)), self.traced(sources, dsts, options))
 
-    def traced(
+    def only(self, output: Slot) -> tuple["Recipe", list[int]]:
+        """The recipe of one value, and the sources that it needs."""
+        needed = {output.place}
+        for place in range(output.place, -1, -1):
+            if place in needed and isinstance(step := self.values[place], Step):
+                needed.update([each.place for each in step.operands if isinstance(each, Slot)])
+        slots = {place: Slot(at) for at, place in enumerate(sorted(needed))}
+        kept = [self.values[place] for place in slots]
+        sources = [value for value in kept if isinstance(value, int)]
+        values = [
+            sources.index(value)
+            if isinstance(value, int)
+            else value._replace(operands=tuple([slots[x.place] if isinstance(x, Slot) else x for x in value.operands]))
+            for value in kept
+        ]
+        return Recipe(tuple(values), (slots[output.place],)), sources
+
+    def all_values(
         self, sources: Sequence[TensorInfo | Scalar], dsts: Sequence[TensorInfo | None], options: Options
     ) -> list[Operand]:
         """Each `dst` is the `out` of the step that makes its result."""
-        inputs = loaded(sources)
-        first_use = {slot: at for at, slot in reversed(list(enumerate(self.outputs)))}
-        values: list[Source] = []
+        inputs, outs = loaded(sources), dict(reversed(list(zip(self.outputs, dsts, strict=True))))
+        values: list[Any] = []
         for place, value in enumerate(self.values):
-            dst = dsts[first_use[Slot(place)]] if Slot(place) in first_use else None
-            values.append(inputs[value] if isinstance(value, int) else _applied(value, values, dst, options))
+            values.append(inputs[value] if isinstance(value, int) else _applied(value, values, outs.get(Slot(place)), options))
+        return values
+
+    def traced(
+        self, sources: Sequence[TensorInfo | Scalar], dsts: Sequence[TensorInfo | None], options: Options
+    ) -> list[Operand]:
+        values = self.all_values(sources, dsts, options)
         results = []
         for at, (slot, dst) in enumerate(zip(self.outputs, dsts, strict=True)):
             value, result = self.values[slot.place], values[slot.place]
-            assert isinstance(result, Operand)
             if isinstance(value, int):
                 same = Options(dtype=None if dst else result.info.data_type, quantization=result.info.quantization)
                 result = _applied(Step(table.CAST, (slot,), same), values, dst, options)
-            elif first_use[slot] != at:
+            elif self.outputs.index(slot) != at:
                 result = _applied(value, values, dst, options)
             results.append(result)
         return results

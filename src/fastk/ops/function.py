@@ -1,6 +1,7 @@
 """`Function`: the native entry behind a NumPy-style function."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,19 +24,19 @@ class Function(Dispatcher):
         super().__init__()
         count = operation.result_count
         self.operation = operation
-        self._names = Names(operation.sources, ["out"] if count == 1 else [f"out[{i}]" for i in range(count)], options)
+        self.argument_names = Names(operation.sources, ["out"] if count == 1 else [f"out[{i}]" for i in range(count)], options)
 
     def names(self, arguments: Sequence[Any]) -> Names:
-        return self._names
+        return self.argument_names
 
     def _parts(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Options]:
-        first = len(self._names.sources)
-        stop = first + len(self._names.outs)
-        options = read_options([*zip(self._names.options, arguments[stop:], strict=True), ("keeps_order", True)])
+        first = len(self.argument_names.sources)
+        stop = first + len(self.argument_names.outs)
+        options = read_options([*zip(self.argument_names.options, arguments[stop:], strict=True), ("keeps_order", True)])
         return arguments[:first], arguments[first:stop], options
 
     def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        sources = arguments[: len(self._names.sources)]
+        sources = arguments[: len(self.argument_names.sources)]
         for source in sources:
             if isinstance(source, Traced):
                 return source.tape.record(self.operation, *self._parts(arguments))
@@ -52,9 +53,12 @@ class Function(Dispatcher):
         given, outs, options = self._parts(arguments)
         sources = [
             as_scalar(source, name) if isinstance(source, SCALAR_TYPES) else TensorInfo.of(source, name)
-            for source, name in zip(given, self._names.sources, strict=True)
+            for source, name in zip(given, self.argument_names.sources, strict=True)
         ]
         dsts = [None if out is None else TensorInfo.of(out, "out") for out in outs]
         positions = [at for at, source in enumerate(sources) if isinstance(source, TensorInfo)]
         work = self.operation.describe(sources, dsts, options)
         return Call(work, positions, range(len(given), len(given) + len(outs)))
+
+
+function_of = lru_cache(maxsize=256)(Function)

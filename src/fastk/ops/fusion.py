@@ -20,14 +20,13 @@ from fastk.kernels.kernel import Kernel, configuration_of, described_results
 from fastk.kernels.options import Options
 from fastk.kernels.recipe import MAX_RESULTS, Recipe
 from fastk.ops.captures import Captures, is_constant
-from fastk.ops.function import Function
+from fastk.ops.function import Function, function_of
 from fastk.ops.traced import Tape, Traced
 from fastk.runtime.arguments import spelling
 from fastk.runtime.scheduler import Hints
 from fastk.window.window import Window
 
 _MAX_TRACES = 64
-_function_of = functools.lru_cache(maxsize=256)(Function)
 
 
 @functools.lru_cache(maxsize=256)
@@ -99,7 +98,7 @@ class Fused:
             recipe = _recipe_of(tape, returned)
         finally:
             tape.is_open = False
-        trace = Trace(_function_of(recipe), tuple(tape.tensors[len(tensors) :]), isinstance(returned, tuple | list), captures)
+        trace = Trace(function_of(recipe), tuple(tape.tensors[len(tensors) :]), isinstance(returned, tuple | list), captures)
         if key is not None and captures.are_known and not tape.was_inspected:
             if len(self._traces) >= _MAX_TRACES:
                 self._traces.clear()

@@ -5,12 +5,13 @@ import math
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from fastk.core.atomic import replacing
 from fastk.core.cpu_info import CPUInfo
 from fastk.runtime import threads
 
@@ -68,6 +69,18 @@ def _amounts(values: Any) -> dict[str, float]:
 def read(file: Path) -> dict[str, Settings]:
     with file.open("rb") as stream:
         return parsed(stream.read(_MAX_FILE_BYTES))
+
+
+def write(name: str, settings: Settings) -> None:
+    """Store one entry, keeping those of other machines and thread counts."""
+    entries = {}
+    with suppress(OSError, ValueError):
+        entries = read(path())
+    machines = {each: vars(entry) for each, entry in (entries | {name: settings}).items()}
+    with replacing(path()) as temporary:
+        Path(temporary).write_text(json.dumps({"version": VERSION, "machines": machines}, indent=1))
+    stored.cache_clear()
+    threads.settings_changed()
 
 
 @cache

@@ -1,0 +1,4 @@
+from fastk.tuning.commands import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,178 @@
+"""Dask arrays: each function becomes tasks that call it on chunks. Errors come at once, results lazily."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from fastk.core import quantized_views
+from fastk.core.arrays import Array, is_lazy
+from fastk.core.data_type import DataType, Format, element_type
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.scalars import SCALAR_TYPES, as_scalar
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import Shape, TensorInfo
+from fastk.core.tensors import CodedTensor, CustomTensor, QTensor, as_tensor, codes_of
+from fastk.kernels.elementwise import Elementwise
+from fastk.kernels.operation import Operation
+from fastk.kernels.options import Options
+from fastk.kernels.order import checked_axes, parameters_vary
+from fastk.kernels.recipe import Recipe, Slot, Step
+from fastk.kernels.reductions import Reduction
+from fastk.ops import order
+from fastk.ops.conversions import cast, dequantize
+from fastk.ops.function import function_of
+from fastk.runtime.threads import serial
+
+
+def as_array(array: Any, argument: str, *, writable: bool = False) -> Array:
+    if writable:
+        raise ValidationError(f"{argument} is a Dask array, which has no memory to write to; use the returned value")
+    return np.asarray(array)
+
+
+def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], options: Options) -> Any:
+    if any(out is not None for out in outs):
+        raise ValidationError("out= cannot take a lazy result; use the returned Dask array, or dask.array.store")
+    named = list(zip(sources, operation.sources, strict=True))
+    tensors = [_lazy(source, name) for source, name in named if not isinstance(source, SCALAR_TYPES)]
+    if isinstance(operation, Elementwise):
+        slots = iter(range(len(tensors)))
+        operands = [as_scalar(each, name) if isinstance(each, SCALAR_TYPES) else Slot(next(slots)) for each, name in named]
+        operation = Recipe((*range(len(tensors)), Step(operation, tuple(operands), options)), (Slot(len(tensors)),))
+    infos = operation.describe([info for _, info in tensors], outs, options._replace(keeps_order=False)).results
+    if isinstance(operation, Recipe):
+        results = [_mapped(operation, output, tensors) for output in operation.outputs]
+    elif isinstance(operation, Reduction):
+        results = _reduced(operation, *tensors[0], options)
+    else:
+        results = _sorted(*tensors[0], options, infos)
+    wrapped = tuple([_wrapped(codes, info.quantization or info.data_type) for codes, info in zip(results, infos, strict=True)])
+    return wrapped[0] if len(wrapped) == 1 else wrapped
+
+
+def _lazy(source: Any, argument: str) -> tuple[Any, TensorInfo]:
+    """A tensor's codes as a Dask array, and its description."""
+    tensor = source if is_lazy(source) else as_tensor(source, argument)
+    codes = tensor.data if isinstance(tensor, CodedTensor) else tensor
+    if not isinstance(codes, da.Array | np.ndarray):
+        raise ValidationError(f"{argument} is a {type(codes).__name__}; use a dask.array.Array")
+    if any(map(math.isnan, codes.shape)):
+        raise ValidationError(f"{argument} has chunks of unknown size; call its compute_chunk_sizes() first")
+    element = tensor.data_type if isinstance(tensor, CodedTensor) else element_type(codes.dtype, argument)
+    return da.asarray(codes), TensorInfo(codes.shape, element, getattr(tensor, "quantization", None))
+
+
+def _wrapped(codes: Any, coding: object) -> Any:
+    if isinstance(coding, QuantizationInfo):
+        return QTensor(codes, coding)
+    return CustomTensor(codes, coding) if isinstance(coding, Format) else codes
+
+
+def _meta(info: TensorInfo) -> Array:
+    return np.empty((0,) * info.ndim, info.data_type.dtype)
+
+
+def _mapped(recipe: Recipe, output: Slot, tensors: Sequence[tuple[Any, TensorInfo]]) -> Any:
+    recipe, used = recipe.only(output)
+    arrays, infos = zip(*[tensors[at] for at in used], strict=True)
+    values = [value.info for value in recipe.all_values(infos, [None], Options())]
+    axes = [tuple(reversed(range(array.ndim))) for array in arrays]
+    _, arrays = da.core.unify_chunks(*[item for pair in zip(arrays, axes, strict=True) for item in pair])
+    task = partial(_on_chunks, recipe, values)
+    return da.map_blocks(task, *arrays, dtype=values[-1].data_type.dtype, meta=_meta(values[-1]), token="fastk")
+
+
+def _local(info: TensorInfo, location: Sequence[tuple[int, int]]) -> object:
+    """How the part of a tensor that broadcasts to a chunk of the result is coded."""
+    q = info.quantization
+    if q is None or q.axis is None:
+        return q or info.data_type
+    spans = zip(info.shape, location[len(location) - info.ndim :], strict=True)
+    return quantized_views.indexed(q, info.shape, tuple([slice(None) if n == 1 else slice(*span) for n, span in spans]))
+
+
+def _on_chunks(recipe: Recipe, infos: Sequence[TensorInfo], *chunks: Any, block_info: Any = None) -> Array:
+    location = block_info[None]["array-location"]
+    values, sources = [], []
+    for value, info in zip(recipe.values, infos, strict=True):
+        if isinstance(value, int):
+            sources.append(_wrapped(as_tensor(chunks[value], "a chunk"), _local(info, location)))
+        elif info.quantization is not None:
+            value = value._replace(options=value.options._replace(quantization=_local(info, location)))
+        values.append(value)
+    with serial():
+        return codes_of(function_of(Recipe(tuple(values), recipe.outputs)).call(*sources, None))
+
+
+def _reduced(operation: Reduction, codes: Any, info: TensorInfo, options: Options) -> list[Any]:
+    axes = tuple(checked_axes(options.axis, info.shape))
+    if parameters_vary(info, axes):
+        codes, info = _lazy(dequantize(_wrapped(codes, info.quantization)), "x")
+    codes = codes.rechunk({axis: tuple(filter(None, codes.chunks[axis])) for axis in axes})
+    reduce = partial(da.reduction, axis=axes, keepdims=options.keepdims)
+    if not operation.finds:
+        names = ("min", "max") if operation.name == "minmax" else (operation.name,)
+        steps = [partial(_extreme, name, info.data_type) for name in names]
+        return [reduce(codes, step, step, dtype=info.data_type.dtype, meta=_meta(info)) for step in steps]
+    is_float = info.data_type.kind == "float"
+    record = np.dtype([("value", np.float64 if is_float else info.data_type.dtype), ("index", np.int64)])
+    chunks = [(1,) * len(sizes) if axis in axes else sizes for axis, sizes in enumerate(codes.chunks)]
+    task, meta = partial(_first_in_chunk, operation.name, info, axes, record), np.empty((0,) * info.ndim, record)
+    merge = partial(_first_of_records, operation.name[3:])
+    records = da.map_blocks(task, codes, chunks=chunks, dtype=record, meta=meta, token="fastk")
+    return [reduce(records, merge, merge, dtype=record, meta=meta)["index"]]
+
+
+def _extreme(name: str, element: Any, chunk: Any, axis: Shape, keepdims: bool, computing_meta: bool = False) -> Any:
+    if computing_meta:
+        return chunk
+    with serial():
+        return codes_of(getattr(order, name)(_wrapped(chunk, element), axis, keepdims=keepdims))
+
+
+def _first_in_chunk(name: str, info: TensorInfo, axes: Shape, record: Any, chunk: Any, block_info: Any = None) -> Array:
+    tensor, location = _wrapped(chunk, info.data_type), block_info[0]["array-location"]
+    with serial():
+        local = getattr(order, name)(tensor, axes, keepdims=True)
+        records = np.zeros(local.shape, record)
+        cast(getattr(order, name[3:])(tensor, axes, keepdims=True), out=records["value"])
+    step = 1
+    for axis in reversed(axes):
+        local, coordinate = np.divmod(local, chunk.shape[axis])
+        records["index"] += (coordinate + location[axis][0]) * step
+        step *= info.shape[axis]
+    return records
+
+
+def _first_of_records(name: str, records: Any, axis: Shape, keepdims: bool, computing_meta: bool = False) -> Any:
+    if computing_meta:
+        return records
+    values = records["value"]
+    best = _extreme(name, None, values, axis, True)
+    indices = np.where((values == best) | (values != values), records["index"], DataType.S64.max)
+    merged = np.empty(best.shape, records.dtype)
+    merged["value"], merged["index"] = best, indices.min(axis, keepdims=True)
+    return merged if keepdims else merged.squeeze(axis)
+
+
+def _sorted(codes: Any, info: TensorInfo, options: Options, results: Sequence[TensorInfo]) -> list[Any]:
+    axes = checked_axes(options.axis, info.shape)
+    codes = codes.rechunk(dict.fromkeys(axes, -1))
+    chunks = [(results[0].shape[axis],) if axis in axes else sizes for axis, sizes in enumerate(codes.chunks)]
+    pairs = da.map_blocks(partial(_sort_chunk, info.data_type, options), codes, chunks=chunks, dtype=object, meta=np.empty((0,) * info.ndim, object))
+    return [pairs.map_blocks(_item, at, dtype=result.data_type.dtype, meta=_meta(result)) for at, result in enumerate(results)]
+
+
+def _sort_chunk(element: Any, options: Options, chunk: Any) -> Any:
+    with serial():
+        if options.k is None:
+            return order.sort(_wrapped(chunk, element), options.axis, descending=options.descending)  # type: ignore[arg-type]
+        return order.topk(_wrapped(chunk, element), options.k, options.axis, largest=options.largest)  # type: ignore[arg-type]
+
+
+def _item(pair: Any, at: int) -> Array:
+    return codes_of(pair[at])
