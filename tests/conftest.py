@@ -1,3 +1,4 @@
+import os
 import zlib
 
 import numpy as np
@@ -24,3 +25,7 @@ def threads():
     """`set_num_threads`, for this test only."""
     yield fk.set_num_threads
     fk.set_num_threads(None)
+
+
+def pytest_configure():
+    os.environ["FASTK_PROFILE"] = str(Path(__file__).with_name("no_profile.json"))  # Not the developer's own.

@@ -23,7 +23,10 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 @pytest.mark.parametrize("name", MODULES)
 def test_docstring_examples(name):
     public = {name: getattr(fk, name) for name in dir(fk) if name not in ("min", "max")}
-    results = doctest.testmod(importlib.import_module(name), extraglobs=public | {"np": np, "min": min, "max": max} | vars(importlib.import_module(name)))
+    results = doctest.testmod(
+        importlib.import_module(name),
+        extraglobs=public | {"np": np, "min": min, "max": max} | vars(importlib.import_module(name)),
+    )
     assert not results.failed
 
 

@@ -23,8 +23,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def near_boundaries(dtype, wide):
     values = np.unique(minifloat.every(dtype).astype(np.float64))
     values = values[np.isfinite(values)]
-    values = np.concatenate([values, (values[1:] + values[:-1]) / 2, values[-1] * np.linspace(-1.3, 1.3, 417)]).astype(wide)
-    return np.concatenate([samples.edges(wide), values, *[np.nextafter(values, wide(end)) for end in (-np.inf, np.inf)]])
+    values = np.concatenate(
+        [values, (values[1:] + values[:-1]) / 2, values[-1] * np.linspace(-1.3, 1.3, 417)]
+    ).astype(wide)
+    return np.concatenate(
+        [samples.edges(wide), values, *[np.nextafter(values, wide(end)) for end in (-np.inf, np.inf)]]
+    )
 
 
 @pytest.mark.parametrize("dtype", [*NARROW, BFLOAT16], ids=str)
@@ -36,7 +40,9 @@ def test_casts(dtype):
     for wide, saturate in (np.float32, None), (np.float64, None), (np.float64, True):
         x = near_boundaries(dtype, wide)
         x = x if dtype.name.startswith(("float8", "bf")) else x[~np.isnan(x)]
-        assert_same(fk.cast(x, dtype, saturate=saturate), minifloat.nearest(x.astype(np.float64), dtype, saturate))
+        assert_same(
+            fk.cast(x, dtype, saturate=saturate), minifloat.nearest(x.astype(np.float64), dtype, saturate)
+        )
     assert fk.get_format(dtype.name).min_value == ml_dtypes.finfo(dtype).min
 
 
@@ -56,7 +62,9 @@ def test_every_pair(rng, dtype, op):
 
 
 @pytest.mark.parametrize(
-    "case", recorded.cases("posit", "add", "sub", "mul", "div", "sqrt", "to_float64", "from_float64"), ids=lambda case: case["id"]
+    "case",
+    recorded.cases("posit", "add", "sub", "mul", "div", "sqrt", "to_float64", "from_float64"),
+    ids=lambda case: case["id"],
 )
 def test_recorded_posits(case):
     format = fk.posit(case["nbits"], case["es"])
@@ -69,25 +77,45 @@ def test_recorded_posits(case):
 
 def posit_sizes():
     quick = [(2, 0), (3, 1), (5, 4), (8, 2), (12, 0), (16, 1), (17, 3), (27, 0), (32, 0), (32, 2), (32, 4)]
-    return [pytest.param(n, es, marks=() if (n, es) in quick else pytest.mark.full) for n in range(2, 33) for es in range(5)]
+    return [
+        pytest.param(n, es, marks=() if (n, es) in quick else pytest.mark.full)
+        for n in range(2, 33)
+        for es in range(5)
+    ]
 
 
 @pytest.mark.parametrize(("bits", "es"), posit_sizes())
 def test_posits(rng, bits, es):
     format = fk.posit(bits, es)
-    ends = [code % (1 << bits) for middle in (0, 1 << bits - 1, 1 << bits - 2) for code in range(middle - 2, middle + 3)]
+    ends = [
+        code % (1 << bits)
+        for middle in (0, 1 << bits - 1, 1 << bits - 2)
+        for code in range(middle - 2, middle + 3)
+    ]
     a, b = (np.array([*rng.permutation(ends), *rng.integers(0, 1 << bits, 150)], format.dtype) for _ in "ab")
     values = [[posit_value(int(code), bits, es) for code in codes] for codes in (a, b)]
     x, y = fk.CustomTensor(a, format), fk.CustomTensor(b, format)
     assert_same(np.asarray(x), np.array([np.nan if value is None else float(value) for value in values[0]]))
-    for name, op in {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv, "minimum": min}.items():
-        exact = [None if None in pair or (name == "div" and not pair[1]) else op(*pair) for pair in zip(*values, strict=True)]
+    for name, op in {
+        "add": operator.add,
+        "sub": operator.sub,
+        "mul": operator.mul,
+        "div": operator.truediv,
+        "minimum": min,
+    }.items():
+        exact = [
+            None if None in pair or (name == "div" and not pair[1]) else op(*pair)
+            for pair in zip(*values, strict=True)
+        ]
         assert getattr(fk, name)(x, y).data.tolist() == [posit_code(value, bits, es) for value in exact], name
     ties = [float(posit_value(2 * int(code) + 1, bits + 1, es)) for code in a]
     for dtype in np.float32, np.float64:
         reals = np.array(ties, dtype)
         reals = np.concatenate([reals, np.nextafter(reals, dtype(0)), samples.edges(dtype)])
-        expected = [posit_code(Fraction(value) if math.isfinite(value) else None, bits, es) for value in reals.tolist()]
+        expected = [
+            posit_code(Fraction(value) if math.isfinite(value) else None, bits, es)
+            for value in reals.tolist()
+        ]
         assert fk.cast(reals, format).data.tolist() == expected
     assert format.min_value == posit_value((1 << bits - 1) + 1, bits, es)
     assert fk.get_format(format.name) is pickle.loads(pickle.dumps(format)) is format
@@ -138,8 +166,12 @@ def test_two_functions_give_every_operation(rng, q4_11):
 
 
 def test_wide_formats(rng):
-    single = fk.register_format("single", 32, lambda bits: np.uint32(bits).view(np.float32), lambda x: np.float32(x).view(np.uint32))
-    double = fk.register_format("double", 64, lambda bits: np.uint64(bits).view(np.float64), lambda x: np.float64(x).view(np.uint64))
+    single = fk.register_format(
+        "single", 32, lambda bits: np.uint32(bits).view(np.float32), lambda x: np.float32(x).view(np.uint32)
+    )
+    double = fk.register_format(
+        "double", 64, lambda bits: np.uint64(bits).view(np.float64), lambda x: np.float64(x).view(np.uint64)
+    )
     for format, dtype in (single, np.float32), (double, np.float64):
         x = samples.values(rng, dtype)
         t = fk.cast(x, format)

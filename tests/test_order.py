@@ -12,18 +12,36 @@ from tests.layouts import LAYOUTS, assert_padding_untouched, assert_same, guarde
 from tests.reference import quantized
 
 REDUCTIONS = ("min", "max", "argmin", "argmax")
-TYPES = ["uint8", "int8", "int16", "uint16", "int32", "uint64", "float16", "float32", "float64", "bool", ml_dtypes.int4, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn]
+TYPES = [
+    "uint8",
+    "int8",
+    "int16",
+    "uint16",
+    "int32",
+    "uint64",
+    "float16",
+    "float32",
+    "float64",
+    "bool",
+    ml_dtypes.int4,
+    ml_dtypes.bfloat16,
+    ml_dtypes.float8_e4m3fn,
+]
 
 
 def drawn(rng, dtype, shape, pattern="random"):
-    base = {"bool": "uint8", "bfloat16": "float32", "float8_e4m3fn": "float16"}.get(np.dtype(dtype).name, dtype)
+    base = {"bool": "uint8", "bfloat16": "float32", "float8_e4m3fn": "float16"}.get(
+        np.dtype(dtype).name, dtype
+    )
     x = samples.noise(rng, base, shape)
     if pattern == "tied":
         x = rng.choice(samples.edges(base), shape)
     elif pattern == "constant":
         x[...] = x.flat[0]
     elif pattern != "random":
-        x = np.sort(x.astype(np.float64) if x.dtype.kind == "V" else x, None)[:: 1 if pattern == "ascending" else -1].reshape(shape)
+        x = np.sort(x.astype(np.float64) if x.dtype.kind == "V" else x, None)[
+            :: 1 if pattern == "ascending" else -1
+        ].reshape(shape)
     with np.errstate(all="ignore"):
         return (x & 1 if dtype == "bool" else x).astype(dtype)
 
@@ -62,11 +80,16 @@ def test_reductions_of_every_type(rng, dtype):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
 def test_reductions_in_every_layout(rng, layout, dtype):
-    for shape, axis in itertools.product([(6, 35, 70), (21, 300, 3)], [None, 0, 1, 2, (0, 1), (0, 2), (2, 1)]):
+    for shape, axis in itertools.product(
+        [(6, 35, 70), (21, 300, 3)], [None, 0, 1, 2, (0, 1), (0, 2), (2, 1)]
+    ):
         check_reductions(place(drawn(rng, dtype, shape), layout), axis, ("min", "argmax"))
 
 
-@pytest.mark.parametrize("shape", [(1_000_003,), (1021, 1031), (300_001, 3), (3, 300_001), (5, 40_001, 7), (70_001, 20), (2, 3, 70_000)])
+@pytest.mark.parametrize(
+    "shape",
+    [(1_000_003,), (1021, 1031), (300_001, 3), (3, 300_001), (5, 40_001, 7), (70_001, 20), (2, 3, 70_000)],
+)
 @pytest.mark.parametrize("dtype", ["int8", "float32"])
 def test_large_reductions_at_any_thread_count(rng, threads, shape, dtype):
     x = drawn(rng, dtype, shape)
@@ -129,13 +152,17 @@ def test_reducing_into_out(rng):
 
 def sorted_order(x, axis, descending):
     keys = comparable(x)
-    return (keys if not descending else -keys if keys.dtype.kind == "f" else ~keys).argsort(axis, kind="stable")
+    return (keys if not descending else -keys if keys.dtype.kind == "f" else ~keys).argsort(
+        axis, kind="stable"
+    )
 
 
 def check_sort(x, axis=-1, ks=()):
     for descending in False, True:
         order = sorted_order(x, axis, descending)
-        results = {None: fk.sort(x, axis, descending=descending)} | {k: fk.topk(x, k, axis, largest=descending) for k in ks}
+        results = {None: fk.sort(x, axis, descending=descending)} | {
+            k: fk.topk(x, k, axis, largest=descending) for k in ks
+        }
         for k, (values, indices) in results.items():
             expected = order.take(range(order.shape[axis])[:k], axis)
             assert_same(indices, expected, f"{x.shape} {k} {descending}")
@@ -146,7 +173,10 @@ def check_sort(x, axis=-1, ks=()):
 @pytest.mark.parametrize("pattern", ["random", "tied", "constant", "ascending", "descending"])
 def test_sort_and_topk(rng, dtype, pattern):
     for length in 1, 8, 13, 32, 33, 300, 4095, 5001:
-        check_sort(drawn(rng, dtype, (3, length), pattern), ks={0, 1, min(5, length), length // 3, length - 1, length})
+        check_sort(
+            drawn(rng, dtype, (3, length), pattern),
+            ks={0, 1, min(5, length), length // 3, length - 1, length},
+        )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -190,4 +220,7 @@ def test_against_torch(rng, pattern):
     assert_same(fk.argmin(t, 1), theirs.min(1).indices.numpy())
     assert_same(fk.topk(t, 9)[0].data, theirs.topk(9).values.int_repr().numpy())
     for descending in False, True:
-        assert_same(fk.sort(t, descending=descending)[1], theirs.sort(descending=descending, stable=True).indices.numpy())
+        assert_same(
+            fk.sort(t, descending=descending)[1],
+            theirs.sort(descending=descending, stable=True).indices.numpy(),
+        )

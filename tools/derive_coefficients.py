@@ -31,17 +31,27 @@ LARGEST_S = (mpmath.sqrt(2) - 1) / (mpmath.sqrt(2) + 1)
 POLYNOMIALS = {
     "EXP": ("(exp(r) - 1 - r) / r**2 in r, for |r| <= ln(2) / 2", exp_rest, [-HALF_LN2, HALF_LN2], (5, 10)),
     "LOG": ("(2 atanh(s) / s - 2) / s**2 in s**2, for |s| <= 0.172", log_rest, [0, LARGEST_S**2], (3, 7)),
-    "TANH": ("(tanh(x) / x - 1) / x**2 in x**2, up to the limit", tanh_rest, [0, TANH_SERIES_LIMIT**2], (5, 11)),
+    "TANH": (
+        "(tanh(x) / x - 1) / x**2 in x**2, up to the limit",
+        tanh_rest,
+        [0, TANH_SERIES_LIMIT**2],
+        (5, 11),
+    ),
 }
 
 
 def module_text():
-    lines = ['"""Written by tools/derive_coefficients.py. By float width, from the highest power down."""', ""]
+    lines = [
+        '"""Written by tools/derive_coefficients.py. By float width, from the highest power down."""',
+        "",
+    ]
     lines.append(f"TANH_SERIES_LIMIT = {TANH_SERIES_LIMIT}")
     for name, (meaning, function, interval, counts) in POLYNOMIALS.items():
         lines += ["", f"#: {meaning}.", f"{name} = {{"]
         for dtype, count in zip((np.float32, np.float64), counts, strict=True):
-            terms = [f"        {dtype(float(term))!s}," for term in mpmath.chebyfit(function, interval, count)]
+            terms = [
+                f"        {dtype(float(term))!s}," for term in mpmath.chebyfit(function, interval, count)
+            ]
             lines += [f"    {np.finfo(dtype).bits}: (", *terms, "    ),"]
         lines.append("}")
     return "\n".join(lines) + "\n"

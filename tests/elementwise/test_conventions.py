@@ -23,7 +23,9 @@ def binary(op, convention, a, qa, b, qb, qo, **options):
 
 
 def drawn(rng, dtype, op):
-    return [samples.parameters(rng, dtype, scale=scale) for scale in (0.05, 0.03, 0.1 * 8 ** rng.uniform(-1, 1))]
+    return [
+        samples.parameters(rng, dtype, scale=scale) for scale in (0.05, 0.03, 0.1 * 8 ** rng.uniform(-1, 1))
+    ]
 
 
 @by_id(recorded.cases("quantized", "mul", "add", "quantize", "quantize_special"))
@@ -42,7 +44,9 @@ def test_recorded_runtimes(case, convention):
 def test_recorded_arm_compute(case):
     a, b, expected = case["a"], case["b"], case.get("out_vector", case["out"])
     if case["op"] == "cmul":
-        np.testing.assert_allclose(fk.mul(a, b), expected, atol=0 if "out_vector" in case else 1e-5 * abs(expected).max(), rtol=0)
+        np.testing.assert_allclose(
+            fk.mul(a, b), expected, atol=0 if "out_vector" in case else 1e-5 * abs(expected).max(), rtol=0
+        )
         return
     parameters = [None] * 3 if case["qinfo"] is None else [q and Info(*q) for q in case["qinfo"]]
     types = [fk.DataType[name] for name in case["types"]]
@@ -70,7 +74,9 @@ def test_all_that_arm_compute_accepts():
             fk.TensorInfo(shape, element, Info(0.5) if element.kind == "quantized" else None)
             for shape, element in zip(case["shapes"], types, strict=True)
         ]
-        status = fk.CpuMulKernel.validate(*infos, case["scale"], case["overflow"].lower(), case["rounding"].lower())
+        status = fk.CpuMulKernel.validate(
+            *infos, case["scale"], case["overflow"].lower(), case["rounding"].lower()
+        )
         assert status, f"{case['id']}: {status.description}"
 
 
@@ -80,10 +86,17 @@ def test_formulas(rng, convention, dtype):
     a, b = samples.every_pair(dtype, dtype)
     for op in ["mul"] * 4 + ["add"] * 4 * (convention != "acl"):
         qa, qb, qo = drawn(rng, dtype, op)
-        assert_same(binary(op, convention, a, qa, b, qb, qo), getattr(conventions, op)(convention, a, qa, b, qb, qo), op)
+        assert_same(
+            binary(op, convention, a, qa, b, qb, qo),
+            getattr(conventions, op)(convention, a, qa, b, qb, qo),
+            op,
+        )
     if convention != "acl":
         x = np.concatenate([samples.edges("float32"), samples.near_ties(rng, qo.scale, 3000)])
-        assert_same(fk.quantize(x, Info(*qo), dtype, convention=convention).data, conventions.quantize(convention, x, qo, dtype))
+        assert_same(
+            fk.quantize(x, Info(*qo), dtype, convention=convention).data,
+            conventions.quantize(convention, x, qo, dtype),
+        )
 
 
 @pytest.mark.parametrize("axis", [None, 0, 1])

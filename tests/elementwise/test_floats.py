@@ -18,11 +18,23 @@ COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_e
 
 @pytest.mark.parametrize("op", floating.OPERATIONS)
 @pytest.mark.parametrize(
-    "types", [*[(each,) * 3 for each in FLOATS], ("float16", "float32", "float16"), ("uint8", "float32", "float32"), ("int32", "float32", "float64"), ("float64", "float16", "float16")]
+    "types",
+    [
+        *[(each,) * 3 for each in FLOATS],
+        ("float16", "float32", "float16"),
+        ("uint8", "float32", "float32"),
+        ("int32", "float32", "float64"),
+        ("float64", "float16", "float16"),
+    ],
 )
 def test_binary(rng, op, types):
     a, b = samples.pairs(rng, *types[:2])
-    for other, options in (b, {}), (0.1, {}), (-0.0, {}), (b, {"scale": 1 / 255} if op in ("mul", "div") else {}):
+    for other, options in (
+        (b, {}),
+        (0.1, {}),
+        (-0.0, {}),
+        (b, {"scale": 1 / 255} if op in ("mul", "div") else {}),
+    ):
         expected = floating.binary(op, a, other, types[2], **options)
         assert_same(getattr(fk, op)(a, other, dtype=types[2], **options), expected)
 
@@ -31,7 +43,16 @@ def test_binary(rng, op, types):
 def test_clamp_and_abs(rng, dtype):
     x = samples.values(rng, dtype)
     assert_same(fk.abs(x), abs(x))
-    for low, high in (-1, 2), (None, 0.1), (0.0, None), (-0.0, 0.0), (-5, -0.0), (0, 0), (-1e300, 1e300), (None, None):
+    for low, high in (
+        (-1, 2),
+        (None, 0.1),
+        (0.0, None),
+        (-0.0, 0.0),
+        (-5, -0.0),
+        (0, 0),
+        (-1e300, 1e300),
+        (None, None),
+    ):
         assert_same(fk.clamp(x, low, high), floating.clamp(x, low, high), f"{low}, {high}")
 
 
@@ -51,11 +72,20 @@ def test_casts_round_once():
 
 
 @pytest.mark.parametrize("op", ["mul", "add", "sub"])
-@pytest.mark.parametrize("types", [*[(each,) * 3 for each in COMPLEX], ("complex64", "complex128", "complex128"), ("complex128", "complex128", "complex128")])
+@pytest.mark.parametrize(
+    "types",
+    [
+        *[(each,) * 3 for each in COMPLEX],
+        ("complex64", "complex128", "complex128"),
+        ("complex128", "complex128", "complex128"),
+    ],
+)
 def test_complex(rng, op, types):
     a, b = samples.pairs(rng, *types[:2])
     for other in b, 1.5 - 2j:
-        assert_same(getattr(fk, op)(a, other, dtype=types[2]), floating.complex_binary(op, a, other, types[2]))
+        assert_same(
+            getattr(fk, op)(a, other, dtype=types[2]), floating.complex_binary(op, a, other, types[2])
+        )
 
 
 @pytest.mark.parametrize("dtype", COMPLEX)
@@ -70,12 +100,16 @@ def test_complex_with_real(rng, dtype):
 
 
 @pytest.mark.parametrize("op", COMPARISONS)
-@pytest.mark.parametrize("types", [("uint8", "int8"), ("uint64", "int64"), ("float32", "float16"), ("int32", "float32")])
+@pytest.mark.parametrize(
+    "types", [("uint8", "int8"), ("uint64", "int64"), ("float32", "float16"), ("int32", "float32")]
+)
 def test_comparisons(rng, op, types):
     a, b = samples.pairs(rng, *types)
     for other in b, 2, 2.5, -1, 2**65, np.inf, np.nan:
         with np.errstate(invalid="ignore"):
-            expected = getattr(np, op)(a.astype(object), other.astype(object) if other is b else other).astype(bool)
+            expected = getattr(np, op)(
+                a.astype(object), other.astype(object) if other is b else other
+            ).astype(bool)
         assert_same(getattr(fk, op)(a, other), expected, str(other))
 
 
@@ -91,7 +125,10 @@ def test_where(rng, dtype):
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "int64", "complex128", "bool"])
 @pytest.mark.parametrize("codes", ["uint8", "int8"])
 def test_lut(rng, codes, dtype):
-    x, table = rng.permutation(samples.every(codes)), samples.noise(rng, dtype.replace("bool", "int8"), 256).astype(dtype)
+    x, table = (
+        rng.permutation(samples.every(codes)),
+        samples.noise(rng, dtype.replace("bool", "int8"), 256).astype(dtype),
+    )
     for _ in range(2):
         assert_same(fk.lut(x, table), table[x.astype(int) - np.iinfo(codes).min])
         table[:] = table[::-1].copy()

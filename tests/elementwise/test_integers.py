@@ -17,7 +17,22 @@ from tests.reference.integer import OVERFLOWS, ROUNDINGS
 from tests.samples import INTEGERS
 
 BINARY = ("mul", "add", "sub", "div", "minimum", "maximum")
-SCALES = (1, 2**-1, 2**-7, 2**-15, 2**-31, 1 / 255, 0.1, 3, 1.5, Fraction(7, 1001), np.pi, 1e-12, 2**70, np.float32(1 / 255))
+SCALES = (
+    1,
+    2**-1,
+    2**-7,
+    2**-15,
+    2**-31,
+    1 / 255,
+    0.1,
+    3,
+    1.5,
+    Fraction(7, 1001),
+    np.pi,
+    1e-12,
+    2**70,
+    np.float32(1 / 255),
+)
 TYPES = (*INTEGERS, ml_dtypes.int4, ml_dtypes.uint4)
 numbers = st.one_of(
     st.integers(-300, 300),
@@ -27,12 +42,20 @@ numbers = st.one_of(
     st.fractions(max_denominator=1000),
     st.integers(-600, 600).map(lambda n: n / 2),
 )
-scales = st.one_of(st.sampled_from(SCALES), st.floats(1e-9, 1e3), st.fractions(Fraction(1, 2**40), 99, max_denominator=2**62))
-policies = st.fixed_dictionaries({"overflow": st.sampled_from(OVERFLOWS), "rounding": st.sampled_from(ROUNDINGS)})
+scales = st.one_of(
+    st.sampled_from(SCALES), st.floats(1e-9, 1e3), st.fractions(Fraction(1, 2**40), 99, max_denominator=2**62)
+)
+policies = st.fixed_dictionaries(
+    {"overflow": st.sampled_from(OVERFLOWS), "rounding": st.sampled_from(ROUNDINGS)}
+)
 
 
 def check(op, a, b, dtype, **options):
-    assert_same(getattr(fk, op)(a, b, dtype=dtype, **options), integer.binary(op, a, b, dtype, **options), str(options))
+    assert_same(
+        getattr(fk, op)(a, b, dtype=dtype, **options),
+        integer.binary(op, a, b, dtype, **options),
+        str(options),
+    )
 
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
@@ -40,7 +63,9 @@ def check(op, a, b, dtype, **options):
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
 def test_every_product_of_bytes(dtype, scale, rounding):
     for overflow in OVERFLOWS:
-        check("mul", *samples.every_pair(dtype, dtype), dtype, scale=scale, overflow=overflow, rounding=rounding)
+        check(
+            "mul", *samples.every_pair(dtype, dtype), dtype, scale=scale, overflow=overflow, rounding=rounding
+        )
 
 
 @pytest.mark.parametrize("op", BINARY[1:])
@@ -90,7 +115,15 @@ test_numbers_at_length = pytest.mark.full(settings(max_examples=5000)(scalars(wi
 def test_abs_and_clamp(rng, dtype):
     x = samples.values(rng, dtype)
     assert_same(fk.abs(x), integer.absolute(x, dtype))
-    for low, high in (None, 5), (-3, None), (2.5, 3.5), (-(2**70), 2**70), (2**66, 2**67), (-np.inf, -1e30), (7, 7):
+    for low, high in (
+        (None, 5),
+        (-3, None),
+        (2.5, 3.5),
+        (-(2**70), 2**70),
+        (2**66, 2**67),
+        (-np.inf, -1e30),
+        (7, 7),
+    ):
         assert_same(fk.clamp(x, low, high), integer.clamp(x, low, high), f"{low}, {high}")
 
 
@@ -100,7 +133,16 @@ def test_casts_to_integers(rng, source):
     if x.dtype.kind == "f":
         with np.errstate(over="ignore"):
             powers = 2.0 ** np.arange(70)
-            x = np.concatenate([x, *[np.array(sign * powers + step, source) for sign in (1, -1) for step in (-1, -0.5, 0, 0.5)]])
+            x = np.concatenate(
+                [
+                    x,
+                    *[
+                        np.array(sign * powers + step, source)
+                        for sign in (1, -1)
+                        for step in (-1, -0.5, 0, 0.5)
+                    ],
+                ]
+            )
             x = np.concatenate([x, np.nextafter(x, x.dtype.type(0))])
     for dtype, overflow in itertools.product(TYPES, OVERFLOWS):
         options = {"overflow": overflow, "rounding": str(rng.choice(ROUNDINGS))}

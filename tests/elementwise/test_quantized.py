@@ -12,7 +12,18 @@ from tests.reference.quantized import Q
 
 CODES = ("uint8", "int8", "uint16", "int16", "int32", "uint32", ml_dtypes.int4, ml_dtypes.uint4)
 SHAPE = (5, 37, 70)
-GRANULARITIES = [(None, None), (0, None), (1, None), (-1, None), (1, 8), (2, 32), (2, 7), (0, 2), (1, 1), (2, 100)]
+GRANULARITIES = [
+    (None, None),
+    (0, None),
+    (1, None),
+    (-1, None),
+    (1, 8),
+    (2, 32),
+    (2, 7),
+    (0, 2),
+    (1, 1),
+    (2, 100),
+]
 
 
 def info(q):
@@ -26,7 +37,9 @@ def tensor(codes, q):
 @pytest.mark.parametrize("op", floating.OPERATIONS)
 @pytest.mark.parametrize("dtype", CODES)
 def test_binary(rng, op, dtype):
-    a, b = (samples.every_pair if np.dtype(dtype).itemsize == 1 else lambda *t: samples.pairs(rng, *t))(dtype, dtype)
+    a, b = (samples.every_pair if np.dtype(dtype).itemsize == 1 else lambda *t: samples.pairs(rng, *t))(
+        dtype, dtype
+    )
     if op == "mul" and dtype in ("int32", "uint32"):
         a, b = a // 4, b // 4  # The reference multiplies in int64.
     for out_scale in 0.1, 3e-4, 1e-30, 40:
@@ -44,8 +57,14 @@ def test_binary(rng, op, dtype):
 def test_with_a_number(rng, op, dtype):
     codes, (q, qo) = samples.every(dtype), (samples.parameters(rng, dtype) for _ in "io")
     function = getattr(fk, op)
-    assert_same(function(tensor(codes, q), 1.7, quantization=info(qo)).data, quantized.binary(op, codes, q, 1.7, None, qo, dtype))
-    assert_same(function(-2, tensor(codes, q), quantization=info(qo)).data, quantized.binary(op, -2, None, codes, q, qo, dtype))
+    assert_same(
+        function(tensor(codes, q), 1.7, quantization=info(qo)).data,
+        quantized.binary(op, codes, q, 1.7, None, qo, dtype),
+    )
+    assert_same(
+        function(-2, tensor(codes, q), quantization=info(qo)).data,
+        quantized.binary(op, -2, None, codes, q, qo, dtype),
+    )
 
 
 @pytest.mark.parametrize(("axis", "block_size"), GRANULARITIES)
@@ -68,10 +87,14 @@ def test_quantize_other_types(rng, source, dtype):
     codes = quantized.quantize(x, q, dtype)
     assert_same(fk.quantize(x, info(q), dtype).data, codes)
     for real in np.float16, np.float64:
-        assert_same(fk.dequantize(tensor(codes, q), real), floating.cast(quantized.dequantize(codes, q), real))
+        assert_same(
+            fk.dequantize(tensor(codes, q), real), floating.cast(quantized.dequantize(codes, q), real)
+        )
 
 
-@pytest.mark.parametrize(("first", "second"), list(zip(GRANULARITIES, GRANULARITIES[3:] + GRANULARITIES[:3], strict=True)))
+@pytest.mark.parametrize(
+    ("first", "second"), list(zip(GRANULARITIES, GRANULARITIES[3:] + GRANULARITIES[:3], strict=True))
+)
 def test_parameters_of_different_granularities(rng, first, second):
     a, b = samples.noise(rng, "int8", (2, *SHAPE))
     qa, qb, qo = (samples.parameters(rng, "int8", SHAPE, *each) for each in (first, second, second))
@@ -88,14 +111,23 @@ def test_requantize(rng, source, axis):
     codes = samples.noise(rng, source, SHAPE)
     q, qo = samples.parameters(rng, source, SHAPE, axis, scale=1e-3), samples.parameters(rng, "int8")
     for scale in 1, 0.37:
-        assert_same(fk.requantize(tensor(codes, q), info(qo), "int8", scale=scale).data, quantized.requantize(codes, q, qo, "int8", scale=scale))
-    assert_same(fk.requantize(codes, info(qo), "int8", scale=1e-3).data, quantized.requantize(codes, Q(1), qo, "int8", scale=1e-3))
+        assert_same(
+            fk.requantize(tensor(codes, q), info(qo), "int8", scale=scale).data,
+            quantized.requantize(codes, q, qo, "int8", scale=scale),
+        )
+    assert_same(
+        fk.requantize(codes, info(qo), "int8", scale=1e-3).data,
+        quantized.requantize(codes, Q(1), qo, "int8", scale=1e-3),
+    )
 
 
 def test_exact_ties_in_requantize():
     codes = np.arange(-3000, 3000, dtype=np.int32)
     for q, qo in (Q(0.25), Q(1.5, 3)), (Q(0.1), Q(0.6)), (Q(3), Q(14)):
-        assert_same(fk.requantize(tensor(codes, q), info(qo), "int16").data, quantized.requantize(codes, q, qo, "int16"))
+        assert_same(
+            fk.requantize(tensor(codes, q), info(qo), "int16").data,
+            quantized.requantize(codes, q, qo, "int16"),
+        )
 
 
 @pytest.mark.parametrize("dtype", CODES)
@@ -135,7 +167,12 @@ def test_calibrate(rng, dtype, symmetric, axis, block_size):
     t, (low, high) = fk.quantize(x, q, dtype), integer.limits(dtype)
     scale, zero_point = quantized.spread((q.scale, q.zero_point, q.axis, q.block_size), SHAPE)
     assert (abs(np.asarray(t) - x) <= 0.51 * scale).all()
-    groups = np.broadcast_to(quantized.spread((np.arange(np.size(q.scale)).reshape(np.shape(q.scale)), 0, q.axis, q.block_size), SHAPE)[0], SHAPE).astype(int)
+    groups = np.broadcast_to(
+        quantized.spread(
+            (np.arange(np.size(q.scale)).reshape(np.shape(q.scale)), 0, q.axis, q.block_size), SHAPE
+        )[0],
+        SHAPE,
+    ).astype(int)
     ends = np.zeros((2, groups.max() + 1))
     np.minimum.at(ends[0], groups, x)
     np.maximum.at(ends[1], groups, x)

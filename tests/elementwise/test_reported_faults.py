@@ -13,14 +13,19 @@ u8, s8, u16, s16, s32, f32, c64 = np.uint8, np.int8, np.uint16, np.int16, np.int
 
 def codes(function, q, *source_parameters):
     """`function` on codes, to codes."""
-    return lambda *x, out: function(*map(fk.QTensor, x, source_parameters), *x[len(source_parameters) :], out=fk.QTensor(out, q))
+    return lambda *x, out: function(
+        *map(fk.QTensor, x, source_parameters), *x[len(source_parameters) :], out=fk.QTensor(out, q)
+    )
 
 
 def with_options(function, *arguments, **options):
     return lambda *x, out: function(*x, *arguments, **options, out=out)
 
 
-SQUARES, WIDE = [u16([50000, 47000, 255, 256, 0])] * 2, [s32([70000, -70000, 4097]), s32([40000, 40000, 4097])]
+SQUARES, WIDE = (
+    [u16([50000, 47000, 255, 256, 0])] * 2,
+    [s32([70000, -70000, 4097]), s32([40000, 40000, 4097])],
+)
 ODD = [u8([1, 3, 5, 7, 9]), u8([3] * 5)]
 CASES = {
     "tail saturates": (fk.mul, SQUARES, u16([65535, 65535, 65025, 65535, 0])),
@@ -31,18 +36,38 @@ CASES = {
     "ties up": (with_options(fk.mul, scale=0.5, rounding="to_nearest_up"), ODD, u8([2, 5, 8, 11, 14])),
     "ties to zero": (with_options(fk.mul, scale=0.5, rounding="to_zero"), ODD, u8([1, 4, 7, 10, 13])),
     "negative product": (with_options(fk.mul, scale=1 / 255), [s16([-255]), s16([1])], s16([-1])),
-    "large ratio": (codes(fk.mul, Info(0.125, 100), Info(0.5, 128), Info(0.5, 10)), [u8([130, 125, 200]), u8([13] * 3)], u8([112, 82, 255])),
+    "large ratio": (
+        codes(fk.mul, Info(0.125, 100), Info(0.5, 128), Info(0.5, 10)),
+        [u8([130, 125, 200]), u8([13] * 3)],
+        u8([112, 82, 255]),
+    ),
     "unfused complex": (fk.mul, [c64([T + T * 1j])] * 2, c64([2j * f32(T * T)])),
     "equal bounds": (with_options(fk.clamp, 200, 200), [u8([0, 77, 255])], u8([200] * 3)),
     "NaN in clamp": (with_options(fk.clamp, -1, 2), [f32([np.nan, -4, 9])], f32([np.nan, -1, 2])),
-    "clamp before cast": (codes(fk.quantize, Info(0.25, 7)), [f32([np.inf, -np.inf, 5e9, -5e9, 1])], u8([255, 0, 255, 0, 11])),
+    "clamp before cast": (
+        codes(fk.quantize, Info(0.25, 7)),
+        [f32([np.inf, -np.inf, 5e9, -5e9, 1])],
+        u8([255, 0, 255, 0, 11]),
+    ),
     "true division": (codes(fk.quantize, Info(15)), [f32([37.5])], u8([2])),
     "zero point last": (codes(fk.quantize, Info(1, 3)), [f32([0.5, 1.5])], u8([3, 5])),
-    "wide difference": (lambda x, out: fk.dequantize(fk.QTensor(x, Info(0.5, -100)), out=out), [s8([120, -128])], f32([110, -14])),
+    "wide difference": (
+        lambda x, out: fk.dequantize(fk.QTensor(x, Info(0.5, -100)), out=out),
+        [s8([120, -128])],
+        f32([110, -14]),
+    ),
     "one rounding": (fk.cast, [np.array([2 + 2**-7 + 2**-30])], u16([0x4001]).view(ml_dtypes.bfloat16)),
     "float8 saturates": (fk.cast, [f32([440, 460, 470, -9000])], u8([0x7E, 0x7E, 0x7E, 0xFE]).view(F8)),
-    "float8 overflows": (with_options(fk.cast, saturate=False), [f32([440, 460, 470, -9000])], u8([0x7E, 0x7E, 0x7F, 0xFF]).view(F8)),
-    "posit extremes": (lambda x, out: fk.cast(x, out=fk.CustomTensor(out, fk.posit(8))), [np.array([5e8, 1e-12, 2**22, 1.25 * 2**22])], u8([0x7F, 0x01, 0x7E, 0x7F])),
+    "float8 overflows": (
+        with_options(fk.cast, saturate=False),
+        [f32([440, 460, 470, -9000])],
+        u8([0x7E, 0x7E, 0x7F, 0xFF]).view(F8),
+    ),
+    "posit extremes": (
+        lambda x, out: fk.cast(x, out=fk.CustomTensor(out, fk.posit(8))),
+        [np.array([5e8, 1e-12, 2**22, 1.25 * 2**22])],
+        u8([0x7F, 0x01, 0x7E, 0x7F]),
+    ),
 }
 
 
@@ -51,7 +76,10 @@ CASES = {
 def test_at_every_length(name, layout):
     function, sources, results = CASES[name]
     for length in range(1, 131):
-        operands, expected = [place(np.resize(x, length), layout) for x in sources], np.resize(results, length)
+        operands, expected = (
+            [place(np.resize(x, length), layout) for x in sources],
+            np.resize(results, length),
+        )
         for out in [place(np.zeros_like(expected), layout), *operands[: operands[0].dtype == expected.dtype]]:
             function(*operands, out=out)
             assert_same(out, expected, f"at length {length}")

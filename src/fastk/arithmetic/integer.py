@@ -130,7 +130,9 @@ def div(result: IntegerResult, a: Number, b: Number, scale: Fraction = _ONE) -> 
     numerator, divisor = a * b.min(one).max(Exact(-one.vec, -1, -1)), abs(b).max(one)
     if n != d:
         numerator, divisor = numerator * Exact.any_parameter(n), divisor * Exact.any_parameter(d)
-    return b.vec.equal(0).select(_by_zero(a, element), result.store(numerator.divided(divisor, result.rounding)))
+    return b.vec.equal(0).select(
+        _by_zero(a, element), result.store(numerator.divided(divisor, result.rounding))
+    )
 
 
 def _by_zero(a: Exact, element: DataType) -> Vec:

@@ -39,7 +39,8 @@ def derived(formula: Callable[..., Any], *tensors: TensorInfo) -> Spread:
     if blocked.block_size and any(np.ndim(scale.values) and scale[1:] != blocked[1:] for scale in scales):
         blocked = Spread(blocked.values)
         values = [
-            quantization_of(info).expanded(np.float32(quantization_of(info).scale), info.shape) for info in tensors
+            quantization_of(info).expanded(np.float32(quantization_of(info).scale), info.shape)
+            for info in tensors
         ]
     with np.errstate(all="ignore"):
         return blocked._replace(values=formula(*values))

@@ -77,7 +77,9 @@ class QuantizationInfo:
 
     def __repr__(self) -> str:
         scale, zero_point = (
-            np.array2string(np.asarray(values), separator=", ", threshold=8, formatter={"all": str}).replace("\n", "")
+            np.array2string(np.asarray(values), separator=", ", threshold=8, formatter={"all": str}).replace(
+                "\n", ""
+            )
             for values in (np.float32(self.scale), self.zero_point)
         )
         axis = "" if self.axis is None else f", axis={self.axis}"

@@ -70,7 +70,10 @@ def register_format(
             bits,
             compiled(to_float, "to_float", 1, bits, False, True),
             compiled(from_float, "from_float", 1, bits, True, False),
-            {key: compiled(each, f"ops[{key!r}]", OVERRIDABLE[key], bits, False, False) for key, each in overrides.items()},
+            {
+                key: compiled(each, f"ops[{key!r}]", OVERRIDABLE[key], bits, False, False)
+                for key, each in overrides.items()
+            },
             None if min_value is None else as_float(min_value),
             partial(_reduced, name, bits, to_float, from_float, min_value, dict(overrides)),
         )
@@ -93,5 +96,7 @@ def _unpickled(name: str, bits: int, definition: bytes) -> Any:
     with COMPILING:
         format = _registered.get(name) or register_format(name, bits, *functions)
     if format.bits != bits:
-        raise ValidationError(f"the format {name!r} has {bits} bits, but is registered here with {format.bits}")
+        raise ValidationError(
+            f"the format {name!r} has {bits} bits, but is registered here with {format.bits}"
+        )
     return format

@@ -67,7 +67,9 @@ class UserFormat(CodedFormat):
         if self.given_min_value is not None:
             return self.given_min_value
         values = self._values if self.bits <= _WIDEST_ENUMERATED else self._probed()
-        return min((value for value in values if value is not None and math.isfinite(value)), default=math.nan)
+        return min(
+            (value for value in values if value is not None and math.isfinite(value)), default=math.nan
+        )
 
     def _probed(self) -> list[float | None]:
         """What every negative power of two becomes, and a bisection from the last one that is kept well."""

@@ -13,7 +13,9 @@ from fastk.ops.custom import CustomOp
 
 def _symbolic(shape: tuple[int, ...], tensors: list[torch.Tensor]) -> list[Any]:
     """`shape` with the sizes of the tensors that broadcast to it."""
-    sizes = {(axis, optimization_hint(size)): size for x in tensors for axis, size in enumerate(x.shape, -x.ndim)}
+    sizes = {
+        (axis, optimization_hint(size)): size for x in tensors for axis, size in enumerate(x.shape, -x.ndim)
+    }
     return [sizes.get(place, place[1]) for place in enumerate(shape, -len(shape))]
 
 
@@ -23,13 +25,19 @@ def _fresh_outputs(op: CustomOp, inputs: list[Any]) -> list[torch.Tensor]:
     size_of = optimization_hint if op.follows_inputs else int  # int makes a symbolic size a fixed one.
     results = op.results(
         [
-            TensorInfo(map(size_of, x.shape), str(x.dtype).removeprefix("torch.")) if isinstance(x, torch.Tensor) else x
+            TensorInfo(map(size_of, x.shape), str(x.dtype).removeprefix("torch."))
+            if isinstance(x, torch.Tensor)
+            else x
             for x in inputs
         ]
     )
     shapes = [_symbolic(result.shape, tensors) if op.follows_inputs else result.shape for result in results]
     return [
-        torch.empty(shape, dtype=getattr(torch, result.data_type.dtype.name), device=tensors[0].device if tensors else "cpu")
+        torch.empty(
+            shape,
+            dtype=getattr(torch, result.data_type.dtype.name),
+            device=tensors[0].device if tensors else "cpu",
+        )
         for shape, result in zip(shapes, results, strict=True)
     ]
 
@@ -39,9 +47,14 @@ def register(op: CustomOp) -> torch.library.Library:
     """The library is returned to keep it, and so its definitions, alive."""
     schema = op.schema
     if not schema.overload:
-        raise ValidationError(f"{schema.full_name} has no overload name, so its two forms would clash; add .out")
+        raise ValidationError(
+            f"{schema.full_name} has no overload name, so its two forms would clash; add .out"
+        )
     base = schema.overload.removesuffix("out").removesuffix("_")
-    names = f"{schema.name}.{base}" if base not in ("", schema.overload) else schema.name, f"{schema.name}.{schema.overload}"
+    names = (
+        f"{schema.name}.{base}" if base not in ("", schema.overload) else schema.name,
+        f"{schema.name}.{schema.overload}",
+    )
 
     def fake(*arguments: Any, **keywords: Any) -> Any:
         outs = _fresh_outputs(op, op.bound(arguments, keywords))

@@ -36,13 +36,17 @@ class _Row(NamedTuple):
         at = code.variable(x)
         with code.repeat(lambda: at + count <= stop):
             vectors.active = 0, count
-            keys = self.emitter.results(lambda i, lane: pointers[i].load(vectors.type_of(lane), at * lane.itemsize))
+            keys = self.emitter.results(
+                lambda i, lane: pointers[i].load(vectors.type_of(lane), at * lane.itemsize)
+            )
             visit(keys[0], None, at.get())
             at.set(at + count)
         with code.when(at < stop):
             part = PartialVector(vectors, at.get(), stop - at, self.columns)
             vectors.active = part.first, part.first + part.count
-            visit(self.emitter.results(lambda i, lane: part.load(pointers[i], lane))[0], part.mask, part.start)
+            visit(
+                self.emitter.results(lambda i, lane: part.load(pointers[i], lane))[0], part.mask, part.start
+            )
 
     def folded(self, start: Word, stop: Word, extremes: Sequence[Extreme], lane: Lane) -> list[Value]:
         """Each extreme of a chunk, in one lane."""
@@ -70,7 +74,11 @@ class _Row(NamedTuple):
     def first_match(self, start: Word, key: Value, lane: Lane) -> Word:
         vectors = self.emitter.vectors
         code, builder = vectors.code, vectors.builder
-        wanted, stop, found = resized(builder, key, vectors.count), code.variable(self.columns), code.variable(0)
+        wanted, stop, found = (
+            resized(builder, key, vectors.count),
+            code.variable(self.columns),
+            code.variable(0),
+        )
 
         def visit(keys: Value, mask: Value | None, x: Word) -> None:
             matches = vectors.expand(_matches, lane, keys, wanted)
@@ -144,7 +152,11 @@ def build(
 
 @compiled_once
 def compiled(
-    structure: Structure, dense: tuple[bool, ...], count: int, extremes: tuple[Extreme, ...], index: Lane | None
+    structure: Structure,
+    dense: tuple[bool, ...],
+    count: int,
+    extremes: tuple[Extreme, ...],
+    index: Lane | None,
 ) -> int:
     return build(structure, dense, count, extremes, index).compile()
 

@@ -33,7 +33,9 @@ def jitted(function: Callable[..., Any], signature: tuple[Any, ...] | None, argu
 
 def _refusal(argument: str, error: Exception) -> ValidationError:
     reason = "\n".join(str(error).strip().splitlines()[:12])
-    return ValidationError(f"{argument} does not compile with Numba; use numbers, math and NumPy only. {reason}")
+    return ValidationError(
+        f"{argument} does not compile with Numba; use numbers, math and NumPy only. {reason}"
+    )
 
 
 def lazily_jitted(function: Callable[..., Any], argument: str) -> Callable[..., Any]:
@@ -68,7 +70,11 @@ def _adapter(function: Any, arity: int, takes: Any, gives_float: bool) -> Any:
         return np.float64(value).view(np.uint64) if gives_float else np.uint64(np.int64(value))
 
     read, written = (jitted(each, None, "") for each in (value_of, word_of))
-    call = (lambda a, b: written(function(read(a)))) if arity == 1 else lambda a, b: written(function(read(a), read(b)))
+    call = (
+        (lambda a, b: written(function(read(a))))
+        if arity == 1
+        else lambda a, b: written(function(read(a), read(b)))
+    )
     return jitted(call, (types.uint64, types.uint64), "")
 
 
@@ -76,7 +82,13 @@ class CompiledScalar:
     """A `ScalarFunction`. `takes_float` and `gives_float` tell float64 from raw bits."""
 
     def __init__(
-        self, function: Callable[..., Any], argument: str, arity: int, bits: int, takes_float: bool, gives_float: bool
+        self,
+        function: Callable[..., Any],
+        argument: str,
+        arity: int,
+        bits: int,
+        takes_float: bool,
+        gives_float: bool,
     ) -> None:
         takes = types.float64 if takes_float else types.uint64 if bits == 64 else types.int64
         self.call = jitted(function, (takes,) * arity, argument)

@@ -50,7 +50,9 @@ class Method(NamedTuple):
         return Method(itemsize, has_table, bits, is_dense)
 
     def scratch_size(self, length: int) -> int:
-        return (4 if self.counter_bits == 16 else 8) * length if self.itemsize == 2 and self.counter_bits else 0
+        return (
+            (4 if self.counter_bits == 16 else 8) * length if self.itemsize == 2 and self.counter_bits else 0
+        )
 
 
 class _Rows(Code):
@@ -60,14 +62,18 @@ class _Rows(Code):
         self.record = self.arguments[4]
         self.length, self.keys = self.record[Field.LENGTH], self.record[Field.KEYS]
         dense = method.itemsize, method.itemsize, 8
-        self.steps: list[WordLike] = [dense[at] if method.is_dense else self.record[1 + at] for at in range(3)]
+        self.steps: list[WordLike] = [
+            dense[at] if method.is_dense else self.record[1 + at] for at in range(3)
+        ]
 
     @contextmanager
     def each_row(self) -> Iterator[None]:
         pointers, strides, columns, rows, _ = self.arguments
         places = [(pointers[at], strides[at], strides[POINTERS + at]) for at in range(POINTERS)]
         with self.range(0, rows) as y, self.range(0, columns) as x:
-            self.codes, self.values, self.indices, self.scratch = (start + x * a + y * b for start, a, b in places)
+            self.codes, self.values, self.indices, self.scratch = (
+                start + x * a + y * b for start, a, b in places
+            )
             yield
         self.leave(0)
 
@@ -106,7 +112,12 @@ class _Sort(_Rows):
         builder.store(filled(vector, 0), ranks)
         with self.range(0, self.length) as at:
             one = splat(builder, items.load(element, at * (element.width // 8)), lanes)
-            builder.store(builder.sub(builder.load(ranks), builder.sext(builder.icmp_signed(">", everything, one), vector)), ranks)
+            builder.store(
+                builder.sub(
+                    builder.load(ranks), builder.sext(builder.icmp_signed(">", everything, one), vector)
+                ),
+                ranks,
+            )
         places.store(builder.load(ranks))
         with self.range(0, self.length) as at:
             self.put(self.read(element, places, at), at, self.code_at(at))
@@ -130,11 +141,18 @@ class _Sort(_Rows):
         fills = method.counter_bits > 16 and method.is_dense and not method.has_table
         with self.range(0, self.length) as at:
             code = self.code_at(at)
-            self.put(self.claim(starts[0], self.key_of(code), self.indices, self.steps[2]), at, None if fills else code)
+            self.put(
+                self.claim(starts[0], self.key_of(code), self.indices, self.steps[2]),
+                at,
+                None if fills else code,
+            )
         if fills:
             start = self.variable(0)
             with self.range(0, _DIGITS) as key:
-                stop, code = self.read(self.counter, starts[0], key), self.builder.trunc((key ^ self.keys).value, BYTE)
+                stop, code = (
+                    self.read(self.counter, starts[0], key),
+                    self.builder.trunc((key ^ self.keys).value, BYTE),
+                )
                 run = self.values.pointer(start), code, (stop - start).value, ir.IntType(1)(0)
                 self.intrinsic("memset.p0.i64", ir.VoidType(), *run)
                 start.set(stop)
@@ -143,7 +161,9 @@ class _Sort(_Rows):
         place = self.read(self.counter, starts, digit)
         self.write(self.counter, starts, digit, place + 1)
         if self.method.counter_bits > 16:  # The CPU follows far fewer streams than there are buckets.
-            self.intrinsic("prefetch.p0", ir.VoidType(), target.pointer(place * step + 64), INT(1), INT(3), INT(1))
+            self.intrinsic(
+                "prefetch.p0", ir.VoidType(), target.pointer(place * step + 64), INT(1), INT(3), INT(1)
+            )
         return place
 
     def bucket_starts(self) -> list[Word]:
@@ -152,7 +172,10 @@ class _Sort(_Rows):
         # Separate histograms keep a run of equal codes from waiting for one counter.
         copies = _HISTOGRAMS if counter.width > 16 else 1
         size, lanes = _DIGITS * counter.width // 8, 512 // counter.width
-        vector, tables = ir.VectorType(counter, lanes), [self.buffer(copies * size) for _ in range(self.method.itemsize)]
+        vector, tables = (
+            ir.VectorType(counter, lanes),
+            [self.buffer(copies * size) for _ in range(self.method.itemsize)],
+        )
         for table in tables:
             with self.range(0, copies * size, 64) as offset:
                 table.store(filled(vector, 0), offset)
@@ -177,9 +200,13 @@ class _Sort(_Rows):
                     counts = builder.add(counts, table.load(vector, offset + copy * size))
                 sums = counts
                 for shift in (1 << bit for bit in range(lanes.bit_length() - 1)):
-                    sums = builder.add(sums, shuffle(builder, zeros, sums, range(lanes - shift, 2 * lanes - shift)))
+                    sums = builder.add(
+                        sums, shuffle(builder, zeros, sums, range(lanes - shift, 2 * lanes - shift))
+                    )
                 table.store(builder.add(builder.load(carry), builder.sub(sums, counts)), offset)
-                builder.store(builder.add(builder.load(carry), shuffle(builder, sums, None, [lanes - 1] * lanes)), carry)
+                builder.store(
+                    builder.add(builder.load(carry), shuffle(builder, sums, None, [lanes - 1] * lanes)), carry
+                )
         return tables
 
 
@@ -209,15 +236,21 @@ def selection_scratch_size(capacity: int) -> int:
 def selection_block(method: Method, sort: int) -> int:
     """Collects the elements that beat the k-th best so far, and has `sort` thin them out when they fill up."""
     code = _Rows("select", method)
-    builder, element, length = code.builder, code.code_type, code.length
+    _builder, element, length = code.builder, code.code_type, code.length
     k, capacity = code.record[Field.K], code.record[Field.CAPACITY]
-    pointers, still, record = code.buffer(8 * POINTERS), code.buffer(16 * POINTERS), code.buffer(8 * Field.END)
+    pointers, still, record = (
+        code.buffer(8 * POINTERS),
+        code.buffer(16 * POINTERS),
+        code.buffer(8 * Field.END),
+    )
     still.store(filled(ir.VectorType(ir.IntType(64), 2 * POINTERS), 0))
     for field, value in enumerate((0, method.itemsize, method.itemsize, 8, code.keys)):
         record[field] = value
     with code.each_row():
         room = capacity + SCANNED
-        origins, order, temporary, codes, best = (code.scratch + room * offset for offset in (0, 8, 16, 24, 32))
+        origins, order, temporary, codes, best = (
+            code.scratch + room * offset for offset in (0, 8, 16, 24, 32)
+        )
         pointers[0], pointers[1], pointers[2], pointers[3] = codes, best, order, temporary
         x, held, limit = code.variable(0), code.variable(0), code.variable(0)
 
@@ -256,10 +289,14 @@ def _collect_by_vectors(
     code: _Rows, x: Value, has_room: Callable[[], Word], limit: Word, collect: Callable[[Word], None]
 ) -> None:
     builder = code.builder
-    flips, limits = (splat(builder, builder.trunc(word.value, code.code_type), SCANNED) for word in (code.keys, limit))
+    flips, limits = (
+        splat(builder, builder.trunc(word.value, code.code_type), SCANNED) for word in (code.keys, limit)
+    )
     with code.repeat(lambda: (x + SCANNED <= code.length) & has_room()):
         keys = builder.xor(code.codes.load(flips.type, x * code.method.itemsize), flips)
-        better = code.variable(Word(code, builder.bitcast(builder.icmp_unsigned("<", keys, limits), ir.IntType(SCANNED))))
+        better = code.variable(
+            Word(code, builder.bitcast(builder.icmp_unsigned("<", keys, limits), ir.IntType(SCANNED)))
+        )
         with code.repeat(lambda: better):
             collect(x + better.trailing_zeros())
             better.set(better & better - 1)

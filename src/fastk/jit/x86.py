@@ -45,14 +45,18 @@ class X86(Lowering):
         numbers = builder.bitcast(builder.fcmp_ordered("ord", a, b), ir.IntType(a.type.count))
         name = f"x86.avx512.mask.range.{'ps' if step.lane == F32 else 'pd'}.512"
         choice = INT(4 + (step.op == "maximum"))
-        return self.code.intrinsic(name, a.type, a, b, choice, builder.fadd(a, b), numbers, INT(_CURRENT_ROUNDING))
+        return self.code.intrinsic(
+            name, a.type, a, b, choice, builder.fadd(a, b), numbers, INT(_CURRENT_ROUNDING)
+        )
 
     def _ldexp(self, step: Step, source: Lane, value: Value, exponent: Value) -> Value:
         if not TARGET.has_masks:
             return super()._ldexp(step, source, value, exponent)
         lanes, name = 64 // source.itemsize, f"x86.avx512.mask.scalef.{'ps' if source == F32 else 'pd'}.512"
         unmasked = ir.IntType(lanes)(-1), INT(_CURRENT_ROUNDING)
-        return self.by_register(lanes, lambda a, b: self.code.intrinsic(name, a.type, a, b, a, *unmasked), value, exponent)
+        return self.by_register(
+            lanes, lambda a, b: self.code.intrinsic(name, a.type, a, b, a, *unmasked), value, exponent
+        )
 
     @cached_property
     def table_piece(self) -> int:

@@ -26,9 +26,14 @@ def _configuration(
 
 
 def configuration_of(
-    operation: Operation, sources: Sequence[TensorInfo | Scalar], dsts: Sequence[TensorInfo | None], options: Options
+    operation: Operation,
+    sources: Sequence[TensorInfo | Scalar],
+    dsts: Sequence[TensorInfo | None],
+    options: Options,
 ) -> Configuration:
-    numbers = [each for each in (*sources, options.scale, options.min, options.max) if type(each) is not TensorInfo]
+    numbers = [
+        each for each in (*sources, options.scale, options.min, options.max) if type(each) is not TensorInfo
+    ]
     return _configuration(operation, tuple(sources), tuple(dsts), options, tuple(map(spelling, numbers)))
 
 
@@ -36,7 +41,9 @@ def described_source(value: object, argument: str) -> TensorInfo | Scalar:
     if isinstance(value, TensorInfo):
         return value
     if not isinstance(value, SCALAR_TYPES):
-        raise ValidationError(f"{argument} is a {type(value).__name__}; use TensorInfo.of({argument}) or a number")
+        raise ValidationError(
+            f"{argument} is a {type(value).__name__}; use TensorInfo.of({argument}) or a number"
+        )
     return as_scalar(value, argument)
 
 
@@ -52,7 +59,9 @@ def described_results(dst: object, count: int) -> tuple[TensorInfo | None, ...]:
     return dsts
 
 
-def named_arguments(names: Sequence[str], arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
+def named_arguments(
+    names: Sequence[str], arguments: Sequence[Any], keywords: dict[str, Any]
+) -> dict[str, Any]:
     given = dict(zip(names, arguments, strict=False))
     if len(arguments) > len(names) or any(name in given or name not in names for name in keywords):
         raise ValidationError(

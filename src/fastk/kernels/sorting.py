@@ -53,9 +53,14 @@ class Sorting(Operation):
         k = length = 1 if axis is None else source.shape[axis]
         if "k" in self.options:
             if options.k is None or not (axis is None) <= options.k <= length:
-                raise ValidationError(f"k is {options.k}; use {int(axis is None)} to {length}, the length of the axis")
+                raise ValidationError(
+                    f"k is {options.k}; use {int(axis is None)} to {length}, the length of the axis"
+                )
             k = options.k
-        shape, element = tuple([k if at == axis else n for at, n in enumerate(source.shape)]), source.data_type
+        shape, element = (
+            tuple([k if at == axis else n for at, n in enumerate(source.shape)]),
+            source.data_type,
+        )
         values = order.values_info(shape, element, source.quantization, dsts[0], options)
         results = values, order.indices_info(shape, dsts[1])
         descends = options.largest if "k" in self.options else options.descending
@@ -90,7 +95,11 @@ def _comparable(codes: Array, element: ElementType, descends: bool) -> Array:
     if isinstance(element, Format) or element.itemsize <= 2:
         stored = Vec.load(0, storage_lane(element))
         is_float = element.kind is Kind.FLOAT
-        value = codec.decode(stored, element, F64) if is_float else Exact.of(stored, as_integer_type(element)).to_float(F64)
+        value = (
+            codec.decode(stored, element, F64)
+            if is_float
+            else Exact.of(stored, as_integer_type(element)).to_float(F64)
+        )
         codes = evaluated(value, codes).view(np.float64)
     return codes if not descends else -codes if codes.dtype.kind == "f" else ~codes
 

@@ -39,10 +39,18 @@ SUB = Elementwise(
 )
 DIV = Elementwise("div", _TWO, {INTEGER: integer.div, FLOAT: floating.div}, ("scale", *_POLICIES))
 MINIMUM = Elementwise(
-    "minimum", _TWO, {INTEGER: integer.minimum, FLOAT: Vec.minimum, QUANTIZED: quantized.minimum}, _POLICIES, selects=True
+    "minimum",
+    _TWO,
+    {INTEGER: integer.minimum, FLOAT: Vec.minimum, QUANTIZED: quantized.minimum},
+    _POLICIES,
+    selects=True,
 )
 MAXIMUM = Elementwise(
-    "maximum", _TWO, {INTEGER: integer.maximum, FLOAT: Vec.maximum, QUANTIZED: quantized.maximum}, _POLICIES, selects=True
+    "maximum",
+    _TWO,
+    {INTEGER: integer.maximum, FLOAT: Vec.maximum, QUANTIZED: quantized.maximum},
+    _POLICIES,
+    selects=True,
 )
 CLAMP = Elementwise(
     "clamp",
@@ -53,7 +61,9 @@ CLAMP = Elementwise(
     keeps_quantization=True,
 )
 ABS = Elementwise("abs", _ONE, {INTEGER: integer.absolute, FLOAT: abs})
-CONJ = Elementwise("conj", _ONE, {INTEGER: integer.identity, FLOAT: floating.identity, COMPLEX: floating.conj})
+CONJ = Elementwise(
+    "conj", _ONE, {INTEGER: integer.identity, FLOAT: floating.identity, COMPLEX: floating.conj}
+)
 
 
 def _lane_of_approximation(request: Request) -> Lane:
@@ -77,7 +87,12 @@ TANH = Elementwise("tanh", _ONE, {FLOAT: transcendental.tanh}, float_lane=_lane_
 CAST = Cast(
     "cast",
     _ONE,
-    {INTEGER: integer.identity, FLOAT: floating.identity, COMPLEX: floating.identity, QUANTIZED: quantized.requantize},
+    {
+        INTEGER: integer.identity,
+        FLOAT: floating.identity,
+        COMPLEX: floating.identity,
+        QUANTIZED: quantized.requantize,
+    },
     (*_POLICIES, "saturate"),
     selects=True,
     float_lane=exact_lane,
@@ -89,8 +104,12 @@ LUT = Lookup("lut", _ONE, {}, ("table",), cast=CAST)
 WHERE = Where("where", ("condition", "x", "y"), CAST.functions, keeps_quantization=True, cast=CAST)
 
 
-def _comparison(name: str, relation: Callable[..., Vec], of_complex: Callable[..., Vec] | None = None) -> Comparison:
-    return Comparison(name, _TWO, {FLOAT: relation} | ({COMPLEX: of_complex} if of_complex else {}), cast=CAST)
+def _comparison(
+    name: str, relation: Callable[..., Vec], of_complex: Callable[..., Vec] | None = None
+) -> Comparison:
+    return Comparison(
+        name, _TWO, {FLOAT: relation} | ({COMPLEX: of_complex} if of_complex else {}), cast=CAST
+    )
 
 
 LESS = _comparison("less", operator.lt)

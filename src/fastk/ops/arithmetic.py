@@ -19,7 +19,18 @@ _maximum = Function(table.MAXIMUM, *_POLICIES, *_RESULT)
 _clamp = Function(table.CLAMP, "min", "max")
 
 
-def mul(a: Any, b: Any, *, scale: Real = 1, overflow: ConvertPolicy | str = "saturate", rounding: RoundingPolicy | str = "to_nearest_even", dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, convention: Convention | str | None = None, out: Any = None) -> Any:
+def mul(
+    a: Any,
+    b: Any,
+    *,
+    scale: Real = 1,
+    overflow: ConvertPolicy | str = "saturate",
+    rounding: RoundingPolicy | str = "to_nearest_even",
+    dtype: TypeLike | None = None,
+    quantization: QuantizationInfo | None = None,
+    convention: Convention | str | None = None,
+    out: Any = None,
+) -> Any:
     """`a * b * scale`. An integer result is exact, rounded once, and then saturated or wrapped.
 
     The result has the type of `out`, else `dtype`, else the arrays' common type; numbers never widen it.
@@ -32,7 +43,17 @@ def mul(a: Any, b: Any, *, scale: Real = 1, overflow: ConvertPolicy | str = "sat
     return _mul.call(a, b, out, scale, overflow, rounding, dtype, quantization, convention)
 
 
-def add(a: Any, b: Any, *, overflow: ConvertPolicy | str = "saturate", rounding: RoundingPolicy | str = "to_nearest_even", dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, convention: Convention | str | None = None, out: Any = None) -> Any:
+def add(
+    a: Any,
+    b: Any,
+    *,
+    overflow: ConvertPolicy | str = "saturate",
+    rounding: RoundingPolicy | str = "to_nearest_even",
+    dtype: TypeLike | None = None,
+    quantization: QuantizationInfo | None = None,
+    convention: Convention | str | None = None,
+    out: Any = None,
+) -> Any:
     """`a + b`, with the options of `mul`.
 
     >>> add(np.uint8([10, 250]), 20)
@@ -41,7 +62,17 @@ def add(a: Any, b: Any, *, overflow: ConvertPolicy | str = "saturate", rounding:
     return _add.call(a, b, out, overflow, rounding, dtype, quantization, convention)
 
 
-def sub(a: Any, b: Any, *, overflow: ConvertPolicy | str = "saturate", rounding: RoundingPolicy | str = "to_nearest_even", dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, convention: Convention | str | None = None, out: Any = None) -> Any:
+def sub(
+    a: Any,
+    b: Any,
+    *,
+    overflow: ConvertPolicy | str = "saturate",
+    rounding: RoundingPolicy | str = "to_nearest_even",
+    dtype: TypeLike | None = None,
+    quantization: QuantizationInfo | None = None,
+    convention: Convention | str | None = None,
+    out: Any = None,
+) -> Any:
     """`a - b`, with the options of `mul`.
 
     >>> sub(np.uint8([10, 250]), 20)
@@ -50,7 +81,17 @@ def sub(a: Any, b: Any, *, overflow: ConvertPolicy | str = "saturate", rounding:
     return _sub.call(a, b, out, overflow, rounding, dtype, quantization, convention)
 
 
-def div(a: Any, b: Any, *, scale: Real = 1, overflow: ConvertPolicy | str = "saturate", rounding: RoundingPolicy | str = "to_nearest_even", dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
+def div(
+    a: Any,
+    b: Any,
+    *,
+    scale: Real = 1,
+    overflow: ConvertPolicy | str = "saturate",
+    rounding: RoundingPolicy | str = "to_nearest_even",
+    dtype: TypeLike | None = None,
+    quantization: QuantizationInfo | None = None,
+    out: Any = None,
+) -> Any:
     """`a / b * scale`, with the options of `mul`. For integers, x/0 saturates by sign and 0/0 is 0.
 
     >>> div(np.int8([7, -7, 0]), np.int8([2, 0, 0]))
@@ -59,7 +100,16 @@ def div(a: Any, b: Any, *, scale: Real = 1, overflow: ConvertPolicy | str = "sat
     return _div.call(a, b, out, scale, overflow, rounding, dtype, quantization)
 
 
-def minimum(a: Any, b: Any, *, overflow: ConvertPolicy | str = "saturate", rounding: RoundingPolicy | str = "to_nearest_even", dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
+def minimum(
+    a: Any,
+    b: Any,
+    *,
+    overflow: ConvertPolicy | str = "saturate",
+    rounding: RoundingPolicy | str = "to_nearest_even",
+    dtype: TypeLike | None = None,
+    quantization: QuantizationInfo | None = None,
+    out: Any = None,
+) -> Any:
     """The smaller of `a` and `b`. NaN propagates, and -0 is below +0.
 
     >>> minimum(np.float32([1, 3, np.nan]), 2)
@@ -68,7 +118,16 @@ def minimum(a: Any, b: Any, *, overflow: ConvertPolicy | str = "saturate", round
     return _minimum.call(a, b, out, overflow, rounding, dtype, quantization)
 
 
-def maximum(a: Any, b: Any, *, overflow: ConvertPolicy | str = "saturate", rounding: RoundingPolicy | str = "to_nearest_even", dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
+def maximum(
+    a: Any,
+    b: Any,
+    *,
+    overflow: ConvertPolicy | str = "saturate",
+    rounding: RoundingPolicy | str = "to_nearest_even",
+    dtype: TypeLike | None = None,
+    quantization: QuantizationInfo | None = None,
+    out: Any = None,
+) -> Any:
     """The larger of `a` and `b`. NaN propagates, and -0 is below +0.
 
     >>> maximum(np.float32([1, 3, np.nan]), 2)

@@ -18,7 +18,12 @@ _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, float(np.finfo(np.float32).max)
 
 
 def calibrate(
-    x: Any, dtype: TypeLike = np.uint8, *, axis: int | None = None, block_size: int | None = None, symmetric: bool = False
+    x: Any,
+    dtype: TypeLike = np.uint8,
+    *,
+    axis: int | None = None,
+    block_size: int | None = None,
+    symmetric: bool = False,
 ) -> QuantizationInfo:
     """Parameters with which the codes of `dtype` span the values of `x`, and zero exactly.
 
@@ -36,14 +41,18 @@ def calibrate(
         axes = checked_axes((as_index(axis, "axis"),), x.shape)
         axis = axes[0]
     if block_size is not None and (axis is None or as_index(block_size, "block_size") < 1):
-        raise ValidationError(f"block_size is {block_size} with axis={axis}; blocks need a positive size and an axis")
+        raise ValidationError(
+            f"block_size is {block_size} with axis={axis}; blocks need a positive size and an axis"
+        )
     if axis is None:
         low, high = _range(x, None)
     elif block_size is None:
         low, high = _range(x, tuple([other for other in range(x.ndim) if other != axis]))
     else:
         low, high = _block_ranges(dequantize(x) if isinstance(x, QTensor) else x, axis, int(block_size))
-    return QuantizationInfo(*_parameters(low, high, codes, bool(symmetric) or codes.symmetric), axis, block_size)
+    return QuantizationInfo(
+        *_parameters(low, high, codes, bool(symmetric) or codes.symmetric), axis, block_size
+    )
 
 
 def _range(x: Any, axes: tuple[int, ...] | None) -> Array:
@@ -62,7 +71,9 @@ def _block_ranges(x: Any, axis: int, size: int) -> Array:
     for start, stop in (0, whole), (whole, length):
         if stop > start or not length:
             count = -(-(stop - start) // size)
-            blocks = x[(slice(None),) * axis + (slice(start, stop),)].reshape(*before, count, min(size, stop - start), *after)
+            blocks = x[(slice(None),) * axis + (slice(start, stop),)].reshape(
+                *before, count, min(size, stop - start), *after
+            )
             ranges.append(_range(blocks, (axis + 1,)))
     return np.concatenate(ranges, axis + 1)
 
@@ -73,7 +84,9 @@ def _parameters(low: Array, high: Array, codes: DataType, symmetric: bool) -> tu
     steps = codes.max - (middle if symmetric else codes.min)
     span = np.maximum(high, -low) / steps if symmetric else high / steps - low / steps
     if not (span <= _LARGEST_SCALE).all():
-        raise ValidationError("x has NaN, infinity or a range beyond float32 scales; clamp or replace those values first")
+        raise ValidationError(
+            "x has NaN, infinity or a range beyond float32 scales; clamp or replace those values first"
+        )
     scale = np.where(span > 0, np.maximum(span, _SMALLEST_SCALE), 1).astype(np.float32)
     if symmetric:
         return scale, middle

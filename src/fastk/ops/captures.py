@@ -22,7 +22,9 @@ from fastk.core.tensors import CodedTensor
 from fastk.formats.posit import posit
 
 _CONSTANT_TYPES = frozenset({type(None), bool, int, float, complex, str, range, Fraction, QuantizationInfo})
-_PURE_BUILTINS = "abs bool complex enumerate float int len list max min pow range reversed round sum tuple zip"
+_PURE_BUILTINS = (
+    "abs bool complex enumerate float int len list max min pow range reversed round sum tuple zip"
+)
 _PURE = [
     *[getattr(builtins, name) for name in _PURE_BUILTINS.split()],
     *[function for name, function in vars(math).items() if callable(function) and not name.startswith("_")],
@@ -38,7 +40,9 @@ def is_constant(value: object) -> bool:
         return all(map(is_constant, value))
     if isinstance(value, type):
         return issubclass(value, np.generic) or value in (bool, int, float, complex)
-    return type(value) in _CONSTANT_TYPES or isinstance(value, np.number | np.bool_ | np.dtype | Enum | Format)
+    return type(value) in _CONSTANT_TYPES or isinstance(
+        value, np.number | np.bool_ | np.dtype | Enum | Format
+    )
 
 
 class _MayChangeError(Exception):
@@ -80,7 +84,11 @@ class Captures:
             return
         self._seen.add(id(value))
         array = value.data if isinstance(value, CodedTensor) else value
-        if type(array) is np.ndarray and array.nbytes <= _LARGEST_COMPARED_ARRAY and not array.dtype.hasobject:
+        if (
+            type(array) is np.ndarray
+            and array.nbytes <= _LARGEST_COMPARED_ARRAY
+            and not array.dtype.hasobject
+        ):
             self._arrays.append((array, _contents(array)))
         elif any(value is function for function in (*FUNCTIONS.values(), *_PURE)):
             return

@@ -15,7 +15,15 @@ _dequantize = Function(table.DEQUANTIZE, "dtype")
 _requantize = Function(table.REQUANTIZE, "quantization", "dtype", "scale", "convention")
 
 
-def cast(x: Any, dtype_or_format: TypeLike | None = None, *, overflow: ConvertPolicy | str = "saturate", rounding: RoundingPolicy | str = "to_nearest_even", saturate: bool | None = None, out: Any = None) -> Any:
+def cast(
+    x: Any,
+    dtype_or_format: TypeLike | None = None,
+    *,
+    overflow: ConvertPolicy | str = "saturate",
+    rounding: RoundingPolicy | str = "to_nearest_even",
+    saturate: bool | None = None,
+    out: Any = None,
+) -> Any:
     """`x` in another type or number format, rounded once.
 
     The policies govern integer results, where NaN gives 0. A float that overflows becomes infinite, or the
@@ -28,7 +36,14 @@ def cast(x: Any, dtype_or_format: TypeLike | None = None, *, overflow: ConvertPo
     return _cast.call(x, out, dtype_or_format, overflow, rounding, saturate)
 
 
-def quantize(x: Any, q: QuantizationInfo | None = None, dtype: TypeLike | None = None, *, convention: Convention | str | None = None, out: Any = None) -> Any:
+def quantize(
+    x: Any,
+    q: QuantizationInfo | None = None,
+    dtype: TypeLike | None = None,
+    *,
+    convention: Convention | str | None = None,
+    out: Any = None,
+) -> Any:
     """The `QTensor` of `rint(x / scale) + zero_point`, saturated. Codes are uint8 by default.
 
     >>> quantize(np.float32([-1, 0.3, 99]), QuantizationInfo(0.25, 7)).data
@@ -46,7 +61,15 @@ def dequantize(t: Any, dtype: TypeLike | None = None, *, out: Any = None) -> Any
     return _dequantize.call(t, out, dtype)
 
 
-def requantize(t: Any, q: QuantizationInfo | None = None, dtype: TypeLike | None = None, *, scale: Real = 1, convention: Convention | str | None = None, out: Any = None) -> Any:
+def requantize(
+    t: Any,
+    q: QuantizationInfo | None = None,
+    dtype: TypeLike | None = None,
+    *,
+    scale: Real = 1,
+    convention: Convention | str | None = None,
+    out: Any = None,
+) -> Any:
     """The real values of `t`, times `scale`, with the parameters `q`. Codes keep their type by default.
 
     A plain integer array counts as accumulators of scale 1.

@@ -41,7 +41,9 @@ class CustomOp:
     #: Whether each size of a result is that of an input along the same axis, or a constant.
     follows_inputs = True
 
-    def __init__(self, schema: Schema, body: Callable[..., Any], dtypes: Sequence[ElementType] | None) -> None:
+    def __init__(
+        self, schema: Schema, body: Callable[..., Any], dtypes: Sequence[ElementType] | None
+    ) -> None:
         functools.update_wrapper(self, body, updated=())
         self.schema, self.dtypes = schema, dtypes
         self._keywords = {argument.name for argument in (*schema.inputs, *schema.outputs)}
@@ -77,9 +79,13 @@ class CustomOp:
         raise NotImplementedError
 
     def check_type(self, info: TensorInfo, argument: str) -> None:
-        if self.dtypes is not None and not any(each in (info.data_type, info.data_type.plain) for each in self.dtypes):
+        if self.dtypes is not None and not any(
+            each in (info.data_type, info.data_type.plain) for each in self.dtypes
+        ):
             allowed = " or ".join(map(str, self.dtypes))
-            raise ValidationError(f"{argument} has dtype {info.data_type}, but {self.schema.full_name} takes {allowed}")
+            raise ValidationError(
+                f"{argument} has dtype {info.data_type}, but {self.schema.full_name} takes {allowed}"
+            )
 
     def check_output(self, dst: TensorInfo, result: TensorInfo, argument: str) -> None:
         for what, got, wanted in (
@@ -117,7 +123,9 @@ class _Checked(Operation):
         self.name, self.result_count = op.schema.full_name, recipe.result_count
         self.sources = (*names, *recipe.sources[len(names) :])
         if recipe.result_count != len(op.schema.outputs):
-            raise ValidationError(f"the body of {self.name} returns {recipe.result_count} values for {len(op.schema.outputs)} outputs")
+            raise ValidationError(
+                f"the body of {self.name} returns {recipe.result_count} values for {len(op.schema.outputs)} outputs"
+            )
 
     def results(self, sources: Sequence[Any]) -> Sequence[TensorInfo]:
         for info, name in zip(sources, self.names, strict=False):
@@ -148,7 +156,9 @@ def _checked_function(op: CustomOp, recipe: Operation, names: tuple[str, ...]) -
 
 
 class ElementwiseOp(CustomOp):
-    def __init__(self, schema: Schema, body: Callable[..., Any], dtypes: Sequence[ElementType] | None) -> None:
+    def __init__(
+        self, schema: Schema, body: Callable[..., Any], dtypes: Sequence[ElementType] | None
+    ) -> None:
         super().__init__(schema, body, dtypes)
         self._fused = Fused(body)
 
@@ -158,7 +168,9 @@ class ElementwiseOp(CustomOp):
         for at, argument in enumerate(self.schema.inputs):
             if argument.type == "Tensor" and inputs[at] is not None:
                 names.append(argument.name)
-                inputs[at] = inputs[at] if isinstance(inputs[at], TensorInfo) else as_tensor(inputs[at], argument.name)
+                inputs[at] = (
+                    inputs[at] if isinstance(inputs[at], TensorInfo) else as_tensor(inputs[at], argument.name)
+                )
         trace, tensors = self._fused.traced(inputs, {})
         return _checked_function(self, trace.function.operation, tuple(names)), [*tensors, *trace.captured]
 
@@ -173,17 +185,27 @@ class ElementwiseOp(CustomOp):
             for out, copy in zip(given, dense, strict=True):
                 if out is not None and copy is not None:
                     codes_of(out)[...] = codes_of(copy)
-            return outs[0] if len(outs) == 1 else tuple([new if out is None else out for new, out in zip(results, outs, strict=True)])
+            return (
+                outs[0]
+                if len(outs) == 1
+                else tuple([new if out is None else out for new, out in zip(results, outs, strict=True)])
+            )
 
     def results(self, inputs: list[Any]) -> Sequence[TensorInfo]:
         function, sources = self.prepared(inputs)
         assert isinstance(function.operation, _Checked)
-        return function.operation.results([each if isinstance(each, TensorInfo) else TensorInfo.of(each) for each in sources])
+        return function.operation.results(
+            [each if isinstance(each, TensorInfo) else TensorInfo.of(each) for each in sources]
+        )
 
 
 class NumbaOp(CustomOp):
     def __init__(
-        self, schema: Schema, body: Callable[..., Any], dtypes: Sequence[ElementType] | None, result: Callable[..., Any] | None
+        self,
+        schema: Schema,
+        body: Callable[..., Any],
+        dtypes: Sequence[ElementType] | None,
+        result: Callable[..., Any] | None,
     ) -> None:
         super().__init__(schema, body, dtypes)
         self._body, self._result, self.follows_inputs = body, result, result is None
@@ -198,13 +220,17 @@ class NumbaOp(CustomOp):
             return [results] if isinstance(results, TensorInfo) else results  # type: ignore[no-any-return]
         first = next((each for each in inputs if isinstance(each, TensorInfo)), None)
         if first is None:
-            raise ValidationError(f"{self.schema.full_name} has no input to model its output on; give it the output")
+            raise ValidationError(
+                f"{self.schema.full_name} has no input to model its output on; give it the output"
+            )
         return [TensorInfo(first.shape, first.data_type)] * len(self.schema.outputs)
 
     def _array(self, value: object, argument: str, *, writable: bool = False) -> Any:
         array = canonical_tensor(value, argument, writable=writable)
         if not isinstance(array, np.ndarray):
-            raise ValidationError(f"{argument} is a {type(array).__name__}, but a Numba body takes arrays; pass its .data")
+            raise ValidationError(
+                f"{argument} is a {type(array).__name__}, but a Numba body takes arrays; pass its .data"
+            )
         self.check_type(TensorInfo.of(array), argument)
         return array
 
@@ -214,9 +240,14 @@ class NumbaOp(CustomOp):
             self._array(value, argument.name) if argument.type == "Tensor" and value is not None else value
             for value, argument in zip(inputs, schema.inputs, strict=True)
         ]
-        arrays = [None if out is None else self._array(out, each.name, writable=True) for out, each in zip(outs, schema.outputs, strict=True)]
+        arrays = [
+            None if out is None else self._array(out, each.name, writable=True)
+            for out, each in zip(outs, schema.outputs, strict=True)
+        ]
         if self._result is not None or any(array is None for array in arrays):
-            results = self.results([TensorInfo.of(each) if isinstance(each, np.ndarray) else each for each in inputs])
+            results = self.results(
+                [TensorInfo.of(each) if isinstance(each, np.ndarray) else each for each in inputs]
+            )
             for at, result in enumerate(results):
                 if arrays[at] is None:
                     arrays[at] = outs[at] = np.zeros(result.shape, result.data_type.dtype)
@@ -224,10 +255,19 @@ class NumbaOp(CustomOp):
                     self.check_output(TensorInfo.of(arrays[at]), result, schema.outputs[at].name)
         for array, argument in zip(arrays, schema.outputs, strict=True):
             check_writable(array, argument.name)
-            inputs = [each.copy() if isinstance(each, np.ndarray) and shares_memory(each, array) else each for each in inputs]
+            inputs = [
+                each.copy() if isinstance(each, np.ndarray) and shares_memory(each, array) else each
+                for each in inputs
+            ]
         # Numba assumes aligned elements.
         written = [np.require(array, requirements="A") for array in arrays]
-        self._compiled(*[np.require(each, requirements="A") if isinstance(each, np.ndarray) else each for each in inputs], *written)
+        self._compiled(
+            *[
+                np.require(each, requirements="A") if isinstance(each, np.ndarray) else each
+                for each in inputs
+            ],
+            *written,
+        )
         for out, array in zip(outs, written, strict=True):
             if not np.may_share_memory(target := as_tensor(out, "output", writable=True), array):
                 codes_of(target)[...] = array
@@ -263,7 +303,9 @@ def custom_op(
         op = ElementwiseOp(checked, body, types) if elementwise else NumbaOp(checked, body, types, result)
         with COMPILING:
             if _registered.setdefault(checked.full_name, op) is not op:
-                raise ValidationError(f"the operator {checked.full_name} is already registered; use another name")
+                raise ValidationError(
+                    f"the operator {checked.full_name} is already registered; use another name"
+                )
         return op
 
     return register

@@ -24,7 +24,9 @@ class Function(Dispatcher):
         super().__init__()
         count = operation.result_count
         self.operation = operation
-        self.argument_names = Names(operation.sources, ["out"] if count == 1 else [f"out[{i}]" for i in range(count)], options)
+        self.argument_names = Names(
+            operation.sources, ["out"] if count == 1 else [f"out[{i}]" for i in range(count)], options
+        )
 
     def names(self, arguments: Sequence[Any]) -> Names:
         return self.argument_names
@@ -32,7 +34,9 @@ class Function(Dispatcher):
     def _parts(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Options]:
         first = len(self.argument_names.sources)
         stop = first + len(self.argument_names.outs)
-        options = read_options([*zip(self.argument_names.options, arguments[stop:], strict=True), ("keeps_order", True)])
+        options = read_options(
+            [*zip(self.argument_names.options, arguments[stop:], strict=True), ("keeps_order", True)]
+        )
         return arguments[:first], arguments[first:stop], options
 
     def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -45,7 +49,9 @@ class Function(Dispatcher):
             if is_lazy(data):
                 return adapter_for(type(data)).apply(self.operation, *self._parts(arguments))  # type: ignore[union-attr]
         if all(isinstance(source, SCALAR_TYPES) for source in sources):
-            arrays = [np.asarray(float(each) if np.asarray(each).dtype == object else each) for each in sources]
+            arrays = [
+                np.asarray(float(each) if np.asarray(each).dtype == object else each) for each in sources
+            ]
             return self.call(*arrays, *arguments[len(sources) :])
         return NotImplemented
 

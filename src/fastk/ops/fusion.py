@@ -73,7 +73,9 @@ class Fused:
         count = function.operation.result_count
         outs = (None,) * count if out is None else out if isinstance(out, tuple | list) else (out,)
         if len(outs) != count:
-            raise ValidationError(f"out has {len(outs)} arrays, but the function has {count} results; use a tuple of {count}")
+            raise ValidationError(
+                f"out has {len(outs)} arrays, but the function has {count} results; use a tuple of {count}"
+            )
         results = function.call(*tensors, *captured, *outs)
         return (results,) if returns_tuple and count == 1 else results
 
@@ -83,8 +85,17 @@ class Fused:
         are_tensors = [_is_tensor_type(type(value)) for value in values]
         tensors = [value for value, is_tensor in zip(values, are_tensors, strict=True) if is_tensor]
         key = None
-        if all(is_tensor or (is_constant(v) and type(v) is not tuple) for v, is_tensor in zip(values, are_tensors, strict=True)):
-            key = *[type(v) if is_tensor else spelling(v) for v, is_tensor in zip(values, are_tensors, strict=True)], *keywords
+        if all(
+            is_tensor or (is_constant(v) and type(v) is not tuple)
+            for v, is_tensor in zip(values, are_tensors, strict=True)
+        ):
+            key = (
+                *[
+                    type(v) if is_tensor else spelling(v)
+                    for v, is_tensor in zip(values, are_tensors, strict=True)
+                ],
+                *keywords,
+            )
         trace = self._traces.get(key)
         if trace is not None and trace.captures.are_unchanged():
             return trace, tensors
@@ -92,13 +103,23 @@ class Fused:
         if captures is None or (captures.are_known and not captures.are_unchanged()):
             captures = self._captures = Captures(self._fused_body)
         tape = Tape()
-        given = [tape.input(value) if is_tensor else value for value, is_tensor in zip(values, are_tensors, strict=True)]
+        given = [
+            tape.input(value) if is_tensor else value
+            for value, is_tensor in zip(values, are_tensors, strict=True)
+        ]
         try:
-            returned = self._fused_body(*given[: len(arguments)], **dict(zip(keywords, given[len(arguments) :], strict=True)))
+            returned = self._fused_body(
+                *given[: len(arguments)], **dict(zip(keywords, given[len(arguments) :], strict=True))
+            )
             recipe = _recipe_of(tape, returned)
         finally:
             tape.is_open = False
-        trace = Trace(function_of(recipe), tuple(tape.tensors[len(tensors) :]), isinstance(returned, tuple | list), captures)
+        trace = Trace(
+            function_of(recipe),
+            tuple(tape.tensors[len(tensors) :]),
+            isinstance(returned, tuple | list),
+            captures,
+        )
         if key is not None and captures.are_known and not tape.was_inspected:
             if len(self._traces) >= _MAX_TRACES:
                 self._traces.clear()
@@ -123,7 +144,9 @@ def _unpickled(body: bytes) -> Fused:
 
 def _recipe_of(tape: Tape, returned: Any) -> Recipe:
     results = returned if isinstance(returned, tuple | list) else (returned,)
-    if not 1 <= len(results) <= MAX_RESULTS or not all(isinstance(each, Traced | np.ndarray | CodedTensor) for each in results):
+    if not 1 <= len(results) <= MAX_RESULTS or not all(
+        isinstance(each, Traced | np.ndarray | CodedTensor) for each in results
+    ):
         raise ValidationError(
             f"the fused function returned a {type(returned).__name__}; return a value computed from an array "
             f"argument, or a tuple of up to {MAX_RESULTS}"
@@ -162,16 +185,22 @@ class FusedKernel(Kernel):
                 signature.bind(*given)
             except TypeError:
                 continue
-            if keywords.keys() <= {"dst"} and not any(_is_tensor_type(type(each)) and not isinstance(each, TensorInfo) for each in given):
+            if keywords.keys() <= {"dst"} and not any(
+                _is_tensor_type(type(each)) and not isinstance(each, TensorInfo) for each in given
+            ):
                 return tuple(given), dst
-        raise ValidationError(f"the kernel takes a TensorInfo or a number for each of {signature}, and then dst")
+        raise ValidationError(
+            f"the kernel takes a TensorInfo or a number for each of {signature}, and then dst"
+        )
 
     @classmethod
     def _configuration_for(cls, arguments: Sequence[Any], dst: Any) -> tuple[Configuration, Trace]:
         trace, infos = cls.fused.traced(arguments, {})
         recipe = trace.function.operation
         sources = [*infos, *map(TensorInfo.of, trace.captured)]
-        return configuration_of(recipe, sources, described_results(dst, recipe.result_count), Options()), trace
+        return configuration_of(
+            recipe, sources, described_results(dst, recipe.result_count), Options()
+        ), trace
 
     @classmethod
     def _checked(cls, arguments: Sequence[Any], keywords: dict[str, Any]) -> Configuration:
@@ -185,7 +214,9 @@ class FusedKernel(Kernel):
     def configure(self, *arguments: Any, **keywords: Any) -> None:
         configuration = self._checked(arguments, keywords)
         configuration.compile()
-        vars(self).update(_configured=configuration, _arguments=self._split(arguments, keywords)[0], _latest=(None,))
+        vars(self).update(
+            _configured=configuration, _arguments=self._split(arguments, keywords)[0], _latest=(None,)
+        )
 
     def _prepared(self, tensors: Sequence[Any]) -> tuple[Configuration, list[Any]]:
         """The configuration for now, and its operands. Numbers may be given in their places, or left out."""

@@ -42,8 +42,12 @@ class Argument(NamedTuple):
         if value is None or self.type == "Tensor":
             return value
         items = value if self.is_list else [value]
-        if not isinstance(items, list | tuple) or not all(isinstance(item, _TYPES[self.type]) for item in items):
-            raise ValidationError(f"{self.name} is a {type(value).__name__}, but the schema has `{self.text}`")
+        if not isinstance(items, list | tuple) or not all(
+            isinstance(item, _TYPES[self.type]) for item in items
+        ):
+            raise ValidationError(
+                f"{self.name} is a {type(value).__name__}, but the schema has `{self.text}`"
+            )
         items = [float(item) if self.type == "float" else item for item in items]
         return tuple(items) if self.is_list else items[0]
 
@@ -89,10 +93,14 @@ def _parsed(text: str) -> Schema:
     if items.count("*") != 1:
         raise ValueError("it needs one * before the outputs")
     arguments = [_argument(item) for item in items if item != "*"]
-    inputs, outputs = (tuple([each for each in arguments if bool(each.alias) == side]) for side in (False, True))
+    inputs, outputs = (
+        tuple([each for each in arguments if bool(each.alias) == side]) for side in (False, True)
+    )
     if not outputs or arguments != [*inputs, *outputs] or items.index("*") > len(inputs):
         raise ValueError("its outputs, written Tensor(a!), must come last and after the *")
-    if len({each.name for each in arguments}) < len(arguments) or len({each.alias for each in outputs}) < len(outputs):
+    if len({each.name for each in arguments}) < len(arguments) or len({each.alias for each in outputs}) < len(
+        outputs
+    ):
         raise ValueError("it uses a name or an alias twice")
     returned = ", ".join(f"Tensor({each.alias}!)" for each in outputs)
     spelled = re.sub(rf"(?<=!\)) {_NAME}", "", whole[5]).replace(" ", "")
@@ -107,11 +115,17 @@ def _argument(text: str) -> Argument:
     if not found or found[1] not in _TYPES:
         raise ValueError(f"{text!r} is not a type and a name; the types are {', '.join(_TYPES)}")
     type, alias, brackets, question, name, default = found.groups("")
-    if (alias and (type != "Tensor" or question or default)) or (type == "Tensor" and (brackets or default not in ("", "None"))):
+    if (alias and (type != "Tensor" or question or default)) or (
+        type == "Tensor" and (brackets or default not in ("", "None"))
+    ):
         raise ValueError(f"{text!r} is not supported; a tensor is Tensor, Tensor? or the output Tensor(a!)")
     argument = Argument(name, type, alias, bool(brackets), bool(question), REQUIRED, text)
     if not default:
         return argument
     constants = {"None": None, "True": True, "False": False}
-    value = constants[default] if default in constants else json.loads(re.sub(r"\.(?![0-9])(?!.*\")", ".0", default.replace("'", '"')))
+    value = (
+        constants[default]
+        if default in constants
+        else json.loads(re.sub(r"\.(?![0-9])(?!.*\")", ".0", default.replace("'", '"')))
+    )
     return argument._replace(default=argument.checked(value))

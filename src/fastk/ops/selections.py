@@ -27,7 +27,15 @@ def lut(x: Any, table: Any, *, out: Any = None) -> Any:
     return _lut.call(x, out, as_table(table))
 
 
-def where(condition: Any, x: Any, y: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
+def where(
+    condition: Any,
+    x: Any,
+    y: Any,
+    *,
+    dtype: TypeLike | None = None,
+    quantization: QuantizationInfo | None = None,
+    out: Any = None,
+) -> Any:
     """`x` where `condition` is not zero and `y` elsewhere, each cast to the result's type.
 
     >>> where([True, False], np.uint8([1, 2]), 300)

@@ -16,7 +16,9 @@ _sigmoid = Function(table.SIGMOID, "dtype", "quantization")
 _tanh = Function(table.TANH, "dtype", "quantization")
 
 
-def abs(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
+def abs(
+    x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
+) -> Any:
     """`|x|`. The most negative integer saturates.
 
     >>> abs(np.int8([-128, -3]))
@@ -25,7 +27,9 @@ def abs(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo
     return _abs.call(x, out, dtype, quantization)
 
 
-def conj(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
+def conj(
+    x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
+) -> Any:
     """The complex conjugate; real values stay as they are.
 
     >>> conj(np.complex64([1 + 2j]))
@@ -34,7 +38,9 @@ def conj(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInf
     return _conj.call(x, out, dtype, quantization)
 
 
-def sqrt(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
+def sqrt(
+    x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
+) -> Any:
     """The correctly rounded square root. Plain integers give float32.
 
     >>> sqrt(np.uint8([4, 9]))
@@ -43,7 +49,9 @@ def sqrt(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInf
     return _sqrt.call(x, out, dtype, quantization)
 
 
-def exp(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
+def exp(
+    x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
+) -> Any:
     """`e**x`, within 2 ulp in float32 and 4 in float64.
 
     >>> exp(np.float32([0, -np.inf]))
@@ -52,7 +60,9 @@ def exp(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo
     return _exp.call(x, out, dtype, quantization)
 
 
-def log(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
+def log(
+    x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
+) -> Any:
     """The natural logarithm, within 2 ulp in float32 and 4 in float64.
 
     >>> log(np.float32([1, 0]))
@@ -61,7 +71,9 @@ def log(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo
     return _log.call(x, out, dtype, quantization)
 
 
-def sigmoid(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
+def sigmoid(
+    x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
+) -> Any:
     """`1 / (1 + e**-x)`, within 3 ulp in float32 and 4 in float64.
 
     >>> sigmoid(np.float32([0, 100]))
@@ -70,7 +82,9 @@ def sigmoid(x: Any, *, dtype: TypeLike | None = None, quantization: Quantization
     return _sigmoid.call(x, out, dtype, quantization)
 
 
-def tanh(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
+def tanh(
+    x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
+) -> Any:
     """The hyperbolic tangent, within 2 ulp in float32 and 4 in float64.
 
     >>> tanh(np.float32([0, -20]))

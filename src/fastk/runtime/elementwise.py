@@ -42,7 +42,9 @@ def _common_shape(results: Sequence[TensorInfo]) -> Shape:
     with suppress(ValidationError):
         if len({info.size > 0 for info in results}) == 1:
             return broadcast_shape(shapes)
-    raise ValidationError(f"results of the shapes {shapes} do not fit one loop; compute them in separate calls")
+    raise ValidationError(
+        f"results of the shapes {shapes} do not fit one loop; compute them in separate calls"
+    )
 
 
 class ElementwiseWork(Work):
@@ -57,11 +59,15 @@ class ElementwiseWork(Work):
         self.family = Kind.QUANTIZED if is_quantized else results[-1].data_type.kind
         nodes = ordered(values)
         spreads = [node.attribute for node in nodes if node.op == "spread"]
-        self._spread_operands = {id(spread): at for at, spread in enumerate(spreads, len(sources) + len(results))}
+        self._spread_operands = {
+            id(spread): at for at, spread in enumerate(spreads, len(sources) + len(results))
+        }
         spreads = with_one_blocking(spreads, shape)
         operands = [*sources, *results, *spreads]
         if len(operands) > MAX_POINTERS:
-            raise ValidationError(f"this needs {len(operands)} arrays and parameters; the limit is {MAX_POINTERS}")
+            raise ValidationError(
+                f"this needs {len(operands)} arrays and parameters; the limit is {MAX_POINTERS}"
+            )
         self.constants: Sequence[Array] = [spread.values for spread in spreads]
         loops = loops_over(shape, operands)
         leader = len(sources) + max(reversed(range(len(results))), key=lambda at: results[at].size)

@@ -22,7 +22,9 @@ def arranged(box: Space, sizes: Sequence[int], keeps_row: bool) -> Space:
         if far:
             second = min(loops[1:], key=lambda loop: abs(loop.strides[far[0]]) or float("inf"))
         else:
-            second = max(loops[1:], key=_extent) if loops[0].extent * loops[1].extent < _SMALL_BLOCK else loops[1]
+            second = (
+                max(loops[1:], key=_extent) if loops[0].extent * loops[1].extent < _SMALL_BLOCK else loops[1]
+            )
         loops.insert(1, loops.pop(loops.index(second, 1)))
     loops = loops or [Loop(1, tuple(sizes))]
     return Space((*loops, *[Loop(1, (0,) * len(sizes))] * (2 - len(loops))), offsets)
@@ -57,7 +59,17 @@ class Layout:
     operands from index `direct` on are never staged.
     """
 
-    def __init__(self, row: Loop, column: Loop, sizes: Sequence[int], loads: int, lanes: int, *, joins_rows: bool = True, direct: int | None = None) -> None:
+    def __init__(
+        self,
+        row: Loop,
+        column: Loop,
+        sizes: Sequence[int],
+        loads: int,
+        lanes: int,
+        *,
+        joins_rows: bool = True,
+        direct: int | None = None,
+    ) -> None:
         self.columns, self.sizes, self.loads = row.extent, sizes, loads
         self.steps = list(zip(row.strides, column.strides, sizes, strict=True))
         self.awkward = [x != size and (x != 0 or at >= loads) for at, (x, _, size) in enumerate(self.steps)]
@@ -99,9 +111,13 @@ class Layout:
                 continue
             sides = movers.Side(*self.sides[at]), movers.Side(1, period or None)
             mover = movers.compiled(size, *(sides if at < self.loads else sides[::-1]), period)
-            pointers.append(staging.Staged(size, size * tile[0], mover, used, y == 0 and tile[0] >= self.columns))
+            pointers.append(
+                staging.Staged(size, size * tile[0], mover, used, y == 0 and tile[0] >= self.columns)
+            )
             used += -(-size * tile[0] * tile[1] // 64) * 64
-        return staging.compiled(), staging.parameters(block, parameters, pointers, self.loads, tile, self.flat)
+        return staging.compiled(), staging.parameters(
+            block, parameters, pointers, self.loads, tile, self.flat
+        )
 
     def _tile(self, room: int) -> tuple[int, int]:
         sizes = [size for size, awkward in zip(self.sizes, self.awkward, strict=True) if awkward] or [1]
@@ -121,7 +137,9 @@ def _has_masks() -> bool:
     return bool(backend("target").TARGET.has_masks)
 
 
-def elementwise_task(program: Program, operands: Sequence[int], box: Space, streams: bool, *, keeps_row: bool = False) -> Task:
+def elementwise_task(
+    program: Program, operands: Sequence[int], box: Space, streams: bool, *, keeps_row: bool = False
+) -> Task:
     """The task of `program` over `box`, whose strides are those of the program's pointers.
 
     With `keeps_row`, the first loop stays the row, and other rows may write the same results.
@@ -137,4 +155,6 @@ def elementwise_task(program: Program, operands: Sequence[int], box: Space, stre
 def chosen_layout(program: Program, box: Space, keeps_row: bool = False) -> tuple[Layout, Space]:
     sizes, lanes = backend("emitter").pointer_sizes_and_lanes(program.structure)
     box = arranged(box, sizes, keeps_row)
-    return Layout(box.loops[0], box.loops[1], sizes, len(program.inputs), lanes, joins_rows=not keeps_row), box
+    return Layout(
+        box.loops[0], box.loops[1], sizes, len(program.inputs), lanes, joins_rows=not keeps_row
+    ), box

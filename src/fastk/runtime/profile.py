@@ -87,7 +87,9 @@ def write(name: str, settings: Settings) -> None:
 def stored() -> dict[str, Settings]:
     """The profile's entries for this CPU. A profile that cannot be used gives one warning."""
     try:
-        entries = {name: entry for name, entry in read(path()).items() if name.startswith(f"{CPUInfo.get().model} |")}
+        entries = {
+            name: entry for name, entry in read(path()).items() if name.startswith(f"{CPUInfo.get().model} |")
+        }
         if not entries:
             raise ValueError("it was tuned on another CPU")
         return entries

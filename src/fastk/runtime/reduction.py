@@ -45,7 +45,9 @@ class ReductionWork(Work):
         finish: Callable[[list[Vec]], list[Vec]],
     ) -> None:
         self.sources, self.results = (source,), tuple(results)
-        reduced_shape = tuple([n if kept == 1 else 1 for n, kept in zip(source.shape, aligned[0].shape, strict=True)])
+        reduced_shape = tuple(
+            [n if kept == 1 else 1 for n, kept in zip(source.shape, aligned[0].shape, strict=True)]
+        )
         positions = TensorInfo.checked(reduced_shape, DataType.U8)
         index = (I32 if positions.size <= I32.max else I64) if finds else None
         self._lanes: list[Lane] = [key.lane, index] if index else [key.lane] * len(extremes)
@@ -62,7 +64,11 @@ class ReductionWork(Work):
         loops = loops_over(source.shape, operands)
         kept = [loop for loop in loops if loop.strides[RESULTS] or not loop.extent]
         # A loop that repeats the same elements has its first extreme in its first iteration.
-        reduced = [loop for loop in loops if loop not in kept and any(loop.strides[at] for at in (SOURCE, *columns.values()))]
+        reduced = [
+            loop
+            for loop in loops
+            if loop not in kept and any(loop.strides[at] for at in (SOURCE, *columns.values()))
+        ]
         self.space = Space.merged(kept, len(operands), SOURCE)
         self._reduced = Space.merged(reduced, len(operands), SOURCE)
         inner = self.space.loops[0] if self._is_across() else self._reduced.loops[0]
@@ -87,7 +93,9 @@ class ReductionWork(Work):
         return [[self._directly(window) for window in windows]]
 
     def _directly(self, window: Window | None) -> list[Task]:
-        return [task for kept in self.space.boxes(window) for task in self._whole(kept, self._reduced.boxes())]
+        return [
+            task for kept in self.space.boxes(window) for task in self._whole(kept, self._reduced.boxes())
+        ]
 
     def _phases(self, window: Window | None, parts: int) -> list[Phase]:
         """Partial states in scratch memory, and then their merger, if that serves threads or short rows."""
@@ -115,7 +123,9 @@ class ReductionWork(Work):
 
         def placed(loops: Sequence[Loop], part: int) -> Space:
             starts = {at: (2 * part + at - PARTIALS[0]) * share for at in PARTIALS}
-            return Space(tuple(loops), tuple([starts.get(at, offset) for at, offset in enumerate(kept.offsets)]))
+            return Space(
+                tuple(loops), tuple([starts.get(at, offset) for at, offset in enumerate(kept.offsets)])
+            )
 
         def only(steps: dict[int, int]) -> tuple[int, ...]:
             return tuple([steps.get(at, 0) for at in range(len(kept.offsets))])
@@ -123,7 +133,9 @@ class ReductionWork(Work):
         partial, merge = self._folding.in_two_stages(self._key, self._values, len(self.results))
         shares = [reduced.boxes(reduced.window.split_window(dimension, part, parts)) for part in range(parts)]
         first = [partial(placed(wide, part), boxes + rest * (part == 0)) for part, boxes in enumerate(shares)]
-        side_by_side = {at: size * row.extent for at, size in sizes.items()} | {POSITION: inner.strides[POSITION]}
+        side_by_side = {at: size * row.extent for at, size in sizes.items()} | {
+            POSITION: inner.strides[POSITION]
+        }
         states = Loop(width, only(side_by_side)), Loop(parts, only(dict.fromkeys(PARTIALS, 2 * share)))
         second = merge(placed([wide[0]._replace(extent=row.extent), *wide[1:]], 0), [Space(states, only({}))])
         return [first, [second]]
@@ -133,7 +145,9 @@ class ReductionWork(Work):
         if not 1 < row.extent <= _WIDEST_SHORT_ROW or kept.size > _MOST_WIDENED_RESULTS:
             return False
         read = SOURCE, *range(RESULTS + len(self.results), len(row.strides))
-        return inner.extent >= 4 * _WIDENING and all(inner.strides[at] == row.strides[at] * row.extent for at in read)
+        return inner.extent >= 4 * _WIDENING and all(
+            inner.strides[at] == row.strides[at] * row.extent for at in read
+        )
 
     @property
     def held(self) -> object:

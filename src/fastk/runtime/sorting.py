@@ -36,7 +36,9 @@ class RowWork(Work):
         self.sources, self.results = (source,), tuple(results)
         operands = source, *results
         self.length, self.k = (1 if axis is None else info.shape[axis] for info in operands[:2])
-        self.steps = [info.data_type.itemsize if axis is None else info.byte_strides[axis] for info in operands]
+        self.steps = [
+            info.data_type.itemsize if axis is None else info.byte_strides[axis] for info in operands
+        ]
         loops = [
             Loop(extent, (*[info.byte_strides[at] for info in operands], 0))
             for at, extent in enumerate(source.shape)
@@ -44,7 +46,9 @@ class RowWork(Work):
         ]
         self.space = Space.merged([*loops, Loop(min(self.k, 1), (0,) * 4)], 4, 0)
         sorted_share = min(self.length, 8 * self.k + 64)
-        self.cost = self.space.size * (_NS_PER_ROW + _NS_PER_SORTED * sorted_share + _NS_PER_SCANNED * self.length)
+        self.cost = self.space.size * (
+            _NS_PER_ROW + _NS_PER_SORTED * sorted_share + _NS_PER_SCANNED * self.length
+        )
 
     @abstractmethod
     def block(self) -> tuple[int, bytes, int]:
@@ -60,7 +64,9 @@ class RowWork(Work):
             offsets = *box.offsets[:3], group * scratch_size
             tasks.append(Task(block, parameters, (0, 1, 2, SCRATCH), offsets, extents, strides))
             if self.conversion is not None:
-                values = Space((Loop(self.k, (0, self.steps[1])), *box.loops), box.offsets).of_operands([1, 1])
+                values = Space((Loop(self.k, (0, self.steps[1])), *box.loops), box.offsets).of_operands(
+                    [1, 1]
+                )
                 tasks.append(elementwise_task(Program([self.conversion]), (1, 1), values, streams=False))
         return tasks
 
@@ -72,13 +78,19 @@ class CodeSort(RowWork):
     """`keys` are the bits to flip for codes to sort as unsigned numbers, or a table of such numbers."""
 
     def __init__(
-        self, source: TensorInfo, results: Sequence[TensorInfo], axis: int | None, keys: int | Callable[[], Array]
+        self,
+        source: TensorInfo,
+        results: Sequence[TensorInfo],
+        axis: int | None,
+        keys: int | Callable[[], Array],
     ) -> None:
         super().__init__(source, results, axis)
         self._keys = keys
 
     def _method(self, length: int, is_dense: bool) -> Any:
-        return backend("sorting").Method.of(self.sources[0].data_type.itemsize, callable(self._keys), length, is_dense)
+        return backend("sorting").Method.of(
+            self.sources[0].data_type.itemsize, callable(self._keys), length, is_dense
+        )
 
     def block(self) -> tuple[int, bytes, int]:
         sorting, keys, itemsize = backend("sorting"), self._keys, self.sources[0].data_type.itemsize
@@ -105,7 +117,11 @@ class NumPySort(RowWork):
     """`order(rows, k)` gives the indices of the first `k` elements of each row of a matrix."""
 
     def __init__(
-        self, source: TensorInfo, results: Sequence[TensorInfo], axis: int | None, order: Callable[[Array, int], Array]
+        self,
+        source: TensorInfo,
+        results: Sequence[TensorInfo],
+        axis: int | None,
+        order: Callable[[Array, int], Array],
     ) -> None:
         super().__init__(source, results, axis)
         self.cost *= 10
@@ -118,7 +134,12 @@ class NumPySort(RowWork):
     def _run(self, pointers: Any, strides: Any, columns: int, rows: int, parameters: int) -> int:
         try:
             source, values, indices = (
-                _array(pointers[at], (rows, columns, self.k if at else self.length), (strides[4 + at], strides[at], self.steps[at]), info)
+                _array(
+                    pointers[at],
+                    (rows, columns, self.k if at else self.length),
+                    (strides[4 + at], strides[at], self.steps[at]),
+                    info,
+                )
                 for at, info in enumerate((*self.sources, *self.results))
             )
             batch = max(_NUMPY_BATCH // self.length, 1)
@@ -140,5 +161,10 @@ class NumPySort(RowWork):
 
 
 def _array(address: int, shape: tuple[int, ...], strides: tuple[int, ...], info: TensorInfo) -> Array:
-    layout = {"data": (address, False), "shape": shape, "strides": strides, "typestr": f"|V{info.data_type.itemsize}"}
+    layout = {
+        "data": (address, False),
+        "shape": shape,
+        "strides": strides,
+        "typestr": f"|V{info.data_type.itemsize}",
+    }
     return np.asarray(SimpleNamespace(__array_interface__=layout)).view(info.data_type.dtype)

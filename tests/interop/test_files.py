@@ -1,0 +1,125 @@
+"""Saving and loading, other programs' files, and damaged ones."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import fastk as fk
+from tests.catalogue import codes
+from tests.layouts import assert_same, place
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+
+
+def version_1_tensors():
+    """What fixtures/version_1.safetensors holds. Neither may change."""
+    x = np.arange(12).reshape(3, 4) % 7
+    names = "bool uint8 int64 float16 float32 complex64 complex128 bfloat16 float8_e4m3fn float8_e3m4 float4_e2m1fn int4"
+    return {name: x.astype(getattr(ml_dtypes, name, name)) for name in names.split()} | {
+        "0-d": np.array(2.5),
+        "empty": np.zeros((0, 2), np.int8),
+        "per tensor": fk.QTensor(x.astype(np.uint8), fk.QuantizationInfo(0.1, 200)),
+        "per tensor.scale": np.float32([7]),
+        "per axis": fk.QTensor(x.astype(np.int32), fk.QuantizationInfo([1, 2, 3, 4], [-1, 0, 1, 2], -1)),
+        "blocks": fk.QTensor(x.astype(ml_dtypes.int4), fk.QuantizationInfo([[1, 2]] * 3, -8, 1, 3)),
+        "posit é": fk.CustomTensor(x.astype(np.uint16), fk.posit(12, 1)),
+    }
+
+
+def assert_all_same(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert type(actual[name]) is type(tensor)
+        assert getattr(actual[name], "_coding", None) == getattr(tensor, "_coding", None)
+        assert_same(codes(actual[name]), codes(tensor), name)
+
+
+def test_version_1_opens():
+    assert_all_same(fk.load(FIXTURES / "version_1.safetensors"), version_1_tensors())
+
+
+def test_round_trip(tmp_path):
+    x = np.arange(12, dtype=np.int16).reshape(3, 4)
+    tensors = version_1_tensors() | {
+        name: place(x, name) for name in ("transposed", "reversed", "byte_swapped")
+    }
+    fk.save(tmp_path / "file", tensors)
+    assert_all_same(fk.load(tmp_path / "file"), tensors)
+    assert os.listdir(tmp_path) == ["file"]
+
+
+def test_other_programs(tmp_path):
+    tensors = {"w": np.arange(4).astype(ml_dtypes.bfloat16), "b": np.ones((2, 2), np.float32)}
+    save_file(tensors, tmp_path / "theirs", {"format": "pt"})
+    assert_all_same(fk.load(tmp_path / "theirs"), tensors)
+    fk.save(tmp_path / "ours", tensors)
+    assert_all_same(load_file(tmp_path / "ours"), tensors)
+
+
+def test_a_refused_save_keeps_the_old_file(tmp_path):
+    fk.save(tmp_path / "file", {"x": np.ones(2)})
+    for tensors in {"x": np.array(["text"])}, {1: np.ones(2)}, np.ones(2):
+        with pytest.raises(fk.ValidationError):
+            fk.save(tmp_path / "file", tensors)
+    assert fk.load(tmp_path / "file")["x"].tolist() == [1, 1]
+
+
+def test_a_truncated_file(tmp_path):
+    content = (FIXTURES / "version_1.safetensors").read_bytes()
+    for length in 0, 5, 100, len(content) - 1:
+        (tmp_path / "file").write_bytes(content[:length])
+        with pytest.raises(fk.ValidationError, match="truncated"):
+            fk.load(tmp_path / "file")
+
+
+@pytest.mark.parametrize(
+    ("description", "message"),
+    [
+        ({"version": 2}, "newer fastk"),
+        ({"version": 1, "tensors": {"x": {"format": {"name": "unknown", "bits": 8}}}}, "register_format"),
+        ({"version": 1, "tensors": {"x": {"packing": 2}}}, "damaged"),
+    ],
+)
+def test_descriptions_that_cannot_be_followed(tmp_path, description, message):
+    save_file({"x": np.ones(2, np.uint8)}, tmp_path / "file", {"fastk": json.dumps(description)})
+    with pytest.raises(fk.ValidationError, match=message):
+        fk.load(tmp_path / "file")
+
+
+words = st.sampled_from(
+    ["x", "x.scale", "p", "posit8_es2", "bfloat16", "complex128", "int4", "dtype", "format", "name", "bits"]
+)
+junk = st.recursive(
+    st.none() | st.integers(-2, 9) | st.integers() | st.floats() | words,
+    lambda inner: st.lists(inner) | st.dictionaries(words, inner),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.data())
+def test_a_mutated_description_is_refused_or_gives_usable_tensors(tmp_path, data):
+    path, ones = tmp_path / "file", np.ones((2, 2), np.uint8)
+    fk.save(
+        path,
+        {"x": fk.QTensor(ones, fk.QuantizationInfo([1, 2], axis=0)), "p": fk.CustomTensor(ones, fk.posit(8))},
+    )
+    with safe_open(path, "np") as file:
+        node = description = json.loads(file.metadata()["fastk"])
+    while isinstance(node[key := data.draw(st.sampled_from(list(node)))], dict) and data.draw(
+        st.integers(0, 5)
+    ):
+        node = node[key]
+    node[key] = data.draw(junk)
+    save_file(load_file(path), path, {"fastk": json.dumps(description)})
+    with suppress(fk.ValidationError):
+        assert all(np.asarray(tensor).size in (2, 4) for tensor in fk.load(path).values())

@@ -1,0 +1,237 @@
+"""Threads, forks, caches and signals, each in a process of its own."""
+
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+import fastk as fk
+from tests import processes
+from tests.processes import PRELUDE, script
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
+needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
+TBB = next(Path(sys.prefix, "lib").glob("libtbb.so*"), None)
+PRANGE = """
+        import numba
+
+        @numba.njit(parallel=True, nogil=True)
+        def total(n):
+            result = 0
+            for i in numba.prange(n):
+                result += i % 2
+            return result
+"""
+
+
+@pytest.fixture(
+    params=["omp", "workqueue", pytest.param("tbb", marks=pytest.mark.skipif(not TBB, reason="needs tbb"))]
+)
+def layer(request):
+    libraries = {"LD_LIBRARY_PATH": str(TBB.parent)} if request.param == "tbb" else {}
+    return {"NUMBA_THREADING_LAYER": request.param, **libraries}
+
+
+def test_import_is_light():
+    script(
+        "import fastk; assert not {'numba', 'llvmlite', 'ml_dtypes', 'torch', 'dask', 'safetensors'} & set(sys.modules)"
+    )
+
+
+def test_the_default_thread_count():
+    code = "import fastk; print(fastk.get_num_threads())"
+    assert script(code, OMP_NUM_THREADS="1") == script(code, NUMBA_NUM_THREADS="1") == "1\n"
+    assert (
+        script(f"os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); {code}", OMP_NUM_THREADS="9")
+        == "1\n"
+    )
+
+
+def test_threads_and_forks(layer):
+    script(
+        """
+        import multiprocessing
+        from concurrent.futures import ThreadPoolExecutor
+        import fastk as fk
+
+        def work(index):
+            a = np.full(500_000, 3, ["uint8", "int16", "float32", "int64"][index % 4])
+            kernel = fk.CpuMulKernel()
+            kernel.configure(fk.TensorInfo.of(a), fk.TensorInfo.of(a), None, index + 1)
+            assert all((kernel.run(a, a) == 9 * (index + 1)).all() for _ in range(20))
+            check()
+
+        in_child(check)
+        with ThreadPoolExecutor(8) as pool:
+            results = pool.map(work, range(16))
+            for _ in range(4):
+                in_child(check)
+            list(results)
+        check()
+        in_child(check)
+        multiprocessing.set_start_method("fork")
+        with multiprocessing.Pool(2) as pool:
+            pool.map(check, [3_000_000] * 4)
+        check()
+        """,
+        **layer,
+    )
+
+
+def test_a_users_prange_after_a_fork_and_beside_ours(layer):
+    script(
+        PRANGE
+        + """
+        check()
+        total.compile("int64(int64)")
+        def in_the_child():
+            assert total(1000) == 500
+            check()
+        in_child(in_the_child)
+        thread = threading.Thread(target=lambda: [total(3_000_000) for _ in range(300)])
+        thread.start()
+        while thread.is_alive():
+            check()
+        """,
+        **layer,
+    )
+
+
+@pytest.mark.full
+def test_first_import_in_a_forked_child(layer):
+    script(PRANGE + "\n        total(1000)\n        in_child(check)", **layer)
+
+
+@pytest.mark.full
+@needs_torch
+def test_beside_torch(layer):
+    script(
+        """
+        import torch
+        torch.set_num_threads(1)
+        check()
+        assert torch.get_num_threads() == 1
+        torch.set_num_threads(2)
+        check()
+        def in_the_child():
+            assert torch.ones(3_000_000).exp().min() > 2
+            check()
+        in_child(in_the_child)
+
+        def collate(batch):
+            check()
+            return batch[0]
+        assert list(torch.utils.data.DataLoader(range(4), num_workers=2, collate_fn=collate)) == [0, 1, 2, 3]
+        check()
+        """,
+        **layer,
+    )
+
+
+def test_with_numbas_jit_disabled():
+    script(
+        """
+        import fastk as fk
+        check()
+        halves = fk.register_format("halves", 8, lambda bits: bits / 2, lambda x: int(2 * x))
+        assert fk.cast([1.5], halves).data == 3
+        """,
+        NUMBA_DISABLE_JIT="1",
+    )
+
+
+@pytest.mark.full
+def test_cold_and_truncated_caches(tmp_path):
+    for _ in range(2):
+        racing = [processes.start("-c", PRELUDE + "check()", NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(8)]
+        list(map(processes.finish, racing))
+        files = list(tmp_path.rglob("*.nb?"))
+        assert files or fk.get_num_threads() == 1
+        for file in files:
+            file.write_bytes(file.read_bytes()[:100])
+
+
+@pytest.mark.full
+def test_nowhere_to_write(tmp_path):
+    """Files stand where the cache folders would go, which stops root too."""
+    package = shutil.copytree(
+        Path(fk.__file__).parent, tmp_path / "fastk", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for path in tmp_path / "home", *[each.parent / "__pycache__" for each in package.rglob("__init__.py")]:
+        path.touch()
+    home = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"), str(tmp_path / "home"))
+    assert str(package) in script(
+        "check(); import fastk; print(fastk.__file__)", PYTHONPATH=str(tmp_path), **home
+    )
+
+
+def test_ctrl_c():
+    script(
+        """
+        import signal
+        import fastk as fk
+        check()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        a = np.ones(2_000_000, np.float32)
+        types = iter(["uint8", "int8", "uint16", "int16", "uint32", "int32", "int64", "uint64", "float16"] * 999)
+        for delay in range(1, 40):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delay / 2000, 0.5)
+                while True:
+                    fk.div(a, a, dtype=next(types)), fk.sort(a[:999])
+            except KeyboardInterrupt:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+        for _ in range(9):
+            assert (fk.div(a, a, dtype=next(types)) == 1).all()
+        in_child(check)
+        """
+    )
+
+
+def test_the_threads_float_mode_does_not_matter():
+    script(
+        """
+        import ctypes, platform
+        import fastk as fk
+        a, b = np.float32([1, 2.5]), np.float32([3, 1])
+        expected = (a / b).tobytes()
+        upward = 0x800 if platform.machine() == "x86_64" else 0x400000
+        libm = ctypes.CDLL("libm.so.6")
+        assert libm.fesetround(upward) == 0
+        assert fk.cast(a, np.int8).tolist() == [1, 2] and fk.div(a, b).tobytes() == expected
+        assert libm.fegetround() == upward
+        """
+    )
+
+
+@pytest.mark.full
+def test_a_million_calls_leave_memory_flat_and_compile_nothing():
+    code = """
+import fastk as fk
+from fastk.jit.engine import compilation_count
+
+@fk.fuse
+def mix(a, b, gain):
+    return fk.clamp(a * gain + b, 0, 200)
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+def calls(rng, count):
+    for _ in range(count // 100):
+        gain, shape = rng.uniform(0.1, 3), rng.integers(1, 60, 2)
+        a, x = np.ones(shape, np.uint8), np.ones(shape, np.float32)
+        q = fk.QuantizationInfo(gain, int(shape[0]))
+        for _ in range(20):
+            fk.mul(a, gain), fk.mul(x, x, scale=gain), mix(x, x, gain), fk.max(a), fk.quantize(x, q)
+
+rng = np.random.default_rng(0)
+calls(rng, 500_000)
+memory, compilations = resident(), compilation_count()
+calls(rng, 1_000_000)
+assert compilation_count() == compilations
+assert resident() - memory < 4 << 20, resident() - memory
+"""
+    script(code)

@@ -1,0 +1,97 @@
+"""The same bits from every instruction set, and vector instructions in the hot loops."""
+
+import hashlib
+import json
+import platform
+import re
+
+import numpy as np
+import pytest
+
+from fastk.jit.target import TARGET
+from fastk.kernels import KERNELS
+from tests import digest, processes
+from tests.catalogue import CALLS, QS8, QU8, Call
+
+#: Changes only with the catalogue, or with a definition in docs/arithmetic.md.
+EXPECTED = "?"
+X86_TARGETS = {"haswell": "avx2", "sandybridge": "avx", "nehalem": "sse4.2", "x86-64": "sse2"}
+#: A call, and instructions that its loop must have on x86-64 with AVX2 or later, and on AArch64.
+HOT_LOOPS = [
+    (Call("add", ("uint8",) * 2), r"vpaddusb\s.*[yz]mm", r"uqadd\s+v\d+\.16b"),
+    (Call("sub", ("int16",) * 2), r"vpsubsw\s.*[yz]mm", r"sqsub\s+v\d+\.8h"),
+    (
+        Call("mul", ("uint8",) * 2, None, {"scale": 1 / 255}),
+        r"vpmulhuw\s.*[yz]mm",
+        r"um(ull|lal)2?\s+v\d+\.8h",
+    ),
+    (
+        Call("mul", ("int16",) * 2, None, {"scale": 2**-15}),
+        r"vpmulh(rs)?w\s.*[yz]mm",
+        r"(sqrdmulh|smull2?)\s+v",
+    ),
+    (Call("mul", (QS8, QS8), QS8), r"vcvtps2dq\s.*[yz]mm", r"(?s)fcvtns\s+v\d+\.4s.*sqxtn2?\s+v"),
+    (Call("add", (QU8, QU8), QU8), r"vcvtps2dq\s.*[yz]mm", r"(?s)fcvtns\s+v\d+\.4s.*sqxtun2?\s+v"),
+    (Call("mul", ("float16",) * 2), r"vcvtph2ps\s.*[yz]mm", r"fcvtl2?\s+v\d+\.4s"),
+    (Call("mul", ("float32",) * 2), r"vmulps\s.*[yz]mm", r"fmul\s+v\d+\.4s"),
+    (Call("complex_mul", ("complex64",) * 2), r"vmulps\s.*[yz]mm", r"fmul\s+v\d+\.4s"),
+    (Call("clamp", ("uint8",), None, {"min": 1, "max": 9}), r"vpminub\s.*[yz]mm", r"umin\s+v\d+\.16b"),
+    (Call("cast", ("int16",), "uint8"), r"(vpackuswb|vpmovuswb)\s.*[yz]mm", r"sqxtun2?\s+v"),
+    (Call("quantize", ("float32",), QU8), r"vcvtps2dq\s.*[yz]mm", r"fcvtns\s+v\d+\.4s"),
+    (Call("exp", ("float32",)), r"vfmadd\d+ps\s.*[yz]mm", r"fmla\s+v\d+\.4s"),
+    (Call("sigmoid", (QU8,), QU8), r"(vperm[it]2b|vpshufb)\s.*[yz]mm", r"tbx\s+v\d+\.16b"),
+    (Call("max", ("uint8",)), r"vpmaxub\s.*[yz]mm", r"umax\s+v\d+\.16b"),
+]
+
+
+@pytest.fixture(scope="module")
+def native():
+    return digest.digests()
+
+
+def test_the_catalogue_has_every_kernel():
+    assert {call.kernel for call in CALLS} == set(KERNELS)
+
+
+def test_the_digest(native):
+    assert hashlib.sha256(json.dumps(native).encode()).hexdigest()[:16] == EXPECTED
+
+
+def older_cpus(quick=()):
+    def marks(name, feature):
+        runs = pytest.mark.skipif(
+            platform.machine() != "x86_64" or not TARGET.has(feature), reason=f"needs {feature}"
+        )
+        return [runs] if name in quick else [runs, pytest.mark.full]
+
+    return pytest.mark.parametrize(
+        "cpu", [pytest.param(name, marks=marks(name, each)) for name, each in X86_TARGETS.items()]
+    )
+
+
+@older_cpus(quick=("haswell", "x86-64"))
+def test_older_cpus_give_the_same_bits(native, cpu):
+    assert (
+        json.loads(processes.python("-m", "tests.digest", NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=""))
+        == native
+    )
+
+
+@older_cpus()
+def test_the_suite_on_older_cpus(cpu):
+    tests = (
+        "tests/elementwise",
+        "tests/test_order.py",
+        "tests/test_formats.py",
+        "tests/safety/test_memory.py",
+        f"{__file__}::test_hot_loops",
+    )
+    process = processes.start("-m", "pytest", "-qx", *tests, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="")
+    assert " passed" in processes.finish(process, 1800)
+
+
+@pytest.mark.skipif(not (TARGET.is_arm or TARGET.has("avx2")), reason="needs AVX2 or NEON")
+@pytest.mark.parametrize(("call", "x86", "arm"), HOT_LOOPS, ids=[str(row[0]) for row in HOT_LOOPS])
+def test_hot_loops(rng, call, x86, arm):
+    assembly = call.configured(call.tensors(rng, [np.int64([9000])] * len(call.sources))).explain()
+    assert re.search(arm if TARGET.is_arm else x86, assembly), assembly

@@ -1,0 +1,246 @@
+"""Fused functions give the bits of the unfused calls, and never a stale result."""
+
+import pickle
+import tracemalloc
+import types
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fastk as fk
+from fastk.jit.engine import compilation_count
+from tests.catalogue import BF16, F8, POSIT8, POSIT16, QS8, QU8, S8, U8, codes, drawn, tensor
+from tests.layouts import LAYOUTS, assert_same, place
+
+TYPES = [
+    "uint8",
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "float16",
+    "float32",
+    "float32",
+    "float64",
+    BF16,
+    F8,
+    POSIT8,
+    POSIT16,
+]
+SHAPES = [(23, 70, 3), (23, 70, 3), (23, 70, 1), (3,), (23, 1, 1), ()]
+CHANNELS = fk.QuantizationInfo([0.1, 0.2, 0.3], [1, 2, 3], axis=-1)
+A = np.arange(6, dtype=np.uint8)
+GAIN = 2
+
+
+@fk.fuse
+def blend(fg, bg, alpha):
+    return fk.add(fk.mul(fg, alpha, scale=1 / 255), fk.mul(bg, fk.sub(255, alpha), scale=1 / 255))
+
+
+def random_step(rng, count):
+    """A function, the places of its array operands, its other arguments and its options."""
+    a, b, c = rng.integers(max(count - 4, 0), count, 3)
+    result = [{}, {}, {"dtype": TYPES[rng.integers(len(TYPES))]}, {"quantization": U8}][rng.integers(4)]
+    binary = getattr(fk, rng.choice(["mul", "add", "sub", "div", "minimum", "maximum"]))
+    steps = [
+        *[(binary, (a, b), (), result)] * 3,
+        (binary, (a,), ([3, -2, 0.37, 255][rng.integers(4)],), result),
+        (fk.mul, (a, b), (), {"scale": [1 / 255, 2**-5][rng.integers(2)], "rounding": "floor"}),
+        (getattr(fk, rng.choice(["abs", "sqrt", "exp", "log", "sigmoid", "tanh"])), (a,), (), result),
+        (fk.clamp, (a,), (-1, 40), {}),
+        (fk.cast, (a,), (TYPES[rng.integers(len(TYPES))],), {}),
+        (fk.quantize, (a,), ([S8, CHANNELS][rng.integers(2)], "int8"), {}),
+        (fk.dequantize, (a,), (), {}),
+        (fk.lut, (a,), (rng.integers(0, 999, 256).astype(np.int16),), {}),
+        (fk.less, (a, b), (), {}),
+        (fk.where, (a, b, c), (), {}),
+    ]
+    return steps[rng.integers(len(steps))]
+
+
+def fused_equals_unfused(seed):
+    rng = np.random.default_rng(seed)
+    inputs = []
+    for _ in range(rng.integers(1, 4)):
+        type, shape = [*TYPES, QU8, QS8][rng.integers(len(TYPES) + 2)], SHAPES[rng.integers(len(SHAPES))]
+        values = drawn(rng, type, shape)
+        inputs.append(tensor(type, place(values, rng.choice(list(LAYOUTS)[:-1])) if shape else values))
+    values, steps, length = list(inputs), [], rng.integers(2, 9)
+    while len(steps) < length:
+        function, places, arguments, options = step = random_step(rng, len(values))
+        try:
+            values.append(function(*[values[at] for at in places], *arguments, **options))
+            steps.append(step)
+        except fk.ValidationError:
+            pass
+    outputs, passed = [-1, rng.integers(len(values))][: rng.integers(1, 3)], rng.integers(1, len(inputs) + 1)
+
+    def body(*arguments):
+        traced = [*arguments, *inputs[passed:]]
+        for function, places, others, options in steps:
+            traced.append(function(*[traced[at] for at in places], *others, **options))
+        return tuple(traced[at] for at in outputs)
+
+    for result, at in zip(fk.fuse(body)(*inputs[:passed]), outputs, strict=True):
+        assert fk.TensorInfo.of(result).quantization == fk.TensorInfo.of(values[at]).quantization
+        assert_same(codes(result), codes(values[at]), str(steps))
+
+
+seeds = given(st.integers(0, 2**32))
+test_random_expressions = settings(max_examples=150)(seeds(fused_equals_unfused))
+test_random_expressions_at_length = pytest.mark.full(settings(max_examples=4000)(seeds(fused_equals_unfused)))
+
+
+def test_no_temporaries(rng):
+    (fg, bg), alpha = (
+        rng.integers(0, 256, (2, 500, 600, 3), np.uint8),
+        rng.integers(0, 256, (500, 600, 1), np.uint8),
+    )
+    out = blend(fg, bg, alpha, out=np.empty_like(fg))
+    assert_same(out, blend.__wrapped__(fg, bg, alpha))
+    tracemalloc.start()
+    blend(fg, bg, alpha, out=out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10_000
+    assert_same(blend(fg, bg, alpha, out=fg), out)
+
+
+def test_operators():
+    x, y = np.float32([-2, -0.5, 0, 3]), np.float32([1, 2, 3, 4])
+
+    def body(x, y, where):
+        inside = (x > -1) & ~(x == 0) | (y >= 4)
+        return where(inside, -x / y + np.float32(2) * abs(x), 1 - y[...] if where is np.where else 1 - y)
+
+    assert_same(fk.fuse(body)(x, y, fk.where), body(x, y, np.where))
+    assert_same(fk.fuse(lambda x: y * x - (y < x))(x), y * x - (y < x))
+
+
+def test_out_is_that_of_the_last_call():
+    square = fk.fuse(lambda x: (x + 250) * x)
+    assert_same(square(A, out=np.empty(6, np.int16)), (A + np.int16(250)) * A)
+    t, out = fk.QTensor(A, U8), fk.QTensor(np.empty(6, np.int8), S8)
+    assert_same(fk.fuse(lambda t: t * t)(t, out=out).data, fk.mul(t, t, quantization=S8, dtype=np.int8).data)
+    a, b = A.copy(), A[::-1].copy()
+    assert fk.fuse(lambda a, b: (b, a))(a, b, out=(a, b))[0] is a
+    assert (a.tolist(), b.tolist()) == (A[::-1].tolist(), A.tolist())
+
+
+def test_numbers_are_run_time_parameters():
+    scaled = fk.fuse(lambda x, gain, *, offset=0: x * (gain / 2) + offset)
+    x = np.float32([1, 2])
+    assert scaled(x, 3).tolist() == [1.5, 3]
+    before = compilation_count()
+    assert scaled(x, gain=5.0, offset=1).tolist() == [3.5, 6]
+    assert np.signbit(scaled(x, -0.0, offset=-0.0)).all() and not np.signbit(scaled(x, 0.0, offset=0.0)).any()
+    assert compilation_count() == before
+
+
+def test_captured_values_are_always_current(monkeypatch):
+    cell, weights, large = 2, np.full(6, 2, np.uint8), np.full(9000, 2, np.uint8)
+    settings, table, module = types.SimpleNamespace(gain=2), {"gain": 2}, types.ModuleType("module")
+    module.gain = 2
+
+    def helper(x):
+        return x * GAIN
+
+    inner = fk.fuse(helper)
+    bodies = [
+        lambda x: x * GAIN,
+        lambda x: x * cell,
+        lambda x: x * weights,
+        lambda x: x * int(weights[0]),
+        lambda x: x * fk.add(weights, 0),
+        lambda x: x * large[:6].copy(),
+        lambda x: x * settings.gain,
+        lambda x: x * table["gain"],
+        lambda x: x * module.gain,
+        lambda x, w=weights: x * w.max(),
+        lambda x: [x * GAIN for _ in range(1)][0],  # noqa: RUF015
+        lambda x: helper(x),
+        lambda x: inner(x),
+    ]
+    functions, kernels = list(map(fk.fuse, bodies)), []
+    for function in functions:
+        kernels.append(function.kernel())
+        kernels[-1].configure(fk.TensorInfo.of(A), dst=None)
+    for gain in 2, 2, 3, 3, 2:
+        cell = weights[:] = large[:] = settings.gain = table["gain"] = module.gain = gain
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        for function, kernel in zip(functions, kernels, strict=True):
+            assert_same(function(A), A * np.uint8(gain))
+            assert_same(kernel.run(A), A * np.uint8(gain))
+
+
+def test_a_body_may_ask_for_shapes_and_types():
+    mean = fk.fuse(lambda x: fk.cast(fk.cast(x, np.float32) / x.shape[0], x.dtype))
+    assert_same(mean(A * 6), A)
+    assert_same(mean(np.int16([4, 8])), np.int16([2, 4]))
+
+
+def test_as_a_kernel(rng):
+    fg, bg, alpha = rng.integers(0, 256, (3, 40, 50), np.uint8)
+    info, out = fk.TensorInfo.of(fg), np.zeros_like(fg)
+    assert blend.kernel.validate(info, info, info, info)
+    assert not blend.kernel.validate(info, info)
+    assert not blend.kernel.validate(info, info, fk.TensorInfo(7, "uint8"))
+    kernel = blend.kernel()
+    kernel.configure(info, info, info, info)
+    kernel = pickle.loads(pickle.dumps(kernel))
+    for part in range(3):
+        kernel.run_op(
+            fk.TensorPack(fg, bg, alpha, dst=out), kernel.window.split_window(0, part, 3), fk.ThreadInfo()
+        )
+    assert_same(out, blend(fg, bg, alpha))
+    kernel.configure(info, info, 255)
+    assert_same(kernel.run(fg, bg), fg)
+    assert_same(kernel.run(fg, bg, 0, out), bg)
+
+
+def test_a_chain_on_one_byte_is_one_look_up():
+    kernel = fk.fuse(lambda x: fk.quantize(fk.tanh(fk.cast(x, np.float32) * 0.02 - 1), U8)).kernel()
+    kernel.configure(fk.TensorInfo(999, "uint8"))
+    assert "steps: load:u8 lookup:u8\n" in kernel.explain()
+
+
+def too_long(x):
+    while True:
+        x = x + 1
+
+
+@pytest.mark.parametrize(
+    ("body", "advice"),
+    [
+        (lambda x: x if x > 0 else -x, "fastk.where"),
+        (lambda x: max(x, 0), "fastk.maximum"),
+        (np.exp, "fastk.exp"),
+        (lambda x: np.clip(x, 0, 1), "fastk.clamp"),
+        (lambda x: np.where(x > 0, x, 0), "fastk.where"),
+        (lambda x: x - fk.max(x), "outside the fused function"),
+        (lambda x: x - x.mean(), "outside the fused function"),
+        (lambda x: fk.calibrate(x), "traced"),
+        (lambda x: x[0], "slice the array first"),
+        (lambda x: x**2, r"x \* x"),
+        (lambda x: x & 1, "bool"),
+        (lambda x: fk.abs(x, out=A), "return the value"),
+        (lambda x: None, "returned a NoneType"),
+        (too_long, "at most 256 operations"),
+    ],
+)
+def test_refusals_say_what_to_write(body, advice):
+    with pytest.raises(fk.ValidationError, match=advice):
+        fk.fuse(body)(A)
+
+
+def test_the_longest_chain():
+    def body(x):
+        for _ in range(128):
+            x = fk.mul(fk.add(x, 3), x, overflow="wrap")
+        return x
+
+    x = np.arange(100, dtype=np.int32)
+    assert_same(fk.fuse(body)(x), body(x))

@@ -1,0 +1,173 @@
+"""configure, validate, run and run_op."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import fastk as fk
+from fastk.jit.engine import compilation_count
+from fastk.kernels import KERNELS
+from tests.catalogue import CALLS, codes
+from tests.layouts import assert_padding_untouched, assert_same, place
+
+Info, Q = fk.TensorInfo, fk.QuantizationInfo(0.5, 3)
+A = np.arange(60, dtype=np.uint8).reshape(6, 10)
+
+
+@pytest.fixture
+def kernel():
+    kernel = fk.CpuMulKernel()
+    kernel.configure(
+        Info.of(A),
+        Info.of(A[0]),
+        Info(A.shape, fk.DataType.U8),
+        1 / 255,
+        fk.ConvertPolicy.SATURATE,
+        fk.RoundingPolicy.TO_ZERO,
+    )
+    return kernel
+
+
+def expected(a, b):
+    return (a.astype(int) * b // 255).astype(np.uint8)
+
+
+def test_every_kernel_and_function_is_public():
+    for name, kernel in KERNELS.items():
+        assert getattr(fk, kernel().name()) is kernel and kernel.__name__ in fk.__all__
+        assert name in fk.__all__ or name == "complex_mul"
+
+
+def test_run_takes_any_shape_and_changes_nothing(kernel):
+    window, dst, out = kernel.window, kernel.dst, np.empty_like(A)
+    assert window == fk.Window((0, 10), (0, 6)) and dst == Info((6, 10), "u8")
+    assert kernel.run(A, A[0], out) is kernel.run(A, A[0], out=out) is out
+    assert_same(out, expected(A, A[0]))
+    assert_same(kernel.run(A.T, A[:, 0]), expected(A.T, A[:, 0]))
+    assert kernel.run(A[:0], A[:0]).shape == (0, 10)
+    kernel.window.shift(0, 5)
+    assert (kernel.window, kernel.dst) == (window, dst)
+
+
+def test_qnnpacks_clamp(rng):
+    kernel = fk.CpuClampKernel()
+    kernel.configure(Info((1, 91), "uint8"), None, 20, 200)
+    for batch in 0, 1, 3, 70:
+        source, out = (
+            rng.integers(0, 256, (batch, 129), np.uint8)[:, :91],
+            place(np.zeros((batch, 91), np.uint8), "padded"),
+        )
+        assert_same(kernel.run(source, out), source.clip(20, 200))
+        assert_padding_untouched(out)
+
+
+def test_dense_operands_merge_and_split_over_x():
+    kernel = fk.CpuAbsKernel()
+    kernel.configure(Info((400, 50, 60), "int8"))
+    assert (kernel.window, kernel.get_split_dimension_hint()) == (fk.Window((0, 1_200_000)), fk.Window.DimX)
+    elements = kernel.get_mws(fk.CPUInfo.get(), thread_count=2)
+    kernel.configure(Info((400, 50, 60), "int8", strides=(4000, 60, 1)))
+    assert (kernel.window, kernel.get_split_dimension_hint()) == (
+        fk.Window((0, 3000), (0, 400)),
+        fk.Window.DimY,
+    )
+    assert 0.5 < kernel.get_mws(fk.CPUInfo.get(), 2) * 3000 / elements < 2
+
+
+def test_numbers_are_given_in_place_or_left_out():
+    kernel, out = fk.CpuSubKernel(), np.empty_like(A)
+    kernel.configure(100, Info.of(A))
+    for result in kernel.run(A), kernel.run(A, out), kernel.run(100, A), kernel.run(100, A, out):
+        assert_same(result, 100 - A)
+    assert_same(kernel.run(70, A), 70 - A)
+
+
+def test_plain_arrays_are_the_codes_of_a_quantized_type():
+    kernel, info = fk.CpuAddKernel(), Info(A.shape, fk.DataType.QASYMM8, Q)
+    kernel.configure(info, info, info)
+    out, t = np.empty_like(A), fk.QTensor(A, Q)
+    assert kernel.run(A, t, out) is out
+    assert_same(out, fk.add(t, t, quantization=Q).data)
+    assert kernel.run(A, A).quantization == Q
+    with pytest.raises(fk.ValidationError, match="src2 has QuantizationInfo"):
+        kernel.run(A, fk.QTensor(A, fk.QuantizationInfo(1)), out)
+
+
+def test_a_window_with_steps(kernel):
+    out = np.full_like(A, 99)
+    kernel.run_op(fk.TensorPack(A, A[0], dst=out), fk.Window((1, 10, 3), (2, 6, 2)), fk.ThreadInfo())
+    wanted = np.full_like(A, 99)
+    wanted[2::2, 1::3] = expected(A, A[0])[2::2, 1::3]
+    assert_same(out, wanted)
+
+
+def test_misuse_writes_nothing(kernel):
+    memory = np.full(61, 77, np.uint8)
+    out = memory[1:].reshape(6, 10)
+    pack, window = fk.TensorPack(A, A[0], dst=out), kernel.window
+    for call, message in (
+        (lambda: kernel.run(A.astype(np.int8), A, out), "src1 is int8"),
+        (lambda: kernel.run(fk.QTensor(A, Q), A, out), "src1 is quantized"),
+        (lambda: kernel.run(A), "got 1 tensors"),
+        (lambda: kernel.run(A, A, out, out), "got 4 tensors"),
+        (lambda: kernel.run_op(fk.TensorPack(A, A, dst=out), window), "src2 has shape"),
+        (lambda: kernel.run_op(fk.TensorPack(A[::-1], A[0], dst=out), window), "strides"),
+        (lambda: kernel.run_op(fk.TensorPack(A, A[0], dst=None), window), "no dst"),
+        (lambda: kernel.run_op(fk.TensorPack(memory[:-1].reshape(6, 10), A[0], dst=out), window), "overlaps"),
+        (lambda: kernel.run_op(fk.TensorPack(A, out[0], dst=out), window), "overlaps"),
+        (lambda: kernel.run_op(pack, fk.Window((0, 11), (0, 6))), "window dimension 0"),
+        (lambda: kernel.run_op(pack, fk.Window((0, 10), (-1, 6))), "window dimension 1"),
+        (lambda: kernel.run_op(pack, fk.Window((0, 10), (0, 6), (0, 2))), "window dimension 2"),
+        (lambda: kernel.run_op(pack, fk.Window((0, 10, 3))), "multiple of its step"),
+        (lambda: kernel.run_op(pack, None), "Window"),
+        (lambda: kernel.run_op((A, A, out), window), "TensorPack"),
+        (lambda: fk.CpuMulKernel().run(A, A, out), "not configured"),
+        (lambda: fk.CpuMulKernel().run_op(pack, window), "not configured"),
+        (lambda: fk.CpuMulKernel().window, "not configured"),
+        (lambda: fk.CpuComplexMulKernel().configure(Info.of(A), Info.of(A)), "complex"),
+        (lambda: kernel.configure(A, A), "TensorInfo.of"),
+    ):
+        with pytest.raises(fk.ValidationError, match=message):
+            call()
+    assert (memory == 77).all() and kernel.window == window
+
+
+def test_new_values_and_shapes_compile_nothing():
+    def use(size, scale, zero_point):
+        x, q = np.ones(size, np.float32), fk.QuantizationInfo(scale, zero_point)
+        t, a = fk.quantize(x, q), np.ones(size, np.uint8)
+        (
+            fk.add(fk.mul(t, t, quantization=q), t, quantization=q),
+            fk.clamp(x, -scale, scale),
+            fk.mul(x, x, scale=scale),
+        )
+        (
+            fk.mul(a, a, scale=2**-zero_point),
+            fk.mul(a, scale),
+            fk.sigmoid(t, quantization=q),
+            fk.add(a, zero_point),
+        )
+
+    use(100, 0.3, 2)
+    before = compilation_count()
+    use(7001, 1.7, 5)
+    assert compilation_count() == before
+
+
+@pytest.mark.parametrize("call", {call.kernel: call for call in CALLS}.values(), ids=str)
+def test_kernels_pickle_and_explain(rng, call):
+    tensors = call.tensors(rng, [(4, 9)] * len(call.sources))
+    kernel = call.configured(tensors)
+    copy = pickle.loads(pickle.dumps(kernel))
+    assert (copy.name(), copy.window, copy.dst) == (kernel.name(), kernel.window, kernel.dst)
+    first, second = (
+        each[0] if isinstance(each, tuple) else each for each in (kernel.run(*tensors), copy.run(*tensors))
+    )
+    assert_same(codes(first), codes(second))
+    assert all(word in kernel.explain() for word in (kernel.name(), "window", "threads", "ret"))
+
+
+def test_functions_keep_their_sources_order_of_axes():
+    assert fk.abs(A.T).flags.f_contiguous and fk.mul(A.T, A[:, 0]).flags.f_contiguous
+    assert fk.mul(A.T, A.T.copy()).flags.c_contiguous
