@@ -1,5 +1,6 @@
 import os
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest

@@ -36,7 +36,7 @@ def start(*arguments, **environment):
     )
 
 
-def finish(process, timeout=240):
+def finish(process, timeout=90):
     """Its output. It must succeed, and a hang fails."""
     try:
         output, errors = process.communicate(timeout=timeout)

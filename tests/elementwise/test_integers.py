@@ -157,6 +157,6 @@ def test_result_types():
     assert_same(fk.mul(u8, [2]), np.int64([400]))
     assert_same(fk.mul(u8, u8, out=np.empty(1, np.float32)), np.float32([40000]))
     assert_same(fk.mul(np.uint64([3]), s8, dtype=np.int16), np.int16([-300]))
-    assert_same(fk.mul(2, 3.5), np.array(7.0))
+    assert_same(fk.mul(u8, fk.sub(3, 2.5)), np.uint8([100]))
     assert_same(fk.cast(np.float32([0, -0.25, np.nan]), bool), np.array([False, True, True]))
     assert_same(fk.add(np.array([True, False]), np.array([True, False])), np.array([True, False]))

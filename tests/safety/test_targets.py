@@ -14,7 +14,7 @@ from tests import digest, processes
 from tests.catalogue import CALLS, QS8, QU8, Call
 
 #: Changes only with the catalogue, or with a definition in docs/arithmetic.md.
-EXPECTED = "?"
+EXPECTED = "c6087ed7dc844dd3"
 X86_TARGETS = {"haswell": "avx2", "sandybridge": "avx", "nehalem": "sse4.2", "x86-64": "sse2"}
 #: A call, and instructions that its loop must have on x86-64 with AVX2 or later, and on AArch64.
 HOT_LOOPS = [

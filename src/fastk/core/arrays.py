@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from fastk.core.extras import interop
+from fastk.core.loading import imported, interop
 from fastk.core.status import ValidationError
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -34,7 +34,7 @@ def as_array(value: Any, argument: str, *, writable: bool = False) -> Array:
         return value
     if adapter := adapter_for(type(value)):  # type: ignore[arg-type]
         return adapter.as_array(value, argument, writable=writable)  # type: ignore[no-any-return]
-    if isinstance(value, np.ndarray) and isinstance(value, np.ma.MaskedArray):
+    if isinstance(value, np.ndarray) and isinstance(value, imported("numpy.ma").MaskedArray):
         raise ValidationError(f"{argument} is a masked array, whose mask would be lost; pass .filled(value)")
     try:
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):

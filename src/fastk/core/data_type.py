@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from functools import cached_property, lru_cache
@@ -11,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from fastk.core.loading import imported
 from fastk.core.status import ValidationError
 
 
@@ -88,7 +88,7 @@ class DataType(Enum):
     def dtype(self) -> np.dtype[Any]:
         """The NumPy type of the stored elements."""
         # ml_dtypes takes 0.4 s to import, so only its own types pay for it.
-        home = np if hasattr(np, self.dtype_name) else importlib.import_module("ml_dtypes")
+        home = np if hasattr(np, self.dtype_name) else imported("ml_dtypes")
         return np.dtype(getattr(home, self.dtype_name))
 
     @property
@@ -96,7 +96,7 @@ class DataType(Enum):
         """The most negative finite value, or the lowest code."""
         if self.kind in (Kind.INTEGER, Kind.QUANTIZED):
             return self.min
-        return float(importlib.import_module("ml_dtypes").finfo(self.dtype).min)
+        return float(imported("ml_dtypes").finfo(self.dtype).min)
 
     @cached_property
     def plain(self) -> DataType:

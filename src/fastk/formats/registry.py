@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from fastk.core.data_type import DataType, Format, Kind
+from fastk.core.loading import LOADING, backend, pickled_by_value
 from fastk.core.scalars import as_float, as_index, as_real, is_finite
 from fastk.core.status import ValidationError
 from fastk.formats.posit import posit
 from fastk.formats.user import UserFormat
-from fastk.jit.loading import COMPILING, backend, pickled_by_value
 
 #: The operations that a format may override, and how many operands each has.
 OVERRIDABLE = {
@@ -61,7 +61,7 @@ def register_format(
         raise ValidationError(f"ops is {ops!r}; use a dict with any of the keys {', '.join(OVERRIDABLE)}")
     if min_value is not None and not is_finite(as_real(min_value, "min_value")):
         raise ValidationError(f"min_value is {min_value}; use the most negative finite value, or None")
-    with COMPILING:
+    with LOADING:
         if _is_taken(name):
             raise ValidationError(f"the format name {name!r} is already registered; use another")
         compiled = backend("scalar").CompiledScalar
@@ -93,7 +93,7 @@ def _reduced(name: str, bits: int, *definition: Any) -> tuple[Any, ...]:
 def _unpickled(name: str, bits: int, definition: bytes) -> Any:
     """A process that lacks the format registers it."""
     functions = () if name in _registered else pickle.loads(definition)  # An import in here may register it.
-    with COMPILING:
+    with LOADING:
         format = _registered.get(name) or register_format(name, bits, *functions)
     if format.bits != bits:
         raise ValidationError(

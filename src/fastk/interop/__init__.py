@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from fastk.core.extras import interop
+from fastk.core.loading import interop
 from fastk.core.tensors import Tensor
 
 

@@ -1,6 +1,5 @@
 """Turning a module of LLVM IR into machine code."""
 
-import os
 from collections.abc import Callable, Hashable
 from functools import cache, wraps
 from typing import Any, TypeVar
@@ -9,17 +8,15 @@ import llvmlite.binding as llvm
 from numba import config
 from numba.core.compiler_lock import global_compiler_lock
 
-from fastk.jit.loading import COMPILING
+from fastk.core.loading import FORK_HOOKS, LOADING
 from fastk.jit.target import TARGET
 
 Result = TypeVar("Result")
 
-os.register_at_fork(
-    # In the order in which compiling takes them. A user's own Numba code takes only the second.
-    before=lambda: (COMPILING.acquire(), global_compiler_lock.acquire()),
-    after_in_parent=lambda: (global_compiler_lock.release(), COMPILING.release()),
-    after_in_child=lambda: (global_compiler_lock.release(), COMPILING.release()),
-)
+with LOADING:  # A user's own Numba code takes only Numba's lock.
+    FORK_HOOKS.append(
+        (global_compiler_lock.acquire, global_compiler_lock.release, global_compiler_lock.release)
+    )
 
 _compilations = 0
 
@@ -38,7 +35,7 @@ def compiled_once(build: Callable[..., Result]) -> Callable[..., Result]:
             return known[key]
         except KeyError:
             pass
-        with COMPILING, global_compiler_lock:
+        with LOADING, global_compiler_lock:
             if key not in known:
                 known[key] = build(*key)
             return known[key]
@@ -92,5 +89,5 @@ def load(source: str, name: str) -> int:
 
 
 def assembly(source: str) -> str:
-    with COMPILING, global_compiler_lock:
+    with LOADING, global_compiler_lock:
         return str(_target_machine().emit_assembly(_optimized(source)))

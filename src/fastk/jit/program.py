@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastk.core.loading import backend
 from fastk.jit.lane import U64, Lane
-from fastk.jit.loading import backend
 from fastk.jit.vec import Spread, Vec
 
 #: Rough time of an operation on one byte of lanes, relative to an addition.

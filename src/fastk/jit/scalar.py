@@ -1,34 +1,41 @@
 """A user's function of one element, compiled by Numba so that a block can call it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numba
 import numpy as np
-from numba.core import errors, types
+from numba.core import config, errors, types
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 
+from fastk.core.loading import LOADING
 from fastk.core.status import ValidationError
 from fastk.jit import engine  # noqa: F401 (its fork hooks guard the compiler)
-from fastk.jit.loading import COMPILING
 
 _SIGNATURE = types.uint64(types.uint64, types.uint64, types.CPointer(types.int64))
 
 
-def jitted(function: Callable[..., Any], signature: tuple[Any, ...] | None, argument: str) -> Any:
-    """Numba's dispatcher, which unlike `njit` also compiles under NUMBA_DISABLE_JIT."""
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """Blocks need native code even under NUMBA_DISABLE_JIT."""
+    with LOADING, global_compiler_lock:
+        before, config.DISABLE_JIT = config.DISABLE_JIT, False
+        try:
+            yield
+        finally:
+            config.DISABLE_JIT = before
+
+
+def _jitted(function: Callable[..., Any], signature: tuple[Any, ...] | None, argument: str) -> Any:
     try:
-        with COMPILING, global_compiler_lock:
-            options = {"nopython": True, "nogil": True, "boundscheck": True}
-            dispatcher = CPUDispatcher(getattr(function, "py_func", function), targetoptions=options)
-            if signature is not None:
-                dispatcher.compile(signature)
-                dispatcher.disable_compile()
+        with _compiling():
+            return numba.njit(signature and [signature], nogil=True, boundscheck=True)(
+                getattr(function, "py_func", function)
+            )
     except Exception as error:  # Numba's errors have no common class.
         raise _refusal(argument, error) from None
-    return dispatcher
 
 
 def _refusal(argument: str, error: Exception) -> ValidationError:
@@ -40,7 +47,7 @@ def _refusal(argument: str, error: Exception) -> ValidationError:
 
 def lazily_jitted(function: Callable[..., Any], argument: str) -> Callable[..., Any]:
     """`function`, compiled for the types of each call, with checked indices."""
-    dispatcher = jitted(function, None, argument)
+    dispatcher = function if config.DISABLE_JIT else _jitted(function, None, argument)
 
     def call(*values: Any) -> Any:
         try:
@@ -69,13 +76,13 @@ def _adapter(function: Any, arity: int, takes: Any, gives_float: bool) -> Any:
     def word_of(value: Any) -> Any:
         return np.float64(value).view(np.uint64) if gives_float else np.uint64(np.int64(value))
 
-    read, written = (jitted(each, None, "") for each in (value_of, word_of))
+    read, written = (_jitted(each, None, "") for each in (value_of, word_of))
     call = (
         (lambda a, b: written(function(read(a))))
         if arity == 1
         else lambda a, b: written(function(read(a), read(b)))
     )
-    return jitted(call, (types.uint64, types.uint64), "")
+    return _jitted(call, (types.uint64, types.uint64), "")
 
 
 class CompiledScalar:
@@ -91,7 +98,7 @@ class CompiledScalar:
         gives_float: bool,
     ) -> None:
         takes = types.float64 if takes_float else types.uint64 if bits == 64 else types.int64
-        self.call = jitted(function, (takes,) * arity, argument)
+        self.call = _jitted(function, (takes,) * arity, argument)
         returned = self.call.nopython_signatures[0].return_type
         if not isinstance(returned, types.Integer | types.Float | types.Boolean):
             raise ValidationError(f"{argument} returns {returned}; it must return a number on every path")
@@ -107,7 +114,7 @@ class CompiledScalar:
                 arguments[0], arguments[1], failed[0] = a, b, 1
                 return np.uint64(0)
 
-        with COMPILING:
+        with _compiling():
             self._native = numba.cfunc(_SIGNATURE)(guarded)
         self.address: int = self._native.address
 

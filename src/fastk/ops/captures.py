@@ -40,9 +40,7 @@ def is_constant(value: object) -> bool:
         return all(map(is_constant, value))
     if isinstance(value, type):
         return issubclass(value, np.generic) or value in (bool, int, float, complex)
-    return type(value) in _CONSTANT_TYPES or isinstance(
-        value, np.number | np.bool_ | np.dtype | Enum | Format
-    )
+    return type(value) in _CONSTANT_TYPES or isinstance(value, np.generic | np.dtype | Enum | Format)
 
 
 class _MayChangeError(Exception):

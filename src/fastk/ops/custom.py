@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from fastk.core.data_type import ElementType, TypeLike, element_type
-from fastk.core.extras import interop
+from fastk.core.loading import LOADING, backend, interop
 from fastk.core.status import Status, ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import as_tensor, codes_of
-from fastk.jit.loading import COMPILING, backend
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import Options
 from fastk.ops.function import Function
@@ -301,7 +300,7 @@ def custom_op(
 
     def register(body: Callable[..., Any]) -> CustomOp:
         op = ElementwiseOp(checked, body, types) if elementwise else NumbaOp(checked, body, types, result)
-        with COMPILING:
+        with LOADING:
             if _registered.setdefault(checked.full_name, op) is not op:
                 raise ValidationError(
                     f"the operator {checked.full_name} is already registered; use another name"

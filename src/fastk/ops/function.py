@@ -52,7 +52,9 @@ class Function(Dispatcher):
             arrays = [
                 np.asarray(float(each) if np.asarray(each).dtype == object else each) for each in sources
             ]
-            return self.call(*arrays, *arguments[len(sources) :])
+            result = self.call(*arrays, *arguments[len(sources) :])
+            # A number again, so that it widens nothing later, as in `mul(image, sub(255, alpha))`.
+            return result[()] if type(result) is np.ndarray and arguments[len(sources)] is None else result
         return NotImplemented
 
     def bind(self, arguments: Sequence[Any]) -> Call:

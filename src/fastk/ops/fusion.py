@@ -4,17 +4,17 @@ import functools
 import inspect
 import pickle
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from fastk.core.arrays import adapter_for
+from fastk.core.loading import pickled_by_value
 from fastk.core.scalars import SCALAR_TYPES
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensor_pack import TensorPack, ThreadInfo
 from fastk.core.tensors import CodedTensor
-from fastk.jit.loading import pickled_by_value
 from fastk.kernels.configuration import Configuration
 from fastk.kernels.kernel import Kernel, configuration_of, described_results
 from fastk.kernels.options import Options
@@ -29,13 +29,15 @@ from fastk.window.window import Window
 _MAX_TRACES = 64
 
 
-@functools.lru_cache(maxsize=256)
-def _is_tensor_type(cls: type) -> bool:
-    if issubclass(cls, (*SCALAR_TYPES, str, type)):
+def _is_tensor(value: Any) -> bool:
+    """Whether a body receives `value` as a traced array. It receives anything else as it is."""
+    if isinstance(value, np.ndarray | CodedTensor | TensorInfo | list):
+        return True
+    if is_constant(value) or isinstance(value, type):
         return False
-    has_protocol = hasattr(cls, "__array__") or hasattr(cls, "__dlpack__") or hasattr(cls, "typecode")
-    known = np.ndarray, CodedTensor, TensorInfo, list, bytes, bytearray, memoryview
-    return has_protocol or issubclass(cls, known) or adapter_for(cls) is not None
+    with suppress(TypeError):
+        return memoryview(value) is not None
+    return hasattr(value, "__array__") or hasattr(value, "__dlpack__")
 
 
 class Trace(NamedTuple):
@@ -82,7 +84,7 @@ class Fused:
     def traced(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[Trace, list[Any]]:
         """The trace for these arguments, and the tensors among them."""
         values = [*arguments, *keywords.values()]
-        are_tensors = [_is_tensor_type(type(value)) for value in values]
+        are_tensors = [_is_tensor(value) for value in values]
         tensors = [value for value, is_tensor in zip(values, are_tensors, strict=True) if is_tensor]
         key = None
         if all(
@@ -186,7 +188,7 @@ class FusedKernel(Kernel):
             except TypeError:
                 continue
             if keywords.keys() <= {"dst"} and not any(
-                _is_tensor_type(type(each)) and not isinstance(each, TensorInfo) for each in given
+                _is_tensor(each) and not isinstance(each, TensorInfo) for each in given
             ):
                 return tuple(given), dst
         raise ValidationError(

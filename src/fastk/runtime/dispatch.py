@@ -9,10 +9,10 @@ from weakref import WeakSet
 
 import numpy as np
 
+from fastk.core.loading import LOADING, backend
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import CodedTensor, as_tensor, codes_of
-from fastk.jit.loading import COMPILING, backend
 from fastk.jit.plan import Plan
 from fastk.runtime import threads
 from fastk.runtime.arguments import (
@@ -31,7 +31,7 @@ _LIVE: WeakSet["Dispatcher"] = WeakSet()
 
 
 def _forget_plans() -> None:
-    with COMPILING:
+    with LOADING:
         for dispatcher in _LIVE:
             dispatcher.plans.clear()
 
@@ -81,7 +81,7 @@ class Dispatcher(ABC):
 
     def prepare(self) -> None:
         """Replace `call` by the native entry."""
-        with COMPILING:
+        with LOADING:
             entry = backend("entry").entry
             self._call_trusted = entry(self.plans, self._plan_trusted, None, threads.parallel_driver)
             self.call = entry(self.plans, self._on_miss, self._on_overlap, threads.parallel_driver)

@@ -9,15 +9,15 @@ from fastk.arithmetic.operand import Operand
 from fastk.core.arrays import Array
 from fastk.core.cpu_info import CPUInfo
 from fastk.core.data_type import Kind
+from fastk.core.loading import backend
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
-from fastk.jit.loading import backend
 from fastk.jit.program import LOADS, Program, ordered, weight
 from fastk.jit.task import MAX_POINTERS, Task
 from fastk.jit.vec import Vec
 from fastk.runtime import profile
 from fastk.runtime.layout import chosen_layout, elementwise_task
-from fastk.runtime.operands import loops_over, with_one_blocking
+from fastk.runtime.operands import ABSENT, loops_over, with_one_blocking
 from fastk.runtime.tabulation import tabulated
 from fastk.runtime.work import Work, raise_scalar_failure
 from fastk.window.space import Loop, Space
@@ -63,7 +63,8 @@ class ElementwiseWork(Work):
             id(spread): at for at, spread in enumerate(spreads, len(sources) + len(results))
         }
         spreads = with_one_blocking(spreads, shape)
-        operands = [*sources, *results, *spreads]
+        used = {node.attribute for node in nodes if node.op == "load"}
+        operands = [*[info if at in used else ABSENT for at, info in enumerate(sources)], *results, *spreads]
         if len(operands) > MAX_POINTERS:
             raise ValidationError(
                 f"this needs {len(operands)} arrays and parameters; the limit is {MAX_POINTERS}"

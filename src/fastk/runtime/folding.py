@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from fastk.core.loading import backend
 from fastk.jit.lane import ADDRESS, Lane
-from fastk.jit.loading import backend
 from fastk.jit.program import Program
 from fastk.jit.task import Task, packed_group, words
 from fastk.jit.vec import Extreme, Vec

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fastk.jit.loading import backend
+from fastk.core.loading import backend
 from fastk.jit.program import Program
 from fastk.jit.task import Task
 from fastk.window.space import Loop, Space

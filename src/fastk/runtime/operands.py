@@ -8,6 +8,9 @@ from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.jit.vec import Spread
 from fastk.window.space import Loop
 
+#: An operand that no loop steps through.
+ABSENT = TensorInfo((), "uint8")
+
 
 def _blocking(operand: TensorInfo | Spread) -> tuple[int, int] | None:
     if (

@@ -13,6 +13,7 @@ from typing import Any
 
 from fastk.core.atomic import replacing
 from fastk.core.cpu_info import CPUInfo
+from fastk.core.loading import imported
 from fastk.runtime import threads
 
 VERSION = 1
@@ -36,9 +37,9 @@ _override: Settings | None = None
 
 
 def path() -> Path:
-    from platformdirs import user_config_path  # Slow to import, and only large calls need it.
-
-    return Path(os.environ.get("FASTK_PROFILE") or user_config_path("fastk") / "profile.json")
+    return Path(
+        os.environ.get("FASTK_PROFILE") or imported("platformdirs").user_config_path("fastk") / "profile.json"
+    )
 
 
 def key(thread_count: int) -> str:

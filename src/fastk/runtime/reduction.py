@@ -12,12 +12,11 @@ from fastk.jit.task import ORIGIN, SCRATCH, Phase, Task
 from fastk.jit.vec import Extreme, Vec
 from fastk.runtime.elementwise import estimated_cost
 from fastk.runtime.folding import PARTIALS, POSITION, RESULTS, SOURCE, STATES, Folding, with_dense
-from fastk.runtime.operands import loops_over, with_one_blocking
+from fastk.runtime.operands import ABSENT, loops_over, with_one_blocking
 from fastk.runtime.work import Work, raise_scalar_failure
 from fastk.window.space import Loop, Space
 from fastk.window.window import Window
 
-_ABSENT = TensorInfo((), DataType.U8)
 # Up to so many results, threads each take a share of the reduced loops and merge their states afterwards.
 _FEW_RESULTS = 8192
 # So many short rows, such as the pixels of an image, are reduced side by side.
@@ -56,7 +55,7 @@ class ReductionWork(Work):
         columns = {id(spread): at for at, spread in enumerate(spreads, RESULTS + len(results))}
         spreads = with_one_blocking(spreads, source.shape)
         self.constants = [spread.values for spread in spreads]
-        operands = [source, positions if finds else _ABSENT, *[_ABSENT] * 4, *aligned, *spreads]
+        operands = [source, positions if finds else ABSENT, *[ABSENT] * 4, *aligned, *spreads]
         self._operands = [0, ORIGIN, SCRATCH, SCRATCH, ORIGIN, ORIGIN, *range(1, len(operands) - RESULTS + 1)]
         self._folding = Folding(self._lanes, extremes, index, columns, self._operands)
         self._key, self._values = key, values

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fastk.core.arrays import Array
+from fastk.core.loading import backend
 from fastk.core.tensor_info import TensorInfo
-from fastk.jit.loading import backend
 from fastk.jit.program import Program
 from fastk.jit.task import SCRATCH, Phase, Task, words
 from fastk.jit.vec import Vec

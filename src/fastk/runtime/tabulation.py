@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastk.core.arrays import Array
+from fastk.core.loading import backend
 from fastk.jit.lane import BOOL, U8, U16, Lane
-from fastk.jit.loading import backend
 from fastk.jit.program import LOADS, Program, ordered, weight
 from fastk.jit.vec import Vec
 from fastk.runtime.layout import elementwise_task

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from fastk.core.cpu_info import CPUInfo
+from fastk.core.loading import FORK_HOOKS, LOADING, backend
 from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
-from fastk.jit.loading import COMPILING, backend
 
 MAX_THREADS = 1024
 _FORKED_WITHOUT_EXEC = 0x40
@@ -84,7 +84,7 @@ def serial() -> Iterator[None]:
 @cache
 def threading_layer() -> str:
     """Start Numba's pool, undo what that does to the rest of the process, and name the layer."""
-    with COMPILING:
+    with LOADING:
         import multiprocessing
 
         from numba.np.ufunc import parallel
@@ -97,7 +97,7 @@ def threading_layer() -> str:
         layer = str(parallel.threading_layer())
         if layer == "omp" and omp_threads:
             _openmp().omp_set_num_threads(omp_threads)  # PyTorch reads its thread count from here.
-            os.register_at_fork(before=_stop_openmp_team, after_in_child=_adopt_openmp)
+            FORK_HOOKS.append((_stop_openmp_team, _nothing, _adopt_openmp))
         return layer
 
 
@@ -132,7 +132,7 @@ def parallel_driver() -> int:
     if threading_layer() == "workqueue" and len(sys._current_frames()) > 1:
         return 0
     if _driver is None:
-        with COMPILING:
+        with LOADING:
             _driver = _driver or backend("parallel").compile_driver()
     return _driver.address  # type: ignore[no-any-return]
 
@@ -142,4 +142,8 @@ def _note_fork() -> None:
     _forked = True
 
 
-os.register_at_fork(after_in_child=_note_fork)
+def _nothing() -> None:
+    pass
+
+
+FORK_HOOKS.append((_nothing, _nothing, _note_fork))

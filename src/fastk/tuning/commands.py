@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from fastk.core.cpu_info import CPUInfo
-from fastk.jit.loading import backend
+from fastk.core.loading import backend
 from fastk.runtime import profile, threads
 from fastk.tuning.measuring import PROBES, Curve, measured, settings_of
 
