@@ -29,9 +29,7 @@ class Case(NamedTuple):
 
     @property
     def id(self):
-        return (
-            f"{self.workload.name}-{self.size}-{self.layout}-{'serial' if self.threads == 1 else 'parallel'}"
-        )
+        return f"{self.workload.name}-{self.size}-{self.layout}-{'serial' if self.threads == 1 else 'parallel'}"
 
     def job(self):
         sources, out = operands.build(self.workload.sources, self.workload.dst, self.shape, self.layout)

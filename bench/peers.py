@@ -108,9 +108,7 @@ def _from_torch(value):
 def _torch(job, peer):
     import torch
 
-    return Contender(
-        peer.library, "torch", peer.code, _names(job, peer, _to_torch) | {"torch": torch}, _from_torch
-    )
+    return Contender(peer.library, "torch", peer.code, _names(job, peer, _to_torch) | {"torch": torch}, _from_torch)
 
 
 def _torch_quantized(job, peer):

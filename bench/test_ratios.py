@@ -59,9 +59,7 @@ def _check_agreement(job, contenders):
         result = contender.result()
         result = [np.asarray(x) for x in (result if isinstance(result, tuple) else (result,))]
         # Both ends, so that the tail counts; only the start where a peer does only that.
-        actual = np.concatenate(
-            [result[0].flat[:COMPARED], result[0].flat[max(COMPARED, result[0].size - 99) :]]
-        )
+        actual = np.concatenate([result[0].flat[:COMPARED], result[0].flat[max(COMPARED, result[0].size - 99) :]])
         if expected is None:
             expected, outputs = actual, result
         _assert_close(actual, expected if contender.work == 1 else expected[: actual.size], contender.name)

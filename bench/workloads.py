@@ -80,9 +80,7 @@ def _each(target=None, **code):
 
 def _ufunc(name, operands="a, b", *, torch=None, opencv=None):
     """The peers for an operation that NumPy and PyTorch have, and perhaps OpenCV."""
-    peers = _each(
-        numpy=f"np.{name}({operands}, out=out)", torch=f"torch.{torch or name}({operands}, out=out)"
-    )
+    peers = _each(numpy=f"np.{name}({operands}, out=out)", torch=f"torch.{torch or name}({operands}, out=out)")
     return peers + (_each(opencv=f"cv2.{opencv}({operands}, out)") if opencv else [])
 
 
@@ -204,9 +202,7 @@ for name, element, libraries, target in (
     peers = [RUNTIMES[library] for library in libraries]
     _add(f"quantize_{name}", "quantize", (F32,), element, peers, target)
     _add(f"dequantize_{name}", "dequantize", (element,), F32, peers, target)
-rescale = (
-    "cv2.addWeighted(a, a_scale / out_scale, a, 0, out_zero - a_zero * a_scale / out_scale, out, cv2.CV_8S)"
-)
+rescale = "cv2.addWeighted(a, a_scale / out_scale, a, 0, out_zero - a_zero * a_scale / out_scale, out, cv2.CV_8S)"
 _add("requantize_s8", "requantize", (QS8_B,), QS8_OUT, [Peer("xnnpack", "QUANTIZE"), Peer("opencv", rescale)])
 _add("requantize_s32", "requantize", (ACCUMULATORS,), QS8_OUT, _each(opencv=rescale))
 rescale = "tmp.copy_(a).mul_(a_scale / out_scale).add_(out_zero).round_().clamp_(-128, 127); out.copy_(tmp)"
@@ -268,9 +264,7 @@ for axis, side in enumerate(("first_axis", "last_axis")):
 
 # Order. NumPy's radix sort of 8 and 16 bits beats both its own partition and gathering by the indices.
 SORT = _each(numpy="np.sort(a, kind='stable'), a.argsort(kind='stable')", torch="a.sort(stable=True)")
-TOPK = _each(
-    numpy="i = a.argsort(kind='stable')[:, : -k - 1 : -1]; np.take_along_axis(a, i, 1), i", torch="a.topk(k)"
-)
+TOPK = _each(numpy="i = a.argsort(kind='stable')[:, : -k - 1 : -1]; np.take_along_axis(a, i, 1), i", torch="a.topk(k)")
 for row, k in (8, 3), (100, 5), (1000, 10), ("all", 100):
     name = "one_row" if row == "all" else f"rows_of_{row}"
     _add(f"sort_qu8_{name}", "sort", (QU8,), None, SORT, 2, row=row, light=False)
@@ -303,8 +297,7 @@ def scaled_relu(a, b, c):
 peers = [
     Peer(
         "opencv",
-        "cv2.multiply(b, cv2.bitwise_not(c, tmp), tmp, 1 / 255); "
-        "cv2.add(cv2.multiply(a, c, out, 1 / 255), tmp, out)",
+        "cv2.multiply(b, cv2.bitwise_not(c, tmp), tmp, 1 / 255); cv2.add(cv2.multiply(a, c, out, 1 / 255), tmp, out)",
     ),
     Peer("torch.compile", "((a.float() * c + b.float() * (255 - c)) * (1 / 255) + 0.5).to(torch.uint8)"),
 ]
@@ -326,9 +319,7 @@ peers = [
 ]
 _add("fused_q15_mix", mix, (S16, S16), S16, peers, 2)
 peers = [
-    Peer(
-        "opencv", "cv2.multiply(a, b, out); cv2.addWeighted(out, 0.5, c, 0.5, 0, out); cv2.max(out, 0, out)"
-    ),
+    Peer("opencv", "cv2.multiply(a, b, out); cv2.addWeighted(out, 0.5, c, 0.5, 0, out); cv2.max(out, 0, out)"),
     Peer("numexpr", "maximum((a * b + c) / 2, 0)"),
     Peer("torch.compile", "((a * b + c) * 0.5).clamp(min=0)"),
 ]

@@ -23,9 +23,7 @@ class Call(NamedTuple):
     options: dict = {}  # noqa: RUF012
 
     def __str__(self):
-        types = [
-            str(each[0] if isinstance(each, tuple) else each) for each in (*self.sources, self.dst) if each
-        ]
+        types = [str(each[0] if isinstance(each, tuple) else each) for each in (*self.sources, self.dst) if each]
         return "-".join(
             [self.kernel, *types, *[str(value)[:12] for key, value in self.options.items() if key != "table"]]
         )
@@ -35,9 +33,7 @@ class Call(NamedTuple):
         return "axis" not in KERNELS[self.kernel].operation.options
 
     def tensors(self, rng, shapes):
-        return [
-            tensor(each, drawn(rng, each, shape)) for each, shape in zip(self.sources, shapes, strict=True)
-        ]
+        return [tensor(each, drawn(rng, each, shape)) for each, shape in zip(self.sources, shapes, strict=True)]
 
     def configured(self, tensors, dst=None):
         infos = [fk.TensorInfo.of(each) for each in tensors]
@@ -100,20 +96,12 @@ def _calls():
     yield from (Call("complex_mul", each) for each in (("complex64",) * 2, ("complex128", "float64")))
     yield from (Call(name, ("complex64",) * count) for name, count in (("conj", 1), ("add", 2)))
     yield from (Call("abs", (each,)) for each in ("int8", "float32"))
-    yield from (
-        Call("clamp", (each,), None, {"min": 0, "max": 3}) for each in ("uint8", "float16", "float32", QS8)
-    )
+    yield from (Call("clamp", (each,), None, {"min": 0, "max": 3}) for each in ("uint8", "float16", "float32", QS8))
     for name in "sqrt", "exp", "log", "sigmoid", "tanh":
         yield from (Call(name, (each,), each) for each in ("float16", "float32", "float64", QU8, POSIT8))
     for other in "uint8", "int32", "uint64", "int4", "float16", BF16, F8, POSIT16:
-        yield from (
-            Call("cast", (a,), b)
-            for wide in ("float32", "float64")
-            for a, b in ((wide, other), (other, wide))
-        )
-    yield from (
-        Call("cast", (a,), b) for a, b in (("int16", "uint8"), ("int32", "int8"), ("uint32", "int16"))
-    )
+        yield from (Call("cast", (a,), b) for wide in ("float32", "float64") for a, b in ((wide, other), (other, wide)))
+    yield from (Call("cast", (a,), b) for a, b in (("int16", "uint8"), ("int32", "int8"), ("uint32", "int16")))
     for type in "uint8", "int16", "float32", "float64":
         yield Call("lut", ("int8",), None, {"table": drawn(np.random.default_rng(0), type, 256)})
     yield from (Call("quantize", ("float32",), each) for each in (QU8, QS16, QS32))

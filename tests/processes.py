@@ -31,9 +31,7 @@ def in_child(function):
 
 def start(*arguments, **environment):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(
-        [sys.executable, *map(str, arguments)], cwd=ROOT, env=os.environ | environment, **pipes
-    )
+    return subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, env=os.environ | environment, **pipes)
 
 
 def finish(process, timeout=90):

@@ -134,9 +134,7 @@ def _litert_model(operator, inputs, constants, output):
         node.builtinOptionsType = getattr(schema.BuiltinOptions, options)
         node.builtinOptions = getattr(schema, options + "T")(**strides)
     code = getattr(schema.BuiltinOperator, operator)
-    graph = schema.SubGraphT(
-        tensors=tensors, inputs=list(range(len(inputs))), outputs=[last], operators=[node]
-    )
+    graph = schema.SubGraphT(tensors=tensors, inputs=list(range(len(inputs))), outputs=[last], operators=[node])
     model = schema.ModelT(
         version=3,
         operatorCodes=[schema.OperatorCodeT(deprecatedBuiltinCode=code, builtinCode=code)],
@@ -210,9 +208,7 @@ def _torch_parameters(q, axis):
 def _torch_quantized(codes, q, axis=None):
     import torch
 
-    make = (
-        torch._make_per_tensor_quantized_tensor if axis is None else torch._make_per_channel_quantized_tensor
-    )
+    make = torch._make_per_tensor_quantized_tensor if axis is None else torch._make_per_channel_quantized_tensor
     return make(torch.from_numpy(np.ascontiguousarray(codes)), *_torch_parameters(q, axis))
 
 

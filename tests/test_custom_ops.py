@@ -13,7 +13,8 @@ from fastk.ops.schema import parsed
 from tests.layouts import assert_same, place
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
-SCHEMA = "tests::affine.out(Tensor self, Scalar gain=2, Tensor? bias=None, *, float shift=0., Tensor(a!) out) -> Tensor(a!)"
+SCHEMA = "tests::affine.out(Tensor self, Scalar gain=2, Tensor? bias=None, *, float shift=0., "
+SCHEMA += "Tensor(a!) out) -> Tensor(a!)"
 
 
 @fk.custom_op("tests::mul4.out(Tensor input, *, Tensor(a!) output) -> Tensor(a!)", dtypes=[np.float32])
@@ -138,9 +139,7 @@ def test_a_duplicate_name():
 @settings(max_examples=500)
 @given(
     st.lists(
-        st.tuples(
-            st.integers(0, len(SCHEMA)), st.integers(0, 9), st.text("(),*!?[]=. :->\"'\n1aeé{", max_size=3)
-        ),
+        st.tuples(st.integers(0, len(SCHEMA)), st.integers(0, 9), st.text("(),*!?[]=. :->\"'\n1aeé{", max_size=3)),
         max_size=3,
     )
 )

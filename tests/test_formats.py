@@ -23,9 +23,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def near_boundaries(dtype, wide):
     values = np.unique(minifloat.every(dtype).astype(np.float64))
     values = values[np.isfinite(values)]
-    values = np.concatenate(
-        [values, (values[1:] + values[:-1]) / 2, values[-1] * np.linspace(-1.3, 1.3, 417)]
-    ).astype(wide)
+    values = np.concatenate([values, (values[1:] + values[:-1]) / 2, values[-1] * np.linspace(-1.3, 1.3, 417)]).astype(
+        wide
+    )
     return np.concatenate(
         [samples.edges(wide), values, *[np.nextafter(values, wide(end)) for end in (-np.inf, np.inf)]]
     )
@@ -40,9 +40,7 @@ def test_casts(dtype):
     for wide, saturate in (np.float32, None), (np.float64, None), (np.float64, True):
         x = near_boundaries(dtype, wide)
         x = x if dtype.name.startswith(("float8", "bf")) else x[~np.isnan(x)]
-        assert_same(
-            fk.cast(x, dtype, saturate=saturate), minifloat.nearest(x.astype(np.float64), dtype, saturate)
-        )
+        assert_same(fk.cast(x, dtype, saturate=saturate), minifloat.nearest(x.astype(np.float64), dtype, saturate))
     assert fk.get_format(dtype.name).min_value == ml_dtypes.finfo(dtype).min
 
 
@@ -78,9 +76,7 @@ def test_recorded_posits(case):
 def posit_sizes():
     quick = [(2, 0), (3, 1), (5, 4), (8, 2), (12, 0), (16, 1), (17, 3), (27, 0), (32, 0), (32, 2), (32, 4)]
     return [
-        pytest.param(n, es, marks=() if (n, es) in quick else pytest.mark.full)
-        for n in range(2, 33)
-        for es in range(5)
+        pytest.param(n, es, marks=() if (n, es) in quick else pytest.mark.full) for n in range(2, 33) for es in range(5)
     ]
 
 
@@ -88,9 +84,7 @@ def posit_sizes():
 def test_posits(rng, bits, es):
     format = fk.posit(bits, es)
     ends = [
-        code % (1 << bits)
-        for middle in (0, 1 << bits - 1, 1 << bits - 2)
-        for code in range(middle - 2, middle + 3)
+        code % (1 << bits) for middle in (0, 1 << bits - 1, 1 << bits - 2) for code in range(middle - 2, middle + 3)
     ]
     a, b = (np.array([*rng.permutation(ends), *rng.integers(0, 1 << bits, 150)], format.dtype) for _ in "ab")
     values = [[posit_value(int(code), bits, es) for code in codes] for codes in (a, b)]
@@ -104,18 +98,14 @@ def test_posits(rng, bits, es):
         "minimum": min,
     }.items():
         exact = [
-            None if None in pair or (name == "div" and not pair[1]) else op(*pair)
-            for pair in zip(*values, strict=True)
+            None if None in pair or (name == "div" and not pair[1]) else op(*pair) for pair in zip(*values, strict=True)
         ]
         assert getattr(fk, name)(x, y).data.tolist() == [posit_code(value, bits, es) for value in exact], name
     ties = [float(posit_value(2 * int(code) + 1, bits + 1, es)) for code in a]
     for dtype in np.float32, np.float64:
         reals = np.array(ties, dtype)
         reals = np.concatenate([reals, np.nextafter(reals, dtype(0)), samples.edges(dtype)])
-        expected = [
-            posit_code(Fraction(value) if math.isfinite(value) else None, bits, es)
-            for value in reals.tolist()
-        ]
+        expected = [posit_code(Fraction(value) if math.isfinite(value) else None, bits, es) for value in reals.tolist()]
         assert fk.cast(reals, format).data.tolist() == expected
     assert format.min_value == posit_value((1 << bits - 1) + 1, bits, es)
     assert fk.get_format(format.name) is pickle.loads(pickle.dumps(format)) is format

@@ -192,9 +192,7 @@ def test_as_a_kernel(rng):
     kernel.configure(info, info, info, info)
     kernel = pickle.loads(pickle.dumps(kernel))
     for part in range(3):
-        kernel.run_op(
-            fk.TensorPack(fg, bg, alpha, dst=out), kernel.window.split_window(0, part, 3), fk.ThreadInfo()
-        )
+        kernel.run_op(fk.TensorPack(fg, bg, alpha, dst=out), kernel.window.split_window(0, part, 3), fk.ThreadInfo())
     assert_same(out, blend(fg, bg, alpha))
     kernel.configure(info, info, 255)
     assert_same(kernel.run(fg, bg), fg)

@@ -30,9 +30,7 @@ TYPES = [
 
 
 def drawn(rng, dtype, shape, pattern="random"):
-    base = {"bool": "uint8", "bfloat16": "float32", "float8_e4m3fn": "float16"}.get(
-        np.dtype(dtype).name, dtype
-    )
+    base = {"bool": "uint8", "bfloat16": "float32", "float8_e4m3fn": "float16"}.get(np.dtype(dtype).name, dtype)
     x = samples.noise(rng, base, shape)
     if pattern == "tied":
         x = rng.choice(samples.edges(base), shape)
@@ -80,9 +78,7 @@ def test_reductions_of_every_type(rng, dtype):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
 def test_reductions_in_every_layout(rng, layout, dtype):
-    for shape, axis in itertools.product(
-        [(6, 35, 70), (21, 300, 3)], [None, 0, 1, 2, (0, 1), (0, 2), (2, 1)]
-    ):
+    for shape, axis in itertools.product([(6, 35, 70), (21, 300, 3)], [None, 0, 1, 2, (0, 1), (0, 2), (2, 1)]):
         check_reductions(place(drawn(rng, dtype, shape), layout), axis, ("min", "argmax"))
 
 
@@ -119,7 +115,7 @@ def test_broadcast_and_degenerate_shapes(rng):
     for axis in None, 0, 1, 2, (0, 2):
         check_reductions(x, axis)
     assert_same(fk.max(np.array(5, np.uint8), 0), np.array(5, np.uint8))
-    assert_same(fk.argmin(np.float32(2)), np.array(0))
+    assert_same(fk.argmin(np.array(2, np.float32)), np.array(0))
     assert_same(fk.min(x, ()), np.array(x))
     assert fk.min(np.zeros((0, 3)), axis=1).shape == (0,)
 
@@ -152,9 +148,7 @@ def test_reducing_into_out(rng):
 
 def sorted_order(x, axis, descending):
     keys = comparable(x)
-    return (keys if not descending else -keys if keys.dtype.kind == "f" else ~keys).argsort(
-        axis, kind="stable"
-    )
+    return (keys if not descending else -keys if keys.dtype.kind == "f" else ~keys).argsort(axis, kind="stable")
 
 
 def check_sort(x, axis=-1, ks=()):

@@ -30,9 +30,7 @@ def workload():
 
 
 def test_version_1_opens():
-    assert profile.read(FIXTURE) == {
-        "Example CPU | 2 | omp": profile.Settings({"float": 5000}, {"float": 3e7})
-    }
+    assert profile.read(FIXTURE) == {"Example CPU | 2 | omp": profile.Settings({"float": 5000}, {"float": 3e7})}
 
 
 def test_get_mws_follows_the_profile_and_other_entries_stay(path):
@@ -78,9 +76,7 @@ def test_an_unusable_profile_gives_one_warning_and_the_defaults(path, text):
     [([0.5, 9, 0.6, 0.7, 1.2, 1.5, 0.2, 1.8, 1.9], 4), ([0.5, 0.9, 1.01, 1.0], None), ([1.5, 2], 0)],
 )
 def test_a_stray_sample_does_not_move_the_crossover(gains, first):
-    crossover = Curve(
-        "float", "thread_cost", [Point(at, at, gain) for at, gain in enumerate(gains)]
-    ).crossover
+    crossover = Curve("float", "thread_cost", [Point(at, at, gain) for at, gain in enumerate(gains)]).crossover
     assert (crossover and crossover.elements) == first
 
 
@@ -88,8 +84,7 @@ def test_info(path, capsys):
     main(["info"])
     output = capsys.readouterr().out
     assert all(
-        text in output
-        for text in (fk.CPUInfo.get().model, "vector width", threads.threading_layer(), "defaults")
+        text in output for text in (fk.CPUInfo.get().model, "vector width", threads.threading_layer(), "defaults")
     )
 
 

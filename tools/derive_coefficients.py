@@ -49,9 +49,7 @@ def module_text():
     for name, (meaning, function, interval, counts) in POLYNOMIALS.items():
         lines += ["", f"#: {meaning}.", f"{name} = {{"]
         for dtype, count in zip((np.float32, np.float64), counts, strict=True):
-            terms = [
-                f"        {dtype(float(term))!s}," for term in mpmath.chebyfit(function, interval, count)
-            ]
+            terms = [f"        {dtype(float(term))!s}," for term in mpmath.chebyfit(function, interval, count)]
             lines += [f"    {np.finfo(dtype).bits}: (", *terms, "    ),"]
         lines.append("}")
     return "\n".join(lines) + "\n"

@@ -23,9 +23,7 @@ def binary(op, convention, a, qa, b, qb, qo, **options):
 
 
 def drawn(rng, dtype, op):
-    return [
-        samples.parameters(rng, dtype, scale=scale) for scale in (0.05, 0.03, 0.1 * 8 ** rng.uniform(-1, 1))
-    ]
+    return [samples.parameters(rng, dtype, scale=scale) for scale in (0.05, 0.03, 0.1 * 8 ** rng.uniform(-1, 1))]
 
 
 @by_id(recorded.cases("quantized", "mul", "add", "quantize", "quantize_special"))
@@ -48,10 +46,10 @@ def test_recorded_arm_compute(case):
             fk.mul(a, b), expected, atol=0 if "out_vector" in case else 1e-5 * abs(expected).max(), rtol=0
         )
         return
-    parameters = [None] * 3 if case["qinfo"] is None else [q and Info(*q) for q in case["qinfo"]]
+    parameters = case["qinfo"] or [None] * 3
     types = [fk.DataType[name] for name in case["types"]]
     infos = [
-        fk.TensorInfo(x.shape, element, q if element.kind == "quantized" else None)
+        fk.TensorInfo(x.shape, element, Info(*q) if element.kind == "quantized" else None)
         for x, element, q in zip((a, b, expected), types, parameters, strict=True)
     ]
     kernel = fk.CpuMulKernel()
@@ -74,9 +72,7 @@ def test_all_that_arm_compute_accepts():
             fk.TensorInfo(shape, element, Info(0.5) if element.kind == "quantized" else None)
             for shape, element in zip(case["shapes"], types, strict=True)
         ]
-        status = fk.CpuMulKernel.validate(
-            *infos, case["scale"], case["overflow"].lower(), case["rounding"].lower()
-        )
+        status = fk.CpuMulKernel.validate(*infos, case["scale"], case["overflow"].lower(), case["rounding"].lower())
         assert status, f"{case['id']}: {status.description}"
 
 

@@ -83,9 +83,7 @@ def test_casts_round_once():
 def test_complex(rng, op, types):
     a, b = samples.pairs(rng, *types[:2])
     for other in b, 1.5 - 2j:
-        assert_same(
-            getattr(fk, op)(a, other, dtype=types[2]), floating.complex_binary(op, a, other, types[2])
-        )
+        assert_same(getattr(fk, op)(a, other, dtype=types[2]), floating.complex_binary(op, a, other, types[2]))
 
 
 @pytest.mark.parametrize("dtype", COMPLEX)
@@ -107,9 +105,7 @@ def test_comparisons(rng, op, types):
     a, b = samples.pairs(rng, *types)
     for other in b, 2, 2.5, -1, 2**65, np.inf, np.nan:
         with np.errstate(invalid="ignore"):
-            expected = getattr(np, op)(
-                a.astype(object), other.astype(object) if other is b else other
-            ).astype(bool)
+            expected = getattr(np, op)(a.astype(object), other.astype(object) if other is b else other).astype(bool)
         assert_same(getattr(fk, op)(a, other), expected, str(other))
 
 

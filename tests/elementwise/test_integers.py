@@ -45,9 +45,7 @@ numbers = st.one_of(
 scales = st.one_of(
     st.sampled_from(SCALES), st.floats(1e-9, 1e3), st.fractions(Fraction(1, 2**40), 99, max_denominator=2**62)
 )
-policies = st.fixed_dictionaries(
-    {"overflow": st.sampled_from(OVERFLOWS), "rounding": st.sampled_from(ROUNDINGS)}
-)
+policies = st.fixed_dictionaries({"overflow": st.sampled_from(OVERFLOWS), "rounding": st.sampled_from(ROUNDINGS)})
 
 
 def check(op, a, b, dtype, **options):
@@ -63,9 +61,7 @@ def check(op, a, b, dtype, **options):
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
 def test_every_product_of_bytes(dtype, scale, rounding):
     for overflow in OVERFLOWS:
-        check(
-            "mul", *samples.every_pair(dtype, dtype), dtype, scale=scale, overflow=overflow, rounding=rounding
-        )
+        check("mul", *samples.every_pair(dtype, dtype), dtype, scale=scale, overflow=overflow, rounding=rounding)
 
 
 @pytest.mark.parametrize("op", BINARY[1:])
@@ -136,11 +132,7 @@ def test_casts_to_integers(rng, source):
             x = np.concatenate(
                 [
                     x,
-                    *[
-                        np.array(sign * powers + step, source)
-                        for sign in (1, -1)
-                        for step in (-1, -0.5, 0, 0.5)
-                    ],
+                    *[np.array(sign * powers + step, source) for sign in (1, -1) for step in (-1, -0.5, 0, 0.5)],
                 ]
             )
             x = np.concatenate([x, np.nextafter(x, x.dtype.type(0))])

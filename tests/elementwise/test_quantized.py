@@ -37,9 +37,7 @@ def tensor(codes, q):
 @pytest.mark.parametrize("op", floating.OPERATIONS)
 @pytest.mark.parametrize("dtype", CODES)
 def test_binary(rng, op, dtype):
-    a, b = (samples.every_pair if np.dtype(dtype).itemsize == 1 else lambda *t: samples.pairs(rng, *t))(
-        dtype, dtype
-    )
+    a, b = (samples.every_pair if np.dtype(dtype).itemsize == 1 else lambda *t: samples.pairs(rng, *t))(dtype, dtype)
     if op == "mul" and dtype in ("int32", "uint32"):
         a, b = a // 4, b // 4  # The reference multiplies in int64.
     for out_scale in 0.1, 3e-4, 1e-30, 40:
@@ -87,9 +85,7 @@ def test_quantize_other_types(rng, source, dtype):
     codes = quantized.quantize(x, q, dtype)
     assert_same(fk.quantize(x, info(q), dtype).data, codes)
     for real in np.float16, np.float64:
-        assert_same(
-            fk.dequantize(tensor(codes, q), real), floating.cast(quantized.dequantize(codes, q), real)
-        )
+        assert_same(fk.dequantize(tensor(codes, q), real), floating.cast(quantized.dequantize(codes, q), real))
 
 
 @pytest.mark.parametrize(
@@ -168,9 +164,7 @@ def test_calibrate(rng, dtype, symmetric, axis, block_size):
     scale, zero_point = quantized.spread((q.scale, q.zero_point, q.axis, q.block_size), SHAPE)
     assert (abs(np.asarray(t) - x) <= 0.51 * scale).all()
     groups = np.broadcast_to(
-        quantized.spread(
-            (np.arange(np.size(q.scale)).reshape(np.shape(q.scale)), 0, q.axis, q.block_size), SHAPE
-        )[0],
+        quantized.spread((np.arange(np.size(q.scale)).reshape(np.shape(q.scale)), 0, q.axis, q.block_size), SHAPE)[0],
         SHAPE,
     ).astype(int)
     ends = np.zeros((2, groups.max() + 1))

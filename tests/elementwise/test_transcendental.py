@@ -25,9 +25,7 @@ def worst_ulps(name, x, wide):
     nearest = exact.astype(x.dtype)
     is_special = ~np.isfinite(nearest) | (exact == 0)
     assert_same(actual[is_special], nearest[is_special])
-    ulp = np.spacing(
-        np.where(abs(nearest) > abs(exact), np.nextafter(abs(nearest), x.dtype.type(0)), abs(nearest))
-    )
+    ulp = np.spacing(np.where(abs(nearest) > abs(exact), np.nextafter(abs(nearest), x.dtype.type(0)), abs(nearest)))
     return np.max((abs(actual - exact) / ulp)[~is_special], initial=0)
 
 
@@ -53,10 +51,7 @@ def test_float64(rng, name):
 @pytest.mark.parametrize("name", EXACT)
 def test_every_float32(name):
     low = np.arange(1 << 20, dtype=np.uint32)
-    worst = max(
-        worst_ulps(name, (low + np.uint32(high << 20)).view(np.float32), np.float64)
-        for high in range(1 << 12)
-    )
+    worst = max(worst_ulps(name, (low + np.uint32(high << 20)).view(np.float32), np.float64) for high in range(1 << 12))
     print(f"{name}: {worst:.3f} ulp")
     assert worst <= FLOAT32_BOUNDS[name]
 
@@ -74,9 +69,7 @@ def test_narrow_floats_round_the_float64_result(name, dtype):
 @np.errstate(all="ignore")
 def test_quantized(name, dtype):
     codes, q, qo = samples.every(dtype), (0.037, 11), (1 / 99, 3)
-    result = getattr(fk, name)(
-        fk.QTensor(codes, fk.QuantizationInfo(*q)), quantization=fk.QuantizationInfo(*qo)
-    )
+    result = getattr(fk, name)(fk.QTensor(codes, fk.QuantizationInfo(*q)), quantization=fk.QuantizationInfo(*qo))
     assert_same(result.data, quantized.quantize(EXACT[name](quantized.real(codes, q)), qo, dtype))
 
 

@@ -17,9 +17,7 @@ def both(function, *arrays):
     """`function` on arrays with differing chunks equals it on the arrays themselves."""
     lazy = [da.from_array(x, [(8, 13), (5, 50), (21, 7)][at][-x.ndim :]) for at, x in enumerate(arrays)]
     results = function(*lazy), function(*arrays)
-    for actual, expected in zip(
-        *[each if isinstance(each, tuple) else (each,) for each in results], strict=True
-    ):
+    for actual, expected in zip(*[each if isinstance(each, tuple) else (each,) for each in results], strict=True):
         assert isinstance(actual, da.Array) or isinstance(actual.data, da.Array)
         assert getattr(actual, "quantization", None) == getattr(expected, "quantization", None)
         assert_same(np.asarray(codes(actual.compute())), codes(expected))
@@ -107,6 +105,4 @@ def test_a_cluster_and_more_data_than_its_memory():
 
         kernel = scaled.kernel()
         kernel.configure(fk.TensorInfo(1, "int64"))
-        assert client.submit(
-            lambda k, f: (float(k.run([2**27])), float(f([2**26]))), kernel, scaled
-        ).result() == (2, 1)
+        assert client.submit(lambda k, f: (float(k.run([2**27])), float(f([2**26]))), kernel, scaled).result() == (2, 1)

@@ -23,7 +23,8 @@ FIXTURES = Path(__file__).parent.parent / "fixtures"
 def version_1_tensors():
     """What fixtures/version_1.safetensors holds. Neither may change."""
     x = np.arange(12).reshape(3, 4) % 7
-    names = "bool uint8 int64 float16 float32 complex64 complex128 bfloat16 float8_e4m3fn float8_e3m4 float4_e2m1fn int4"
+    names = "bool uint8 int64 float16 float32 complex64 complex128 bfloat16"
+    names += " float8_e4m3fn float8_e3m4 float4_e2m1fn int4"
     return {name: x.astype(getattr(ml_dtypes, name, name)) for name in names.split()} | {
         "0-d": np.array(2.5),
         "empty": np.zeros((0, 2), np.int8),
@@ -49,9 +50,7 @@ def test_version_1_opens():
 
 def test_round_trip(tmp_path):
     x = np.arange(12, dtype=np.int16).reshape(3, 4)
-    tensors = version_1_tensors() | {
-        name: place(x, name) for name in ("transposed", "reversed", "byte_swapped")
-    }
+    tensors = version_1_tensors() | {name: place(x, name) for name in ("transposed", "reversed", "byte_swapped")}
     fk.save(tmp_path / "file", tensors)
     assert_all_same(fk.load(tmp_path / "file"), tensors)
     assert os.listdir(tmp_path) == ["file"]
@@ -115,9 +114,7 @@ def test_a_mutated_description_is_refused_or_gives_usable_tensors(tmp_path, data
     )
     with safe_open(path, "np") as file:
         node = description = json.loads(file.metadata()["fastk"])
-    while isinstance(node[key := data.draw(st.sampled_from(list(node)))], dict) and data.draw(
-        st.integers(0, 5)
-    ):
+    while isinstance(node[key := data.draw(st.sampled_from(list(node)))], dict) and data.draw(st.integers(0, 5)):
         node = node[key]
     node[key] = data.draw(junk)
     save_file(load_file(path), path, {"fastk": json.dumps(description)})

@@ -19,7 +19,7 @@ Q = fk.QuantizationInfo(0.5, 3)
 TABLE = np.arange(256, dtype=np.uint8)[::-1]
 FUNCTIONS = {
     **{
-        name: lambda x, f=getattr(fk, name): f(x, x)
+        name: lambda x, name=name: getattr(fk, name)(x, x)
         for name in [
             "mul",
             "add",
@@ -37,7 +37,7 @@ FUNCTIONS = {
     },
     **{name: getattr(fk, name) for name in ["abs", "conj", "sqrt", "exp", "log", "sigmoid", "tanh"]},
     **{
-        name: lambda x, f=getattr(fk, name): f(x, -1)
+        name: lambda x, name=name: getattr(fk, name)(x, -1)
         for name in ["min", "max", "minmax", "argmin", "argmax", "sort"]
     },
     "topk": lambda x: fk.topk(x, 1),
@@ -96,9 +96,7 @@ def test_every_form_through_every_function(tmp_path, form):
     given = FORMS[form](np.arange(24, dtype=np.int16).reshape(4, 6) * 7 % 13, tmp_path)
     plain = np.array(np.from_dlpack(given) if form == "DLPack" else given, np.int16, order="C", subok=False)
     for name, function in FUNCTIONS.items():
-        actual, expected = (
-            each if isinstance(each, tuple) else (each,) for each in (function(given), function(plain))
-        )
+        actual, expected = (each if isinstance(each, tuple) else (each,) for each in (function(given), function(plain)))
         for a, b in zip(actual, expected, strict=True):
             assert type(a) is type(b), name
             assert_same(np.asarray(a), np.asarray(b), name)
@@ -257,9 +255,7 @@ def validate_agrees_with_configure(name, data):
     kernel = KERNELS[name]
     sources = [data.draw(st.one_of(*[infos()] * 6, JUNK)) for _ in kernel.operation.sources]
     dst = data.draw(st.one_of(st.none(), st.none(), infos(), infos(), st.tuples(infos(), st.none()), JUNK))
-    options = data.draw(
-        st.dictionaries(st.sampled_from([*kernel.operation.options * 4, "other"]), JUNK, max_size=2)
-    )
+    options = data.draw(st.dictionaries(st.sampled_from([*kernel.operation.options * 4, "other"]), JUNK, max_size=2))
     before = compilation_count()
     status = kernel.validate(*sources, dst, **options)
     assert compilation_count() == before

@@ -38,9 +38,7 @@ def any_layout(call, seed):
     dense = call.tensors(rng, [shapes[at] for at in rng.permutation(len(shapes))])
     expected = [codes(result) for result in each(call.configured(dense).run(*dense))]
     sources = [tensor(type, somewhere(rng, codes(x))) for type, x in zip(call.sources, dense, strict=True)]
-    outs = [
-        somewhere(rng, blank(result.shape or 1, result.dtype)).reshape(result.shape) for result in expected
-    ]
+    outs = [somewhere(rng, blank(result.shape or 1, result.dtype)).reshape(result.shape) for result in expected]
     first = codes(sources[0])
     if call.is_elementwise and (first.shape, first.dtype) == (shape, outs[0].dtype) and rng.random() < 0.3:
         outs = [first]
@@ -55,9 +53,7 @@ def any_layout(call, seed):
         kernel, pack = call.configured(sources, tuple(dsts)), fk.TensorPack(*sources, dst=tuple(outs))
         (across, down), counts = rng.permutation(3)[:2], rng.integers(1, 5, 2)
         for i, j in rng.permutation(list(itertools.product(*map(range, counts)))):
-            kernel.run_op(
-                pack, kernel.window.split_window(across, i, counts[0]).split_window(down, j, counts[1])
-            )
+            kernel.run_op(pack, kernel.window.split_window(across, i, counts[0]).split_window(down, j, counts[1]))
     for out, result in zip(outs, expected, strict=True):
         assert_same(out, result, f"{call} {shape}")
         assert_padding_untouched(out)
@@ -146,9 +142,7 @@ def test_results_past_the_cache(rng):
     for offset, dtype in (0, "uint8"), (3, "uint8"), (1, "int16"):
         out = blank(a.shape, dtype, offset)
         assert_same(fk.mul(a, a, out=out), (a * a).astype(dtype))
-        assert (out.base[: 128 + offset] == FILL).all() and (
-            out.base[128 + offset + out.nbytes :] == FILL
-        ).all()
+        assert (out.base[: 128 + offset] == FILL).all() and (out.base[128 + offset + out.nbytes :] == FILL).all()
 
 
 def test_an_array_that_is_reshaped_between_runs():

@@ -26,9 +26,7 @@ PRANGE = """
 """
 
 
-@pytest.fixture(
-    params=["omp", "workqueue", pytest.param("tbb", marks=pytest.mark.skipif(not TBB, reason="needs tbb"))]
-)
+@pytest.fixture(params=["omp", "workqueue", pytest.param("tbb", marks=pytest.mark.skipif(not TBB, reason="needs tbb"))])
 def layer(request):
     libraries = {"LD_LIBRARY_PATH": str(TBB.parent)} if request.param == "tbb" else {}
     return {"NUMBA_THREADING_LAYER": request.param, **libraries}
@@ -43,10 +41,7 @@ def test_import_is_light():
 def test_the_default_thread_count():
     code = "import fastk; print(fastk.get_num_threads())"
     assert script(code, OMP_NUM_THREADS="1") == script(code, NUMBA_NUM_THREADS="1") == "1\n"
-    assert (
-        script(f"os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); {code}", OMP_NUM_THREADS="9")
-        == "1\n"
-    )
+    assert script(f"os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); {code}", OMP_NUM_THREADS="9") == "1\n"
 
 
 def test_threads_and_forks(layer):
@@ -162,9 +157,7 @@ def test_nowhere_to_write(tmp_path):
     for path in tmp_path / "home", *[each.parent / "__pycache__" for each in package.rglob("__init__.py")]:
         path.touch()
     home = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"), str(tmp_path / "home"))
-    assert str(package) in script(
-        "check(); import fastk; print(fastk.__file__)", PYTHONPATH=str(tmp_path), **home
-    )
+    assert str(package) in script("check(); import fastk; print(fastk.__file__)", PYTHONPATH=str(tmp_path), **home)
 
 
 def test_ctrl_c():

@@ -59,9 +59,7 @@ def test_the_digest(native):
 
 def older_cpus(quick=()):
     def marks(name, feature):
-        runs = pytest.mark.skipif(
-            platform.machine() != "x86_64" or not TARGET.has(feature), reason=f"needs {feature}"
-        )
+        runs = pytest.mark.skipif(platform.machine() != "x86_64" or not TARGET.has(feature), reason=f"needs {feature}")
         return [runs] if name in quick else [runs, pytest.mark.full]
 
     return pytest.mark.parametrize(
@@ -71,10 +69,7 @@ def older_cpus(quick=()):
 
 @older_cpus(quick=("haswell", "x86-64"))
 def test_older_cpus_give_the_same_bits(native, cpu):
-    assert (
-        json.loads(processes.python("-m", "tests.digest", NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=""))
-        == native
-    )
+    assert json.loads(processes.python("-m", "tests.digest", NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="")) == native
 
 
 @older_cpus()

@@ -32,9 +32,7 @@ from fastk.jit.vec import Spread, Vec
 Formulas = dict[Convention, Callable[..., Vec]]
 
 
-def _ratio(
-    formula: Callable[..., Any], *tensors: TensorInfo, low: float = 0, high: float = MODEST_RATIO
-) -> Any:
+def _ratio(formula: Callable[..., Any], *tensors: TensorInfo, low: float = 0, high: float = MODEST_RATIO) -> Any:
     ratio = derived(formula, *tensors).values
     if not low <= ratio < high:
         raise ValidationError(
@@ -84,9 +82,7 @@ def _xnnpack_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
 
 def _onnxruntime_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     ratio = _ratio(lambda sa, sb, so: sa * sb / so, a.info, b.info, result)
-    return _stored(
-        (byte_product(a, b).to(F32) * _single(ratio) + zero_point_of(result, F32)).round_to(I32), result
-    )
+    return _stored((byte_product(a, b).to(F32) * _single(ratio) + zero_point_of(result, F32)).round_to(I32), result)
 
 
 def _torch_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
@@ -106,10 +102,7 @@ def _acl_mul(result: TensorInfo, a: Operand, b: Operand, scale: Real = 1) -> Vec
 def _litert_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     scales = [np.float64(quantization_of(each.info).scale) for each in (a, b)]
     twice = 2 * max(scales)
-    x, y = (
-        _rounded_twice(centred(each).vec << 20, Spread(s / twice))
-        for each, s in zip((a, b), scales, strict=True)
-    )
+    x, y = (_rounded_twice(centred(each).vec << 20, Spread(s / twice)) for each, s in zip((a, b), scales, strict=True))
     return offset(
         _rounded_twice(x + y, Spread(_ratio(lambda so: twice / (2**20 * np.float64(so)), result, high=1))),
         result,
@@ -120,9 +113,7 @@ def _xnnpack_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     ratios = [float(_ratio(np.divide, each.info, result, low=2**-10, high=2**8)) for each in (a, b)]
     shift = 21 - math.frexp(max(ratios))[1]
     ma, mb = (Vec.parameter(round(ratio * 2**shift), I32) for ratio in ratios)
-    bias = (
-        Vec.parameter(1 << shift - 1, I32) - zero_point_of(a.info, I32) * ma - zero_point_of(b.info, I32) * mb
-    )
+    bias = Vec.parameter(1 << shift - 1, I32) - zero_point_of(a.info, I32) * ma - zero_point_of(b.info, I32) * mb
     total = bias + a.stored.to(I32) * ma + b.stored.to(I32) * mb
     return offset(total >> Vec.parameter(shift, I32), result)
 

@@ -91,11 +91,7 @@ class Exact:
             lane = lane_for(self.low, lane.max + 1 << 2)
         value, shift = self.vec.to(lane), Vec.parameter(count, lane)
         if rounding is RoundingPolicy.TO_NEAREST_EVEN:
-            value = (
-                value
-                + Vec.parameter(max(half - 1, 0), lane)
-                + (value >> shift & Vec.parameter(count > 0, lane))
-            )
+            value = value + Vec.parameter(max(half - 1, 0), lane) + (value >> shift & Vec.parameter(count > 0, lane))
         elif rounding is RoundingPolicy.TO_NEAREST_UP:
             value = value + Vec.parameter(half, lane)
         elif rounding is RoundingPolicy.TO_ZERO and self.low < 0:

@@ -99,10 +99,9 @@ def _term(number: Number, tensor: Exact, result: IntegerResult, fraction_bits: i
     """A number in fixed point. Rounding a scalar to odd keeps it on the same side of every half."""
     if isinstance(number, Exact):
         return number << fraction_bits if fraction_bits else number
-    reach = 2 << max(result.element.bits, tensor.magnitude.bit_length())
-    if abs(number) > reach:  # Beyond, only its sign and its residue matter.
-        number = (reach + abs(number) % reach) * (1 if number > 0 else -1)
-    fixed = number * (1 << fraction_bits)
+    reach: int = 2 << max(result.element.bits, tensor.magnitude.bit_length())
+    size: Fraction = min(abs(number), reach + abs(number) % reach)  # Beyond, only its sign and its residue matter.
+    fixed = (size if number > 0 else -size) * (1 << fraction_bits)
     return Exact.any_parameter(math.floor(fixed) | (fixed.denominator > 1))
 
 
@@ -130,9 +129,7 @@ def div(result: IntegerResult, a: Number, b: Number, scale: Fraction = _ONE) -> 
     numerator, divisor = a * b.min(one).max(Exact(-one.vec, -1, -1)), abs(b).max(one)
     if n != d:
         numerator, divisor = numerator * Exact.any_parameter(n), divisor * Exact.any_parameter(d)
-    return b.vec.equal(0).select(
-        _by_zero(a, element), result.store(numerator.divided(divisor, result.rounding))
-    )
+    return b.vec.equal(0).select(_by_zero(a, element), result.store(numerator.divided(divisor, result.rounding)))
 
 
 def _by_zero(a: Exact, element: DataType) -> Vec:

@@ -39,8 +39,7 @@ def derived(formula: Callable[..., Any], *tensors: TensorInfo) -> Spread:
     if blocked.block_size and any(np.ndim(scale.values) and scale[1:] != blocked[1:] for scale in scales):
         blocked = Spread(blocked.values)
         values = [
-            quantization_of(info).expanded(np.float32(quantization_of(info).scale), info.shape)
-            for info in tensors
+            quantization_of(info).expanded(np.float32(quantization_of(info).scale), info.shape) for info in tensors
         ]
     with np.errstate(all="ignore"):
         return blocked._replace(values=formula(*values))
@@ -48,7 +47,7 @@ def derived(formula: Callable[..., Any], *tensors: TensorInfo) -> Spread:
 
 def in_lanes(spread: Spread, lane: Lane) -> Vec:
     values = spread.values
-    if not isinstance(values, np.ndarray) or not values.ndim:
+    if not getattr(values, "ndim", 0):
         return Vec.parameter(values, lane)
     return Vec.spread(spread._replace(values=values.astype(f"{lane.kind}{lane.itemsize}", copy=False)), lane)
 

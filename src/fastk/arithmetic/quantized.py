@@ -90,13 +90,8 @@ def byte_product(a: Operand, b: Operand) -> Vec:
 def _sum(combine: Callable[[Vec, Vec], Vec]) -> Callable[[TensorInfo, Operand, Operand], Vec]:
     def operation(result: TensorInfo, a: Operand, b: Operand) -> Vec:
         ratios = [derived(np.divide, each.info, result) for each in (a, b)]
-        terms = [
-            centred(each).to_float(F32) * in_lanes(ratio, F32)
-            for each, ratio in zip((a, b), ratios, strict=True)
-        ]
-        if _are_bytes(a.info, b.info, result) and all(
-            (ratio.values <= MODEST_RATIO).all() for ratio in ratios
-        ):
+        terms = [centred(each).to_float(F32) * in_lanes(ratio, F32) for each, ratio in zip((a, b), ratios, strict=True)]
+        if _are_bytes(a.info, b.info, result) and all((ratio.values <= MODEST_RATIO).all() for ratio in ratios):
             return offset(combine(*terms).round_to(I32), result)
         return to_codes(combine(*terms), result)
 
@@ -131,6 +126,4 @@ def _code_of(bound: Real, info: TensorInfo) -> Vec:
     points = q.aligned(q.zero_point, info.ndim)
     codes = derived(lambda scale: np.float64(np.rint(value / scale)) + points, info)
     bounded = np.maximum(np.minimum(codes.values, element.max), element.min)
-    return in_lanes(
-        codes._replace(values=bounded), Lane("i" if element.signed else "u", 8 * element.itemsize)
-    )
+    return in_lanes(codes._replace(values=bounded), Lane("i" if element.signed else "u", 8 * element.itemsize))

@@ -1,7 +1,6 @@
 """Seeing lists, buffers and other libraries' tensors as NumPy arrays."""
 
 from functools import lru_cache
-from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,7 +17,7 @@ ADAPTERS = {"torch": "torch_tensors", "dask": "dask_arrays"}
 
 
 @lru_cache(maxsize=256)
-def adapter_for(cls: type) -> ModuleType | None:
+def adapter_for(cls: Any) -> Any:
     packages = (base.__module__.partition(".")[0] for base in cls.__mro__)
     return next((interop(ADAPTERS[name]) for name in packages if name in ADAPTERS), None)
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
+from fastk.core.caching import cached_property
 from fastk.core.loading import imported
 from fastk.core.status import ValidationError
 
@@ -89,7 +90,8 @@ class DataType(Enum):
         """The NumPy type of the stored elements."""
         # ml_dtypes takes 0.4 s to import, so only its own types pay for it.
         home = np if hasattr(np, self.dtype_name) else imported("ml_dtypes")
-        return np.dtype(getattr(home, self.dtype_name))
+        dtype: np.dtype[Any] = np.dtype(getattr(home, self.dtype_name))
+        return dtype
 
     @property
     def min_value(self) -> float:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 import numpy as np
 import numpy.typing as npt
 
+from fastk.core.caching import cached_property
 from fastk.core.data_type import DataType
 from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
@@ -48,14 +48,13 @@ class QuantizationInfo:
             scales, zero_points = np.broadcast_arrays(scales, zero_points)
         axis, block_size = _granularity(scales.shape, axis, block_size)
         key: tuple[Any, ...]
+        values: tuple[Any, ...]
         if axis is None:
             key = values = (float(scales.item()), int(zero_points.item()))
         else:
             key = (scales.tobytes(), zero_points.tobytes(), scales.shape, axis, block_size)
-            values = tuple(  # Views of bytes, which nothing can make writable.
-                np.frombuffer(data, dtype).reshape(scales.shape)
-                for data, dtype in zip(key, (np.float32, np.int64), strict=False)
-            )
+            # Views of bytes, which nothing can make writable.
+            values = np.ndarray(scales.shape, np.float32, key[0]), np.ndarray(scales.shape, np.int64, key[1])
         self = super().__new__(cls)
         vars(self).update(scale=values[0], zero_point=values[1], axis=axis, block_size=block_size, _key=key)
         # Plans are found by the identity of their arguments, so equal parameters share one object.
@@ -77,9 +76,7 @@ class QuantizationInfo:
 
     def __repr__(self) -> str:
         scale, zero_point = (
-            np.array2string(np.asarray(values), separator=", ", threshold=8, formatter={"all": str}).replace(
-                "\n", ""
-            )
+            np.array2string(np.asarray(values), separator=", ", threshold=8, formatter={"all": str}).replace("\n", "")
             for values in (np.float32(self.scale), self.zero_point)
         )
         axis = "" if self.axis is None else f", axis={self.axis}"

@@ -31,9 +31,7 @@ def reshaped(q: QuantizationInfo, shape: Shape, new_shape: Shape) -> Quantizatio
     length, inner = shape[q.axis], math.prod(shape[q.axis + 1 :])
     for axis, extent in enumerate(new_shape):
         if extent == length and math.prod(new_shape[axis + 1 :]) == inner:
-            blocks = (
-                (*new_shape[:axis], q.scale.shape[q.axis], *new_shape[axis + 1 :]) if q.block_size else -1
-            )
+            blocks = (*new_shape[:axis], q.scale.shape[q.axis], *new_shape[axis + 1 :]) if q.block_size else -1
             return QuantizationInfo(q.scale.reshape(blocks), q.zero_point.reshape(blocks), axis, q.block_size)
     raise ValidationError(
         f"reshaping {shape} to {new_shape} would split or merge the quantized axis {q.axis}; "

@@ -65,9 +65,10 @@ def as_fraction(number: Real) -> Fraction:
         return Fraction(number)
     if not math.isfinite(number):
         raise ValidationError(f"the scalar {number} has no integer result; use a finite one or a float dtype")
-    numerator, denominator = abs(number).as_integer_ratio()
+    size: Any = abs(number)
+    numerator, denominator = size.as_integer_ratio()
     if denominator > 1:
-        neighbours = (np.nextafter(abs(number), type(number)(end)) for end in (0, math.inf))
+        neighbours = (np.nextafter(size, type(number)(end)) for end in (0, math.inf))
         low, high = (
             (n * denominator + numerator * d, 2 * d * denominator)
             for n, d in (neighbour.as_integer_ratio() for neighbour in neighbours)
@@ -98,11 +99,7 @@ def as_float(number: Real, bits: int = 64) -> float:
         return math.inf if number > 0 else -math.inf
     if bits == 64:
         return nearest
-    if (
-        isinstance(number, int | Fraction)
-        and nearest != number
-        and not np.float64(nearest).view(np.int64) & 1
-    ):
+    if isinstance(number, int | Fraction) and nearest != number and not np.float64(nearest).view(np.int64) & 1:
         # An odd last bit keeps the second rounding from seeing a tie that the first one made.
         nearest = math.nextafter(nearest, math.inf if number > nearest else -math.inf)
     overflows = abs(nearest) >= 2.0**128 - 2.0**103

@@ -74,15 +74,11 @@ class TensorInfo:
         """The description of an array, `QTensor`, `CustomTensor`, or anything that converts to one."""
         tensor = as_tensor(tensor, argument)
         data = codes_of(tensor)
-        data_type = (
-            tensor.data_type if isinstance(tensor, CodedTensor) else element_type(data.dtype, argument)
-        )
+        data_type = tensor.data_type if isinstance(tensor, CodedTensor) else element_type(data.dtype, argument)
         if data.itemsize != data_type.itemsize:
             raise ValidationError(f"{argument} holds {data.dtype}, but {data_type} needs {data_type.dtype}")
         quantization = tensor.quantization if isinstance(tensor, QTensor) else None
-        return cls.checked(
-            data.shape, data_type, quantization, None if data.flags.c_contiguous else data.strides
-        )
+        return cls.checked(data.shape, data_type, quantization, None if data.flags.c_contiguous else data.strides)
 
     @property
     def ndim(self) -> int:
@@ -128,7 +124,7 @@ def dense_strides(shape: Shape, itemsize: int, order: Sequence[int] | None = Non
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
     """NumPy's broadcast, without its limit of 32 dimensions."""
-    result = list(max(shapes, key=len, default=()))
+    result = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, extent in enumerate(shape, len(result) - len(shape)):
             if result[axis] == 1:

@@ -23,6 +23,7 @@ class CodedTensor(Operators, LazyData):
     __slots__ = ("_coding", "data")
     data: Array
     _coding: Any
+    data_type: Any
 
     __iadd__, __isub__, __imul__, __itruediv__ = map(in_place, ("add", "sub", "mul", "div"))
 

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
 
 import numpy as np
 
 from fastk.core.arrays import Array
+from fastk.core.caching import cached_property
 from fastk.core.data_type import DataType
 from fastk.formats.base import Codec, clipped
 from fastk.jit.lane import F32, F64, U8, U16, U32, U64, Lane

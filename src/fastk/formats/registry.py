@@ -96,7 +96,5 @@ def _unpickled(name: str, bits: int, definition: bytes) -> Any:
     with LOADING:
         format = _registered.get(name) or register_format(name, bits, *functions)
     if format.bits != bits:
-        raise ValidationError(
-            f"the format {name!r} has {bits} bits, but is registered here with {format.bits}"
-        )
+        raise ValidationError(f"the format {name!r} has {bits} bits, but is registered here with {format.bits}")
     return format

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from fastk.core.caching import cached_property
 from fastk.formats.base import Arithmetic, CodedFormat
 from fastk.jit.lane import F64, Lane, storage_lane
 from fastk.jit.vec import Vec
@@ -62,14 +63,12 @@ class UserFormat(CodedFormat):
         return self.bits <= _WIDEST_ENUMERATED and None not in self._values
 
     @cached_property
-    def min_value(self) -> float:  # type: ignore[override]
+    def min_value(self) -> float:
         """The most negative finite value. Unless given, it is searched for."""
         if self.given_min_value is not None:
             return self.given_min_value
         values = self._values if self.bits <= _WIDEST_ENUMERATED else self._probed()
-        return min(
-            (value for value in values if value is not None and math.isfinite(value)), default=math.nan
-        )
+        return min((value for value in values if value is not None and math.isfinite(value)), default=math.nan)
 
     def _probed(self) -> list[float | None]:
         """What every negative power of two becomes, and a bisection from the last one that is kept well."""

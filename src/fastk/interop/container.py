@@ -51,7 +51,7 @@ def read(path: str) -> tuple[dict[str, Array], dict[str, str]]:
     while True:
         with open(path, "rb") as file:
             try:
-                with safe_open(path, "np", backend="pread") as header:  # type: ignore[no-untyped-call]
+                with safe_open(path, "np", backend="pread") as header:
                     views = {name: header.get_slice(name) for name in header.offset_keys()}
                     layout = {name: (view.get_dtype(), view.get_shape()) for name, view in views.items()}
                     metadata = header.metadata() or {}
@@ -69,6 +69,6 @@ def _next_array(file: BinaryIO, name: str, code: str, shape: list[int]) -> Array
         if code in DTYPES:
             return np.fromfile(file, DTYPES[code], math.prod(shape)).reshape(shape)
         pairs = np.fromfile(file, np.uint8, math.prod(shape) // 2)
-        return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(shape).view(ml_dtypes.float4_e2m1fn)
+        return np.asarray(np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(shape).view(ml_dtypes.float4_e2m1fn))
     except ValueError as error:
         raise ValidationError(f"tensor {name!r} does not make an array of shape {shape} ({error})") from None

@@ -30,31 +30,22 @@ from fastk.runtime.threads import serial
 
 def as_array(array: Any, argument: str, *, writable: bool = False) -> Array:
     if writable:
-        raise ValidationError(
-            f"{argument} is a Dask array, which has no memory to write to; use the returned value"
-        )
+        raise ValidationError(f"{argument} is a Dask array, which has no memory to write to; use the returned value")
     return np.asarray(array)
 
 
 def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], options: Options) -> Any:
     if any(out is not None for out in outs):
-        raise ValidationError(
-            "out= cannot take a lazy result; use the returned Dask array, or dask.array.store"
-        )
+        raise ValidationError("out= cannot take a lazy result; use the returned Dask array, or dask.array.store")
     named = list(zip(sources, operation.sources, strict=True))
     tensors = [_lazy(source, name) for source, name in named if not isinstance(source, SCALAR_TYPES)]
     if isinstance(operation, Elementwise):
         slots = iter(range(len(tensors)))
         operands = [
-            as_scalar(each, name) if isinstance(each, SCALAR_TYPES) else Slot(next(slots))
-            for each, name in named
+            as_scalar(each, name) if isinstance(each, SCALAR_TYPES) else Slot(next(slots)) for each, name in named
         ]
-        operation = Recipe(
-            (*range(len(tensors)), Step(operation, tuple(operands), options)), (Slot(len(tensors)),)
-        )
-    infos = operation.describe(
-        [info for _, info in tensors], outs, options._replace(keeps_order=False)
-    ).results
+        operation = Recipe((*range(len(tensors)), Step(operation, tuple(operands), options)), (Slot(len(tensors)),))
+    infos = operation.describe([info for _, info in tensors], outs, options._replace(keeps_order=False)).results
     if isinstance(operation, Recipe):
         results = [_mapped(operation, output, tensors) for output in operation.outputs]
     elif isinstance(operation, Reduction):
@@ -62,10 +53,7 @@ def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], opt
     else:
         results = _sorted(*tensors[0], options, infos)
     wrapped = tuple(
-        [
-            _wrapped(codes, info.quantization or info.data_type)
-            for codes, info in zip(results, infos, strict=True)
-        ]
+        [_wrapped(codes, info.quantization or info.data_type) for codes, info in zip(results, infos, strict=True)]
     )
     return wrapped[0] if len(wrapped) == 1 else wrapped
 
@@ -99,20 +87,16 @@ def _mapped(recipe: Recipe, output: Slot, tensors: Sequence[tuple[Any, TensorInf
     axes = [tuple(reversed(range(array.ndim))) for array in arrays]
     _, arrays = da.core.unify_chunks(*[item for pair in zip(arrays, axes, strict=True) for item in pair])
     task = partial(_on_chunks, recipe, values)
-    return da.map_blocks(
-        task, *arrays, dtype=values[-1].data_type.dtype, meta=_meta(values[-1]), token="fastk"
-    )
+    return da.map_blocks(task, *arrays, dtype=values[-1].data_type.dtype, meta=_meta(values[-1]), token="fastk")
 
 
-def _local(info: TensorInfo, location: Sequence[tuple[int, int]]) -> object:
+def _local(info: TensorInfo, location: Sequence[tuple[int, int]]) -> Any:
     """How the part of a tensor that broadcasts to a chunk of the result is coded."""
     q = info.quantization
     if q is None or q.axis is None:
         return q or info.data_type
     spans = zip(info.shape, location[len(location) - info.ndim :], strict=True)
-    return quantized_views.indexed(
-        q, info.shape, tuple([slice(None) if n == 1 else slice(*span) for n, span in spans])
-    )
+    return quantized_views.indexed(q, info.shape, tuple([slice(None) if n == 1 else slice(*span) for n, span in spans]))
 
 
 def _on_chunks(recipe: Recipe, infos: Sequence[TensorInfo], *chunks: Any, block_info: Any = None) -> Array:
@@ -150,18 +134,14 @@ def _reduced(operation: Reduction, codes: Any, info: TensorInfo, options: Option
     return [reduce(records, merge, merge, dtype=record, meta=meta)["index"]]
 
 
-def _extreme(
-    name: str, element: Any, chunk: Any, axis: Shape, keepdims: bool, computing_meta: bool = False
-) -> Any:
+def _extreme(name: str, element: Any, chunk: Any, axis: Shape, keepdims: bool, computing_meta: bool = False) -> Any:
     if computing_meta:
         return chunk
     with serial():
         return codes_of(getattr(order, name)(_wrapped(chunk, element), axis, keepdims=keepdims))
 
 
-def _first_in_chunk(
-    name: str, info: TensorInfo, axes: Shape, record: Any, chunk: Any, block_info: Any = None
-) -> Array:
+def _first_in_chunk(name: str, info: TensorInfo, axes: Shape, record: Any, chunk: Any, block_info: Any = None) -> Array:
     tensor, location = _wrapped(chunk, info.data_type), block_info[0]["array-location"]
     with serial():
         local = getattr(order, name)(tensor, axes, keepdims=True)
@@ -175,9 +155,7 @@ def _first_in_chunk(
     return records
 
 
-def _first_of_records(
-    name: str, records: Any, axis: Shape, keepdims: bool, computing_meta: bool = False
-) -> Any:
+def _first_of_records(name: str, records: Any, axis: Shape, keepdims: bool, computing_meta: bool = False) -> Any:
     if computing_meta:
         return records
     values = records["value"]

@@ -46,11 +46,7 @@ def save(path: Any, tensors: Any) -> None:
     arrays: dict[str, Array] = {}
     entries: dict[str, Entry] = {}
     for name, value in tensors.items():
-        if (
-            not isinstance(name, str)
-            or name == _RESERVED_NAME
-            or name.encode(errors="ignore").decode() != name
-        ):
+        if not isinstance(name, str) or name == _RESERVED_NAME or name.encode(errors="ignore").decode() != name:
             raise ValidationError(f"tensors has the key {name!r}; use Unicode text but {_RESERVED_NAME!r}")
         argument = f"tensors[{name!r}]"
         tensor = as_tensor(value, argument)

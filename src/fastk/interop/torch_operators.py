@@ -13,9 +13,7 @@ from fastk.ops.custom import CustomOp
 
 def _symbolic(shape: tuple[int, ...], tensors: list[torch.Tensor]) -> list[Any]:
     """`shape` with the sizes of the tensors that broadcast to it."""
-    sizes = {
-        (axis, optimization_hint(size)): size for x in tensors for axis, size in enumerate(x.shape, -x.ndim)
-    }
+    sizes = {(axis, optimization_hint(size)): size for x in tensors for axis, size in enumerate(x.shape, -x.ndim)}
     return [sizes.get(place, place[1]) for place in enumerate(shape, -len(shape))]
 
 
@@ -25,9 +23,7 @@ def _fresh_outputs(op: CustomOp, inputs: list[Any]) -> list[torch.Tensor]:
     size_of = optimization_hint if op.follows_inputs else int  # int makes a symbolic size a fixed one.
     results = op.results(
         [
-            TensorInfo(map(size_of, x.shape), str(x.dtype).removeprefix("torch."))
-            if isinstance(x, torch.Tensor)
-            else x
+            TensorInfo(map(size_of, x.shape), str(x.dtype).removeprefix("torch.")) if isinstance(x, torch.Tensor) else x
             for x in inputs
         ]
     )
@@ -47,9 +43,7 @@ def register(op: CustomOp) -> torch.library.Library:
     """The library is returned to keep it, and so its definitions, alive."""
     schema = op.schema
     if not schema.overload:
-        raise ValidationError(
-            f"{schema.full_name} has no overload name, so its two forms would clash; add .out"
-        )
+        raise ValidationError(f"{schema.full_name} has no overload name, so its two forms would clash; add .out")
     base = schema.overload.removesuffix("out").removesuffix("_")
     names = (
         f"{schema.name}.{base}" if base not in ("", schema.overload) else schema.name,
@@ -64,14 +58,14 @@ def register(op: CustomOp) -> torch.library.Library:
         inputs = op.bound(arguments, keywords)
         return op.run(inputs, _fresh_outputs(op, inputs))
 
-    library = torch.library.Library(schema.namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
+    library = torch.library.Library(schema.namespace, "FRAGMENT")
     try:
-        library.define(names[0] + schema.signature(with_outputs=False))  # type: ignore[no-untyped-call]
-        library.define(names[1] + schema.signature(with_outputs=True), tags=(torch.Tag.out,))  # type: ignore[no-untyped-call]
+        library.define(names[0] + schema.signature(with_outputs=False))
+        library.define(names[1] + schema.signature(with_outputs=True), tags=(torch.Tag.out,))
     except (RuntimeError, ValueError) as error:
-        library._destroy()  # type: ignore[no-untyped-call]
+        library._destroy()
         raise ValidationError(f"PyTorch refuses {schema.full_name}: {error}") from None
-    library.impl(names[0], functional, "CPU")  # type: ignore[no-untyped-call]
-    library.impl(names[1], op, "CPU")  # type: ignore[no-untyped-call]
+    library.impl(names[0], functional, "CPU")
+    library.impl(names[1], op, "CPU")
     torch.library.register_fake(f"{schema.namespace}::{names[0]}", fake, lib=library)
     return library

@@ -84,11 +84,11 @@ def _codes(tensor: torch.Tensor) -> Array:
     if tensor.dtype in _CODES:  # `int_repr` would copy.
         codes = torch.empty(0, dtype=_CODES[tensor.dtype], device="cpu")
         place = tensor.storage_offset(), tensor.shape, tensor.stride()
-        return codes.set_(tensor.untyped_storage(), *place).numpy()  # type: ignore[call-overload,no-any-return]
+        return codes.set_(tensor.untyped_storage(), *place).numpy()  # type: ignore[no-any-return]
     if not tensor.is_contiguous() or tensor.storage_offset():
         raise ValidationError(f"tensor is a view of packed {tensor.dtype} codes; convert the whole tensor")
     bits = 4 if tensor.dtype is torch.quint4x2 else 2
-    fields = tensor.int_repr().numpy()[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
+    fields: Array = tensor.int_repr().numpy()[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
     return fields.reshape(-1)[: tensor.numel()].reshape(tensor.shape).view(DataType.U4.dtype)
 
 

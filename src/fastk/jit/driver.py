@@ -78,9 +78,7 @@ def worker() -> int:
             job[Job.FAILURE] = failure
         code.leave_if(failure | (phase[0] <= job[Job.WORKERS]), 0)
         counter = code.builder.inttoptr((job + 8 * Job.NEXT_GROUP).value, WORD.as_pointer())
-        group.set(
-            Word(code, code.builder.atomic_rmw("add", counter, WORD(1), "monotonic")) + job[Job.WORKERS]
-        )
+        group.set(Word(code, code.builder.atomic_rmw("add", counter, WORD(1), "monotonic")) + job[Job.WORKERS])
     code.leave(0)
     return code.compile()
 

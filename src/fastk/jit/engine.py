@@ -14,9 +14,7 @@ from fastk.jit.target import TARGET
 Result = TypeVar("Result")
 
 with LOADING:  # A user's own Numba code takes only Numba's lock.
-    FORK_HOOKS.append(
-        (global_compiler_lock.acquire, global_compiler_lock.release, global_compiler_lock.release)
-    )
+    FORK_HOOKS.append((global_compiler_lock.acquire, global_compiler_lock.release, global_compiler_lock.release))
 
 _compilations = 0
 

@@ -87,9 +87,7 @@ class _Entry(Code):
 
     def hand_over(self, condition: Word, callback: _State) -> None:
         with self.when(condition):
-            self.leave(
-                self.api("PyObject_Vectorcall", self.state[callback], self.args, self.count, self.keywords)
-            )
+            self.leave(self.api("PyObject_Vectorcall", self.state[callback], self.args, self.count, self.keywords))
 
     @contextmanager
     def records(self, field: PlanField, size: int) -> Iterator[Word]:
@@ -110,9 +108,7 @@ class _Entry(Code):
             return sum((kind.equal(id(cls)) for cls in classes[1:]), kind.equal(id(classes[0])))
 
         with self.range(0, self.count) as position:
-            self.hand_over(
-                (length > _KEY_WORDS - _LONGEST_ARGUMENT) | (position >= MAX_ARGUMENTS), _State.ON_MISS
-            )
+            self.hand_over((length > _KEY_WORDS - _LONGEST_ARGUMENT) | (position >= MAX_ARGUMENTS), _State.ON_MISS)
             value = self.variable(self.args[position])
             with self.when(is_any(_field(value, _TYPE), QTensor, CustomTensor)):
                 add(_field(value, _CODING) + 1)  # Odd, so unlike any object passed by itself.
@@ -170,9 +166,7 @@ class _Entry(Code):
     def make_results(self) -> Word:
         succeeded = self.variable(1)
         with self.records(PlanField.RESULTS, ResultField.END) as record, self.when(succeeded):
-            position, dtype, wrapper, coding, ndim, shape = (
-                record[field] for field in range(ResultField.END)
-            )
+            position, dtype, wrapper, coding, ndim, shape = (record[field] for field in range(ResultField.END))
             result = self.variable(0)
             with self.either(dtype) as (allocated, given):
                 with allocated:
@@ -255,9 +249,7 @@ def _definition() -> _MethodDefinition:
     return definition
 
 
-_new_function = _python(
-    "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-)
+_new_function = _python("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
 
 
 def entry(

@@ -36,17 +36,13 @@ class _Row(NamedTuple):
         at = code.variable(x)
         with code.repeat(lambda: at + count <= stop):
             vectors.active = 0, count
-            keys = self.emitter.results(
-                lambda i, lane: pointers[i].load(vectors.type_of(lane), at * lane.itemsize)
-            )
+            keys = self.emitter.results(lambda i, lane: pointers[i].load(vectors.type_of(lane), at * lane.itemsize))
             visit(keys[0], None, at.get())
             at.set(at + count)
         with code.when(at < stop):
             part = PartialVector(vectors, at.get(), stop - at, self.columns)
             vectors.active = part.first, part.first + part.count
-            visit(
-                self.emitter.results(lambda i, lane: part.load(pointers[i], lane))[0], part.mask, part.start
-            )
+            visit(self.emitter.results(lambda i, lane: part.load(pointers[i], lane))[0], part.mask, part.start)
 
     def folded(self, start: Word, stop: Word, extremes: Sequence[Extreme], lane: Lane) -> list[Value]:
         """Each extreme of a chunk, in one lane."""

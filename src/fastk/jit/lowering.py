@@ -2,11 +2,11 @@
 
 import struct
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from llvmlite import ir
 
+from fastk.core.caching import cached_property
 from fastk.jit import expansions
 from fastk.jit.code import BYTE, POINTER, WORD, Code, Value, Word
 from fastk.jit.lane import BOOL, U8, U32, U64, Lane
@@ -72,9 +72,7 @@ class Lowering:
 
     def expand(self, definition: Callable[..., Vec], source: Lane, *inputs: Value) -> Value:
         """Emit an operation that is defined by simpler ones."""
-        structure = Program(
-            [definition(*[Vec.load(index, source) for index in range(len(inputs))])]
-        ).structure
+        structure = Program([definition(*[Vec.load(index, source) for index in range(len(inputs))])]).structure
         values: list[Value] = []
         for step in structure.steps:
             lane = structure.steps[step.args[0]].lane if step.args else step.lane
@@ -153,9 +151,7 @@ class Lowering:
         if step.lane.min > source.min:
             value = self.overloaded("smax", value, filled(value.type, step.lane.min))
         if step.lane.max < source.max:
-            value = self.overloaded(
-                "smin" if source.signed else "umin", value, filled(value.type, step.lane.max)
-            )
+            value = self.overloaded("smin" if source.signed else "umin", value, filled(value.type, step.lane.max))
         return self._convert(step, source, value)
 
     def _from_half(self, step: Step, source: Lane, value: Value) -> Value:
@@ -183,9 +179,7 @@ class Lowering:
 
     def _shuffle_parts(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
         places = [part % 2 + part // 2 * 2 * self.count for part in step.attribute]
-        return shuffle(
-            self.builder, a, b, [2 * lane + place for lane in range(self.count) for place in places]
-        )
+        return shuffle(self.builder, a, b, [2 * lane + place for lane in range(self.count) for place in places])
 
     def load_table(self, step: Step) -> None:
         """Load what a look-up needs. Inside a loop, LLVM would have to assume that stores change it."""

@@ -76,9 +76,7 @@ def _shuffle_tile(
             picks = {lane: lane for lane in picks}
         result = resized(builder, result, len(contents))
         address = places[1].at(*base).start.pointer(start * size)
-        mask = ir.Constant(
-            ir.VectorType(ir.IntType(1), len(contents)), [int(bool(held)) for held in contents]
-        )
+        mask = ir.Constant(ir.VectorType(ir.IntType(1), len(contents)), [int(bool(held)) for held in contents])
         code.intrinsic(f"masked.store.{suffix(result.type)}.p0", ir.VoidType(), result, address, mask)
 
 

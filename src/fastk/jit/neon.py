@@ -17,9 +17,7 @@ class Neon(Lowering):
         result = vector_type(whole, lanes)
 
         def convert(part: Value) -> Value:
-            return self.code.intrinsic(
-                f"aarch64.neon.fcvtns.{suffix(result)}.{suffix(part.type)}", result, part
-            )
+            return self.code.intrinsic(f"aarch64.neon.fcvtns.{suffix(result)}.{suffix(part.type)}", result, part)
 
         return self._convert(step, whole, self.by_register(lanes, convert, value))
 
@@ -31,9 +29,7 @@ class Neon(Lowering):
         result = self.code.intrinsic(f"aarch64.neon.tbl{len(table[:4])}.v16i8", index.type, *table[:4], index)
         for first in range(4, len(table), 4):
             local = self.builder.sub(index, filled(index.type, 16 * first))
-            result = self.code.intrinsic(
-                "aarch64.neon.tbx4.v16i8", index.type, result, *table[first:][:4], local
-            )
+            result = self.code.intrinsic("aarch64.neon.tbx4.v16i8", index.type, result, *table[first:][:4], local)
         return result
 
     def swap_float_mode(self, mode: Word | None) -> Word:

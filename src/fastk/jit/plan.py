@@ -88,8 +88,7 @@ def packed_plan(
         addresses = [0 if item is None else id(item) for item in (dtype, wrapper, coding)]
         records += [position, *addresses, len(shape), append(words([*shape, *strides]))]
     starts = [
-        append(words([len(groups), *[append(packed_group(tasks, places)) for tasks in groups]]))
-        for groups in phases
+        append(words([len(groups), *[append(packed_group(tasks, places)) for tasks in groups]])) for groups in phases
     ]
     header = [int(releases_gil), workers, scratch_size]
     header += [len(overlaps), append(words([field for overlap in overlaps for field in overlap]))]

@@ -40,9 +40,7 @@ def _jitted(function: Callable[..., Any], signature: tuple[Any, ...] | None, arg
 
 def _refusal(argument: str, error: Exception) -> ValidationError:
     reason = "\n".join(str(error).strip().splitlines()[:12])
-    return ValidationError(
-        f"{argument} does not compile with Numba; use numbers, math and NumPy only. {reason}"
-    )
+    return ValidationError(f"{argument} does not compile with Numba; use numbers, math and NumPy only. {reason}")
 
 
 def lazily_jitted(function: Callable[..., Any], argument: str) -> Callable[..., Any]:
@@ -77,11 +75,7 @@ def _adapter(function: Any, arity: int, takes: Any, gives_float: bool) -> Any:
         return np.float64(value).view(np.uint64) if gives_float else np.uint64(np.int64(value))
 
     read, written = (_jitted(each, None, "") for each in (value_of, word_of))
-    call = (
-        (lambda a, b: written(function(read(a))))
-        if arity == 1
-        else lambda a, b: written(function(read(a), read(b)))
-    )
+    call = (lambda a, b: written(function(read(a)))) if arity == 1 else lambda a, b: written(function(read(a), read(b)))
     return _jitted(call, (types.uint64, types.uint64), "")
 
 

@@ -50,9 +50,7 @@ class Method(NamedTuple):
         return Method(itemsize, has_table, bits, is_dense)
 
     def scratch_size(self, length: int) -> int:
-        return (
-            (4 if self.counter_bits == 16 else 8) * length if self.itemsize == 2 and self.counter_bits else 0
-        )
+        return (4 if self.counter_bits == 16 else 8) * length if self.itemsize == 2 and self.counter_bits else 0
 
 
 class _Rows(Code):
@@ -62,18 +60,14 @@ class _Rows(Code):
         self.record = self.arguments[4]
         self.length, self.keys = self.record[Field.LENGTH], self.record[Field.KEYS]
         dense = method.itemsize, method.itemsize, 8
-        self.steps: list[WordLike] = [
-            dense[at] if method.is_dense else self.record[1 + at] for at in range(3)
-        ]
+        self.steps: list[WordLike] = [dense[at] if method.is_dense else self.record[1 + at] for at in range(3)]
 
     @contextmanager
     def each_row(self) -> Iterator[None]:
         pointers, strides, columns, rows, _ = self.arguments
         places = [(pointers[at], strides[at], strides[POINTERS + at]) for at in range(POINTERS)]
         with self.range(0, rows) as y, self.range(0, columns) as x:
-            self.codes, self.values, self.indices, self.scratch = (
-                start + x * a + y * b for start, a, b in places
-            )
+            self.codes, self.values, self.indices, self.scratch = (start + x * a + y * b for start, a, b in places)
             yield
         self.leave(0)
 
@@ -113,9 +107,7 @@ class _Sort(_Rows):
         with self.range(0, self.length) as at:
             one = splat(builder, items.load(element, at * (element.width // 8)), lanes)
             builder.store(
-                builder.sub(
-                    builder.load(ranks), builder.sext(builder.icmp_signed(">", everything, one), vector)
-                ),
+                builder.sub(builder.load(ranks), builder.sext(builder.icmp_signed(">", everything, one), vector)),
                 ranks,
             )
         places.store(builder.load(ranks))
@@ -161,9 +153,7 @@ class _Sort(_Rows):
         place = self.read(self.counter, starts, digit)
         self.write(self.counter, starts, digit, place + 1)
         if self.method.counter_bits > 16:  # The CPU follows far fewer streams than there are buckets.
-            self.intrinsic(
-                "prefetch.p0", ir.VoidType(), target.pointer(place * step + 64), INT(1), INT(3), INT(1)
-            )
+            self.intrinsic("prefetch.p0", ir.VoidType(), target.pointer(place * step + 64), INT(1), INT(3), INT(1))
         return place
 
     def bucket_starts(self) -> list[Word]:
@@ -187,8 +177,8 @@ class _Sort(_Rows):
                 self.write(counter, table, digit, self.read(counter, table, digit) + 1)
 
         with self.range(0, self.length & -_HISTOGRAMS, _HISTOGRAMS) as at:
-            for offset in range(_HISTOGRAMS):
-                tally(at + offset, offset % copies)
+            for step in range(_HISTOGRAMS):
+                tally(at + step, step % copies)
         with self.range(self.length & -_HISTOGRAMS, self.length) as at:
             tally(at, 0)
         zeros, carry = filled(vector, 0), self.slot(vector)
@@ -200,9 +190,7 @@ class _Sort(_Rows):
                     counts = builder.add(counts, table.load(vector, offset + copy * size))
                 sums = counts
                 for shift in (1 << bit for bit in range(lanes.bit_length() - 1)):
-                    sums = builder.add(
-                        sums, shuffle(builder, zeros, sums, range(lanes - shift, 2 * lanes - shift))
-                    )
+                    sums = builder.add(sums, shuffle(builder, zeros, sums, range(lanes - shift, 2 * lanes - shift)))
                 table.store(builder.add(builder.load(carry), builder.sub(sums, counts)), offset)
                 builder.store(
                     builder.add(builder.load(carry), shuffle(builder, sums, None, [lanes - 1] * lanes)), carry
@@ -244,13 +232,10 @@ def selection_block(method: Method, sort: int) -> int:
         code.buffer(8 * Field.END),
     )
     still.store(filled(ir.VectorType(ir.IntType(64), 2 * POINTERS), 0))
-    for field, value in enumerate((0, method.itemsize, method.itemsize, 8, code.keys)):
-        record[field] = value
+    record[Field.KEYS] = code.keys
     with code.each_row():
         room = capacity + SCANNED
-        origins, order, temporary, codes, best = (
-            code.scratch + room * offset for offset in (0, 8, 16, 24, 32)
-        )
+        origins, order, temporary, codes, best = (code.scratch + room * offset for offset in (0, 8, 16, 24, 32))
         pointers[0], pointers[1], pointers[2], pointers[3] = codes, best, order, temporary
         x, held, limit = code.variable(0), code.variable(0), code.variable(0)
 
@@ -289,9 +274,7 @@ def _collect_by_vectors(
     code: _Rows, x: Value, has_room: Callable[[], Word], limit: Word, collect: Callable[[Word], None]
 ) -> None:
     builder = code.builder
-    flips, limits = (
-        splat(builder, builder.trunc(word.value, code.code_type), SCANNED) for word in (code.keys, limit)
-    )
+    flips, limits = (splat(builder, builder.trunc(word.value, code.code_type), SCANNED) for word in (code.keys, limit))
     with code.repeat(lambda: (x + SCANNED <= code.length) & has_room()):
         keys = builder.xor(code.codes.load(flips.type, x * code.method.itemsize), flips)
         better = code.variable(

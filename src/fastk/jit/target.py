@@ -1,11 +1,12 @@
 """The instruction set that code is generated for: Numba's, so `NUMBA_CPU_NAME` and its relatives apply."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import llvmlite.binding as llvm
 from numba import config
 from numba.core.codegen import get_host_cpu_features
+
+from fastk.core.caching import cached_property
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class Spread(NamedTuple):
     With `block_size`, the array has one value for each block along `axis`, counted from the end.
     """
 
-    values: npt.NDArray[Any]
+    values: Any
     axis: int = -1
     block_size: int | None = None
 

@@ -1,9 +1,8 @@
 """Where x86-64 has a better instruction than LLVM finds for the portable form."""
 
-from functools import cached_property
-
 from llvmlite import ir
 
+from fastk.core.caching import cached_property
 from fastk.jit.code import INT, Value, Word
 from fastk.jit.lane import F32, I32, Lane
 from fastk.jit.lowering import Lowering
@@ -45,9 +44,7 @@ class X86(Lowering):
         numbers = builder.bitcast(builder.fcmp_ordered("ord", a, b), ir.IntType(a.type.count))
         name = f"x86.avx512.mask.range.{'ps' if step.lane == F32 else 'pd'}.512"
         choice = INT(4 + (step.op == "maximum"))
-        return self.code.intrinsic(
-            name, a.type, a, b, choice, builder.fadd(a, b), numbers, INT(_CURRENT_ROUNDING)
-        )
+        return self.code.intrinsic(name, a.type, a, b, choice, builder.fadd(a, b), numbers, INT(_CURRENT_ROUNDING))
 
     def _ldexp(self, step: Step, source: Lane, value: Value, exponent: Value) -> Value:
         if not TARGET.has_masks:

@@ -94,18 +94,14 @@ class _Runner(Dispatcher):
 
     def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         if keywords.keys() - {"out"} and keywords.keys() - {"dst"}:
-            raise TypeError(
-                f"run takes the sources by position and the result as out=, not {', '.join(keywords)}"
-            )
+            raise TypeError(f"run takes the sources by position and the result as out=, not {', '.join(keywords)}")
         given = [*arguments, *keywords.values()]
         if len(self.dsts) > 1 and given and isinstance(given[-1], tuple):
             given[-1:] = given[-1]
         for position, at in enumerate(self._given_sources(given)[: len(given)]):
             if isinstance(self.sources[at], TensorInfo) and isinstance(given[position], SCALAR_TYPES):
                 given[position] = np.asarray(given[position])
-        is_unchanged = len(given) == len(arguments) and all(
-            a is b for a, b in zip(given, arguments, strict=True)
-        )
+        is_unchanged = len(given) == len(arguments) and all(a is b for a, b in zip(given, arguments, strict=True))
         return NotImplemented if is_unchanged else self.call(*given)
 
     def described(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Any], list[int]]:

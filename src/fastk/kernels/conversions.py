@@ -49,9 +49,9 @@ class Cast(Elementwise):
             return source.stored
         if element is DataType.BOOL:
             return is_nonzero(source).to(U8)
-        if own in (DataType.S64, DataType.U64) and element.kind is Kind.FLOAT and element.bits < 64:
-            if element is not DataType.F32:
-                return evaluation.stored_value(floating.rounded_to_odd(source.stored), request)
+        is_narrow = element.kind is Kind.FLOAT and element.bits <= 32 and element is not DataType.F32
+        if is_narrow and own in (DataType.S64, DataType.U64):
+            return evaluation.stored_value(floating.rounded_to_odd(source.stored), request)
         return super().evaluate(request)
 
 
@@ -62,11 +62,7 @@ def is_nonzero(source: Operand) -> Vec:
         assert isinstance(exact, Exact)
         return (source.stored if element is DataType.BOOL else exact.vec).not_equal(0)
     value = evaluation.float_value(source, compute_lane(element))
-    return (
-        value.real().not_equal(0) | value.imag().not_equal(0)
-        if value.lane.kind == "c"
-        else value.not_equal(0)
-    )
+    return value.real().not_equal(0) | value.imag().not_equal(0) if value.lane.kind == "c" else value.not_equal(0)
 
 
 class Dequantize(Elementwise):
@@ -76,9 +72,7 @@ class Dequantize(Elementwise):
     def evaluate(self, request: Request) -> Vec:
         source, element = _only_source(request), request.result.data_type
         if not source.info.is_quantized:
-            raise ValidationError(
-                f"t is a plain {source.info.data_type} array; use QTensor(codes, quantization)"
-            )
+            raise ValidationError(f"t is a plain {source.info.data_type} array; use QTensor(codes, quantization)")
         if element.kind is not Kind.FLOAT:
             raise ValidationError(f"the result is {element}, but real values need a float dtype or a format")
         return evaluation.stored_value(quantized.dequantize(source), request)
@@ -97,16 +91,12 @@ class Quantize(Elementwise):
         source = _only_source(request)
         _check_quantized_result(request)
         if source.info.data_type.kind is Kind.COMPLEX:
-            raise ValidationError(
-                f"x is {source.info.data_type}; quantize its .real and .imag parts separately"
-            )
+            raise ValidationError(f"x is {source.info.data_type}; quantize its .real and .imag parts separately")
         if request.options.convention:
             return self.by_convention(request, source.stored)
         if source.info.is_quantized:
             return quantized.requantize(request.result, source)
-        return quantized.quantize(
-            evaluation.float_value(source, compute_lane(source.info.data_type)), request.result
-        )
+        return quantized.quantize(evaluation.float_value(source, compute_lane(source.info.data_type)), request.result)
 
     def convention_needs(self, request: Request) -> str | None:
         if request.types != [DataType.F32] or request.result.data_type not in _BYTE_CODES:

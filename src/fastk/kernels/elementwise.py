@@ -31,9 +31,7 @@ def loaded(sources: Sequence[TensorInfo | Scalar]) -> list[Source]:
     """Each tensor as a load of the next operand."""
     indices = iter(range(len(sources)))
     return [
-        Operand(each, Vec.load(next(indices), storage_lane(each.data_type)))
-        if isinstance(each, TensorInfo)
-        else each
+        Operand(each, Vec.load(next(indices), storage_lane(each.data_type))) if isinstance(each, TensorInfo) else each
         for each in sources
     ]
 
@@ -65,18 +63,14 @@ class Elementwise(Operation):
         """The result in terms of the sources, which may be results themselves: fusion needs no more."""
         for source, name in zip(sources, self.sources, strict=True):
             if isinstance(source, Operand) and source.info.is_quantized and source.info.quantization is None:
-                raise ValidationError(
-                    f"{name} is {source.info.data_type} without parameters; give its quantization"
-                )
+                raise ValidationError(f"{name} is {source.info.data_type} without parameters; give its quantization")
         tensors = infos_of(sources)
         shape = results.broadcast_into(tensors, dst)
         element = results.requested_type(dst, options) or self.default_type(sources, options)
         quantization = results.requested_quantization(dst, options)
         if quantization is None and element.kind in (Kind.INTEGER, Kind.QUANTIZED):
             quantization = self.default_quantization(sources, shape, options)
-        result = results.result_info(
-            shape, element, quantization, dst, tensors if options.keeps_order else ()
-        )
+        result = results.result_info(shape, element, quantization, dst, tensors if options.keeps_order else ())
         parameters = {name: getattr(options, name) for name in _PARAMETERS if name in self.options}
         return Operand(result, self.evaluate(Request(sources, result, options, parameters)))
 
@@ -90,15 +84,9 @@ class Elementwise(Operation):
     def default_quantization(
         self, sources: Sequence[Source], shape: tuple[int, ...], options: Options
     ) -> QuantizationInfo | None:
-        first, *others = infos_of(sources) or [None]
-        if not self.keeps_quantization or first is None or first.quantization is None:
-            return None
-        q = first.quantization
-        if any(info.quantization is not q for info in others) or (
-            q.axis is not None and first.shape != shape
-        ):
-            return None
-        return q
+        tensors = infos_of(sources) if self.keeps_quantization else []
+        shared = {None if is_per_axis(info) and info.shape != shape else info.quantization for info in tensors}
+        return shared.pop() if len(shared) == 1 else None
 
     def check_not_mixed(self, types: Sequence[ElementType]) -> None:
         if len({element.kind is Kind.QUANTIZED for element in types}) > 1:
@@ -114,9 +102,7 @@ class Elementwise(Operation):
         self.check_not_mixed(types)
         if request.options.convention:
             return self.by_convention(request, *request.sources)
-        if Kind.COMPLEX in (*kinds, element.kind) or any(
-            isinstance(each, complex) for each in request.sources
-        ):
+        if Kind.COMPLEX in (*kinds, element.kind) or any(isinstance(each, complex) for each in request.sources):
             if element.kind is not Kind.COMPLEX and Kind.COMPLEX in self.functions:
                 raise ValidationError(
                     f"an operand is complex, but the result is {element}; use a complex dtype, or the .real part"
@@ -178,9 +164,7 @@ class Elementwise(Operation):
                 f"convention '{convention}' of {self.name} needs {needs}, but got {got} with a result of "
                 f"{request.result.data_type}; use those, or no convention"
             )
-        return self.conventions[convention](
-            request.result, *operands, **({"scale": scale} if scale != 1 else {})
-        )
+        return self.conventions[convention](request.result, *operands, **({"scale": scale} if scale != 1 else {}))
 
     def convention_needs(self, request: Request) -> str | None:
         """What the request lacks for its convention."""

@@ -43,9 +43,7 @@ class Request(NamedTuple):
 
     @property
     def integer_result(self) -> IntegerResult:
-        return IntegerResult(
-            as_integer_type(self.result.data_type), self.options.overflow, self.options.rounding
-        )
+        return IntegerResult(as_integer_type(self.result.data_type), self.options.overflow, self.options.rounding)
 
 
 def exact_value(source: Any, *, is_bound: bool = False) -> Number:

@@ -31,9 +31,7 @@ def configuration_of(
     dsts: Sequence[TensorInfo | None],
     options: Options,
 ) -> Configuration:
-    numbers = [
-        each for each in (*sources, options.scale, options.min, options.max) if type(each) is not TensorInfo
-    ]
+    numbers = [each for each in (*sources, options.scale, options.min, options.max) if type(each) is not TensorInfo]
     return _configuration(operation, tuple(sources), tuple(dsts), options, tuple(map(spelling, numbers)))
 
 
@@ -41,14 +39,12 @@ def described_source(value: object, argument: str) -> TensorInfo | Scalar:
     if isinstance(value, TensorInfo):
         return value
     if not isinstance(value, SCALAR_TYPES):
-        raise ValidationError(
-            f"{argument} is a {type(value).__name__}; use TensorInfo.of({argument}) or a number"
-        )
+        raise ValidationError(f"{argument} is a {type(value).__name__}; use TensorInfo.of({argument}) or a number")
     return as_scalar(value, argument)
 
 
 def described_results(dst: object, count: int) -> tuple[TensorInfo | None, ...]:
-    dsts = tuple(dst) if isinstance(dst, tuple | list) else (None,) * count if dst is None else (dst,)
+    dsts: Any = tuple(dst) if isinstance(dst, tuple | list) else (None,) * count if dst is None else (dst,)
     if len(dsts) != count or not all(each is None or isinstance(each, TensorInfo) for each in dsts):
         wanted = "a TensorInfo" if count == 1 else f"a tuple of {count} TensorInfos"
         raise ValidationError(f"dst is a {type(dst).__name__}; use {wanted}, or None to infer it")
@@ -56,12 +52,10 @@ def described_results(dst: object, count: int) -> tuple[TensorInfo | None, ...]:
         steps = zip(info.byte_strides, info.shape, strict=True)
         if info.size and any(abs(step) < info.data_type.itemsize and extent > 1 for step, extent in steps):
             raise ValidationError(f"dst has strides {info.strides}, so its elements share memory; use others")
-    return dsts
+    return tuple(dsts)
 
 
-def named_arguments(
-    names: Sequence[str], arguments: Sequence[Any], keywords: dict[str, Any]
-) -> dict[str, Any]:
+def named_arguments(names: Sequence[str], arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
     given = dict(zip(names, arguments, strict=False))
     if len(arguments) > len(names) or any(name in given or name not in names for name in keywords):
         raise ValidationError(

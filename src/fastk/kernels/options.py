@@ -123,11 +123,7 @@ _MAY_BE_NONE = {"min", "max"} | {name for name, value in Options._field_defaults
 
 def read_options(given: Iterable[tuple[str, Any]]) -> Options:
     options = Options(
-        **{
-            name: _READERS[name](value, name)
-            for name, value in given
-            if value is not None or name not in _MAY_BE_NONE
-        }
+        **{name: _READERS[name](value, name) for name, value in given if value is not None or name not in _MAY_BE_NONE}
     )
     low, high = (x if isinstance(x, int | Fraction) else float(x) for x in (options.min, options.max))
     if low > high:

@@ -74,9 +74,7 @@ def values_info(
         return results.result_info(shape, wanted, own, dst)
     if own is None and wanted.plain is element.plain:
         return results.result_info(shape, element, q, dst)
-    are_plain = all(
-        isinstance(each, DataType) and each.kind is not Kind.QUANTIZED for each in (element, wanted)
-    )
+    are_plain = all(isinstance(each, DataType) and each.kind is not Kind.QUANTIZED for each in (element, wanted))
     if own is not None or not are_plain or not np.can_cast(element.dtype, wanted.dtype):
         raise ValidationError(f"out is {wanted}, but the values are {element}; use that type")
     return results.result_info(shape, wanted, None, dst)

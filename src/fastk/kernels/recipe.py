@@ -71,9 +71,7 @@ class Recipe(Operation):
         values = [
             sources.index(value)
             if isinstance(value, int)
-            else value._replace(
-                operands=tuple([slots[x.place] if isinstance(x, Slot) else x for x in value.operands])
-            )
+            else value._replace(operands=tuple([slots[x.place] if isinstance(x, Slot) else x for x in value.operands]))
             for value in kept
         ]
         return Recipe(tuple(values), (slots[output.place],)), sources
@@ -86,9 +84,7 @@ class Recipe(Operation):
         values: list[Any] = []
         for place, value in enumerate(self.values):
             values.append(
-                inputs[value]
-                if isinstance(value, int)
-                else _applied(value, values, outs.get(Slot(place)), options)
+                inputs[value] if isinstance(value, int) else _applied(value, values, outs.get(Slot(place)), options)
             )
         return values
 
@@ -100,9 +96,7 @@ class Recipe(Operation):
         for at, (slot, dst) in enumerate(zip(self.outputs, dsts, strict=True)):
             value, result = self.values[slot.place], values[slot.place]
             if isinstance(value, int):
-                same = Options(
-                    dtype=None if dst else result.info.data_type, quantization=result.info.quantization
-                )
+                same = Options(dtype=None if dst else result.info.data_type, quantization=result.info.quantization)
                 result = _applied(Step(table.CAST, (slot,), same), values, dst, options)
             elif self.outputs.index(slot) != at:
                 result = _applied(value, values, dst, options)

@@ -43,9 +43,7 @@ class Reduction(Operation):
         source = order.ordered_source(self.name, sources)
         axes = order.checked_axes(options.axis, source.shape)
         if not all(source.shape[axis] for axis in axes):
-            raise ValidationError(
-                f"x has shape {source.shape}, and an empty axis has no {self.name}; reduce others"
-            )
+            raise ValidationError(f"x has shape {source.shape}, and an empty axis has no {self.name}; reduce others")
         full = tuple([1 if axis in axes else extent for axis, extent in enumerate(source.shape)])
         kept = [axis for axis in range(source.ndim) if options.keepdims or axis not in axes]
         shape, is_real = tuple([full[axis] for axis in kept]), order.parameters_vary(source, axes)
@@ -55,23 +53,15 @@ class Reduction(Operation):
             results = [order.indices_info(shape, dsts[0])]
         else:
             element = DataType.F32 if is_real else source.data_type
-            moved = (
-                q
-                if q is None or q.axis is None
-                else QuantizationInfo(q.scale, q.zero_point, kept.index(q.axis))
-            )
-            results = [
-                order.values_info(shape, element, moved, dst, options, is_real=is_real) for dst in dsts
-            ]
+            moved = q if q is None or q.axis is None else QuantizationInfo(q.scale, q.zero_point, kept.index(q.axis))
+            results = [order.values_info(shape, element, moved, dst, options, is_real=is_real) for dst in dsts]
         aligned = [_aligned(result, full, kept) for result in results]
 
         def finish(states: list[Vec]) -> list[Vec]:
             if self.finds:
                 return [states[1].to(I64)]
             found = TensorInfo.checked(full, key_type, q)
-            return [
-                _stored(Operand(found, state), result) for state, result in zip(states, aligned, strict=True)
-            ]
+            return [_stored(Operand(found, state), result) for state, result in zip(states, aligned, strict=True)]
 
         return ReductionWork(source, results, aligned, key, self.extremes, self.finds, finish)
 
@@ -92,11 +82,7 @@ def _key(source: TensorInfo, is_real: bool) -> tuple[Vec, ElementType]:
 
 
 def _stored(found: Operand, result: TensorInfo) -> Vec:
-    if (
-        result.data_type.bits == 4
-        and result.quantization is found.info.quantization
-        and found.stored.lane.bits == 8
-    ):
+    if result.data_type.bits == 4 and result.quantization is found.info.quantization and found.stored.lane.bits == 8:
         return Exact(found.stored, found.stored.lane.min, found.stored.lane.max).stored(
             as_integer_type(result.data_type)
         )
@@ -112,9 +98,7 @@ def _aligned(result: TensorInfo, full: Shape, kept: Sequence[int]) -> TensorInfo
         blocks = dict(zip(kept, q.scale.shape, strict=False))
         shape = [blocks.get(axis, 1) for axis in range(len(full))] if q.block_size else -1
         q = QuantizationInfo(q.scale.reshape(shape), q.zero_point.reshape(shape), kept[q.axis], q.block_size)
-    return TensorInfo.checked(
-        full, result.data_type, q, tuple([strides.get(axis, 0) for axis in range(len(full))])
-    )
+    return TensorInfo.checked(full, result.data_type, q, tuple([strides.get(axis, 0) for axis in range(len(full))]))
 
 
 MIN, MAX = Reduction("min", (LEAST,)), Reduction("max", (GREATEST,))

@@ -43,10 +43,7 @@ def requested_quantization(dst: TensorInfo | None, options: Options) -> Quantiza
     given = options.quantization
     if dst is None or dst.quantization is None:
         return given
-    if (
-        given is not None
-        and given.fitted(dst.shape, quantized_type(dst.data_type, "out")) != dst.quantization
-    ):
+    if given is not None and given.fitted(dst.shape, quantized_type(dst.data_type, "out")) != dst.quantization:
         raise ValidationError(f"quantization is {given}, but out has {dst.quantization}; give only one")
     return dst.quantization
 
@@ -78,16 +75,12 @@ def result_info(
     check_shape(shape, element.itemsize)
     orders = {_axis_order(info) for info in models if info.shape == shape}
     order = orders.pop() if len(orders) == 1 else None
-    return TensorInfo.checked(
-        shape, element, quantization, order and dense_strides(shape, element.itemsize, order)
-    )
+    return TensorInfo.checked(shape, element, quantization, order and dense_strides(shape, element.itemsize, order))
 
 
 def _axis_order(info: TensorInfo) -> Shape | None:
     strides = info.strides
-    if strides is None or any(
-        step == 0 and extent > 1 for step, extent in zip(strides, info.shape, strict=True)
-    ):
+    if strides is None or any(step == 0 and extent > 1 for step, extent in zip(strides, info.shape, strict=True)):
         return None
     return tuple(sorted(range(info.ndim), key=lambda axis: -abs(strides[axis])))
 

@@ -73,11 +73,7 @@ class Where(Converting):
     def evaluate(self, request: Request) -> Vec:
         condition, *choices = request.sources
         self.check_not_mixed([info.data_type for info in infos_of(choices)])
-        mask = (
-            is_nonzero(condition)
-            if isinstance(condition, Operand)
-            else Vec.parameter(bool(condition), U8) > 0
-        )
+        mask = is_nonzero(condition) if isinstance(condition, Operand) else Vec.parameter(bool(condition), U8) > 0
         return mask.select(*[self.converted(choice, request) for choice in choices])
 
 

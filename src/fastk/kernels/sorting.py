@@ -53,9 +53,7 @@ class Sorting(Operation):
         k = length = 1 if axis is None else source.shape[axis]
         if "k" in self.options:
             if options.k is None or not (axis is None) <= options.k <= length:
-                raise ValidationError(
-                    f"k is {options.k}; use {int(axis is None)} to {length}, the length of the axis"
-                )
+                raise ValidationError(f"k is {options.k}; use {int(axis is None)} to {length}, the length of the axis")
             k = options.k
         shape, element = (
             tuple([k if at == axis else n for at, n in enumerate(source.shape)]),
@@ -96,9 +94,7 @@ def _comparable(codes: Array, element: ElementType, descends: bool) -> Array:
         stored = Vec.load(0, storage_lane(element))
         is_float = element.kind is Kind.FLOAT
         value = (
-            codec.decode(stored, element, F64)
-            if is_float
-            else Exact.of(stored, as_integer_type(element)).to_float(F64)
+            codec.decode(stored, element, F64) if is_float else Exact.of(stored, as_integer_type(element)).to_float(F64)
         )
         codes = evaluated(value, codes).view(np.float64)
     return codes if not descends else -codes if codes.dtype.kind == "f" else ~codes

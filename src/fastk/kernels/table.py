@@ -61,9 +61,7 @@ CLAMP = Elementwise(
     keeps_quantization=True,
 )
 ABS = Elementwise("abs", _ONE, {INTEGER: integer.absolute, FLOAT: abs})
-CONJ = Elementwise(
-    "conj", _ONE, {INTEGER: integer.identity, FLOAT: floating.identity, COMPLEX: floating.conj}
-)
+CONJ = Elementwise("conj", _ONE, {INTEGER: integer.identity, FLOAT: floating.identity, COMPLEX: floating.conj})
 
 
 def _lane_of_approximation(request: Request) -> Lane:
@@ -104,12 +102,8 @@ LUT = Lookup("lut", _ONE, {}, ("table",), cast=CAST)
 WHERE = Where("where", ("condition", "x", "y"), CAST.functions, keeps_quantization=True, cast=CAST)
 
 
-def _comparison(
-    name: str, relation: Callable[..., Vec], of_complex: Callable[..., Vec] | None = None
-) -> Comparison:
-    return Comparison(
-        name, _TWO, {FLOAT: relation} | ({COMPLEX: of_complex} if of_complex else {}), cast=CAST
-    )
+def _comparison(name: str, relation: Callable[..., Vec], of_complex: Callable[..., Vec] | None = None) -> Comparison:
+    return Comparison(name, _TWO, {FLOAT: relation} | ({COMPLEX: of_complex} if of_complex else {}), cast=CAST)
 
 
 LESS = _comparison("less", operator.lt)

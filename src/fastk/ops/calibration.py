@@ -41,18 +41,14 @@ def calibrate(
         axes = checked_axes((as_index(axis, "axis"),), x.shape)
         axis = axes[0]
     if block_size is not None and (axis is None or as_index(block_size, "block_size") < 1):
-        raise ValidationError(
-            f"block_size is {block_size} with axis={axis}; blocks need a positive size and an axis"
-        )
+        raise ValidationError(f"block_size is {block_size} with axis={axis}; blocks need a positive size and an axis")
     if axis is None:
         low, high = _range(x, None)
     elif block_size is None:
         low, high = _range(x, tuple([other for other in range(x.ndim) if other != axis]))
     else:
         low, high = _block_ranges(dequantize(x) if isinstance(x, QTensor) else x, axis, int(block_size))
-    return QuantizationInfo(
-        *_parameters(low, high, codes, bool(symmetric) or codes.symmetric), axis, block_size
-    )
+    return QuantizationInfo(*_parameters(low, high, codes, bool(symmetric) or codes.symmetric), axis, block_size)
 
 
 def _range(x: Any, axes: tuple[int, ...] | None) -> Array:

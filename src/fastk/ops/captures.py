@@ -22,9 +22,7 @@ from fastk.core.tensors import CodedTensor
 from fastk.formats.posit import posit
 
 _CONSTANT_TYPES = frozenset({type(None), bool, int, float, complex, str, range, Fraction, QuantizationInfo})
-_PURE_BUILTINS = (
-    "abs bool complex enumerate float int len list max min pow range reversed round sum tuple zip"
-)
+_PURE_BUILTINS = "abs bool complex enumerate float int len list max min pow range reversed round sum tuple zip"
 _PURE = [
     *[getattr(builtins, name) for name in _PURE_BUILTINS.split()],
     *[function for name, function in vars(math).items() if callable(function) and not name.startswith("_")],
@@ -82,11 +80,7 @@ class Captures:
             return
         self._seen.add(id(value))
         array = value.data if isinstance(value, CodedTensor) else value
-        if (
-            type(array) is np.ndarray
-            and array.nbytes <= _LARGEST_COMPARED_ARRAY
-            and not array.dtype.hasobject
-        ):
+        if type(array) is np.ndarray and array.nbytes <= _LARGEST_COMPARED_ARRAY and not array.dtype.hasobject:
             self._arrays.append((array, _contents(array)))
         elif any(value is function for function in (*FUNCTIONS.values(), *_PURE)):
             return

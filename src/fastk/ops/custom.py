@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastk.core.caching import cached_property
 from fastk.core.data_type import ElementType, TypeLike, element_type
 from fastk.core.loading import LOADING, backend, interop
 from fastk.core.status import Status, ValidationError
@@ -40,9 +41,7 @@ class CustomOp:
     #: Whether each size of a result is that of an input along the same axis, or a constant.
     follows_inputs = True
 
-    def __init__(
-        self, schema: Schema, body: Callable[..., Any], dtypes: Sequence[ElementType] | None
-    ) -> None:
+    def __init__(self, schema: Schema, body: Callable[..., Any], dtypes: Sequence[ElementType] | None) -> None:
         functools.update_wrapper(self, body, updated=())
         self.schema, self.dtypes = schema, dtypes
         self._keywords = {argument.name for argument in (*schema.inputs, *schema.outputs)}
@@ -78,13 +77,9 @@ class CustomOp:
         raise NotImplementedError
 
     def check_type(self, info: TensorInfo, argument: str) -> None:
-        if self.dtypes is not None and not any(
-            each in (info.data_type, info.data_type.plain) for each in self.dtypes
-        ):
+        if self.dtypes is not None and not any(each in (info.data_type, info.data_type.plain) for each in self.dtypes):
             allowed = " or ".join(map(str, self.dtypes))
-            raise ValidationError(
-                f"{argument} has dtype {info.data_type}, but {self.schema.full_name} takes {allowed}"
-            )
+            raise ValidationError(f"{argument} has dtype {info.data_type}, but {self.schema.full_name} takes {allowed}")
 
     def check_output(self, dst: TensorInfo, result: TensorInfo, argument: str) -> None:
         for what, got, wanted in (
@@ -155,9 +150,7 @@ def _checked_function(op: CustomOp, recipe: Operation, names: tuple[str, ...]) -
 
 
 class ElementwiseOp(CustomOp):
-    def __init__(
-        self, schema: Schema, body: Callable[..., Any], dtypes: Sequence[ElementType] | None
-    ) -> None:
+    def __init__(self, schema: Schema, body: Callable[..., Any], dtypes: Sequence[ElementType] | None) -> None:
         super().__init__(schema, body, dtypes)
         self._fused = Fused(body)
 
@@ -167,9 +160,7 @@ class ElementwiseOp(CustomOp):
         for at, argument in enumerate(self.schema.inputs):
             if argument.type == "Tensor" and inputs[at] is not None:
                 names.append(argument.name)
-                inputs[at] = (
-                    inputs[at] if isinstance(inputs[at], TensorInfo) else as_tensor(inputs[at], argument.name)
-                )
+                inputs[at] = inputs[at] if isinstance(inputs[at], TensorInfo) else as_tensor(inputs[at], argument.name)
         trace, tensors = self._fused.traced(inputs, {})
         return _checked_function(self, trace.function.operation, tuple(names)), [*tensors, *trace.captured]
 
@@ -209,19 +200,17 @@ class NumbaOp(CustomOp):
         super().__init__(schema, body, dtypes)
         self._body, self._result, self.follows_inputs = body, result, result is None
 
-    @functools.cached_property
+    @cached_property
     def _compiled(self) -> Callable[..., Any]:
         return backend("scalar").lazily_jitted(self._body, f"the body of {self.schema.full_name}")  # type: ignore[no-any-return]
 
     def results(self, inputs: list[Any]) -> Sequence[TensorInfo]:
         if self._result is not None:
             results = self._result(*inputs)
-            return [results] if isinstance(results, TensorInfo) else results  # type: ignore[no-any-return]
+            return [results] if isinstance(results, TensorInfo) else results
         first = next((each for each in inputs if isinstance(each, TensorInfo)), None)
         if first is None:
-            raise ValidationError(
-                f"{self.schema.full_name} has no input to model its output on; give it the output"
-            )
+            raise ValidationError(f"{self.schema.full_name} has no input to model its output on; give it the output")
         return [TensorInfo(first.shape, first.data_type)] * len(self.schema.outputs)
 
     def _array(self, value: object, argument: str, *, writable: bool = False) -> Any:
@@ -239,14 +228,12 @@ class NumbaOp(CustomOp):
             self._array(value, argument.name) if argument.type == "Tensor" and value is not None else value
             for value, argument in zip(inputs, schema.inputs, strict=True)
         ]
-        arrays = [
+        arrays: list[Any] = [
             None if out is None else self._array(out, each.name, writable=True)
             for out, each in zip(outs, schema.outputs, strict=True)
         ]
         if self._result is not None or any(array is None for array in arrays):
-            results = self.results(
-                [TensorInfo.of(each) if isinstance(each, np.ndarray) else each for each in inputs]
-            )
+            results = self.results([TensorInfo.of(each) if isinstance(each, np.ndarray) else each for each in inputs])
             for at, result in enumerate(results):
                 if arrays[at] is None:
                     arrays[at] = outs[at] = np.zeros(result.shape, result.data_type.dtype)
@@ -255,16 +242,12 @@ class NumbaOp(CustomOp):
         for array, argument in zip(arrays, schema.outputs, strict=True):
             check_writable(array, argument.name)
             inputs = [
-                each.copy() if isinstance(each, np.ndarray) and shares_memory(each, array) else each
-                for each in inputs
+                each.copy() if isinstance(each, np.ndarray) and shares_memory(each, array) else each for each in inputs
             ]
         # Numba assumes aligned elements.
         written = [np.require(array, requirements="A") for array in arrays]
         self._compiled(
-            *[
-                np.require(each, requirements="A") if isinstance(each, np.ndarray) else each
-                for each in inputs
-            ],
+            *[np.require(each, requirements="A") if isinstance(each, np.ndarray) else each for each in inputs],
             *written,
         )
         for out, array in zip(outs, written, strict=True):
@@ -302,9 +285,7 @@ def custom_op(
         op = ElementwiseOp(checked, body, types) if elementwise else NumbaOp(checked, body, types, result)
         with LOADING:
             if _registered.setdefault(checked.full_name, op) is not op:
-                raise ValidationError(
-                    f"the operator {checked.full_name} is already registered; use another name"
-                )
+                raise ValidationError(f"the operator {checked.full_name} is already registered; use another name")
         return op
 
     return register

@@ -45,13 +45,11 @@ class Function(Dispatcher):
             if isinstance(source, Traced):
                 return source.tape.record(self.operation, *self._parts(arguments))
         for source in sources:
-            data = source.data if isinstance(source, CodedTensor) else source
+            data: Any = source.data if isinstance(source, CodedTensor) else source
             if is_lazy(data):
-                return adapter_for(type(data)).apply(self.operation, *self._parts(arguments))  # type: ignore[union-attr]
+                return adapter_for(type(data)).apply(self.operation, *self._parts(arguments))
         if all(isinstance(source, SCALAR_TYPES) for source in sources):
-            arrays = [
-                np.asarray(float(each) if np.asarray(each).dtype == object else each) for each in sources
-            ]
+            arrays = [np.asarray(float(each) if np.asarray(each).dtype == object else each) for each in sources]
             result = self.call(*arrays, *arguments[len(sources) :])
             # A number again, so that it widens nothing later, as in `mul(image, sub(255, alpha))`.
             return result[()] if type(result) is np.ndarray and arguments[len(sources)] is None else result

@@ -3,12 +3,13 @@
 import functools
 import inspect
 import pickle
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from fastk.core.caching import cached_property
 from fastk.core.loading import pickled_by_value
 from fastk.core.scalars import SCALAR_TYPES
 from fastk.core.status import ValidationError
@@ -59,7 +60,7 @@ class Fused:
             raise ValidationError(f"fuse got a {type(body).__name__}; use it on a function")
         functools.update_wrapper(self, body, updated=())
         self._fused_body = body
-        self._traces: dict[Hashable, Trace] = {}
+        self._traces: dict[object, Trace] = {}
         self._captures: Captures | None = None
 
     def __call__(self, *arguments: Any, out: Any = None, **keywords: Any) -> Any:
@@ -92,10 +93,7 @@ class Fused:
             for v, is_tensor in zip(values, are_tensors, strict=True)
         ):
             key = (
-                *[
-                    type(v) if is_tensor else spelling(v)
-                    for v, is_tensor in zip(values, are_tensors, strict=True)
-                ],
+                *[type(v) if is_tensor else spelling(v) for v, is_tensor in zip(values, are_tensors, strict=True)],
                 *keywords,
             )
         trace = self._traces.get(key)
@@ -106,8 +104,7 @@ class Fused:
             captures = self._captures = Captures(self._fused_body)
         tape = Tape()
         given = [
-            tape.input(value) if is_tensor else value
-            for value, is_tensor in zip(values, are_tensors, strict=True)
+            tape.input(value) if is_tensor else value for value, is_tensor in zip(values, are_tensors, strict=True)
         ]
         try:
             returned = self._fused_body(
@@ -128,7 +125,7 @@ class Fused:
             self._traces[key] = trace
         return trace, tensors
 
-    @functools.cached_property
+    @cached_property
     def kernel(self) -> type["FusedKernel"]:
         """This function as a kernel class, with `configure(*arguments, dst=None)`."""
         return type("FusedKernel", (FusedKernel,), {"fused": self})
@@ -191,18 +188,14 @@ class FusedKernel(Kernel):
                 _is_tensor(each) and not isinstance(each, TensorInfo) for each in given
             ):
                 return tuple(given), dst
-        raise ValidationError(
-            f"the kernel takes a TensorInfo or a number for each of {signature}, and then dst"
-        )
+        raise ValidationError(f"the kernel takes a TensorInfo or a number for each of {signature}, and then dst")
 
     @classmethod
     def _configuration_for(cls, arguments: Sequence[Any], dst: Any) -> tuple[Configuration, Trace]:
         trace, infos = cls.fused.traced(arguments, {})
         recipe = trace.function.operation
         sources = [*infos, *map(TensorInfo.of, trace.captured)]
-        return configuration_of(
-            recipe, sources, described_results(dst, recipe.result_count), Options()
-        ), trace
+        return configuration_of(recipe, sources, described_results(dst, recipe.result_count), Options()), trace
 
     @classmethod
     def _checked(cls, arguments: Sequence[Any], keywords: dict[str, Any]) -> Configuration:
@@ -216,9 +209,7 @@ class FusedKernel(Kernel):
     def configure(self, *arguments: Any, **keywords: Any) -> None:
         configuration = self._checked(arguments, keywords)
         configuration.compile()
-        vars(self).update(
-            _configured=configuration, _arguments=self._split(arguments, keywords)[0], _latest=(None,)
-        )
+        vars(self).update(_configured=configuration, _arguments=self._split(arguments, keywords)[0], _latest=(None,))
 
     def _prepared(self, tensors: Sequence[Any]) -> tuple[Configuration, list[Any]]:
         """The configuration for now, and its operands. Numbers may be given in their places, or left out."""

@@ -42,12 +42,8 @@ class Argument(NamedTuple):
         if value is None or self.type == "Tensor":
             return value
         items = value if self.is_list else [value]
-        if not isinstance(items, list | tuple) or not all(
-            isinstance(item, _TYPES[self.type]) for item in items
-        ):
-            raise ValidationError(
-                f"{self.name} is a {type(value).__name__}, but the schema has `{self.text}`"
-            )
+        if not isinstance(items, list | tuple) or not all(isinstance(item, _TYPES[self.type]) for item in items):
+            raise ValidationError(f"{self.name} is a {type(value).__name__}, but the schema has `{self.text}`")
         items = [float(item) if self.type == "float" else item for item in items]
         return tuple(items) if self.is_list else items[0]
 
@@ -93,14 +89,10 @@ def _parsed(text: str) -> Schema:
     if items.count("*") != 1:
         raise ValueError("it needs one * before the outputs")
     arguments = [_argument(item) for item in items if item != "*"]
-    inputs, outputs = (
-        tuple([each for each in arguments if bool(each.alias) == side]) for side in (False, True)
-    )
+    inputs, outputs = (tuple([each for each in arguments if bool(each.alias) == side]) for side in (False, True))
     if not outputs or arguments != [*inputs, *outputs] or items.index("*") > len(inputs):
         raise ValueError("its outputs, written Tensor(a!), must come last and after the *")
-    if len({each.name for each in arguments}) < len(arguments) or len({each.alias for each in outputs}) < len(
-        outputs
-    ):
+    if len({each.name for each in arguments}) < len(arguments) or len({each.alias for each in outputs}) < len(outputs):
         raise ValueError("it uses a name or an alias twice")
     returned = ", ".join(f"Tensor({each.alias}!)" for each in outputs)
     spelled = re.sub(rf"(?<=!\)) {_NAME}", "", whole[5]).replace(" ", "")

@@ -47,14 +47,10 @@ class Tape:
             known = next((at for at, tensor in enumerate(self.tensors) if tensor is value), None)
             return self.input(value).slot if known is None else Slot(self.values.index(known))
         if value.tape is not self or not self.is_open:
-            raise ValidationError(
-                "a traced value has left its fused function; return it, or pass it as an argument"
-            )
+            raise ValidationError("a traced value has left its fused function; return it, or pass it as an argument")
         return value.slot
 
-    def record(
-        self, operation: Operation, sources: Sequence[Any], outs: Sequence[Any], options: Options
-    ) -> Any:
+    def record(self, operation: Operation, sources: Sequence[Any], outs: Sequence[Any], options: Options) -> Any:
         if not isinstance(operation, Elementwise):
             raise ValidationError(
                 f"{operation.name} is not elementwise, so it does not fuse; call it outside the fused function "
@@ -72,9 +68,7 @@ class Tape:
 
     def described(self, slot: Slot) -> TensorInfo:
         self.was_inspected = True
-        infos = [
-            tensor if isinstance(tensor, TensorInfo) else TensorInfo.of(tensor) for tensor in self.tensors
-        ]
+        infos = [tensor if isinstance(tensor, TensorInfo) else TensorInfo.of(tensor) for tensor in self.tensors]
         return Recipe(tuple(self.values), (slot,)).traced(infos, [None], Options())[0].info
 
 
@@ -85,9 +79,7 @@ def _refusal(what: str, advice: str) -> Any:
     return refuse
 
 
-_NUMPY_ADVICE = (
-    "use fastk's elementwise functions and operators, such as fastk.clamp, fastk.exp or fastk.where"
-)
+_NUMPY_ADVICE = "use fastk's elementwise functions and operators, such as fastk.clamp, fastk.exp or fastk.where"
 
 
 class Traced(Operators):
@@ -119,9 +111,7 @@ class Traced(Operators):
 
     def _logical(self, name: str, other: object) -> Any:
         if not all(getattr(each, "dtype", type(each)) == np.dtype(bool) for each in (self, other)):
-            raise ValidationError(
-                "&, | and ~ combine the results of comparisons; use them on bool values only"
-            )
+            raise ValidationError("&, | and ~ combine the results of comparisons; use them on bool values only")
         return FUNCTIONS[name](self, other)
 
     def __and__(self, other: object) -> Any:
@@ -141,9 +131,7 @@ class Traced(Operators):
     )
     __float__ = __int__ = __index__ = __complex__ = _refusal("it is no Python number", _NUMPY_ADVICE)
     __array__ = __array_function__ = _refusal("NumPy cannot compute with it", _NUMPY_ADVICE)
-    __getitem__ = __iter__ = __len__ = _refusal(
-        "it cannot be indexed", "slice the array first and pass that in"
-    )
+    __getitem__ = __iter__ = __len__ = _refusal("it cannot be indexed", "slice the array first and pass that in")
     __pow__ = __rpow__ = _refusal("** is not defined", "use x * x, fastk.sqrt, fastk.exp and fastk.log")
     __floordiv__ = __rfloordiv__ = __mod__ = __rshift__ = __lshift__ = _refusal(
         "//, %, >> and << are not defined", "use fastk.div or fastk.mul with scale= and rounding='floor'"

@@ -16,9 +16,7 @@ _sigmoid = Function(table.SIGMOID, "dtype", "quantization")
 _tanh = Function(table.TANH, "dtype", "quantization")
 
 
-def abs(
-    x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
-) -> Any:
+def abs(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
     """`|x|`. The most negative integer saturates.
 
     >>> abs(np.int8([-128, -3]))
@@ -49,9 +47,7 @@ def sqrt(
     return _sqrt.call(x, out, dtype, quantization)
 
 
-def exp(
-    x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
-) -> Any:
+def exp(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
     """`e**x`, within 2 ulp in float32 and 4 in float64.
 
     >>> exp(np.float32([0, -np.inf]))
@@ -60,9 +56,7 @@ def exp(
     return _exp.call(x, out, dtype, quantization)
 
 
-def log(
-    x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
-) -> Any:
+def log(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
     """The natural logarithm, within 2 ulp in float32 and 4 in float64.
 
     >>> log(np.float32([1, 0]))

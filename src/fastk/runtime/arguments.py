@@ -1,6 +1,5 @@
 """Bringing a call's arguments into the forms that the native entry recognises."""
 
-from collections.abc import Hashable
 from enum import Enum
 from fractions import Fraction
 from functools import lru_cache
@@ -16,7 +15,7 @@ from fastk.core.status import ValidationError
 from fastk.core.tensors import CodedTensor, Tensor, as_tensor, codes_of
 from fastk.runtime.scheduler import Hints
 
-_OVERLAP_SEARCH_LIMIT = 100_000
+_OVERLAP_SEARCH_LIMIT: Any = 100_000
 
 
 class Constant:
@@ -48,7 +47,7 @@ def canonical_option(value: Any) -> Any:
     raise TypeError
 
 
-def spelling(value: Any) -> Hashable:
+def spelling(value: Any) -> tuple[object, object]:
     """A key that tells apart numbers which are equal but may mean different things, such as 0.0 and -0.0."""
     is_plain = not isinstance(value, _INEXACT) or (type(value) is float and value)
     return type(value), value if is_plain else repr(value)

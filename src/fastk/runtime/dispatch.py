@@ -26,7 +26,7 @@ from fastk.runtime.arguments import (
 from fastk.runtime.planning import Call, planned, same_layout
 
 MAX_PLANS, _MAX_HELD_BYTES = 256, 32 << 20
-_TENSORS = (np.ndarray, CodedTensor)
+_TENSORS: Any = (np.ndarray, CodedTensor)
 _LIVE: WeakSet["Dispatcher"] = WeakSet()
 
 
@@ -115,18 +115,13 @@ class Dispatcher(ABC):
 
     def _plan(self, arguments: Sequence[Any]) -> None:
         # The key and the plan come from views, which no other thread can reshape in between.
-        views = [
-            with_codes(each, codes_of(each).view()) if isinstance(each, _TENSORS) else each
-            for each in arguments
-        ]
+        views = [with_codes(each, codes_of(each).view()) if isinstance(each, _TENSORS) else each for each in arguments]
         key = _key_maker()(*views)
         sources, outs, _ = self.names(views)
         for out, name in zip(views[len(sources) :], outs, strict=False):
             if out is not None:
                 check_writable(codes_of(out), name)
-        held = [
-            (codes_of(v).dtype, getattr(v, "_coding", None)) if isinstance(v, _TENSORS) else v for v in views
-        ]
+        held = [(codes_of(v).dtype, getattr(v, "_coding", None)) if isinstance(v, _TENSORS) else v for v in views]
         call = self.bind(views)
         plan = planned(call, views, key, held)
         self._held_bytes += sum([array.nbytes for array in call.work.constants])
@@ -163,9 +158,7 @@ class Dispatcher(ABC):
         for out in (at for at in tensors if at >= len(sources)):
             for other in (at for at in tensors if at < out):
                 source, result = codes_of(arguments[other]), codes_of(given[out])
-                if not shares_memory(source, result) or (
-                    other < len(sources) and self._is_in_place(source, result)
-                ):
+                if not shares_memory(source, result) or (other < len(sources) and self._is_in_place(source, result)):
                     continue
                 if other >= len(sources) or not self.copies_on_overlap:
                     raise ValidationError(

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import NoReturn
 
 from fastk.arithmetic.operand import Operand
 from fastk.core.arrays import Array
+from fastk.core.caching import cached_property
 from fastk.core.cpu_info import CPUInfo
 from fastk.core.data_type import Kind
 from fastk.core.loading import backend
@@ -42,9 +42,7 @@ def _common_shape(results: Sequence[TensorInfo]) -> Shape:
     with suppress(ValidationError):
         if len({info.size > 0 for info in results}) == 1:
             return broadcast_shape(shapes)
-    raise ValidationError(
-        f"results of the shapes {shapes} do not fit one loop; compute them in separate calls"
-    )
+    raise ValidationError(f"results of the shapes {shapes} do not fit one loop; compute them in separate calls")
 
 
 class ElementwiseWork(Work):
@@ -59,16 +57,12 @@ class ElementwiseWork(Work):
         self.family = Kind.QUANTIZED if is_quantized else results[-1].data_type.kind
         nodes = ordered(values)
         spreads = [node.attribute for node in nodes if node.op == "spread"]
-        self._spread_operands = {
-            id(spread): at for at, spread in enumerate(spreads, len(sources) + len(results))
-        }
+        self._spread_operands = {id(spread): at for at, spread in enumerate(spreads, len(sources) + len(results))}
         spreads = with_one_blocking(spreads, shape)
         used = {node.attribute for node in nodes if node.op == "load"}
         operands = [*[info if at in used else ABSENT for at, info in enumerate(sources)], *results, *spreads]
         if len(operands) > MAX_POINTERS:
-            raise ValidationError(
-                f"this needs {len(operands)} arrays and parameters; the limit is {MAX_POINTERS}"
-            )
+            raise ValidationError(f"this needs {len(operands)} arrays and parameters; the limit is {MAX_POINTERS}")
         self.constants: Sequence[Array] = [spread.values for spread in spreads]
         loops = loops_over(shape, operands)
         leader = len(sources) + max(reversed(range(len(results))), key=lambda at: results[at].size)

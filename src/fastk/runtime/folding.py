@@ -36,9 +36,7 @@ def with_dense(loops: Iterable[Loop], sizes: Mapping[int, int]) -> list[Loop]:
     result, count = [], 1
     for extent, strides, *_ in loops:
         result.append(
-            Loop(
-                extent, tuple([sizes[at] * count if at in sizes else step for at, step in enumerate(strides)])
-            )
+            Loop(extent, tuple([sizes[at] * count if at in sizes else step for at, step in enumerate(strides)]))
         )
         count *= extent
     return result
@@ -101,9 +99,7 @@ class Folding:
     ) -> list[Task]:
         fold, count = backend("fold"), len(kept.offsets)
         capacity = fold.STATE_BYTES // sum([lane.itemsize for lane in self.lanes]) // 64 * 64
-        identities = [each.identity(self.lanes[0]) for each in self.extremes] + [self.lanes[-1].max] * bool(
-            self.index
-        )
+        identities = [each.identity(self.lanes[0]) for each in self.extremes] + [self.lanes[-1].max] * bool(self.index)
         start = self._bound(list(map(Vec.constant, identities, self.lanes)), self._states)
         places = [(at, 0) for at in range(count)]
         places[STATES[0]], places[STATES[1]] = (count, 0), (count, capacity * self.lanes[0].itemsize)
@@ -117,9 +113,7 @@ class Folding:
             loops = [*outer.loops, *[Loop(1, still)] * (2 - len(outer.loops))]
             parameters = words([count]) + packed_group(group, places)
             extents, strides = [loop.extent for loop in loops], [loop.strides for loop in loops]
-            tasks.append(
-                Task(fold.tile_runner(), parameters, self._operands, outer.offsets, extents, strides)
-            )
+            tasks.append(Task(fold.tile_runner(), parameters, self._operands, outer.offsets, extents, strides))
         return tasks
 
     def _folded(self, across: _Bound, along: _Bound | None, tile: Sequence[Loop], reduced: Space) -> Task:
@@ -132,9 +126,7 @@ class Folding:
         is_long = row.extent >= _SHORTEST_FOLDED_ROW or row.extent > tile[0].extent
         # Across rows, a handful of results would leave most lanes idle.
         is_along = (is_innermost and is_long) or (tile[0].extent < _SHORTEST_FOLDED_ROW and row.extent >= 64)
-        others = sorted(
-            [*rest, *tile[not is_along or not along :]], key=lambda loop: abs(loop.strides[SOURCE])
-        )
+        others = sorted([*rest, *tile[not is_along or not along :]], key=lambda loop: abs(loop.strides[SOURCE]))
         if along is None or not is_along:
             return _elementwise(across, Space((tile[0], row, *others), reduced.offsets), keeps_row=True)
         loops = [row, *[loop for loop in others if loop.extent > 1], row._replace(extent=1)]
@@ -143,18 +135,12 @@ class Folding:
         sizes, lanes = backend("emitter").pointer_sizes_and_lanes(program.structure)
         sizes = [*sizes[:loads], *[1] * (len(along.columns) - loads)]
         layout = Layout(box.loops[0], box.loops[1], sizes, loads, lanes, joins_rows=False, direct=loads)
-        block = backend("fold").compiled(
-            program.structure, layout.dense, layout.lanes, self.extremes, self.index
-        )
+        block = backend("fold").compiled(program.structure, layout.dense, layout.lanes, self.extremes, self.index)
         extents, strides = [loop.extent for loop in box.loops], [loop.strides for loop in box.loops]
         return Task(*layout.staged(block, program.parameters), along.columns, box.offsets, extents, strides)
 
     def explain(self, key: Vec, is_across: bool) -> str:
-        bound = (
-            self._merged([key] * len(self.extremes) + self._position())
-            if is_across
-            else self._bound([key], [])
-        )
+        bound = self._merged([key] * len(self.extremes) + self._position()) if is_across else self._bound([key], [])
         structure = bound.program.structure
         dense = [at != POSITION for at in bound.program.inputs]
         arguments = structure, dense, backend("emitter").lane_count(structure)
@@ -167,9 +153,7 @@ class Folding:
 
 
 def _elementwise(bound: _Bound, box: Space, *, keeps_row: bool = False) -> Task:
-    return elementwise_task(
-        bound.program, bound.columns, box.of_operands(bound.columns), False, keeps_row=keeps_row
-    )
+    return elementwise_task(bound.program, bound.columns, box.of_operands(bound.columns), False, keeps_row=keeps_row)
 
 
 def _tiles(kept: Space, capacity: int) -> list[tuple[Sequence[Loop], Space]]:

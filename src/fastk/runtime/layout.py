@@ -22,9 +22,7 @@ def arranged(box: Space, sizes: Sequence[int], keeps_row: bool) -> Space:
         if far:
             second = min(loops[1:], key=lambda loop: abs(loop.strides[far[0]]) or float("inf"))
         else:
-            second = (
-                max(loops[1:], key=_extent) if loops[0].extent * loops[1].extent < _SMALL_BLOCK else loops[1]
-            )
+            second = max(loops[1:], key=_extent) if loops[0].extent * loops[1].extent < _SMALL_BLOCK else loops[1]
         loops.insert(1, loops.pop(loops.index(second, 1)))
     loops = loops or [Loop(1, tuple(sizes))]
     return Space((*loops, *[Loop(1, (0,) * len(sizes))] * (2 - len(loops))), offsets)
@@ -111,13 +109,9 @@ class Layout:
                 continue
             sides = movers.Side(*self.sides[at]), movers.Side(1, period or None)
             mover = movers.compiled(size, *(sides if at < self.loads else sides[::-1]), period)
-            pointers.append(
-                staging.Staged(size, size * tile[0], mover, used, y == 0 and tile[0] >= self.columns)
-            )
+            pointers.append(staging.Staged(size, size * tile[0], mover, used, y == 0 and tile[0] >= self.columns))
             used += -(-size * tile[0] * tile[1] // 64) * 64
-        return staging.compiled(), staging.parameters(
-            block, parameters, pointers, self.loads, tile, self.flat
-        )
+        return staging.compiled(), staging.parameters(block, parameters, pointers, self.loads, tile, self.flat)
 
     def _tile(self, room: int) -> tuple[int, int]:
         sizes = [size for size, awkward in zip(self.sizes, self.awkward, strict=True) if awkward] or [1]
@@ -127,7 +121,7 @@ class Layout:
             rows = min(max(_TRANSPOSED_TILE_HEIGHT_BYTES // min(across), 16), capacity)
             columns = capacity // rows
             return min(self.columns, columns // 64 * 64 or columns), rows
-        elements = min(capacity, 2 * _TILE_BYTES // sum(self.sizes[-1:] + sizes))
+        elements = min(capacity, 2 * _TILE_BYTES // (self.sizes[-1] + sum(sizes)))
         elements = elements // 64 * 64 or elements
         rows = max(elements // self.columns, 1)
         return min(self.columns, max(elements, _LONGEST_FLAT_ROW)), rows // 64 * 64 or rows
@@ -155,6 +149,4 @@ def elementwise_task(
 def chosen_layout(program: Program, box: Space, keeps_row: bool = False) -> tuple[Layout, Space]:
     sizes, lanes = backend("emitter").pointer_sizes_and_lanes(program.structure)
     box = arranged(box, sizes, keeps_row)
-    return Layout(
-        box.loops[0], box.loops[1], sizes, len(program.inputs), lanes, joins_rows=not keeps_row
-    ), box
+    return Layout(box.loops[0], box.loops[1], sizes, len(program.inputs), lanes, joins_rows=not keeps_row), box

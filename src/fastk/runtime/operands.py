@@ -13,11 +13,7 @@ ABSENT = TensorInfo((), "uint8")
 
 
 def _blocking(operand: TensorInfo | Spread) -> tuple[int, int] | None:
-    if (
-        isinstance(operand, TensorInfo)
-        or (operand.block_size or 1) == 1
-        or operand.values.shape[operand.axis] < 2
-    ):
+    if isinstance(operand, TensorInfo) or (operand.block_size or 1) == 1 or operand.values.shape[operand.axis] < 2:
         return None
     return operand.axis, operand.block_size or 1
 

@@ -59,9 +59,7 @@ def _overlaps(call: Call, given: Sequence[bool]) -> list[Overlap]:
         low, high = _byte_range(result)
         for other, info, in_place in others:
             start, stop = _byte_range(info)
-            overlaps.append(
-                Overlap(position, other, start - high, stop - low, in_place and same_layout(info, result))
-            )
+            overlaps.append(Overlap(position, other, start - high, stop - low, in_place and same_layout(info, result)))
         others.append((position, result, False))
     return overlaps
 

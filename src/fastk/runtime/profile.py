@@ -37,9 +37,7 @@ _override: Settings | None = None
 
 
 def path() -> Path:
-    return Path(
-        os.environ.get("FASTK_PROFILE") or imported("platformdirs").user_config_path("fastk") / "profile.json"
-    )
+    return Path(os.environ.get("FASTK_PROFILE") or imported("platformdirs").user_config_path("fastk") / "profile.json")
 
 
 def key(thread_count: int) -> str:
@@ -88,9 +86,7 @@ def write(name: str, settings: Settings) -> None:
 def stored() -> dict[str, Settings]:
     """The profile's entries for this CPU. A profile that cannot be used gives one warning."""
     try:
-        entries = {
-            name: entry for name, entry in read(path()).items() if name.startswith(f"{CPUInfo.get().model} |")
-        }
+        entries = {name: entry for name, entry in read(path()).items() if name.startswith(f"{CPUInfo.get().model} |")}
         if not entries:
             raise ValueError("it was tuned on another CPU")
         return entries

@@ -1,9 +1,9 @@
 """`ReductionWork`: the extremes of a tensor along some of its axes, or their first positions."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from fastk.core.caching import cached_property
 from fastk.core.data_type import DataType
 from fastk.core.tensor_info import TensorInfo
 from fastk.jit.lane import I32, I64, Lane
@@ -44,9 +44,7 @@ class ReductionWork(Work):
         finish: Callable[[list[Vec]], list[Vec]],
     ) -> None:
         self.sources, self.results = (source,), tuple(results)
-        reduced_shape = tuple(
-            [n if kept == 1 else 1 for n, kept in zip(source.shape, aligned[0].shape, strict=True)]
-        )
+        reduced_shape = tuple([n if kept == 1 else 1 for n, kept in zip(source.shape, aligned[0].shape, strict=True)])
         positions = TensorInfo.checked(reduced_shape, DataType.U8)
         index = (I32 if positions.size <= I32.max else I64) if finds else None
         self._lanes: list[Lane] = [key.lane, index] if index else [key.lane] * len(extremes)
@@ -55,7 +53,7 @@ class ReductionWork(Work):
         columns = {id(spread): at for at, spread in enumerate(spreads, RESULTS + len(results))}
         spreads = with_one_blocking(spreads, source.shape)
         self.constants = [spread.values for spread in spreads]
-        operands = [source, positions if finds else ABSENT, *[ABSENT] * 4, *aligned, *spreads]
+        operands: list[Any] = [source, positions if finds else ABSENT, *[ABSENT] * 4, *aligned, *spreads]
         self._operands = [0, ORIGIN, SCRATCH, SCRATCH, ORIGIN, ORIGIN, *range(1, len(operands) - RESULTS + 1)]
         self._folding = Folding(self._lanes, extremes, index, columns, self._operands)
         self._key, self._values = key, values
@@ -64,9 +62,7 @@ class ReductionWork(Work):
         kept = [loop for loop in loops if loop.strides[RESULTS] or not loop.extent]
         # A loop that repeats the same elements has its first extreme in its first iteration.
         reduced = [
-            loop
-            for loop in loops
-            if loop not in kept and any(loop.strides[at] for at in (SOURCE, *columns.values()))
+            loop for loop in loops if loop not in kept and any(loop.strides[at] for at in (SOURCE, *columns.values()))
         ]
         self.space = Space.merged(kept, len(operands), SOURCE)
         self._reduced = Space.merged(reduced, len(operands), SOURCE)
@@ -92,9 +88,7 @@ class ReductionWork(Work):
         return [[self._directly(window) for window in windows]]
 
     def _directly(self, window: Window | None) -> list[Task]:
-        return [
-            task for kept in self.space.boxes(window) for task in self._whole(kept, self._reduced.boxes())
-        ]
+        return [task for kept in self.space.boxes(window) for task in self._whole(kept, self._reduced.boxes())]
 
     def _phases(self, window: Window | None, parts: int) -> list[Phase]:
         """Partial states in scratch memory, and then their merger, if that serves threads or short rows."""
@@ -122,9 +116,7 @@ class ReductionWork(Work):
 
         def placed(loops: Sequence[Loop], part: int) -> Space:
             starts = {at: (2 * part + at - PARTIALS[0]) * share for at in PARTIALS}
-            return Space(
-                tuple(loops), tuple([starts.get(at, offset) for at, offset in enumerate(kept.offsets)])
-            )
+            return Space(tuple(loops), tuple([starts.get(at, offset) for at, offset in enumerate(kept.offsets)]))
 
         def only(steps: dict[int, int]) -> tuple[int, ...]:
             return tuple([steps.get(at, 0) for at in range(len(kept.offsets))])
@@ -132,9 +124,7 @@ class ReductionWork(Work):
         partial, merge = self._folding.in_two_stages(self._key, self._values, len(self.results))
         shares = [reduced.boxes(reduced.window.split_window(dimension, part, parts)) for part in range(parts)]
         first = [partial(placed(wide, part), boxes + rest * (part == 0)) for part, boxes in enumerate(shares)]
-        side_by_side = {at: size * row.extent for at, size in sizes.items()} | {
-            POSITION: inner.strides[POSITION]
-        }
+        side_by_side = {at: size * row.extent for at, size in sizes.items()} | {POSITION: inner.strides[POSITION]}
         states = Loop(width, only(side_by_side)), Loop(parts, only(dict.fromkeys(PARTIALS, 2 * share)))
         second = merge(placed([wide[0]._replace(extent=row.extent), *wide[1:]], 0), [Space(states, only({}))])
         return [first, [second]]
@@ -144,16 +134,15 @@ class ReductionWork(Work):
         if not 1 < row.extent <= _WIDEST_SHORT_ROW or kept.size > _MOST_WIDENED_RESULTS:
             return False
         read = SOURCE, *range(RESULTS + len(self.results), len(row.strides))
-        return inner.extent >= 4 * _WIDENING and all(
-            inner.strides[at] == row.strides[at] * row.extent for at in read
-        )
+        return inner.extent >= 4 * _WIDENING and all(inner.strides[at] == row.strides[at] * row.extent for at in read)
 
     @property
     def held(self) -> object:
         return self._folding.held, self.constants
 
     def explain(self) -> str:
-        return f"{'across' if self._is_across() else 'along'} rows\n{self._folding.explain(self._key, self._is_across())}"
+        is_across = self._is_across()
+        return f"{'across' if is_across else 'along'} rows\n{self._folding.explain(self._key, is_across)}"
 
     def raise_failure(self, failure: int) -> NoReturn:
         raise_scalar_failure(self._folding.held, failure)

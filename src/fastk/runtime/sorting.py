@@ -36,9 +36,7 @@ class RowWork(Work):
         self.sources, self.results = (source,), tuple(results)
         operands = source, *results
         self.length, self.k = (1 if axis is None else info.shape[axis] for info in operands[:2])
-        self.steps = [
-            info.data_type.itemsize if axis is None else info.byte_strides[axis] for info in operands
-        ]
+        self.steps = [info.data_type.itemsize if axis is None else info.byte_strides[axis] for info in operands]
         loops = [
             Loop(extent, (*[info.byte_strides[at] for info in operands], 0))
             for at, extent in enumerate(source.shape)
@@ -46,9 +44,7 @@ class RowWork(Work):
         ]
         self.space = Space.merged([*loops, Loop(min(self.k, 1), (0,) * 4)], 4, 0)
         sorted_share = min(self.length, 8 * self.k + 64)
-        self.cost = self.space.size * (
-            _NS_PER_ROW + _NS_PER_SORTED * sorted_share + _NS_PER_SCANNED * self.length
-        )
+        self.cost = self.space.size * (_NS_PER_ROW + _NS_PER_SORTED * sorted_share + _NS_PER_SCANNED * self.length)
 
     @abstractmethod
     def block(self) -> tuple[int, bytes, int]:
@@ -64,9 +60,7 @@ class RowWork(Work):
             offsets = *box.offsets[:3], group * scratch_size
             tasks.append(Task(block, parameters, (0, 1, 2, SCRATCH), offsets, extents, strides))
             if self.conversion is not None:
-                values = Space((Loop(self.k, (0, self.steps[1])), *box.loops), box.offsets).of_operands(
-                    [1, 1]
-                )
+                values = Space((Loop(self.k, (0, self.steps[1])), *box.loops), box.offsets).of_operands([1, 1])
                 tasks.append(elementwise_task(Program([self.conversion]), (1, 1), values, streams=False))
         return tasks
 
@@ -88,9 +82,7 @@ class CodeSort(RowWork):
         self._keys = keys
 
     def _method(self, length: int, is_dense: bool) -> Any:
-        return backend("sorting").Method.of(
-            self.sources[0].data_type.itemsize, callable(self._keys), length, is_dense
-        )
+        return backend("sorting").Method.of(self.sources[0].data_type.itemsize, callable(self._keys), length, is_dense)
 
     def block(self) -> tuple[int, bytes, int]:
         sorting, keys, itemsize = backend("sorting"), self._keys, self.sources[0].data_type.itemsize
@@ -110,7 +102,8 @@ class CodeSort(RowWork):
     def explain(self) -> str:
         method = self._method(self.length, True)
         source = backend("sorting").sort_source(method, self.length)
-        return f"{'counting sort' if method.counter_bits else 'ranking by comparisons'}\n{backend('engine').assembly(source)}"
+        name = "counting sort" if method.counter_bits else "ranking by comparisons"
+        return f"{name}\n{backend('engine').assembly(source)}"
 
 
 class NumPySort(RowWork):

@@ -51,12 +51,7 @@ def _is_source(node: Vec) -> bool:
 
 
 def _pays(node: Vec, dependence: _Dependence | None) -> bool:
-    if (
-        not dependence
-        or not dependence.weights
-        or node.lane.kind == "c"
-        or node.lane.bits not in (8, 16, 32, 64)
-    ):
+    if not dependence or not dependence.weights or node.lane.kind == "c" or node.lane.bits not in (8, 16, 32, 64):
         return False
     total = sum(dependence.weights.values())
     if sum([root.lane.bits for root in dependence.roots]) > 8:
@@ -146,7 +141,5 @@ def tabulated(results: Sequence[Vec]) -> list[Vec]:
             low, *high = [new[root.serial].view(Lane("u", root.lane.bits)) for root in roots]
             new[node.serial] = (low.to(U16) | high[0].to(U16) << 8 if high else low).lookup(table, node.lane)
         elif node.serial in needed:
-            new[node.serial] = Vec(
-                node.op, node.lane, tuple([new[a.serial] for a in node.args]), node.attribute
-            )
+            new[node.serial] = Vec(node.op, node.lane, tuple([new[a.serial] for a in node.args]), node.attribute)
     return [new[result.serial] for result in results]

@@ -41,9 +41,7 @@ _this_thread, _forked, _requested, _driver = _ThisThread(), _was_forked(), 0, No
 @cache
 def _default_threads() -> int:
     """OMP_NUM_THREADS may be a list, of which the first is for the outermost level."""
-    limits = [
-        os.environ.get(name, "").split(",")[0].strip() for name in ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS")
-    ]
+    limits = [os.environ.get(name, "").split(",")[0].strip() for name in ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS")]
     asked = next((int(limit) for limit in limits if limit.isdecimal() and int(limit)), MAX_THREADS)
     return min(asked, CPUInfo.get().num_cpus)
 

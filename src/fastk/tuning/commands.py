@@ -20,16 +20,12 @@ def info() -> None:
     is_tuned = profile.key(count) in profile.stored()
     caches = cpu.l1_cache_size, cpu.l2_cache_size, cpu.last_level_cache_size
     for label, text in {
-        "versions": ", ".join(
-            f"{name} {metadata.version(name)}" for name in ("fastk-kernels", "numba", "numpy")
-        ),
+        "versions": ", ".join(f"{name} {metadata.version(name)}" for name in ("fastk-kernels", "numba", "numpy")),
         "CPU": f"{cpu.model}, {cpu.num_cpus} cores, caches of {', '.join(f'{size >> 10} KiB' for size in caches)}",
         "vector width": f"{8 * target.vector_bytes} bits (code for {target.cpu})",
         "threads": count,
         "threading layer": threads.threading_layer(),
-        "profile": profile.path()
-        if is_tuned
-        else f"defaults; `python -m fastk tune` writes {profile.path()}",
+        "profile": profile.path() if is_tuned else f"defaults; `python -m fastk tune` writes {profile.path()}",
     }.items():
         print(f"{label + ':':17}{text}")
 
@@ -38,14 +34,9 @@ def tune(plot: Path | None) -> None:
     count = threads.get_num_threads()
     profile.path().parent.mkdir(parents=True, exist_ok=True)
     curves = measured(count, lambda step: print(f"measuring {step}", file=sys.stderr, flush=True))
-    print(
-        f"\n{profile.key(count)}\n{'family':12}"
-        + "".join(f"{title + ' from':>28}" for title in _TITLES.values())
-    )
+    print(f"\n{profile.key(count)}\n{'family':12}" + "".join(f"{title + ' from':>28}" for title in _TITLES.values()))
     cells = {
-        (curve.family, curve.setting): f"{curve.crossover.elements:,} elements"
-        if curve.crossover
-        else "never"
+        (curve.family, curve.setting): f"{curve.crossover.elements:,} elements" if curve.crossover else "never"
         for curve in curves
     }
     for family in PROBES:
@@ -73,14 +64,10 @@ def _plot(curves: Sequence[Curve], path: Path) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        "python -m fastk", description="Inspect fastk, or fit it to this machine."
-    )
+    parser = argparse.ArgumentParser("python -m fastk", description="Inspect fastk, or fit it to this machine.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show the CPU, vector width, threading layer and profile in use")
-    tuner = commands.add_parser(
-        "tune", help="measure where threads and non-temporal stores pay, and save that"
-    )
+    tuner = commands.add_parser("tune", help="measure where threads and non-temporal stores pay, and save that")
     tuner.add_argument("--threads", type=int, help="the thread count to tune for (default: the one in use)")
     tuner.add_argument(
         "--plot",

@@ -67,7 +67,7 @@ class Curve(NamedTuple):
 
 def _seconds(run: Callable[..., Any], operands: Sequence[Any], settings: Settings) -> float:
     with profile.overridden(settings):
-        samples = []
+        samples: list[float] = []
         deadline = time.perf_counter() + _SAMPLE_SECONDS
         while len(samples) < 3 or time.perf_counter() < deadline:
             start = time.perf_counter()
@@ -86,18 +86,13 @@ def _point(family: str, setting: str, elements: int, base: Settings) -> Point:
     results = kernel.run(*operands)
     operands += results if isinstance(results, tuple) else [results]
     without, with_it = (Settings(**vars(base) | {setting: {family: value}}) for value in (_NEVER, 1.0))
-    gains = [
-        _seconds(kernel.run, operands, without) / _seconds(kernel.run, operands, with_it)
-        for _ in range(_ROUNDS)
-    ]
+    gains = [_seconds(kernel.run, operands, without) / _seconds(kernel.run, operands, with_it) for _ in range(_ROUNDS)]
     amount = kernel.estimated_cost / 2 if setting == "thread_cost" else 3 * operands[0].nbytes
     return Point(info.size, amount, statistics.median(gains))
 
 
 def _sizes(low: float, high: float, per_octave: int) -> list[int]:
-    return [
-        int(low * 2 ** (step / per_octave)) for step in range(int(per_octave * math.log2(high / low)) + 1)
-    ]
+    return [int(low * 2 ** (step / per_octave)) for step in range(int(per_octave * math.log2(high / low)) + 1)]
 
 
 def measured(thread_count: int, report: Callable[[str], None]) -> list[Curve]:
@@ -109,17 +104,13 @@ def measured(thread_count: int, report: Callable[[str], None]) -> list[Curve]:
             report(f"{family}: threads")
             low = 256 if family == "sort" else (16 << 10) / itemsize
             sizes = _sizes(low, low * 1024, 2)
-            curves.append(
-                Curve(family, "thread_cost", [_point(family, "thread_cost", n, base) for n in sizes])
-            )
+            curves.append(Curve(family, "thread_cost", [_point(family, "thread_cost", n, base) for n in sizes]))
             base = Settings({family: curves[-1].value})
         if len(KERNELS[probe.kernel].operation.sources) == 2:
             report(f"{family}: non-temporal stores")
             largest = min(4 * cpu.last_level_cache_size, _LARGEST_BYTES)
             sizes = _sizes(min(cpu.l2_cache_size, largest) / 3 / itemsize, largest / 3 / itemsize, 2)
-            curves.append(
-                Curve(family, "streaming_bytes", [_point(family, "streaming_bytes", n, base) for n in sizes])
-            )
+            curves.append(Curve(family, "streaming_bytes", [_point(family, "streaming_bytes", n, base) for n in sizes]))
     return curves
 
 

@@ -101,9 +101,7 @@ class Window:
     def adjust(self, dimension: int, amount: int, is_at_start: bool) -> Window:
         """Add `amount` to the start or the end."""
         start, end, step = self[dimension]
-        return self.set(
-            dimension, (start + amount, end, step) if is_at_start else (start, end + amount, step)
-        )
+        return self.set(dimension, (start + amount, end, step) if is_at_start else (start, end + amount, step))
 
     def validate(self) -> None:
         for index, (start, end, step) in enumerate(self.dimensions):
@@ -136,9 +134,7 @@ class Window:
         """The window with dimensions `first` up to but without `last` multiplied into `first`."""
         collapsed = self._collapsed(full_window, first, last)
         if collapsed is None:
-            raise ValidationError(
-                f"{self} cannot collapse: the dimensions must span {full_window} in steps of 1"
-            )
+            raise ValidationError(f"{self} cannot collapse: the dimensions must span {full_window} in steps of 1")
         return collapsed
 
     def _collapsed(self, full_window: Window, first: int, last: int | None) -> Window | None:
@@ -148,12 +144,7 @@ class Window:
         # A partial first dimension is no longer one interval once others are multiplied into it.
         for index in later if factor == 1 else (first, *later):
             start, end, step = self[index]
-            if (
-                start
-                or full_window[index].start
-                or end != full_window[index].end
-                or (step > 1 and index > first)
-            ):
+            if start or full_window[index].start or end != full_window[index].end or (step > 1 and index > first):
                 return None
         collapsed = self.copy().set(first, self[first]._replace(end=self[first].end * factor))
         for index in later:

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+.PHONY: run test lint test-full test-arm64 bench report tune
+
+run: .venv/demo.installed
+	$(BIN)/python examples/blend.py $(ARGS)
+
+test: .venv/test.installed
+	$(BIN)/pytest -q -n auto $(ARGS)
+
+lint: .venv/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-full: .venv/test.installed .venv/demo.installed .venv/bench.installed .venv/executorch.installed
+	$(BIN)/pytest -q -n auto -m "" $(ARGS)
+
+test-arm64: .venv/test.installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" tools/test_arm64.sh $(ARGS)
+
+bench: .venv/test.installed .venv/bench.installed
+	$(BIN)/pytest -q bench $(ARGS)
+
+report: .venv/bench.installed
+	$(BIN)/python -m bench.report
+
+tune: .venv/demo.installed
+	$(BIN)/python -m fastk tune $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e '.[$*]'
+	@touch $@
+
+# Without its own requirements, which would replace PyTorch.
+.venv/executorch.installed: .venv/bench.installed
+	$(BIN)/pip install -q --no-deps executorch==1.4.1 torchao==0.18.0
+	$(BIN)/pip install -q flatbuffers packaging pandas pyyaml ruamel.yaml tabulate expecttest
+	@touch $@

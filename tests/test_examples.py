@@ -1,0 +1,64 @@
+"""The examples run, and the package installs and works outside the checkout."""
+
+import re
+import subprocess
+import sys
+import tomllib
+
+import numpy as np
+import pytest
+
+import fastk as fk
+from tests.processes import ROOT, python
+
+
+def test_int8_tail():
+    assert "LiteRT's first outputs" in python("examples/int8_tail.py")
+
+
+@pytest.mark.full
+def test_custom_formats(tmp_path):
+    assert "log8: [-1.54" in python("examples/custom_formats.py")
+    fk.save(tmp_path / "weights", {"w": np.linspace(-1, 1, 64).reshape(8, 8)})
+    assert "posit8_es2" in python("examples/format_errors.py", tmp_path / "weights", "-o", tmp_path / "errors.png")
+
+
+@pytest.mark.full
+def test_blend(tmp_path):
+    assert "same bits" in python("examples/blend.py", "-o", tmp_path / "a.png")
+    assert "512 x 512" in python("examples/blend.py", *[tmp_path / "a.png"] * 2, "-o", tmp_path / "b.jpg")
+
+
+@pytest.mark.full
+def test_mul4():
+    assert "my_ops.mul4.default" in python("examples/mul4.py")
+
+
+def test_a_missing_extra_is_named():
+    code = "import sys, pytest, fastk; sys.modules['torch'] = None; print(pytest.raises(ImportError, fastk.to_torch, [1]).value)"
+    assert "fastk-kernels[torch]" in python("-c", code)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git", "oldest"])
+def test_installation(tmp_path, source):
+    def run(*command):
+        return subprocess.run(
+            list(map(str, command)), cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
+
+    requirements = [f"git+{ROOT.as_uri()}"]
+    if source != "git":
+        run(sys.executable, "-m", "build", "--sdist" if source == "sdist" else "--wheel", "-o", "dist", ROOT)
+        requirements = list((tmp_path / "dist").iterdir())
+    if source == "oldest":
+        declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+        requirements += [re.sub(">=", "==", each) for each in declared] + ["pytest", "hypothesis"]
+    run(sys.executable, "-m", "venv", "venv")
+    run("venv/bin/pip", "install", "-q", *requirements)
+    job = "import numpy, fastk; a = numpy.full(10**7, 200, 'uint8'); print(fastk.max(fastk.mul(a, a, scale=1 / 255)), fastk.__file__)"
+    assert run("venv/bin/python", "-c", job).startswith(f"157 {tmp_path}")
+    assert "vector width" in run("venv/bin/python", "-m", "fastk", "info")
+    if source == "oldest":
+        tests = "safety/test_targets.py", "safety/test_process.py", "test_kernels.py", "test_formats.py"
+        run("venv/bin/python", "-m", "pytest", "-q", *[ROOT / "tests" / each for each in tests])
