@@ -35,7 +35,8 @@ def test_mul4():
 
 
 def test_a_missing_extra_is_named():
-    code = "import sys, pytest, fastk; sys.modules['torch'] = None; print(pytest.raises(ImportError, fastk.to_torch, [1]).value)"
+    code = "import sys, pytest, fastk; sys.modules['torch'] = None"
+    code += "; print(pytest.raises(ImportError, fastk.to_torch, [1]).value)"
     assert "fastk-kernels[torch]" in python("-c", code)
 
 
@@ -56,7 +57,8 @@ def test_installation(tmp_path, source):
         requirements += [re.sub(">=", "==", each) for each in declared] + ["pytest", "hypothesis"]
     run(sys.executable, "-m", "venv", "venv")
     run("venv/bin/pip", "install", "-q", *requirements)
-    job = "import numpy, fastk; a = numpy.full(10**7, 200, 'uint8'); print(fastk.max(fastk.mul(a, a, scale=1 / 255)), fastk.__file__)"
+    job = "import numpy, fastk; a = numpy.full(10**7, 200, 'uint8')"
+    job += "; print(fastk.max(fastk.mul(a, a, scale=1 / 255)), fastk.__file__)"
     assert run("venv/bin/python", "-c", job).startswith(f"157 {tmp_path}")
     assert "vector width" in run("venv/bin/python", "-m", "fastk", "info")
     if source == "oldest":

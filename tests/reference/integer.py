@@ -68,10 +68,7 @@ def narrow(n, d, dtype, overflow="saturate", rounding="to_nearest_even"):
     low, high = limits(dtype)
     n, d = np.where(d < 0, -n, n), abs(d)
     value = rounded(n, np.where(d == 0, 1, d), rounding)
-    if overflow == "wrap":
-        value = (value - low) % (high - low + 1) + low
-    else:
-        value = np.minimum(np.maximum(value, low), high)
+    value = (value - low) % (high - low + 1) + low if overflow == "wrap" else np.minimum(np.maximum(value, low), high)
     value[(d == 0) & (n > 0)] = high
     value[(d == 0) & (n < 0)] = low
     return value.astype(dtype)

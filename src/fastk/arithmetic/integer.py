@@ -101,7 +101,7 @@ def _term(number: Number, tensor: Exact, result: IntegerResult, fraction_bits: i
         return number << fraction_bits if fraction_bits else number
     reach: int = 2 << max(result.element.bits, tensor.magnitude.bit_length())
     size: Fraction = min(abs(number), reach + abs(number) % reach)  # Beyond, only its sign and its residue matter.
-    fixed = (size if number > 0 else -size) * (1 << fraction_bits)
+    fixed = (size if number > 0 else -size) * 2**fraction_bits
     return Exact.any_parameter(math.floor(fixed) | (fixed.denominator > 1))
 
 

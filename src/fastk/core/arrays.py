@@ -16,22 +16,26 @@ Array: TypeAlias = npt.NDArray[Any]
 ADAPTERS = {"torch": "torch_tensors", "dask": "dask_arrays"}
 
 
+def adapter_for(value: Any) -> Any:
+    return _adapter_of_class(value.__class__)
+
+
 @lru_cache(maxsize=256)
-def adapter_for(cls: Any) -> Any:
+def _adapter_of_class(cls: type) -> Any:
     packages = (base.__module__.partition(".")[0] for base in cls.__mro__)
     return next((interop(ADAPTERS[name]) for name in packages if name in ADAPTERS), None)
 
 
 def is_lazy(value: object) -> bool:
     """Whether `value` is an array that has yet to be computed."""
-    return type(value) is not np.ndarray and hasattr(adapter_for(type(value)), "apply")  # type: ignore[arg-type]
+    return type(value) is not np.ndarray and hasattr(adapter_for(value), "apply")
 
 
 def as_array(value: Any, argument: str, *, writable: bool = False) -> Array:
     """`value` as an exact `ndarray`. With `writable`, one that would be a copy is refused."""
     if type(value) is np.ndarray:
         return value
-    if adapter := adapter_for(type(value)):  # type: ignore[arg-type]
+    if adapter := adapter_for(value):
         return adapter.as_array(value, argument, writable=writable)  # type: ignore[no-any-return]
     if isinstance(value, np.ndarray) and isinstance(value, imported("numpy.ma").MaskedArray):
         raise ValidationError(f"{argument} is a masked array, whose mask would be lost; pass .filled(value)")

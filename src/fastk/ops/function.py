@@ -47,7 +47,7 @@ class Function(Dispatcher):
         for source in sources:
             data: Any = source.data if isinstance(source, CodedTensor) else source
             if is_lazy(data):
-                return adapter_for(type(data)).apply(self.operation, *self._parts(arguments))
+                return adapter_for(data).apply(self.operation, *self._parts(arguments))
         if all(isinstance(source, SCALAR_TYPES) for source in sources):
             arrays = [np.asarray(float(each) if np.asarray(each).dtype == object else each) for each in sources]
             result = self.call(*arrays, *arguments[len(sources) :])
