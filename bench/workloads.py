@@ -121,11 +121,7 @@ _add("conj_c64", "conj", (C64,), C64, _ufunc("conj", "a", torch="conj_physical")
 # Selection. OpenCV's float minimum and maximum drop NaNs.
 _add("minimum_u8", "minimum", (U8, U8), U8, _ufunc("minimum", opencv="min"))
 _add("maximum_f32", "maximum", (F32, F32), F32, _ufunc("maximum"))
-for name, element, low, high, target in (
-    ("u8", U8, 20, 200, 2),
-    ("s16", S16, -999, 999, 1),
-    ("f32", F32, -1, 2, 1),
-):
+for name, element, low, high, target in (("u8", U8, 20, 200, 2), ("s16", S16, -999, 999, 1), ("f32", F32, -1, 2, 1)):
     # Typed bounds halve the cost of NumPy's call.
     bounds = {"low": element.dtype(low), "high": element.dtype(high)}
     peers = _each(numpy="a.clip(low, high, out)", torch=f"torch.clamp(a, {low}, {high}, out=out)")
@@ -175,15 +171,7 @@ for function, sources, dst, target in (
 ):
     for convention in ("litert", *RUNTIMES, *(["acl"] if function == "mul" else [])):
         peers = [peer._replace(target=None if name == convention else 1) for name, peer in RUNTIMES.items()]
-        _add(
-            f"{function}_{convention}",
-            function,
-            sources,
-            dst,
-            peers,
-            target,
-            options={"convention": convention},
-        )
+        _add(f"{function}_{convention}", function, sources, dst, peers, target, options={"convention": convention})
 for function, target in ("mul", 2.5), ("add", 2):
     _add(f"{function}_qu8", function, (QU8, QU8_B), QU8_OUT, RUNTIMES.values(), target)
     _add(f"{function}_qs8", function, (QS8, QS8_B), QS8_OUT, RUNTIMES.values(), target)

@@ -58,11 +58,7 @@ def drawn(rng, type, shape):
             .view(dtype)
         )
     return np.asarray(
-        np.where(
-            rng.random(shape) < 0.02,
-            rng.choice(samples.edges(dtype), shape),
-            samples.noise(rng, dtype, shape),
-        )
+        np.where(rng.random(shape) < 0.02, rng.choice(samples.edges(dtype), shape), samples.noise(rng, dtype, shape))
     )
 
 
@@ -81,13 +77,7 @@ def _calls():
     for name in "mul", "add", "sub", "div", "minimum", "maximum":
         yield from (Call(name, (each, each)) for each in real)
         yield from (Call(name, (each, each), each) for each in (QU8, QS16))
-    for type, scale in (
-        ("uint8", 1 / 255),
-        ("int16", 2**-15),
-        ("int16", 1 / 255),
-        ("uint16", np.pi),
-        ("int32", 0.3),
-    ):
+    for type, scale in (("uint8", 1 / 255), ("int16", 2**-15), ("int16", 1 / 255), ("uint16", np.pi), ("int32", 0.3)):
         yield Call("mul", (type, type), None, {"scale": scale})
     for convention in "litert", "xnnpack", "onnxruntime", "torch":
         yield from (Call(name, (QS8, QS8), QS8, {"convention": convention}) for name in ("mul", "add"))

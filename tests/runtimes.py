@@ -78,10 +78,7 @@ def pointwise_convolution(runtime, x, qx, weights, weight_scales, bias, qo, *, t
     """
     pixels, channels = len(x), len(weights)
     zeros = np.zeros(channels, np.int64)
-    constants = [
-        (weights[:, None, None], (weight_scales, zeros)),
-        (bias, (np.float32(qx[0]) * weight_scales, zeros)),
-    ]
+    constants = [(weights[:, None, None], (weight_scales, zeros)), (bias, (np.float32(qx[0]) * weight_scales, zeros))]
     out = np.empty((1, 1, pixels, channels), np.int8)
     run, output = _litert(runtime, "CONV_2D", [(x[None, None], qx)], constants, (out, qo), threads)
     return Prepared(run, lambda: output()[0, 0])

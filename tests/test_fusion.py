@@ -95,10 +95,7 @@ test_random_expressions_at_length = pytest.mark.full(settings(max_examples=4000)
 
 
 def test_no_temporaries(rng):
-    (fg, bg), alpha = (
-        rng.integers(0, 256, (2, 500, 600, 3), np.uint8),
-        rng.integers(0, 256, (500, 600, 1), np.uint8),
-    )
+    (fg, bg), alpha = (rng.integers(0, 256, (2, 500, 600, 3), np.uint8), rng.integers(0, 256, (500, 600, 1), np.uint8))
     out = blend(fg, bg, alpha, out=np.empty_like(fg))
     assert_same(out, blend.__wrapped__(fg, bg, alpha))
     tracemalloc.start()

@@ -68,10 +68,7 @@ def test_dense_operands_merge_and_split_over_x():
     assert (kernel.window, kernel.get_split_dimension_hint()) == (fk.Window((0, 1_200_000)), fk.Window.DimX)
     elements = kernel.get_mws(fk.CPUInfo.get(), thread_count=2)
     kernel.configure(Info((400, 50, 60), "int8", strides=(4000, 60, 1)))
-    assert (kernel.window, kernel.get_split_dimension_hint()) == (
-        fk.Window((0, 3000), (0, 400)),
-        fk.Window.DimY,
-    )
+    assert (kernel.window, kernel.get_split_dimension_hint()) == (fk.Window((0, 3000), (0, 400)), fk.Window.DimY)
     assert 0.5 < kernel.get_mws(fk.CPUInfo.get(), 2) * 3000 / elements < 2
 
 
@@ -137,17 +134,8 @@ def test_new_values_and_shapes_compile_nothing():
     def use(size, scale, zero_point):
         x, q = np.ones(size, np.float32), fk.QuantizationInfo(scale, zero_point)
         t, a = fk.quantize(x, q), np.ones(size, np.uint8)
-        (
-            fk.add(fk.mul(t, t, quantization=q), t, quantization=q),
-            fk.clamp(x, -scale, scale),
-            fk.mul(x, x, scale=scale),
-        )
-        (
-            fk.mul(a, a, scale=2**-zero_point),
-            fk.mul(a, scale),
-            fk.sigmoid(t, quantization=q),
-            fk.add(a, zero_point),
-        )
+        (fk.add(fk.mul(t, t, quantization=q), t, quantization=q), fk.clamp(x, -scale, scale), fk.mul(x, x, scale=scale))
+        (fk.mul(a, a, scale=2**-zero_point), fk.mul(a, scale), fk.sigmoid(t, quantization=q), fk.add(a, zero_point))
 
     use(100, 0.3, 2)
     before = compilation_count()

@@ -83,8 +83,7 @@ def test_reductions_in_every_layout(rng, layout, dtype):
 
 
 @pytest.mark.parametrize(
-    "shape",
-    [(1_000_003,), (1021, 1031), (300_001, 3), (3, 300_001), (5, 40_001, 7), (70_001, 20), (2, 3, 70_000)],
+    "shape", [(1_000_003,), (1021, 1031), (300_001, 3), (3, 300_001), (5, 40_001, 7), (70_001, 20), (2, 3, 70_000)]
 )
 @pytest.mark.parametrize("dtype", ["int8", "float32"])
 def test_large_reductions_at_any_thread_count(rng, threads, shape, dtype):
@@ -167,10 +166,7 @@ def check_sort(x, axis=-1, ks=()):
 @pytest.mark.parametrize("pattern", ["random", "tied", "constant", "ascending", "descending"])
 def test_sort_and_topk(rng, dtype, pattern):
     for length in 1, 8, 13, 32, 33, 300, 4095, 5001:
-        check_sort(
-            drawn(rng, dtype, (3, length), pattern),
-            ks={0, 1, min(5, length), length // 3, length - 1, length},
-        )
+        check_sort(drawn(rng, dtype, (3, length), pattern), ks={0, 1, min(5, length), length // 3, length - 1, length})
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -215,6 +211,5 @@ def test_against_torch(rng, pattern):
     assert_same(fk.topk(t, 9)[0].data, theirs.topk(9).values.int_repr().numpy())
     for descending in False, True:
         assert_same(
-            fk.sort(t, descending=descending)[1],
-            theirs.sort(descending=descending, stable=True).indices.numpy(),
+            fk.sort(t, descending=descending)[1], theirs.sort(descending=descending, stable=True).indices.numpy()
         )

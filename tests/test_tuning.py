@@ -72,8 +72,7 @@ def test_an_unusable_profile_gives_one_warning_and_the_defaults(path, text):
 
 
 @pytest.mark.parametrize(
-    ("gains", "first"),
-    [([0.5, 9, 0.6, 0.7, 1.2, 1.5, 0.2, 1.8, 1.9], 4), ([0.5, 0.9, 1.01, 1.0], None), ([1.5, 2], 0)],
+    ("gains", "first"), [([0.5, 9, 0.6, 0.7, 1.2, 1.5, 0.2, 1.8, 1.9], 4), ([0.5, 0.9, 1.01, 1.0], None), ([1.5, 2], 0)]
 )
 def test_a_stray_sample_does_not_move_the_crossover(gains, first):
     crossover = Curve("float", "thread_cost", [Point(at, at, gain) for at, gain in enumerate(gains)]).crossover

@@ -83,15 +83,12 @@ def test_formulas(rng, convention, dtype):
     for op in ["mul"] * 4 + ["add"] * 4 * (convention != "acl"):
         qa, qb, qo = drawn(rng, dtype, op)
         assert_same(
-            binary(op, convention, a, qa, b, qb, qo),
-            getattr(conventions, op)(convention, a, qa, b, qb, qo),
-            op,
+            binary(op, convention, a, qa, b, qb, qo), getattr(conventions, op)(convention, a, qa, b, qb, qo), op
         )
     if convention != "acl":
         x = np.concatenate([samples.edges("float32"), samples.near_ties(rng, qo.scale, 3000)])
         assert_same(
-            fk.quantize(x, Info(*qo), dtype, convention=convention).data,
-            conventions.quantize(convention, x, qo, dtype),
+            fk.quantize(x, Info(*qo), dtype, convention=convention).data, conventions.quantize(convention, x, qo, dtype)
         )
 
 

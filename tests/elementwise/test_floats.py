@@ -29,12 +29,7 @@ COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_e
 )
 def test_binary(rng, op, types):
     a, b = samples.pairs(rng, *types[:2])
-    for other, options in (
-        (b, {}),
-        (0.1, {}),
-        (-0.0, {}),
-        (b, {"scale": 1 / 255} if op in ("mul", "div") else {}),
-    ):
+    for other, options in ((b, {}), (0.1, {}), (-0.0, {}), (b, {"scale": 1 / 255} if op in ("mul", "div") else {})):
         expected = floating.binary(op, a, other, types[2], **options)
         assert_same(getattr(fk, op)(a, other, dtype=types[2], **options), expected)
 

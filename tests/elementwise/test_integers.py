@@ -49,11 +49,7 @@ policies = st.fixed_dictionaries({"overflow": st.sampled_from(OVERFLOWS), "round
 
 
 def check(op, a, b, dtype, **options):
-    assert_same(
-        getattr(fk, op)(a, b, dtype=dtype, **options),
-        integer.binary(op, a, b, dtype, **options),
-        str(options),
-    )
+    assert_same(getattr(fk, op)(a, b, dtype=dtype, **options), integer.binary(op, a, b, dtype, **options), str(options))
 
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
@@ -111,15 +107,7 @@ test_numbers_at_length = pytest.mark.full(settings(max_examples=5000)(scalars(wi
 def test_abs_and_clamp(rng, dtype):
     x = samples.values(rng, dtype)
     assert_same(fk.abs(x), integer.absolute(x, dtype))
-    for low, high in (
-        (None, 5),
-        (-3, None),
-        (2.5, 3.5),
-        (-(2**70), 2**70),
-        (2**66, 2**67),
-        (-np.inf, -1e30),
-        (7, 7),
-    ):
+    for low, high in ((None, 5), (-3, None), (2.5, 3.5), (-(2**70), 2**70), (2**66, 2**67), (-np.inf, -1e30), (7, 7)):
         assert_same(fk.clamp(x, low, high), integer.clamp(x, low, high), f"{low}, {high}")
 
 
@@ -130,10 +118,7 @@ def test_casts_to_integers(rng, source):
         with np.errstate(over="ignore"):
             powers = 2.0 ** np.arange(70)
             x = np.concatenate(
-                [
-                    x,
-                    *[np.array(sign * powers + step, source) for sign in (1, -1) for step in (-1, -0.5, 0, 0.5)],
-                ]
+                [x, *[np.array(sign * powers + step, source) for sign in (1, -1) for step in (-1, -0.5, 0, 0.5)]]
             )
             x = np.concatenate([x, np.nextafter(x, x.dtype.type(0))])
     for dtype, overflow in itertools.product(TYPES, OVERFLOWS):

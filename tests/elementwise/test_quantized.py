@@ -12,18 +12,7 @@ from tests.reference.quantized import Q
 
 CODES = ("uint8", "int8", "uint16", "int16", "int32", "uint32", ml_dtypes.int4, ml_dtypes.uint4)
 SHAPE = (5, 37, 70)
-GRANULARITIES = [
-    (None, None),
-    (0, None),
-    (1, None),
-    (-1, None),
-    (1, 8),
-    (2, 32),
-    (2, 7),
-    (0, 2),
-    (1, 1),
-    (2, 100),
-]
+GRANULARITIES = [(None, None), (0, None), (1, None), (-1, None), (1, 8), (2, 32), (2, 7), (0, 2), (1, 1), (2, 100)]
 
 
 def info(q):
@@ -60,8 +49,7 @@ def test_with_a_number(rng, op, dtype):
         quantized.binary(op, codes, q, 1.7, None, qo, dtype),
     )
     assert_same(
-        function(-2, tensor(codes, q), quantization=info(qo)).data,
-        quantized.binary(op, -2, None, codes, q, qo, dtype),
+        function(-2, tensor(codes, q), quantization=info(qo)).data, quantized.binary(op, -2, None, codes, q, qo, dtype)
     )
 
 
@@ -121,8 +109,7 @@ def test_exact_ties_in_requantize():
     codes = np.arange(-3000, 3000, dtype=np.int32)
     for q, qo in (Q(0.25), Q(1.5, 3)), (Q(0.1), Q(0.6)), (Q(3), Q(14)):
         assert_same(
-            fk.requantize(tensor(codes, q), info(qo), "int16").data,
-            quantized.requantize(codes, q, qo, "int16"),
+            fk.requantize(tensor(codes, q), info(qo), "int16").data, quantized.requantize(codes, q, qo, "int16")
         )
 
 

@@ -22,10 +22,7 @@ def with_options(function, *arguments, **options):
     return lambda *x, out: function(*x, *arguments, **options, out=out)
 
 
-SQUARES, WIDE = (
-    [u16([50000, 47000, 255, 256, 0])] * 2,
-    [s32([70000, -70000, 4097]), s32([40000, 40000, 4097])],
-)
+SQUARES, WIDE = ([u16([50000, 47000, 255, 256, 0])] * 2, [s32([70000, -70000, 4097]), s32([40000, 40000, 4097])])
 ODD = [u8([1, 3, 5, 7, 9]), u8([3] * 5)]
 CASES = {
     "tail saturates": (fk.mul, SQUARES, u16([65535, 65535, 65025, 65535, 0])),
@@ -76,10 +73,7 @@ CASES = {
 def test_at_every_length(name, layout):
     function, sources, results = CASES[name]
     for length in range(1, 131):
-        operands, expected = (
-            [place(np.resize(x, length), layout) for x in sources],
-            np.resize(results, length),
-        )
+        operands, expected = ([place(np.resize(x, length), layout) for x in sources], np.resize(results, length))
         for out in [place(np.zeros_like(expected), layout), *operands[: operands[0].dtype == expected.dtype]]:
             function(*operands, out=out)
             assert_same(out, expected, f"at length {length}")

@@ -9,13 +9,7 @@ from tests import samples
 from tests.layouts import assert_same
 from tests.reference import minifloat, quantized
 
-EXACT = {
-    "sqrt": np.sqrt,
-    "exp": np.exp,
-    "log": np.log,
-    "tanh": np.tanh,
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-}
+EXACT = {"sqrt": np.sqrt, "exp": np.exp, "log": np.log, "tanh": np.tanh, "sigmoid": lambda x: 1 / (1 + np.exp(-x))}
 FLOAT32_BOUNDS = {"sqrt": 0.5, "exp": 2, "log": 2, "tanh": 2, "sigmoid": 3}
 
 

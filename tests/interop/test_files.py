@@ -108,10 +108,7 @@ junk = st.recursive(
 @given(st.data())
 def test_a_mutated_description_is_refused_or_gives_usable_tensors(tmp_path, data):
     path, ones = tmp_path / "file", np.ones((2, 2), np.uint8)
-    fk.save(
-        path,
-        {"x": fk.QTensor(ones, fk.QuantizationInfo([1, 2], axis=0)), "p": fk.CustomTensor(ones, fk.posit(8))},
-    )
+    fk.save(path, {"x": fk.QTensor(ones, fk.QuantizationInfo([1, 2], axis=0)), "p": fk.CustomTensor(ones, fk.posit(8))})
     with safe_open(path, "np") as file:
         node = description = json.loads(file.metadata()["fastk"])
     while isinstance(node[key := data.draw(st.sampled_from(list(node)))], dict) and data.draw(st.integers(0, 5)):

@@ -162,10 +162,7 @@ REFUSALS = [
     (lambda out: fk.add(T, T, convention="acl", quantization=Q, out=out), "has only"),
     (lambda out: fk.sub(T, T, convention="torch", quantization=Q, out=out), "has only"),
     (lambda out: fk.add(CHANNELS, CHANNELS, convention="torch", quantization=Q), "per-tensor"),
-    (
-        lambda out: fk.add(T, T, convention="xnnpack", quantization=fk.QuantizationInfo(1e-6), out=out),
-        "ratio",
-    ),
+    (lambda out: fk.add(T, T, convention="xnnpack", quantization=fk.QuantizationInfo(1e-6), out=out), "ratio"),
     (lambda out: fk.quantize(np.ones(4), Q, convention="torch", out=out), "float32"),
     (lambda out: fk.quantize(F32, out=out), "give q"),
     (lambda out: fk.quantize(F32, 0.5, out=out), "QuantizationInfo"),

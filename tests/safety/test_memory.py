@@ -108,8 +108,7 @@ def test_split_windows_cover_the_work_exactly_once(total, layout):
 
 
 @pytest.mark.parametrize(
-    "hints",
-    [None, fk.Hints(0), fk.Hints(1, "dynamic"), fk.Hints(strategy="dynamic", threshold=37), fk.Hints(5)],
+    "hints", [None, fk.Hints(0), fk.Hints(1, "dynamic"), fk.Hints(strategy="dynamic", threshold=37), fk.Hints(5)]
 )
 @pytest.mark.parametrize("count", [1, 2, 5])
 def test_schedules_cover_the_work_exactly_once(threads, hints, count):

@@ -14,22 +14,14 @@ from tests import digest, processes
 from tests.catalogue import CALLS, QS8, QU8, Call
 
 #: Changes only with the catalogue, or with a definition in docs/arithmetic.md.
-EXPECTED = "c6087ed7dc844dd3"
+EXPECTED = "cf8a404222a76d20"
 X86_TARGETS = {"haswell": "avx2", "sandybridge": "avx", "nehalem": "sse4.2", "x86-64": "sse2"}
 #: A call, and instructions that its loop must have on x86-64 with AVX2 or later, and on AArch64.
 HOT_LOOPS = [
     (Call("add", ("uint8",) * 2), r"vpaddusb\s.*[yz]mm", r"uqadd\s+v\d+\.16b"),
     (Call("sub", ("int16",) * 2), r"vpsubsw\s.*[yz]mm", r"sqsub\s+v\d+\.8h"),
-    (
-        Call("mul", ("uint8",) * 2, None, {"scale": 1 / 255}),
-        r"vpmulhuw\s.*[yz]mm",
-        r"um(ull|lal)2?\s+v\d+\.8h",
-    ),
-    (
-        Call("mul", ("int16",) * 2, None, {"scale": 2**-15}),
-        r"vpmulh(rs)?w\s.*[yz]mm",
-        r"(sqrdmulh|smull2?)\s+v",
-    ),
+    (Call("mul", ("uint8",) * 2, None, {"scale": 1 / 255}), r"vpmulhuw\s.*[yz]mm", r"um(ull|lal)2?\s+v\d+\.8h"),
+    (Call("mul", ("int16",) * 2, None, {"scale": 2**-15}), r"vpmulh(rs)?w\s.*[yz]mm", r"(sqrdmulh|smull2?)\s+v"),
     (Call("mul", (QS8, QS8), QS8), r"vcvtps2dq\s.*[yz]mm", r"(?s)fcvtns\s+v\d+\.4s.*sqxtn2?\s+v"),
     (Call("add", (QU8, QU8), QU8), r"vcvtps2dq\s.*[yz]mm", r"(?s)fcvtns\s+v\d+\.4s.*sqxtun2?\s+v"),
     (Call("mul", ("float16",) * 2), r"vcvtph2ps\s.*[yz]mm", r"fcvtl2?\s+v\d+\.4s"),

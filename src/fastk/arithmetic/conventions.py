@@ -12,21 +12,13 @@ import numpy as np
 from fastk.arithmetic import quantized
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.operand import Operand
-from fastk.arithmetic.parameters import (
-    centred,
-    codes_type,
-    derived,
-    in_lanes,
-    quantization_of,
-    scale_of,
-    zero_point_of,
-)
+from fastk.arithmetic.parameters import centred, codes_type, derived, in_lanes, quantization_of, scale_of, zero_point_of
 from fastk.arithmetic.quantized import MODEST_RATIO, byte_product, offset
 from fastk.core.policies import Convention
 from fastk.core.scalars import Real, as_float
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.jit.lane import F32, I32, I64, U32
+from fastk.jit.lane import F32, I32, U8, U32
 from fastk.jit.vec import Spread, Vec
 
 Formulas = dict[Convention, Callable[..., Vec]]
@@ -64,7 +56,7 @@ def _rounded_twice(x: Vec, ratio: Spread) -> Vec:
     if left.any():
         limit = lanes(I32.max >> left)
         x = x.min(limit).max(~limit) << lanes(left)
-    product = (x.to(I64) * lanes(np.where(exponent < -31, 0, multiplier)).to(I64) + (1 << 30) >> 31).to(I32)
+    product = x.mul_q31(lanes(np.where(exponent < -31, 0, multiplier)))
     shift = lanes(right).view(U32)
     magnitude = (abs(product).view(U32) + (Vec.constant(1, U32) << shift >> 1) >> shift).view(I32)
     return (product < 0).select(-magnitude, magnitude)
@@ -100,13 +92,15 @@ def _acl_mul(result: TensorInfo, a: Operand, b: Operand, scale: Real = 1) -> Vec
 
 
 def _litert_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
-    scales = [np.float64(quantization_of(each.info).scale) for each in (a, b)]
-    twice = 2 * max(scales)
-    x, y = (_rounded_twice(centred(each).vec << 20, Spread(s / twice)) for each, s in zip((a, b), scales, strict=True))
-    return offset(
-        _rounded_twice(x + y, Spread(_ratio(lambda so: twice / (2**20 * np.float64(so)), result, high=1))),
-        result,
-    )
+    """The operand of the larger scale has the ratio 1/2, which is exact."""
+    scales = [float(quantization_of(each.info).scale) for each in (a, b)]
+    twice, a_is_larger = 2 * max(scales), Vec.parameter(scales[0] >= scales[1], U8) > 0
+    first, second = (a, b) if scales[0] >= scales[1] else (b, a)
+    larger = centred(first._replace(stored=a_is_larger.select(a.stored, b.stored))).vec
+    smaller = centred(second._replace(stored=a_is_larger.select(b.stored, a.stored))).vec
+    total = (larger << 19) + _rounded_twice(smaller << 20, Spread(min(scales) / twice))
+    ratio = _ratio(lambda so: twice / (2**20 * np.float64(so)), result, high=1)
+    return offset(_rounded_twice(total, Spread(ratio)), result)
 
 
 def _xnnpack_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
@@ -134,9 +128,14 @@ def _torch_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     return offset(((real(a) + real(b)) * (1 / scale_of(result, F32))).round_to(I32), result)
 
 
+def _divided(x: Vec, result: TensorInfo) -> Vec:
+    scale = scale_of(result, F32)
+    return x.quotient(scale) if quantized.has_modest_scales(result) else x / scale
+
+
 def _litert_quantize(result: TensorInfo, x: Vec) -> Vec:
     """On x86, what 32 bits cannot hold converts to their minimum, and adding the zero point wraps."""
-    steps = x / scale_of(result, F32)
+    steps = _divided(x, result)
     away = (steps + Vec.constant(0.5 - 2**-25, F32).copysign(steps)).to(I32)
     return _stored((abs(steps) < 2**31).select(away, I32.min) + zero_point_of(result, I32), result)
 
@@ -146,7 +145,10 @@ def _xnnpack_quantize(result: TensorInfo, x: Vec) -> Vec:
 
 
 def _onnxruntime_quantize(result: TensorInfo, x: Vec) -> Vec:
-    return offset((x / scale_of(result, F32)).max(-1024).min(1024).round_to(I32), result)
+    if not quantized.has_modest_scales(result):
+        return offset(_divided(x, result).max(-1024).min(1024).round_to(I32), result)
+    limit = scale_of(result, F32) * 1024
+    return offset(_divided(x.max(-limit).min(limit), result).round_to(I32), result)
 
 
 def _torch_quantize(result: TensorInfo, x: Vec) -> Vec:

@@ -62,6 +62,8 @@ class Exact:
     def __mul__(self, other: Exact) -> Exact:
         corners = [a * b for a in (self.low, self.high) for b in (other.low, other.high)]
         lane = lane_for(min(corners), max(corners))
+        if lane.bits == 32 and (half := lane_for(min(self.low, other.low), max(self.high, other.high))).bits == 16:
+            return Exact(self.vec.to(half).mul_wide(other.vec.to(half)).view(lane), min(corners), max(corners))
         return Exact(self.vec.to(lane) * other.vec.to(lane), min(corners), max(corners))
 
     def __lshift__(self, count: int) -> Exact:

@@ -1,21 +1,34 @@
-"""The two ends of the order. NaN is beyond both, so that it propagates."""
+"""The two ends of the order, and floats as integers in that order, which compare at a fraction of the latency."""
 
-import math
+import operator
 
 from fastk.jit.vec import Extreme, Vec
 
+LEAST = Extreme(Vec.min, operator.lt, operator.attrgetter("max"))
+GREATEST = Extreme(Vec.max, operator.gt, operator.attrgetter("min"))
 
-def _or_first_nan(is_better: Vec, new: Vec, old: Vec) -> Vec:
-    return is_better | new.is_nan() & ~old.is_nan() if new.lane.is_float else is_better
+
+def _flipped(bits: Vec) -> Vec:
+    return bits ^ bits >> bits.lane.bits - 1 & bits.lane.max
 
 
-LEAST = Extreme(
-    of=lambda a, b: a.minimum(b) if a.lane.is_float else a.min(b),
-    beats=lambda new, old: _or_first_nan(new < old, new, old),
-    identity=lambda lane: math.inf if lane.is_float else lane.max,
-)
-GREATEST = Extreme(
-    of=lambda a, b: a.maximum(b) if a.lane.is_float else a.max(b),
-    beats=lambda new, old: _or_first_nan(new > old, new, old),
-    identity=lambda lane: -math.inf if lane.is_float else lane.min,
-)
+def _turn(bits: Vec, infinity: int, extreme: Extreme) -> int:
+    """The offset that wraps the NaNs at the other end around to this one."""
+    return (bits.lane.max - infinity) * (1 if extreme is LEAST else -1)
+
+
+def ordinal(bits: Vec, infinity: int, extreme: Extreme) -> Vec:
+    """A float's bits as signed integers in order, with -0 below +0 and every NaN at the `extreme`."""
+    return _flipped(bits) + _turn(bits, infinity, extreme)
+
+
+def from_ordinal(key: Vec, infinity: int, extreme: Extreme) -> Vec:
+    return _flipped(key - _turn(key, infinity, extreme))
+
+
+def rank(bits: Vec, infinity: int, extreme: Extreme) -> Vec:
+    """Like `ordinal`, but the zeros are equal, and so are the NaNs."""
+    size = bits & bits.lane.max
+    return (size > infinity).select(
+        bits.lane.min if extreme is LEAST else bits.lane.max, (bits < 0).select(-size, size)
+    )

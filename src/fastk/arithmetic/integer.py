@@ -37,10 +37,12 @@ def mul(result: IntegerResult, a: Number, b: Number, scale: Fraction = _ONE) -> 
     if isinstance(a, Fraction):
         a, b = b, a
     assert isinstance(a, Exact)
+    suits_q15 = a.vec.lane == I16 and result.element is DataType.S16 and result.rounding in _Q15_STEPS
     if isinstance(b, Fraction):
+        if suits_q15 and _fits(gain := b * scale / _Q15, I16):
+            return _q15_product(a.vec, _in_lane(gain, I16), result)
         return scaled(a, b * scale, result)
-    is_q15 = scale == _Q15 and a.vec.lane == b.vec.lane == I16 and result.element is DataType.S16
-    if is_q15 and result.rounding in _Q15_STEPS:
+    if suits_q15 and scale == _Q15 and b.vec.lane == I16:
         return _q15_product(a.vec, b.vec, result)
     return scaled(a * b, scale, result)
 
@@ -111,7 +113,8 @@ def div(result: IntegerResult, a: Number, b: Number, scale: Fraction = _ONE) -> 
         assert isinstance(a, Exact)
         return scaled(a, scale / b, result) if b else _by_zero(a, element)
     if isinstance(a, Fraction):
-        a, scale = Exact(Vec.parameter((a > 0) - (a < 0), I16), -1, 1), scale * (abs(a) or 1)
+        scale *= abs(a) or _ONE
+        a = Exact(Vec.parameter((a > 0) - (a < 0), I16), -1, 1)
     n, d = equivalent(scale, a.magnitude, result, b.magnitude).as_integer_ratio()
     largest = max(a.magnitude * n, b.magnitude * d)
     # The correctly rounded quotient of such integers is on the right side of every half.

@@ -10,7 +10,7 @@ from fastk.arithmetic.operand import Operand
 from fastk.core.data_type import DataType
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.tensor_info import TensorInfo
-from fastk.jit.lane import Lane
+from fastk.jit.lane import F32, U16, Lane
 from fastk.jit.vec import Spread, Vec
 
 
@@ -72,4 +72,18 @@ def centred(operand: Operand, bits: int = 32) -> Exact:
     if (element.bits == 32 or q.axis is not None) and q.zero_point_range == (0, 0):
         return codes
     lane = Lane("i", max(lane_for(-span, span).bits, bits))
-    return Exact(codes.vec.to(lane) - zero_point_of(operand.info, lane), -span, span)
+    return Exact(_from_lowest(codes).to(lane) - (zero_point_of(operand.info, lane) - element.min), -span, span)
+
+
+def _from_lowest(codes: Exact) -> Vec:
+    """`code - lowest code`, which as an unsigned number widens without its sign."""
+    return (codes.vec - codes.low).view(Lane("u", codes.vec.lane.bits))
+
+
+def centred_floats(operand: Operand) -> Vec:
+    """`code - zero_point` in float32. Codes of up to 16 bits become the low bits of 2**23, with no conversion."""
+    element = codes_type(operand.info)
+    if element.bits > 16:
+        return centred(operand).to_float(F32)
+    raised = _from_lowest(Exact.of(operand.stored, element)).to(U16).join(0x4B00).view(F32)
+    return raised - (zero_point_of(operand.info, F32) + (2**23 - element.min))

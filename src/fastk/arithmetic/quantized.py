@@ -9,6 +9,7 @@ from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.operand import Operand
 from fastk.arithmetic.parameters import (
     centred,
+    centred_floats,
     codes_type,
     derived,
     in_lanes,
@@ -23,6 +24,7 @@ from fastk.jit.vec import Vec
 
 #: With ratios up to this, arithmetic on 8-bit codes stays finite and within 32-bit integers.
 MODEST_RATIO = 2.0**14
+_BEYOND_16_BITS = 2.0**20
 
 
 def offset(steps: Vec, result: TensorInfo) -> Vec:
@@ -39,14 +41,22 @@ def to_codes(steps: Vec, result: TensorInfo) -> Vec:
     """`rint(steps) + zero_point`, saturated, for any float. NaN gives the zero point."""
     element = codes_type(result)
     if element.bits <= 16:
-        bounded = steps.max(-(2.0**30)).min(2.0**30).round_to(I32)
-        return offset(steps.is_nan().select(0, bounded), result)
+        return offset(steps.bounded(_BEYOND_16_BITS).round_to(I32), result)
     codes = steps.is_nan().select(0, steps).rint().to(F64) + zero_point_of(result, F64)
     return codes.max(element.min).min(element.max).to(storage_lane(element))
 
 
 def quantize(value: Vec, result: TensorInfo) -> Vec:
-    return to_codes(value / scale_of(result, value.lane), result)
+    scale = scale_of(result, value.lane)
+    if codes_type(result).bits > 16 or not has_modest_scales(result):
+        return to_codes(value / scale, result)
+    return offset(value.bounded(scale * _BEYOND_16_BITS).quotient(scale).round_to(I32), result)
+
+
+def has_modest_scales(info: TensorInfo) -> bool:
+    """Whether `Vec.quotient` is exact for every value that matters."""
+    low, high = quantization_of(info).scale_range
+    return low >= 2.0**-60 and high <= 2.0**60
 
 
 def dequantize(x: Operand, lane: Lane = F32) -> Vec:
@@ -84,13 +94,13 @@ def mul(result: TensorInfo, a: Operand, b: Operand, scale: Real = 1) -> Vec:
 
 
 def byte_product(a: Operand, b: Operand) -> Vec:
-    return centred(a, 16).vec.to(I32) * centred(b, 16).vec.to(I32)
+    return centred(a, 16).vec.to(I16).mul_wide(centred(b, 16).vec.to(I16))
 
 
 def _sum(combine: Callable[[Vec, Vec], Vec]) -> Callable[[TensorInfo, Operand, Operand], Vec]:
     def operation(result: TensorInfo, a: Operand, b: Operand) -> Vec:
         ratios = [derived(np.divide, each.info, result) for each in (a, b)]
-        terms = [centred(each).to_float(F32) * in_lanes(ratio, F32) for each, ratio in zip((a, b), ratios, strict=True)]
+        terms = [centred_floats(each) * in_lanes(ratio, F32) for each, ratio in zip((a, b), ratios, strict=True)]
         if _are_bytes(a.info, b.info, result) and all((ratio.values <= MODEST_RATIO).all() for ratio in ratios):
             return offset(combine(*terms).round_to(I32), result)
         return to_codes(combine(*terms), result)

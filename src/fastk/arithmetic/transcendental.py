@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from fastk.arithmetic import coefficients
 from fastk.core.scalars import as_float
-from fastk.jit.lane import F32, I32, Lane
+from fastk.jit.lane import F32, Lane
 from fastk.jit.vec import Vec
 
 _LN2 = math.log(2)
@@ -13,6 +13,7 @@ _LN2 = math.log(2)
 _LN2_REST = {32: _LN2 - as_float(_LN2, 32), 64: 2.3190468138462996e-17}
 #: Beyond these, exp is 0 or infinite.
 _EXP_RANGE = {32: (-104.0, 89.0), 64: (-746.0, 710.0)}
+_BIAS = {32: 127, 64: 1023}
 _TANH_IS_ONE = 20.0
 
 
@@ -51,26 +52,23 @@ def sigmoid(x: Vec) -> Vec:
 
 
 def tanh(x: Vec) -> Vec:
-    size = _at_most(abs(x), _TANH_IS_ONE)
-    square = size * size
-    series = (_polynomial(square, coefficients.TANH) * square).fma(size, size)
-    large = 1 - 2 / (_exp_in_range(size + size) + 1)
-    return (size < coefficients.TANH_SERIES_LIMIT).select(series, large).copysign(x)
+    """It is h / (1 + h) for h = (exp(2|x|) - 1) / 2. For a small h, h - h * that has less of the division's error."""
+    twice = _at_most(abs(x + x), 2 * _TANH_IS_ONE)
+    shifter = 1.5 * 2.0**x.lane.fraction_bits + _BIAS[x.lane.bits] - 1
+    biased = twice.fma(1 / _LN2, shifter)
+    rest = (biased - shifter).fma(-_LN2, twice)  # Where the rounding of ln(2) adds up, tanh is flat.
+    half = (biased.view(Lane("u", x.lane.bits)) << x.lane.fraction_bits).view(x.lane)
+    h = (_polynomial(rest, coefficients.EXP) * rest).fma(rest, rest).fma(half, half - 0.5)
+    ratio = h / (h + 1)
+    return (h < 1).select((-h).fma(ratio, h), ratio).copysign(x)
 
 
 def log(x: Vec) -> Vec:
-    """x is m * 2**e with m near 1, and log(m) is 2 atanh(s) for s = (m - 1) / (m + 1)."""
-    lane, fraction = x.lane, x.lane.fraction_bits
-    whole = Lane("i", lane.bits)
-    is_tiny = x < (2.0**-126 if lane == F32 else 2.0**-1022)
-    bits = is_tiny.select(x * 2.0**fraction, x).view(whole)
-    exponent = bits - Vec.constant(math.sqrt(0.5), lane).view(whole) >> fraction
-    f = (bits - (exponent << fraction)).view(lane) - 1
-    s = f / (f + 2)
-    square = s * s
-    # Since 2s = f - sf, the error of s touches only this small correction.
-    near_one = _polynomial(square, coefficients.LOG).fma(square, -f).fma(s, f)
-    power = exponent.to(I32).to(lane)
-    result = is_tiny.select(power - fraction, power).fma(_LN2, near_one)
-    special = x.equal(0).select(-math.inf, (x < 0).select(math.nan, x))
-    return ((x > 0) & (x < math.inf)).select(result, special)
+    mantissa = x.mantissa()
+    f = mantissa - 1
+    if x.lane == F32:
+        near_one = (_polynomial(f, coefficients.LOG) * f).fma(f, f)
+    else:  # log(1 + f) is 2 atanh(s), and since 2s = f - sf, the error of s touches only a small correction.
+        s = f / (f + 2)
+        near_one = _polynomial(s * s, coefficients.ATANH).fma(s * s, -f).fma(s, f)
+    return x.exponent(mantissa).fma(_LN2, near_one)

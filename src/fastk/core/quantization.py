@@ -33,11 +33,7 @@ class QuantizationInfo:
     _key: tuple[Any, ...]
 
     def __new__(
-        cls,
-        scale: npt.ArrayLike,
-        zero_point: npt.ArrayLike = 0,
-        axis: int | None = None,
-        block_size: int | None = None,
+        cls, scale: npt.ArrayLike, zero_point: npt.ArrayLike = 0, axis: int | None = None, block_size: int | None = None
     ) -> QuantizationInfo:
         scales, zero_points = _scales(scale), _zero_points(zero_point)
         if scales.shape != zero_points.shape:
@@ -87,6 +83,10 @@ class QuantizationInfo:
     def zero_point_range(self) -> tuple[int, int]:
         points = np.asarray(self.zero_point)
         return (int(points.min()), int(points.max())) if points.size else (0, 0)
+
+    @cached_property
+    def scale_range(self) -> tuple[float, float]:
+        return (self.scale,) * 2 if self.axis is None else (self.scale.min(initial=1), self.scale.max(initial=1))
 
     def fitted(self, shape: tuple[int, ...], data_type: DataType) -> QuantizationInfo:
         """These parameters with a non-negative axis, having checked that they suit such a tensor."""

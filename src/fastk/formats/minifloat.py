@@ -120,7 +120,7 @@ class WideFloat(Codec):
 
 
 def _from_upper_half(bits: Vec) -> Vec:
-    return (bits.to(U32) << 16).view(F32)
+    return Vec.constant(0, U16).join(bits).view(F32)
 
 
 def _to_upper_half(value: Vec) -> Vec:

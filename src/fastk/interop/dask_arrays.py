@@ -125,10 +125,7 @@ def _reduced(operation: Reduction, codes: Any, info: TensorInfo, options: Option
     is_float = info.data_type.kind == "float"
     record = np.dtype([("value", np.float64 if is_float else info.data_type.dtype), ("index", np.int64)])
     chunks = [(1,) * len(sizes) if axis in axes else sizes for axis, sizes in enumerate(codes.chunks)]
-    task, meta = (
-        partial(_first_in_chunk, operation.name, info, axes, record),
-        np.empty((0,) * info.ndim, record),
-    )
+    task, meta = (partial(_first_in_chunk, operation.name, info, axes, record), np.empty((0,) * info.ndim, record))
     merge = partial(_first_of_records, operation.name[3:])
     records = da.map_blocks(task, codes, chunks=chunks, dtype=record, meta=meta, token="fastk")
     return [reduce(records, merge, merge, dtype=record, meta=meta)["index"]]

@@ -30,9 +30,7 @@ def _fresh_outputs(op: CustomOp, inputs: list[Any]) -> list[torch.Tensor]:
     shapes = [_symbolic(result.shape, tensors) if op.follows_inputs else result.shape for result in results]
     return [
         torch.empty(
-            shape,
-            dtype=getattr(torch, result.data_type.dtype.name),
-            device=tensors[0].device if tensors else "cpu",
+            shape, dtype=getattr(torch, result.data_type.dtype.name), device=tensors[0].device if tensors else "cpu"
         )
         for shape, result in zip(shapes, results, strict=True)
     ]

@@ -60,7 +60,7 @@ class Word:
         return (self < other).select(self, other)
 
     def trailing_zeros(self) -> Word:
-        return Word(self.code, self.code.intrinsic("cttz.i64", WORD, self.value, ir.IntType(1)(1)))
+        return Word(self.code, self.code.intrinsic("cttz.i64", WORD, self.value, ir.IntType(1)(0)))
 
     def pointer(self, offset: WordLike = 0) -> Value:
         builder = self.code.builder

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import cache
 
+from fastk.jit import interleaving
 from fastk.jit.code import Code, Value, Word
 from fastk.jit.lane import ADDRESS, Lane
 from fastk.jit.lowering import Lowering
@@ -33,8 +34,9 @@ def lane_count(structure: Structure) -> int:
         return 2  # These are scalar code anyway, and slow to compile.
     registers = 4 if len(sizes) < 150 else 2
     count = min(TARGET.vector_bytes // narrowest, registers * TARGET.vector_bytes // max(sizes, default=1))
-    light = len(sizes) < 40 and count * max(sizes, default=1) <= TARGET.vector_bytes
-    return min(max(count * (2 if light else 1), 2), 64)
+    # Several registers at a time hide the latency of a long chain, and the overhead of a short one.
+    wanted = 1 if len(sizes) > 40 else 4 if len(sizes) > 10 and TARGET.register_count > 16 else 2
+    return min(max(count, wanted * TARGET.vector_bytes // max(sizes, default=1), 2), 64)
 
 
 @cache
@@ -58,9 +60,22 @@ class Emitter:
     Making one emits those that never change. `dense` tells for each load whether it advances along a row.
     """
 
-    def __init__(self, code: Code, structure: Structure, dense: Sequence[bool], count: int, parameters: Word):
+    def __init__(
+        self,
+        code: Code,
+        structure: Structure,
+        dense: Sequence[bool],
+        count: int,
+        parameters: Word,
+        *,
+        keeps_order: bool = False,
+    ):
         self.structure, self.levels = structure, _levels(structure, dense)
         self.vectors, self._scalars = (TargetLowering(code, lanes, parameters) for lanes in (count, 1))
+        varies = [level == Level.EACH_ELEMENT for level in self.levels]
+        if not keeps_order and interleaving.suits(structure, varies, count):
+            in_memory = [lane for at, lane in enumerate(structure.pointer_lanes) if at >= len(dense) or dense[at]]
+            self.vectors = interleaving.Interleaved(code, count, parameters, max(lane.bits for lane in in_memory))
         self._scalars.tables = self.vectors.tables
         self._narrow: dict[int, Value] = {}
         self._wide: dict[int, Value] = {}
@@ -82,8 +97,14 @@ class Emitter:
 
     def results(self, load: Callable[[int, Lane], Value]) -> list[Value]:
         """One vector of each result, given a way to load a vector from a pointer."""
-        self._emit(Level.EACH_ELEMENT, load)
-        return [self._wide[result] for result in self.structure.results]
+        vectors, steps = self.vectors, self.structure.steps
+        self._emit(Level.EACH_ELEMENT, lambda index, lane: vectors.from_memory(load(index, lane), lane))
+        return [
+            vectors.to_memory(self._wide[at], steps[at].lane)
+            if self.levels[at] == Level.EACH_ELEMENT
+            else self._wide[at]
+            for at in self.structure.results
+        ]
 
     def _emit(self, level: Level, load: Callable[[int, Lane], Value] | None) -> None:
         steps, varies = self.structure.steps, level == Level.EACH_ELEMENT

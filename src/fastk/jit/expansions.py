@@ -1,5 +1,7 @@
 """Operations written in simpler ones, for CPUs that have no instruction for them."""
 
+import math
+
 from fastk.jit.lane import F32, I32, U16, U32, Lane
 from fastk.jit.vec import Vec
 
@@ -32,3 +34,30 @@ def ldexp(value: Vec, exponent: Vec) -> Vec:
     biased = (exponent + (1.5 * 2.0**fraction + twice_bias)).view(whole)
     first = biased >> 1
     return value * (first << fraction).view(lane) * (biased - first << fraction).view(lane)
+
+
+def bounded(value: Vec, limit: Vec) -> Vec:
+    return value.is_nan().select(0, value).max(-limit).min(limit)
+
+
+def quotient(value: Vec, divisor: Vec, reciprocal: Vec) -> Vec:
+    """Correctly rounded: Brisebarre, Muller and Raina, IEEE Transactions on Computers 53(8), 2004."""
+    estimate = value * reciprocal
+    return (-estimate).fma(divisor, value).fma(reciprocal, estimate)
+
+
+def _split(value: Vec) -> tuple[Vec, Vec]:
+    lane, fraction = value.lane, value.lane.fraction_bits
+    whole, is_tiny = Lane("i", lane.bits), value < (2.0**-126 if lane == F32 else 2.0**-1022)
+    bits = is_tiny.select(abs(value) * 2.0**fraction, value).view(whole)
+    exponent = bits - Vec.constant(0.75, lane).view(whole) >> fraction
+    power = exponent.to(I32).to(lane)
+    return (bits - (exponent << fraction)).view(lane), is_tiny.select(power - fraction, power)
+
+
+def mantissa(value: Vec) -> Vec:
+    return (value >= 0).select(_split(value)[0], math.nan)
+
+
+def exponent(value: Vec, mantissa: Vec) -> Vec:
+    return (value < math.inf).select((value > 0).select(_split(value)[1], -math.inf), value)

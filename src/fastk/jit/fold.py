@@ -15,7 +15,7 @@ from fastk.jit.program import Structure
 from fastk.jit.shuffles import filled, pieces, resized, scalar_type
 from fastk.jit.target import TARGET
 from fastk.jit.task import MAX_POINTERS
-from fastk.jit.vec import Extreme, Vec
+from fastk.jit.vec import Extreme
 
 STATE_BYTES = 32 << 10
 # The best chunk is read again to find the position in it.
@@ -29,20 +29,20 @@ class _Row(NamedTuple):
     pointers: Sequence[Word]
     columns: Word
 
-    def scan(self, x: Word, stop: Word, visit: Callable[[Value, Value | None, Word], None]) -> None:
-        """Call `visit(keys, mask of the live lanes, position of lane 0)`. It may lower a variable `stop`."""
+    def scan(self, x: Word, stop: Word, visit: Callable[[list[Value], Value | None, Word], None]) -> None:
+        """Call `visit(keys, mask of the live lanes, position of lane 0)`."""
         vectors, pointers = self.emitter.vectors, self.pointers
         code, count = vectors.code, vectors.count
         at = code.variable(x)
         with code.repeat(lambda: at + count <= stop):
             vectors.active = 0, count
             keys = self.emitter.results(lambda i, lane: pointers[i].load(vectors.type_of(lane), at * lane.itemsize))
-            visit(keys[0], None, at.get())
+            visit(keys, None, at.get())
             at.set(at + count)
         with code.when(at < stop):
             part = PartialVector(vectors, at.get(), stop - at, self.columns)
             vectors.active = part.first, part.first + part.count
-            visit(self.emitter.results(lambda i, lane: part.load(pointers[i], lane))[0], part.mask, part.start)
+            visit(self.emitter.results(lambda i, lane: part.load(pointers[i], lane)), part.mask, part.start)
 
     def folded(self, start: Word, stop: Word, extremes: Sequence[Extreme], lane: Lane) -> list[Value]:
         """Each extreme of a chunk, in one lane."""
@@ -50,9 +50,9 @@ class _Row(NamedTuple):
         code, builder, type = vectors.code, vectors.builder, vectors.type_of(lane)
         totals = [(each, code.slot(type), filled(type, each.identity(lane))) for each in extremes]
 
-        def visit(keys: Value, mask: Value | None, x: Word) -> None:
-            for extreme, total, identity in totals:
-                live = keys if mask is None else builder.select(mask, keys, identity)
+        def visit(keys: list[Value], mask: Value | None, x: Word) -> None:
+            for key, (extreme, total, identity) in zip(keys, totals, strict=True):
+                live = key if mask is None else builder.select(mask, key, identity)
                 builder.store(vectors.expand(extreme.of, lane, builder.load(total), live), total)
 
         for _, total, identity in totals:
@@ -67,43 +67,37 @@ class _Row(NamedTuple):
             results.append(value)
         return results
 
-    def first_match(self, start: Word, key: Value, lane: Lane) -> Word:
+    def first_match(self, start: Word, stop: Word, key: Value) -> Word:
+        """It reads on to `stop`, since a mispredicted exit would cost more than a short row does."""
         vectors = self.emitter.vectors
         code, builder = vectors.code, vectors.builder
-        wanted, stop, found = (
-            resized(builder, key, vectors.count),
-            code.variable(self.columns),
-            code.variable(0),
-        )
+        wanted, found = resized(builder, key, vectors.count), code.variable(stop)
 
-        def visit(keys: Value, mask: Value | None, x: Word) -> None:
-            matches = vectors.expand(_matches, lane, keys, wanted)
+        def visit(keys: list[Value], mask: Value | None, x: Word) -> None:
+            matches = builder.icmp_signed("==", keys[0], wanted)
             matches = matches if mask is None else builder.and_(matches, mask)
             bits = code.word(builder.bitcast(matches, ir.IntType(vectors.count)))
-            with code.when(bits):
-                found.set(x + bits.trailing_zeros())
-                stop.set(0)
+            found.set(found.min(bits.select(x + bits.trailing_zeros(), stop)))
 
         self.scan(start, stop, visit)
         return found
 
 
-def _matches(keys: Vec, best: Vec) -> Vec:
-    return keys.equal(best) | keys.is_nan()
-
-
 def build(
     structure: Structure, dense: Sequence[bool], count: int, extremes: Sequence[Extreme], index: Lane | None
 ) -> Code:
-    """Folds each row of the program's result into a state. Its pointers are the loads and then the states.
+    """Folds each row of the program's results into states. Its pointers are the loads and then the states.
 
     With an `index` lane, two more pointers follow: the state's index, and one whose address is the row's.
     """
     code = Code("fold", 5)
     pointers, strides, columns, rows, parameters = code.arguments
-    *lanes, lane = structure.pointer_lanes
+    lanes, lane = structure.pointer_lanes[: len(dense)], structure.pointer_lanes[-1]
     loads, total = len(lanes), len(lanes) + len(extremes) + (2 if index else 0)
-    emitter, one = Emitter(code, structure, dense, count, parameters), TargetLowering(code, 1, parameters)
+    emitter, one = (
+        Emitter(code, structure, dense, count, parameters, keeps_order=True),
+        TargetLowering(code, 1, parameters),
+    )
     builder, single = code.builder, one.type_of(lane)
     starts = [code.variable(pointers[at]) for at in range(total)]
     row_steps = [strides[total + at] for at in range(total)]
@@ -135,7 +129,10 @@ def build(
         if index:
             new, old = builder.load(best), states[0].load(single)
             with code.when(beats(old, new).equal(0)):
-                position = row[-1] + keys.first_match(best_start.get(), new, lane) * strides[total - 1]
+                position = (
+                    row[-1]
+                    + keys.first_match(best_start.get(), (best_start + chunk).min(columns), new) * strides[total - 1]
+                )
                 is_first = beats(new, old) | (position < code.word(states[1].load(scalar_type(index))))
                 with code.when(is_first):
                     states[0].store(new)
@@ -148,11 +145,7 @@ def build(
 
 @compiled_once
 def compiled(
-    structure: Structure,
-    dense: tuple[bool, ...],
-    count: int,
-    extremes: tuple[Extreme, ...],
-    index: Lane | None,
+    structure: Structure, dense: tuple[bool, ...], count: int, extremes: tuple[Extreme, ...], index: Lane | None
 ) -> int:
     return build(structure, dense, count, extremes, index).compile()
 

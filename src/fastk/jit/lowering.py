@@ -52,7 +52,9 @@ _FALSE = ir.IntType(1)(0)
 
 
 class Lowering:
-    """Emits steps on `count` lanes. A method `_op(step, source_lane, *arguments)` serves each other op."""
+    """Emits steps on `count` lanes. An op is direct, or has a method `_op(step, source_lane, *arguments)`, or
+    else a function in `expansions`.
+    """
 
     def __init__(self, code: Code, count: int, parameters: Word) -> None:
         self.code, self.builder, self.count, self.parameters = code, code.builder, count, parameters
@@ -68,7 +70,23 @@ class Lowering:
             return self.overloaded(direct[1:], *arguments)
         if direct:
             return getattr(self.builder, direct)(*arguments)
-        return getattr(self, f"_{step.op}")(step, source, *arguments)
+        if method := getattr(self, f"_{step.op}", None):
+            return method(step, source, *arguments)
+        return self.expanded(step, source, *arguments)
+
+    def expanded(self, step: Step, source: Lane, *arguments: Value) -> Value:
+        return self.expand(getattr(expansions, step.op), source, *arguments)
+
+    def from_memory(self, value: Value, lane: Lane) -> Value:
+        """Loaded lanes in the order in which they are computed."""
+        return value
+
+    def to_memory(self, value: Value, lane: Lane) -> Value:
+        return value
+
+    def paired(self, low: Value, high: Value) -> Value:
+        wide = self.type_of(Lane("u", 2 * low.type.element.width))
+        return self.builder.bitcast(interleaved(self.builder, low, high), wide)
 
     def expand(self, definition: Callable[..., Vec], source: Lane, *inputs: Value) -> Value:
         """Emit an operation that is defined by simpler ones."""
@@ -156,20 +174,42 @@ class Lowering:
 
     def _from_half(self, step: Step, source: Lane, value: Value) -> Value:
         if not (TARGET.is_arm or TARGET.has("f16c")):
-            return self.expand(expansions.from_half, source, value)
+            return self.expanded(step, source, value)
         halves = self.builder.bitcast(value, ir.VectorType(ir.HalfType(), self.count))
         return self.builder.fpext(halves, self.type_of(step.lane))
 
     def _to_half(self, step: Step, source: Lane, value: Value) -> Value:
         if not (TARGET.is_arm or TARGET.has("f16c")):
-            return self.expand(expansions.to_half, source, value)
+            return self.expanded(step, source, value)
         # Without the fence LLVM may round a float64 or do arithmetic in float16, through missing helpers.
         fenced = self.overloaded("arithmetic.fence", value)
         halves = self.builder.fptrunc(fenced, ir.VectorType(ir.HalfType(), self.count))
         return self.builder.bitcast(halves, self.type_of(step.lane))
 
-    def _ldexp(self, step: Step, source: Lane, value: Value, exponent: Value) -> Value:
-        return self.expand(expansions.ldexp, source, value, exponent)
+    def _extended(self, source: Lane, value: Value) -> Value:
+        wide = self.type_of(Lane(source.kind, 2 * source.bits))
+        return (self.builder.sext if source.signed else self.builder.zext)(value, wide)
+
+    def _mul_wide(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
+        return self.builder.mul(self._extended(source, a), self._extended(source, b))
+
+    def _mul_high(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
+        product = Lowering._mul_wide(self, step, source, a, b)
+        return self.builder.trunc(self.builder.lshr(product, filled(product.type, source.bits)), a.type)
+
+    def _mul_q31(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
+        product = Lowering._mul_wide(self, step, source, a, b)
+        rounded = self.builder.add(product, filled(product.type, 1 << 30))
+        return self.builder.trunc(self.builder.lshr(rounded, filled(product.type, 31)), a.type)
+
+    def _join(self, step: Step, source: Lane, low: Value, high: Value) -> Value:
+        low, high = (self.builder.zext(half, self.type_of(step.lane)) for half in (low, high))
+        return self.builder.or_(low, self.builder.shl(high, filled(high.type, source.bits)))
+
+    def _quotient(self, step: Step, source: Lane, value: Value, divisor: Value, reciprocal: Value) -> Value:
+        if TARGET.is_arm or TARGET.has("fma"):
+            return self.expanded(step, source, value, divisor, reciprocal)
+        return self.builder.fdiv(value, divisor)
 
     def _part(self, step: Step, source: Lane, value: Value) -> Value:
         return shuffle(self.builder, value, None, range(step.attribute, 2 * self.count, 2))
@@ -207,20 +247,20 @@ class Lowering:
     def _lookup(self, step: Step, source: Lane, index: Value) -> Value:
         (place, entries), builder, lane = step.attribute, self.builder, step.lane
         by_planes = TARGET.planes_suit(entries, lane.itemsize)
-        index = self._convert(step._replace(lane=U8 if by_planes else U32), Lane("u", source.bits), index)
+        index = self._convert(
+            step._replace(lane=U8 if by_planes else Lane("u", max(lane.bits, 32))), Lane("u", source.bits), index
+        )
         index = builder.and_(index, filled(index.type, entries - 1))
         if not by_planes:
-            return self._gathered(self.tables[place], index, lane)
+            return self._gathered(self.tables[place], index, step)
         parts = [self.byte_lookup(plane, index) for plane in self.tables[place]]
         while len(parts) > 1:
-            wider = self.type_of(Lane("u", 2 * parts[0].type.element.width))
-            pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [builder.bitcast(interleaved(builder, low, high), wider) for low, high in pairs]
+            parts = list(map(self.paired, parts[::2], parts[1::2]))
         return builder.bitcast(parts[0], self.type_of(lane))
 
-    def _gathered(self, table: Value, index: Value, lane: Lane) -> Value:
+    def _gathered(self, table: Value, index: Value, step: Step) -> Value:
         """Gathers exist for whole words only, so a narrower entry is shifted out of the word that holds it."""
-        builder, shared = self.builder, max(4 // lane.itemsize, 1)
+        builder, lane, shared = self.builder, step.lane, max(4 // step.lane.itemsize, 1)
         word = self.type_of(Lane("u", max(lane.bits, 32)))
         words = builder.udiv(index, filled(index.type, shared))
         addresses = builder.gep(table, [words], source_etype=word.element)
@@ -230,7 +270,7 @@ class Lowering:
         if shared == 1:
             return builder.bitcast(found, self.type_of(lane))
         shift = builder.mul(builder.and_(index, filled(word, shared - 1)), filled(word, lane.bits))
-        return builder.trunc(builder.lshr(found, shift), self.type_of(lane))
+        return self._convert(step, U32, builder.lshr(found, shift))
 
     def _call(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
         code, builder, words = self.code, self.builder, self.type_of(U64)

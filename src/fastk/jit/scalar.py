@@ -83,13 +83,7 @@ class CompiledScalar:
     """A `ScalarFunction`. `takes_float` and `gives_float` tell float64 from raw bits."""
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        argument: str,
-        arity: int,
-        bits: int,
-        takes_float: bool,
-        gives_float: bool,
+        self, function: Callable[..., Any], argument: str, arity: int, bits: int, takes_float: bool, gives_float: bool
     ) -> None:
         takes = types.float64 if takes_float else types.uint64 if bits == 64 else types.int64
         self.call = _jitted(function, (takes,) * arity, argument)

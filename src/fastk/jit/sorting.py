@@ -107,8 +107,7 @@ class _Sort(_Rows):
         with self.range(0, self.length) as at:
             one = splat(builder, items.load(element, at * (element.width // 8)), lanes)
             builder.store(
-                builder.sub(builder.load(ranks), builder.sext(builder.icmp_signed(">", everything, one), vector)),
-                ranks,
+                builder.sub(builder.load(ranks), builder.sext(builder.icmp_signed(">", everything, one), vector)), ranks
             )
         places.store(builder.load(ranks))
         with self.range(0, self.length) as at:
@@ -133,11 +132,7 @@ class _Sort(_Rows):
         fills = method.counter_bits > 16 and method.is_dense and not method.has_table
         with self.range(0, self.length) as at:
             code = self.code_at(at)
-            self.put(
-                self.claim(starts[0], self.key_of(code), self.indices, self.steps[2]),
-                at,
-                None if fills else code,
-            )
+            self.put(self.claim(starts[0], self.key_of(code), self.indices, self.steps[2]), at, None if fills else code)
         if fills:
             start = self.variable(0)
             with self.range(0, _DIGITS) as key:
@@ -226,11 +221,7 @@ def selection_block(method: Method, sort: int) -> int:
     code = _Rows("select", method)
     _builder, element, length = code.builder, code.code_type, code.length
     k, capacity = code.record[Field.K], code.record[Field.CAPACITY]
-    pointers, still, record = (
-        code.buffer(8 * POINTERS),
-        code.buffer(16 * POINTERS),
-        code.buffer(8 * Field.END),
-    )
+    pointers, still, record = (code.buffer(8 * POINTERS), code.buffer(16 * POINTERS), code.buffer(8 * Field.END))
     still.store(filled(ir.VectorType(ir.IntType(64), 2 * POINTERS), 0))
     record[Field.KEYS] = code.keys
     with code.each_row():

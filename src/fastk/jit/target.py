@@ -39,6 +39,10 @@ class Target:
     def vector_bytes(self) -> int:
         return 64 if self.has_masks else 32 if self.has("avx2") else 16
 
+    @property
+    def register_count(self) -> int:
+        return 32 if self.has_masks or self.is_arm else 16
+
     def planes_suit(self, entries: int, itemsize: int) -> bool:
         """Whether byte shuffles, on one byte of the entries at a time, beat gathering from a table."""
         if self.has_masks and self.has("avx512vbmi"):

@@ -164,7 +164,7 @@ class Vec:
         return self._compare("!=", other)
 
     def is_nan(self) -> Vec:
-        return self.not_equal(self) if self.lane.is_float else Vec.constant(0, BOOL)
+        return self.not_equal(self)
 
     def select(self, if_true: VecLike, if_false: VecLike) -> Vec:
         """Choose by this mask. At least one choice is a `Vec`."""
@@ -195,8 +195,37 @@ class Vec:
 
     def mul_high(self, other: VecLike) -> Vec:
         """The upper half of the double-width product."""
-        wide = Lane(self.lane.kind, 2 * self.lane.bits)
-        return (self.to(wide) * self._like(other).to(wide) >> self.lane.bits).to(self.lane)
+        return self._apply("mul_high", other)
+
+    def mul_wide(self, other: VecLike) -> Vec:
+        return Vec("mul_wide", Lane(self.lane.kind, 2 * self.lane.bits), (self, self._like(other)))
+
+    def mul_q31(self, other: VecLike) -> Vec:
+        """`(self * other + 2**30) >> 31` of 32-bit lanes, of which one is not negative."""
+        return self._apply("mul_q31", other)
+
+    def join(self, high: VecLike) -> Vec:
+        """Unsigned lanes of twice the width, with these as their low halves."""
+        return Vec("join", Lane("u", 2 * self.lane.bits), (self, self._like(high)))
+
+    def bounded(self, limit: VecLike) -> Vec:
+        """Floats within `[-limit, limit]`, with 0 for NaN."""
+        return self._apply("bounded", limit)
+
+    def quotient(self, divisor: Vec) -> Vec:
+        """`self / divisor` wherever both and the result are far from overflow and underflow.
+
+        It is faster when the divisor does not vary. A tiny result stays tiny, and a huge one may be NaN.
+        """
+        return self._apply("quotient", divisor, 1 / divisor)
+
+    def mantissa(self) -> Vec:
+        """The `m` in [0.75, 1.5) for which this float is `m * 2**e`: 1 for zero and infinity, NaN below zero."""
+        return self._apply("mantissa")
+
+    def exponent(self, mantissa: Vec) -> Vec:
+        """The `e` of `mantissa`, as a float: -inf for zero, inf for infinity."""
+        return self._apply("exponent", mantissa)
 
     def leading_zeros(self) -> Vec:
         return self._apply("leading_zeros")

@@ -4,10 +4,10 @@ from llvmlite import ir
 
 from fastk.core.caching import cached_property
 from fastk.jit.code import INT, Value, Word
-from fastk.jit.lane import F32, I32, Lane
+from fastk.jit.lane import I32, I64, Lane
 from fastk.jit.lowering import Lowering
 from fastk.jit.program import Step
-from fastk.jit.shuffles import filled, resized, vector_type
+from fastk.jit.shuffles import filled, resized, shuffle, vector_type
 from fastk.jit.target import TARGET
 
 _BYTES = TARGET.vector_bytes
@@ -20,6 +20,8 @@ _ROUND = {
 }
 _SHUFFLE_BYTES = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
 _DEFAULT_MXCSR, _MXCSR_FLAGS, _CURRENT_ROUNDING = 0x1F80, 0x3F, 4
+# Modes of vrange, and of vgetmant.
+_LEAST_MAGNITUDE, _LEAST, _GREATEST, _POSITIVE_FROM_THREE_QUARTERS = 2, 4, 5, 0b1111
 
 
 class X86(Lowering):
@@ -34,26 +36,62 @@ class X86(Lowering):
         return self.by_register(lanes, lambda part: self.code.intrinsic(name, result, part, *unmasked), value)
 
     def emit(self, step: Step, source: Lane, arguments: list[Value]) -> Value:
-        if step.op in ("minimum", "maximum") and TARGET.has_masks:
-            return self.by_register(64 // source.itemsize, lambda a, b: self._ranged(step, a, b), *arguments)
+        with_masks = TARGET.has_masks and getattr(self, f"_{step.op}_512", None)
+        if with_masks:
+            return self.by_register(64 // source.itemsize, with_masks, *arguments)
         return super().emit(step, source, arguments)
 
-    def _ranged(self, step: Step, a: Value, b: Value) -> Value:
-        """vrange orders the zeros, but prefers a number to a NaN, so the sum stands in for those lanes."""
-        builder = self.builder
-        numbers = builder.bitcast(builder.fcmp_ordered("ord", a, b), ir.IntType(a.type.count))
-        name = f"x86.avx512.mask.range.{'ps' if step.lane == F32 else 'pd'}.512"
-        choice = INT(4 + (step.op == "maximum"))
-        return self.code.intrinsic(name, a.type, a, b, choice, builder.fadd(a, b), numbers, INT(_CURRENT_ROUNDING))
+    def _masked(self, name: str, *arguments: Value, unless_nan: tuple[Value, Value, Value] | None = None) -> Value:
+        """An AVX-512 float instruction. Where one of the first two of `unless_nan` is NaN, it gives the third."""
+        type = arguments[0].type
+        otherwise, mask = arguments[0], ir.IntType(type.count)(-1)
+        if unless_nan:
+            otherwise, mask = (
+                unless_nan[2],
+                self.builder.bitcast(self.builder.fcmp_ordered("ord", *unless_nan[:2]), mask.type),
+            )
+        name = f"x86.avx512.mask.{name}.{'ps' if type.count == 16 else 'pd'}.512"
+        return self.code.intrinsic(name, type, *arguments, otherwise, mask, INT(_CURRENT_ROUNDING))
 
-    def _ldexp(self, step: Step, source: Lane, value: Value, exponent: Value) -> Value:
-        if not TARGET.has_masks:
-            return super()._ldexp(step, source, value, exponent)
-        lanes, name = 64 // source.itemsize, f"x86.avx512.mask.scalef.{'ps' if source == F32 else 'pd'}.512"
-        unmasked = ir.IntType(lanes)(-1), INT(_CURRENT_ROUNDING)
-        return self.by_register(
-            lanes, lambda a, b: self.code.intrinsic(name, a.type, a, b, a, *unmasked), value, exponent
+    def _minimum_512(self, a: Value, b: Value) -> Value:
+        """vrange orders the zeros, but prefers a number to a NaN, so the sum stands in for those lanes."""
+        return self._masked("range", a, b, INT(_LEAST), unless_nan=(a, b, self.builder.fadd(a, b)))
+
+    def _maximum_512(self, a: Value, b: Value) -> Value:
+        return self._masked("range", a, b, INT(_GREATEST), unless_nan=(a, b, self.builder.fadd(a, b)))
+
+    def _bounded_512(self, value: Value, limit: Value) -> Value:
+        return self._masked(
+            "range", value, limit, INT(_LEAST_MAGNITUDE), unless_nan=(value, value, filled(value.type, 0.0))
         )
+
+    def _ldexp_512(self, value: Value, exponent: Value) -> Value:
+        return self._masked("scalef", value, exponent)
+
+    def _mantissa_512(self, value: Value) -> Value:
+        return self._masked("getmant", value, INT(_POSITIVE_FROM_THREE_QUARTERS))
+
+    def _exponent_512(self, value: Value, mantissa: Value) -> Value:
+        return self.builder.fsub(self._masked("getexp", value), self._masked("getexp", mantissa))
+
+    def _mul_q31(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
+        """pmuldq multiplies the even lanes, so the odd ones take their turn instead of all being widened."""
+        if self.count < 2:
+            return super()._mul_q31(step, source, a, b)
+        builder, words = self.builder, vector_type(I64, self.count // 2)
+
+        def product(first: int) -> Value:
+            x, y = (
+                builder.ashr(
+                    builder.shl(builder.bitcast(each, words), filled(words, 32 - 32 * first)), filled(words, 32)
+                )
+                for each in (a, b)
+            )
+            return builder.add(builder.mul(x, y), filled(words, 1 << 30))
+
+        halves = builder.lshr(product(0), filled(words, 31)), builder.shl(product(1), filled(words, 1))
+        even, odd = (builder.bitcast(half, a.type) for half in halves)
+        return shuffle(builder, even, odd, [lane + lane % 2 * self.count for lane in range(self.count)])
 
     @cached_property
     def table_piece(self) -> int:

@@ -170,10 +170,7 @@ class Elementwise(Operation):
         """What the request lacks for its convention."""
         tensors = [*infos_of(request.sources), request.result]
         types = {info.data_type for info in tensors}
-        if len(tensors) <= len(request.sources) or types not in (
-            {DataType.QASYMM8},
-            {DataType.QASYMM8_SIGNED},
-        ):
+        if len(tensors) <= len(request.sources) or types not in ({DataType.QASYMM8}, {DataType.QASYMM8_SIGNED}):
             return "QTensors and a result of one 8-bit type"
         return "per-tensor parameters" if any(map(is_per_axis, tensors)) else None
 

@@ -26,10 +26,7 @@ def _configuration(
 
 
 def configuration_of(
-    operation: Operation,
-    sources: Sequence[TensorInfo | Scalar],
-    dsts: Sequence[TensorInfo | None],
-    options: Options,
+    operation: Operation, sources: Sequence[TensorInfo | Scalar], dsts: Sequence[TensorInfo | None], options: Options
 ) -> Configuration:
     numbers = [each for each in (*sources, options.scale, options.min, options.max) if type(each) is not TensorInfo]
     return _configuration(operation, tuple(sources), tuple(dsts), options, tuple(map(spelling, numbers)))

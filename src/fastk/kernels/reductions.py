@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fastk.arithmetic import quantized
+from fastk.arithmetic import extremes, quantized
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.extremes import GREATEST, LEAST
 from fastk.arithmetic.operand import Operand
@@ -13,7 +13,7 @@ from fastk.core.scalars import Scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.formats import codec
-from fastk.jit.lane import F32, I64, storage_lane
+from fastk.jit.lane import F32, I64, Lane, storage_lane
 from fastk.jit.vec import Extreme, Vec
 from fastk.kernels import order, table
 from fastk.kernels.operation import Operation
@@ -21,6 +21,13 @@ from fastk.kernels.options import Options
 from fastk.kernels.results import as_integer_type
 from fastk.runtime.reduction import ReductionWork
 from fastk.runtime.work import Work
+
+_INFINITIES: dict[ElementType, int] = {
+    DataType.F16: 0x7C00,
+    DataType.BF16: 0x7F80,
+    DataType.F32: 0x7F80 << 16,
+    DataType.F64: 0x7FF0 << 48,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,27 +64,36 @@ class Reduction(Operation):
             results = [order.values_info(shape, element, moved, dst, options, is_real=is_real) for dst in dsts]
         aligned = [_aligned(result, full, kept) for result in results]
 
+        infinity = _INFINITIES.get(key_type)
+        keys = [key] * len(self.extremes)
+        if infinity:
+            convert, bits = extremes.rank if self.finds else extremes.ordinal, key.view(Lane("i", key.lane.bits))
+            keys = [convert(bits, infinity, extreme) for extreme in self.extremes]
+
         def finish(states: list[Vec]) -> list[Vec]:
             if self.finds:
                 return [states[1].to(I64)]
+            if infinity:
+                pairs = zip(states, self.extremes, strict=True)
+                states = [extremes.from_ordinal(state, infinity, each).view(key.lane) for state, each in pairs]
             found = TensorInfo.checked(full, key_type, q)
             return [_stored(Operand(found, state), result) for state, result in zip(states, aligned, strict=True)]
 
-        return ReductionWork(source, results, aligned, key, self.extremes, self.finds, finish)
+        return ReductionWork(source, results, aligned, keys, self.extremes, self.finds, finish)
 
 
 def _key(source: TensorInfo, is_real: bool) -> tuple[Vec, ElementType]:
-    """Lanes that compare as the values do, and a type that has them as its stored elements."""
+    """The values as the stored elements of an integer or IEEE type, and that type."""
     element = source.data_type
     stored = Vec.load(0, storage_lane(element))
     if is_real:
         return quantized.dequantize(Operand(source, stored)), DataType.F32
-    if element.kind is Kind.FLOAT:
+    if element.kind is Kind.FLOAT and element not in _INFINITIES:
         lane = codec.compute_lane(element)
         return codec.decode(stored, element, lane), DataType.F32 if lane == F32 else DataType.F64
-    key = Exact.of(stored, as_integer_type(element)).vec
     if element.bits >= 8:
-        return key, element
+        return stored, element
+    key = Exact.of(stored, as_integer_type(element)).vec
     return key, DataType.S8 if key.lane.signed else DataType.U8
 
 

@@ -55,10 +55,7 @@ class Sorting(Operation):
             if options.k is None or not (axis is None) <= options.k <= length:
                 raise ValidationError(f"k is {options.k}; use {int(axis is None)} to {length}, the length of the axis")
             k = options.k
-        shape, element = (
-            tuple([k if at == axis else n for at, n in enumerate(source.shape)]),
-            source.data_type,
-        )
+        shape, element = (tuple([k if at == axis else n for at, n in enumerate(source.shape)]), source.data_type)
         values = order.values_info(shape, element, source.quantization, dsts[0], options)
         results = values, order.indices_info(shape, dsts[1])
         descends = options.largest if "k" in self.options else options.descending

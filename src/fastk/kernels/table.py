@@ -85,12 +85,7 @@ TANH = Elementwise("tanh", _ONE, {FLOAT: transcendental.tanh}, float_lane=_lane_
 CAST = Cast(
     "cast",
     _ONE,
-    {
-        INTEGER: integer.identity,
-        FLOAT: floating.identity,
-        COMPLEX: floating.identity,
-        QUANTIZED: quantized.requantize,
-    },
+    {INTEGER: integer.identity, FLOAT: floating.identity, COMPLEX: floating.identity, QUANTIZED: quantized.requantize},
     (*_POLICIES, "saturate"),
     selects=True,
     float_lane=exact_lane,

@@ -247,8 +247,7 @@ class NumbaOp(CustomOp):
         # Numba assumes aligned elements.
         written = [np.require(array, requirements="A") for array in arrays]
         self._compiled(
-            *[np.require(each, requirements="A") if isinstance(each, np.ndarray) else each for each in inputs],
-            *written,
+            *[np.require(each, requirements="A") if isinstance(each, np.ndarray) else each for each in inputs], *written
         )
         for out, array in zip(outs, written, strict=True):
             if not np.may_share_memory(target := as_tensor(out, "output", writable=True), array):

@@ -114,10 +114,7 @@ class Fused:
         finally:
             tape.is_open = False
         trace = Trace(
-            function_of(recipe),
-            tuple(tape.tensors[len(tensors) :]),
-            isinstance(returned, tuple | list),
-            captures,
+            function_of(recipe), tuple(tape.tensors[len(tensors) :]), isinstance(returned, tuple | list), captures
         )
         if key is not None and captures.are_known and not tape.was_inspected:
             if len(self._traces) >= _MAX_TRACES:

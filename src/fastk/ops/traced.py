@@ -150,12 +150,4 @@ class Traced(Operators):
         return FUNCTIONS[name](*inputs)
 
 
-_REFLECTED = {
-    *_OPERATOR_UFUNCS.values(),
-    "less",
-    "less_equal",
-    "greater",
-    "greater_equal",
-    "equal",
-    "not_equal",
-}
+_REFLECTED = {*_OPERATOR_UFUNCS.values(), "less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}

@@ -73,25 +73,25 @@ class Folding:
                 [each.of(a, b) for each, a, b in zip(self.extremes, old, new, strict=True)], self._states
             )
         beats = self.extremes[0].beats
-        wins = beats(new[0], old[0]) | ~beats(old[0], new[0]) & (new[1] < old[1])
+        wins = beats(new[0], old[0]) | new[0].equal(old[0]) & (new[1] < old[1])
         return self._bound([wins.select(a, b) for a, b in zip(new, old, strict=True)], self._states)
 
     def _position(self) -> list[Vec]:
         return [Vec.load(POSITION, ADDRESS).to(self.index)] if self.index else []
 
-    def of(self, key: Vec, values: Sequence[Vec], results: Iterable[int]) -> Pass:
-        """The pass that reduces `key` and stores `values`, which are in terms of the state."""
-        across = self._merged([key] * len(self.extremes) + self._position())
-        along = self._bound([key], [*self._states, *[POSITION] * bool(self.index)])
+    def of(self, keys: Sequence[Vec], values: Sequence[Vec], results: Iterable[int]) -> Pass:
+        """The pass that reduces `keys` and stores `values`, which are in terms of the state."""
+        across = self._merged([*keys, *self._position()])
+        along = self._bound(keys, [*self._states, *[POSITION] * bool(self.index)])
         return partial(self._tasks, across, along, self._bound(values, results))
 
-    def in_two_stages(self, key: Vec, values: Sequence[Vec], result_count: int) -> tuple[Pass, Pass]:
+    def in_two_stages(self, keys: Sequence[Vec], values: Sequence[Vec], result_count: int) -> tuple[Pass, Pass]:
         """A pass that leaves its states in PARTIALS, and one that goes on from those."""
         states = self._loaded(PARTIALS)
         for position in self._position():
             states[1] += position
         finish = self._bound(values, range(RESULTS, RESULTS + result_count))
-        first = self.of(key, self._loaded(STATES), PARTIALS[: len(self.lanes)])
+        first = self.of(keys, self._loaded(STATES), PARTIALS[: len(self.lanes)])
         return first, partial(self._tasks, self._merged(states), None, finish)
 
     def _tasks(
@@ -139,8 +139,8 @@ class Folding:
         extents, strides = [loop.extent for loop in box.loops], [loop.strides for loop in box.loops]
         return Task(*layout.staged(block, program.parameters), along.columns, box.offsets, extents, strides)
 
-    def explain(self, key: Vec, is_across: bool) -> str:
-        bound = self._merged([key] * len(self.extremes) + self._position()) if is_across else self._bound([key], [])
+    def explain(self, keys: Sequence[Vec], is_across: bool) -> str:
+        bound = self._merged([*keys, *self._position()]) if is_across else self._bound(keys, [])
         structure = bound.program.structure
         dense = [at != POSITION for at in bound.program.inputs]
         arguments = structure, dense, backend("emitter").lane_count(structure)

@@ -26,9 +26,9 @@ _WIDENING, _WIDEST_SHORT_ROW, _MOST_WIDENED_RESULTS = 64, 64, 256
 class ReductionWork(Work):
     """The window indexes the results.
 
-    `key` is the comparable value of load 0, and `finish` turns the state into stored results. The state is
-    each of `extremes`, or with `finds` one of them and its index. `aligned` describes the results with the
-    source's dimensions.
+    `keys` has for each extreme the integers to compare, in terms of load 0. The state is each of `extremes`,
+    or with `finds` one of them and its index, and `finish` turns it into stored results. `aligned` describes
+    those with the source's dimensions.
     """
 
     family = "reduction"
@@ -38,7 +38,7 @@ class ReductionWork(Work):
         source: TensorInfo,
         results: Sequence[TensorInfo],
         aligned: Sequence[TensorInfo],
-        key: Vec,
+        keys: Sequence[Vec],
         extremes: tuple[Extreme, ...],
         finds: bool,
         finish: Callable[[list[Vec]], list[Vec]],
@@ -47,16 +47,16 @@ class ReductionWork(Work):
         reduced_shape = tuple([n if kept == 1 else 1 for n, kept in zip(source.shape, aligned[0].shape, strict=True)])
         positions = TensorInfo.checked(reduced_shape, DataType.U8)
         index = (I32 if positions.size <= I32.max else I64) if finds else None
-        self._lanes: list[Lane] = [key.lane, index] if index else [key.lane] * len(extremes)
+        self._lanes: list[Lane] = [key.lane for key in keys] + ([index] if index else [])
         values = finish([Vec.load(at, lane) for at, lane in zip(STATES, self._lanes, strict=False)])
-        spreads = [node.attribute for node in ordered([key, *values]) if node.op == "spread"]
+        spreads = [node.attribute for node in ordered([*keys, *values]) if node.op == "spread"]
         columns = {id(spread): at for at, spread in enumerate(spreads, RESULTS + len(results))}
         spreads = with_one_blocking(spreads, source.shape)
         self.constants = [spread.values for spread in spreads]
         operands: list[Any] = [source, positions if finds else ABSENT, *[ABSENT] * 4, *aligned, *spreads]
         self._operands = [0, ORIGIN, SCRATCH, SCRATCH, ORIGIN, ORIGIN, *range(1, len(operands) - RESULTS + 1)]
         self._folding = Folding(self._lanes, extremes, index, columns, self._operands)
-        self._key, self._values = key, values
+        self._keys, self._values = keys, values
 
         loops = loops_over(source.shape, operands)
         kept = [loop for loop in loops if loop.strides[RESULTS] or not loop.extent]
@@ -68,7 +68,7 @@ class ReductionWork(Work):
         self._reduced = Space.merged(reduced, len(operands), SOURCE)
         inner = self.space.loops[0] if self._is_across() else self._reduced.loops[0]
         whole = Space((inner, Loop(self.space.size * self._reduced.size // max(inner.extent, 1), ())), ())
-        self.cost = estimated_cost(ordered([key]), whole, whole.size * source.data_type.itemsize)
+        self.cost = estimated_cost(ordered(keys), whole, whole.size * source.data_type.itemsize)
 
     def _is_across(self) -> bool:
         kept, reduced = self.space.loops[0], self._reduced.loops[0]
@@ -76,7 +76,7 @@ class ReductionWork(Work):
 
     @cached_property
     def _whole(self) -> Callable[[Space, Sequence[Space]], list[Task]]:
-        return self._folding.of(self._key, self._values, range(RESULTS, RESULTS + len(self.results)))
+        return self._folding.of(self._keys, self._values, range(RESULTS, RESULTS + len(self.results)))
 
     def tasks(self, window: Window | None) -> list[Task]:
         return [task for phase in self._phases(window, 1) for group in phase for task in group]
@@ -121,7 +121,7 @@ class ReductionWork(Work):
         def only(steps: dict[int, int]) -> tuple[int, ...]:
             return tuple([steps.get(at, 0) for at in range(len(kept.offsets))])
 
-        partial, merge = self._folding.in_two_stages(self._key, self._values, len(self.results))
+        partial, merge = self._folding.in_two_stages(self._keys, self._values, len(self.results))
         shares = [reduced.boxes(reduced.window.split_window(dimension, part, parts)) for part in range(parts)]
         first = [partial(placed(wide, part), boxes + rest * (part == 0)) for part, boxes in enumerate(shares)]
         side_by_side = {at: size * row.extent for at, size in sizes.items()} | {POSITION: inner.strides[POSITION]}
@@ -142,7 +142,7 @@ class ReductionWork(Work):
 
     def explain(self) -> str:
         is_across = self._is_across()
-        return f"{'across' if is_across else 'along'} rows\n{self._folding.explain(self._key, is_across)}"
+        return f"{'across' if is_across else 'along'} rows\n{self._folding.explain(self._keys, is_across)}"
 
     def raise_failure(self, failure: int) -> NoReturn:
         raise_scalar_failure(self._folding.held, failure)

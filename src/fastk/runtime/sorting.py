@@ -72,11 +72,7 @@ class CodeSort(RowWork):
     """`keys` are the bits to flip for codes to sort as unsigned numbers, or a table of such numbers."""
 
     def __init__(
-        self,
-        source: TensorInfo,
-        results: Sequence[TensorInfo],
-        axis: int | None,
-        keys: int | Callable[[], Array],
+        self, source: TensorInfo, results: Sequence[TensorInfo], axis: int | None, keys: int | Callable[[], Array]
     ) -> None:
         super().__init__(source, results, axis)
         self._keys = keys
@@ -110,11 +106,7 @@ class NumPySort(RowWork):
     """`order(rows, k)` gives the indices of the first `k` elements of each row of a matrix."""
 
     def __init__(
-        self,
-        source: TensorInfo,
-        results: Sequence[TensorInfo],
-        axis: int | None,
-        order: Callable[[Array, int], Array],
+        self, source: TensorInfo, results: Sequence[TensorInfo], axis: int | None, order: Callable[[Array, int], Array]
     ) -> None:
         super().__init__(source, results, axis)
         self.cost *= 10
@@ -154,10 +146,5 @@ class NumPySort(RowWork):
 
 
 def _array(address: int, shape: tuple[int, ...], strides: tuple[int, ...], info: TensorInfo) -> Array:
-    layout = {
-        "data": (address, False),
-        "shape": shape,
-        "strides": strides,
-        "typestr": f"|V{info.data_type.itemsize}",
-    }
+    layout = {"data": (address, False), "shape": shape, "strides": strides, "typestr": f"|V{info.data_type.itemsize}"}
     return np.asarray(SimpleNamespace(__array_interface__=layout)).view(info.data_type.dtype)
