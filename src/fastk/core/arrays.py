@@ -1,5 +1,6 @@
 """Seeing lists, buffers and other libraries' tensors as NumPy arrays."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -14,6 +15,8 @@ Array: TypeAlias = npt.NDArray[Any]
 #: Top-level package -> the module of `fastk.interop` that adapts its arrays, imported when the first
 #: one arrives. It has `as_array`; one for lazy arrays also has `apply`, which takes over a function's call.
 ADAPTERS = {"torch": "torch_tensors", "dask": "dask_arrays"}
+#: Exact types whose instances are in memory -> their `as_array`. Adapters add to it.
+VIEWERS: dict[type, Callable[..., Array]] = {}
 
 
 def adapter_for(value: Any) -> Any:

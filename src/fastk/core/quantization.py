@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import struct
+from contextlib import suppress
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
@@ -14,6 +16,8 @@ from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
 
 _INTERNED: WeakValueDictionary[tuple[Any, ...], QuantizationInfo] = WeakValueDictionary()
+
+_FLOAT32 = struct.Struct("f")
 
 
 class QuantizationInfo:
@@ -35,6 +39,10 @@ class QuantizationInfo:
     def __new__(
         cls, scale: npt.ArrayLike, zero_point: npt.ArrayLike = 0, axis: int | None = None, block_size: int | None = None
     ) -> QuantizationInfo:
+        is_per_tensor = type(scale) is float and type(zero_point) is int and axis is None and block_size is None
+        if is_per_tensor and 1e-37 < scale < 1e38 and abs(zero_point) < 1 << 32:  # type: ignore[operator,arg-type]
+            pair = _FLOAT32.unpack(_FLOAT32.pack(scale))[0], zero_point
+            return _INTERNED.get(pair) or cls._interned(pair, pair, None, None)
         scales, zero_points = _scales(scale), _zero_points(zero_point)
         if scales.shape != zero_points.shape:
             if scales.ndim and zero_points.ndim:
@@ -51,6 +59,10 @@ class QuantizationInfo:
             key = (scales.tobytes(), zero_points.tobytes(), scales.shape, axis, block_size)
             # Views of bytes, which nothing can make writable.
             values = np.ndarray(scales.shape, np.float32, key[0]), np.ndarray(scales.shape, np.int64, key[1])
+        return cls._interned(key, values, axis, block_size)
+
+    @classmethod
+    def _interned(cls, key: Any, values: Any, axis: int | None, block_size: int | None) -> QuantizationInfo:
         self = super().__new__(cls)
         vars(self).update(scale=values[0], zero_point=values[1], axis=axis, block_size=block_size, _key=key)
         # Plans are found by the identity of their arguments, so equal parameters share one object.
@@ -81,7 +93,9 @@ class QuantizationInfo:
 
     @cached_property
     def zero_point_range(self) -> tuple[int, int]:
-        points = np.asarray(self.zero_point)
+        if self.axis is None:
+            return self.zero_point, self.zero_point
+        points = self.zero_point
         return (int(points.min()), int(points.max())) if points.size else (0, 0)
 
     @cached_property
@@ -126,25 +140,27 @@ class QuantizationInfo:
 
 def _scales(scale: Any) -> npt.NDArray[np.float32]:
     try:
-        with np.errstate(over="ignore", under="ignore"):
-            scales = np.asarray(scale)
-            scales = scales.astype(np.float32, casting="unsafe" if scales.dtype.kind in "OV" else "same_kind")
+        scales = np.asarray(scale)
+        if scales.dtype != np.float32:
+            with np.errstate(over="ignore", under="ignore"):
+                scales = scales.astype(np.float32, casting="unsafe" if scales.dtype.kind in "OV" else "same_kind")
     except (TypeError, ValueError, OverflowError):
         raise ValidationError(f"scale is {scale!r}; use a positive number or an array of them") from None
-    valid = (scales > 0) & (scales < np.inf)
-    if not valid.all():
-        raise ValidationError(f"scale is {scales[~valid][0]} as float32; it must be positive and finite")
+    # Unlike min and max, these have no slow start, and they too find NaN.
+    for end in (scales.item(scales.argmin()), scales.item(scales.argmax())) if scales.size else ():
+        if not 0 < end < np.inf:
+            raise ValidationError(f"scale is {end} as float32; it must be positive and finite")
     return scales
 
 
 def _zero_points(zero_point: Any) -> npt.NDArray[np.int64]:
-    try:
+    with suppress(TypeError, ValueError):
+        given = np.asarray(zero_point)
+        if given.dtype == np.int64:
+            return given
         with np.errstate(invalid="ignore"):
-            given = np.asarray(zero_point)
             if given.dtype.kind in "biufV" and ((points := given.astype(np.int64)) == given).all():
                 return points
-    except (TypeError, ValueError):
-        pass
     raise ValidationError(f"zero_point is {zero_point!r}; use an integer in the range of the codes")
 
 

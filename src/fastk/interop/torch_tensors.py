@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.autograd.graph import increment_version
 
-from fastk.core.arrays import Array
+from fastk.core.arrays import VIEWERS, Array
 from fastk.core.data_type import DataType
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
@@ -33,6 +33,9 @@ def as_array(tensor: Any, argument: str, *, writable: bool = False) -> Array:
     if writable:
         increment_version(tensor)  # Autograd then notices if a tensor that it saved is overwritten.
     return array
+
+
+VIEWERS.update(dict.fromkeys((torch.Tensor, torch.nn.Parameter), as_array))
 
 
 def _as_unusual_array(tensor: Any, argument: str, writable: bool, error: Exception) -> Array:

@@ -13,11 +13,12 @@ from fastk.jit.engine import compiled_once
 from fastk.jit.lane import Lane
 from fastk.jit.lowering import Lowering
 from fastk.jit.program import Structure
-from fastk.jit.shuffles import interleaved
+from fastk.jit.shuffles import interleaved, suffix
 from fastk.jit.target import TARGET
 
 # A shorter row does not repay the extra partial vector that aligns it.
 _VECTORS_WORTH_ALIGNING = 12
+_NARROWEST_STREAMED = 16
 
 
 class PartialVector:
@@ -72,7 +73,7 @@ def build(structure: Structure, dense: Sequence[bool], count: int) -> Code:
     moving = [index for index in range(len(lanes)) if index >= loads or dense[index]]
     widest = max(reversed(moving), key=lambda index: lanes[index].itemsize)
 
-    streams = parameters[0] & int(alignments[-1] >= 16)
+    streams = parameters[0] & int(alignments[-1] >= _NARROWEST_STREAMED)
     for index in range(loads):  # In place, the line is in the cache already.
         streams &= starts[index].not_equal(starts[-1])
 
@@ -81,7 +82,7 @@ def build(structure: Structure, dense: Sequence[bool], count: int) -> Code:
         emitter.start_row(row)
         to_boundary = [(-row[at] & alignments[at] - 1) // lanes[at].itemsize for at in (-1, widest)]
         head = (columns >= _VECTORS_WORTH_ALIGNING * count).select(streams.select(*to_boundary), 0)
-        row_streams = streams & (row[-1] + head * lanes[-1].itemsize & alignments[-1] - 1).equal(0)
+        row_streams = code.opaque(streams & (row[-1] + head * lanes[-1].itemsize & alignments[-1] - 1).equal(0))
         x, last = code.variable(0), code.variable(head.select(-1, columns - count))
         with code.repeat(lambda: x < columns):
             with code.repeat(lambda: x <= last):
@@ -91,7 +92,7 @@ def build(structure: Structure, dense: Sequence[bool], count: int) -> Code:
                 )
                 for index, value in enumerate(others, loads):
                     row[index].store(value, x * lanes[index].itemsize)
-                _store(code, final, row[-1].pointer(x * lanes[-1].itemsize), row_streams, alignments[-1])
+                _store(code, final, row[-1].pointer(x * lanes[-1].itemsize), row_streams, count * lanes[-1].itemsize)
                 x.set(x + count)
             with code.when(x < columns):
                 left = (x.equal(0) & head.not_equal(0)).select(head, columns - x)
@@ -110,13 +111,20 @@ def build(structure: Structure, dense: Sequence[bool], count: int) -> Code:
     return code
 
 
-def _store(code: Code, value: Value, address: Value, streams: Word, alignment: int) -> None:
-    with code.builder.if_else(code.truth(streams), likely=False) as (streaming, cached):
+def _store(code: Code, value: Value, address: Value, streams: Word, size: int) -> None:
+    builder = code.builder
+    if size < _NARROWEST_STREAMED:
+        builder.store(value, address, align=1)
+        return
+    with builder.if_else(code.truth(streams), likely=False) as (streaming, cached):
         with streaming:
-            store = code.builder.store(value, address, align=alignment)
+            # Without the fence LLVM would restore the type, and for some types drop the hint.
+            words = builder.bitcast(value, ir.VectorType(ir.FloatType(), size // 4))
+            words = code.intrinsic(f"arithmetic.fence.{suffix(words.type)}", words.type, words)
+            store = builder.store(words, address, align=min(size, TARGET.vector_bytes))
             store.set_metadata("nontemporal", code.module.add_metadata([INT(1)]))
         with cached:
-            code.builder.store(value, address, align=1)
+            builder.store(value, address, align=1)
 
 
 @compiled_once

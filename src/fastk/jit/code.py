@@ -115,6 +115,10 @@ class Code:
     def truth(self, word: WordLike) -> Value:
         return self.builder.icmp_signed("!=", self.raw(word), WORD(0))
 
+    def opaque(self, word: Word) -> Word:
+        """`word`, which LLVM then tests as one value instead of as the conditions that it came from."""
+        return Word(self, self.builder.asm(ir.FunctionType(WORD, [WORD]), "", "=r,0", [word.value], False))
+
     def slot(self, type: Any) -> Value:
         """A local variable of any type."""
         return self._frame.alloca(type)

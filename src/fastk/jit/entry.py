@@ -1,8 +1,8 @@
 """The native entry: a built-in function that finds the plan for its arguments, checks them, and runs it.
 
-A plan is found by a key that describes every argument: an array by its dtype, writability, shape and
-strides, a number by its value, and anything else by its identity. So whatever held when the plan was
-made holds again, and only the distances between the arrays remain to be checked.
+A plan is found by a key that describes every argument: an array by its dtype, writability, shape and strides,
+a number by its value, a tuple by its items, and anything else by its identity. So whatever held when the plan
+was made holds again, and only the distances between the arrays remain to be checked.
 """
 
 import ctypes
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
+from fastk.core.tensor_info import MAX_DIMENSIONS
 from fastk.core.tensors import CodedTensor, CustomTensor, QTensor
 from fastk.jit import driver
 from fastk.jit.code import INT, Code, Word, WordLike
@@ -23,11 +24,12 @@ from fastk.jit.plan import ABSOLUTE, MAX_ARGUMENTS, SCRATCH_BASE, Overlap, Plan,
 
 _BODY = object.__basicsize__
 _TYPE, _TUPLE_ITEMS, _BYTES_DATA = _BODY - 8, tuple.__basicsize__, bytes.__basicsize__ - 1
+_LIST_ITEMS = _BODY + 8
 # PyArrayObject's fields, which are part of NumPy's ABI, and CodedTensor's slots, which are sorted by name.
 _DATA, _NDIM, _SHAPE, _STRIDES, _, _DTYPE, _FLAGS = range(_BODY, _BODY + 56, 8)
 _CODING, _CODES = (_BODY + 8 * sorted(CodedTensor.__slots__).index(name) for name in ("_coding", "data"))
 _WRITEABLE, _NEW_FROM_DESCR, _METH_FASTCALL_WITH_KEYWORDS = 0x400, 94, 0x82
-_KEY_WORDS, _LONGEST_ARGUMENT = 8192, 2 * 64 + 3
+_KEY_WORDS, _LONGEST_ARGUMENT = 8192, 2 * MAX_DIMENSIONS + 3
 _MAX_RESULTS = 64
 
 
@@ -38,6 +40,7 @@ class _State(IntEnum):
     ON_MISS = 1
     ON_OVERLAP = 2
     PARALLEL_DRIVER = 3
+    LATEST = 4
 
 
 def _python(name: str, result: Any = ctypes.c_void_p, *arguments: Any) -> Any:
@@ -59,6 +62,7 @@ class _Entry(Code):
         super().__init__("entry", 4)
         state, self.args, self.count, self.keywords = self.arguments
         self.state = state + _TUPLE_ITEMS
+        self.latest = _field(self.state[_State.LATEST], _LIST_ITEMS)
         self.bases, self.key = self.buffer(8 * (MAX_ARGUMENTS + 2)), self.buffer(8 * _KEY_WORDS)
         self.results, self.made = self.buffer(8 * _MAX_RESULTS), self.variable(0)
 
@@ -67,10 +71,16 @@ class _Entry(Code):
         self.words = (plan + _TUPLE_ITEMS)[Plan._fields.index("words")] + _BYTES_DATA
         self.check_overlaps()
         self.api("Py_IncRef", plan)  # Another thread may evict it from here on.
+        before = self.latest[0]
+        with self.when(before.not_equal(plan)):
+            self.api("Py_IncRef", plan)
+            self.latest[0] = plan
         succeeded = self.variable(self.make_results())
         with self.when(succeeded):
             succeeded.set(self.run((plan + _TUPLE_ITEMS)[Plan._fields.index("raise_failure")]))
         self.api("Py_DecRef", plan)
+        with self.when(before.not_equal(plan)):  # Only now, since dropping a plan may run any code.
+            self.api("Py_DecRef", before)
         self.leave_if(succeeded & self.made.equal(1), self.results[0])
         returned = self.variable(0)
         with self.when(succeeded):
@@ -96,13 +106,12 @@ class _Entry(Code):
             yield record
 
     def describe_arguments(self) -> Word:
-        """Fill the key, its hash first, and the arrays' base addresses. Returns the key's length in words."""
-        length, digest = self.variable(1), self.variable(0)
+        """Fill the key, but for its hash, and the arrays' base addresses. Returns the key's length in words."""
+        length = self.variable(1)
 
         def add(word: WordLike) -> None:
             self.key[length] = word
             length.set(length + 1)
-            digest.set((digest ^ digest >> 32) * 0x2545F4914F6CDD1D + word)
 
         def is_any(kind: Word, *classes: object) -> Word:
             return sum((kind.equal(id(cls)) for cls in classes[1:]), kind.equal(id(classes[0])))
@@ -136,24 +145,38 @@ class _Entry(Code):
                         with self.when(self.word(overflow.load(INT)).equal(0)):
                             add(type + 2)
                             identity.set(number)
+                    with self.when(type.equal(id(tuple))), self.when(_field(value, _BODY) <= MAX_DIMENSIONS):
+                        add(type + 2)
+                        add(_field(value, _BODY))
+                        with self.range(0, _field(value, _BODY)) as index:
+                            add((value + _TUPLE_ITEMS)[index])
+                        identity.set(0)
                     add(identity)
-        self.key[0] = digest >> 4
         return length.get()
 
-    def find_plan(self, length: Word) -> Word:
-        with self.when(self.state[_State.PLANS].equal(id(None))):
-            self.leave(self.api("PyBytes_FromStringAndSize", self.key, length * 8))
-        digest = self.api("PyLong_FromLongLong", self.key[0])
-        self.leave_if(digest.equal(0), 0)
-        plan = self.api("PyDict_GetItem", self.state[_State.PLANS], digest)
-        self.api("Py_DecRef", digest)
-        self.hand_over(plan.equal(0), _State.ON_MISS)
+    def is_for_other_arguments(self, plan: Word, length: Word) -> Word:
         known = (plan + _TUPLE_ITEMS)[Plan._fields.index("key")]
         differs = self.variable(_field(known, _BODY) ^ length * 8)
-        with self.range(0, differs.select(0, length)) as index:
+        with self.range(1, differs.select(0, length)) as index:
             differs.set(differs | (known + _BYTES_DATA)[index] ^ self.key[index])
-        self.hand_over(differs, _State.ON_MISS)
-        return plan
+        return differs.get()
+
+    def find_plan(self, length: Word) -> Word:
+        plan = self.variable(self.latest[0])
+        with self.when(self.is_for_other_arguments(plan, length)):
+            digest = self.variable(0)
+            with self.range(1, length) as index:
+                digest.set((digest ^ digest >> 32) * 0x2545F4914F6CDD1D + self.key[index])
+            self.key[0] = digest >> 4
+            with self.when(self.state[_State.PLANS].equal(id(None))):
+                self.leave(self.api("PyBytes_FromStringAndSize", self.key, length * 8))
+            number = self.api("PyLong_FromLongLong", self.key[0])
+            self.leave_if(number.equal(0), 0)
+            plan.set(self.api("PyDict_GetItem", self.state[_State.PLANS], number))
+            self.api("Py_DecRef", number)
+            self.hand_over(plan.equal(0), _State.ON_MISS)
+            self.hand_over(self.is_for_other_arguments(plan, length), _State.ON_MISS)
+        return plan.get()
 
     def check_overlaps(self) -> None:
         found = self.variable(0)
@@ -257,11 +280,13 @@ def entry(
     on_miss: Callable[..., Any],
     on_overlap: Callable[..., Any] | None,
     parallel_driver: Callable[[], int] | None,
+    latest: list[Plan],
 ) -> Callable[..., Any]:
     """A function that runs one of `plans`, or passes its arguments on to a callback.
 
     Without `on_overlap` it trusts its arguments not to overlap. Without `plans` it returns their key.
     `parallel_driver` gives the address of the `prange` loop, or 0 when threads are not safe to use.
+    The one item of `latest` is the plan that is tried first.
     """
-    state = plans, on_miss, on_overlap, parallel_driver
+    state = plans, on_miss, on_overlap, parallel_driver, latest
     return _new_function(ctypes.addressof(_definition()), state, None)  # type: ignore[no-any-return]

@@ -19,9 +19,12 @@ class Plan(NamedTuple):
 
     words: bytes
     key: bytes
-    raise_failure: Callable[[int], NoReturn]
+    raise_failure: Callable[[int], NoReturn] | None
     #: Whatever the words and the key point to.
     held: Any
+
+
+NO_PLAN = Plan(b"", b"", None, None)
 
 
 class PlanField(IntEnum):

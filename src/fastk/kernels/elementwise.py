@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from fastk.arithmetic import integer
@@ -21,6 +22,7 @@ from fastk.kernels.evaluation import FunctionTable, Request
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import Options
 from fastk.runtime.elementwise import ElementwiseWork
+from fastk.runtime.expression import Expression
 from fastk.runtime.work import Work
 
 _PARAMETERS = ("scale", "min", "max")
@@ -57,10 +59,20 @@ class Elementwise(Operation):
         self, sources: Sequence[TensorInfo | Scalar], dsts: Sequence[TensorInfo | None], options: Options
     ) -> Work:
         operands = loaded(sources)
-        return ElementwiseWork(infos_of(operands), [self.trace(operands, dsts[0], options)])
+        tensors, result = infos_of(operands), self._result(operands, dsts[0], options)
+        if any(map(is_per_axis, (*tensors, result))):
+            return ElementwiseWork(tensors, [result], Expression([self._value(operands, result, options)]))
+        typed = [
+            (each.data_type, each.quantization) if isinstance(each, TensorInfo) else each for each in (*sources, result)
+        ]
+        return ElementwiseWork(tensors, [result], _expression(self, tuple(typed), options, options.spelled(sources)))
 
     def trace(self, sources: Sequence[Source], dst: TensorInfo | None, options: Options) -> Operand:
         """The result in terms of the sources, which may be results themselves: fusion needs no more."""
+        result = self._result(sources, dst, options)
+        return Operand(result, self._value(sources, result, options))
+
+    def _result(self, sources: Sequence[Source], dst: TensorInfo | None, options: Options) -> TensorInfo:
         for source, name in zip(sources, self.sources, strict=True):
             if isinstance(source, Operand) and source.info.is_quantized and source.info.quantization is None:
                 raise ValidationError(f"{name} is {source.info.data_type} without parameters; give its quantization")
@@ -70,9 +82,11 @@ class Elementwise(Operation):
         quantization = results.requested_quantization(dst, options)
         if quantization is None and element.kind in (Kind.INTEGER, Kind.QUANTIZED):
             quantization = self.default_quantization(sources, shape, options)
-        result = results.result_info(shape, element, quantization, dst, tensors if options.keeps_order else ())
+        return results.result_info(shape, element, quantization, dst, tensors if options.keeps_order else ())
+
+    def _value(self, sources: Sequence[Source], result: TensorInfo, options: Options) -> Vec:
         parameters = {name: getattr(options, name) for name in _PARAMETERS if name in self.options}
-        return Operand(result, self.evaluate(Request(sources, result, options, parameters)))
+        return self.evaluate(Request(sources, result, options, parameters))
 
     def default_type(self, sources: Sequence[Source], options: Options) -> ElementType:
         types = [info.data_type for info in infos_of(sources)]
@@ -173,6 +187,13 @@ class Elementwise(Operation):
         if len(tensors) <= len(request.sources) or types not in ({DataType.QASYMM8}, {DataType.QASYMM8_SIGNED}):
             return "QTensors and a result of one 8-bit type"
         return "per-tensor parameters" if any(map(is_per_axis, tensors)) else None
+
+
+@lru_cache(maxsize=512)
+def _expression(operation: Elementwise, typed: tuple[Any, ...], options: Options, spelled: object) -> Expression:
+    """Without parameters along an axis, shapes do not matter. The last of `typed` is the result's type."""
+    *sources, result = [TensorInfo.checked((), *each) if isinstance(each, tuple) else each for each in typed]
+    return Expression([operation._value(loaded(sources), result, options)])
 
 
 def is_per_axis(info: TensorInfo) -> bool:

@@ -13,7 +13,6 @@ from fastk.kernels.configuration import Configuration, part_of, source_names
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import Options, read_options
 from fastk.runtime import scheduler, threads
-from fastk.runtime.arguments import spelling
 from fastk.runtime.scheduler import Hints
 from fastk.window.window import Window
 
@@ -28,8 +27,7 @@ def _configuration(
 def configuration_of(
     operation: Operation, sources: Sequence[TensorInfo | Scalar], dsts: Sequence[TensorInfo | None], options: Options
 ) -> Configuration:
-    numbers = [each for each in (*sources, options.scale, options.min, options.max) if type(each) is not TensorInfo]
-    return _configuration(operation, tuple(sources), tuple(dsts), options, tuple(map(spelling, numbers)))
+    return _configuration(operation, tuple(sources), tuple(dsts), options, options.spelled(sources))
 
 
 def described_source(value: object, argument: str) -> TensorInfo | Scalar:

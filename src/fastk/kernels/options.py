@@ -15,7 +15,7 @@ from fastk.core.scalars import Real, as_index, as_real, is_finite
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import codes_of
-from fastk.runtime.arguments import Constant, canonical_tensor
+from fastk.runtime.arguments import Constant, canonical_tensor, spelling
 
 
 class Table(Constant):
@@ -45,6 +45,11 @@ class Options(NamedTuple):
     quantization: QuantizationInfo | None = None
     #: Whether an inferred result may follow its sources' layout instead of C order.
     keeps_order: bool = False
+
+    def spelled(self, operands: Iterable[object]) -> object:
+        """What a key needs besides equality to tell the numbers here and among `operands` apart."""
+        numbers = [each for each in operands if not isinstance(each, TensorInfo)]
+        return tuple(map(spelling, (self.scale, self.min, self.max, *numbers)))
 
 
 def _scale(value: object, argument: str) -> Real:

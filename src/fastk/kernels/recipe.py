@@ -10,8 +10,8 @@ from fastk.kernels import table
 from fastk.kernels.elementwise import Elementwise, infos_of, loaded
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import Options
-from fastk.runtime.arguments import spelling
 from fastk.runtime.elementwise import ElementwiseWork
+from fastk.runtime.expression import Expression
 from fastk.runtime.work import Work
 
 MAX_STEPS, MAX_TENSORS, MAX_RESULTS = 256, 64, 32
@@ -30,8 +30,7 @@ class Step(NamedTuple):
 
     @property
     def key(self) -> Hashable:
-        numbers = *self.operands, self.options.scale, self.options.min, self.options.max
-        return self.operation, self.options._replace(scale=1), tuple(map(spelling, numbers))
+        return self.operation, self.options, self.options.spelled(self.operands)
 
 
 class Recipe(Operation):
@@ -57,7 +56,8 @@ class Recipe(Operation):
     def describe(
         self, sources: Sequence[TensorInfo | Scalar], dsts: Sequence[TensorInfo | None], options: Options
     ) -> Work:
-        return ElementwiseWork(infos_of(loaded(sources)), self.traced(sources, dsts, options))
+        results, values = zip(*self.traced(sources, dsts, options), strict=True)
+        return ElementwiseWork(infos_of(loaded(sources)), results, Expression(values))
 
     def only(self, output: Slot) -> tuple["Recipe", list[int]]:
         """The recipe of one value, and the sources that it needs."""

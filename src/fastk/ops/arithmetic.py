@@ -7,15 +7,15 @@ from fastk.core.policies import Convention, ConvertPolicy, RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real
 from fastk.kernels import table
-from fastk.ops.function import Function
+from fastk.ops.function import Arithmetic, Function
 
 _POLICIES, _RESULT = ("overflow", "rounding"), ("dtype", "quantization")
-_mul = Function(table.MUL, "scale", *_POLICIES, *_RESULT, "convention")
-_add = Function(table.ADD, *_POLICIES, *_RESULT, "convention")
-_sub = Function(table.SUB, *_POLICIES, *_RESULT, "convention")
-_div = Function(table.DIV, "scale", *_POLICIES, *_RESULT)
-_minimum = Function(table.MINIMUM, *_POLICIES, *_RESULT)
-_maximum = Function(table.MAXIMUM, *_POLICIES, *_RESULT)
+_mul = Arithmetic(table.MUL, "scale", *_POLICIES, *_RESULT, "convention")
+_add = Arithmetic(table.ADD, *_POLICIES, *_RESULT, "convention")
+_sub = Arithmetic(table.SUB, *_POLICIES, *_RESULT, "convention")
+_div = Arithmetic(table.DIV, "scale", *_POLICIES, *_RESULT)
+_minimum = Arithmetic(table.MINIMUM, *_POLICIES, *_RESULT)
+_maximum = Arithmetic(table.MAXIMUM, *_POLICIES, *_RESULT)
 _clamp = Function(table.CLAMP, "min", "max")
 
 

@@ -11,10 +11,13 @@ from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
 from fastk.core.tensors import CodedTensor, QTensor, as_tensor
 from fastk.kernels.order import checked_axes
+from fastk.ops.arithmetic import maximum, minimum
 from fastk.ops.conversions import cast, dequantize
+from fastk.ops.fusion import fuse
 from fastk.ops.order import minmax
+from fastk.ops.selections import where
 
-_SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, float(np.finfo(np.float32).max)
+_SMALLEST_SCALE = 2.0**-126
 
 
 def calibrate(
@@ -34,8 +37,8 @@ def calibrate(
     >>> calibrate(np.float32([-1, 0.5, 2.984375]))
     QuantizationInfo(scale=0.015625, zero_point=64)
     """
-    codes = quantized_type(element_type(dtype), "dtype")
-    if not is_lazy(x.data if isinstance(x, CodedTensor) else x):
+    codes = DataType.QASYMM8 if dtype is np.uint8 else quantized_type(element_type(dtype), "dtype")
+    if type(x) is not np.ndarray and not is_lazy(x.data if isinstance(x, CodedTensor) else x):
         x = as_tensor(x, "x")
     if axis is not None:
         axes = checked_axes((as_index(axis, "axis"),), x.shape)
@@ -48,17 +51,27 @@ def calibrate(
         low, high = _range(x, tuple([other for other in range(x.ndim) if other != axis]))
     else:
         low, high = _block_ranges(dequantize(x) if isinstance(x, QTensor) else x, axis, int(block_size))
-    return QuantizationInfo(*_parameters(low, high, codes, bool(symmetric) or codes.symmetric), axis, block_size)
+    middle = (codes.min + codes.max + 1) // 2
+    if symmetric or codes.symmetric:
+        scale, zero_point = _symmetric(np.asarray(low), np.asarray(high), codes.max - middle), middle
+    else:
+        scale, zero_point = _asymmetric(np.asarray(low), np.asarray(high), codes.min, codes.max)
+    try:
+        if axis is None:
+            return QuantizationInfo(float(scale), int(zero_point))
+        return QuantizationInfo(scale, zero_point, axis, block_size)
+    except ValidationError:
+        raise ValidationError(
+            "x has NaN, infinity or a range beyond float32 scales; clamp or replace those values first"
+        ) from None
 
 
-def _range(x: Any, axes: tuple[int, ...] | None) -> Array:
-    """The least and the greatest values as float64, stacked."""
+def _range(x: Any, axes: tuple[int, ...] | None) -> Any:
+    """The least and the greatest values, as plain arrays in memory."""
     if not x.size:
         return np.zeros((2, *[n for axis, n in enumerate(x.shape) if axes is not None and axis not in axes]))
-    low, high = minmax(x, axes)
-    if type(low) is not np.ndarray or low.dtype.kind not in "fiu":
-        return np.asarray(np.stack([cast(low, np.float64), cast(high, np.float64)]))
-    return np.array([low, high], np.float64)
+    ends = minmax(x, axes)
+    return ends if type(ends[0]) is np.ndarray else np.asarray(np.stack([cast(end, np.float64) for end in ends]))
 
 
 def _block_ranges(x: Any, axis: int, size: int) -> Array:
@@ -74,16 +87,17 @@ def _block_ranges(x: Any, axis: int, size: int) -> Array:
     return np.concatenate(ranges, axis + 1)
 
 
-def _parameters(low: Array, high: Array, codes: DataType, symmetric: bool) -> tuple[Any, Any]:
-    low, high = np.minimum(low, 0), np.maximum(high, 0)
-    middle = (codes.min + codes.max + 1) // 2
-    steps = codes.max - (middle if symmetric else codes.min)
-    span = np.maximum(high, -low) / steps if symmetric else high / steps - low / steps
-    if not (span <= _LARGEST_SCALE).all():
-        raise ValidationError(
-            "x has NaN, infinity or a range beyond float32 scales; clamp or replace those values first"
-        )
-    scale = np.where(span > 0, np.maximum(span, _SMALLEST_SCALE), 1).astype(np.float32)
-    if symmetric:
-        return scale, middle
-    return scale, np.minimum(np.rint(low / -scale) + codes.min, codes.max).astype(np.int64)
+def _scale(span: Any) -> Any:
+    return cast(where(span == 0, 1, maximum(span, _SMALLEST_SCALE)), np.float32)
+
+
+@fuse
+def _symmetric(low: Any, high: Any, steps: int) -> Any:
+    return _scale(maximum(cast(high, np.float64), -cast(low, np.float64)) / steps)
+
+
+@fuse
+def _asymmetric(low: Any, high: Any, lowest: int, highest: int) -> Any:
+    low, high, steps = minimum(cast(low, np.float64), 0), maximum(cast(high, np.float64), 0), highest - lowest
+    scale = _scale(high / steps - low / steps)
+    return scale, minimum(cast(-low / scale, np.int64) + lowest, highest)

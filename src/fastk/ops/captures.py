@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from enum import Enum, EnumType
 from fractions import Fraction
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -56,10 +56,10 @@ class Captures:
     """What a function reaches besides its arguments, as it is now."""
 
     def __init__(self, body: Callable[..., Any]) -> None:
-        self._names: dict[tuple[int, str], tuple[dict[str, Any], str, object]] = {}
-        self._cells: dict[int, tuple[CellType, object]] = {}
+        self._names: list[tuple[dict[str, Any], str, object]] = []
+        self._attributes: list[tuple[object, str, object]] = []
         self._arrays: list[tuple[np.ndarray[Any, Any], object]] = []
-        self._seen: set[int] = set()
+        self._seen: set[object] = set()
         try:
             self._note(body)
             self.are_known = True
@@ -67,18 +67,17 @@ class Captures:
             self.are_known = False
 
     def are_unchanged(self) -> bool:
-        for namespace, name, value in self._names.values():
+        for namespace, name, value in self._names:
             if namespace.get(name, _MISSING) is not value:
                 return False
-        for cell, value in self._cells.values():
-            if cell.cell_contents is not value:
+        for owner, name, value in self._attributes:
+            if getattr(owner, name, _MISSING) is not value:
                 return False
         return not self._arrays or all(_contents(array) == contents for array, contents in self._arrays)
 
     def _note(self, value: Any) -> None:
-        if id(value) in self._seen or is_constant(value) or isinstance(value, EnumType):
+        if is_constant(value) or isinstance(value, EnumType) or not self._is_new(id(value)):
             return
-        self._seen.add(id(value))
         array = value.data if isinstance(value, CodedTensor) else value
         if type(array) is np.ndarray and array.nbytes <= _LARGEST_COMPARED_ARRAY and not array.dtype.hasobject:
             self._arrays.append((array, _contents(array)))
@@ -95,31 +94,44 @@ class Captures:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             self._note(default)
-        module = None
+        value: object = None
         for instruction in _instructions(function.__code__):
             operation, name = instruction.opname, instruction.argval
-            if module is not None:  # Of a module, only the attribute that is taken at once counts.
-                if operation not in ("LOAD_ATTR", "LOAD_METHOD"):
-                    raise _MayChangeError
-                value = self._noted_name(vars(module), name)
-            elif operation in _SIDE_EFFECTS or (operation == "STORE_DEREF" and name in cells):
+            # Of a module or an object, only an attribute that is taken at once counts.
+            if operation in ("LOAD_ATTR", "LOAD_METHOD") and _is_own_attribute(value, name):
+                value = self._attribute(value, name)
+                continue
+            self._note(value)
+            value = None
+            if operation in _SIDE_EFFECTS or (operation == "STORE_DEREF" and name in cells):
                 raise _MayChangeError
-            elif operation == "LOAD_GLOBAL":
-                value = self._noted_name(function.__globals__, name)
+            if operation == "LOAD_GLOBAL":
+                value = function.__globals__.get(name, _MISSING)
+                if self._is_new(id(function.__globals__), name):
+                    self._names.append((function.__globals__, name, value))
                 value = vars(builtins).get(name, _MISSING) if value is _MISSING else value
             elif operation == "LOAD_DEREF" and name in cells:
-                value = cells[name].cell_contents
-                self._cells[id(cells[name])] = cells[name], value
-            else:
-                continue
-            module = value if isinstance(value, ModuleType) else None
-            if module is None:
-                self._note(value)
+                value = self._attribute(cells[name], "cell_contents")
 
-    def _noted_name(self, namespace: dict[str, Any], name: str) -> object:
-        value = namespace.get(name, _MISSING)
-        self._names[id(namespace), name] = namespace, name, value
+    def _attribute(self, owner: object, name: str) -> object:
+        value = getattr(owner, name)
+        is_library = isinstance(owner, ModuleType) and owner.__name__ in ("fastk", "numpy", "math")
+        if not is_library and self._is_new(id(owner), name):
+            self._attributes.append((owner, name, value))
         return value
+
+    def _is_new(self, *key: object) -> bool:
+        is_new = key not in self._seen
+        self._seen.add(key)
+        return is_new
+
+
+def _is_own_attribute(owner: object, name: str) -> bool:
+    return (
+        not isinstance(owner, type)
+        and name in getattr(owner, "__dict__", ())
+        and not hasattr(getattr(type(owner), name, None), "__get__")
+    )
 
 
 def _contents(array: np.ndarray[Any, Any]) -> object:

@@ -13,7 +13,7 @@ from fastk.core.tensors import CodedTensor
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import Options, read_options
 from fastk.ops.traced import Traced
-from fastk.runtime.dispatch import Dispatcher, Names
+from fastk.runtime.dispatch import MAX_PLANS, Dispatcher, Names
 from fastk.runtime.planning import Call
 
 
@@ -65,6 +65,35 @@ class Function(Dispatcher):
         positions = [at for at, source in enumerate(sources) if isinstance(source, TensorInfo)]
         work = self.operation.describe(sources, dsts, options)
         return Call(work, positions, range(len(given), len(given) + len(outs)))
+
+
+class Arithmetic(Function):
+    """A function of two operands. A float that is new beside a float array goes as a 0-d array of that type.
+
+    The bits are the same, and a gain that changes with every call then needs no plan of its own.
+    """
+
+    def __init__(self, operation: Operation, *options: str) -> None:
+        super().__init__(operation, *options)
+        self._seen: dict[float, bool] = {}
+        self._dtype_position = 3 + options.index("dtype")
+
+    def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        at = int(isinstance(arguments[1], float))
+        number, array, out = arguments[at], arguments[1 - at], arguments[2]
+        if (
+            isinstance(number, float)
+            and number not in self._seen
+            and abs(number) < 1e38
+            and type(array) is np.ndarray
+            and array.dtype.char in "fd"
+            and (out is None or (type(out) is np.ndarray and out.dtype is array.dtype))
+            and arguments[self._dtype_position] is None
+        ):
+            self._seen = self._seen if len(self._seen) < MAX_PLANS else {}
+            self._seen[number] = True
+            return self.call(*arguments[:at], np.array(number, array.dtype), *arguments[at + 1 :])
+        return super().intercept(arguments, keywords)
 
 
 function_of = lru_cache(maxsize=256)(Function)

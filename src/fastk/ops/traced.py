@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,10 +12,12 @@ from fastk.core.operators import FUNCTIONS, Operators
 from fastk.core.scalars import SCALAR_TYPES, as_scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensors import CodedTensor
 from fastk.kernels.elementwise import Elementwise
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import Options
 from fastk.kernels.recipe import MAX_STEPS, MAX_TENSORS, Recipe, Slot, Step
+from fastk.ops.captures import is_constant
 
 #: NumPy's operators on an array or a NumPy scalar reach a traced value as these ufuncs.
 _OPERATOR_UFUNCS = {"multiply": "mul", "add": "add", "subtract": "sub", "divide": "div"}
@@ -151,3 +154,14 @@ class Traced(Operators):
 
 
 _REFLECTED = {*_OPERATOR_UFUNCS.values(), "less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether a body receives `value` as a traced array. It receives anything else as it is."""
+    if isinstance(value, np.ndarray | CodedTensor | TensorInfo | list):
+        return True
+    if is_constant(value) or isinstance(value, type):
+        return False
+    with suppress(TypeError):
+        return memoryview(value) is not None
+    return hasattr(value, "__array__") or hasattr(value, "__dlpack__")

@@ -9,11 +9,12 @@ from weakref import WeakSet
 
 import numpy as np
 
+from fastk.core.arrays import VIEWERS
 from fastk.core.loading import LOADING, backend
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import CodedTensor, as_tensor, codes_of
-from fastk.jit.plan import Plan
+from fastk.jit.plan import NO_PLAN, Plan
 from fastk.runtime import threads
 from fastk.runtime.arguments import (
     canonical_option,
@@ -34,6 +35,7 @@ def _forget_plans() -> None:
     with LOADING:
         for dispatcher in _LIVE:
             dispatcher.plans.clear()
+            dispatcher.latest[0] = NO_PLAN
 
 
 threads.on_change.append(_forget_plans)
@@ -45,7 +47,7 @@ def _refuse_long_call(*arguments: object) -> NoReturn:
 
 @cache
 def _key_maker() -> Callable[..., bytes]:
-    return backend("entry").entry(None, _refuse_long_call, None, None)  # type: ignore[no-any-return]
+    return backend("entry").entry(None, _refuse_long_call, None, None, [NO_PLAN])  # type: ignore[no-any-return]
 
 
 class Names(NamedTuple):
@@ -64,6 +66,7 @@ class Dispatcher(ABC):
 
     def __init__(self) -> None:
         self.plans: dict[int, Plan] = {}
+        self.latest = [NO_PLAN]
         self._held_bytes = 0
         self.call: Callable[..., Any] = self._first_call
 
@@ -83,8 +86,8 @@ class Dispatcher(ABC):
         """Replace `call` by the native entry."""
         with LOADING:
             entry = backend("entry").entry
-            self._call_trusted = entry(self.plans, self._plan_trusted, None, threads.parallel_driver)
-            self.call = entry(self.plans, self._on_miss, self._on_overlap, threads.parallel_driver)
+            self._call_trusted = entry(self.plans, self._plan_trusted, None, threads.parallel_driver, self.latest)
+            self.call = entry(self.plans, self._on_miss, self._on_overlap, threads.parallel_driver, self.latest)
             _LIVE.add(self)
 
     def _first_call(self, *arguments: Any, **keywords: Any) -> Any:
@@ -92,6 +95,8 @@ class Dispatcher(ABC):
         return self.call(*arguments, **keywords)
 
     def _on_miss(self, *given: Any, **keywords: Any) -> Any:
+        if not (keywords or VIEWERS.keys().isdisjoint(map(type, given))) and (viewed := self._through_views(given)):
+            return viewed[0]
         intercepted = self.intercept(given, keywords)
         if intercepted is not NotImplemented:
             return intercepted
@@ -112,6 +117,17 @@ class Dispatcher(ABC):
             self._plan(arguments)
         results = self.call(*arguments)
         return self._with_given_outs(results, given[first:stop], arguments[first:stop])
+
+    def _through_views(self, given: Sequence[Any]) -> tuple[Any] | None:
+        """A short way for other libraries' tensors, which can never have a plan of their own."""
+        (sources, outs, _), arguments, viewed = self.names(given), list(given), None
+        for at, name in enumerate((*sources, *outs)):
+            if view := VIEWERS.get(type(given[at])):
+                viewed = arguments[at] = view(given[at], name, writable=at >= len(sources))
+        if viewed is None or len(outs) > 1:
+            return None
+        result = self.call(*arguments)
+        return (given[len(sources)] if outs and result is arguments[len(sources)] else result,)
 
     def _plan(self, arguments: Sequence[Any]) -> None:
         # The key and the plan come from views, which no other thread can reshape in between.

@@ -10,7 +10,7 @@ from fastk.jit.lane import I32, I64, Lane
 from fastk.jit.program import ordered
 from fastk.jit.task import ORIGIN, SCRATCH, Phase, Task
 from fastk.jit.vec import Extreme, Vec
-from fastk.runtime.elementwise import estimated_cost
+from fastk.runtime.expression import Expression
 from fastk.runtime.folding import PARTIALS, POSITION, RESULTS, SOURCE, STATES, Folding, with_dense
 from fastk.runtime.operands import ABSENT, loops_over, with_one_blocking
 from fastk.runtime.work import Work, raise_scalar_failure
@@ -66,9 +66,12 @@ class ReductionWork(Work):
         ]
         self.space = Space.merged(kept, len(operands), SOURCE)
         self._reduced = Space.merged(reduced, len(operands), SOURCE)
+
+    @cached_property
+    def cost(self) -> float:  # type: ignore[override]
         inner = self.space.loops[0] if self._is_across() else self._reduced.loops[0]
         whole = Space((inner, Loop(self.space.size * self._reduced.size // max(inner.extent, 1), ())), ())
-        self.cost = estimated_cost(ordered(keys), whole, whole.size * source.data_type.itemsize)
+        return Expression(self._keys).estimated_cost(whole, whole.size * self.sources[0].data_type.itemsize)
 
     def _is_across(self) -> bool:
         kept, reduced = self.space.loops[0], self._reduced.loops[0]

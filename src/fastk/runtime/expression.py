@@ -1,0 +1,43 @@
+"""`Expression`: values in terms of loads, with all that follows from them whatever the shapes."""
+
+from collections.abc import Sequence
+
+from fastk.core.caching import cached_property
+from fastk.core.cpu_info import CPUInfo
+from fastk.jit.program import LOADS, Program, ordered, weight
+from fastk.jit.vec import Vec
+from fastk.runtime.tabulation import tabulated
+from fastk.window.space import Space
+
+_NS_PER_BYTE, _NS_PER_BYTE_PAST_L2, _NS_PER_WEIGHT, _NS_PER_ROW = 0.010, 0.015, 0.0025, 2.0
+
+
+class Expression:
+    """Making one compiles nothing; its `program` and its cost may, to fill tables."""
+
+    def __init__(self, values: Sequence[Vec]) -> None:
+        self._values, nodes = values, ordered(values)
+        self.spreads = [node.attribute for node in nodes if node.op == "spread"]
+        self.loads = {node.attribute for node in nodes if node.op == "load"}
+
+    @cached_property
+    def _tabulated(self) -> list[Vec]:
+        return tabulated(self._values)
+
+    @cached_property
+    def program(self) -> Program:
+        return Program(self._tabulated)
+
+    @cached_property
+    def _weight(self) -> float:
+        varying: dict[int, float] = {}
+        for node in ordered(self._tabulated):
+            if node.op in LOADS or any(argument.serial in varying for argument in node.args):
+                varying[node.serial] = weight(node)
+        return sum(varying.values())
+
+    def estimated_cost(self, space: Space, size: int) -> float:
+        """Nanoseconds over `space`, whose operands take `size` bytes."""
+        memory = size * (_NS_PER_BYTE if size <= CPUInfo.get().l2_cache_size else _NS_PER_BYTE_PAST_L2)
+        rows = space.size // max(space.loops[0].extent, 32)
+        return max(memory, space.size * self._weight * _NS_PER_WEIGHT) + rows * _NS_PER_ROW
