@@ -88,7 +88,7 @@ def _wrap(element, array):
 
 def _codes(value):
     if isinstance(value, fk.QuantizationInfo):
-        return np.asarray(value.scale)
+        return np.float32(value.scale)
     if isinstance(value, tuple):
         return tuple(map(_codes, value))
     return value if isinstance(value, np.ndarray | np.generic) else value.data

@@ -1,6 +1,6 @@
 """The one loop of elementwise work: rows of whole vectors, with a partial vector at either end.
 
-Its parameters start with a word that asks for non-temporal stores; the program's follow.
+Its parameters start with a word of `Traffic` flags; the program's follow.
 """
 
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from fastk.jit.lowering import Lowering
 from fastk.jit.program import Structure
 from fastk.jit.shuffles import interleaved, suffix
 from fastk.jit.target import TARGET
+from fastk.jit.task import PREFETCH_DISTANCE, Traffic
 
 # A shorter row does not repay the extra partial vector that aligns it.
 _VECTORS_WORTH_ALIGNING = 12
@@ -62,6 +63,16 @@ class PartialVector:
                 address.store(builder.select(mask, value, address.load(value.type)))
 
 
+def prefetch_ahead(
+    is_wanted: Word, row: Sequence[Word], lanes: Sequence[Lane], dense: Sequence[bool], x: Word, count: int
+) -> None:
+    """A long computation leaves the CPU too few loads in flight to hide the latency of memory by itself."""
+    with is_wanted.code.when(is_wanted):
+        for start, lane, is_dense in zip(row, lanes, dense, strict=False):
+            if is_dense:
+                start.prefetch(x * lane.itemsize + PREFETCH_DISTANCE, count * lane.itemsize)
+
+
 def build(structure: Structure, dense: Sequence[bool], count: int) -> Code:
     code = Code("block", 5)
     pointers, strides, columns, rows, parameters = code.arguments
@@ -73,7 +84,8 @@ def build(structure: Structure, dense: Sequence[bool], count: int) -> Code:
     moving = [index for index in range(len(lanes)) if index >= loads or dense[index]]
     widest = max(reversed(moving), key=lambda index: lanes[index].itemsize)
 
-    streams = parameters[0] & int(alignments[-1] >= _NARROWEST_STREAMED)
+    prefetches = parameters[0] & Traffic.PREFETCHES
+    streams = (parameters[0] & Traffic.STREAMS).not_equal(0) & int(alignments[-1] >= _NARROWEST_STREAMED)
     for index in range(loads):  # In place, the line is in the cache already.
         streams &= starts[index].not_equal(starts[-1])
 
@@ -87,6 +99,7 @@ def build(structure: Structure, dense: Sequence[bool], count: int) -> Code:
         with code.repeat(lambda: x < columns):
             with code.repeat(lambda: x <= last):
                 emitter.vectors.active = 0, count
+                prefetch_ahead(prefetches, row, lanes, dense, x, count)
                 *others, final = emitter.results(
                     lambda index, lane: row[index].load(emitter.vectors.type_of(lane), x * lane.itemsize)
                 )
@@ -105,8 +118,6 @@ def build(structure: Structure, dense: Sequence[bool], count: int) -> Code:
                 last.set(columns - count)
         for start, step in zip(starts, row_steps, strict=True):
             start.set(start + step)
-    with code.when(streams):
-        emitter.vectors.finish_streaming()
     code.leave(0)
     return code
 

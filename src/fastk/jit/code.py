@@ -69,6 +69,13 @@ class Word:
     def load(self, type: Any, offset: WordLike = 0) -> Value:
         return self.code.builder.load(self.pointer(offset), typ=type, align=1)
 
+    def prefetch(self, offset: WordLike, size: int, *, writes: bool = False) -> None:
+        """A hint that reads nothing and cannot fault, so it may point past an operand."""
+        for line in range(0, size, 64):
+            self.code.intrinsic(
+                "prefetch.p0", ir.VoidType(), self.pointer(offset + line), INT(int(writes)), INT(3), INT(1)
+            )
+
     def store(self, value: Value, offset: WordLike = 0) -> None:
         self.code.builder.store(value, self.pointer(offset), align=1)
 

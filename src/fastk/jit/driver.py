@@ -60,6 +60,7 @@ def group_runner() -> int:
     with code.repeat(lambda: task[TaskField.BLOCK].not_equal(0) & failure.equal(0)):
         failure.set(_run_task(code, task.get(), bases))
         task.set(task + task[TaskField.SIZE])
+    target.finish_streaming()
     target.swap_float_mode(mode)
     code.leave(failure)
     return code.compile()

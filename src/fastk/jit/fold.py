@@ -1,18 +1,20 @@
 """The loop that reduces along rows, and the one that gives tiles of a reduction their state."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from llvmlite import ir
 
-from fastk.jit.block import PartialVector
+from fastk.jit.block import PartialVector, prefetch_ahead
 from fastk.jit.code import INT, WORD, Code, Value, Word
 from fastk.jit.driver import group_runner
 from fastk.jit.emitter import Emitter, TargetLowering
 from fastk.jit.engine import compiled_once
 from fastk.jit.lane import Lane
 from fastk.jit.program import Structure
-from fastk.jit.shuffles import filled, pieces, resized, scalar_type
+from fastk.jit.shuffles import filled, joined, pieces, resized, scalar_type
 from fastk.jit.target import TARGET
 from fastk.jit.task import MAX_POINTERS
 from fastk.jit.vec import Extreme
@@ -28,17 +30,26 @@ class _Row(NamedTuple):
     emitter: Emitter
     pointers: Sequence[Word]
     columns: Word
+    prefetch: Callable[[Word, int], None]
 
-    def scan(self, x: Word, stop: Word, visit: Callable[[list[Value], Value | None, Word], None]) -> None:
-        """Call `visit(keys, mask of the live lanes, position of lane 0)`."""
+    def scan(
+        self, x: Word, stop: Word, visit: Callable[[list[Value], Value | None, Word], None], group: int = 0
+    ) -> None:
+        """Call `visit(keys, mask of the live lanes, position of lane 0)`, at first for `group` vectors at a time."""
         vectors, pointers = self.emitter.vectors, self.pointers
         code, count = vectors.code, vectors.count
         at = code.variable(x)
-        with code.repeat(lambda: at + count <= stop):
-            vectors.active = 0, count
-            keys = self.emitter.results(lambda i, lane: pointers[i].load(vectors.type_of(lane), at * lane.itemsize))
-            visit(keys, None, at.get())
-            at.set(at + count)
+        vectors.active = 0, count
+        for size in dict.fromkeys((group or 1, 1)):
+            with code.repeat(lambda size=size: at + size * count <= stop):  # type: ignore[misc]
+                if size == group:
+                    self.prefetch(at, size * count)
+                for _ in range(size):
+                    keys = self.emitter.results(
+                        lambda i, lane: pointers[i].load(vectors.type_of(lane), at * lane.itemsize)
+                    )
+                    visit(keys, None, at.get())
+                    at.set(at + count)
         with code.when(at < stop):
             part = PartialVector(vectors, at.get(), stop - at, self.columns)
             vectors.active = part.first, part.first + part.count
@@ -48,19 +59,25 @@ class _Row(NamedTuple):
         """Each extreme of a chunk, in one lane."""
         vectors = self.emitter.vectors
         code, builder, type = vectors.code, vectors.builder, vectors.type_of(lane)
-        totals = [(each, code.slot(type), filled(type, each.identity(lane))) for each in extremes]
+        # Vectors take turns at the totals, since each step waits for the one before.
+        group = min(max(4 * TARGET.vector_bytes // (vectors.count * lane.itemsize), 1), 4)
+        identities = [filled(type, extreme.identity(lane)) for extreme in extremes]
+        totals = [[code.slot(type) for _ in range(group)] for _ in extremes]
+        turns = itertools.cycle(range(group))
 
         def visit(keys: list[Value], mask: Value | None, x: Word) -> None:
-            for key, (extreme, total, identity) in zip(keys, totals, strict=True):
+            turn = next(turns)
+            for key, extreme, slots, identity in zip(keys, extremes, totals, identities, strict=True):
                 live = key if mask is None else builder.select(mask, key, identity)
-                builder.store(vectors.expand(extreme.of, lane, builder.load(total), live), total)
+                builder.store(vectors.expand(extreme.of, lane, builder.load(slots[turn]), live), slots[turn])
 
-        for _, total, identity in totals:
-            builder.store(identity, total)
-        self.scan(start, stop, visit)
+        for slots, identity in zip(totals, identities, strict=True):
+            for slot in slots:
+                builder.store(identity, slot)
+        self.scan(start, stop, visit, group)
         results = []
-        for extreme, total, _ in totals:
-            value = builder.load(total)
+        for extreme, slots in zip(extremes, totals, strict=True):
+            value = joined(builder, list(map(builder.load, slots)))
             while (half := value.type.count // 2) > 0:
                 lowering = TargetLowering(code, half, vectors.parameters)
                 value = lowering.expand(extreme.of, lane, *pieces(builder, value, half))
@@ -87,6 +104,7 @@ def build(
     structure: Structure, dense: Sequence[bool], count: int, extremes: Sequence[Extreme], index: Lane | None
 ) -> Code:
     """Folds each row of the program's results into states. Its pointers are the loads and then the states.
+    Its parameters start with a word of `Traffic` flags.
 
     With an `index` lane, two more pointers follow: the state's index, and one whose address is the row's.
     """
@@ -95,7 +113,7 @@ def build(
     lanes, lane = structure.pointer_lanes[: len(dense)], structure.pointer_lanes[-1]
     loads, total = len(lanes), len(lanes) + len(extremes) + (2 if index else 0)
     emitter, one = (
-        Emitter(code, structure, dense, count, parameters, keeps_order=True),
+        Emitter(code, structure, dense, count, parameters + 8, keeps_order=True),
         TargetLowering(code, 1, parameters),
     )
     builder, single = code.builder, one.type_of(lane)
@@ -108,7 +126,10 @@ def build(
     with code.range(0, rows):
         row = [start.get() for start in starts]
         emitter.start_row(row)
-        keys, states = _Row(emitter, row, columns), row[loads:]
+        keys, states = (
+            _Row(emitter, row, columns, partial(prefetch_ahead, parameters[0], row, lanes, dense)),
+            row[loads:],
+        )
         chunk = _VECTORS_IN_CHUNK * count if index else columns
         head = (-row[0] & min(count * lanes[0].itemsize, TARGET.vector_bytes) - 1) // lanes[0].itemsize
         x, best, best_start = code.variable(0), code.slot(single), code.variable(0)

@@ -304,8 +304,7 @@ class Lowering:
         return builder.icmp_signed("<", lanes, splat(builder, builder.trunc(limit.value, BYTE), self.count))
 
     def finish_streaming(self) -> None:
-        """Make non-temporal stores visible to other cores."""
-        self.builder.fence("seq_cst")
+        """Order non-temporal stores like others, on a CPU that does not by itself."""
 
     def swap_float_mode(self, mode: Word | None) -> Word:
         """Set the rounding and flushing mode, or IEEE's for `None`, and return the one before."""

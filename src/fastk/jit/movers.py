@@ -1,4 +1,7 @@
-"""Blocks that copy elements from pointer 0 to pointer 1, between an awkward layout and a dense buffer."""
+"""Blocks that copy elements from pointer 0 to pointer 1, between an awkward layout and a dense buffer.
+
+Their parameters are not an address, but whether to prefetch.
+"""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -9,6 +12,7 @@ from fastk.jit.code import Code, Value, Word
 from fastk.jit.engine import compiled_once
 from fastk.jit.shuffles import joined, resized, shuffle, suffix
 from fastk.jit.target import TARGET
+from fastk.jit.task import PREFETCH_DISTANCE
 
 
 class Side(NamedTuple):
@@ -103,7 +107,7 @@ def _transpose_tile(code: Code, size: int, places: list[_Place], shape: _Element
 def compiled(size: int, source: Side, target: Side, period: int) -> int:
     """With a `period`, rows have exactly that many columns. Unknown steps on both axes give a scalar loop."""
     code = Code("move", 5)
-    pointers, strides, columns, rows, _ = code.arguments
+    pointers, strides, columns, rows, prefetches = code.arguments
     if not period and (source, target) == (Side(1, None), Side(None, 1)):
         places = [_Place(pointers[side], strides[2 + side], strides[side]) for side in (0, 1)]
         source, target, columns, rows = target, source, rows, columns
@@ -119,11 +123,19 @@ def compiled(size: int, source: Side, target: Side, period: int) -> int:
             if transposes:  # Whole cache lines of the source come first.
                 with code.range(0, columns, shape[0]) as x, code.range(0, rows, shape[1]) as y:
                     corner = x.min(columns - shape[0]), y.min(rows - shape[1])
+                    starts_line = prefetches.not_equal(0) & (y * size & 63).equal(0)
+                    with code.when(starts_line), code.range(0, shape[0]) as column:
+                        places[0].at(corner[0] + column, corner[1]).start.prefetch(128, 1)
                     _transpose_tile(code, size, [place.at(*corner) for place in places], shape)
             else:
                 with code.range(0, rows, shape[1]) as y, code.range(0, columns, shape[0]) as x:
                     corner = x.min(columns - shape[0]), y.min(rows - shape[1])
                     tile = [place.at(*corner) for place in places]
+                    if source.x is not None and (source.y is not None or not period):
+                        with code.when(prefetches):
+                            span = source.x * shape[0] if source.y is None else source.y * shape[1]
+                            ahead = PREFETCH_DISTANCE if span > 0 else -PREFETCH_DISTANCE
+                            tile[0].start.prefetch(ahead, abs(span) * size)
                     _shuffle_tile(code, size, (source, target), tile, shape, lanes)
             code.leave(0)
 

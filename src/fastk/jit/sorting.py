@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from fastk.jit.code import BYTE, INT, Code, Value, Word, WordLike
+from fastk.jit.code import BYTE, Code, Value, Word, WordLike
 from fastk.jit.engine import compiled_once
 from fastk.jit.shuffles import filled, shuffle, splat
 
@@ -148,7 +148,7 @@ class _Sort(_Rows):
         place = self.read(self.counter, starts, digit)
         self.write(self.counter, starts, digit, place + 1)
         if self.method.counter_bits > 16:  # The CPU follows far fewer streams than there are buckets.
-            self.intrinsic("prefetch.p0", ir.VoidType(), target.pointer(place * step + 64), INT(1), INT(3), INT(1))
+            target.prefetch(place * step + 64, 1, writes=True)
         return place
 
     def bucket_starts(self) -> list[Word]:

@@ -31,15 +31,22 @@ class _Field(IntEnum):
     TILE_COLUMNS = 3
     TILE_ROWS = 4
     FLAT = 5
-    END = 6
+    PREFETCHES = 6
+    END = 7
 
 
 def parameters(
-    block: int, inner: bytes, pointers: Sequence[Staged], loads: int, tile: tuple[int, int], flat: bool
+    block: int,
+    inner: bytes,
+    pointers: Sequence[Staged],
+    loads: int,
+    tile: tuple[int, int],
+    flat: bool,
+    prefetches: bool,
 ) -> bytes:
     """With `flat`, the inner block sees each tile as one row."""
     fields = [value for field in zip(*pointers, strict=True) for value in field]
-    return words([block, len(pointers), loads, *tile, flat, *fields]) + inner
+    return words([block, len(pointers), loads, *tile, flat, prefetches, *fields]) + inner
 
 
 @compiled_once
@@ -53,8 +60,21 @@ def compiled() -> int:
     buffers, inner, pair, pair_steps = map(code.buffer, (BUFFER_BYTES, 8 * MAX_POINTERS, 16, 32))
     tile_columns, tile_rows = record[_Field.TILE_COLUMNS], record[_Field.TILE_ROWS]
 
-    with code.range(0, rows, tile_rows) as y, code.range(0, columns, tile_columns) as x:
-        width, height = (columns - x).min(tile_columns), (rows - y).min(tile_rows)
+    # The first tile is cut short so that the others start on a cache line of the last operand.
+    last, is_row = count - 1, tile_rows.equal(1)
+    step, lead = is_row.select(strides[last], strides[count + last]), code.variable(0)
+    is_worth_it = is_row.select(columns > tile_columns, flat & (rows > tile_rows)) & movers[last].equal(0)
+    with code.repeat(lambda: is_worth_it & (lead < 64) & (pointers[last] + lead * step & 63).not_equal(0)):
+        lead.set(lead + 1)
+    size = is_row.select(tile_columns, tile_rows)
+    back = ((lead & 63).not_equal(0) & (lead < size)).select(lead - size, 0)
+
+    with (
+        code.range(is_row.select(0, back), rows, tile_rows) as top,
+        code.range(is_row.select(back, 0), columns, tile_columns) as left,
+    ):
+        x, y = (left < 0).select(0, left), (top < 0).select(0, top)
+        width, height = (left + tile_columns).min(columns) - x, (top + tile_rows).min(rows) - y
 
         def own(index: Word) -> Word:
             return pointers[index] + x * strides[index] + y * strides[count + index]
@@ -65,7 +85,8 @@ def compiled() -> int:
                 (1 - outside, inner[index], x_steps[index], y_steps[index]),
             ):
                 pair[side], pair_steps[side], pair_steps[2 + side] = start, x_step, y_step
-            code.call(movers[index], pair, pair_steps, width, height, 0)
+            moved_rows = repeats[index].select(rows.min(tile_rows), height)
+            code.call(movers[index], pair, pair_steps, width, moved_rows, record[_Field.PREFETCHES])
 
         with code.range(0, count) as index:
             inner[index] = movers[index].select(buffers + offsets[index], own(index))

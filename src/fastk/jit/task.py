@@ -11,6 +11,16 @@ MAX_POINTERS = 256
 MAX_LOOPS = 2 * 64 + 2  # Blocks can split each of NumPy's 64 axes in two.
 
 
+PREFETCH_DISTANCE = 4096
+
+
+class Traffic(IntEnum):
+    """Flags for operands that are too large for the nearest caches."""
+
+    PREFETCHES = 1
+    STREAMS = 2
+
+
 class Task(NamedTuple):
     """Calls of `int64 block(char **pointers, int64 *strides, int64 columns, int64 rows, char *parameters)`.
 

@@ -11,7 +11,7 @@ from fastk.core.loading import backend
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from fastk.jit.program import Program
-from fastk.jit.task import MAX_POINTERS, Task
+from fastk.jit.task import MAX_POINTERS, Task, Traffic
 from fastk.jit.vec import Spread
 from fastk.runtime import profile
 from fastk.runtime.expression import Expression
@@ -76,7 +76,8 @@ class ElementwiseWork(Work):
 
     def tasks(self, window: Window | None) -> list[Task]:
         streams = self.may_stream and profile.streams(self.family, self._bytes)
-        return [elementwise_task(self._program, self._pointers, box, streams) for box in self._boxes(window)]
+        traffic = profile.prefetches(self._bytes) * Traffic.PREFETCHES | streams * Traffic.STREAMS
+        return [elementwise_task(self._program, self._pointers, box, traffic) for box in self._boxes(window)]
 
     @property
     def held(self) -> object:

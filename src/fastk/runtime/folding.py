@@ -50,9 +50,10 @@ class Folding:
         index: Lane | None,
         spread_columns: Mapping[int, int],
         operands: Sequence[int],
+        traffic: int,
     ) -> None:
         self.lanes, self.extremes, self.index = lanes, extremes, index
-        self._spread_columns, self._operands = spread_columns, operands
+        self._spread_columns, self._operands, self._traffic = spread_columns, operands, traffic
         self._states = STATES[: len(lanes)]
         self.held: list[object] = []
 
@@ -128,7 +129,7 @@ class Folding:
         is_along = (is_innermost and is_long) or (tile[0].extent < _SHORTEST_FOLDED_ROW and row.extent >= 64)
         others = sorted([*rest, *tile[not is_along or not along :]], key=lambda loop: abs(loop.strides[SOURCE]))
         if along is None or not is_along:
-            return _elementwise(across, Space((tile[0], row, *others), reduced.offsets), keeps_row=True)
+            return _elementwise(across, Space((tile[0], row, *others), reduced.offsets), self._traffic, keeps_row=True)
         loops = [row, *[loop for loop in others if loop.extent > 1], row._replace(extent=1)]
         box = Space(tuple(loops[: max(len(loops) - 1, 2)]), reduced.offsets).of_operands(along.columns)
         program, loads = along.program, len(along.program.inputs)
@@ -137,7 +138,9 @@ class Folding:
         layout = Layout(box.loops[0], box.loops[1], sizes, loads, lanes, joins_rows=False, direct=loads)
         block = backend("fold").compiled(program.structure, layout.dense, layout.lanes, self.extremes, self.index)
         extents, strides = [loop.extent for loop in box.loops], [loop.strides for loop in box.loops]
-        return Task(*layout.staged(block, program.parameters), along.columns, box.offsets, extents, strides)
+        return Task(
+            *layout.staged(block, program.parameters, self._traffic), along.columns, box.offsets, extents, strides
+        )
 
     def explain(self, keys: Sequence[Vec], is_across: bool) -> str:
         bound = self._merged([*keys, *self._position()]) if is_across else self._bound(keys, [])
@@ -152,8 +155,8 @@ class Folding:
         return str(backend("engine").assembly(code.source))
 
 
-def _elementwise(bound: _Bound, box: Space, *, keeps_row: bool = False) -> Task:
-    return elementwise_task(bound.program, bound.columns, box.of_operands(bound.columns), False, keeps_row=keeps_row)
+def _elementwise(bound: _Bound, box: Space, traffic: int = 0, *, keeps_row: bool = False) -> Task:
+    return elementwise_task(bound.program, bound.columns, box.of_operands(bound.columns), traffic, keeps_row=keeps_row)
 
 
 def _tiles(kept: Space, capacity: int) -> list[tuple[Sequence[Loop], Space]]:

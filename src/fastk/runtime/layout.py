@@ -5,11 +5,11 @@ from typing import Any
 
 from fastk.core.loading import backend
 from fastk.jit.program import Program
-from fastk.jit.task import Task
+from fastk.jit.task import PREFETCH_DISTANCE, Task, Traffic, words
 from fastk.window.space import Loop, Space
 
 _LONGEST_FLAT_ROW, _MOST_PLANES, _LONGEST_NEAR_STEP = 16, 4, 4
-_TILE_BYTES, _TRANSPOSED_TILE_HEIGHT_BYTES = 8 << 10, 128
+_TILE_BYTES, _TRANSPOSED_TILE_HEIGHT_BYTES = 16 << 10, 128
 _SMALL_BLOCK = 48
 
 
@@ -94,8 +94,14 @@ class Layout:
             return True
         return self.columns % lanes != 0 and (shuffled or (self.columns < 4 and not _has_masks()))
 
-    def staged(self, block: int, parameters: bytes) -> tuple[int, bytes]:
+    def staged(self, block: int, parameters: bytes, traffic: int) -> tuple[int, bytes]:
         """The block and parameters that run `block` in this layout."""
+        # Past the end of a short row with a long gap after it, nothing is worth fetching.
+        rows = [(abs(x) * self.columns, abs(y)) for x, y, size in self.steps[: self.loads] if _near(x, size)]
+        prefetches = bool(traffic & Traffic.PREFETCHES) and all(
+            row >= min(0.7 * y, 8 * PREFETCH_DISTANCE) for row, y in rows
+        )
+        parameters = words([prefetches | traffic & Traffic.STREAMS * (not self.awkward[-1])]) + parameters
         if not self.flat and not any(self.awkward):
             return block, parameters
         staging, movers = backend("staging"), backend("movers")
@@ -111,7 +117,9 @@ class Layout:
             mover = movers.compiled(size, *(sides if at < self.loads else sides[::-1]), period)
             pointers.append(staging.Staged(size, size * tile[0], mover, used, y == 0 and tile[0] >= self.columns))
             used += -(-size * tile[0] * tile[1] // 64) * 64
-        return staging.compiled(), staging.parameters(block, parameters, pointers, self.loads, tile, self.flat)
+        return staging.compiled(), staging.parameters(
+            block, parameters, pointers, self.loads, tile, self.flat, prefetches
+        )
 
     def _tile(self, room: int) -> tuple[int, int]:
         sizes = [size for size, awkward in zip(self.sizes, self.awkward, strict=True) if awkward] or [1]
@@ -121,7 +129,8 @@ class Layout:
             rows = min(max(_TRANSPOSED_TILE_HEIGHT_BYTES // min(across), 16), capacity)
             columns = capacity // rows
             return min(self.columns, columns // 64 * 64 or columns), rows
-        elements = min(capacity, 2 * _TILE_BYTES // (self.sizes[-1] + sum(sizes)))
+        gaps = sum([abs(x) - size for x, _, size in self.steps if abs(_near(x, size) or 0) > 1 and not self.flat])
+        elements = min(capacity, _TILE_BYTES // (self.sizes[-1] + sum(sizes) + 2 * gaps))
         elements = elements // 64 * 64 or elements
         rows = max(elements // self.columns, 1)
         return min(self.columns, max(elements, _LONGEST_FLAT_ROW)), rows // 64 * 64 or rows
@@ -132,7 +141,7 @@ def _has_masks() -> bool:
 
 
 def elementwise_task(
-    program: Program, operands: Sequence[int], box: Space, streams: bool, *, keeps_row: bool = False
+    program: Program, operands: Sequence[int], box: Space, traffic: int = 0, *, keeps_row: bool = False
 ) -> Task:
     """The task of `program` over `box`, whose strides are those of the program's pointers.
 
@@ -140,8 +149,7 @@ def elementwise_task(
     """
     layout, box = chosen_layout(program, box, keeps_row)
     block = backend("block").compiled(program.structure, layout.dense, layout.lanes)
-    streams = streams and not layout.awkward[-1]
-    block, parameters = layout.staged(block, int(streams).to_bytes(8, "little") + program.parameters)
+    block, parameters = layout.staged(block, program.parameters, traffic)
     extents, strides = [loop.extent for loop in box.loops], [loop.strides for loop in box.loops]
     return Task(block, parameters, operands, box.offsets, extents, strides)
 

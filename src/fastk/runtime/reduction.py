@@ -8,8 +8,9 @@ from fastk.core.data_type import DataType
 from fastk.core.tensor_info import TensorInfo
 from fastk.jit.lane import I32, I64, Lane
 from fastk.jit.program import ordered
-from fastk.jit.task import ORIGIN, SCRATCH, Phase, Task
+from fastk.jit.task import ORIGIN, SCRATCH, Phase, Task, Traffic
 from fastk.jit.vec import Extreme, Vec
+from fastk.runtime import profile
 from fastk.runtime.expression import Expression
 from fastk.runtime.folding import PARTIALS, POSITION, RESULTS, SOURCE, STATES, Folding, with_dense
 from fastk.runtime.operands import ABSENT, loops_over, with_one_blocking
@@ -55,7 +56,8 @@ class ReductionWork(Work):
         self.constants = [spread.values for spread in spreads]
         operands: list[Any] = [source, positions if finds else ABSENT, *[ABSENT] * 4, *aligned, *spreads]
         self._operands = [0, ORIGIN, SCRATCH, SCRATCH, ORIGIN, ORIGIN, *range(1, len(operands) - RESULTS + 1)]
-        self._folding = Folding(self._lanes, extremes, index, columns, self._operands)
+        traffic = profile.prefetches(source.size * source.data_type.itemsize) * Traffic.PREFETCHES
+        self._folding = Folding(self._lanes, extremes, index, columns, self._operands, traffic)
         self._keys, self._values = keys, values
 
         loops = loops_over(source.shape, operands)

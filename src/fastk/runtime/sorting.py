@@ -61,7 +61,7 @@ class RowWork(Work):
             tasks.append(Task(block, parameters, (0, 1, 2, SCRATCH), offsets, extents, strides))
             if self.conversion is not None:
                 values = Space((Loop(self.k, (0, self.steps[1])), *box.loops), box.offsets).of_operands([1, 1])
-                tasks.append(elementwise_task(Program([self.conversion]), (1, 1), values, streams=False))
+                tasks.append(elementwise_task(Program([self.conversion]), (1, 1), values))
         return tasks
 
     def phases(self, windows: Sequence[Window | None], threads: int) -> list[Phase]:

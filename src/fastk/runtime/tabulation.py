@@ -86,7 +86,7 @@ def _mapped(program: Program, codes: Array) -> tuple[Array, int]:
     """The bits of the program's result for each of the dense `codes`, and the failure if any."""
     result = np.empty(codes.shape, f"u{program.structure.pointer_lanes[-1].itemsize}")
     space = Space((Loop(codes.size, (codes.itemsize, result.itemsize)),), (0, 0))
-    task = elementwise_task(program, (0, 1), space, streams=False)
+    task = elementwise_task(program, (0, 1), space)
     return result, backend("driver").run_unchecked([task], (codes, result))
 
 
