@@ -165,7 +165,7 @@ def check_sort(x, axis=-1, ks=()):
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("pattern", ["random", "tied", "constant", "ascending", "descending"])
 def test_sort_and_topk(rng, dtype, pattern):
-    for length in 1, 8, 13, 32, 33, 300, 4095, 5001:
+    for length in 1, 8, 13, 32, 33, 100, 256, 300, 4095, 5001:
         check_sort(drawn(rng, dtype, (3, length), pattern), ks={0, 1, min(5, length), length // 3, length - 1, length})
 
 

@@ -12,7 +12,17 @@ import numpy as np
 from fastk.arithmetic import quantized
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.operand import Operand
-from fastk.arithmetic.parameters import centred, codes_type, derived, in_lanes, quantization_of, scale_of, zero_point_of
+from fastk.arithmetic.parameters import (
+    centred,
+    codes_type,
+    derived,
+    floats_from,
+    from_lowest,
+    in_lanes,
+    quantization_of,
+    scale_of,
+    zero_point_of,
+)
 from fastk.arithmetic.quantized import MODEST_RATIO, byte_product, offset
 from fastk.core.policies import Convention
 from fastk.core.scalars import Real, as_float
@@ -107,15 +117,21 @@ def _xnnpack_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     ratios = [float(_ratio(np.divide, each.info, result, low=2**-10, high=2**8)) for each in (a, b)]
     shift = 21 - math.frexp(max(ratios))[1]
     ma, mb = (Vec.parameter(round(ratio * 2**shift), I32) for ratio in ratios)
-    bias = Vec.parameter(1 << shift - 1, I32) - zero_point_of(a.info, I32) * ma - zero_point_of(b.info, I32) * mb
-    total = bias + a.stored.to(I32) * ma + b.stored.to(I32) * mb
+    za, zb = (zero_point_of(each.info, I32) - codes_type(each.info).min for each in (a, b))
+    total = (
+        Vec.parameter(1 << shift - 1, I32)
+        - za * ma
+        - zb * mb
+        + from_lowest(a).to(I32) * ma
+        + from_lowest(b).to(I32) * mb
+    )
     return offset(total >> Vec.parameter(shift, I32), result)
 
 
 def _onnxruntime_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     ra, rb = (_single(_ratio(np.divide, each.info, result)) for each in (a, b))
     za, zb, zo = (zero_point_of(info, F32) for info in (a.info, b.info, result))
-    x, y = (each.stored.to(I32).to(F32) for each in (a, b))
+    x, y = (floats_from(each, 0) for each in (a, b))
     return _stored(x.fma(ra, y.fma(rb, zo - ra.fma(za, rb * zb))).round_to(I32), result)
 
 
@@ -123,7 +139,7 @@ def _torch_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     def real(each: Operand) -> Vec:
         _ratio(lambda scale, so: scale * 512 * (1 / so) / 512, each.info, result)  # No sum may overflow.
         scale = scale_of(each.info, F32)
-        return each.stored.to(I32).to(F32).fma(scale, -scale * zero_point_of(each.info, F32))
+        return floats_from(each, 0).fma(scale, -scale * zero_point_of(each.info, F32))
 
     return offset(((real(a) + real(b)) * (1 / scale_of(result, F32))).round_to(I32), result)
 

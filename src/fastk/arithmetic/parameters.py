@@ -72,18 +72,21 @@ def centred(operand: Operand, bits: int = 32) -> Exact:
     if (element.bits == 32 or q.axis is not None) and q.zero_point_range == (0, 0):
         return codes
     lane = Lane("i", max(lane_for(-span, span).bits, bits))
-    return Exact(_from_lowest(codes).to(lane) - (zero_point_of(operand.info, lane) - element.min), -span, span)
+    return Exact(from_lowest(operand).to(lane) - (zero_point_of(operand.info, lane) - element.min), -span, span)
 
 
-def _from_lowest(codes: Exact) -> Vec:
+def from_lowest(operand: Operand) -> Vec:
     """`code - lowest code`, which as an unsigned number widens without its sign."""
+    codes = Exact.of(operand.stored, codes_type(operand.info))
     return (codes.vec - codes.low).view(Lane("u", codes.vec.lane.bits))
 
 
+def floats_from(operand: Operand, origin: Vec | int) -> Vec:
+    """`code - origin` in float32, for codes of up to 16 bits. They become the low bits of 2**23, unconverted."""
+    return from_lowest(operand).to(U16).join(0x4B00).view(F32) - (origin + (2**23 - codes_type(operand.info).min))
+
+
 def centred_floats(operand: Operand) -> Vec:
-    """`code - zero_point` in float32. Codes of up to 16 bits become the low bits of 2**23, with no conversion."""
-    element = codes_type(operand.info)
-    if element.bits > 16:
+    if codes_type(operand.info).bits > 16:
         return centred(operand).to_float(F32)
-    raised = _from_lowest(Exact.of(operand.stored, element)).to(U16).join(0x4B00).view(F32)
-    return raised - (zero_point_of(operand.info, F32) + (2**23 - element.min))
+    return floats_from(operand, zero_point_of(operand.info, F32))

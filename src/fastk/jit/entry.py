@@ -95,6 +95,10 @@ class _Entry(Code):
     def api(self, name: str, *arguments: WordLike) -> Word:
         return self.call(ctypes.cast(_python(name), ctypes.c_void_p).value or 0, *arguments)
 
+    def new_array(self, dtype: WordLike, ndim: WordLike, shape: Word, strides: WordLike) -> Word:
+        self.api("Py_IncRef", dtype)  # NumPy takes this reference.
+        return self.call(_new_array_address(), id(np.ndarray), dtype, ndim, shape, strides, 0, 0, 0)
+
     def hand_over(self, condition: Word, callback: _State) -> None:
         with self.when(condition):
             self.leave(self.api("PyObject_Vectorcall", self.state[callback], self.args, self.count, self.keywords))
@@ -193,9 +197,7 @@ class _Entry(Code):
             result = self.variable(0)
             with self.either(dtype) as (allocated, given):
                 with allocated:
-                    self.api("Py_IncRef", dtype)  # NumPy takes this reference.
-                    layout = ndim, self.words + shape, self.words + shape + 8 * ndim
-                    result.set(self.call(_new_array_address(), id(np.ndarray), dtype, *layout, 0, 0, 0))
+                    result.set(self.new_array(dtype, ndim, self.words + shape, self.words + shape + 8 * ndim))
                     with self.when(result):
                         self.bases[position] = _field(result, _DATA)
                 with given:
@@ -226,10 +228,12 @@ class _Entry(Code):
                 parallel.set(self.api("PyLong_AsLongLong", address))
                 self.api("Py_DecRef", address)
         self.bases[ABSOLUTE] = self.bases[SCRATCH_BASE] = 0
-        with self.when(succeeded.select(words[PlanField.SCRATCH_SIZE], 0)):
-            self.bases[SCRATCH_BASE] = self.api("PyMem_RawMalloc", words[PlanField.SCRATCH_SIZE])
-            with self.when(self.bases[SCRATCH_BASE].equal(0)):
-                succeeded.set(self.api("PyErr_NoMemory"))
+        scratch = self.variable(0)
+        with self.when(succeeded.select(words[PlanField.SCRATCH_SIZE], 0)):  # From NumPy, which asks for huge pages.
+            scratch.set(self.new_array(id(np.dtype(np.uint8)), 1, words + 8 * PlanField.SCRATCH_SIZE, 0))
+            succeeded.set(scratch.not_equal(0))
+            with self.when(scratch):
+                self.bases[SCRATCH_BASE] = _field(scratch, _DATA)
         with self.when(succeeded):
             job[Job.PLAN], job[Job.BASES], job[Job.FAILURE] = words, self.bases, 0
             with self.when(words[PlanField.RELEASES_GIL]):
@@ -245,8 +249,8 @@ class _Entry(Code):
                         self.call(work, job, 0)
             with self.when(thread):
                 self.api("PyEval_RestoreThread", thread)
-            with self.when(self.bases[SCRATCH_BASE]):
-                self.api("PyMem_RawFree", self.bases[SCRATCH_BASE])
+            with self.when(scratch):
+                self.api("Py_DecRef", scratch)
             with self.when(job[Job.FAILURE]):
                 failure = self.api("PyLong_FromLongLong", job[Job.FAILURE])
                 with self.when(failure):

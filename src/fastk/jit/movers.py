@@ -124,8 +124,8 @@ def compiled(size: int, source: Side, target: Side, period: int) -> int:
                 with code.range(0, columns, shape[0]) as x, code.range(0, rows, shape[1]) as y:
                     corner = x.min(columns - shape[0]), y.min(rows - shape[1])
                     starts_line = prefetches.not_equal(0) & (y * size & 63).equal(0)
-                    with code.when(starts_line), code.range(0, shape[0]) as column:
-                        places[0].at(corner[0] + column, corner[1]).start.prefetch(128, 1)
+                    with code.when(starts_line), code.range(0, shape[0]) as run:
+                        places[0].at(corner[0] + run, corner[1]).start.prefetch(128, 1)
                     _transpose_tile(code, size, [place.at(*corner) for place in places], shape)
             else:
                 with code.range(0, rows, shape[1]) as y, code.range(0, columns, shape[0]) as x:

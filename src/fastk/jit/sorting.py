@@ -13,11 +13,12 @@ from llvmlite import ir
 
 from fastk.jit.code import BYTE, Code, Value, Word, WordLike
 from fastk.jit.engine import compiled_once
-from fastk.jit.shuffles import filled, shuffle, splat
+from fastk.jit.shuffles import filled, shuffle, splat, suffix
 
 POINTERS = 4
 #: The longest row that is sorted by comparing every pair.
 LONGEST_RANKED = 32
+_LONGEST_EXTRACTED, _BUILT_AT_ONCE = 256, 16
 _LONG_ROW, _DIGITS, _HISTOGRAMS, SCANNED = 4096, 256, 4, 64
 
 
@@ -209,6 +210,48 @@ def sort_block(method: Method, length: int) -> int:
 
 def sort_source(method: Method, length: int) -> str:
     return _Sort(method, ranked_lanes(method, length)).source
+
+
+def extracts(length: int, k: int) -> bool:
+    return length <= _LONGEST_EXTRACTED and k <= 4 + length // 8
+
+
+@compiled_once
+def extraction_block(method: Method, lanes: int) -> int:
+    """Takes the least of all keys `k` times. Subtracting one more than it wraps it around to the top."""
+    code = _Rows("extract", method)
+    builder, element = code.builder, ir.IntType(2 * code.bits)
+    vector = ir.VectorType(element, lanes)
+    items, left = code.buffer(4 * lanes), code.slot(vector)
+    items.store(filled(vector, -1))
+    with code.each_row():
+        whole = code.length & -_BUILT_AT_ONCE if method.is_dense and not method.has_table else 0
+        if lanes >= _BUILT_AT_ONCE and not isinstance(whole, int):
+            piece = ir.VectorType(element, _BUILT_AT_ONCE)
+            flips = splat(builder, builder.trunc((code.keys << 8).value, element), _BUILT_AT_ONCE)
+            with code.range(0, whole, _BUILT_AT_ONCE) as at:
+                codes = builder.zext(
+                    code.codes.load(ir.VectorType(code.code_type, _BUILT_AT_ONCE), at * method.itemsize), piece
+                )
+                places = builder.or_(
+                    splat(builder, builder.trunc(at.value, element), _BUILT_AT_ONCE), piece(list(range(_BUILT_AT_ONCE)))
+                )
+                items.store(
+                    builder.or_(builder.xor(builder.shl(codes, filled(piece, 8)), flips), places),
+                    at * (element.width // 8),
+                )
+        with code.range(whole, code.length) as at:
+            code.write(element, items, at, code.key_of(code.code_at(at)) << 8 | at)
+        builder.store(items.load(vector), left)
+        taken = code.variable(0)
+        with code.range(0, code.record[Field.K]) as place:
+            least = code.word(code.intrinsic(f"vector.reduce.umin.{suffix(vector)}", element, builder.load(left))) + 1
+            builder.store(
+                builder.sub(builder.load(left), splat(builder, builder.trunc(least.value, element), lanes)), left
+            )
+            taken.set(taken + least)
+            code.put(place, taken - 1 & 255, code.code_at(taken - 1 & 255))
+    return code.compile()
 
 
 def selection_scratch_size(capacity: int) -> int:

@@ -90,6 +90,9 @@ class CodeSort(RowWork):
         method = self._method(self.length, self.steps == [itemsize, itemsize, 8])
         if self.k == self.length:
             return sorting.sort_block(method, self.length), parameters, method.scratch_size(self.length)
+        if sorting.extracts(self.length, self.k):
+            lanes = max(1 << (self.length - 1).bit_length(), 8)
+            return sorting.extraction_block(method._replace(counter_bits=0), lanes), parameters, 0
         most = min(self.length, capacity + sorting.SCANNED)
         sort = sorting.sort_block(self._method(most, True), most)
         block = sorting.selection_block(method._replace(counter_bits=0), sort)
