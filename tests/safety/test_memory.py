@@ -84,6 +84,17 @@ def test_every_layout_as_source_and_result(rng, layout, dtype):
             assert_padding_untouched(out)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "float64"])
+@pytest.mark.parametrize("columns", [3, *[pytest.param(n, marks=pytest.mark.full) for n in (2, 4, 5, 7, 8, 15)], 16])
+def test_short_rows_with_any_gaps(rng, dtype, columns):
+    values = rng.integers(0, 99, (131, columns)).astype(dtype)
+    for pitch, step in itertools.product({columns, columns + 1, 2 * columns, 2 * columns + 1}, (1, -1, 2)):
+        for rows in slice(None), slice(None, None, -1):
+            out = guarded(blank((131, max(pitch, step * columns)), dtype)[rows, : abs(step) * columns][:, ::step], "end")
+            assert_same(fk.abs(fk.abs(values, out=out), out=np.empty_like(values)), values)
+            assert_padding_untouched(out)
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float64"])
 @pytest.mark.parametrize("edge", ["start", "end"])
 def test_tails_at_a_protected_page(dtype, edge):

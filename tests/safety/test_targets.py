@@ -8,14 +8,15 @@ import re
 import numpy as np
 import pytest
 
-from fastk.jit.target import TARGET
+from fastk.jit.target import TARGET, Target
 from fastk.kernels import KERNELS
 from tests import digest, processes
 from tests.catalogue import CALLS, QS8, QU8, Call
 
 #: Changes only with the catalogue, or with a definition in docs/arithmetic.md.
 EXPECTED = "cf8a404222a76d20"
-X86_TARGETS = {"haswell": "avx2", "sandybridge": "avx", "nehalem": "sse4.2", "x86-64": "sse2"}
+#: A CPU, what the host needs to run its code, and the bytes of its integer vectors.
+X86_TARGETS = {"skylake-avx512": ("avx512bw", 64), "haswell": ("avx2", 32), "ivybridge": ("f16c", 16), "nehalem": ("ssse3", 16), "x86-64": ("ssse3", 16)}
 #: A call, and instructions that its loop must have on x86-64 with AVX2 or later, and on AArch64.
 HOT_LOOPS = [
     (Call("add", ("uint8",) * 2), r"vpaddusb\s.*[yz]mm", r"uqadd\s+v\d+\.16b"),
@@ -55,13 +56,20 @@ def older_cpus(quick=()):
         return [runs] if name in quick else [runs, pytest.mark.full]
 
     return pytest.mark.parametrize(
-        "cpu", [pytest.param(name, marks=marks(name, each)) for name, each in X86_TARGETS.items()]
+        "cpu", [pytest.param(name, marks=marks(name, each[0])) for name, each in X86_TARGETS.items()]
     )
 
 
 @older_cpus(quick=("haswell", "x86-64"))
 def test_older_cpus_give_the_same_bits(native, cpu):
     assert json.loads(processes.python("-m", "tests.digest", NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="")) == native
+
+
+@older_cpus(quick=X86_TARGETS)
+def test_a_cpus_name_implies_its_features(cpu):
+    target = Target(TARGET.triple, cpu, "")
+    assert target.vector_bytes == X86_TARGETS[cpu][1] and not target.has("avx512vbmi")
+    assert (target.has("f16c"), target.has("fma")) == (cpu not in ("nehalem", "x86-64"), target.vector_bytes > 16)
 
 
 @older_cpus()

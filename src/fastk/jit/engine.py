@@ -41,23 +41,9 @@ def compiled_once(build: Callable[..., Result]) -> Callable[..., Result]:
     return lookup
 
 
-def _target_machine(optimization: int = 2) -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    llvm.initialize_native_asmparser()
-    return llvm.Target.from_triple(TARGET.triple).create_target_machine(
-        cpu=TARGET.cpu,
-        features=TARGET.features,
-        opt=optimization,
-        reloc="static" if TARGET.is_x86 else "default",
-        codemodel="jitdefault",
-        jit=True,
-    )
-
-
 @cache
 def _engine() -> tuple[Any, Any]:
-    machine = _target_machine()
+    machine = TARGET.machine()
     empty = llvm.parse_assembly("")
     return llvm.create_mcjit_compiler(empty, machine, use_lmm=config.USE_LLVMLITE_MEMORY_MANAGER), machine
 
@@ -88,4 +74,4 @@ def load(source: str, name: str) -> int:
 
 def assembly(source: str) -> str:
     with LOADING, global_compiler_lock:
-        return str(_target_machine().emit_assembly(_optimized(source)))
+        return str(TARGET.machine().emit_assembly(_optimized(source)))

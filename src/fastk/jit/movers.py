@@ -55,7 +55,7 @@ def _chunks(side: Side, elements: list[_Element], lanes: int) -> list[tuple[_Ele
         for start in range(low, stop, width):
             start = min(start, stop - width)
             chunks.append((base, start, [run.get(start + lane, []) for lane in range(width)]))
-    return chunks
+    return [chunk for chunk in chunks if any(chunk[2])]
 
 
 def _shuffle_tile(

@@ -1,12 +1,29 @@
 """The instruction set that code is generated for: Numba's, so `NUMBA_CPU_NAME` and its relatives apply."""
 
+import re
 from dataclasses import dataclass
+from typing import Any
 
 import llvmlite.binding as llvm
 from numba import config
 from numba.core.codegen import get_host_cpu_features
 
+from numba.core.compiler_lock import global_compiler_lock
+
 from fastk.core.caching import cached_property
+from fastk.core.loading import LOADING
+
+#: An x86 feature, an instruction that only it has, and code for which LLVM chooses that instruction.
+_PROBES = {
+    "ssse3": ("pabsb", "<16 x i8>", "call <16 x i8> @llvm.abs.v16i8(<16 x i8> %a, i1 0)"),
+    "avx2": (r"vpaddb.*ymm", "<32 x i8>", "add <32 x i8> %a, %b"),
+    "fma": ("vfmadd[0-9]", "<4 x float>", "call <4 x float> @llvm.fma.v4f32(<4 x float> %a, <4 x float> %b, <4 x float> %a)"),
+    "f16c": ("vcvtph2ps|vaddsh", "half", "fadd half %a, %b"),
+    "avx512bw": (r"vpaddw.*zmm", "<32 x i16>", "add <32 x i16> %a, %b"),
+    "avx512dq": ("vpmullq|vorps.*zmm", "<8 x i64>", "mul <8 x i64> %a, %b"),
+    "avx512vl": ("vpmaxsq.*xmm", "<2 x i64>", "call <2 x i64> @llvm.smax.v2i64(<2 x i64> %a, <2 x i64> %b)"),
+    "avx512vbmi": ("vpermb", "<64 x i8>", "shufflevector <64 x i8> %a, <64 x i8> %b, <64 x i32> <SCATTERED>"),
+}
 
 
 @dataclass(frozen=True)
@@ -15,9 +32,27 @@ class Target:
     cpu: str
     features: str
 
+    def machine(self) -> Any:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        llvm.initialize_native_asmparser()
+        return llvm.Target.from_triple(self.triple).create_target_machine(
+            cpu=self.cpu, features=self.features, reloc="static" if self.is_x86 else "default", codemodel="jitdefault", jit=True
+        )
+
     @cached_property
     def _enabled(self) -> frozenset[str]:
-        return frozenset(name[1:] for name in self.features.split(",") if name.startswith("+"))
+        """A CPU's name implies features that no list shows, so this asks the code generator."""
+        if not self.is_x86:
+            return frozenset()
+        scattered = ", ".join(f"i32 {lane * lane % 61}" for lane in range(64))
+        source = "\n".join(
+            f'define {type} @f{at}({type} %a, {type} %b) "min-legal-vector-width"="512" {{ %c = {code} ret {type} %c }}'
+            for at, (_, type, code) in enumerate(_PROBES.values())
+        )
+        with LOADING, global_compiler_lock:
+            assembly = self.machine().emit_assembly(llvm.parse_assembly(source.replace("SCATTERED", scattered)))
+        return frozenset(name for name, (instruction, _, _) in _PROBES.items() if re.search(instruction, assembly))
 
     def has(self, *features: str) -> bool:
         return self._enabled.issuperset(features)
