@@ -90,7 +90,9 @@ def test_short_rows_with_any_gaps(rng, dtype, columns):
     values = rng.integers(0, 99, (131, columns)).astype(dtype)
     for pitch, step in itertools.product({columns, columns + 1, 2 * columns, 2 * columns + 1}, (1, -1, 2)):
         for rows in slice(None), slice(None, None, -1):
-            out = guarded(blank((131, max(pitch, step * columns)), dtype)[rows, : abs(step) * columns][:, ::step], "end")
+            out = guarded(
+                blank((131, max(pitch, step * columns)), dtype)[rows, : abs(step) * columns][:, ::step], "end"
+            )
             assert_same(fk.abs(fk.abs(values, out=out), out=np.empty_like(values)), values)
             assert_padding_untouched(out)
 

@@ -16,7 +16,13 @@ from tests.catalogue import CALLS, QS8, QU8, Call
 #: Changes only with the catalogue, or with a definition in docs/arithmetic.md.
 EXPECTED = "cf8a404222a76d20"
 #: A CPU, what the host needs to run its code, and the bytes of its integer vectors.
-X86_TARGETS = {"skylake-avx512": ("avx512bw", 64), "haswell": ("avx2", 32), "ivybridge": ("f16c", 16), "nehalem": ("ssse3", 16), "x86-64": ("ssse3", 16)}
+X86_TARGETS = {
+    "skylake-avx512": ("avx512bw", 64),
+    "haswell": ("avx2", 32),
+    "ivybridge": ("f16c", 16),
+    "nehalem": ("ssse3", 16),
+    "x86-64": ("ssse3", 16),
+}
 #: A call, and instructions that its loop must have on x86-64 with AVX2 or later, and on AArch64.
 HOT_LOOPS = [
     (Call("add", ("uint8",) * 2), r"vpaddusb\s.*[yz]mm", r"uqadd\s+v\d+\.16b"),

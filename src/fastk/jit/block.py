@@ -3,6 +3,7 @@
 Its parameters start with a word of `Traffic` flags; the program's follow.
 """
 
+import itertools
 from collections.abc import Sequence
 
 from llvmlite import ir
@@ -25,8 +26,8 @@ _NARROWEST_STREAMED = 16
 class PartialVector:
     """The `count` elements from `x` on, fewer than a vector, at the start or the end of a row.
 
-    Without masks, the vector moves back to lie inside the row and keeps the old values of its other
-    lanes. A row that is shorter than a vector goes through a buffer.
+    Without masks, the vector moves back to lie inside the row. A row that is shorter than a vector goes through
+    a buffer.
     """
 
     def __init__(self, lowering: Lowering, x: Word, count: Word, columns: Word) -> None:
@@ -34,9 +35,13 @@ class PartialVector:
         self.short = columns < lowering.count
         self.start = x if TARGET.has_masks else self.short.select(x, x.min(columns - lowering.count))
         self.first = x - self.start
-        self.mask = lowering.lanes_below(self.first + count)
-        if not TARGET.has_masks:
-            self.mask = lowering.builder.xor(self.mask, lowering.lanes_below(self.first))
+
+    @property
+    def mask(self) -> Value:
+        """Made anew for each use, since LLVM splits a mask into bits when it crosses a branch."""
+        lowering = self.lowering
+        below_end = lowering.lanes_below(self.first + self.count)
+        return below_end if TARGET.has_masks else lowering.builder.xor(below_end, lowering.lanes_below(self.first))
 
     def load(self, row: Word, lane: Lane) -> Value:
         address = row + self.start * lane.itemsize
@@ -49,7 +54,8 @@ class PartialVector:
             self.code.copy(buffer, address, self.count * lane.itemsize)
         return self.short.select(buffer, address).load(self.lowering.type_of(lane))
 
-    def store(self, value: Value, row: Word, lane: Lane) -> None:
+    def store(self, value: Value, row: Word, lane: Lane, is_repeatable: Word) -> None:
+        """With `is_repeatable`, the other lanes hold right results too, and need not keep their old values."""
         address, builder = row + self.start * lane.itemsize, self.lowering.builder
         if TARGET.has_masks:
             return self.lowering.masked_store(value, address.pointer(), self.mask)
@@ -58,16 +64,20 @@ class PartialVector:
                 buffer = self.code.buffer(self.lowering.count * lane.itemsize)
                 buffer.store(value)
                 self.code.copy(address, buffer, self.count * lane.itemsize)
-            with long:
-                mask = interleaved(builder, self.mask, self.mask) if lane.kind == "c" else self.mask
-                address.store(builder.select(mask, value, address.load(value.type)))
+            with long, self.code.either(is_repeatable) as (whole, blended):
+                with whole:
+                    address.store(value)
+                with blended:
+                    mask = self.mask
+                    mask = interleaved(builder, mask, mask) if lane.kind == "c" else mask
+                    address.store(builder.select(mask, value, address.load(value.type)))
 
 
 def prefetch_ahead(
     is_wanted: Word, row: Sequence[Word], lanes: Sequence[Lane], dense: Sequence[bool], x: Word, count: int
 ) -> None:
     """A long computation leaves the CPU too few loads in flight to hide the latency of memory by itself."""
-    with is_wanted.code.when(is_wanted):
+    with is_wanted.code.when(is_wanted, likely=False):
         for start, lane, is_dense in zip(row, lanes, dense, strict=False):
             if is_dense:
                 start.prefetch(x * lane.itemsize + PREFETCH_DISTANCE, count * lane.itemsize)
@@ -85,9 +95,12 @@ def build(structure: Structure, dense: Sequence[bool], count: int) -> Code:
     widest = max(reversed(moving), key=lambda index: lanes[index].itemsize)
 
     prefetches = parameters[0] & Traffic.PREFETCHES
-    streams = (parameters[0] & Traffic.STREAMS).not_equal(0) & int(alignments[-1] >= _NARROWEST_STREAMED)
-    for index in range(loads):  # In place, the line is in the cache already.
-        streams &= starts[index].not_equal(starts[-1])
+    is_apart = code.variable(1)
+    for source, result in itertools.product(starts[:loads], starts[loads:]):
+        is_apart.set(is_apart & source.not_equal(result))
+    # In place, the line is in the cache already.
+    streams = (parameters[0] & Traffic.STREAMS).not_equal(0) & is_apart & int(alignments[-1] >= _NARROWEST_STREAMED)
+    is_repeatable = code.opaque(is_apart & int(all(step.op != "call" for step in structure.steps)))
 
     with code.range(0, rows):
         row = [start.get() for start in starts]
@@ -113,7 +126,7 @@ def build(structure: Structure, dense: Sequence[bool], count: int) -> Code:
                 emitter.vectors.active = part.first, part.first + left
                 values = emitter.results(lambda index, lane: part.load(row[index], lane))
                 for index, value in enumerate(values, loads):
-                    part.store(value, row[index], lanes[index])
+                    part.store(value, row[index], lanes[index], is_repeatable)
                 x.set(x + left)
                 last.set(columns - count)
         for start, step in zip(starts, row_steps, strict=True):

@@ -141,8 +141,8 @@ class Code:
         memory.align = 64
         return Word(self, self._frame.ptrtoint(memory, WORD))
 
-    def when(self, condition: Word) -> Any:
-        return self.builder.if_then(self.truth(condition))
+    def when(self, condition: Word, likely: bool | None = None) -> Any:
+        return self.builder.if_then(self.truth(condition), likely)
 
     def either(self, condition: Word) -> Any:
         """`with code.either(c) as (then, otherwise)`, each a context in turn."""

@@ -35,7 +35,8 @@ def lane_count(structure: Structure) -> int:
     registers = 4 if len(sizes) < 150 else 2
     count = min(TARGET.vector_bytes // narrowest, registers * TARGET.vector_bytes // max(sizes, default=1))
     # Several registers at a time hide the latency of a long chain, and the overhead of a short one.
-    wanted = 1 if len(sizes) > 40 else 4 if len(sizes) > 10 and TARGET.register_count > 16 else 2
+    four_pay = TARGET.register_count > 16 if len(sizes) > 10 else TARGET.vector_bytes < 64
+    wanted = 1 if len(sizes) > 40 else 4 if four_pay else 2
     return min(max(count, wanted * TARGET.vector_bytes // max(sizes, default=1), 2), 64)
 
 

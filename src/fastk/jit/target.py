@@ -7,7 +7,6 @@ from typing import Any
 import llvmlite.binding as llvm
 from numba import config
 from numba.core.codegen import get_host_cpu_features
-
 from numba.core.compiler_lock import global_compiler_lock
 
 from fastk.core.caching import cached_property
@@ -17,7 +16,11 @@ from fastk.core.loading import LOADING
 _PROBES = {
     "ssse3": ("pabsb", "<16 x i8>", "call <16 x i8> @llvm.abs.v16i8(<16 x i8> %a, i1 0)"),
     "avx2": (r"vpaddb.*ymm", "<32 x i8>", "add <32 x i8> %a, %b"),
-    "fma": ("vfmadd[0-9]", "<4 x float>", "call <4 x float> @llvm.fma.v4f32(<4 x float> %a, <4 x float> %b, <4 x float> %a)"),
+    "fma": (
+        "vfmadd[0-9]",
+        "<4 x float>",
+        "call <4 x float> @llvm.fma.v4f32(<4 x float> %a, <4 x float> %b, <4 x float> %a)",
+    ),
     "f16c": ("vcvtph2ps|vaddsh", "half", "fadd half %a, %b"),
     "avx512bw": (r"vpaddw.*zmm", "<32 x i16>", "add <32 x i16> %a, %b"),
     "avx512dq": ("vpmullq|vorps.*zmm", "<8 x i64>", "mul <8 x i64> %a, %b"),
@@ -37,7 +40,11 @@ class Target:
         llvm.initialize_native_asmprinter()
         llvm.initialize_native_asmparser()
         return llvm.Target.from_triple(self.triple).create_target_machine(
-            cpu=self.cpu, features=self.features, reloc="static" if self.is_x86 else "default", codemodel="jitdefault", jit=True
+            cpu=self.cpu,
+            features=self.features,
+            reloc="static" if self.is_x86 else "default",
+            codemodel="jitdefault",
+            jit=True,
         )
 
     @cached_property
