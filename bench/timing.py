@@ -8,7 +8,7 @@ import timeit
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-BATCH = 300e-6
+BATCH = 1e-3
 """Seconds of back-to-back calls in one sample."""
 WARM = 20e-3
 """A call longer than this gains nothing from warm caches and an awake pool, so it gets no warm-up."""
@@ -45,7 +45,7 @@ class Contender:
 
     def sample(self):
         if self._latest < WARM:
-            self._latest = self._timer.timeit(max(1, self._calls // 2)) / max(1, self._calls // 2)
+            self._latest = self._timer.timeit(max(2, self._calls // 2)) / max(2, self._calls // 2)
             self._calls = max(1, round(BATCH / self._latest))
         self._latest = self._timer.timeit(self._calls) / self._calls
         self.samples.append(self._latest / self.work)

@@ -179,6 +179,20 @@ def test_a_body_may_ask_for_shapes_and_types():
     assert_same(mean(np.int16([4, 8])), np.int16([2, 4]))
 
 
+def test_as_a_method():
+    class Amplifier:
+        gain = 2
+
+        @fk.fuse
+        def apply(self, x):
+            return x * self.gain
+
+    amplifier = Amplifier()
+    assert_same(amplifier.apply(A), A * 2)
+    amplifier.gain = 3
+    assert_same(amplifier.apply(A), A * 3)
+
+
 def test_as_a_kernel(rng):
     fg, bg, alpha = rng.integers(0, 256, (3, 40, 50), np.uint8)
     info, out = fk.TensorInfo.of(fg), np.zeros_like(fg)

@@ -117,6 +117,7 @@ def test_misuse_writes_nothing(kernel):
         (lambda: kernel.run_op(pack, fk.Window((0, 10), (-1, 6))), "window dimension 1"),
         (lambda: kernel.run_op(pack, fk.Window((0, 10), (0, 6), (0, 2))), "window dimension 2"),
         (lambda: kernel.run_op(pack, fk.Window((0, 10, 3))), "multiple of its step"),
+        (lambda: kernel.run_op(fk.TensorPack(A, A[0], dst=np.zeros((6, 10), ">u2")), window), "byte-swapped"),
         (lambda: kernel.run_op(pack, None), "Window"),
         (lambda: kernel.run_op((A, A, out), window), "TensorPack"),
         (lambda: fk.CpuMulKernel().run(A, A, out), "not configured"),

@@ -105,6 +105,16 @@ def test_requantize(rng, source, axis):
     )
 
 
+@pytest.mark.parametrize("count", [20, pytest.param(3000, marks=pytest.mark.full)])
+def test_the_division_is_exact_around_every_tie(rng, count):
+    """It goes through a reciprocal, for which scales of all ones are the hardest."""
+    ones = np.nextafter(np.float32(2.0 ** np.array([-130, -61, -59, -7, 0, 59, 61, 100])), np.float32(0))
+    for scale in [*ones, *np.float32(2 ** rng.uniform(-20, 20, count))]:
+        ties = np.float32((np.arange(-32770, 32770) + 0.5) * float(scale))
+        x = (ties.view(np.int32) + np.arange(-2, 3, dtype=np.int32)[:, None]).view(np.float32)
+        assert_same(fk.quantize(x, fk.QuantizationInfo(scale), "int16").data, quantized.quantize(x, Q(scale), "int16"))
+
+
 def test_exact_ties_in_requantize():
     codes = np.arange(-3000, 3000, dtype=np.int32)
     for q, qo in (Q(0.25), Q(1.5, 3)), (Q(0.1), Q(0.6)), (Q(3), Q(14)):

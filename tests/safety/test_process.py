@@ -44,6 +44,18 @@ def test_the_default_thread_count():
     assert script(f"os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); {code}", OMP_NUM_THREADS="9") == "1\n"
 
 
+def test_no_more_threads_start_than_were_asked_for():
+    code = """
+        import numba, fastk as fk
+        before = len(os.listdir("/proc/self/task"))
+        fk.set_num_threads(3)
+        check()
+        assert numba.get_num_threads() == 9
+        print(len(os.listdir("/proc/self/task")) - before)
+    """
+    assert script(code, NUMBA_NUM_THREADS="9", NUMBA_THREADING_LAYER="omp") == "2\n"
+
+
 def test_threads_and_forks(layer):
     script(
         """

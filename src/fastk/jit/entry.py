@@ -244,7 +244,7 @@ class _Entry(Code):
                 job[Job.PHASE], job[Job.WORKERS], job[Job.NEXT_GROUP] = phase, workers, 0
                 with self.either(workers > 1) as (together, alone):
                     with together:
-                        self.call(parallel, work, job, workers)
+                        self.call(parallel, work, job, workers, words[PlanField.THREADS])
                     with alone:
                         self.call(work, job, 0)
             with self.when(thread):

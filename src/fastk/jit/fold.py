@@ -16,7 +16,7 @@ from fastk.jit.lane import Lane
 from fastk.jit.program import Structure
 from fastk.jit.shuffles import filled, joined, pieces, resized, scalar_type
 from fastk.jit.target import TARGET
-from fastk.jit.task import MAX_POINTERS
+from fastk.jit.task import MAX_POINTERS, Traffic
 from fastk.jit.vec import Extreme
 
 STATE_BYTES = 32 << 10
@@ -127,7 +127,7 @@ def build(
         row = [start.get() for start in starts]
         emitter.start_row(row)
         keys, states = (
-            _Row(emitter, row, columns, partial(prefetch_ahead, parameters[0], row, lanes, dense)),
+            _Row(emitter, row, columns, partial(prefetch_ahead, parameters[0] & Traffic.PREFETCHES, row, lanes, dense)),
             row[loads:],
         )
         chunk = _VECTORS_IN_CHUNK * count if index else columns

@@ -32,11 +32,12 @@ class PlanField(IntEnum):
 
     RELEASES_GIL = 0
     WORKERS = 1
-    SCRATCH_SIZE = 2
-    OVERLAPS = 3
-    RESULTS = 5
-    PHASES = 7
-    END = 9
+    THREADS = 2
+    SCRATCH_SIZE = 3
+    OVERLAPS = 4
+    RESULTS = 6
+    PHASES = 8
+    END = 10
 
 
 class Overlap(NamedTuple):
@@ -78,6 +79,7 @@ def packed_plan(
     *,
     releases_gil: bool,
     workers: int,
+    threads: int,
     scratch_size: int,
 ) -> bytes:
     data = bytearray(8 * PlanField.END)
@@ -93,7 +95,7 @@ def packed_plan(
     starts = [
         append(words([len(groups), *[append(packed_group(tasks, places)) for tasks in groups]])) for groups in phases
     ]
-    header = [int(releases_gil), workers, scratch_size]
+    header = [int(releases_gil), workers, threads, scratch_size]
     header += [len(overlaps), append(words([field for overlap in overlaps for field in overlap]))]
     header += [len(results), append(words(records)), len(starts), append(words(starts))]
     data[: 8 * PlanField.END] = words(header)

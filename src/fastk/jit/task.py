@@ -19,6 +19,7 @@ class Traffic(IntEnum):
 
     PREFETCHES = 1
     STREAMS = 2
+    PREFETCHES_STAGED = 4
 
 
 class Task(NamedTuple):

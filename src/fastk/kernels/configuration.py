@@ -9,6 +9,7 @@ import numpy as np
 from fastk.core.scalars import SCALAR_TYPES, Scalar, as_scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensors import CodedTensor
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import Options
 from fastk.runtime.arguments import Constant
@@ -136,6 +137,13 @@ class _PartRunner(_Runner):
 
     option_names = ("window",)
     copies_on_overlap = False
+
+    def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        for tensor in arguments:  # It would go through a whole copy, which other windows may be writing.
+            codes = tensor.data if isinstance(tensor, CodedTensor) else tensor
+            if isinstance(codes, np.ndarray) and not codes.dtype.isnative:
+                raise ValidationError("a tensor of the pack is byte-swapped; use native byte order, or run")
+        return super().intercept(arguments, keywords)
 
     def bind(self, arguments: Sequence[Any]) -> Call:
         sources, dsts, positions = self.described(arguments)

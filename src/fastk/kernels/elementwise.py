@@ -166,8 +166,8 @@ class Elementwise(Operation):
         """Only what has been checked against the runtime itself is accepted."""
         convention, scale = request.options.convention, request.options.scale
         if convention not in self.conventions:
-            known = ", ".join(f"'{each}'" for each in self.conventions) or "None"
-            raise ValidationError(f"convention is '{convention}', but {self.name} has only {known}")
+            known = "".join(f"'{each}', " for each in self.conventions)
+            raise ValidationError(f"convention '{convention}' is not defined for {self.name}; use {known}None")
         self.check_saturates(request)
         if scale != 1 and convention is not Convention.ACL and self.name != "requantize":
             raise ValidationError(f"scale is {scale}, but convention '{convention}' has none; leave it at 1")

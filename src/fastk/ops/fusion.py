@@ -3,6 +3,7 @@
 import functools
 import pickle
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,6 +107,9 @@ class Fused:
     def kernel(self) -> type[FusedKernel]:
         """This function as a kernel class, with `configure(*arguments, dst=None)`."""
         return type("FusedKernel", (FusedKernel,), {"fused": self})
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
 
     def __repr__(self) -> str:
         return f"<fused function {getattr(self, '__qualname__', self._fused_body)}>"

@@ -76,7 +76,7 @@ class ElementwiseWork(Work):
 
     def tasks(self, window: Window | None) -> list[Task]:
         streams = self.may_stream and profile.streams(self.family, self._bytes)
-        traffic = profile.prefetches(self._bytes) * Traffic.PREFETCHES | streams * Traffic.STREAMS
+        traffic = self._expression.prefetching(self.space.size, self._bytes) | streams * Traffic.STREAMS
         return [elementwise_task(self._program, self._pointers, box, traffic) for box in self._boxes(window)]
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fastk.core.caching import cached_property
 from fastk.core.cpu_info import CPUInfo
 from fastk.jit.program import LOADS, Program, ordered, weight
+from fastk.jit.task import Traffic
 from fastk.jit.vec import Vec
 from fastk.runtime.tabulation import tabulated
 from fastk.window.space import Space
@@ -41,3 +42,10 @@ class Expression:
         memory = size * (_NS_PER_BYTE if size <= CPUInfo.get().l2_cache_size else _NS_PER_BYTE_PAST_L2)
         rows = space.size // max(space.loops[0].extent, 32)
         return max(memory, space.size * self._weight * _NS_PER_WEIGHT) + rows * _NS_PER_ROW
+
+    def prefetching(self, elements: int, size: int) -> int:
+        """`Traffic` flags. Light work on several streams is faster when left to the CPU's own prefetcher."""
+        if size <= 2 * CPUInfo.get().l2_cache_size:
+            return 0
+        pays = len(self.loads) <= 1 or elements * self._weight * _NS_PER_WEIGHT >= size * _NS_PER_BYTE_PAST_L2
+        return Traffic.PREFETCHES_STAGED | Traffic.PREFETCHES * pays

@@ -98,10 +98,9 @@ class Layout:
         """The block and parameters that run `block` in this layout."""
         # Past the end of a short row with a long gap after it, nothing is worth fetching.
         rows = [(abs(x) * self.columns, abs(y)) for x, y, size in self.steps[: self.loads] if _near(x, size)]
-        prefetches = bool(traffic & Traffic.PREFETCHES) and all(
-            row >= min(0.7 * y, 8 * PREFETCH_DISTANCE) for row, y in rows
-        )
-        parameters = words([prefetches | traffic & Traffic.STREAMS * (not self.awkward[-1])]) + parameters
+        if any(row < min(0.7 * y, 8 * PREFETCH_DISTANCE) for row, y in rows):
+            traffic &= Traffic.STREAMS
+        parameters = words([traffic & ~(Traffic.STREAMS * self.awkward[-1])]) + parameters
         if not self.flat and not any(self.awkward):
             return block, parameters
         staging, movers = backend("staging"), backend("movers")
@@ -118,7 +117,7 @@ class Layout:
             pointers.append(staging.Staged(size, size * tile[0], mover, used, y == 0 and tile[0] >= self.columns))
             used += -(-size * tile[0] * tile[1] // 64) * 64
         return staging.compiled(), staging.parameters(
-            block, parameters, pointers, self.loads, tile, self.flat, prefetches
+            block, parameters, pointers, self.loads, tile, self.flat, bool(traffic & Traffic.PREFETCHES_STAGED)
         )
 
     def _tile(self, room: int) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from fastk.core.data_type import Format
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import CustomTensor, QTensor
 from fastk.jit.plan import ABSOLUTE, SCRATCH_BASE, Overlap, Plan, Result, packed_plan
-from fastk.runtime import scheduler
+from fastk.runtime import scheduler, threads
 from fastk.runtime.scheduler import Hints
 from fastk.runtime.work import Work
 from fastk.window.window import Window
@@ -95,6 +95,7 @@ def planned(call: Call, arguments: Sequence[Any], key: bytes, held: object) -> P
         results,
         releases_gil=work.cost >= _NS_WORTH_RELEASING_GIL,
         workers=min(workers, max(map(len, phases), default=1)),
+        threads=threads.get_num_threads(),
         scratch_size=work.scratch_size,
     )
     return Plan(words, key, work.raise_failure, (held, results, work.held))

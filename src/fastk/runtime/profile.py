@@ -131,7 +131,3 @@ def streams(family: str, size: int) -> bool:
     if size < cpu.l2_cache_size and not _override:
         return False
     return size >= active(threads.get_num_threads()).streaming_bytes.get(family, cpu.last_level_cache_size)
-
-
-def prefetches(size: int) -> bool:
-    return size > 2 * CPUInfo.get().l2_cache_size

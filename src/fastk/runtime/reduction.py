@@ -8,9 +8,8 @@ from fastk.core.data_type import DataType
 from fastk.core.tensor_info import TensorInfo
 from fastk.jit.lane import I32, I64, Lane
 from fastk.jit.program import ordered
-from fastk.jit.task import ORIGIN, SCRATCH, Phase, Task, Traffic
+from fastk.jit.task import ORIGIN, SCRATCH, Phase, Task
 from fastk.jit.vec import Extreme, Vec
-from fastk.runtime import profile
 from fastk.runtime.expression import Expression
 from fastk.runtime.folding import PARTIALS, POSITION, RESULTS, SOURCE, STATES, Folding, with_dense
 from fastk.runtime.operands import ABSENT, loops_over, with_one_blocking
@@ -56,7 +55,8 @@ class ReductionWork(Work):
         self.constants = [spread.values for spread in spreads]
         operands: list[Any] = [source, positions if finds else ABSENT, *[ABSENT] * 4, *aligned, *spreads]
         self._operands = [0, ORIGIN, SCRATCH, SCRATCH, ORIGIN, ORIGIN, *range(1, len(operands) - RESULTS + 1)]
-        traffic = profile.prefetches(source.size * source.data_type.itemsize) * Traffic.PREFETCHES
+        self._expression = Expression(keys)
+        traffic = self._expression.prefetching(source.size, source.size * source.data_type.itemsize)
         self._folding = Folding(self._lanes, extremes, index, columns, self._operands, traffic)
         self._keys, self._values = keys, values
 
@@ -73,7 +73,7 @@ class ReductionWork(Work):
     def cost(self) -> float:  # type: ignore[override]
         inner = self.space.loops[0] if self._is_across() else self._reduced.loops[0]
         whole = Space((inner, Loop(self.space.size * self._reduced.size // max(inner.extent, 1), ())), ())
-        return Expression(self._keys).estimated_cost(whole, whole.size * self.sources[0].data_type.itemsize)
+        return self._expression.estimated_cost(whole, whole.size * self.sources[0].data_type.itemsize)
 
     def _is_across(self) -> bool:
         kept, reduced = self.space.loops[0], self._reduced.loops[0]
