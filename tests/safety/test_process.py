@@ -53,7 +53,7 @@ def test_no_more_threads_start_than_were_asked_for():
         assert numba.get_num_threads() == 9
         print(len(os.listdir("/proc/self/task")) - before)
     """
-    assert script(code, NUMBA_NUM_THREADS="9", NUMBA_THREADING_LAYER="omp") == "2\n"
+    assert script(code, NUMBA_NUM_THREADS="9", NUMBA_THREADING_LAYER="omp", OPENBLAS_NUM_THREADS="1") == "2\n"
 
 
 def test_threads_and_forks(layer):

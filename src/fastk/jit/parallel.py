@@ -19,7 +19,7 @@ def _call(typing_context: Any, function: Any, job: Any, worker: Any) -> Any:
     return types.int64(types.int64, types.int64, types.int64), emit
 
 
-_get_team_size = types.ExternalFunction("get_num_threads", types.int32())
+_get_team_size = types.ExternalFunction("get_num_threads", types.intp())  # As Numba declares it.
 _set_team_size = types.ExternalFunction("set_num_threads", types.void(types.int32))
 
 
