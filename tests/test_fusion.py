@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import fastk as fk
 from fastk.jit.engine import compilation_count
 from tests.catalogue import BF16, F8, POSIT8, POSIT16, QS8, QU8, S8, U8, codes, drawn, tensor
-from tests.layouts import LAYOUTS, assert_same, place
+from tests.layouts import LAYOUTS, assert_same, blank, guarded, place
 
 TYPES = [
     "uint8",
@@ -104,6 +104,21 @@ def test_no_temporaries(rng):
     tracemalloc.stop()
     assert peak < 10_000
     assert_same(blend(fg, bg, alpha, out=fg), out)
+
+
+@pytest.mark.parametrize("small", [(), (3,), (5000, 1), (1, 1)])
+@pytest.mark.parametrize("position", [0, 1])
+def test_results_of_different_shapes(rng, small, position):
+    x, y = (rng.integers(-99, 99, shape, np.int16) for shape in ((5000, 3), small))
+
+    def body(x, y):
+        return (x * y, y + 1)[:: 1 if position else -1]
+
+    expected = body(x, y)
+    outs = tuple(guarded(blank(np.shape(each), "int16"), "end") for each in expected)
+    fk.fuse(body)(x, y, out=outs)
+    for out, result in zip(outs, expected, strict=True):
+        assert_same(out, np.asarray(result))
 
 
 def test_operators():

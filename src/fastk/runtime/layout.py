@@ -75,7 +75,10 @@ class Layout:
             self.awkward[direct:] = [False] * (len(sizes) - direct)
         self.flat = joins_rows and self._is_short(column.extent, lanes)
         if self.flat:
-            self.awkward = [(x, y) not in ((size, size * row.extent), (0, 0)) for x, y, size in self.steps]
+            self.awkward = [
+                (x, y) != (size, size * row.extent) and (x != 0 or y != 0 or at >= loads)
+                for at, (x, y, size) in enumerate(self.steps)
+            ]
             self.sides = [_flat_side(*step, row.extent) for step in self.steps]
         else:
             self.sides = [_row_side(*step) for step in self.steps]
@@ -114,7 +117,8 @@ class Layout:
                 continue
             sides = movers.Side(*self.sides[at]), movers.Side(1, period or None)
             mover = movers.compiled(size, *(sides if at < self.loads else sides[::-1]), period)
-            pointers.append(staging.Staged(size, size * tile[0], mover, used, y == 0 and tile[0] >= self.columns))
+            repeats = at < self.loads and y == 0 and tile[0] >= self.columns
+            pointers.append(staging.Staged(size, size * tile[0], mover, used, repeats))
             used += -(-size * tile[0] * tile[1] // 64) * 64
         return staging.compiled(), staging.parameters(
             block, parameters, pointers, self.loads, tile, self.flat, bool(traffic & Traffic.PREFETCHES_STAGED)
