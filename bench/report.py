@@ -31,7 +31,9 @@ def grouped(scores, key):
 def setup(results):
     machine = results["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    return f"`{results['command']}` on {machine['cpu']}, {machine['cores']} cores, {machine['system']}, with {versions}."
+    return (
+        f"`{results['command']}` on {machine['cpu']}, {machine['cores']} cores, {machine['system']}, with {versions}."
+    )
 
 
 def by_size(scores):
@@ -45,11 +47,20 @@ def by_size(scores):
 
 
 def by_interface(scores):
-    names = {"out": "function with `out=`", "function": "function", "run": "`run`", "run_op": "`run_op`", "fused": "fused"}
+    names = {
+        "out": "function with `out=`",
+        "function": "function",
+        "run": "`run`",
+        "run_op": "`run_op`",
+        "fused": "fused",
+    }
     timed = [s for s in scores if names.keys() <= s.record["fastk"].keys()]
     groups = grouped(timed, lambda record: record["size"])
     rows = [
-        [label, *[figure(saved.mean_ratio(s._replace(ratio=s.ratio_of(name)) for s in groups[size])) for size in SHAPES]]
+        [
+            label,
+            *[figure(saved.mean_ratio(s._replace(ratio=s.ratio_of(name)) for s in groups[size])) for size in SHAPES],
+        ]
         for name, label in names.items()
     ]
     return table(["Elementwise, one thread", *SHAPES], rows)
@@ -92,7 +103,9 @@ def chart(scores, path):
     axes = drawing.subplots()
     for size, marker in zip(SHAPES, ".o+x", strict=True):
         axes.plot([sizes[size].ratio for _, sizes in workloads], marker, label=size, markersize=4)
-    axes.set(yscale="log", ylim=(0.2, 100), ylabel="fastest peer's time / fastk's, one thread", xlim=(-1, len(workloads)))
+    axes.set(
+        yscale="log", ylim=(0.2, 100), ylabel="fastest peer's time / fastk's, one thread", xlim=(-1, len(workloads))
+    )
     axes.set_xticks(range(len(workloads)), [name for name, _ in workloads], rotation=90, fontsize=6)
     axes.hlines([1, saved.MEAN_TARGET], -1, len(workloads), "grey", ["solid", "dashed"], linewidth=0.7)
     axes.legend(title="elements")
@@ -113,7 +126,9 @@ def main():
     }
     page = DOCS / "performance.md"
     marked = r"(?s)<!-- (\w+) -->.*?<!-- end -->"
-    page.write_text(re.sub(marked, lambda found: f"<!-- {found[1]} -->\n{parts[found[1]]}\n<!-- end -->", page.read_text()))
+    page.write_text(
+        re.sub(marked, lambda found: f"<!-- {found[1]} -->\n{parts[found[1]]}\n<!-- end -->", page.read_text())
+    )
     chart(scores, DOCS / "performance.png")
 
 

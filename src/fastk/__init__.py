@@ -51,7 +51,8 @@ from fastk.kernels.kernel import Kernel
 from fastk.ops.arithmetic import add, clamp, div, maximum, minimum, mul, sub
 from fastk.ops.calibration import calibrate
 from fastk.ops.conversions import cast, dequantize, quantize, requantize
-from fastk.ops.custom import KernelContext, custom_op, get_op
+from fastk.ops.custom.decorator import custom_op
+from fastk.ops.custom.operator import KernelContext, get_op
 from fastk.ops.fusion import fuse
 from fastk.ops.order import argmax, argmin, max, min, minmax, sort, topk
 from fastk.ops.selections import equal, greater, greater_equal, less, less_equal, lut, not_equal, where

@@ -200,3 +200,4 @@ QUANTIZE: Formulas = {
     Convention.TORCH: _torch_quantize,
 }
 REQUANTIZE: Formulas = {Convention.LITERT: _litert_requantize}
+TAKE_SCALE = (_acl_mul, _litert_requantize)

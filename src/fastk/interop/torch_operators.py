@@ -8,7 +8,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.ops.custom import CustomOp
+from fastk.ops.custom.operator import CustomOp
 
 
 def _symbolic(shape: tuple[int, ...], tensors: list[torch.Tensor]) -> list[Any]:

@@ -5,14 +5,12 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from fastk.arithmetic import integer
-from fastk.arithmetic.conventions import Formulas
-from fastk.arithmetic.exact import Exact
+from fastk.arithmetic.conventions import TAKE_SCALE, Formulas
 from fastk.arithmetic.operand import Operand, Source
 from fastk.core.data_type import DataType, ElementType, Kind
-from fastk.core.policies import Convention, ConvertPolicy
+from fastk.core.policies import ConvertPolicy
 from fastk.core.quantization import QuantizationInfo
-from fastk.core.scalars import Scalar, as_fraction
+from fastk.core.scalars import Scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.jit.lane import Lane, storage_lane
@@ -26,7 +24,6 @@ from fastk.runtime.expression import Expression
 from fastk.runtime.work import Work
 
 _PARAMETERS = ("scale", "min", "max")
-_CODES_PRODUCT = [DataType.QSYMM16, DataType.QSYMM16, DataType.S32]
 
 
 def loaded(sources: Sequence[TensorInfo | Scalar]) -> list[Source]:
@@ -125,7 +122,7 @@ class Elementwise(Operation):
         if element.kind is Kind.QUANTIZED:
             return self._in_codes(request)
         if element.kind is Kind.INTEGER and Kind.QUANTIZED in kinds:
-            return self._product_of_codes(request)
+            return self.integers_from_codes(request)
         if element.kind is Kind.INTEGER and kinds <= {Kind.INTEGER} and Kind.INTEGER in self.functions:
             return evaluation.in_integers(self.functions[Kind.INTEGER], request, selects=self.selects)
         own = evaluation.in_own_format(self.name, request)
@@ -152,15 +149,11 @@ class Elementwise(Operation):
         if request.options.overflow is ConvertPolicy.WRAP:
             raise ValidationError("overflow is 'wrap', but quantized results always saturate; use 'saturate'")
 
-    def _product_of_codes(self, request: Request) -> Vec:
-        if self.name != "mul" or [*request.types, request.result.data_type] != _CODES_PRODUCT:
-            raise ValidationError(
-                f"{self.name} of a QTensor needs its result's parameters: pass quantization=, or an out that "
-                "is a QTensor; a float dtype gives real values"
-            )
-        self.check_saturates(request)
-        a, b = (Exact.of(each.stored, DataType.S16) for each in request.sources if isinstance(each, Operand))
-        return integer.mul(request.integer_result, a, b, as_fraction(request.options.scale))
+    def integers_from_codes(self, request: Request) -> Vec:
+        raise ValidationError(
+            f"{self.name} of a QTensor needs its result's parameters: pass quantization=, or an out that is a "
+            "QTensor; a float dtype gives real values"
+        )
 
     def by_convention(self, request: Request, *operands: Any) -> Vec:
         """Only what has been checked against the runtime itself is accepted."""
@@ -169,7 +162,7 @@ class Elementwise(Operation):
             known = "".join(f"'{each}', " for each in self.conventions)
             raise ValidationError(f"convention '{convention}' is not defined for {self.name}; use {known}None")
         self.check_saturates(request)
-        if scale != 1 and convention is not Convention.ACL and self.name != "requantize":
+        if scale != 1 and self.conventions[convention] not in TAKE_SCALE:
             raise ValidationError(f"scale is {scale}, but convention '{convention}' has none; leave it at 1")
         needs = self.convention_needs(request)
         if needs:
@@ -187,6 +180,15 @@ class Elementwise(Operation):
         if len(tensors) <= len(request.sources) or types not in ({DataType.QASYMM8}, {DataType.QASYMM8_SIGNED}):
             return "QTensors and a result of one 8-bit type"
         return "per-tensor parameters" if any(map(is_per_axis, tensors)) else None
+
+
+class Product(Elementwise):
+    def integers_from_codes(self, request: Request) -> Vec:
+        """As in Arm Compute, two QSYMM16 tensors give the int32 product of their codes."""
+        if [*request.types, request.result.data_type] != [DataType.QSYMM16, DataType.QSYMM16, DataType.S32]:
+            return super().integers_from_codes(request)
+        self.check_saturates(request)
+        return evaluation.in_integers(self.functions[Kind.INTEGER], request, selects=False)
 
 
 @lru_cache(maxsize=512)

@@ -9,14 +9,14 @@ from fastk.formats.codec import compute_lane
 from fastk.jit.lane import F32, F64, Lane
 from fastk.jit.vec import Vec
 from fastk.kernels.conversions import Cast, Dequantize, Quantize, Requantize, exact_lane
-from fastk.kernels.elementwise import Elementwise
+from fastk.kernels.elementwise import Elementwise, Product
 from fastk.kernels.evaluation import Request, float_lane
 from fastk.kernels.selections import Comparison, Lookup, Where
 
 INTEGER, FLOAT, COMPLEX, QUANTIZED = Kind
 _ONE, _TWO, _POLICIES = ("x",), ("a", "b"), ("overflow", "rounding")
 
-MUL = Elementwise(
+MUL = Product(
     "mul",
     _TWO,
     {INTEGER: integer.mul, FLOAT: floating.mul, COMPLEX: floating.complex_mul, QUANTIZED: quantized.mul},

@@ -1,0 +1,1 @@
+"""Custom operators in ExecuTorch's out-variant form."""

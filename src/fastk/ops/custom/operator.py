@@ -1,0 +1,110 @@
+"""What every custom operator has: its call, its preconditions, and a place in the registry."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fastk.core.data_type import ElementType
+from fastk.core.loading import interop
+from fastk.core.status import Status, ValidationError
+from fastk.core.tensor_info import TensorInfo
+from fastk.ops.custom.schema import Schema
+
+_registered: dict[str, "CustomOp"] = {}
+
+
+class KernelContext:
+    """Given as an operator's first argument, it receives a failure that would otherwise be raised."""
+
+    def __init__(self) -> None:
+        #: The latest failure. A call that succeeds does not clear it.
+        self.failure_state = Status()
+
+    def fail(self, status: Status) -> None:
+        self.failure_state = status
+
+
+class CustomOp:
+    """The result of `custom_op`."""
+
+    #: Whether each size of a result is that of an input along the same axis, or a constant.
+    follows_inputs = True
+
+    def __init__(self, schema: Schema, body: Callable[..., Any], dtypes: Sequence[ElementType] | None) -> None:
+        functools.update_wrapper(self, body, updated=())
+        self.schema, self.dtypes = schema, dtypes
+        self._keywords = {argument.name for argument in (*schema.inputs, *schema.outputs)}
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Takes the schema's arguments, after an optional `KernelContext`. Outputs that are left out are made."""
+        outs = [keywords.get(argument.name) for argument in self.schema.outputs]
+        if not arguments or not isinstance(arguments[0], KernelContext):
+            return self.run(self.bound(arguments, keywords), outs)
+        try:
+            return self.run(self.bound(arguments[1:], keywords), outs)
+        except Exception as error:
+            arguments[0].fail(Status.failure(error))
+            return outs[0] if len(outs) == 1 else tuple(outs)
+
+    def bound(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
+        """The value of each input."""
+        schema = self.schema
+        given = {argument.name: value for argument, value in zip(schema.inputs, arguments, strict=False)}
+        if len(arguments) > schema.positional or not keywords.keys() <= self._keywords - given.keys():
+            raise ValidationError(
+                f"{schema.full_name} got {len(arguments)} arguments and the keywords {list(keywords)}, but takes "
+                f"{schema.signature(with_outputs=True)}"
+            )
+        given |= keywords
+        return [argument.checked(given.get(argument.name, argument.default)) for argument in schema.inputs]
+
+    def run(self, inputs: list[Any], outs: list[Any]) -> Any:
+        raise NotImplementedError
+
+    def results(self, inputs: list[Any]) -> Sequence[TensorInfo]:
+        """What the outputs must be for these inputs, in which tensors are `TensorInfo`s."""
+        raise NotImplementedError
+
+    def check_type(self, info: TensorInfo, argument: str) -> None:
+        if self.dtypes is not None and not any(each in (info.data_type, info.data_type.plain) for each in self.dtypes):
+            allowed = " or ".join(map(str, self.dtypes))
+            raise ValidationError(f"{argument} has dtype {info.data_type}, but {self.schema.full_name} takes {allowed}")
+
+    def check_output(self, dst: TensorInfo, result: TensorInfo, argument: str) -> None:
+        for what, got, wanted in (
+            ("dtype", dst.data_type.plain, result.data_type.plain),
+            ("rank", dst.ndim, result.ndim),
+            ("element count", dst.size, result.size),
+        ):
+            if got != wanted:
+                raise ValidationError(
+                    f"{argument} has {what} {got}, but the result of {self.schema.full_name} has {what} {wanted}; "
+                    f"use {result.data_type} of shape {result.shape}"
+                )
+
+    def register_torch(self) -> None:
+        """Define the functional, out and fake forms under `torch.ops`. Needs the `torch` extra."""
+        interop("torch_operators").register(self)
+
+    def __repr__(self) -> str:
+        return f"<custom op {self.schema.full_name}{self.schema.signature(with_outputs=True)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.__module__, self.schema.full_name)
+
+
+def _unpickled(module: str, name: str) -> CustomOp:
+    __import__(module)
+    return get_op(name)
+
+
+def add_op(op: CustomOp) -> None:
+    if _registered.setdefault(op.schema.full_name, op) is not op:
+        raise ValidationError(f"the operator {op.schema.full_name} is already registered; use another name")
+
+
+def get_op(name: str) -> CustomOp:
+    """The operator of this full name, such as "my_ops::mul4.out"."""
+    if not isinstance(name, str) or name not in _registered:
+        raise ValidationError(f"the operator {name!r} is not registered (registered: {list(_registered)})")
+    return _registered[name]
