@@ -1,5 +1,8 @@
 """Dask arrays give the bits of NumPy arrays, lazily."""
 
+import os
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -84,6 +87,7 @@ def threads_in_use():
 
 
 @pytest.mark.full
+@mock.patch.dict(os.environ, NUMBA_NUM_THREADS="2")  # It also undoes the limits that Dask sets here.
 def test_a_cluster_and_more_data_than_its_memory():
     from distributed import Client, LocalCluster
 

@@ -113,9 +113,11 @@ def test_first_import_in_a_forked_child(layer):
 
 @pytest.mark.full
 @needs_torch
-def test_beside_torch(layer):
+@pytest.mark.parametrize("first", ["pass", "check()"])
+def test_beside_torch(layer, first):
     script(
-        """
+        f"""
+        {first}
         import torch
         torch.set_num_threads(1)
         check()

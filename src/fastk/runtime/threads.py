@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from fastk.core.cpu_info import CPUInfo
-from fastk.core.loading import FORK_HOOKS, LOADING, backend
+from fastk.core.loading import FORK_HOOKS, LOADING, backend, imported
 from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
 
 MAX_THREADS = 1024
 _FORKED_WITHOUT_EXEC = 0x40
-_OMP_PAUSE_SOFT = 1
+_OMP_LAYER, _OMP_PAUSE_SOFT = "numba.np.ufunc.omppool", 1
 
 #: Called when plans that were made for the old settings must go.
 on_change: list[Callable[[], None]] = []
@@ -88,37 +88,36 @@ def threading_layer() -> str:
         from numba.np.ufunc import parallel
 
         unset = multiprocessing.get_start_method(allow_none=True) is None
-        omp_threads = _openmp() and _openmp().omp_get_max_threads()
+        counts = [(runtime, runtime.omp_get_max_threads()) for runtime in _openmp_runtimes()]
         parallel._launch_threads()
         if unset:
             multiprocessing.set_start_method(None, force=True)
         layer = str(parallel.threading_layer())
-        if layer == "omp" and omp_threads:
-            _openmp().omp_set_num_threads(omp_threads)  # PyTorch reads its thread count from here.
+        if layer == "omp":
+            for runtime, count in counts:
+                runtime.omp_set_num_threads(count)  # PyTorch reads its thread count from here.
             FORK_HOOKS.append((_stop_openmp_team, _nothing, _adopt_openmp))
         return layer
 
 
-@cache
-def _openmp() -> Any:
-    """Numba's OpenMP layer with the runtime that it links to, or `None` if it does not load."""
-    try:
-        from numba.np.ufunc import omppool
-    except ImportError:
-        return None
-    return ctypes.CDLL(omppool.__file__)
+def _openmp_runtimes() -> list[Any]:
+    """The runtime that Numba links to, and any that has taken its place for the whole process, as PyTorch's does."""
+    libraries = [ctypes.CDLL(None)] if os.name == "posix" else []
+    with suppress(ImportError):
+        libraries.append(ctypes.CDLL(imported(_OMP_LAYER).__file__))
+    return [library for library in libraries if hasattr(library, "omp_pause_resource_all")]
 
 
 def _stop_openmp_team() -> None:
     """A child would wait for ever for the threads of a team that it inherited."""
-    with suppress(AttributeError):  # Runtimes before OpenMP 5 lack it.
-        _openmp().omp_pause_resource_all(_OMP_PAUSE_SOFT)
+    for runtime in _openmp_runtimes():
+        runtime.omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 def _adopt_openmp() -> None:
     """Numba kills a process other than the one that started its pool. With the team stopped, it need not."""
-    if hasattr(_openmp(), "omp_pause_resource_all"):
-        ctypes.CFUNCTYPE(None, ctypes.c_int)(sys.modules["numba.np.ufunc.omppool"].launch_threads)(0)
+    if _openmp_runtimes():
+        ctypes.CFUNCTYPE(None, ctypes.c_int)(imported(_OMP_LAYER).launch_threads)(0)
 
 
 def parallel_driver() -> int:
