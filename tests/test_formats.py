@@ -125,9 +125,9 @@ def refusing(x):
     return int(x)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def q4_11():
-    return fk.register_format("q4_11", 16, decode, encode, ops={"add": lambda a, b: a + b})
+    return fk.register_format("fixed_point", 16, decode, encode, ops={"add": lambda a, b: a + b})
 
 
 def test_two_functions_give_every_operation(rng, q4_11):
@@ -152,7 +152,7 @@ def test_two_functions_give_every_operation(rng, q4_11):
     assert_same((x + y).data.view(np.int16), a + b)  # The override wraps.
     assert_same(fk.cast(fk.cast(x, fk.posit(32)), np.float64), u)
     assert q4_11.min_value == -16
-    assert fk.get_format("q4_11") is pickle.loads(pickle.dumps(x)).format is q4_11
+    assert fk.get_format("fixed_point") is pickle.loads(pickle.dumps(x)).format is q4_11
 
 
 def test_wide_formats(rng):
@@ -187,7 +187,7 @@ def test_an_exception_reaches_the_caller():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"name": "q4_11"}, "already registered"),
+        ({"name": "fixed_point"}, "already registered"),
         ({"name": "posit8_es2"}, "already registered"),
         ({"bits": 65}, "bits is 65"),
         ({"to_float": lambda bits: Fraction(bits)}, "to_float does not compile"),

@@ -75,6 +75,18 @@ def test_q15_product(rng, overflow, rounding):
         check("mul", a, other, "int16", scale=2**-15, overflow=overflow, rounding=rounding)
 
 
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize(
+    ("dtype", "denominators"), [("uint8", (65535, 65537)), ("int16", (255, 510, 513)), ("uint16", (254, 255, 257))]
+)
+def test_ties_where_float32_stops_being_enough(rng, dtype, denominators, rounding):
+    low, high = integer.limits(dtype)
+    for denominator in denominators:
+        halves = np.concatenate([2 * rng.integers(low, high, 3000), np.arange(-40, 9) + 2 * high]) + 1
+        x = np.int32((halves * denominator // 2)[:, None] + [-1, 0, 1, denominator // 2, denominator // 2 + 1])
+        check("mul", x, Fraction(1, denominator), dtype, rounding=rounding)
+
+
 @pytest.mark.parametrize("op", BINARY)
 @pytest.mark.parametrize("dtype", INTEGERS[2:])
 def test_wide_types(rng, op, dtype):

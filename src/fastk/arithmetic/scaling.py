@@ -59,8 +59,8 @@ def equivalent(factor: Fraction, magnitude: int, result: IntegerResult, divisor:
 
 
 def _scaled_in_floats(x: Exact, factor: Fraction, result: IntegerResult) -> Vec | None:
-    """The float product is off by under 3 roundings. Snapping it to a grid that is coarser than those, yet
-    finer than 1 / 2d, puts exact ties and integers back in place and moves nothing else across one."""
+    """Where the result is in range, `x * n` is an exact float. Its correctly rounded quotient by `d` is then
+    exact at ties and integers, and elsewhere nearer than the 1 / 2d that lies between it and those."""
     element = result.element
     if result.saturates and element.bits <= 32:
         low, high = element.min, element.max
@@ -68,13 +68,14 @@ def _scaled_in_floats(x: Exact, factor: Fraction, result: IntegerResult) -> Vec 
         low, high = I32.min, I32.max
     else:
         return None
-    reach = max(~low, high).bit_length()
-    lanes = [lane for lane in (F32, F64) if factor.denominator << reach + 3 <= 1 << lane.fraction_bits]
-    if not lanes or lane_for(x.low, x.high).bits > 64:
+    (n, d), reach = factor.as_integer_ratio(), max(~low, high).bit_length()
+    lane = next((lane for lane in (F32, F64) if d << reach < 2 << lane.fraction_bits), None)
+    if lane is None or lane_for(x.low, x.high).bits > 64:
         return None
-    lane, snap = lanes[0], 1.5 * 2.0 ** (reach + 2)
-    product = (x.to_float(lane) * Vec.parameter(float(factor), lane)).max(low).min(high)
-    return stored_quotient(product + snap - snap, high, result)
+    value = (x.to_float(lane) * Vec.parameter(float(n), lane)).quotient(Vec.parameter(d, lane))
+    if x.magnitude * abs(factor) > 1 << 30 or high > I32.max:
+        value = value.max(low).min(high)
+    return stored_quotient(value, high, result)
 
 
 def stored_quotient(value: Vec, high: int, result: IntegerResult) -> Vec:

@@ -13,6 +13,7 @@ from fastk.jit.driver import group_runner
 from fastk.jit.emitter import Emitter, TargetLowering
 from fastk.jit.engine import compiled_once
 from fastk.jit.lane import Lane
+from fastk.jit.lowering import Lowering
 from fastk.jit.program import Structure
 from fastk.jit.shuffles import filled, joined, pieces, resized, scalar_type
 from fastk.jit.target import TARGET
@@ -20,7 +21,6 @@ from fastk.jit.task import MAX_POINTERS, Traffic
 from fastk.jit.vec import Extreme
 
 STATE_BYTES = 32 << 10
-# The best chunk is read again to find the position in it.
 _VECTORS_IN_CHUNK, _VECTORS_WORTH_ALIGNING = 64, 24
 
 
@@ -55,7 +55,9 @@ class _Row(NamedTuple):
             vectors.active = part.first, part.first + part.count
             visit(self.emitter.results(lambda i, lane: part.load(pointers[i], lane)), part.mask, part.start)
 
-    def folded(self, start: Word, stop: Word, extremes: Sequence[Extreme], lane: Lane) -> list[Value]:
+    def folded(
+        self, start: Word, stop: Word, extremes: Sequence[Extreme], lane: Lane, stash: "_Stash | None"
+    ) -> list[Value]:
         """Each extreme of a chunk, in one lane."""
         vectors = self.emitter.vectors
         code, builder, type = vectors.code, vectors.builder, vectors.type_of(lane)
@@ -70,6 +72,8 @@ class _Row(NamedTuple):
             for key, extreme, slots, identity in zip(keys, extremes, totals, identities, strict=True):
                 live = key if mask is None else builder.select(mask, key, identity)
                 builder.store(vectors.expand(extreme.of, lane, builder.load(slots[turn]), live), slots[turn])
+                if stash:
+                    stash.add(live, x)
 
         for slots, identity in zip(totals, identities, strict=True):
             for slot in slots:
@@ -84,20 +88,34 @@ class _Row(NamedTuple):
             results.append(value)
         return results
 
-    def first_match(self, start: Word, stop: Word, key: Value) -> Word:
-        """It reads on to `stop`, since a mispredicted exit would cost more than a short row does."""
-        vectors = self.emitter.vectors
-        code, builder = vectors.code, vectors.builder
-        wanted, found = resized(builder, key, vectors.count), code.variable(stop)
 
-        def visit(keys: list[Value], mask: Value | None, x: Word) -> None:
-            matches = builder.icmp_signed("==", keys[0], wanted)
-            matches = matches if mask is None else builder.and_(matches, mask)
-            bits = code.word(builder.bitcast(matches, ir.IntType(vectors.count)))
-            found.set(found.min(bits.select(x + bits.trailing_zeros(), stop)))
+class _Stash:
+    """The keys of a chunk, kept so that finding a position need not compute them again."""
 
-        self.scan(start, stop, visit)
-        return found
+    def __init__(self, vectors: Lowering, lane: Lane) -> None:
+        self.vectors, self.lane, self.code = vectors, lane, vectors.code
+        self.size = vectors.count * lane.itemsize
+        self.keys, self.starts = (
+            self.code.buffer(_VECTORS_IN_CHUNK * self.size),
+            self.code.buffer(8 * _VECTORS_IN_CHUNK),
+        )
+        self.count = self.code.variable(0)
+
+    def add(self, keys: Value, x: Word) -> None:
+        self.keys.store(keys, self.count * self.size)
+        self.starts[self.count] = x
+        self.count.set(self.count + 1)
+
+    def first_match(self, key: Value) -> Word:
+        """Backwards through all of them, since a mispredicted exit would cost more than a short row does."""
+        code, builder, count = self.code, self.code.builder, self.vectors.count
+        wanted, found = resized(builder, key, count), code.variable(0)
+        with code.range(0, self.count) as step:
+            at = self.count - step - 1
+            matches = builder.icmp_signed("==", self.keys.load(wanted.type, at * self.size), wanted)
+            bits = code.word(builder.bitcast(matches, ir.IntType(count)))
+            found.set(bits.select(self.starts[at] + bits.trailing_zeros(), found))
+        return found.get()
 
 
 def build(
@@ -120,6 +138,8 @@ def build(
     starts = [code.variable(pointers[at]) for at in range(total)]
     row_steps = [strides[total + at] for at in range(total)]
 
+    stash = _Stash(emitter.vectors, lane) if index else None
+
     def beats(new: Value, old: Value) -> Word:
         return code.word(builder.extract_element(one.expand(extremes[0].beats, lane, new, old), INT(0)))
 
@@ -132,16 +152,18 @@ def build(
         )
         chunk = _VECTORS_IN_CHUNK * count if index else columns
         head = (-row[0] & min(count * lanes[0].itemsize, TARGET.vector_bytes) - 1) // lanes[0].itemsize
-        x, best, best_start = code.variable(0), code.slot(single), code.variable(0)
+        x, best, best_x = code.variable(0), code.slot(single), code.variable(0)
         size = code.variable(((columns >= _VECTORS_WORTH_ALIGNING * count) * head).select(head, chunk))
         builder.store(filled(single, extremes[0].identity(lane)), best)
         with code.repeat(lambda: x < columns):
             stop = (x + size).min(columns)
-            values = keys.folded(x.get(), stop, extremes, lane)
-            if index:
-                is_better = beats(values[0], builder.load(best))
-                best_start.set(is_better.select(x, best_start))
-                builder.store(builder.select(code.truth(is_better), values[0], builder.load(best)), best)
+            if stash:
+                stash.count.set(0)
+            values = keys.folded(x.get(), stop, extremes, lane, stash)
+            if stash:
+                with code.when(beats(values[0], builder.load(best))):
+                    builder.store(values[0], best)
+                    best_x.set(stash.first_match(values[0]))
             else:
                 for extreme, state, value in zip(extremes, states, values, strict=True):
                     state.store(one.expand(extreme.of, lane, state.load(single), value))
@@ -149,15 +171,11 @@ def build(
             size.set(chunk)
         if index:
             new, old = builder.load(best), states[0].load(single)
-            with code.when(beats(old, new).equal(0)):
-                position = (
-                    row[-1]
-                    + keys.first_match(best_start.get(), (best_start + chunk).min(columns), new) * strides[total - 1]
-                )
-                is_first = beats(new, old) | (position < code.word(states[1].load(scalar_type(index))))
-                with code.when(is_first):
-                    states[0].store(new)
-                    states[1].store(builder.trunc(position.value, scalar_type(index)))
+            position = row[-1] + best_x * strides[total - 1]
+            is_earlier = position < code.word(states[1].load(scalar_type(index)))
+            with code.when(beats(new, old) | beats(old, new).equal(0) & is_earlier):
+                states[0].store(new)
+                states[1].store(builder.trunc(position.value, scalar_type(index)))
         for start, step in zip(starts, row_steps, strict=True):
             start.set(start + step)
     code.leave(0)

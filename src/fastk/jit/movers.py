@@ -145,7 +145,11 @@ def compiled(size: int, source: Side, target: Side, period: int) -> int:
     with code.range(0, rows) as y:
         for column in range(period):
             move(column, y)
-        with code.range(period, columns) as x:
+        whole = period or columns & -4
+        with code.range(period, whole, 4) as x:
+            for step in range(4):
+                move(x + step, y)
+        with code.range(whole, columns) as x:
             move(x, y)
     code.leave(0)
     return code.compile()

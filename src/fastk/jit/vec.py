@@ -303,6 +303,10 @@ class Vec:
         assert table.itemsize == lane.itemsize and len(table).bit_count() == 1
         return Vec("lookup", lane, (self,), table)
 
+    def or_patched(self, approximation: Vec, source: Vec) -> Vec:
+        """These lanes. `approximation` is faster, and equal for nearly all values of the 16-bit `source`."""
+        return Vec("or_patched", self.lane, (self, approximation, source))
+
     def call(self, function: ScalarFunction, lane: Lane, other: Vec | None = None) -> Vec:
         """`function` of each lane's bits, zero-extended; the low bits of its result make a `lane`."""
         return Vec("call", lane, (self, self if other is None else other), function)

@@ -13,7 +13,7 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.jit.lane import Lane, storage_lane
+from fastk.jit.lane import F32, F64, Lane, storage_lane
 from fastk.jit.vec import Vec
 from fastk.kernels import evaluation, results
 from fastk.kernels.evaluation import FunctionTable, Request
@@ -132,7 +132,12 @@ class Elementwise(Operation):
         if kind not in self.functions:
             got, wanted = ("complex", "real") if kind is Kind.COMPLEX else ("real", "complex")
             raise ValidationError(f"{self.name} takes no {got} operands or result; use {wanted} ones")
-        return evaluation.in_floats(self.functions[kind], request, self.float_lane(request))
+        lane, element = self.float_lane(request), request.result.data_type
+        value = evaluation.in_floats(self.functions[kind], request, lane)
+        if lane == F64 and element in (DataType.F16, DataType.BF16) and request.types == [element]:
+            (source,) = [each.stored for each in request.sources if isinstance(each, Operand)]
+            return value.or_patched(evaluation.in_floats(self.functions[kind], request, F32), source)
+        return value
 
     def _in_codes(self, request: Request) -> Vec:
         self.check_saturates(request)

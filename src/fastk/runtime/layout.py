@@ -8,6 +8,7 @@ from fastk.jit.program import Program
 from fastk.jit.task import PREFETCH_DISTANCE, Task, Traffic, words
 from fastk.window.space import Loop, Space
 
+_LONGEST_REPEATED_ROW = 160
 _LONGEST_FLAT_ROW, _MOST_PLANES, _LONGEST_NEAR_STEP = 16, 4, 4
 _TILE_BYTES, _TRANSPOSED_TILE_HEIGHT_BYTES = 16 << 10, 128
 _SMALL_BLOCK = 48
@@ -74,24 +75,32 @@ class Layout:
         if direct is not None:
             self.awkward[direct:] = [False] * (len(sizes) - direct)
         self.flat = joins_rows and self._is_short(column.extent, lanes)
+        #: The columns for which movers are compiled, or 0 for any number.
+        self.period = row.extent if self.flat and row.extent <= _LONGEST_FLAT_ROW else 0
         if self.flat:
-            self.awkward = [
-                (x, y) != (size, size * row.extent) and (x != 0 or y != 0 or at >= loads)
-                for at, (x, y, size) in enumerate(self.steps)
-            ]
-            self.sides = [_flat_side(*step, row.extent) for step in self.steps]
-        else:
-            self.sides = [_row_side(*step) for step in self.steps]
+            self.awkward = self._do_not_run_on()
+        self.sides = [_flat_side(*step, self.period) if self.period else _row_side(*step) for step in self.steps]
         self.dense = tuple([self.awkward[at] or self.steps[at][0] != 0 for at in range(loads)])
         self.lanes = lanes
         # Many short rows would leave most lanes idle. Few rows are not worth another compilation.
         if not self.flat and column.extent >= 16:
-            fitted = 1 << (row.extent - 1 if _has_masks() else row.extent // 2).bit_length()
+            fitted = 1 << (row.extent * 2 // 3 if _has_masks() else row.extent // 2).bit_length()
+            fitted = max(fitted, min(1 << (row.extent - 1).bit_length(), 64 // max(sizes)) * _has_masks())
             self.lanes = min(lanes, max(fitted, 4))
 
+    def _do_not_run_on(self) -> list[bool]:
+        return [
+            (x, y) != (size, size * self.columns) and (x != 0 or y != 0 or at >= self.loads)
+            for at, (x, y, size) in enumerate(self.steps)
+        ]
+
     def _is_short(self, rows: int, lanes: int) -> bool:
-        if self.columns > _LONGEST_FLAT_ROW or rows < 64:
+        if self.columns > _LONGEST_REPEATED_ROW or rows < 64:
             return False
+        if self.columns > _LONGEST_FLAT_ROW:  # Worth it only for rows that are staged once for all tiles.
+            staged = [at for at, is_staged in enumerate(self._do_not_run_on()) if is_staged]
+            are_repeated = all(at < self.loads and not self.steps[at][1] for at in staged)
+            return are_repeated and self.columns % lanes != 0 and len(staged) <= _MOST_PLANES
         shuffled = all(_flat_side(*step, self.columns) != (None, None) for step in self.steps)
         if any(self.awkward):
             return True
@@ -108,7 +117,7 @@ class Layout:
             return block, parameters
         staging, movers = backend("staging"), backend("movers")
         tile = self._tile(staging.BUFFER_BYTES)
-        period = self.columns if self.flat else 0
+        period = self.period
         pointers: list[Any] = []
         used = 0
         for at, (x, y, size) in enumerate(self.steps):
@@ -136,7 +145,7 @@ class Layout:
         elements = min(capacity, _TILE_BYTES // (self.sizes[-1] + sum(sizes) + 2 * gaps))
         elements = elements // 64 * 64 or elements
         rows = max(elements // self.columns, 1)
-        return min(self.columns, max(elements, _LONGEST_FLAT_ROW)), rows // 64 * 64 or rows
+        return self.columns if self.flat else min(self.columns, elements), rows // 64 * 64 or rows
 
 
 def _has_masks() -> bool:

@@ -17,6 +17,7 @@ from fastk.window.space import Loop, Space
 
 #: The weight of the arithmetic from which a gather from 65,536 entries is faster.
 _GATHER_PAYS = 400
+_MOST_PATCHES = 24
 
 
 class _Dependence(NamedTuple):
@@ -115,11 +116,33 @@ def _looked_up(node: Vec, roots: tuple[Vec, ...]) -> tuple[Array, Lane] | None:
     return None if table is None else (table, lane)
 
 
+def _patched(exact: Vec, approximation: Vec, source: Vec) -> Vec:
+    right, near = (_looked_up(each, (source,)) for each in (exact, approximation))
+    wrong = np.flatnonzero(right[0] != near[0]).tolist() if right and near else None
+    if not right or wrong is None or len(wrong) > _MOST_PATCHES:
+        return exact
+    for code in wrong:
+        approximation = source.equal(code).select(int(right[0][code]), approximation)
+    return approximation
+
+
+def _with_patches(results: Sequence[Vec]) -> list[Vec]:
+    new: dict[int, Vec] = {}
+    for node in ordered(results):
+        arguments = tuple([new[argument.serial] for argument in node.args])
+        new[node.serial] = (
+            _patched(*arguments) if node.op == "or_patched" else Vec(node.op, node.lane, arguments, node.attribute)
+        )
+    return [new[result.serial] for result in results]
+
+
 def tabulated(results: Sequence[Vec]) -> list[Vec]:
     """`results` with the same bits, and look-ups wherever those are faster."""
     nodes = ordered(results)
     if not any(_is_narrow(node.lane) for node in nodes):
         return list(results)
+    if any(node.op == "or_patched" for node in nodes):
+        return tabulated(_with_patches(results))
     dependences, needed = _dependences(nodes), {result.serial for result in results}
     lookups: dict[int, tuple[tuple[Vec, ...], Array]] = {}
     for node in reversed(nodes):
