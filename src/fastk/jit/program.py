@@ -11,7 +11,7 @@ from fastk.jit.vec import Spread, Vec
 
 #: Rough time of an operation on one byte of lanes, relative to an addition.
 _WEIGHTS = {
-    **dict.fromkeys(("constant", "parameter", "view"), 0),
+    **dict.fromkeys(("constant", "parameter", "view", "load", "spread"), 0),
     **dict.fromkeys(("minimum", "maximum", "saturate_to"), 3),
     "div": 8,
     "sqrt": 10,

@@ -40,7 +40,8 @@ class Expression:
     def estimated_cost(self, space: Space, size: int) -> float:
         """Nanoseconds over `space`, whose operands take `size` bytes."""
         memory = size * (_NS_PER_BYTE if size <= CPUInfo.get().l2_cache_size else _NS_PER_BYTE_PAST_L2)
-        rows = space.size // max(space.loops[0].extent, 32)
+        length = space.loops[0].extent
+        rows = space.size // (length if length > 16 else 128)  # Shorter ones are joined.
         return max(memory, space.size * self._weight * _NS_PER_WEIGHT) + rows * _NS_PER_ROW
 
     def prefetching(self, elements: int, size: int) -> int:

@@ -19,7 +19,7 @@ from fastk.runtime import threads
 VERSION = 1
 _MAX_FILE_BYTES = 1 << 20
 #: Threading layer -> the estimated nanoseconds of work that repay one more thread.
-_DEFAULT_THREAD_COSTS = {"omp": 6_000.0, "tbb": 8_000.0, "workqueue": 100_000.0}
+_DEFAULT_THREAD_COSTS = {"omp": 3_800.0, "tbb": 15_000.0, "workqueue": 300_000.0}
 
 
 @dataclass(frozen=True)

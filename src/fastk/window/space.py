@@ -11,7 +11,7 @@ from fastk.window.window import Dimension, Window
 
 # With fewer rows than this for each core, whole rows do not divide evenly among threads.
 _ROWS_PER_CORE = 8
-_LONG_ROW = 1024
+_LONG_ROW, _LARGE_PLANE = 1024, 16384
 
 
 class Loop(NamedTuple):
@@ -76,10 +76,12 @@ class Space(NamedTuple):
         return Space(tuple(loops), offsets)
 
     def split_dimension(self, cores: int) -> int:
-        """DimY, unless there is one row, or too few and a dimension that divides better."""
+        """DimY, unless there is one row, or a dimension that divides into more or into longer runs."""
         extents = [loop.extent for loop in self.loops]
         if len(extents) == 1:
             return Window.DimX
+        if len(extents) > 2 and extents[-1] >= _ROWS_PER_CORE * cores and extents[0] * extents[1] < _LARGE_PLANE:
+            return len(extents) - 1
         if extents[Window.DimY] >= _ROWS_PER_CORE * cores:
             return Window.DimY
         outer = max(range(Window.DimY, len(extents)), key=extents.__getitem__)
