@@ -71,7 +71,7 @@ def ten_fused_operations():
         return a
 
     a, b, out = _dense(U8, operands.SHAPES["64K"])
-    fk.mul(a, b)  # loads the compiler
+    fk.exp(np.ones(1 << 20))  # loads the compiler and starts the threads
     return timeit.timeit(lambda: chain(a, b, out=out), number=1)
 
 
@@ -102,6 +102,7 @@ def two_threads_over_one():
 
 
 def element_time_at_160m_over_16m():
+    fk.set_num_threads(1)  # Where the system puts a second thread can double the bandwidth between samples.
     rows, columns = operands.SHAPES["16M"]
     large = _dense(F32, (10 * rows, columns))
     names = dict(zip("abcxyz", (*large, *(array[:rows] for array in large)), strict=True))

@@ -19,7 +19,9 @@ from fastk.runtime import threads
 VERSION = 1
 _MAX_FILE_BYTES = 1 << 20
 #: Threading layer -> the estimated nanoseconds of work that repay one more thread.
-_DEFAULT_THREAD_COSTS = {"omp": 3_800.0, "tbb": 15_000.0, "workqueue": 300_000.0}
+_DEFAULT_THREAD_COSTS = {"omp": 4_200.0, "tbb": 15_000.0, "workqueue": 300_000.0}
+#: The estimates for these families run high, since so many of their steps cost little or nothing.
+_DEFAULT_FACTORS = {"integer": 1.4, "quantized": 1.7}
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,8 @@ def least_thread_cost() -> float:
 
 def thread_cost(family: str, thread_count: int) -> float:
     tuned = active(thread_count).thread_cost.get(family)
-    return tuned or _DEFAULT_THREAD_COSTS[threads.threading_layer() if thread_count > 1 else "omp"]
+    layer = threads.threading_layer() if thread_count > 1 else "omp"
+    return tuned or _DEFAULT_THREAD_COSTS[layer] * _DEFAULT_FACTORS.get(family, 1)
 
 
 def streams(family: str, size: int) -> bool:
