@@ -43,7 +43,8 @@ def by_size(scores):
         + [figure(saved.mean_ratio(found)) if (found := groups[awkward, threads, size]) else "" for size in SHAPES]
         for awkward, threads in sorted({key[:2] for key in groups})
     ]
-    return f"{saved.headline(scores)}\n\n{table(['Geometric mean', *SHAPES], rows)}"
+    native = saved.mean_ratio(s for s in scores if s.peer != "softposit")
+    return f"{saved.headline(scores)} Without posits, whose peer is Python, the mean is {native:.2f}.\n\n{table(['Geometric mean', *SHAPES], rows)}"
 
 
 def by_interface(scores):
@@ -74,7 +75,7 @@ def natural(scores):
 
 def by_workload(scores):
     rows = [
-        [name, sizes["64K"].peer, f"{sizes['64K'].target:.2g}"]
+        [name, sizes["64K"].peer, f"{round(sizes['64K'].target, 1):g}"]
         + [figure(sizes[size].ratio) + "*" * (not sizes[size].met) for size in SHAPES]
         + [f"{sizes['16M'].stream:.0%}"]
         for name, sizes in natural(scores).items()
