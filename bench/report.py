@@ -44,7 +44,8 @@ def by_size(scores):
         for awkward, threads in sorted({key[:2] for key in groups})
     ]
     native = saved.mean_ratio(s for s in scores if s.peer != "softposit")
-    return f"{saved.headline(scores)} Without posits, whose peer is Python, the mean is {native:.2f}.\n\n{table(['Geometric mean', *SHAPES], rows)}"
+    caveat = f"Without posits, whose peer is Python, the mean is {native:.2f}."
+    return f"{saved.headline(scores)} {caveat}\n\n{table(['Geometric mean', *SHAPES], rows)}"
 
 
 def by_interface(scores):
