@@ -173,6 +173,7 @@ REFUSALS = [
     (lambda out: fk.clamp(U8, 5, 4, out=out), "min <= max"),
     (lambda out: fk.clamp(F32, np.nan, out=out), "NaN"),
     (lambda out: fk.cast(U8), "result's type"),
+    (lambda out: fk.cast(T, out=out), "fastk.requantize"),
     (lambda out: fk.lut(F32, TABLE, out=out), "uint8 or int8"),
     (lambda out: fk.lut(U8, TABLE[1:], out=out), "256 entries"),
     (lambda out: fk.max(np.ones((0, 4), np.uint8), 0, out=out), "empty"),

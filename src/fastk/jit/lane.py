@@ -55,7 +55,6 @@ I8, I16, I32, I64 = (Lane("i", bits) for bits in (8, 16, 32, 64))
 F32, F64 = Lane("f", 32), Lane("f", 64)
 #: Loading this lane reads no memory, and gives the pointer itself. It never varies along a row.
 ADDRESS = Lane("a", 64)
-C64, C128 = Lane("c", 64), Lane("c", 128)
 
 
 @cache

@@ -40,6 +40,9 @@ class Cast(Elementwise):
     def default_type(self, sources: Sequence[Source], options: Options) -> ElementType:
         raise ValidationError("cast needs the result's type; give dtype, out or dst")
 
+    def integers_from_codes(self, request: Request) -> Vec:
+        raise ValidationError("x is a QTensor; cast it to a float, use fastk.requantize, or take its codes from .data")
+
     def evaluate(self, request: Request) -> Vec:
         (source,), element = request.sources, request.result.data_type
         if not isinstance(source, Operand) or source.info.is_quantized:
