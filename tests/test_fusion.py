@@ -121,6 +121,13 @@ def test_results_of_different_shapes(rng, small, position):
         assert_same(out, np.asarray(result))
 
 
+def test_a_smaller_result_in_place():
+    x, y = np.ones((50, 70), np.int16), np.arange(70, dtype=np.int16)
+    product, _ = fk.fuse(lambda x, y: (x * y, y + 1))(x, y, out=(None, y))
+    assert (product == np.arange(70)).all()
+    assert_same(y, np.arange(1, 71, dtype=np.int16))
+
+
 def test_operators():
     x, y = np.float32([-2, -0.5, 0, 3]), np.float32([1, 2, 3, 4])
 

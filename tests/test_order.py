@@ -185,6 +185,20 @@ def test_large_sorts(rng, threads, dtype, shape):
         check_sort(x, ks=[4, shape[1] // 2])
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32"])
+@pytest.mark.parametrize("length", [9, 300])
+def test_a_sort_kernel_in_place(rng, dtype, length):
+    x, indices = drawn(rng, dtype, (3, length)), np.empty((3, length), np.int64)
+    values, order = fk.sort(x)
+    kernel = fk.CpuSortKernel()
+    kernel.configure(fk.TensorInfo.of(x))
+    with pytest.raises(fk.ValidationError, match="overlaps"):
+        kernel.run_op(fk.TensorPack(x, dst=(x, indices)), kernel.window)
+    kernel.run(x, x, indices)
+    assert_same(x, values)
+    assert_same(indices, order)
+
+
 def test_sort_of_quantized_and_degenerate_tensors(rng):
     codes = drawn(rng, "int8", (4, 50))
     t = fk.QTensor(codes, fk.QuantizationInfo([1, 2, 3, 4], axis=0))

@@ -61,8 +61,6 @@ class Dispatcher(ABC):
 
     #: Whether a source that overlaps a result is copied first. Otherwise the call is refused.
     copies_on_overlap = True
-    #: Whether a result may be exactly one of the sources.
-    in_place = True
 
     def __init__(self) -> None:
         self.plans: dict[int, Plan] = {}
@@ -174,12 +172,12 @@ class Dispatcher(ABC):
         for out in (at for at in tensors if at >= len(sources)):
             for other in (at for at in tensors if at < out):
                 source, result = codes_of(arguments[other]), codes_of(given[out])
-                if not shares_memory(source, result) or (other < len(sources) and self._is_in_place(source, result)):
+                if not shares_memory(source, result):
+                    continue
+                if other < len(sources) and _are_same_elements(source, result) and self.bind(given).work.in_place:
                     continue
                 if other >= len(sources) or not self.copies_on_overlap:
-                    raise ValidationError(
-                        f"{names[out]} overlaps {names[other]}; use separate memory, or exactly a source's"
-                    )
+                    raise ValidationError(f"{names[out]} overlaps {names[other]}; use separate memory")
                 # A broadcast source is copied once, not once for each repeat.
                 once = source[tuple([slice(None if step else 1) for step in source.strides]) or ...].copy("K")
                 arguments[other] = with_codes(given[other], np.broadcast_to(once, source.shape))
@@ -187,6 +185,6 @@ class Dispatcher(ABC):
             return self.call(*arguments)
         return self._call_trusted(*given)
 
-    def _is_in_place(self, source: Any, result: Any) -> bool:
-        same_start = source.ctypes.data == result.ctypes.data
-        return self.in_place and same_start and same_layout(TensorInfo.of(source), TensorInfo.of(result))
+
+def _are_same_elements(source: Any, result: Any) -> bool:
+    return source.ctypes.data == result.ctypes.data and same_layout(TensorInfo.of(source), TensorInfo.of(result))
