@@ -32,6 +32,15 @@ def identity(x: Vec) -> Vec:
     return x
 
 
+def at_least(x: Vec, low: float) -> Vec:
+    """NaN stays, here and in `at_most`."""
+    return Vec.constant(low, x.lane).max(x)
+
+
+def at_most(x: Vec, high: float) -> Vec:
+    return Vec.constant(high, x.lane).min(x)
+
+
 def clamp(x: Vec, min: Real, max: Real) -> Vec:
     """These comparisons keep NaN, and either zero at a zero bound; the bounds' signs then settle the zero."""
     lane, bits = x.lane, Lane("u", x.lane.bits)

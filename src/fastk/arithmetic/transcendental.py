@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from fastk.arithmetic import coefficients
+from fastk.arithmetic.floating import at_least, at_most
 from fastk.core.scalars import as_float
 from fastk.jit.lane import F32, Lane
 from fastk.jit.vec import Vec, VecLike
@@ -31,15 +32,6 @@ def _by_pairs(x: Vec, terms: Sequence[float]) -> Vec:
     return _horner(x * x, [*terms[:odd], *[x.fma(*terms[at : at + 2]) for at in range(odd, len(terms), 2)]])
 
 
-def _at_least(x: Vec, low: float) -> Vec:
-    """NaN stays."""
-    return Vec.constant(low, x.lane).max(x)
-
-
-def _at_most(x: Vec, high: float) -> Vec:
-    return Vec.constant(high, x.lane).min(x)
-
-
 def _exp_in_range(x: Vec) -> Vec:
     shifter = 1.5 * 2.0**x.lane.fraction_bits  # Its last place is 1, so adding it rounds.
     power = x.fma(1 / _LN2, shifter) - shifter
@@ -49,17 +41,17 @@ def _exp_in_range(x: Vec) -> Vec:
 
 def exp(x: Vec) -> Vec:
     low, high = _EXP_RANGE[x.lane.bits]
-    return _exp_in_range(_at_most(_at_least(x, low), high))
+    return _exp_in_range(at_most(at_least(x, low), high))
 
 
 def sigmoid(x: Vec) -> Vec:
-    small = _exp_in_range(_at_least(-abs(x), _EXP_RANGE[x.lane.bits][0]))
+    small = _exp_in_range(at_least(-abs(x), _EXP_RANGE[x.lane.bits][0]))
     return (x < 0).select(small, 1) / (small + 1)
 
 
 def tanh(x: Vec) -> Vec:
     """It is h / (1 + h) for h = (exp(2|x|) - 1) / 2. For a small h, h - h * that has less of the division's error."""
-    twice = _at_most(abs(x + x), 2 * _TANH_IS_ONE)
+    twice = at_most(abs(x + x), 2 * _TANH_IS_ONE)
     shifter = 1.5 * 2.0**x.lane.fraction_bits + _BIAS[x.lane.bits] - 1
     biased = twice.fma(1 / _LN2, shifter)
     rest = (biased - shifter).fma(-_LN2, twice)  # Where the rounding of ln(2) adds up, tanh is flat.

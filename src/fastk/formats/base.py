@@ -29,8 +29,3 @@ class Codec(ABC):
 
 class CodedFormat(Format, Codec):
     """The format of a `CustomTensor`."""
-
-
-def clipped(value: Vec, low: float, high: float) -> Vec:
-    """`value` within the bounds; NaN stays."""
-    return Vec.constant(low, value.lane).max(Vec.constant(high, value.lane).min(value))

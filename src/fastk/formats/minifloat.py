@@ -6,10 +6,11 @@ from enum import Enum, auto
 
 import numpy as np
 
+from fastk.arithmetic.floating import at_least, at_most
 from fastk.core.arrays import Array
 from fastk.core.caching import cached_property
 from fastk.core.data_type import DataType
-from fastk.formats.base import Codec, clipped
+from fastk.formats.base import Codec
 from fastk.jit.lane import F32, F64, U8, U16, U32, U64, Lane
 from fastk.jit.vec import Vec
 
@@ -113,7 +114,7 @@ class WideFloat(Codec):
     def encode(self, value: Vec, saturate: bool | None) -> Vec:
         value = _narrowed(value) if self.element.bits == 16 else value.to(Lane("f", self.element.bits))
         if saturate:
-            value = clipped(value, -self.largest, self.largest)
+            value = at_least(at_most(value, self.largest), -self.largest)
         if self.element is DataType.F16:
             return value.to_half()
         return _to_upper_half(value) if self.element is DataType.BF16 else value

@@ -20,7 +20,7 @@ from fastk.jit import driver
 from fastk.jit.code import INT, Code, Word, WordLike
 from fastk.jit.driver import Job
 from fastk.jit.engine import compiled_once
-from fastk.jit.plan import ABSOLUTE, MAX_ARGUMENTS, SCRATCH_BASE, Overlap, Plan, PlanField, ResultField
+from fastk.jit.plan import ABSOLUTE, MAX_ARGUMENTS, MAX_RESULTS, SCRATCH_BASE, Overlap, Plan, PlanField, ResultField
 
 _BODY = object.__basicsize__
 _TYPE, _TUPLE_ITEMS, _BYTES_DATA = _BODY - 8, tuple.__basicsize__, bytes.__basicsize__ - 1
@@ -30,7 +30,6 @@ _DATA, _NDIM, _SHAPE, _STRIDES, _, _DTYPE, _FLAGS = range(_BODY, _BODY + 56, 8)
 _CODING, _CODES = (_BODY + 8 * sorted(CodedTensor.__slots__).index(name) for name in ("_coding", "data"))
 _WRITEABLE, _NEW_FROM_DESCR, _METH_FASTCALL_WITH_KEYWORDS = 0x400, 94, 0x82
 _KEY_WORDS, _LONGEST_ARGUMENT = 8192, 2 * MAX_DIMENSIONS + 3
-_MAX_RESULTS = 64
 
 
 class _State(IntEnum):
@@ -64,7 +63,7 @@ class _Entry(Code):
         self.state = state + _TUPLE_ITEMS
         self.latest = _field(self.state[_State.LATEST], _LIST_ITEMS)
         self.bases, self.key = self.buffer(8 * (MAX_ARGUMENTS + 2)), self.buffer(8 * _KEY_WORDS)
-        self.results, self.made = self.buffer(8 * _MAX_RESULTS), self.variable(0)
+        self.results, self.made = self.buffer(8 * MAX_RESULTS), self.variable(0)
 
         self.hand_over(self.keywords, _State.ON_MISS)
         plan = self.find_plan(self.describe_arguments())

@@ -32,15 +32,13 @@ class _Row(NamedTuple):
     columns: Word
     prefetch: Callable[[Word, int], None]
 
-    def scan(
-        self, x: Word, stop: Word, visit: Callable[[list[Value], Value | None, Word], None], group: int = 0
-    ) -> None:
+    def scan(self, x: Word, stop: Word, visit: Callable[[list[Value], Value | None, Word], None], group: int) -> None:
         """Call `visit(keys, mask of the live lanes, position of lane 0)`, at first for `group` vectors at a time."""
         vectors, pointers = self.emitter.vectors, self.pointers
         code, count = vectors.code, vectors.count
         at = code.variable(x)
         vectors.active = 0, count
-        for size in dict.fromkeys((group or 1, 1)):
+        for size in dict.fromkeys((group, 1)):
             with code.repeat(lambda size=size: at + size * count <= stop):  # type: ignore[misc]
                 if size == group:
                     self.prefetch(at, size * count)
@@ -93,7 +91,7 @@ class _Stash:
     """The keys of a chunk, kept so that finding a position need not compute them again."""
 
     def __init__(self, vectors: Lowering, lane: Lane) -> None:
-        self.vectors, self.lane, self.code = vectors, lane, vectors.code
+        self.vectors, self.code = vectors, vectors.code
         self.size = vectors.count * lane.itemsize
         self.keys, self.starts = (
             self.code.buffer(_VECTORS_IN_CHUNK * self.size),

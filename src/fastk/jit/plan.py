@@ -10,6 +10,7 @@ from fastk.jit.task import Phase, packed_group, words
 
 #: The most arguments of one call. Results that the entry allocates count too.
 MAX_ARGUMENTS = 1024
+MAX_RESULTS = 32
 #: Indices of two base addresses after the arguments': zero, for absolute addresses, and the scratch memory.
 ABSOLUTE, SCRATCH_BASE = MAX_ARGUMENTS, MAX_ARGUMENTS + 1
 

@@ -14,7 +14,7 @@ from fastk.runtime.elementwise import ElementwiseWork
 from fastk.runtime.expression import Expression
 from fastk.runtime.work import Work
 
-MAX_STEPS, MAX_TENSORS, MAX_RESULTS = 256, 64, 32
+MAX_STEPS, MAX_TENSORS = 256, 64
 
 
 class Slot(NamedTuple):

@@ -75,7 +75,7 @@ class Arithmetic(Function):
 
     def __init__(self, operation: Operation, *options: str) -> None:
         super().__init__(operation, *options)
-        self._seen: dict[float, bool] = {}
+        self._seen: set[float] = set()
         self._dtype_position = 3 + options.index("dtype")
 
     def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -90,8 +90,9 @@ class Arithmetic(Function):
             and (out is None or (type(out) is np.ndarray and out.dtype is array.dtype))
             and arguments[self._dtype_position] is None
         ):
-            self._seen = self._seen if len(self._seen) < MAX_PLANS else {}
-            self._seen[number] = True
+            if len(self._seen) >= MAX_PLANS:
+                self._seen.clear()
+            self._seen.add(number)
             return self.call(*arguments[:at], np.array(number, array.dtype), *arguments[at + 1 :])
         return super().intercept(arguments, keywords)
 

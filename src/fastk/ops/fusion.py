@@ -12,7 +12,8 @@ from fastk.core.caching import cached_property
 from fastk.core.loading import pickled_by_value
 from fastk.core.status import ValidationError
 from fastk.core.tensors import CodedTensor
-from fastk.kernels.recipe import MAX_RESULTS, Recipe
+from fastk.jit.plan import MAX_RESULTS
+from fastk.kernels.recipe import Recipe
 from fastk.ops.captures import Captures, is_constant
 from fastk.ops.function import Function, function_of
 from fastk.ops.fused_kernel import FusedKernel

@@ -117,15 +117,14 @@ class Layout:
             return block, parameters
         staging, movers = backend("staging"), backend("movers")
         tile = self._tile(staging.BUFFER_BYTES)
-        period = self.period
         pointers: list[Any] = []
         used = 0
         for at, (x, y, size) in enumerate(self.steps):
             if not self.awkward[at]:
                 pointers.append(staging.Staged(x, y))
                 continue
-            sides = movers.Side(*self.sides[at]), movers.Side(1, period or None)
-            mover = movers.compiled(size, *(sides if at < self.loads else sides[::-1]), period)
+            sides = movers.Side(*self.sides[at]), movers.Side(1, self.period or None)
+            mover = movers.compiled(size, *(sides if at < self.loads else sides[::-1]), self.period)
             repeats = at < self.loads and y == 0 and tile[0] >= self.columns
             pointers.append(staging.Staged(size, size * tile[0], mover, used, repeats))
             used += -(-size * tile[0] * tile[1] // 64) * 64
