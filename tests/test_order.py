@@ -109,6 +109,29 @@ def test_an_extreme_at_every_position(dtype):
         assert fk.argmax(x) == at
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "float64"])
+@pytest.mark.parametrize("step", [1, 2])
+def test_the_first_of_two_extremes_in_a_long_row(rng, dtype, step):
+    """Around the ends of the row, and of the groups and chunks in which it is searched."""
+    for offset, length in itertools.product((0, 1, 13), (700, 2111, 33_000)):
+        x = np.zeros(step * length + offset, dtype)[offset::step]
+        for first in {
+            *range(70),
+            *range(length - 70, length),
+            *range(16_100, min(16_200, length)),
+            *rng.choice(length, 50),
+        }:
+            x[[first, min(first + rng.integers(1, 300), length - 1)]] = 2
+            assert fk.argmax(x) == first
+            x[:] = 0
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32", ml_dtypes.float8_e4m3fn])
+def test_reducing_across_any_number_of_rows(rng, dtype):
+    for rows in (*range(1, 7), *range(15, 21)):
+        check_reductions(guarded(drawn(rng, dtype, (rows, 150), "tied"), "end"), 0)
+
+
 def test_broadcast_and_degenerate_shapes(rng):
     x = np.broadcast_to(drawn(rng, "int16", (1, 40, 1)), (9, 40, 70))
     for axis in None, 0, 1, 2, (0, 2):

@@ -28,7 +28,7 @@ def from_ordinal(key: Vec, infinity: int, extreme: Extreme) -> Vec:
 
 def rank(bits: Vec, infinity: int, extreme: Extreme) -> Vec:
     """Like `ordinal`, but the zeros are equal, and so are the NaNs."""
-    turn = _turn(bits, infinity, extreme)
-    key = _flipped(bits) - (bits >> bits.lane.bits - 1) + turn
-    # Negative numbers have moved up to meet +0, so their NaNs are one step further from wrapping.
-    return key.max(turn - infinity - 1) if extreme is LEAST else (key - 1).min(turn + infinity)
+    # Negative numbers move up to meet +0, so their NaNs are one step further from wrapping.
+    zero = _turn(bits, infinity, extreme) - (extreme is GREATEST)
+    key = (bits < 0).select(zero + bits.lane.min - bits, bits + zero)
+    return key.max(zero - infinity - 1) if extreme is LEAST else key.min(zero + infinity + 1)

@@ -45,7 +45,7 @@ def pointer_sizes_and_lanes(structure: Structure) -> tuple[list[int], int]:
     return [lane.itemsize for lane in structure.pointer_lanes], lane_count(structure)
 
 
-def _levels(structure: Structure, dense: Sequence[bool]) -> list[Level]:
+def _levels(structure: Structure, dense: Sequence[int]) -> list[Level]:
     levels: list[Level] = []
     for step in structure.steps:
         if step.op == "load":
@@ -65,7 +65,7 @@ class Emitter:
         self,
         code: Code,
         structure: Structure,
-        dense: Sequence[bool],
+        dense: Sequence[int],
         count: int,
         parameters: Word,
         *,
@@ -96,10 +96,10 @@ class Emitter:
 
         self._emit(Level.EACH_ROW, load)
 
-    def results(self, load: Callable[[int, Lane], Value]) -> list[Value]:
+    def results(self, load: Callable[[int], Value]) -> list[Value]:
         """One vector of each result, given a way to load a vector from a pointer."""
         vectors, steps = self.vectors, self.structure.steps
-        self._emit(Level.EACH_ELEMENT, lambda index, lane: vectors.from_memory(load(index, lane), lane))
+        self._emit(Level.EACH_ELEMENT, lambda index, lane: vectors.from_memory(load(index), lane))
         return [
             vectors.to_memory(self._wide[at], steps[at].lane)
             if self.levels[at] == Level.EACH_ELEMENT

@@ -1,175 +1,189 @@
 """The loop that reduces along rows, and the one that gives tiles of a reduction their state."""
 
-import itertools
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
 
 from llvmlite import ir
 
-from fastk.jit.block import PartialVector, prefetch_ahead
 from fastk.jit.code import INT, WORD, Code, Value, Word
 from fastk.jit.driver import group_runner
 from fastk.jit.emitter import Emitter, TargetLowering
 from fastk.jit.engine import compiled_once
 from fastk.jit.lane import Lane
-from fastk.jit.lowering import Lowering
 from fastk.jit.program import Structure
+from fastk.jit.rows import PartialVector, Row
 from fastk.jit.shuffles import filled, joined, pieces, resized, scalar_type
 from fastk.jit.target import TARGET
-from fastk.jit.task import MAX_POINTERS, Traffic
-from fastk.jit.vec import Extreme
+from fastk.jit.task import MAX_POINTERS, TRAFFIC_BYTES
+from fastk.jit.vec import Extreme, Vec
 
 STATE_BYTES = 32 << 10
-_VECTORS_IN_CHUNK, _VECTORS_WORTH_ALIGNING = 64, 24
+_LARGEST_GROUP, _VECTORS_WORTH_ALIGNING, _GROUPS_WORTH_SEARCHING = 4, 24, 8
+#: So that a byte can number them, with those at both ends.
+_VECTORS_IN_CHUNK = 252
+
+_Visit = Callable[[list[Value], int], None]
 
 
-class _Row(NamedTuple):
-    """The keys of one row."""
+class _Keys:
+    """The keys of one row. A fold may see an element twice, so vectors may overlap."""
 
-    emitter: Emitter
-    pointers: Sequence[Word]
-    columns: Word
-    prefetch: Callable[[Word, int], None]
+    def __init__(self, emitter: Emitter, sources: Sequence[Row], columns: Word, lane: Lane, ahead: Word) -> None:
+        self.emitter, self.sources, self.columns, self.lane, self.ahead = emitter, sources, columns, lane, ahead
+        self.vectors, self.code, self.count = emitter.vectors, columns.code, emitter.vectors.count
+        self.builder, self.type = self.code.builder, emitter.vectors.type_of(lane)
+        #: The vectors that are folded among themselves first, since each step of a total waits for the one before.
+        self.group = min(max(_LARGEST_GROUP * TARGET.vector_bytes // (self.count * lane.itemsize), 1), _LARGEST_GROUP)
+        first = sources[0]
+        to_boundary = (
+            -first.start & min(self.count * first.lane.itemsize, TARGET.vector_bytes) - 1
+        ) // first.lane.itemsize
+        #: Where the second vector starts, or 0 for after the first.
+        self.head = (columns >= _VECTORS_WORTH_ALIGNING * self.count) * to_boundary
 
-    def scan(self, x: Word, stop: Word, visit: Callable[[list[Value], Value | None, Word], None], group: int) -> None:
-        """Call `visit(keys, mask of the live lanes, position of lane 0)`, at first for `group` vectors at a time."""
-        vectors, pointers = self.emitter.vectors, self.pointers
-        code, count = vectors.code, vectors.count
-        at = code.variable(x)
-        vectors.active = 0, count
-        for size in dict.fromkeys((group, 1)):
-            with code.repeat(lambda size=size: at + size * count <= stop):  # type: ignore[misc]
-                if size == group:
-                    self.prefetch(at, size * count)
-                for _ in range(size):
-                    keys = self.emitter.results(
-                        lambda i, lane: pointers[i].load(vectors.type_of(lane), at * lane.itemsize)
-                    )
-                    visit(keys, None, at.get())
-                    at.set(at + count)
-        with code.when(at < stop):
-            part = PartialVector(vectors, at.get(), stop - at, self.columns)
-            vectors.active = part.first, part.first + part.count
-            visit(self.emitter.results(lambda i, lane: part.load(pointers[i], lane)), part.mask, part.start)
+    def _at(self, x: Word) -> list[Value]:
+        self.vectors.active = 0, self.count
+        return self.emitter.results(lambda index: self.sources[index].load(self.vectors, x))
 
-    def folded(
-        self, start: Word, stop: Word, extremes: Sequence[Extreme], lane: Lane, stash: "_Stash | None"
-    ) -> list[Value]:
-        """Each extreme of a chunk, in one lane."""
-        vectors = self.emitter.vectors
-        code, builder, type = vectors.code, vectors.builder, vectors.type_of(lane)
-        # Vectors take turns at the totals, since each step waits for the one before.
-        group = min(max(4 * TARGET.vector_bytes // (vectors.count * lane.itemsize), 1), 4)
-        identities = [filled(type, extreme.identity(lane)) for extreme in extremes]
-        totals = [[code.slot(type) for _ in range(group)] for _ in extremes]
-        turns = itertools.cycle(range(group))
+    def _folded(self, of: Callable[[Vec, Vec], Vec], lane: Lane, value: Value, count: int = 1) -> Value:
+        while (half := value.type.count // 2) >= count:
+            lowering = TargetLowering(self.code, half, self.vectors.parameters)
+            value = lowering.expand(of, lane, *pieces(self.builder, value, half))
+        return value
 
-        def visit(keys: list[Value], mask: Value | None, x: Word) -> None:
-            turn = next(turns)
-            for key, extreme, slots, identity in zip(keys, extremes, totals, identities, strict=True):
-                live = key if mask is None else builder.select(mask, key, identity)
-                builder.store(vectors.expand(extreme.of, lane, builder.load(slots[turn]), live), slots[turn])
-                if stash:
-                    stash.add(live, x)
+    def _slot(self, initial: float) -> Value:
+        slot = self.code.slot(self.type)
+        self.builder.store(filled(self.type, initial), slot)
+        return slot
 
-        for slots, identity in zip(totals, identities, strict=True):
-            for slot in slots:
-                builder.store(identity, slot)
-        self.scan(start, stop, visit, group)
-        results = []
-        for extreme, slots in zip(extremes, totals, strict=True):
-            value = joined(builder, list(map(builder.load, slots)))
-            while (half := value.type.count // 2) > 0:
-                lowering = TargetLowering(code, half, vectors.parameters)
-                value = lowering.expand(extreme.of, lane, *pieces(builder, value, half))
-            results.append(value)
-        return results
+    def _scan(
+        self, extremes: Sequence[Extreme], start: Word, head: Word, stop: Word, in_groups: Word, visit: _Visit
+    ) -> None:
+        """Call `visit(each extreme by lane, the number of vectors that they stand for)`."""
+        code, count, x = self.code, self.count, self.code.variable(start)
+        with code.when(head):
+            visit(self._at(x), 1)
+            x.set(x + head)
+        for size, last in ({self.group: in_groups.select(stop, 0)} | {1: stop}).items():
+            with code.repeat(lambda size=size, last=last: x + size * count <= last):  # type: ignore[misc]
+                with code.when(self.ahead, likely=False):
+                    for source in self.sources:
+                        source.prefetch(x, size * count, self.ahead)
+                keys = zip(extremes, *[self._at(x + at * count) for at in range(size)], strict=True)
+                visit(
+                    [self._folded(each.of, self.lane, joined(self.builder, rest), count) for each, *rest in keys], size
+                )
+                x.set(x + size * count)
+        with code.when(x < stop):
+            part = PartialVector(self.vectors, x.get(), stop - x, self.columns)
+            self.vectors.active = part.first, part.first + part.count
+            pairs = zip(extremes, self.emitter.results(lambda index: part.load(self.sources[index])), strict=True)
+            visit(
+                [
+                    self.builder.select(part.mask, key, filled(self.type, each.identity(self.lane)))
+                    for each, key in pairs
+                ],
+                1,
+            )
 
+    def extremes(self, extremes: Sequence[Extreme]) -> list[Value]:
+        """Each extreme, in one lane."""
+        builder, totals = self.builder, [self._slot(extreme.identity(self.lane)) for extreme in extremes]
 
-class _Stash:
-    """The keys of a chunk, kept so that finding a position need not compute them again."""
+        def visit(keys: list[Value], _: int) -> None:
+            for extreme, total, key in zip(extremes, totals, keys, strict=True):
+                builder.store(self.vectors.expand(extreme.of, self.lane, builder.load(total), key), total)
 
-    def __init__(self, vectors: Lowering, lane: Lane) -> None:
-        self.vectors, self.code = vectors, vectors.code
-        self.size = vectors.count * lane.itemsize
-        self.keys, self.starts = (
-            self.code.buffer(_VECTORS_IN_CHUNK * self.size),
-            self.code.buffer(8 * _VECTORS_IN_CHUNK),
+        self._scan(extremes, self.code.variable(0), self.head, self.columns, self.columns, visit)
+        return [
+            self._folded(each.of, self.lane, builder.load(total)) for each, total in zip(extremes, totals, strict=True)
+        ]
+
+    def first(self, extreme: Extreme) -> tuple[Value, Word]:
+        """The extreme in one lane, and its first position.
+
+        Each lane notes the vector that last improved it. In a long row that is only the first of a group.
+        """
+        code, builder, count, lane = self.code, self.builder, self.count, self.lane
+        best, x, head, found = (
+            self._slot(extreme.identity(lane)),
+            code.variable(0),
+            code.variable(self.head),
+            code.variable(0),
         )
-        self.count = self.code.variable(0)
+        in_groups = (self.columns >= _GROUPS_WORTH_SEARCHING * self.group * count) & int(self.group > 1)
+        with code.repeat(lambda: x < self.columns):
+            total, number, numbers = self._slot(extreme.identity(lane)), self._slot(0), self._slot(0)
 
-    def add(self, keys: Value, x: Word) -> None:
-        self.keys.store(keys, self.count * self.size)
-        self.starts[self.count] = x
-        self.count.set(self.count + 1)
+            def visit(keys: list[Value], vectors: int) -> None:
+                old, now = builder.load(total), builder.load(number)
+                improved = self.vectors.expand(extreme.beats, lane, keys[0], old)
+                builder.store(builder.select(improved, now, builder.load(numbers)), numbers)
+                builder.store(self.vectors.expand(extreme.of, lane, old, keys[0]), total)
+                builder.store(builder.add(now, filled(self.type, vectors)), number)
 
-    def first_match(self, key: Value) -> Word:
-        """Backwards through all of them, since a mispredicted exit would cost more than a short row does."""
-        code, builder, count = self.code, self.code.builder, self.vectors.count
-        wanted, found = resized(builder, key, count), code.variable(0)
-        with code.range(0, self.count) as step:
-            at = self.count - step - 1
-            matches = builder.icmp_signed("==", self.keys.load(wanted.type, at * self.size), wanted)
-            bits = code.word(builder.bitcast(matches, ir.IntType(count)))
-            found.set(bits.select(self.starts[at] + bits.trailing_zeros(), found))
-        return found.get()
+            stop = (x + head + _VECTORS_IN_CHUNK * count).min(self.columns)
+            self._scan([extreme], x, head, stop, in_groups, visit)
+            value = resized(builder, self._folded(extreme.of, lane, builder.load(total)), count)
+            with code.when(_first_lane(code, self.vectors.expand(extreme.beats, lane, value, builder.load(best)))):
+                builder.store(value, best)
+                place = self._first_place(builder.icmp_signed("==", builder.load(total), value), builder.load(numbers))
+                start = x + (place & -count) + ((place >= count) * head).select(head - count, 0)
+                if not TARGET.has_masks:  # The last vector moved back.
+                    start = start.min((self.columns < count).select(0, self.columns - count))
+                found.set(start + (place & count - 1))
+            x.set(stop)
+            head.set(0)
+        with code.when(in_groups):
+            near = found.min(self.columns - self.group * count)
+            for start in (near + at * count for at in reversed(range(self.group))):
+                matches = builder.icmp_signed("==", self._at(start)[0], builder.load(best))
+                bits = code.word(builder.bitcast(matches, ir.IntType(count)))
+                found.set(bits.select(start + bits.trailing_zeros(), found))
+        return resized(builder, builder.load(best), 1), found.get()
+
+    def _first_place(self, matches: Value, numbers: Value) -> Word:
+        """The least `number * count + lane` among the lanes that match."""
+        builder, lane = self.builder, Lane("u", max(self.lane.bits, 16))
+        type = self.vectors.type_of(lane)
+        places = builder.mul(builder.zext(numbers, type), filled(type, self.count))
+        places = builder.add(places, ir.Constant(type, list(range(self.count))))
+        return _first_lane(self.code, self._folded(Vec.min, lane, builder.select(matches, places, filled(type, -1))))
+
+
+def _first_lane(code: Code, vector: Value) -> Word:
+    return code.word(code.builder.extract_element(vector, INT(0)))
 
 
 def build(
-    structure: Structure, dense: Sequence[bool], count: int, extremes: Sequence[Extreme], index: Lane | None
+    structure: Structure, steps: Sequence[int], count: int, extremes: Sequence[Extreme], index: Lane | None
 ) -> Code:
     """Folds each row of the program's results into states. Its pointers are the loads and then the states.
-    Its parameters start with a word of `Traffic` flags.
+    Its parameters start with the words of a `Traffic`.
 
     With an `index` lane, two more pointers follow: the state's index, and one whose address is the row's.
     """
     code = Code("fold", 5)
     pointers, strides, columns, rows, parameters = code.arguments
-    lanes, lane = structure.pointer_lanes[: len(dense)], structure.pointer_lanes[-1]
+    lanes, lane = structure.pointer_lanes[: len(steps)], structure.pointer_lanes[-1]
     loads, total = len(lanes), len(lanes) + len(extremes) + (2 if index else 0)
-    emitter, one = (
-        Emitter(code, structure, dense, count, parameters + 8, keeps_order=True),
-        TargetLowering(code, 1, parameters),
-    )
-    builder, single = code.builder, one.type_of(lane)
-    starts = [code.variable(pointers[at]) for at in range(total)]
+    emitter = Emitter(code, structure, steps, count, parameters + TRAFFIC_BYTES, keeps_order=True)
+    builder, one, ahead = code.builder, TargetLowering(code, 1, parameters), parameters[0]
+    starts, single = [code.variable(pointers[at]) for at in range(total)], one.type_of(lane)
     row_steps = [strides[total + at] for at in range(total)]
 
-    stash = _Stash(emitter.vectors, lane) if index else None
-
     def beats(new: Value, old: Value) -> Word:
-        return code.word(builder.extract_element(one.expand(extremes[0].beats, lane, new, old), INT(0)))
+        return _first_lane(code, one.expand(extremes[0].beats, lane, new, old))
 
     with code.range(0, rows):
         row = [start.get() for start in starts]
         emitter.start_row(row)
-        keys, states = (
-            _Row(emitter, row, columns, partial(prefetch_ahead, parameters[0] & Traffic.PREFETCHES, row, lanes, dense)),
-            row[loads:],
-        )
-        chunk = _VECTORS_IN_CHUNK * count if index else columns
-        head = (-row[0] & min(count * lanes[0].itemsize, TARGET.vector_bytes) - 1) // lanes[0].itemsize
-        x, best, best_x = code.variable(0), code.slot(single), code.variable(0)
-        size = code.variable(((columns >= _VECTORS_WORTH_ALIGNING * count) * head).select(head, chunk))
-        builder.store(filled(single, extremes[0].identity(lane)), best)
-        with code.repeat(lambda: x < columns):
-            stop = (x + size).min(columns)
-            if stash:
-                stash.count.set(0)
-            values = keys.folded(x.get(), stop, extremes, lane, stash)
-            if stash:
-                with code.when(beats(values[0], builder.load(best))):
-                    builder.store(values[0], best)
-                    best_x.set(stash.first_match(values[0]))
-            else:
-                for extreme, state, value in zip(extremes, states, values, strict=True):
-                    state.store(one.expand(extreme.of, lane, state.load(single), value))
-            x.set(stop)
-            size.set(chunk)
-        if index:
-            new, old = builder.load(best), states[0].load(single)
-            position = row[-1] + best_x * strides[total - 1]
+        keys, states = _Keys(emitter, list(map(Row, row, lanes, steps)), columns, lane, ahead), row[loads:]
+        if not index:
+            for extreme, state, value in zip(extremes, states, keys.extremes(extremes), strict=True):
+                state.store(one.expand(extreme.of, lane, state.load(single), value))
+        else:
+            (new, x), old = keys.first(extremes[0]), states[0].load(single)
+            position = row[-1] + x * strides[total - 1]
             is_earlier = position < code.word(states[1].load(scalar_type(index)))
             with code.when(beats(new, old) | beats(old, new).equal(0) & is_earlier):
                 states[0].store(new)
@@ -182,9 +196,9 @@ def build(
 
 @compiled_once
 def compiled(
-    structure: Structure, dense: tuple[bool, ...], count: int, extremes: tuple[Extreme, ...], index: Lane | None
+    structure: Structure, steps: tuple[int, ...], count: int, extremes: tuple[Extreme, ...], index: Lane | None
 ) -> int:
-    return build(structure, dense, count, extremes, index).compile()
+    return build(structure, steps, count, extremes, index).compile()
 
 
 @compiled_once

@@ -1,6 +1,6 @@
 """Blocks that copy elements from pointer 0 to pointer 1, between an awkward layout and a dense buffer.
 
-Their parameters are not an address, but whether to prefetch.
+Their parameters are not an address, but how many bytes ahead to prefetch.
 """
 
 from collections import defaultdict
@@ -12,7 +12,6 @@ from fastk.jit.code import Code, Value, Word
 from fastk.jit.engine import compiled_once
 from fastk.jit.shuffles import joined, resized, shuffle, suffix
 from fastk.jit.target import TARGET
-from fastk.jit.task import PREFETCH_DISTANCE
 
 
 class Side(NamedTuple):
@@ -107,7 +106,7 @@ def _transpose_tile(code: Code, size: int, places: list[_Place], shape: _Element
 def compiled(size: int, source: Side, target: Side, period: int) -> int:
     """With a `period`, rows have exactly that many columns. Unknown steps on both axes give a scalar loop."""
     code = Code("move", 5)
-    pointers, strides, columns, rows, prefetches = code.arguments
+    pointers, strides, columns, rows, ahead = code.arguments
     if not period and (source, target) == (Side(1, None), Side(None, 1)):
         places = [_Place(pointers[side], strides[2 + side], strides[side]) for side in (0, 1)]
         source, target, columns, rows = target, source, rows, columns
@@ -123,7 +122,7 @@ def compiled(size: int, source: Side, target: Side, period: int) -> int:
             if transposes:  # Whole cache lines of the source come first.
                 with code.range(0, columns, shape[0]) as x, code.range(0, rows, shape[1]) as y:
                     corner = x.min(columns - shape[0]), y.min(rows - shape[1])
-                    starts_line = prefetches.not_equal(0) & (y * size & 63).equal(0)
+                    starts_line = ahead.not_equal(0) & (y * size & 63).equal(0)
                     with code.when(starts_line), code.range(0, shape[0]) as run:
                         places[0].at(corner[0] + run, corner[1]).start.prefetch(128, 1)
                     _transpose_tile(code, size, [place.at(*corner) for place in places], shape)
@@ -132,10 +131,9 @@ def compiled(size: int, source: Side, target: Side, period: int) -> int:
                     corner = x.min(columns - shape[0]), y.min(rows - shape[1])
                     tile = [place.at(*corner) for place in places]
                     if source.x is not None and (source.y is not None or not period):
-                        with code.when(prefetches):
+                        with code.when(ahead):
                             span = source.x * shape[0] if source.y is None else source.y * shape[1]
-                            ahead = PREFETCH_DISTANCE if span > 0 else -PREFETCH_DISTANCE
-                            tile[0].start.prefetch(ahead, abs(span) * size)
+                            tile[0].start.prefetch(ahead if span > 0 else -ahead, abs(span) * size)
                     _shuffle_tile(code, size, (source, target), tile, shape, lanes)
             code.leave(0)
 

@@ -1,6 +1,6 @@
 """`Program`: expressions as a list of steps, which selects code, and the values that the code reads."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +55,16 @@ def ordered(results: Iterable[Vec]) -> list[Vec]:
     return [found[serial] for serial in sorted(found)]
 
 
+def rewritten(results: Sequence[Vec], replace: Callable[[Vec, tuple[Vec, ...]], Vec | None]) -> list[Vec]:
+    """A copy of `results` in which `replace(node, its new arguments)` stands for a node, unless it is `None`."""
+    new: dict[int, Vec] = {}
+    for node in ordered(results):
+        arguments = tuple([new[argument.serial] for argument in node.args])
+        other = replace(node, arguments)
+        new[node.serial] = Vec(node.op, node.lane, arguments, node.attribute) if other is None else other
+    return [new[result.serial] for result in results]
+
+
 def weight(node: Vec) -> float:
     """The rough time of one lane of `node`, in additions of one byte."""
     if node.op == "lookup" and len(node.attribute) > 256:
@@ -73,6 +83,7 @@ class Program:
         self.inputs: list[int | Spread] = []
         self.held: list[Any] = []
         self._parameters = bytearray()
+        self._tables: dict[int, Any] = {}
         steps: dict[Step, int] = {}
         places: dict[int, int] = {}
         for node in ordered(results):
@@ -95,6 +106,11 @@ class Program:
             return self._append(U64.pack(value.address))
         if op != "lookup":
             return value
+        if id(value) not in self._tables:
+            self._tables[id(value)] = self._place_table(value)
+        return self._tables[id(value)]
+
+    def _place_table(self, value: Any) -> tuple[int, int]:
         if backend("target").TARGET.planes_suit(len(value), value.itemsize):
             planes = np.resize(value, max(len(value), 64)).view(np.uint8).reshape(-1, value.itemsize).T
             return self._append(planes.tobytes()), len(value)

@@ -31,22 +31,16 @@ class _Field(IntEnum):
     TILE_COLUMNS = 3
     TILE_ROWS = 4
     FLAT = 5
-    PREFETCHES = 6
+    AHEAD = 6
     END = 7
 
 
 def parameters(
-    block: int,
-    inner: bytes,
-    pointers: Sequence[Staged],
-    loads: int,
-    tile: tuple[int, int],
-    flat: bool,
-    prefetches: bool,
+    block: int, inner: bytes, pointers: Sequence[Staged], loads: int, tile: tuple[int, int], flat: bool, ahead: int
 ) -> bytes:
     """With `flat`, the inner block sees each tile as one row."""
     fields = [value for field in zip(*pointers, strict=True) for value in field]
-    return words([block, len(pointers), loads, *tile, flat, prefetches, *fields]) + inner
+    return words([block, len(pointers), loads, *tile, flat, ahead, *fields]) + inner
 
 
 @compiled_once
@@ -86,7 +80,7 @@ def compiled() -> int:
             ):
                 pair[side], pair_steps[side], pair_steps[2 + side] = start, x_step, y_step
             moved_rows = repeats[index].select(rows.min(tile_rows), height)
-            code.call(movers[index], pair, pair_steps, width, moved_rows, record[_Field.PREFETCHES])
+            code.call(movers[index], pair, pair_steps, width, moved_rows, record[_Field.AHEAD])
 
         with code.range(0, count) as index:
             inner[index] = movers[index].select(buffers + offsets[index], own(index))

@@ -11,15 +11,18 @@ MAX_POINTERS = 256
 MAX_LOOPS = 2 * 64 + 2  # Blocks can split each of NumPy's 64 axes in two.
 
 
-PREFETCH_DISTANCE = 4096
+class Traffic(NamedTuple):
+    """How a block treats operands that are too large for the nearest caches."""
+
+    #: How many bytes ahead to prefetch, or 0 not to.
+    ahead: int = 0
+    #: The same for a row whose vectors straddle cache lines, which hides it from the CPU's own prefetcher.
+    ahead_if_split: int = 0
+    #: Whether the last result bypasses the cache.
+    streams: bool = False
 
 
-class Traffic(IntEnum):
-    """Flags for operands that are too large for the nearest caches."""
-
-    PREFETCHES = 1
-    STREAMS = 2
-    PREFETCHES_STAGED = 4
+IN_CACHE, TRAFFIC_BYTES = Traffic(), 8 * len(Traffic._fields)
 
 
 class Task(NamedTuple):

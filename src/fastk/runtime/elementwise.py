@@ -11,7 +11,7 @@ from fastk.core.loading import backend
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from fastk.jit.program import Program
-from fastk.jit.task import MAX_POINTERS, Task, Traffic
+from fastk.jit.task import MAX_POINTERS, Phase, Task
 from fastk.jit.vec import Spread
 from fastk.runtime import profile
 from fastk.runtime.expression import Expression
@@ -74,9 +74,12 @@ class ElementwiseWork(Work):
     def _boxes(self, window: Window | None) -> list[Space]:
         return [box.of_operands(self._pointers) for box in self.space.boxes(window)]
 
-    def tasks(self, window: Window | None) -> list[Task]:
+    def phases(self, windows: Sequence[Window | None], threads: int) -> list[Phase]:
+        return [[self.tasks(window, threads) for window in windows]]
+
+    def tasks(self, window: Window | None, threads: int = 1) -> list[Task]:
         streams = self.may_stream and profile.streams(self.family, self._bytes)
-        traffic = self._expression.prefetching(self.space.size, self._bytes) | streams * Traffic.STREAMS
+        traffic = self._expression.traffic(self.space.size, self._bytes, threads)._replace(streams=streams)
         return [elementwise_task(self._program, self._pointers, box, traffic) for box in self._boxes(window)]
 
     @property
@@ -87,7 +90,7 @@ class ElementwiseWork(Work):
         sizes = tuple([lane.itemsize for lane in self._program.structure.pointer_lanes])
         box = (self._boxes(None) or [Space((Loop(1, sizes),), (0,) * len(sizes))])[0]
         layout, _ = chosen_layout(self._program, box)
-        source = backend("block").build(self._program.structure, layout.dense, layout.lanes).source
+        source = backend("block").build(self._program.structure, layout.load_steps, layout.lanes).source
         steps = " ".join(f"{step.op}:{step.lane}" for step in self._program.structure.steps)
         return (
             f"steps: {steps}\nlanes: {layout.lanes}, staged operands: {sum(layout.awkward)}"

@@ -4,13 +4,13 @@ Every loop here has a stride for each of the columns below.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 from fastk.core.loading import backend
 from fastk.jit.lane import ADDRESS, Lane
-from fastk.jit.program import Program
-from fastk.jit.task import Task, packed_group, words
+from fastk.jit.program import LOADS, Program, rewritten
+from fastk.jit.task import Task, Traffic, packed_group, words
 from fastk.jit.vec import Extreme, Vec
 from fastk.runtime.layout import Layout, elementwise_task
 from fastk.runtime.tabulation import tabulated
@@ -20,15 +20,28 @@ from fastk.window.space import Loop, Space
 SOURCE, POSITION, PARTIALS, STATES, RESULTS = 0, 1, (2, 3), (4, 5), 6
 # Shorter rows are reduced side by side instead, through shuffles.
 _SHORTEST_FOLDED_ROW = 5
+_MOST_BANDS = 4
 
 Pass = Callable[[Space, Sequence[Space]], list[Task]]
 
 
 class _Bound(NamedTuple):
-    """A program, and the column of each of its pointers."""
+    """A program, and the column and the band of each of its pointers."""
 
     program: Program
     columns: list[int]
+    bands: list[int]
+
+
+class _InBand(NamedTuple):
+    """A load's operand. Rows are cut into bands that advance together, so that one pass over the state serves all."""
+
+    column: int
+    band: int
+
+
+def _band_count(rows: int) -> int:
+    return rows if rows <= _MOST_BANDS else _MOST_BANDS if rows >= _MOST_BANDS**2 else 1
 
 
 def with_dense(loops: Iterable[Loop], sizes: Mapping[int, int]) -> list[Loop]:
@@ -50,7 +63,7 @@ class Folding:
         index: Lane | None,
         spread_columns: Mapping[int, int],
         operands: Sequence[int],
-        traffic: int,
+        traffic: Traffic,
     ) -> None:
         self.lanes, self.extremes, self.index = lanes, extremes, index
         self._spread_columns, self._operands, self._traffic = spread_columns, operands, traffic
@@ -60,8 +73,33 @@ class Folding:
     def _bound(self, values: Sequence[Vec], results: Iterable[int]) -> _Bound:
         program = Program(tabulated(values))
         self.held += program.held
-        loads = [at if isinstance(at, int) else self._spread_columns[id(at)] for at in program.inputs]
-        return _Bound(program, [*loads, *results])
+        loads = [at if isinstance(at, _InBand) else _InBand(self._column(at), 0) for at in program.inputs]
+        pointers = [*loads, *[_InBand(at, 0) for at in results]]
+        return _Bound(program, [each.column for each in pointers], [each.band for each in pointers])
+
+    def _column(self, operand: Any) -> int:
+        return operand if isinstance(operand, int) else self._spread_columns[id(operand)]
+
+    def _in_band(self, values: Sequence[Vec], band: int) -> list[Vec]:
+        def moved(node: Vec, _: object) -> Vec | None:
+            if node.op in LOADS:
+                return Vec("load", node.lane, (), _InBand(self._column(node.attribute), band))
+            return None if node.args else node
+
+        return rewritten(values, moved)
+
+    def _across(self, keys: Sequence[Vec], bands: int) -> _Bound:
+        """The program that folds one more element of each band into the state."""
+        new = keys = [*tabulated(keys), *self._position()]
+        if bands == 1:
+            return self._merged(new)
+        later, band = [self._in_band(keys, at) for at in range(1, bands)], Vec.constant(0, Lane("u", keys[0].lane.bits))
+        for at, each in enumerate(later, 1):
+            band = self.extremes[0].beats(each[0], new[0]).select(at, band)
+            new = [extreme.of(a, b) for extreme, a, b in zip(self.extremes, new, each, strict=False)]
+        if self.index:
+            new.append(keys[1] + band.to(self.index) * (later[0][1] - keys[1]))
+        return self._merged(new)
 
     def _loaded(self, columns: Sequence[int]) -> list[Vec]:
         return [Vec.load(at, lane) for at, lane in zip(columns, self.lanes, strict=False)]
@@ -82,7 +120,7 @@ class Folding:
 
     def of(self, keys: Sequence[Vec], values: Sequence[Vec], results: Iterable[int]) -> Pass:
         """The pass that reduces `keys` and stores `values`, which are in terms of the state."""
-        across = self._merged([*keys, *self._position()])
+        across = cache(partial(self._across, keys))
         along = self._bound(keys, [*self._states, *[POSITION] * bool(self.index)])
         return partial(self._tasks, across, along, self._bound(values, results))
 
@@ -93,10 +131,15 @@ class Folding:
             states[1] += position
         finish = self._bound(values, range(RESULTS, RESULTS + result_count))
         first = self.of(keys, self._loaded(STATES), PARTIALS[: len(self.lanes)])
-        return first, partial(self._tasks, self._merged(states), None, finish)
+        return first, partial(self._tasks, lambda _: self._merged(states), None, finish)
 
     def _tasks(
-        self, across: _Bound, along: _Bound | None, finish: _Bound, kept: Space, reduced: Sequence[Space]
+        self,
+        across: Callable[[int], _Bound],
+        along: _Bound | None,
+        finish: _Bound,
+        kept: Space,
+        reduced: Sequence[Space],
     ) -> list[Task]:
         fold, count = backend("fold"), len(kept.offsets)
         capacity = fold.STATE_BYTES // sum([lane.itemsize for lane in self.lanes]) // 64 * 64
@@ -117,7 +160,9 @@ class Folding:
             tasks.append(Task(fold.tile_runner(), parameters, self._operands, outer.offsets, extents, strides))
         return tasks
 
-    def _folded(self, across: _Bound, along: _Bound | None, tile: Sequence[Loop], reduced: Space) -> Task:
+    def _folded(
+        self, across: Callable[[int], _Bound], along: _Bound | None, tile: Sequence[Loop], reduced: Space
+    ) -> Task:
         if not self.index:  # Only the first of equal extremes depends on the direction.
             reduced = reduced.ascending(SOURCE)
         row, rest = reduced.loops[0], list(reduced.loops[1:])
@@ -129,23 +174,30 @@ class Folding:
         is_along = (is_innermost and is_long) or (tile[0].extent < _SHORTEST_FOLDED_ROW and row.extent >= 64)
         others = sorted([*rest, *tile[not is_along or not along :]], key=lambda loop: abs(loop.strides[SOURCE]))
         if along is None or not is_along:
-            return _elementwise(across, Space((tile[0], row, *others), reduced.offsets), self._traffic, keeps_row=True)
+            bands = _band_count(row.extent) if along else 1
+            # The bands overlap where they do not divide the rows.
+            bound, spacing = across(bands), row.extent // bands
+            band = row._replace(extent=row.extent - (bands - 1) * spacing)
+            box = Space((tile[0], band, *others), reduced.offsets).of_operands(bound.columns)
+            places = zip(box.offsets, bound.bands, box.loops[1].strides, strict=True)
+            box = box._replace(offsets=tuple([offset + at * spacing * step for offset, at, step in places]))
+            return elementwise_task(bound.program, bound.columns, box, self._traffic, keeps_row=True)
         loops = [row, *[loop for loop in others if loop.extent > 1], row._replace(extent=1)]
         box = Space(tuple(loops[: max(len(loops) - 1, 2)]), reduced.offsets).of_operands(along.columns)
         program, loads = along.program, len(along.program.inputs)
         sizes, lanes = backend("emitter").pointer_sizes_and_lanes(program.structure)
         sizes = [*sizes[:loads], *[1] * (len(along.columns) - loads)]
         layout = Layout(box.loops[0], box.loops[1], sizes, loads, lanes, joins_rows=False, direct=loads)
-        block = backend("fold").compiled(program.structure, layout.dense, layout.lanes, self.extremes, self.index)
+        block = backend("fold").compiled(program.structure, layout.load_steps, layout.lanes, self.extremes, self.index)
         extents, strides = [loop.extent for loop in box.loops], [loop.strides for loop in box.loops]
         return Task(
             *layout.staged(block, program.parameters, self._traffic), along.columns, box.offsets, extents, strides
         )
 
     def explain(self, keys: Sequence[Vec], is_across: bool) -> str:
-        bound = self._merged([*keys, *self._position()]) if is_across else self._bound(keys, [])
+        bound = self._across(keys, _MOST_BANDS) if is_across else self._bound(keys, [])
         structure = bound.program.structure
-        dense = [at != POSITION for at in bound.program.inputs]
+        dense = [int(at != POSITION) for at in bound.columns[: len(bound.program.inputs)]]
         arguments = structure, dense, backend("emitter").lane_count(structure)
         code = (
             backend("block").build(*arguments)
@@ -155,8 +207,8 @@ class Folding:
         return str(backend("engine").assembly(code.source))
 
 
-def _elementwise(bound: _Bound, box: Space, traffic: int = 0, *, keeps_row: bool = False) -> Task:
-    return elementwise_task(bound.program, bound.columns, box.of_operands(bound.columns), traffic, keeps_row=keeps_row)
+def _elementwise(bound: _Bound, box: Space) -> Task:
+    return elementwise_task(bound.program, bound.columns, box.of_operands(bound.columns))
 
 
 def _tiles(kept: Space, capacity: int) -> list[tuple[Sequence[Loop], Space]]:

@@ -5,13 +5,15 @@ from typing import Any
 
 from fastk.core.loading import backend
 from fastk.jit.program import Program
-from fastk.jit.task import PREFETCH_DISTANCE, Task, Traffic, words
+from fastk.jit.task import IN_CACHE, Task, Traffic, words
 from fastk.window.space import Loop, Space
 
 _LONGEST_REPEATED_ROW = 160
 _LONGEST_FLAT_ROW, _MOST_PLANES, _LONGEST_NEAR_STEP = 16, 4, 4
 _TILE_BYTES, _TRANSPOSED_TILE_HEIGHT_BYTES = 16 << 10, 128
 _SMALL_BLOCK = 48
+#: Of all sources together, since they wait in the first-level cache.
+_PREFETCHED_BYTES = 16 << 10
 
 
 def arranged(box: Space, sizes: Sequence[int], keeps_row: bool) -> Space:
@@ -53,9 +55,9 @@ def _flat_side(x: int, y: int, size: int, columns: int) -> tuple[int | None, int
 class Layout:
     """How a block walks the two innermost loops of operands with these element sizes.
 
-    The block itself takes rows that are dense or broadcast. Other operands are staged, and short rows are
-    `flat`: joined into long ones, by staging the operands that do not run on from row to row. The
-    operands from index `direct` on are never staged.
+    The block itself takes rows that are dense or broadcast, and reads those at step 2. Other operands are staged,
+    and short rows are `flat`: joined into long ones, by staging the operands that do not run on from row to row.
+    The operands from index `direct` on are never staged.
     """
 
     def __init__(
@@ -80,7 +82,12 @@ class Layout:
         if self.flat:
             self.awkward = self._do_not_run_on()
         self.sides = [_flat_side(*step, self.period) if self.period else _row_side(*step) for step in self.steps]
-        self.dense = tuple([self.awkward[at] or self.steps[at][0] != 0 for at in range(loads)])
+        for at, (x, _, size) in enumerate(self.steps[: 0 if self.flat else loads]):
+            self.awkward[at] &= x != 2 * size
+        #: The step in elements at which the block itself reads each load.
+        self.load_steps = tuple(
+            [1 if self.awkward[at] else x // size for at, (x, _, size) in enumerate(self.steps[:loads])]
+        )
         self.lanes = lanes
         # Many short rows would leave most lanes idle. Few rows are not worth another compilation.
         if not self.flat and column.extent >= 16:
@@ -106,13 +113,14 @@ class Layout:
             return True
         return self.columns % lanes != 0 and (shuffled or (self.columns < 4 and not _has_masks()))
 
-    def staged(self, block: int, parameters: bytes, traffic: int) -> tuple[int, bytes]:
+    def staged(self, block: int, parameters: bytes, traffic: Traffic) -> tuple[int, bytes]:
         """The block and parameters that run `block` in this layout."""
         # Past the end of a short row with a long gap after it, nothing is worth fetching.
         rows = [(abs(x) * self.columns, abs(y)) for x, y, size in self.steps[: self.loads] if _near(x, size)]
-        if any(row < min(0.7 * y, 8 * PREFETCH_DISTANCE) for row, y in rows):
-            traffic &= Traffic.STREAMS
-        parameters = words([traffic & ~(Traffic.STREAMS * self.awkward[-1])]) + parameters
+        has_gaps = any(row < min(0.7 * y, 8 * traffic.ahead_if_split) for row, y in rows)
+        furthest = 0 if has_gaps else _PREFETCHED_BYTES // max(sum(self.load_steps), 1)
+        ahead, ahead_if_split = min(traffic.ahead, furthest), min(traffic.ahead_if_split, furthest)
+        parameters = words(Traffic(ahead, ahead_if_split, traffic.streams and not self.awkward[-1])) + parameters
         if not self.flat and not any(self.awkward):
             return block, parameters
         staging, movers = backend("staging"), backend("movers")
@@ -129,7 +137,7 @@ class Layout:
             pointers.append(staging.Staged(size, size * tile[0], mover, used, repeats))
             used += -(-size * tile[0] * tile[1] // 64) * 64
         return staging.compiled(), staging.parameters(
-            block, parameters, pointers, self.loads, tile, self.flat, bool(traffic & Traffic.PREFETCHES_STAGED)
+            block, parameters, pointers, self.loads, tile, self.flat, ahead_if_split
         )
 
     def _tile(self, room: int) -> tuple[int, int]:
@@ -152,14 +160,14 @@ def _has_masks() -> bool:
 
 
 def elementwise_task(
-    program: Program, operands: Sequence[int], box: Space, traffic: int = 0, *, keeps_row: bool = False
+    program: Program, operands: Sequence[int], box: Space, traffic: Traffic = IN_CACHE, *, keeps_row: bool = False
 ) -> Task:
     """The task of `program` over `box`, whose strides are those of the program's pointers.
 
     With `keeps_row`, the first loop stays the row, and other rows may write the same results.
     """
     layout, box = chosen_layout(program, box, keeps_row)
-    block = backend("block").compiled(program.structure, layout.dense, layout.lanes)
+    block = backend("block").compiled(program.structure, layout.load_steps, layout.lanes)
     block, parameters = layout.staged(block, program.parameters, traffic)
     extents, strides = [loop.extent for loop in box.loops], [loop.strides for loop in box.loops]
     return Task(block, parameters, operands, box.offsets, extents, strides)

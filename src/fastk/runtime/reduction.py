@@ -56,7 +56,7 @@ class ReductionWork(Work):
         operands: list[Any] = [source, positions if finds else ABSENT, *[ABSENT] * 4, *aligned, *spreads]
         self._operands = [0, ORIGIN, SCRATCH, SCRATCH, ORIGIN, ORIGIN, *range(1, len(operands) - RESULTS + 1)]
         self._expression = Expression(keys)
-        traffic = self._expression.prefetching(source.size, source.size * source.data_type.itemsize)
+        traffic = self._expression.traffic(source.size, source.size * source.data_type.itemsize, 1, only_reads=True)
         self._folding = Folding(self._lanes, extremes, index, columns, self._operands, traffic)
         self._keys, self._values = keys, values
 

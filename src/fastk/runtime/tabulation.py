@@ -9,7 +9,7 @@ import numpy as np
 from fastk.core.arrays import Array
 from fastk.core.loading import backend
 from fastk.jit.lane import BOOL, U8, U16, Lane
-from fastk.jit.program import LOADS, Program, ordered, weight
+from fastk.jit.program import LOADS, Program, ordered, rewritten, weight
 from fastk.jit.vec import Vec
 from fastk.runtime.layout import elementwise_task
 from fastk.runtime.work import raise_scalar_failure
@@ -60,16 +60,6 @@ def _pays(node: Vec, dependence: _Dependence | None) -> bool:
     return bool(total > backend("target").TARGET.lookup_weight(node.lane.itemsize))
 
 
-def _rebuilt(results: Sequence[Vec], replacements: dict[int, Vec]) -> list[Vec]:
-    new = dict(replacements)
-    for node in ordered(results):
-        if node.serial not in new:
-            arguments = tuple([new[argument.serial] for argument in node.args])
-            unchanged = all(a is b for a, b in zip(arguments, node.args, strict=True))
-            new[node.serial] = node if unchanged else Vec(node.op, node.lane, arguments, node.attribute)
-    return [new[result.serial] for result in results]
-
-
 class _Keyed:
     """A program that compares by what it computes."""
 
@@ -112,7 +102,7 @@ def _looked_up(node: Vec, roots: tuple[Vec, ...]) -> tuple[Array, Lane] | None:
     code = Vec.load(0, lane)
     fields = [code] if len(roots) == 1 else [code.to(U8), (code >> 8).to(U8)]
     inputs = {root.serial: field.view(root.lane) for root, field in zip(roots, fields, strict=True)}
-    table = _table(_Keyed(Program(_rebuilt([node], inputs))), lane.bits)
+    table = _table(_Keyed(Program(rewritten([node], lambda each, _: inputs.get(each.serial)))), lane.bits)
     return None if table is None else (table, lane)
 
 
@@ -126,23 +116,13 @@ def _patched(exact: Vec, approximation: Vec, source: Vec) -> Vec:
     return approximation
 
 
-def _with_patches(results: Sequence[Vec]) -> list[Vec]:
-    new: dict[int, Vec] = {}
-    for node in ordered(results):
-        arguments = tuple([new[argument.serial] for argument in node.args])
-        new[node.serial] = (
-            _patched(*arguments) if node.op == "or_patched" else Vec(node.op, node.lane, arguments, node.attribute)
-        )
-    return [new[result.serial] for result in results]
-
-
 def tabulated(results: Sequence[Vec]) -> list[Vec]:
     """`results` with the same bits, and look-ups wherever those are faster."""
     nodes = ordered(results)
     if not any(_is_narrow(node.lane) for node in nodes):
         return list(results)
     if any(node.op == "or_patched" for node in nodes):
-        return tabulated(_with_patches(results))
+        return tabulated(rewritten(results, lambda node, new: _patched(*new) if node.op == "or_patched" else None))
     dependences, needed = _dependences(nodes), {result.serial for result in results}
     lookups: dict[int, tuple[tuple[Vec, ...], Array]] = {}
     for node in reversed(nodes):
@@ -155,14 +135,14 @@ def tabulated(results: Sequence[Vec]) -> list[Vec]:
             if found:
                 lookups[node.serial], inputs = (dependence.roots, found[0]), dependence.roots
         needed.update([argument.serial for argument in inputs])
-    if not lookups:
-        return list(results)
-    new: dict[int, Vec] = {}
-    for node in nodes:
+    new_roots: dict[int, Vec] = {}
+
+    def looked_up(node: Vec, arguments: tuple[Vec, ...]) -> Vec:
+        new = Vec(node.op, node.lane, arguments, node.attribute)
         if node.serial in lookups:
             roots, table = lookups[node.serial]
-            low, *high = [new[root.serial].view(Lane("u", root.lane.bits)) for root in roots]
-            new[node.serial] = (low.to(U16) | high[0].to(U16) << 8 if high else low).lookup(table, node.lane)
-        elif node.serial in needed:
-            new[node.serial] = Vec(node.op, node.lane, tuple([new[a.serial] for a in node.args]), node.attribute)
-    return [new[result.serial] for result in results]
+            low, *high = [new_roots[root.serial].view(Lane("u", root.lane.bits)) for root in roots]
+            new = (low.to(U16) | high[0].to(U16) << 8 if high else low).lookup(table, node.lane)
+        return new_roots.setdefault(node.serial, new)
+
+    return rewritten(results, looked_up) if lookups else list(results)
