@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from fastk.arithmetic import quantized
+from fastk.arithmetic import estimates, quantized
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.operand import Operand
 from fastk.arithmetic.parameters import (
     centred,
+    centred_floats,
     codes_type,
     derived,
     floats_from,
@@ -28,10 +29,12 @@ from fastk.core.policies import Convention
 from fastk.core.scalars import Real, as_float
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.jit.lane import F32, I32, U8, U32
+from fastk.jit.lane import F32, I32, U8, U16, U32
 from fastk.jit.vec import Spread, Vec
 
 Formulas = dict[Convention, Callable[..., Vec]]
+#: Beyond it, too many vectors are in doubt for an estimate to pay.
+_WIDEST_MARGIN = 256
 
 
 def _ratio(formula: Callable[..., Any], *tensors: TensorInfo, low: float = 0, high: float = MODEST_RATIO) -> Any:
@@ -52,12 +55,17 @@ def _stored(codes: Vec, result: TensorInfo) -> Vec:
     return Exact(codes, I32.min, I32.max).stored(codes_type(result))
 
 
-def _rounded_twice(x: Vec, ratio: Spread) -> Vec:
-    """LiteRT's MultiplyByQuantizedMultiplier on 32-bit lanes, saturating where that would overflow."""
+def _quantized_multiplier(ratio: Spread) -> tuple[Any, Any]:
+    """`multiplier * 2**(exponent - 31)`."""
     mantissa, exponent = np.frexp(np.minimum(ratio.values, 2.0**20))
     multiplier = np.floor(mantissa * 2**31 + 0.5)
     carries = multiplier == 2**31
-    multiplier, exponent = np.where(carries, 2**30, multiplier), exponent.astype(np.int64) + carries
+    return np.where(carries, 2**30, multiplier), exponent.astype(np.int64) + carries
+
+
+def _rounded_twice(x: Vec, ratio: Spread) -> Vec:
+    """LiteRT's MultiplyByQuantizedMultiplier on 32-bit lanes, saturating where that would overflow."""
+    multiplier, exponent = _quantized_multiplier(ratio)
     left, right = np.maximum(exponent, 0), np.minimum(np.maximum(-exponent, 0), 31)
 
     def lanes(values: Any) -> Vec:
@@ -72,9 +80,22 @@ def _rounded_twice(x: Vec, ratio: Spread) -> Vec:
     return (product < 0).select(-magnitude, magnitude)
 
 
+def _litert_codes(result: TensorInfo, x: Vec, ratio: Spread) -> Vec:
+    """Rounding twice is rounding once after a push away from zero, by half a unit of the first rounding."""
+    codes = offset(_rounded_twice(x, ratio), result)
+    if not estimates.suit(result):
+        return codes
+    mantissa, exponent = _quantized_multiplier(ratio)
+    push, value = (
+        in_lanes(ratio._replace(values=(exponent < 0) * 2.0**30 / np.maximum(mantissa, 2**30)), F32),
+        x.to(F32),
+    )
+    return estimates.codes(codes, result, (value + push.copysign(value), estimates.ratio_lanes(ratio)))
+
+
 def _litert_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     ratio = _ratio(lambda sa, sb, so: np.float64(sa) * sb / so, a.info, b.info, result)
-    return offset(_rounded_twice(byte_product(a, b), Spread(ratio)), result)
+    return _litert_codes(result, byte_product(a, b), Spread(ratio))
 
 
 def _xnnpack_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
@@ -110,7 +131,16 @@ def _litert_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     smaller = centred(second._replace(stored=a_is_larger.select(b.stored, a.stored))).vec
     total = (larger << 19) + _rounded_twice(smaller << 20, Spread(min(scales) / twice))
     ratio = _ratio(lambda so: twice / (2**20 * np.float64(so)), result, high=1)
-    return offset(_rounded_twice(total, Spread(ratio)), result)
+    codes, ratios = (
+        offset(_rounded_twice(total, Spread(ratio)), result),
+        np.divide(scales, quantization_of(result).scale),
+    )
+    # Terms may cancel, so the error follows their size and not the sum's.
+    margin = estimates.MARGIN << max(math.frexp(sum(ratios))[1], 0)
+    if margin > _WIDEST_MARGIN:
+        return codes
+    terms = [(centred_floats(each), estimates.ratio_lanes(Spread(r))) for each, r in zip((a, b), ratios, strict=True)]
+    return estimates.codes(codes, result, *terms, margin=Vec.parameter(margin, U16))
 
 
 def _xnnpack_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
@@ -153,7 +183,8 @@ def _litert_quantize(result: TensorInfo, x: Vec) -> Vec:
     """On x86, what 32 bits cannot hold converts to their minimum, and adding the zero point wraps."""
     steps = _divided(x, result)
     away = (steps + Vec.constant(0.5 - 2**-25, F32).copysign(steps)).to(I32)
-    return _stored((abs(steps) < 2**31).select(away, I32.min) + zero_point_of(result, I32), result)
+    codes = _stored((abs(steps) < 2**31).select(away, I32.min) + zero_point_of(result, I32), result)
+    return quantized.with_estimate(codes, x, result)
 
 
 def _xnnpack_quantize(result: TensorInfo, x: Vec) -> Vec:
@@ -164,12 +195,12 @@ def _onnxruntime_quantize(result: TensorInfo, x: Vec) -> Vec:
     if not quantized.has_modest_scales(result):
         return offset(_divided(x, result).max(-1024).min(1024).round_to(I32), result)
     limit = scale_of(result, F32) * 1024
-    return offset(_divided(x.max(-limit).min(limit), result).round_to(I32), result)
+    return quantized.with_estimate(offset(_divided(x.max(-limit).min(limit), result).round_to(I32), result), x, result)
 
 
 def _torch_quantize(result: TensorInfo, x: Vec) -> Vec:
     codes = x.fma(1 / scale_of(result, F32), zero_point_of(result, F32))
-    return _stored(codes.min(1024).max(-1024).round_to(I32), result)
+    return quantized.with_estimate(_stored(codes.min(1024).max(-1024).round_to(I32), result), x, result)
 
 
 def _litert_requantize(result: TensorInfo, x: Operand, scale: Real = 1) -> Vec:
@@ -177,7 +208,7 @@ def _litert_requantize(result: TensorInfo, x: Operand, scale: Real = 1) -> Vec:
     if steps.high > I32.max:
         raise ValidationError("convention 'litert' takes 32-bit accumulators as int32 with zero point 0")
     ratio = derived(lambda sa, so: np.float64(sa) * as_float(scale) / so, x.info, result)
-    return offset(_rounded_twice(steps.vec.to(I32), ratio), result)
+    return _litert_codes(result, steps.vec.to(I32), ratio)
 
 
 MUL: Formulas = {

@@ -56,6 +56,12 @@ def scale_of(info: TensorInfo, lane: Lane) -> Vec:
     return in_lanes(_spread(quantization_of(info).scale, info), lane)
 
 
+def reciprocal_scale(info: TensorInfo) -> Vec:
+    """Worked out before the run for channels, which may lie along a row, and not for blocks, which are too many."""
+    q = quantization_of(info)
+    return 1 / scale_of(info, F32) if q.axis is None or q.block_size else in_lanes(derived(np.reciprocal, info), F32)
+
+
 def zero_point_of(info: TensorInfo, lane: Lane) -> Vec:
     low, high = quantization_of(info).zero_point_range
     if low == high:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fastk.arithmetic import floating
+from fastk.arithmetic import estimates, floating
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.operand import Operand
 from fastk.arithmetic.parameters import (
@@ -14,6 +14,7 @@ from fastk.arithmetic.parameters import (
     derived,
     in_lanes,
     quantization_of,
+    reciprocal_scale,
     scale_of,
     zero_point_of,
 )
@@ -50,7 +51,16 @@ def quantize(value: Vec, result: TensorInfo) -> Vec:
     scale = scale_of(result, value.lane)
     if codes_type(result).bits > 16 or not has_modest_scales(result):
         return to_codes(value / scale, result)
-    return offset(value.bounded(scale * _BEYOND_16_BITS).quotient(scale).round_to(I32), result)
+    return with_estimate(
+        offset(value.bounded(scale * _BEYOND_16_BITS).quotient(scale).round_to(I32), result), value, result
+    )
+
+
+def with_estimate(codes: Vec, value: Vec, result: TensorInfo) -> Vec:
+    """The `codes` of `value`, for any way to quantize it in float32."""
+    if value.lane != F32 or not estimates.suit(result) or not has_modest_scales(result):
+        return codes
+    return estimates.codes(codes, result, (value, reciprocal_scale(result)))
 
 
 def has_modest_scales(info: TensorInfo) -> bool:
@@ -67,7 +77,16 @@ def requantize(result: TensorInfo, x: Operand, scale: Real = 1) -> Vec:
     if scale == 1 and _same_codes(x.info, result):
         return x.stored
     value = dequantize(x, F64)
-    return quantize(value if scale == 1 else value * floating.parameter(scale, F64), result)
+    codes = quantize(value if scale == 1 else value * floating.parameter(scale, F64), result)
+    steps = centred(x)
+    if not estimates.suit(result) or steps.magnitude > 1 << 31 or _are_blocked(x.info, result):
+        return codes
+    ratio = derived(lambda sa, so: np.float64(sa) * as_float(scale) / so, x.info, result)
+    return estimates.codes(codes, result, (steps.vec.to(I32).to(F32), estimates.ratio_lanes(ratio)))
+
+
+def _are_blocked(*tensors: TensorInfo) -> bool:
+    return any(quantization_of(info).block_size for info in tensors)
 
 
 def _same_codes(source: TensorInfo, result: TensorInfo) -> bool:

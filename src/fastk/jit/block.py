@@ -33,7 +33,7 @@ def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
     steps = [*steps, *[1] * (len(lanes) - loads)]
     starts = [code.variable(pointers[index]) for index in range(len(lanes))]
     row_steps = [strides[len(lanes) + index] for index in range(len(lanes))]
-    alignments = [min(count * lane.itemsize, TARGET.vector_bytes) for lane in lanes]
+    masks = [min(count * lane.itemsize, TARGET.vector_bytes) - 1 for lane in lanes]
     widest = max([at for at in range(len(lanes)) if steps[at] == 1][::-1], key=lambda at: lanes[at].itemsize)
 
     ahead, ahead_if_split, may_stream = (parameters[at] for at in range(len(Traffic._fields)))
@@ -41,25 +41,33 @@ def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
     for read, written in itertools.product(starts[:loads], starts[loads:]):
         is_apart.set(is_apart & read.not_equal(written))
     # In place, the line is in the cache already.
-    streams = may_stream & is_apart & int(alignments[-1] >= _NARROWEST_STREAMED)
+    streams = may_stream & is_apart & int(count * lanes[-1].itemsize >= _NARROWEST_STREAMED)
     is_repeatable = code.opaque(is_apart & int(all(step.op != "call" for step in structure.steps)))
+
+    are_advancing = [step.not_equal(0) | rows.equal(1) for step in row_steps[:loads]]
 
     with code.range(0, rows):
         row = [Row(start.get(), lane, step) for start, lane, step in zip(starts, lanes, steps, strict=True)]
         emitter.start_row([each.start for each in row])
-        to_boundary = [(-row[at].start & alignments[at] - 1) // lanes[at].itemsize for at in (-1, widest)]
-        head = (columns >= _VECTORS_WORTH_ALIGNING * count).select(streams.select(*to_boundary), 0)
-        row_streams = code.opaque(streams & (row[-1].at(head) & alignments[-1] - 1).equal(0))
-        splits = [each.at(head) & alignment - 1 for each, alignment in zip(row, alignments, strict=True) if each.step]
-        row_ahead = code.opaque(functools.reduce(operator.or_, splits).select(ahead_if_split, ahead))
+        head, row_streams, row_ahead = code.variable(0), code.variable(0), code.variable(ahead_if_split)
+        with code.when(columns >= _VECTORS_WORTH_ALIGNING * count):
+            head.set(streams.select(*[(-row[at].start & masks[at]) // lanes[at].itemsize for at in (-1, widest)]))
+            offsets = [each.at(head) & mask for each, mask in zip(row, masks, strict=True) if each.step]
+            row_ahead.set(functools.reduce(operator.or_, offsets).select(ahead_if_split, ahead))
+            with code.when(streams & offsets[-1].equal(0)):
+                row_streams.set(code.opaque(streams))
+                # The partial vectors do not stream, and would wait for their lines.
+                for end in row[-1].at(columns), row[-1].start + row_steps[-1]:
+                    end.prefetch(0, 1, writes=True)
         x, last = code.variable(0), code.variable(head.select(-1, columns - count))
         with code.repeat(lambda: x < columns):
             with code.repeat(lambda: x <= last):
                 emitter.vectors.active = 0, count
                 with code.when(row_ahead, likely=False):
-                    for source in row[:loads]:
-                        source.prefetch(x, count, row_ahead)
-                    with code.when(may_stream.equal(0)):
+                    for source, advances in zip(row, are_advancing, strict=False):
+                        with code.when(advances):
+                            source.prefetch(x, count, row_ahead)
+                    with code.when(row_streams.equal(0)):
                         for result in row[loads:]:
                             result.prefetch(x, count, row_ahead, writes=True)
                 *others, final = emitter.results(lambda index: row[index].load(emitter.vectors, x))

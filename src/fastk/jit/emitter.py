@@ -29,7 +29,8 @@ def lane_count(structure: Structure) -> int:
     """Enough lanes to fill a register with the narrowest operand, within four registers of the widest."""
     narrowest = min(lane.itemsize for lane in structure.pointer_lanes)
     varying = _levels(structure, [lane != ADDRESS for lane in structure.pointer_lanes])
-    sizes = [step.lane.itemsize for step, level in zip(structure.steps, varying, strict=True) if level]
+    fallbacks = structure.fallbacks()
+    sizes = [step.lane.itemsize for at, step in enumerate(structure.steps) if varying[at] and at not in fallbacks]
     if any(step.lane.bits > 64 and not step.lane.is_float for step in structure.steps):
         return 2  # These are scalar code anyway, and slow to compile.
     registers = 4 if len(sizes) < 150 else 2
@@ -86,7 +87,7 @@ class Emitter:
         for step in structure.steps:
             if step.op == "lookup":
                 self.vectors.load_table(step)
-        self._emit(Level.NEVER, None)
+        self._emit(Level.NEVER, lambda index, lane: None)
 
     def start_row(self, pointers: Sequence[Word]) -> None:
         def load(index: int, lane: Lane) -> Value:
@@ -107,21 +108,15 @@ class Emitter:
             for at in self.structure.results
         ]
 
-    def _emit(self, level: Level, load: Callable[[int, Lane], Value] | None) -> None:
-        steps, varies = self.structure.steps, level == Level.EACH_ELEMENT
-        lowering, values = (self.vectors, self._wide) if varies else (self._scalars, self._narrow)
-        for index, step in enumerate(steps):
-            if self.levels[index] != level:
-                continue
-            if load and step.op == "load":
-                values[index] = load(step.attribute, step.lane)
-            else:
-                source = steps[step.args[0]].lane if step.args else step.lane
-                values[index] = lowering.emit(step, source, [values[argument] for argument in step.args])
-            if varies or index not in self._spread:
-                continue
+    def _emit(self, level: Level, load: Callable[[int, Lane], Value]) -> None:
+        wanted = [index for index, each in enumerate(self.levels) if each == level]
+        if level == Level.EACH_ELEMENT:
+            return self.vectors.evaluate(self.structure, wanted, self._wide, load)
+        self._scalars.evaluate(self.structure, wanted, self._narrow, load)
+        for index in filter(self._spread.__contains__, wanted):
+            step = self.structure.steps[index]
             if step.op == "constant":
                 self._wide[index] = self.vectors.emit(step, step.lane, [])
             else:
                 count = self.vectors.type_of(step.lane).count
-                self._wide[index] = resized(lowering.builder, values[index], count)
+                self._wide[index] = resized(self.vectors.builder, self._narrow[index], count)

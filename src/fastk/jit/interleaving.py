@@ -15,27 +15,31 @@ from fastk.jit.target import TARGET
 from fastk.jit.x86 import X86
 
 _REGISTER_BITS = 8 * TARGET.vector_bytes
-_RESIZING = ("convert", "saturate_to", "join", "mul_wide")
+_RESIZING = ("convert", "saturate_to", "join", "mul_wide", "high_half")
 _PACKS = {(32, True): "packssdw", (32, False): "packusdw", (16, True): "packsswb", (16, False): "packuswb"}
 
 
 def suits(structure: Structure, varies: Sequence[bool], count: int) -> bool:
-    """Whether integers change width, in whole registers, and nothing else does."""
+    """Whether integers change width, in whole registers, and floats do so in a fallback at most."""
     if not (TARGET.is_x86 and TARGET.has("avx2")):
         return False
     widths: dict[int, int] = {}  # A mask has the order of what was compared.
-    resizes = False
+    resizes, fallbacks = False, structure.fallbacks()
     for index, step in enumerate(structure.steps):
         if not varies[index]:
             continue
-        given = {widths[argument] for argument in step.args if varies[argument]}
+        in_order = step.args[:2] if step.op == "or_estimate" else step.args
+        given = {widths[argument] for argument in in_order if varies[argument]}
         width = widths[index] = max(given) if step.lane == BOOL else step.lane.bits
         narrowest = 8 if step.op == "lookup" else width
         if step.lane.kind == "c" or step.op == "call" or width > 64 or narrowest * count < _REGISTER_BITS:
             return False
         if given - {width} and step.op != "lookup":
             source = structure.steps[step.args[0]].lane
-            if step.op not in _RESIZING or source == BOOL or source.is_float or step.lane.is_float:
+            if source.is_float or step.lane.is_float:
+                if index not in fallbacks or {source.bits, width} != {32, 64}:
+                    return False
+            elif step.op not in _RESIZING or source == BOOL:
                 return False
         resizes |= bool(given - {width})
     return resizes
@@ -51,6 +55,10 @@ def _unpacked(bits: int, count: int) -> list[int]:
         for first in range(0, register, group)
         for lane in range(group // 2)
     ]
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
 
 
 @cache
@@ -75,8 +83,20 @@ class Interleaved(X86):
         return shuffle(self.builder, value, None, _order(lane.bits, self._natural_bits, self.count))
 
     def to_memory(self, value: Value, lane: Lane) -> Value:
-        order = _order(lane.bits, self._natural_bits, self.count)
-        return shuffle(self.builder, value, None, sorted(range(self.count), key=order.__getitem__))
+        return shuffle(self.builder, value, None, _inverse(_order(lane.bits, self._natural_bits, self.count)))
+
+    def emit(self, step: Step, source: Lane, arguments: list[Value]) -> Value:
+        if (
+            step.op not in ("convert", "round_to")
+            or not (source.is_float or step.lane.is_float)
+            or source.bits == step.lane.bits
+        ):
+            return super().emit(step, source, arguments)
+        # Floats change width in the natural order.
+        order = _unpacked(32, self.count)
+        if step.lane.bits > source.bits:
+            return super().emit(step, source, [shuffle(self.builder, arguments[0], None, order)])
+        return shuffle(self.builder, super().emit(step, source, arguments), None, _inverse(order))
 
     def paired(self, low: Value, high: Value) -> Value:
         bits, builder = low.type.element.width, self.builder
@@ -90,19 +110,28 @@ class Interleaved(X86):
         )
 
     def _packed(self, value: Value, *, signed: bool) -> Value:
-        """Signed lanes, saturated to half their width; 64-bit lanes are truncated."""
-        bits, builder = value.type.element.width, self.builder
+        """Signed lanes, saturated to half their width."""
+        bits = value.type.element.width
         lanes = 2 * _REGISTER_BITS // bits
-        narrow, registers = vector_type(Lane("u", bits // 2), lanes), pieces(builder, value, lanes // 2)
+        name = f"x86.avx512.{_PACKS[bits, signed]}.512" if TARGET.has_masks else f"x86.avx2.{_PACKS[bits, signed]}"
+        narrow, registers = vector_type(Lane("u", bits // 2), lanes), pieces(self.builder, value, lanes // 2)
+        pairs = zip(registers[::2], registers[1::2], strict=True)
+        return joined(self.builder, [self.code.intrinsic(name, narrow, *pair) for pair in pairs])
 
-        def pack(a: Value, b: Value) -> Value:
-            if bits == 64:
-                picks = [first + side + word for first in range(0, lanes, 4) for side in (0, lanes) for word in (0, 2)]
-                return shuffle(builder, builder.bitcast(a, narrow), builder.bitcast(b, narrow), picks)
-            name = f"x86.avx512.{_PACKS[bits, signed]}.512" if TARGET.has_masks else f"x86.avx2.{_PACKS[bits, signed]}"
-            return self.code.intrinsic(name, narrow, a, b)
+    def _halves(self, value: Value, half: int) -> Value:
+        """The lower (0) or upper (1) half of each lane."""
+        bits, builder = value.type.element.width, self.builder
+        lanes, group = 2 * _REGISTER_BITS // bits, 256 // bits
+        picks = [
+            first + side + at for first in range(0, lanes, group) for side in (0, lanes) for at in range(half, group, 2)
+        ]
+        registers = pieces(builder, builder.bitcast(value, vector_type(Lane("u", bits // 2), 2 * self.count)), lanes)
+        return joined(
+            builder, [shuffle(builder, *pair, picks) for pair in zip(registers[::2], registers[1::2], strict=True)]
+        )
 
-        return joined(builder, list(map(pack, registers[::2], registers[1::2])))
+    def _high_half(self, step: Step, source: Lane, value: Value) -> Value:
+        return self._halves(value, 1) if TARGET.has_masks else super()._high_half(step, source, value)
 
     def _convert(self, step: Step, source: Lane, value: Value) -> Value:
         bits, builder = step.lane.bits, self.builder
@@ -113,7 +142,9 @@ class Interleaved(X86):
             value = self.paired(
                 value, builder.sext(is_negative, value.type) if source.signed else filled(value.type, 0)
             )
-        if width > bits and bits < 32:
+        if width == 64 > bits or ((width, bits) == (32, 16) and TARGET.has_masks):
+            value = self._halves(value, 0)
+        if value.type.element.width > bits:
             value = builder.and_(value, filled(value.type, (1 << bits) - 1))
         while value.type.element.width > bits:
             value = self._packed(value, signed=False)

@@ -1,7 +1,8 @@
 """What each `Vec` operation is in portable LLVM. The instruction sets' subclasses give the same bits."""
 
 import struct
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -10,7 +11,7 @@ from fastk.core.caching import cached_property
 from fastk.jit import expansions
 from fastk.jit.code import BYTE, POINTER, WORD, Code, Value, Word
 from fastk.jit.lane import BOOL, U8, U32, U64, Lane
-from fastk.jit.program import Program, Step
+from fastk.jit.program import Program, Step, Structure
 from fastk.jit.shuffles import (
     filled,
     interleaved,
@@ -91,12 +92,40 @@ class Lowering:
     def expand(self, definition: Callable[..., Vec], source: Lane, *inputs: Value) -> Value:
         """Emit an operation that is defined by simpler ones."""
         structure = Program([definition(*[Vec.load(index, source) for index in range(len(inputs))])]).structure
-        values: list[Value] = []
-        for step in structure.steps:
-            lane = structure.steps[step.args[0]].lane if step.args else step.lane
-            arguments = [values[index] for index in step.args]
-            values.append(inputs[step.attribute] if step.op == "load" else self.emit(step, lane, arguments))
+        values: dict[int, Value] = {}
+        self.evaluate(structure, range(len(structure.steps)), values, lambda index, _: inputs[index])
         return values[structure.results[0]]
+
+    def evaluate(
+        self, structure: Structure, wanted: Sequence[int], values: dict[int, Value], load: Callable[[int, Lane], Value]
+    ) -> None:
+        """Add the `wanted` steps to `values`, which has their other arguments. Fallbacks go behind their branches."""
+        steps, owners = structure.steps, structure.fallbacks()
+        groups: dict[int | None, list[int]] = defaultdict(list)
+        for index in wanted:
+            groups[owners[index] if owners.get(index) in wanted else None].append(index)
+
+        def evaluate_group(owner: int | None) -> None:
+            for index in groups[owner]:
+                step = steps[index]
+                if step.op == "load":
+                    values[index] = load(step.attribute, step.lane)
+                elif step.op == "or_estimate":
+                    exact, estimate, doubt = step.args
+                    result = self.code.slot(self.type_of(step.lane))
+                    self.builder.store(values[estimate], result)
+                    with self.builder.if_then(self.any(values[doubt]), likely=False):
+                        evaluate_group(index)
+                        self.builder.store(values[exact], result)
+                    values[index] = self.builder.load(result)
+                else:
+                    source = steps[step.args[0]].lane if step.args else step.lane
+                    values[index] = self.emit(step, source, [values[argument] for argument in step.args])
+
+        evaluate_group(None)
+
+    def any(self, mask: Value) -> Value:
+        return self.code.intrinsic(f"vector.reduce.or.{suffix(mask.type)}", mask.type.element, mask)
 
     def type_of(self, lane: Lane) -> Any:
         return vector_type(lane, self.count)
@@ -165,6 +194,14 @@ class Lowering:
     def _round_to(self, step: Step, source: Lane, value: Value) -> Value:
         return self._convert(step, source, self.overloaded("roundeven", value))
 
+    def _estimated(self, step: Step, source: Lane, value: Value, factor: Value, addend: Value) -> Value:
+        """Taking 1 off and adding it back wraps the greatest integer around."""
+        total = self.overloaded("fmuladd", value, factor, self.builder.fsub(addend, filled(addend.type, 1.0)))
+        type = self.type_of(step.lane)
+        return self.builder.add(
+            self.code.intrinsic(f"fptosi.sat.{suffix(type)}.{suffix(total.type)}", type, total), filled(type, 1)
+        )
+
     def _saturate_to(self, step: Step, source: Lane, value: Value) -> Value:
         if step.lane.min > source.min:
             value = self.overloaded("smax", value, filled(value.type, step.lane.min))
@@ -205,6 +242,9 @@ class Lowering:
     def _join(self, step: Step, source: Lane, low: Value, high: Value) -> Value:
         low, high = (self.builder.zext(half, self.type_of(step.lane)) for half in (low, high))
         return self.builder.or_(low, self.builder.shl(high, filled(high.type, source.bits)))
+
+    def _high_half(self, step: Step, source: Lane, value: Value) -> Value:
+        return self._convert(step, source, self.builder.lshr(value, filled(value.type, step.lane.bits)))
 
     def _quotient(self, step: Step, source: Lane, value: Value, divisor: Value, reciprocal: Value) -> Value:
         if TARGET.is_arm or TARGET.has("fma"):

@@ -11,7 +11,7 @@ from fastk.jit.vec import Spread, Vec
 
 #: Rough time of an operation on one byte of lanes, relative to an addition.
 _WEIGHTS = {
-    **dict.fromkeys(("constant", "parameter", "view", "load", "spread"), 0),
+    **dict.fromkeys(("constant", "parameter", "view", "load", "spread", "or_estimate"), 0),
     **dict.fromkeys(("minimum", "maximum", "saturate_to"), 3),
     "div": 8,
     "sqrt": 10,
@@ -42,13 +42,23 @@ class Structure(NamedTuple):
         loads = [step.lane for step in self.steps if step.op == "load"]
         return loads + [self.steps[result].lane for result in self.results]
 
+    def fallbacks(self) -> dict[int, int]:
+        """The steps that only an `or_estimate` in doubt needs, each with that step."""
+        owners: dict[int, int | None] = dict.fromkeys(self.results)
+        for index in reversed(range(len(self.steps))):
+            step = self.steps[index]
+            for position, argument in enumerate(step.args):
+                owner = index if step.op == "or_estimate" and not position else owners[index]
+                owners[argument] = owner if owners.get(argument, owner) == owner else None
+        return {index: owner for index, owner in owners.items() if owner is not None}
 
-def ordered(results: Iterable[Vec]) -> list[Vec]:
-    """Every node behind `results`, in the order of creation."""
+
+def ordered(results: Iterable[Vec], *, usual: bool = False) -> list[Vec]:
+    """Every node behind `results`, in the order of creation. The `usual` ones leave out the fallbacks."""
     pending = list(results)
     found = {node.serial: node for node in pending}
     for node in pending:
-        for argument in node.args:
+        for argument in node.args[1:] if usual and node.op == "or_estimate" else node.args:
             if argument.serial not in found:
                 found[argument.serial] = argument
                 pending.append(argument)

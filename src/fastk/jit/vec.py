@@ -1,7 +1,7 @@
 """`Vec`: the vocabulary in which arithmetic is written.
 
 A `Vec` is a node of an expression over any number of lanes. Building one is plain Python and
-compiles nothing. Every node means the same bits on every target.
+compiles nothing. Every result has the same bits on every target.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 import numpy.typing as npt
 
-from fastk.jit.lane import BOOL, F32, U16, Lane
+from fastk.jit.lane import BOOL, F32, I32, U16, Lane
 
 _serials = itertools.count()
 
@@ -208,6 +208,9 @@ class Vec:
         """Unsigned lanes of twice the width, with these as their low halves."""
         return Vec("join", Lane("u", 2 * self.lane.bits), (self, self._like(high)))
 
+    def high_half(self) -> Vec:
+        return Vec("high_half", Lane(self.lane.kind, self.lane.bits // 2), (self,))
+
     def bounded(self, limit: VecLike) -> Vec:
         """Floats within `[-limit, limit]`, with 0 for NaN."""
         return self._apply("bounded", limit)
@@ -306,6 +309,17 @@ class Vec:
     def or_patched(self, approximation: Vec, source: Vec) -> Vec:
         """These lanes. `approximation` is faster, and equal for nearly all values of the 16-bit `source`."""
         return Vec("or_patched", self.lane, (self, approximation, source))
+
+    def or_estimate(self, estimate: Vec, doubt: Vec) -> Vec:
+        """These lanes. `estimate` is equal where there is no `doubt`, so only a vector with some computes them."""
+        return Vec("or_estimate", self.lane, (self, self._like(estimate), doubt))
+
+    def estimated(self, factor: Vec, addend: Vec) -> Vec:
+        """Float32's `self * factor + addend` as a 32-bit integer next to it, for `or_estimate` alone: CPUs differ.
+
+        The product may be rounded first. For NaN and overflow, the lower 16 bits are 0 or 1.
+        """
+        return Vec("estimated", I32, (self, self._like(factor), self._like(addend)))
 
     def call(self, function: ScalarFunction, lane: Lane, other: Vec | None = None) -> Vec:
         """`function` of each lane's bits, zero-extended; the low bits of its result make a `lane`."""

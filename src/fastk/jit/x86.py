@@ -35,6 +35,9 @@ class X86(Lowering):
         name = f"x86.{_ROUND[source.bits, size]}"
         return self.by_register(lanes, lambda part: self.code.intrinsic(name, result, part, *unmasked), value)
 
+    def _estimated(self, step: Step, source: Lane, value: Value, factor: Value, addend: Value) -> Value:
+        return self._round_to(step, source, self.overloaded("fmuladd", value, factor, addend))
+
     def emit(self, step: Step, source: Lane, arguments: list[Value]) -> Value:
         with_masks = TARGET.has_masks and getattr(self, f"_{step.op}_512", None)
         if with_masks:

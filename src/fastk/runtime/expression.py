@@ -33,7 +33,7 @@ class Expression:
     @cached_property
     def _weight(self) -> float:
         varying: dict[int, float] = {}
-        for node in ordered(self._tabulated):
+        for node in ordered(self._tabulated, usual=True):
             if node.op in LOADS or any(argument.serial in varying for argument in node.args):
                 varying[node.serial] = weight(node)
         return sum(varying.values())

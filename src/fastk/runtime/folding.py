@@ -186,7 +186,9 @@ class Folding:
         box = Space(tuple(loops[: max(len(loops) - 1, 2)]), reduced.offsets).of_operands(along.columns)
         program, loads = along.program, len(along.program.inputs)
         sizes, lanes = backend("emitter").pointer_sizes_and_lanes(program.structure)
-        lanes = min(lanes, max(backend("target").TARGET.vector_bytes // min(sizes), 2))  # The fold does its own unrolling.
+        lanes = min(
+            lanes, max(backend("target").TARGET.vector_bytes // min(sizes), 2)
+        )  # The fold does its own unrolling.
         sizes = [*sizes[:loads], *[1] * (len(along.columns) - loads)]
         layout = Layout(box.loops[0], box.loops[1], sizes, loads, lanes, joins_rows=False, direct=loads)
         block = backend("fold").compiled(program.structure, layout.load_steps, layout.lanes, self.extremes, self.index)

@@ -118,7 +118,12 @@ class Layout:
         # Past the end of a short row with a long gap after it, nothing is worth fetching.
         rows = [(abs(x) * self.columns, abs(y)) for x, y, size in self.steps[: self.loads] if _near(x, size)]
         has_gaps = any(row < min(0.7 * y, 8 * traffic.ahead_if_split) for row, y in rows)
-        furthest = 0 if has_gaps else _PREFETCHED_BYTES // max(sum(self.load_steps), 1)
+        furthest = (
+            0
+            if has_gaps
+            else _PREFETCHED_BYTES
+            // max(sum([bool(x and y) for x, y, _ in self.steps[: self.loads]]) or sum(self.load_steps), 1)
+        )
         ahead, ahead_if_split = min(traffic.ahead, furthest), min(traffic.ahead_if_split, furthest)
         parameters = words(Traffic(ahead, ahead_if_split, traffic.streams and not self.awkward[-1])) + parameters
         if not self.flat and not any(self.awkward):

@@ -1,0 +1,40 @@
+"""A short way to 8-bit codes: estimate them in fixed point, and follow the definition only where that may be wrong.
+
+An estimate has 16 fraction bits and includes the 1/2 that rounds it, so its upper half is the code unless its
+lower half is near zero. For codes that do not saturate, one float32 rounding is off by at most one last place.
+"""
+
+import numpy as np
+
+from fastk.arithmetic.exact import Exact
+from fastk.arithmetic.parameters import codes_type, in_lanes, zero_point_of
+from fastk.core.tensor_info import TensorInfo
+from fastk.jit.lane import F32, I16, U16
+from fastk.jit.vec import Spread, Vec
+
+_ONE = 2.0**16
+#: In last places. It covers the roundings of a value, its ratio, their product, the sum, and the definition's own.
+MARGIN = 8
+
+
+def suit(result: TensorInfo) -> bool:
+    return codes_type(result).bits <= 8
+
+
+def ratio_lanes(ratio: Spread) -> Vec:
+    """For 32-bit integers, a smaller ratio also gives no step, and a larger one also saturates all but zero."""
+    return in_lanes(ratio._replace(values=np.minimum(np.maximum(ratio.values, 2.0**-60), 2.0**10)), F32)
+
+
+def codes(exact: Vec, result: TensorInfo, *terms: tuple[Vec, Vec], margin: Vec | None = None) -> Vec:
+    """The `exact` codes, whose steps from the zero point are close to the sum of each value times its ratio.
+
+    The `margin` for their difference is a power of two of last places, below 2**15.
+    """
+    margin = Vec.constant(MARGIN, U16) if margin is None else margin
+    total = (zero_point_of(result, F32) + 0.5) * _ONE + margin.to(F32)
+    for value, ratio in terms[:-1]:
+        total = value * (ratio * _ONE) + total
+    fixed = terms[-1][0].estimated(terms[-1][1] * _ONE, total)
+    estimate = Exact(fixed.high_half(), I16.min, I16.max).stored(codes_type(result))
+    return exact.or_estimate(estimate, fixed.to(U16) < margin * 2)
