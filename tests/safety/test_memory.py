@@ -157,6 +157,17 @@ def test_results_past_the_cache(rng):
         assert (out.base[: 128 + offset] == FILL).all() and (out.base[128 + offset + out.nbytes :] == FILL).all()
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "complex64", "complex128"])
+@pytest.mark.parametrize("shape", [(1021, 1031), (70, 25_000), (25_000, 70), (19, 90_001)])
+def test_large_transposed_operands(rng, threads, dtype, shape):
+    a, b = rng.integers(0, 15, (2, *shape)).astype(dtype)
+    turned = guarded(place(a, "transposed"), "end")
+    for count in 1, 3:
+        threads(count)
+        assert_same(fk.mul(turned, b, out=guarded(b, "end")), a * b)
+        assert_same(fk.mul(turned, turned[::-1], out=guarded(b, "start")), a * a[::-1])
+
+
 def test_an_array_that_is_reshaped_between_runs():
     a, out = np.ones((4, 6), np.uint8), guarded(np.zeros((4, 6), np.uint8), "end")
     kernel = fk.CpuAbsKernel()

@@ -13,6 +13,8 @@ from fastk.jit.engine import compiled_once
 from fastk.jit.shuffles import joined, resized, shuffle, suffix
 from fastk.jit.target import TARGET
 
+_COLUMNS_AHEAD = 128
+
 
 class Side(NamedTuple):
     """Steps in elements along a row and between rows; `None` for one that is only known at run time."""
@@ -84,7 +86,7 @@ def _shuffle_tile(
 
 
 def _transpose_tile(code: Code, size: int, places: list[_Place], shape: _Element) -> None:
-    """Each 16 bytes of the vectors is a square that log2(side) rounds of interleaving transpose."""
+    """Each `side` lanes of the vectors are a square that log2(side) rounds of interleaving transpose."""
     builder, (lanes, side) = code.builder, shape
     piece = ir.VectorType(ir.IntType(8 * size), side)
     vectors = [
@@ -102,6 +104,21 @@ def _transpose_tile(code: Code, size: int, places: list[_Place], shape: _Element
         places[1].at(0, row).start.store(vector)
 
 
+def _transpose(
+    code: Code, size: int, places: list[_Place], extents: tuple[Word, Word], shape: _Element, prefetches: Word
+) -> None:
+    """Whole cache lines of the source come first. The last tiles move back to fit."""
+    (columns, rows), (lanes, side) = extents, shape
+    tiles_in_line = 64 // (side * size)
+    share = max(lanes // tiles_in_line, 1)
+    with code.range(0, columns, lanes) as x, code.range(0, rows, side) as y:
+        with code.when(prefetches):  # The tiles of a line each fetch a share of the later columns.
+            later = places[0].at(x + _COLUMNS_AHEAD + (y // side & tiles_in_line - 1) * share, 0)
+            for column in range(share):
+                later.at(column, 0).start.prefetch(y * size | 63, 1)
+        _transpose_tile(code, size, [place.at(x.min(columns - lanes), y.min(rows - side)) for place in places], shape)
+
+
 @compiled_once
 def compiled(size: int, source: Side, target: Side, period: int) -> int:
     """With a `period`, rows have exactly that many columns. Unknown steps on both axes give a scalar loop."""
@@ -113,28 +130,27 @@ def compiled(size: int, source: Side, target: Side, period: int) -> int:
     else:
         places = [_Place(pointers[side], strides[side], strides[2 + side]) for side in (0, 1)]
 
-    if Side(None, None) not in (source, target) and size < 16:
-        transposes = not period and source.x is None
-        lanes = (TARGET.vector_bytes if transposes else _shuffle_bytes(size)) // size
-        shape = (period, lanes) if period else (lanes, 16 // size if transposes else 1)
+    if Side(None, None) in (source, target) or size >= 16:
+        pass
+    elif not period and source.x is None:
+        lanes = TARGET.vector_bytes // size
+        # Only with AVX-512 do lanes cross 16 bytes in one instruction.
+        for side in dict.fromkeys((min(lanes, 16) if TARGET.has_masks else 16 // size, 16 // size)):
+            with code.when((columns >= lanes) & (rows >= side)):
+                _transpose(code, size, places, (columns, rows), (lanes, side), ahead)
+                code.leave(0)
+    else:
+        lanes = _shuffle_bytes(size) // size
+        shape = (period, lanes) if period else (lanes, 1)
         with code.when((columns >= shape[0]) & (rows >= shape[1])):
             # The last tiles move back to fit. Copying twice is harmless, since the sides are disjoint.
-            if transposes:  # Whole cache lines of the source come first.
-                with code.range(0, columns, shape[0]) as x, code.range(0, rows, shape[1]) as y:
-                    corner = x.min(columns - shape[0]), y.min(rows - shape[1])
-                    starts_line = ahead.not_equal(0) & (y * size & 63).equal(0)
-                    with code.when(starts_line), code.range(0, shape[0]) as run:
-                        places[0].at(corner[0] + run, corner[1]).start.prefetch(128, 1)
-                    _transpose_tile(code, size, [place.at(*corner) for place in places], shape)
-            else:
-                with code.range(0, rows, shape[1]) as y, code.range(0, columns, shape[0]) as x:
-                    corner = x.min(columns - shape[0]), y.min(rows - shape[1])
-                    tile = [place.at(*corner) for place in places]
-                    if source.x is not None and (source.y is not None or not period):
-                        with code.when(ahead):
-                            span = source.x * shape[0] if source.y is None else source.y * shape[1]
-                            tile[0].start.prefetch(ahead if span > 0 else -ahead, abs(span) * size)
-                    _shuffle_tile(code, size, (source, target), tile, shape, lanes)
+            with code.range(0, rows, shape[1]) as y, code.range(0, columns, shape[0]) as x:
+                tile = [place.at(x.min(columns - shape[0]), y.min(rows - shape[1])) for place in places]
+                if source.x is not None and (source.y is not None or not period):
+                    with code.when(ahead):
+                        span = source.x * shape[0] if source.y is None else source.y * shape[1]
+                        tile[0].start.prefetch(ahead if span > 0 else -ahead, abs(span) * size)
+                _shuffle_tile(code, size, (source, target), tile, shape, lanes)
             code.leave(0)
 
     def move(x: Word | int, y: Word) -> None:

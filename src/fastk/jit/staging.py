@@ -32,15 +32,23 @@ class _Field(IntEnum):
     TILE_ROWS = 4
     FLAT = 5
     AHEAD = 6
-    END = 7
+    HAS_SCRATCH = 7
+    END = 8
 
 
 def parameters(
-    block: int, inner: bytes, pointers: Sequence[Staged], loads: int, tile: tuple[int, int], flat: bool, ahead: int
+    block: int,
+    inner: bytes,
+    pointers: Sequence[Staged],
+    loads: int,
+    tile: tuple[int, int],
+    flat: bool,
+    ahead: int,
+    has_scratch: bool,
 ) -> bytes:
-    """With `flat`, the inner block sees each tile as one row."""
+    """With `flat`, the inner block sees each tile as one row. With `has_scratch`, a last pointer holds the buffers."""
     fields = [value for field in zip(*pointers, strict=True) for value in field]
-    return words([block, len(pointers), loads, *tile, flat, ahead, *fields]) + inner
+    return words([block, len(pointers), loads, *tile, flat, ahead, has_scratch, *fields]) + inner
 
 
 @compiled_once
@@ -51,12 +59,17 @@ def compiled() -> int:
     x_steps, y_steps, movers, offsets, repeats, inner_parameters = (
         record + 8 * _Field.END + count * (8 * field) for field in range(len(Staged._fields) + 1)
     )
-    buffers, inner, pair, pair_steps = map(code.buffer, (BUFFER_BYTES, 8 * MAX_POINTERS, 16, 32))
+    stack, inner, pair, pair_steps = map(code.buffer, (BUFFER_BYTES, 8 * MAX_POINTERS, 16, 32))
+    has_scratch = record[_Field.HAS_SCRATCH]
+    buffers, row_steps = (
+        has_scratch.select(pointers[count - 1 + has_scratch] + 63 & -64, stack),
+        strides + (count + has_scratch) * 8,
+    )
     tile_columns, tile_rows = record[_Field.TILE_COLUMNS], record[_Field.TILE_ROWS]
 
     # The first tile is cut short so that the others start on a cache line of the last operand.
     last, is_row = count - 1, tile_rows.equal(1)
-    step, lead = is_row.select(strides[last], strides[count + last]), code.variable(0)
+    step, lead = is_row.select(strides[last], row_steps[last]), code.variable(0)
     is_worth_it = is_row.select(columns > tile_columns, flat & (rows > tile_rows)) & movers[last].equal(0)
     with code.repeat(lambda: is_worth_it & (lead < 64) & (pointers[last] + lead * step & 63).not_equal(0)):
         lead.set(lead + 1)
@@ -71,11 +84,11 @@ def compiled() -> int:
         width, height = (left + tile_columns).min(columns) - x, (top + tile_rows).min(rows) - y
 
         def own(index: Word) -> Word:
-            return pointers[index] + x * strides[index] + y * strides[count + index]
+            return pointers[index] + x * strides[index] + y * row_steps[index]
 
         def move(index: Word, outside: int) -> None:
             for side, start, x_step, y_step in (
-                (outside, own(index), strides[index], strides[count + index]),
+                (outside, own(index), strides[index], row_steps[index]),
                 (1 - outside, inner[index], x_steps[index], y_steps[index]),
             ):
                 pair[side], pair_steps[side], pair_steps[2 + side] = start, x_step, y_step

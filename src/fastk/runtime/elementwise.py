@@ -11,11 +11,11 @@ from fastk.core.loading import backend
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from fastk.jit.program import Program
-from fastk.jit.task import MAX_POINTERS, Phase, Task
+from fastk.jit.task import MAX_POINTERS, SCRATCH, Phase, Task
 from fastk.jit.vec import Spread
 from fastk.runtime import profile
 from fastk.runtime.expression import Expression
-from fastk.runtime.layout import chosen_layout, elementwise_task
+from fastk.runtime.layout import BAND_BYTES, chosen_layout, elementwise_task
 from fastk.runtime.operands import ABSENT, loops_over, with_one_blocking
 from fastk.runtime.work import Work, raise_scalar_failure
 from fastk.window.space import Loop, Space
@@ -75,12 +75,20 @@ class ElementwiseWork(Work):
         return [box.of_operands(self._pointers) for box in self.space.boxes(window)]
 
     def phases(self, windows: Sequence[Window | None], threads: int) -> list[Phase]:
-        return [[self.tasks(window, threads) for window in windows]]
+        has_bands = len(windows) <= threads
+        return [
+            [self.tasks(window, threads, at * BAND_BYTES if has_bands else None) for at, window in enumerate(windows)]
+        ]
 
-    def tasks(self, window: Window | None, threads: int = 1) -> list[Task]:
+    def tasks(self, window: Window | None, threads: int = 1, band: int | None = 0) -> list[Task]:
         streams = self.may_stream and profile.streams(self.family, self._bytes)
         traffic = self._expression.traffic(self.space.size, self._bytes, threads)._replace(streams=streams)
-        return [elementwise_task(self._program, self._pointers, box, traffic) for box in self._boxes(window)]
+        tasks = [
+            elementwise_task(self._program, self._pointers, box, traffic, band=band) for box in self._boxes(window)
+        ]
+        if any(task.operands[-1] == SCRATCH for task in tasks):
+            self.scratch_size = max(self.scratch_size, (band or 0) + BAND_BYTES)
+        return tasks
 
     @property
     def held(self) -> object:

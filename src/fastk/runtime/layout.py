@@ -1,19 +1,23 @@
 """From a box of strided operands to a task: the order of its loops, its lanes, and what needs staging."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 from fastk.core.loading import backend
 from fastk.jit.program import Program
-from fastk.jit.task import IN_CACHE, Task, Traffic, words
+from fastk.jit.task import IN_CACHE, SCRATCH, Task, Traffic, words
 from fastk.window.space import Loop, Space
 
 _LONGEST_REPEATED_ROW = 160
 _LONGEST_FLAT_ROW, _MOST_PLANES, _LONGEST_NEAR_STEP = 16, 4, 4
-_TILE_BYTES, _TRANSPOSED_TILE_HEIGHT_BYTES = 16 << 10, 128
+_TILE_BYTES, _MOST_POINTERS_IN_BAND = 16 << 10, 8
 _SMALL_BLOCK = 48
+#: Scratch memory for transposing whole rows, which keeps the other operands' runs long, and the block that needs it.
+BAND_BYTES, _BYTES_WORTH_BANDS = 320 << 10, 768 << 10
 #: Of all sources together, since they wait in the first-level cache.
 _PREFETCHED_BYTES = 16 << 10
+_LEAST_AHEAD = 1024
 
 
 def arranged(box: Space, sizes: Sequence[int], keeps_row: bool) -> Space:
@@ -88,6 +92,12 @@ class Layout:
         self.load_steps = tuple(
             [1 if self.awkward[at] else x // size for at, (x, _, size) in enumerate(self.steps[:loads])]
         )
+        self._transposed = [
+            not self.flat and side == (None, 1) and awkward
+            for side, awkward in zip(self.sides, self.awkward, strict=True)
+        ]
+        transposed_bytes = row.extent * column.extent * sum(compress(sizes, self._transposed))
+        self.wants_band = transposed_bytes >= _BYTES_WORTH_BANDS and len(sizes) <= _MOST_POINTERS_IN_BAND
         self.lanes = lanes
         # Many short rows would leave most lanes idle. Few rows are not worth another compilation.
         if not self.flat and column.extent >= 16:
@@ -113,8 +123,8 @@ class Layout:
             return True
         return self.columns % lanes != 0 and (shuffled or (self.columns < 4 and not _has_masks()))
 
-    def staged(self, block: int, parameters: bytes, traffic: Traffic) -> tuple[int, bytes]:
-        """The block and parameters that run `block` in this layout."""
+    def staged(self, block: int, parameters: bytes, traffic: Traffic, in_band: bool = False) -> tuple[int, bytes]:
+        """The block and parameters that run `block` in this layout. `in_band`, it takes a pointer to `BAND_BYTES`."""
         # Past the end of a short row with a long gap after it, nothing is worth fetching.
         rows = [(abs(x) * self.columns, abs(y)) for x, y, size in self.steps[: self.loads] if _near(x, size)]
         has_gaps = any(row < min(0.7 * y, 8 * traffic.ahead_if_split) for row, y in rows)
@@ -129,7 +139,7 @@ class Layout:
         if not self.flat and not any(self.awkward):
             return block, parameters
         staging, movers = backend("staging"), backend("movers")
-        tile = self._tile(staging.BUFFER_BYTES)
+        tile = self._tile(BAND_BYTES - 64 if in_band else staging.BUFFER_BYTES, in_band)
         pointers: list[Any] = []
         used = 0
         for at, (x, y, size) in enumerate(self.steps):
@@ -139,19 +149,21 @@ class Layout:
             sides = movers.Side(*self.sides[at]), movers.Side(1, self.period or None)
             mover = movers.compiled(size, *(sides if at < self.loads else sides[::-1]), self.period)
             repeats = at < self.loads and y == 0 and tile[0] >= self.columns
-            pointers.append(staging.Staged(size, size * tile[0], mover, used, repeats))
-            used += -(-size * tile[0] * tile[1] // 64) * 64
+            # An odd number of cache lines keeps a band's rows from evicting each other.
+            pitch = (-(-size * tile[0] // 64) | 1) * 64 if in_band else size * tile[0]
+            pointers.append(staging.Staged(size, pitch, mover, used, repeats))
+            used += -(-pitch * tile[1] // 64) * 64
+        ahead = ahead_if_split or _LEAST_AHEAD * self.wants_band
         return staging.compiled(), staging.parameters(
-            block, parameters, pointers, self.loads, tile, self.flat, ahead_if_split
+            block, parameters, pointers, self.loads, tile, self.flat, ahead, in_band
         )
 
-    def _tile(self, room: int) -> tuple[int, int]:
-        sizes = [size for size, awkward in zip(self.sizes, self.awkward, strict=True) if awkward] or [1]
+    def _tile(self, room: int, in_band: bool) -> tuple[int, int]:
+        sizes = list(compress(self.sizes, self.awkward)) or [1]
         capacity = (room - 64 * len(sizes)) // sum(sizes)
-        across = [size for size, side in zip(self.sizes, self.sides, strict=True) if side == (None, 1)]
-        if across and not self.flat:
-            rows = min(max(_TRANSPOSED_TILE_HEIGHT_BYTES // min(across), 16), capacity)
-            columns = capacity // rows
+        if any(self._transposed):
+            rows = min(max((64 if in_band else 128) // min(compress(self.sizes, self._transposed)), 16), capacity)
+            columns = capacity // rows - in_band * (128 * len(sizes) // sum(sizes) + 1)
             return min(self.columns, columns // 64 * 64 or columns), rows
         gaps = sum([abs(x) - size for x, _, size in self.steps if abs(_near(x, size) or 0) > 1 and not self.flat])
         elements = min(capacity, _TILE_BYTES // (self.sizes[-1] + sum(sizes) + 2 * gaps))
@@ -165,17 +177,31 @@ def _has_masks() -> bool:
 
 
 def elementwise_task(
-    program: Program, operands: Sequence[int], box: Space, traffic: Traffic = IN_CACHE, *, keeps_row: bool = False
+    program: Program,
+    operands: Sequence[int],
+    box: Space,
+    traffic: Traffic = IN_CACHE,
+    *,
+    keeps_row: bool = False,
+    band: int | None = None,
 ) -> Task:
     """The task of `program` over `box`, whose strides are those of the program's pointers.
 
-    With `keeps_row`, the first loop stays the row, and other rows may write the same results.
+    With `keeps_row`, the first loop stays the row, and other rows may write the same results. It may use
+    `BAND_BYTES` of the scratch memory, from the offset `band` on.
     """
     layout, box = chosen_layout(program, box, keeps_row)
     block = backend("block").compiled(program.structure, layout.load_steps, layout.lanes)
-    block, parameters = layout.staged(block, program.parameters, traffic)
-    extents, strides = [loop.extent for loop in box.loops], [loop.strides for loop in box.loops]
-    return Task(block, parameters, operands, box.offsets, extents, strides)
+    extents, strides, offsets = [loop.extent for loop in box.loops], [loop.strides for loop in box.loops], box.offsets
+    in_band = False
+    if band is not None and layout.wants_band:
+        operands, offsets, strides, in_band = (
+            [*operands, SCRATCH],
+            (*offsets, band),
+            [(*each, 0) for each in strides],
+            True,
+        )
+    return Task(*layout.staged(block, program.parameters, traffic, in_band), operands, offsets, extents, strides)
 
 
 def chosen_layout(program: Program, box: Space, keeps_row: bool = False) -> tuple[Layout, Space]:
