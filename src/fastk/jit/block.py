@@ -14,7 +14,7 @@ from fastk.jit.code import INT, Code, Value, Word
 from fastk.jit.emitter import Emitter
 from fastk.jit.engine import compiled_once
 from fastk.jit.program import Structure
-from fastk.jit.rows import PartialVector, Row
+from fastk.jit.rows import PartialVector, Row, prefetcher
 from fastk.jit.shuffles import suffix
 from fastk.jit.target import TARGET
 from fastk.jit.task import TRAFFIC_BYTES, Traffic
@@ -44,7 +44,7 @@ def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
     streams = may_stream & is_apart & int(count * lanes[-1].itemsize >= _NARROWEST_STREAMED)
     is_repeatable = code.opaque(is_apart & int(all(step.op != "call" for step in structure.steps)))
 
-    are_advancing = [step.not_equal(0) | rows.equal(1) for step in row_steps[:loads]]
+    advance = [step.not_equal(0) | rows.equal(1) | may_stream.equal(0) for step in row_steps[:loads]]
 
     with code.range(0, rows):
         row = [Row(start.get(), lane, step) for start, lane, step in zip(starts, lanes, steps, strict=True)]
@@ -59,17 +59,13 @@ def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
                 # The partial vectors do not stream, and would wait for their lines.
                 for end in row[-1].at(columns), row[-1].start + row_steps[-1]:
                     end.prefetch(0, 1, writes=True)
+        # Beside several sources, fetching the results too only crowds the queue.
+        prefetch = prefetcher(row, [*advance, *[row_streams.equal(0)] * (loads == 1)], row_ahead.get())
         x, last = code.variable(0), code.variable(head.select(-1, columns - count))
         with code.repeat(lambda: x < columns):
             with code.repeat(lambda: x <= last):
                 emitter.vectors.active = 0, count
-                with code.when(row_ahead, likely=False):
-                    for source, advances in zip(row, are_advancing, strict=False):
-                        with code.when(advances):
-                            source.prefetch(x, count, row_ahead)
-                    with code.when(row_streams.equal(0)):
-                        for result in row[loads:]:
-                            result.prefetch(x, count, row_ahead, writes=True)
+                prefetch(x, count)
                 *others, final = emitter.results(lambda index: row[index].load(emitter.vectors, x))
                 for value, result in zip(others, row[loads:], strict=False):
                     result.start.store(value, x * result.lane.itemsize)
@@ -79,6 +75,7 @@ def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
             with code.when(x < columns):
                 left = (x.equal(0) & head.not_equal(0)).select(head, columns - x)
                 part = PartialVector(emitter.vectors, x.get(), left, columns)
+                prefetch(x, count)
                 emitter.vectors.active = part.first, part.first + left
                 for value, result in zip(emitter.results(lambda at: part.load(row[at])), row[loads:], strict=True):
                     part.store(value, result, is_repeatable)

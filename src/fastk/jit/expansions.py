@@ -27,13 +27,15 @@ def to_half(value: Vec) -> Vec:
 
 
 def ldexp(value: Vec, exponent: Vec) -> Vec:
-    """In two steps, of which only the second can round."""
+    """In two steps, of which only the second can round. A normal result needs only its exponent changed."""
     lane, fraction = value.lane, value.lane.fraction_bits
     whole = Lane("u", lane.bits)
     twice_bias = (1 << lane.bits - fraction - 1) - 2
     biased = (exponent + (1.5 * 2.0**fraction + twice_bias)).view(whole)
     first = biased >> 1
-    return value * (first << fraction).view(lane) * (biased - first << fraction).view(lane)
+    exact = value * (first << fraction).view(lane) * (biased - first << fraction).view(lane)
+    normal = value.view(whole) + ((exponent + 1.5 * 2.0**fraction).view(whole) << fraction)
+    return exact.or_estimate(normal.view(lane), ~(abs(exponent) < twice_bias // 2 - 2))
 
 
 def bounded(value: Vec, limit: Vec) -> Vec:
@@ -46,18 +48,30 @@ def quotient(value: Vec, divisor: Vec, reciprocal: Vec) -> Vec:
     return (-estimate).fma(divisor, value).fma(reciprocal, estimate)
 
 
-def _split(value: Vec) -> tuple[Vec, Vec]:
+def _split_normal(value: Vec) -> tuple[Vec, Vec]:
     lane, fraction = value.lane, value.lane.fraction_bits
-    whole, is_tiny = Lane("i", lane.bits), value < (2.0**-126 if lane == F32 else 2.0**-1022)
-    bits = is_tiny.select(abs(value) * 2.0**fraction, value).view(whole)
-    exponent = bits - Vec.constant(0.75, lane).view(whole) >> fraction
-    power = exponent.to(I32).to(lane)
-    return (bits - (exponent << fraction)).view(lane), is_tiny.select(power - fraction, power)
+    whole = Lane("i", lane.bits)
+    exponent = value.view(whole) - Vec.constant(0.75, lane).view(whole) >> fraction
+    return (value.view(whole) - (exponent << fraction)).view(lane), exponent.to(I32).to(lane)
+
+
+def _split(value: Vec) -> tuple[Vec, Vec]:
+    fraction, is_tiny = value.lane.fraction_bits, value < (2.0**-126 if value.lane == F32 else 2.0**-1022)
+    mantissa, power = _split_normal(is_tiny.select(abs(value) * 2.0**fraction, value))
+    return mantissa, is_tiny.select(power - fraction, power)
+
+
+def _is_unusual(value: Vec) -> Vec:
+    """Anything but a positive normal number."""
+    least = 1 << value.lane.fraction_bits
+    return value.view(Lane("i", value.lane.bits)) + least < 2 * least
 
 
 def mantissa(value: Vec) -> Vec:
-    return (value >= 0).select(_split(value)[0], math.nan)
+    exact = (value >= 0).select(_split(value)[0], math.nan)
+    return exact.or_estimate(_split_normal(value)[0], _is_unusual(value))
 
 
 def exponent(value: Vec, mantissa: Vec) -> Vec:
-    return (value < math.inf).select((value > 0).select(_split(value)[1], -math.inf), value)
+    exact = (value < math.inf).select((value > 0).select(_split(value)[1], -math.inf), value)
+    return exact.or_estimate(_split_normal(value)[1], _is_unusual(value))

@@ -10,7 +10,7 @@ from fastk.jit.emitter import Emitter, TargetLowering
 from fastk.jit.engine import compiled_once
 from fastk.jit.lane import Lane
 from fastk.jit.program import Structure
-from fastk.jit.rows import PartialVector, Row
+from fastk.jit.rows import PartialVector, Row, prefetcher
 from fastk.jit.shuffles import filled, joined, pieces, resized, scalar_type
 from fastk.jit.target import TARGET
 from fastk.jit.task import MAX_POINTERS, TRAFFIC_BYTES
@@ -60,20 +60,21 @@ class _Keys:
     ) -> None:
         """Call `visit(each extreme by lane, the number of vectors that they stand for)`."""
         code, count, x = self.code, self.count, self.code.variable(start)
+        prefetch = prefetcher(self.sources, [1] * len(self.sources), self.ahead)
         with code.when(head):
+            prefetch(x, count)
             visit(self._at(x), 1)
             x.set(x + head)
         for size, last in ({self.group: in_groups.select(stop, 0)} | {1: stop}).items():
             with code.repeat(lambda size=size, last=last: x + size * count <= last):  # type: ignore[misc]
-                with code.when(self.ahead, likely=False):
-                    for source in self.sources:
-                        source.prefetch(x, size * count, self.ahead)
+                prefetch(x, size * count)
                 keys = zip(extremes, *[self._at(x + at * count) for at in range(size)], strict=True)
                 visit(
                     [self._folded(each.of, self.lane, joined(self.builder, rest), count) for each, *rest in keys], size
                 )
                 x.set(x + size * count)
         with code.when(x < stop):
+            prefetch(x, count)
             part = PartialVector(self.vectors, x.get(), stop - x, self.columns)
             self.vectors.active = part.first, part.first + part.count
             pairs = zip(extremes, self.emitter.results(lambda index: part.load(self.sources[index])), strict=True)

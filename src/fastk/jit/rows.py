@@ -1,11 +1,11 @@
 """Reading and writing a row: whole vectors, the partial ones at its ends, and what lies ahead."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from llvmlite import ir
 
-from fastk.jit.code import Value, Word
+from fastk.jit.code import Value, Word, WordLike
 from fastk.jit.lane import Lane
 from fastk.jit.lowering import Lowering
 from fastk.jit.shuffles import interleaved, shuffle
@@ -39,10 +39,24 @@ class Row(NamedTuple):
         picks = [place * parts + part for place in places for part in range(parts)]
         return shuffle(lowering.builder, first, vector(count - 1), picks)
 
-    def prefetch(self, x: Word, count: int, ahead: Word, *, writes: bool = False) -> None:
-        """Fetch what lies `ahead` bytes past `count` elements from `x` on."""
-        size = self.step * self.lane.itemsize
-        (self.start + ahead).prefetch(x * size, count * size, writes=writes)
+
+def prefetcher(rows: Sequence[Row], are_new: Sequence[WordLike], ahead: Word) -> Callable[[Word, int], None]:
+    """A function that fetches what lies `ahead` bytes past `count` elements from `x` on, unless `ahead` is 0.
+
+    No vector may go without, since it keeps the CPU's own prefetcher from learning. A row that is not new fetches
+    one place again and again, which costs less than a branch. Rows beyond `are_new` are left out.
+    """
+    code = ahead.code
+    masks = [code.opaque(-is_new) if isinstance(is_new, Word) else -is_new for is_new in are_new]
+    starts = [row.start + (ahead & mask) for row, mask in zip(rows, masks, strict=False)]
+
+    def prefetch(x: Word, count: int) -> None:
+        with code.when(ahead):
+            for row, start, mask in zip(rows, starts, masks, strict=False):
+                size = row.step * row.lane.itemsize
+                start.prefetch((x & mask) * size, count * size)
+
+    return prefetch
 
 
 class PartialVector:
