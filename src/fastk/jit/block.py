@@ -20,7 +20,7 @@ from fastk.jit.target import TARGET
 from fastk.jit.task import TRAFFIC_BYTES, Traffic
 
 # A shorter row does not repay the extra partial vector that aligns it.
-_VECTORS_WORTH_ALIGNING = 12
+_VECTORS_WORTH_ALIGNING = 6
 _NARROWEST_STREAMED = 16
 
 

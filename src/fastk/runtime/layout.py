@@ -9,7 +9,7 @@ from fastk.jit.program import Program
 from fastk.jit.task import IN_CACHE, SCRATCH, Task, Traffic, words
 from fastk.window.space import Loop, Space
 
-_LONGEST_REPEATED_ROW = 160
+_LONGEST_REPEATED_ROW = 600
 _LONGEST_FLAT_ROW, _MOST_PLANES, _LONGEST_NEAR_STEP = 16, 4, 4
 _TILE_BYTES, _MOST_POINTERS_IN_BAND = 16 << 10, 8
 _SMALL_BLOCK = 48
