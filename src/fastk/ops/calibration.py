@@ -1,5 +1,7 @@
 """`calibrate`: quantization parameters from an array's range."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -51,11 +53,7 @@ def calibrate(
         low, high = _range(x, tuple([other for other in range(x.ndim) if other != axis]))
     else:
         low, high = _block_ranges(dequantize(x) if isinstance(x, QTensor) else x, axis, int(block_size))
-    middle = (codes.min + codes.max + 1) // 2
-    if symmetric or codes.symmetric:
-        scale, zero_point = _symmetric(np.asarray(low), np.asarray(high), codes.max - middle), middle
-    else:
-        scale, zero_point = _asymmetric(np.asarray(low), np.asarray(high), codes.min, codes.max)
+    scale, zero_point = _parameters_of_range(codes, bool(symmetric))(np.asarray(low), np.asarray(high))
     try:
         if axis is None:
             return QuantizationInfo(float(scale), int(zero_point))
@@ -91,13 +89,19 @@ def _scale(span: Any) -> Any:
     return cast(where(span == 0, 1, maximum(span, _SMALLEST_SCALE)), np.float32)
 
 
-@fuse
-def _symmetric(low: Any, high: Any, steps: int) -> Any:
-    return _scale(maximum(cast(high, np.float64), -cast(low, np.float64)) / steps)
+@cache
+def _parameters_of_range(codes: DataType, symmetric: bool) -> Callable[[Any, Any], tuple[Any, Any]]:
+    lowest, highest = codes.min, codes.max
+    middle, steps = (lowest + highest + 1) // 2, highest - lowest
 
+    @fuse
+    def centred(low: Any, high: Any) -> Any:
+        return _scale(maximum(cast(high, np.float64), -cast(low, np.float64)) / (highest - middle))
 
-@fuse
-def _asymmetric(low: Any, high: Any, lowest: int, highest: int) -> Any:
-    low, high, steps = minimum(cast(low, np.float64), 0), maximum(cast(high, np.float64), 0), highest - lowest
-    scale = _scale(high / steps - low / steps)
-    return scale, minimum(cast(-low / scale, np.int64) + lowest, highest)
+    @fuse
+    def spanning(low: Any, high: Any) -> Any:
+        low, high = minimum(cast(low, np.float64), 0), maximum(cast(high, np.float64), 0)
+        scale = _scale(high / steps - low / steps)
+        return scale, minimum(cast(-low / scale, np.int64) + lowest, highest)
+
+    return (lambda low, high: (centred(low, high), middle)) if symmetric or codes.symmetric else spanning

@@ -16,10 +16,12 @@ from fastk.jit.vec import Spread
 from fastk.runtime import profile
 from fastk.runtime.expression import Expression
 from fastk.runtime.layout import BAND_BYTES, chosen_layout, elementwise_task
-from fastk.runtime.operands import ABSENT, loops_over, with_one_blocking
+from fastk.runtime.operands import ABSENT, CACHE_LINE, cached_bytes, loops_over, with_one_blocking
 from fastk.runtime.work import Work, raise_scalar_failure
 from fastk.window.space import Loop, Space
 from fastk.window.window import Window
+
+_NS_PER_TRANSPOSED_BYTE = 0.04
 
 
 def _common_shape(results: Sequence[TensorInfo]) -> Shape:
@@ -55,11 +57,16 @@ class ElementwiseWork(Work):
         loops = loops_over(shape, operands)
         leader = len(sources) + max(reversed(range(len(results))), key=lambda at: results[at].size)
         self.space = Space.merged(loops, len(operands), leader)
-        self._bytes = sum([info.size * info.data_type.itemsize for info in (*sources, *results)])
+        self._bytes = sum(map(cached_bytes, (*sources, *results)))
 
     @cached_property
     def cost(self) -> float:  # type: ignore[override]
-        return self._expression.estimated_cost(self.space, self._bytes)
+        steps = zip(self.sources, self.space.loops[0].strides, strict=False)
+        transposed = sum([info.data_type.itemsize for info, step in steps if abs(step) > CACHE_LINE])
+        return (
+            self._expression.estimated_cost(self.space, self._bytes)
+            + self.space.size * transposed * _NS_PER_TRANSPOSED_BYTE
+        )
 
     @property
     def _program(self) -> Program:

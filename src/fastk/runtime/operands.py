@@ -1,5 +1,6 @@
 """Lining up tensors and per-channel parameters with the loops over a shape."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.jit.vec import Spread
 from fastk.window.space import Loop
 
+CACHE_LINE = 64
 #: An operand that no loop steps through.
 ABSENT = TensorInfo((), "uint8")
 
@@ -50,3 +52,14 @@ def _strides(operand: TensorInfo | Spread, ndim: int) -> Shape:
     values = operand.values
     own = [step if extent > 1 else 0 for step, extent in zip(values.strides, values.shape, strict=True)]
     return (0,) * (ndim - len(own)) + tuple(own)
+
+
+def cached_bytes(info: TensorInfo) -> int:
+    """What passes through the cache: the gaps between close elements do too, and repeated elements only once."""
+    if info.strides is None:
+        return info.size * info.data_type.itemsize
+    moving = [
+        (abs(step), extent) for step, extent in zip(info.strides, info.shape, strict=True) if step and extent != 1
+    ]
+    pitch = min([step for step, _ in moving], default=0)
+    return math.prod([extent for _, extent in moving]) * max(min(pitch, CACHE_LINE), info.data_type.itemsize)

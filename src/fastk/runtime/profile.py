@@ -19,9 +19,9 @@ from fastk.runtime import threads
 VERSION = 1
 _MAX_FILE_BYTES = 1 << 20
 #: Threading layer -> the estimated nanoseconds of work that repay one more thread.
-_DEFAULT_THREAD_COSTS = {"omp": 4_200.0, "tbb": 15_000.0, "workqueue": 300_000.0}
+_DEFAULT_THREAD_COSTS = {"omp": 6_300.0, "tbb": 15_000.0, "workqueue": 300_000.0}
 #: The estimates for these families run high, since so many of their steps cost little or nothing.
-_DEFAULT_FACTORS = {"integer": 1.4, "quantized": 1.7}
+_DEFAULT_FACTORS = {"integer": 1.2, "quantized": 1.55}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from fastk.jit.task import ORIGIN, SCRATCH, Phase, Task
 from fastk.jit.vec import Extreme, Vec
 from fastk.runtime.expression import Expression
 from fastk.runtime.folding import PARTIALS, POSITION, RESULTS, SOURCE, STATES, Folding, with_dense
-from fastk.runtime.operands import ABSENT, loops_over, with_one_blocking
+from fastk.runtime.operands import ABSENT, cached_bytes, loops_over, with_one_blocking
 from fastk.runtime.work import Work, raise_scalar_failure
 from fastk.window.space import Loop, Space
 from fastk.window.window import Window
@@ -56,7 +56,7 @@ class ReductionWork(Work):
         operands: list[Any] = [source, positions if finds else ABSENT, *[ABSENT] * 4, *aligned, *spreads]
         self._operands = [0, ORIGIN, SCRATCH, SCRATCH, ORIGIN, ORIGIN, *range(1, len(operands) - RESULTS + 1)]
         self._expression = Expression(keys)
-        traffic = self._expression.traffic(source.size, source.size * source.data_type.itemsize, 1, only_reads=True)
+        traffic = self._expression.traffic(source.size, cached_bytes(source), 1, only_reads=True)
         self._folding = Folding(self._lanes, extremes, index, columns, self._operands, traffic)
         self._keys, self._values = keys, values
 
@@ -73,7 +73,9 @@ class ReductionWork(Work):
     def cost(self) -> float:  # type: ignore[override]
         inner = self.space.loops[0] if self._is_across() else self._reduced.loops[0]
         whole = Space((inner, Loop(self.space.size * self._reduced.size // max(inner.extent, 1), ())), ())
-        return self._expression.estimated_cost(whole, whole.size * self.sources[0].data_type.itemsize)
+        return self._expression.estimated_cost(
+            whole, whole.size * self.sources[0].data_type.itemsize * len(self._lanes)
+        )
 
     def _is_across(self) -> bool:
         kept, reduced = self.space.loops[0], self._reduced.loops[0]
