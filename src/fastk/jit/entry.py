@@ -235,19 +235,19 @@ class _Entry(Code):
                 self.bases[SCRATCH_BASE] = _field(scratch, _DATA)
         with self.when(succeeded):
             job[Job.PLAN], job[Job.BASES], job[Job.FAILURE] = words, self.bases, 0
-            with self.when(words[PlanField.RELEASES_GIL]):
-                thread.set(self.api("PyEval_SaveThread"))
             with self.records(PlanField.PHASES, 1) as record, self.when(job[Job.FAILURE].equal(0)):
                 phase = words + record[0]
                 workers = parallel.select(phase[0].min(words[PlanField.WORKERS]), 1)
                 job[Job.PHASE], job[Job.WORKERS], job[Job.NEXT_GROUP] = phase, workers, 0
                 with self.either(workers > 1) as (together, alone):
-                    with together:
+                    with together:  # Numba releases the GIL.
                         self.call(parallel, work, job, workers, words[PlanField.THREADS])
                     with alone:
+                        with self.when(words[PlanField.RELEASES_GIL]):
+                            thread.set(self.api("PyEval_SaveThread"))
                         self.call(work, job, 0)
-            with self.when(thread):
-                self.api("PyEval_RestoreThread", thread)
+                        with self.when(thread):
+                            self.api("PyEval_RestoreThread", thread)
             with self.when(scratch):
                 self.api("Py_DecRef", scratch)
             with self.when(job[Job.FAILURE]):

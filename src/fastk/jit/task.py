@@ -10,6 +10,9 @@ ORIGIN, SCRATCH = -2, -1
 MAX_POINTERS = 256
 MAX_LOOPS = 2 * 64 + 2  # Blocks can split each of NumPy's 64 axes in two.
 
+#: The bytes to prefetch ahead in the last-level cache, and beyond it.
+AHEAD_IN_CACHE, AHEAD_IN_MEMORY = 1024, 8192
+
 
 class Traffic(NamedTuple):
     """How a block treats operands that are too large for the nearest caches."""

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from fastk.core.caching import cached_property
 from fastk.core.cpu_info import CPUInfo
 from fastk.jit.program import LOADS, Program, ordered, weight
-from fastk.jit.task import IN_CACHE, Traffic
+from fastk.jit.task import AHEAD_IN_CACHE, AHEAD_IN_MEMORY, IN_CACHE, Traffic
 from fastk.jit.vec import Vec
+from fastk.runtime import profile
 from fastk.runtime.tabulation import tabulated
 from fastk.window.space import Space
 
 _NS_PER_BYTE, _NS_PER_BYTE_PAST_L2, _NS_PER_WEIGHT, _NS_PER_ROW = 0.010, 0.015, 0.0025, 2.0
-_AHEAD_IN_CACHE, _AHEAD_IN_MEMORY = 1024, 8192
 
 
 class Expression:
@@ -50,8 +50,8 @@ class Expression:
         cpu = CPUInfo.get()
         if size <= 1.5 * cpu.l2_cache_size * threads:
             return IN_CACHE
-        if size <= cpu.last_level_cache_size // 2:
-            return Traffic(_AHEAD_IN_CACHE, _AHEAD_IN_CACHE)
+        if size <= 0.4 * cpu.last_level_cache_size:
+            return Traffic(AHEAD_IN_CACHE, AHEAD_IN_CACHE)
         # A copy that runs at the speed of memory is faster when left to the CPU's own prefetcher.
         pays = only_reads or elements * self._weight * _NS_PER_WEIGHT >= size * _NS_PER_BYTE
-        return Traffic(_AHEAD_IN_MEMORY * pays, _AHEAD_IN_MEMORY * (pays or size > cpu.last_level_cache_size))
+        return Traffic(AHEAD_IN_MEMORY * pays, AHEAD_IN_MEMORY * (pays or size > profile.usable_cache()))

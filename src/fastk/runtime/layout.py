@@ -6,7 +6,7 @@ from typing import Any
 
 from fastk.core.loading import backend
 from fastk.jit.program import Program
-from fastk.jit.task import IN_CACHE, SCRATCH, Task, Traffic, words
+from fastk.jit.task import AHEAD_IN_CACHE, IN_CACHE, SCRATCH, Task, Traffic, words
 from fastk.window.space import Loop, Space
 
 _LONGEST_REPEATED_ROW = 600
@@ -17,7 +17,6 @@ _SMALL_BLOCK = 48
 BAND_BYTES, _BYTES_WORTH_BANDS = 320 << 10, 768 << 10
 #: Of all sources together, since they wait in the first-level cache.
 _PREFETCHED_BYTES = 16 << 10
-_LEAST_AHEAD = 1024
 
 
 def arranged(box: Space, sizes: Sequence[int], keeps_row: bool) -> Space:
@@ -125,16 +124,7 @@ class Layout:
 
     def staged(self, block: int, parameters: bytes, traffic: Traffic, in_band: bool = False) -> tuple[int, bytes]:
         """The block and parameters that run `block` in this layout. `in_band`, it takes a pointer to `BAND_BYTES`."""
-        # Past the end of a short row with a long gap after it, nothing is worth fetching.
-        rows = [(abs(x) * self.columns, abs(y)) for x, y, size in self.steps[: self.loads] if _near(x, size)]
-        has_gaps = any(row < min(0.7 * y, 8 * traffic.ahead_if_split) for row, y in rows)
-        furthest = (
-            0
-            if has_gaps
-            else _PREFETCHED_BYTES
-            // max(sum([bool(x and y) for x, y, _ in self.steps[: self.loads]]) or sum(self.load_steps), 1)
-        )
-        ahead, ahead_if_split = min(traffic.ahead, furthest), min(traffic.ahead_if_split, furthest)
+        ahead, ahead_if_split = (min(each, self._furthest_prefetch(traffic)) for each in traffic[:2])
         parameters = words(Traffic(ahead, ahead_if_split, traffic.streams and not self.awkward[-1])) + parameters
         if not self.flat and not any(self.awkward):
             return block, parameters
@@ -153,10 +143,20 @@ class Layout:
             pitch = (-(-size * tile[0] // 64) | 1) * 64 if in_band else size * tile[0]
             pointers.append(staging.Staged(size, pitch, mover, used, repeats))
             used += -(-pitch * tile[1] // 64) * 64
-        ahead = ahead_if_split or _LEAST_AHEAD * self.wants_band
+        ahead = ahead_if_split or AHEAD_IN_CACHE * self.wants_band
         return staging.compiled(), staging.parameters(
             block, parameters, pointers, self.loads, tile, self.flat, ahead, in_band
         )
+
+    def _furthest_prefetch(self, traffic: Traffic) -> int:
+        moving = [(abs(x) * self.columns, abs(y), _near(x, size)) for x, y, size in self.steps[: self.loads] if x]
+        # Past the end of a short row with a long gap after it, nothing is worth fetching.
+        if any(is_near and row < min(0.7 * y, 8 * traffic.ahead_if_split) for row, y, is_near in moving):
+            return 0
+        advancing = sum([y > 0 for _, y, _ in moving]) or len(moving)
+        if advancing < len(moving) and traffic.ahead == AHEAD_IN_CACHE:  # Repeated rows make it a loss.
+            return 0
+        return _PREFETCHED_BYTES // max(advancing, 1)
 
     def _tile(self, room: int, in_band: bool) -> tuple[int, int]:
         sizes = list(compress(self.sizes, self.awkward)) or [1]

@@ -128,9 +128,14 @@ def thread_cost(family: str, thread_count: int) -> float:
     return tuned or _DEFAULT_THREAD_COSTS[layer] * _DEFAULT_FACTORS.get(family, 1)
 
 
+def usable_cache() -> int:
+    """The bytes of operands that stay in the last-level cache from one call to the next."""
+    return CPUInfo.get().last_level_cache_size * 7 // 8
+
+
 def streams(family: str, size: int) -> bool:
     """Whether work on `size` bytes in all should write past the cache."""
     cpu = CPUInfo.get()
     if size < cpu.l2_cache_size and not _override:
         return False
-    return size >= active(threads.get_num_threads()).streaming_bytes.get(family, cpu.last_level_cache_size)
+    return size >= active(threads.get_num_threads()).streaming_bytes.get(family, usable_cache())
