@@ -31,6 +31,9 @@ def test_ratio(benchmark, case, pytestconfig, results):
     rounds = pytestconfig.option.rounds or min(ROUNDS, max(FEWEST_ROUNDS, int(BUDGET / first_round)))
     benchmark.pedantic(timing.run_round, (field,), rounds=max(1, rounds - 1))
 
+    while len(ours[0].samples) < ROUNDS and not all(contender.is_steady for contender in field):
+        timing.run_round(field)
+
     record = {
         "workload": case.workload.name,
         "size": case.size,

@@ -54,6 +54,11 @@ class Contender:
     def seconds(self):
         return statistics.median(self.samples)
 
+    @property
+    def is_steady(self):
+        """A virtual machine can take seconds to back memory that is touched for the first time."""
+        return max(self.samples) < 2 * min(self.samples)
+
 
 def run_round(contenders):
     """Samples each contender and returns the seconds taken. Those of one library share its threads."""

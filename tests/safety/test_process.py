@@ -38,6 +38,28 @@ def test_import_is_light():
     )
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_other_threads_run_during_a_call(layer, count):
+    """With such an interval, only a call that releases the GIL lets the other thread in."""
+    code = f"""
+        import threading
+        import numpy as np
+        import fastk as fk
+
+        fk.set_num_threads({count})
+        x, started, seen = np.ones(4_000_000, np.float32), threading.Event(), []
+        out = fk.tanh(x, out=fk.tanh(x))
+        threading.Thread(target=lambda: seen.append(started.wait())).start()
+        sys.setswitchinterval(1000)
+        started.set()
+        for _ in range(2000):
+            if not seen:
+                fk.tanh(x, out=out)
+        assert seen
+    """
+    script(code, **layer)
+
+
 def test_the_default_thread_count():
     code = "import fastk; print(fastk.get_num_threads())"
     assert script(code, OMP_NUM_THREADS="1") == script(code, NUMBA_NUM_THREADS="1") == "1\n"

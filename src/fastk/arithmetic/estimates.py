@@ -8,6 +8,7 @@ import numpy as np
 
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.parameters import codes_type, in_lanes, zero_point_of
+from fastk.core.data_type import DataType
 from fastk.core.tensor_info import TensorInfo
 from fastk.jit.lane import F32, I16, U16
 from fastk.jit.vec import Spread, Vec
@@ -27,14 +28,19 @@ def ratio_lanes(ratio: Spread) -> Vec:
 
 
 def codes(exact: Vec, result: TensorInfo, *terms: tuple[Vec, Vec], margin: Vec | None = None) -> Vec:
-    """The `exact` codes, whose steps from the zero point are close to the sum of each value times its ratio.
+    """The `exact` codes, whose steps from the zero point are close to the sum of each value times its ratio."""
+    return rounded(exact, codes_type(result), zero_point_of(result, F32), *terms, margin=margin)
 
-    The `margin` for their difference is a power of two of last places, below 2**15.
+
+def rounded(exact: Vec, element: DataType, origin: Vec, *terms: tuple[Vec, Vec], margin: Vec | None = None) -> Vec:
+    """The `exact` elements, which were rounded and saturated from near `origin` plus each value times its ratio.
+
+    The `margin` for "near" is a power of two of last places, below 2**15.
     """
     margin = Vec.constant(MARGIN, U16) if margin is None else margin
-    total = (zero_point_of(result, F32) + 0.5) * _ONE + margin.to(F32)
+    total = (origin + 0.5) * _ONE + margin.to(F32)
     for value, ratio in terms[:-1]:
         total = value * (ratio * _ONE) + total
     fixed = terms[-1][0].estimated(terms[-1][1] * _ONE, total)
-    estimate = Exact(fixed.high_half(), I16.min, I16.max).stored(codes_type(result))
+    estimate = Exact(fixed.high_half(), I16.min, I16.max).stored(element)
     return exact.or_estimate(estimate, fixed.to(U16) < margin * 2)

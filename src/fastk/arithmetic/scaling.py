@@ -2,6 +2,7 @@
 
 from fractions import Fraction
 
+from fastk.arithmetic import estimates
 from fastk.arithmetic.exact import Exact, lane_for
 from fastk.arithmetic.rounding import IntegerResult, rounded_to
 from fastk.core.policies import RoundingPolicy
@@ -9,6 +10,7 @@ from fastk.jit.lane import F32, F64, I16, I32, U16, Lane
 from fastk.jit.vec import Vec
 
 _ONE_255TH = Fraction(1, 255)
+_NEAREST = RoundingPolicy.TO_NEAREST_EVEN, RoundingPolicy.TO_NEAREST_UP
 
 
 def scaled(x: Exact, factor: Fraction, result: IntegerResult) -> Vec:
@@ -17,7 +19,7 @@ def scaled(x: Exact, factor: Fraction, result: IntegerResult) -> Vec:
     if n == d:
         return result.store(x)
     if factor == _ONE_255TH and x.low >= 0 and x.high <= 255 * 255:
-        nearest = result.rounding in (RoundingPolicy.TO_NEAREST_EVEN, RoundingPolicy.TO_NEAREST_UP)
+        nearest = result.rounding in _NEAREST
         # 255 is odd, so there are no ties. The looser bound lets the store be a saturating pack.
         return result.store(Exact((x.vec.to(U16) + (128 if nearest else 1)).mul_high(257), 0, 255))
     shift = d.bit_length() - 1 if d.bit_count() == 1 else None
@@ -75,7 +77,18 @@ def _scaled_in_floats(x: Exact, factor: Fraction, result: IntegerResult) -> Vec 
     value = (x.to_float(lane) * Vec.parameter(float(n), lane)).quotient(Vec.parameter(d, lane))
     if x.magnitude * abs(factor) > 1 << 30 or high > I32.max:
         value = value.max(low).min(high)
-    return stored_quotient(value, high, result)
+    exact = stored_quotient(value, high, result)
+    # Only fractions of large terms need float64, and they seldom give a tie.
+    if (
+        lane == F64
+        and result.saturates
+        and element.bits <= 8
+        and result.rounding in _NEAREST
+        and x.magnitude <= I32.max
+    ):
+        ratio = Vec.parameter(max(min(n / d, 2.0**10), -(2.0**10)), F32)
+        return estimates.rounded(exact, element, Vec.constant(0, F32), (x.to_float(F32), ratio))
+    return exact
 
 
 def stored_quotient(value: Vec, high: int, result: IntegerResult) -> Vec:
