@@ -63,7 +63,9 @@ def _opencv(job, peer):
 
     names, code = _names(job, peer) | {"cv2": cv2, "np": np}, peer.code
     last = "abc"[len(job.sources) - 1]
-    if job.layout == "rgb_vector":
+    if job.layout == "rgb_vector" and "addWeighted" in code:  # it takes no scalars
+        names[last] = names[last][None, None]
+    elif job.layout == "rgb_vector":
         names[last] = tuple(map(float, names[last]))
     elif job.layout == "rgb_mask":  # several times faster than OpenCV's own broadcasting
         names["mask"], names[last] = names[last], np.empty(job.out.shape, names[last].dtype)

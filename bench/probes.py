@@ -63,6 +63,21 @@ def known_specialization():
     return statistics.median(_configure(np.uint8, 1 / 255) for _ in range(101))
 
 
+def _configure_each(infos):
+    return statistics.median(
+        timeit.timeit(functools.partial(fk.CpuMulKernel().configure, x, x, x), number=1) for x in infos
+    )
+
+
+def new_shape():
+    return _configure_each(fk.TensorInfo((rows, 263), np.uint8) for rows in range(200, 301))
+
+
+def new_scale():
+    scales = np.linspace(0.01, 0.1, 101)
+    return _configure_each(fk.TensorInfo((251, 263), np.uint8, fk.QuantizationInfo(scale, 3)) for scale in scales)
+
+
 def ten_fused_operations():
     @fk.fuse
     def chain(a, b):

@@ -15,9 +15,9 @@ from fastk.arithmetic.operand import Operand
 from fastk.arithmetic.parameters import (
     centred,
     centred_floats,
+    code_floats,
     codes_type,
     derived,
-    floats_from,
     from_lowest,
     in_lanes,
     quantization_of,
@@ -161,7 +161,7 @@ def _xnnpack_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
 def _onnxruntime_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     ra, rb = (_single(_ratio(np.divide, each.info, result)) for each in (a, b))
     za, zb, zo = (zero_point_of(info, F32) for info in (a.info, b.info, result))
-    x, y = (floats_from(each, 0) for each in (a, b))
+    x, y = (code_floats(each) for each in (a, b))
     return _stored(x.fma(ra, y.fma(rb, zo - ra.fma(za, rb * zb))).round_to(I32), result)
 
 
@@ -169,7 +169,7 @@ def _torch_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     def real(each: Operand) -> Vec:
         _ratio(lambda scale, so: scale * 512 * (1 / so) / 512, each.info, result)  # No sum may overflow.
         scale = scale_of(each.info, F32)
-        return floats_from(each, 0).fma(scale, -scale * zero_point_of(each.info, F32))
+        return code_floats(each).fma(scale, -scale * zero_point_of(each.info, F32))
 
     return offset(((real(a) + real(b)) * (1 / scale_of(result, F32))).round_to(I32), result)
 

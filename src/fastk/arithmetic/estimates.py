@@ -29,16 +29,16 @@ def ratio_lanes(ratio: Spread) -> Vec:
 
 def codes(exact: Vec, result: TensorInfo, *terms: tuple[Vec, Vec], margin: Vec | None = None) -> Vec:
     """The `exact` codes, whose steps from the zero point are close to the sum of each value times its ratio."""
-    return rounded(exact, codes_type(result), zero_point_of(result, F32), *terms, margin=margin)
+    return floored(exact, codes_type(result), zero_point_of(result, F32, 0.5), *terms, margin=margin)
 
 
-def rounded(exact: Vec, element: DataType, origin: Vec, *terms: tuple[Vec, Vec], margin: Vec | None = None) -> Vec:
-    """The `exact` elements, which were rounded and saturated from near `origin` plus each value times its ratio.
+def floored(exact: Vec, element: DataType, origin: Vec, *terms: tuple[Vec, Vec], margin: Vec | None = None) -> Vec:
+    """The `exact` elements, which are the saturated floor of nearly `origin` plus each value times its ratio.
 
-    The `margin` for "near" is a power of two of last places, below 2**15.
+    The `margin` for "nearly" is a power of two of last places, below 2**15.
     """
     margin = Vec.constant(MARGIN, U16) if margin is None else margin
-    total = (origin + 0.5) * _ONE + margin.to(F32)
+    total = origin * _ONE + margin.to(F32)
     for value, ratio in terms[:-1]:
         total = value * (ratio * _ONE) + total
     fixed = terms[-1][0].estimated(terms[-1][1] * _ONE, total)

@@ -62,11 +62,11 @@ def reciprocal_scale(info: TensorInfo) -> Vec:
     return 1 / scale_of(info, F32) if q.axis is None or q.block_size else in_lanes(derived(np.reciprocal, info), F32)
 
 
-def zero_point_of(info: TensorInfo, lane: Lane) -> Vec:
+def zero_point_of(info: TensorInfo, lane: Lane, plus: float = 0) -> Vec:
     low, high = quantization_of(info).zero_point_range
     if low == high:
-        return Vec.parameter(low, lane)
-    return in_lanes(_spread(quantization_of(info).zero_point, info), lane)
+        return Vec.parameter(low + plus, lane)
+    return in_lanes(_spread(quantization_of(info).zero_point + plus, info), lane)
 
 
 def centred(operand: Operand, bits: int = 32) -> Exact:
@@ -78,21 +78,27 @@ def centred(operand: Operand, bits: int = 32) -> Exact:
     if (element.bits == 32 or q.axis is not None) and q.zero_point_range == (0, 0):
         return codes
     lane = Lane("i", max(lane_for(-span, span).bits, bits))
-    return Exact(from_lowest(operand).to(lane) - (zero_point_of(operand.info, lane) - element.min), -span, span)
+    return Exact(from_lowest(operand).to(lane) - zero_point_of(operand.info, lane, -element.min), -span, span)
 
 
 def from_lowest(operand: Operand) -> Vec:
     """`code - lowest code`, which as an unsigned number widens without its sign."""
     codes = Exact.of(operand.stored, codes_type(operand.info))
-    return (codes.vec - codes.low).view(Lane("u", codes.vec.lane.bits))
+    return (codes.vec - codes.low if codes.low else codes.vec).view(Lane("u", codes.vec.lane.bits))
 
 
-def floats_from(operand: Operand, origin: Vec | int) -> Vec:
-    """`code - origin` in float32, for codes of up to 16 bits. They become the low bits of 2**23, unconverted."""
-    return from_lowest(operand).to(U16).join(0x4B00).view(F32) - (origin + (2**23 - codes_type(operand.info).min))
+def _above_two_to_23(operand: Operand) -> tuple[Vec, int]:
+    """Codes of up to 16 bits as the low bits of a float32, unconverted, and how much that adds to them."""
+    return from_lowest(operand).to(U16).join(0x4B00).view(F32), 2**23 - codes_type(operand.info).min
+
+
+def code_floats(operand: Operand) -> Vec:
+    floats, excess = _above_two_to_23(operand)
+    return floats - excess
 
 
 def centred_floats(operand: Operand) -> Vec:
     if codes_type(operand.info).bits > 16:
         return centred(operand).to_float(F32)
-    return floats_from(operand, zero_point_of(operand.info, F32))
+    floats, excess = _above_two_to_23(operand)
+    return floats - zero_point_of(operand.info, F32, excess)

@@ -87,7 +87,7 @@ def _scaled_in_floats(x: Exact, factor: Fraction, result: IntegerResult) -> Vec 
         and x.magnitude <= I32.max
     ):
         ratio = Vec.parameter(max(min(n / d, 2.0**10), -(2.0**10)), F32)
-        return estimates.rounded(exact, element, Vec.constant(0, F32), (x.to_float(F32), ratio))
+        return estimates.floored(exact, element, Vec.constant(0.5, F32), (x.to_float(F32), ratio))
     return exact
 
 

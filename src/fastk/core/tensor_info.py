@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from fastk.core.data_type import DataType, ElementType, Kind, TypeLike, element_type, quantized_type
@@ -98,8 +99,13 @@ class TensorInfo:
 
     def broadcast_strides(self, ndim: int) -> Shape:
         """The strides within a shape of `ndim` dimensions: 0 wherever this tensor has one element."""
-        own = [step if extent > 1 else 0 for step, extent in zip(self.byte_strides, self.shape, strict=True)]
-        return (0,) * (ndim - len(own)) + tuple(own)
+        return broadcast_strides(self.shape, self.strides, self.data_type.itemsize, ndim)
+
+
+@lru_cache(maxsize=256)
+def broadcast_strides(shape: Shape, strides: Shape | None, itemsize: int, ndim: int) -> Shape:
+    steps = zip(strides or dense_strides(shape, itemsize), shape, strict=True)
+    return (0,) * (ndim - len(shape)) + tuple([step if extent > 1 else 0 for step, extent in steps])
 
 
 def _integers(values: Any, argument: str) -> Shape:

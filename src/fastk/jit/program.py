@@ -1,6 +1,9 @@
 """`Program`: expressions as a list of steps, which selects code, and the values that the code reads."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +23,7 @@ _WEIGHTS = {
 }
 _GATHER_WEIGHT, _INTEGER_DIVISION_WEIGHT, _SCALARIZED_WEIGHT = 100, 60, 8
 LOADS = ("load", "spread")
+_PLACED = frozenset((*LOADS, "parameter", "call", "lookup"))
 
 
 class Step(NamedTuple):
@@ -31,8 +35,12 @@ class Step(NamedTuple):
     attribute: Any
 
 
-class Structure(NamedTuple):
-    """All that selects code. The block's pointers are one for each load, then one for each result."""
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """All that selects code. The block's pointers are one for each load, then one for each result.
+
+    Equal structures are one object, which is quick to look up.
+    """
 
     steps: tuple[Step, ...]
     results: tuple[int, ...]
@@ -53,16 +61,21 @@ class Structure(NamedTuple):
         return {index: owner for index, owner in owners.items() if owner is not None}
 
 
+@cache
+def _structure(steps: tuple[tuple[Any, ...], ...], results: tuple[int, ...]) -> Structure:
+    return Structure(tuple([Step(*step) for step in steps]), results)
+
+
 def ordered(results: Iterable[Vec], *, usual: bool = False) -> list[Vec]:
     """Every node behind `results`, in the order of creation. The `usual` ones leave out the fallbacks."""
     pending = list(results)
-    found = {node.serial: node for node in pending}
+    found = set(pending)
     for node in pending:
         for argument in node.args[1:] if usual and node.op == "or_estimate" else node.args:
-            if argument.serial not in found:
-                found[argument.serial] = argument
+            if argument not in found:
+                found.add(argument)
                 pending.append(argument)
-    return [found[serial] for serial in sorted(found)]
+    return sorted(found, key=attrgetter("serial"))
 
 
 def rewritten(results: Sequence[Vec], replace: Callable[[Vec, tuple[Vec, ...]], Vec | None]) -> list[Vec]:
@@ -89,19 +102,21 @@ def weight(node: Vec) -> float:
 class Program:
     """`inputs` has, for each load, an operand's index or a `Spread`. `held` must outlive every run."""
 
-    def __init__(self, results: Sequence[Vec]) -> None:
+    def __init__(self, results: Sequence[Vec], nodes: Sequence[Vec] | None = None) -> None:
+        """`nodes` saves ordering the results again."""
         self.inputs: list[int | Spread] = []
         self.held: list[Any] = []
         self._parameters = bytearray()
         self._tables: dict[int, Any] = {}
-        steps: dict[Step, int] = {}
-        places: dict[int, int] = {}
-        for node in ordered(results):
-            op = "load" if node.op == "spread" else node.op
-            arguments = tuple([places[argument.serial] for argument in node.args])
-            step = Step(op, node.lane, arguments, self._place(node))
-            places[node.serial] = steps.setdefault(step, len(steps))
-        self.structure = Structure(tuple(steps), tuple([places[result.serial] for result in results]))
+        steps: dict[tuple[Any, ...], int] = {}
+        places: dict[Vec, int] = {}
+        place_of = places.__getitem__
+        for node in nodes or ordered(results):
+            op, attribute = node.op, node.attribute
+            if op in _PLACED:
+                op, attribute = "load" if op == "spread" else op, self._place(node)
+            places[node] = steps.setdefault((op, node.lane, tuple(map(place_of, node.args)), attribute), len(steps))
+        self.structure = _structure(tuple(steps), tuple(map(place_of, results)))
         self.parameters = bytes(self._parameters)
 
     def _place(self, node: Vec) -> Any:
@@ -114,8 +129,6 @@ class Program:
         if op == "call":
             self.held.append(value)
             return self._append(U64.pack(value.address))
-        if op != "lookup":
-            return value
         if id(value) not in self._tables:
             self._tables[id(value)] = self._place_table(value)
         return self._tables[id(value)]

@@ -86,6 +86,8 @@ class Vec:
         return other
 
     def _apply(self, op: str, *others: VecLike) -> Vec:
+        if len(others) == 1:
+            return Vec(op, self.lane, (self, self._like(others[0])))
         return Vec(op, self.lane, (self, *map(self._like, others)))
 
     def _compare(self, relation: str, other: VecLike) -> Vec:

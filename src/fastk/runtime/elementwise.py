@@ -104,7 +104,7 @@ class ElementwiseWork(Work):
     def explain(self) -> str:
         sizes = tuple([lane.itemsize for lane in self._program.structure.pointer_lanes])
         box = (self._boxes(None) or [Space((Loop(1, sizes),), (0,) * len(sizes))])[0]
-        layout, _ = chosen_layout(self._program, box)
+        layout, _ = chosen_layout(self._program.structure, box)
         source = backend("block").build(self._program.structure, layout.load_steps, layout.lanes).source
         steps = " ".join(f"{step.op}:{step.lane}" for step in self._program.structure.steps)
         return (

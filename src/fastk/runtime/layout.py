@@ -1,11 +1,12 @@
 """From a box of strided operands to a task: the order of its loops, its lanes, and what needs staging."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import compress
 from typing import Any
 
 from fastk.core.loading import backend
-from fastk.jit.program import Program
+from fastk.jit.program import Program, Structure
 from fastk.jit.task import AHEAD_IN_CACHE, IN_CACHE, SCRATCH, Task, Traffic, words
 from fastk.window.space import Loop, Space
 
@@ -124,7 +125,8 @@ class Layout:
 
     def staged(self, block: int, parameters: bytes, traffic: Traffic, in_band: bool = False) -> tuple[int, bytes]:
         """The block and parameters that run `block` in this layout. `in_band`, it takes a pointer to `BAND_BYTES`."""
-        ahead, ahead_if_split = (min(each, self._furthest_prefetch(traffic)) for each in traffic[:2])
+        furthest = traffic.ahead_if_split and self._furthest_prefetch(traffic)
+        ahead, ahead_if_split = min(traffic.ahead, furthest), min(traffic.ahead_if_split, furthest)
         parameters = words(Traffic(ahead, ahead_if_split, traffic.streams and not self.awkward[-1])) + parameters
         if not self.flat and not any(self.awkward):
             return block, parameters
@@ -190,7 +192,7 @@ def elementwise_task(
     With `keeps_row`, the first loop stays the row, and other rows may write the same results. It may use
     `BAND_BYTES` of the scratch memory, from the offset `band` on.
     """
-    layout, box = chosen_layout(program, box, keeps_row)
+    layout, box = chosen_layout(program.structure, box, keeps_row)
     block = backend("block").compiled(program.structure, layout.load_steps, layout.lanes)
     extents, strides, offsets = [loop.extent for loop in box.loops], [loop.strides for loop in box.loops], box.offsets
     in_band = False
@@ -204,7 +206,8 @@ def elementwise_task(
     return Task(*layout.staged(block, program.parameters, traffic, in_band), operands, offsets, extents, strides)
 
 
-def chosen_layout(program: Program, box: Space, keeps_row: bool = False) -> tuple[Layout, Space]:
-    sizes, lanes = backend("emitter").pointer_sizes_and_lanes(program.structure)
-    box = arranged(box, sizes, keeps_row)
-    return Layout(box.loops[0], box.loops[1], sizes, len(program.inputs), lanes, joins_rows=not keeps_row), box
+@lru_cache(maxsize=256)
+def chosen_layout(structure: Structure, box: Space, keeps_row: bool = False) -> tuple[Layout, Space]:
+    sizes, lanes = backend("emitter").pointer_sizes_and_lanes(structure)
+    box, loads = arranged(box, sizes, keeps_row), len(sizes) - len(structure.results)
+    return Layout(box.loops[0], box.loops[1], sizes, loads, lanes, joins_rows=not keeps_row), box

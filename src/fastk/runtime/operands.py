@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastk.core.tensor_info import Shape, TensorInfo
+from fastk.core.tensor_info import Shape, TensorInfo, broadcast_strides
 from fastk.jit.vec import Spread
 from fastk.window.space import Loop
 
@@ -50,8 +50,7 @@ def _strides(operand: TensorInfo | Spread, ndim: int) -> Shape:
     if isinstance(operand, TensorInfo):
         return operand.broadcast_strides(ndim)
     values = operand.values
-    own = [step if extent > 1 else 0 for step, extent in zip(values.strides, values.shape, strict=True)]
-    return (0,) * (ndim - len(own)) + tuple(own)
+    return broadcast_strides(values.shape, values.strides, values.itemsize, ndim)
 
 
 def cached_bytes(info: TensorInfo) -> int:
