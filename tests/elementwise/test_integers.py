@@ -73,6 +73,8 @@ def test_q15_product(rng, overflow, rounding):
     a, b = samples.every("int16"), rng.permutation(samples.every("int16"))
     for other in b, np.int16([16384]), np.int16([-32768]), 23170, 16384, -32768:
         check("mul", a, other, "int16", scale=2**-15, overflow=overflow, rounding=rounding)
+    for gain in -32768, -32767, -16384, -1, 0, 23170, 32767:
+        check("mul", samples.every("int16"), gain, "int16", scale=2**-15, overflow=overflow, rounding=rounding)
 
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)

@@ -97,6 +97,14 @@ def test_short_rows_with_any_gaps(rng, dtype, columns):
             assert_padding_untouched(out)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "complex128"])
+@pytest.mark.parametrize("columns", [17, 32, 47, 301, 599])
+def test_many_rows_times_a_column_or_a_row(rng, dtype, columns):
+    a = rng.integers(0, 15, (531, columns)).astype(dtype)
+    for b in a[:, :1].copy(), a[0].copy():
+        assert_same(fk.mul(guarded(a, "end"), guarded(b, "end"), out=guarded(a, "end")), a * b)
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float64"])
 @pytest.mark.parametrize("edge", ["start", "end"])
 def test_tails_at_a_protected_page(dtype, edge):

@@ -74,7 +74,7 @@ def _rounded_twice(x: Vec, ratio: Spread) -> Vec:
     if left.any():
         limit = lanes(I32.max >> left)
         x = x.min(limit).max(~limit) << lanes(left)
-    product = x.mul_q31(lanes(np.where(exponent < -31, 0, multiplier)))
+    product = x.mul_fractions(lanes(np.where(exponent < -31, 0, multiplier)))
     shift = lanes(right).view(U32)
     magnitude = (abs(product).view(U32) + (Vec.constant(1, U32) << shift >> 1) >> shift).view(I32)
     return (product < 0).select(-magnitude, magnitude)

@@ -40,7 +40,7 @@ def mul(result: IntegerResult, a: Number, b: Number, scale: Fraction = _ONE) -> 
     suits_q15 = a.vec.lane == I16 and result.element is DataType.S16 and result.rounding in _Q15_STEPS
     if isinstance(b, Fraction):
         if suits_q15 and _fits(gain := b * scale / _Q15, I16):
-            return _q15_product(a.vec, _in_lane(gain, I16), result)
+            return (_q15_product if gain == I16.min else _q15_gain)(a.vec, _in_lane(gain, I16), result)
         return scaled(a, b * scale, result)
     if suits_q15 and scale == _Q15 and b.vec.lane == I16:
         return _q15_product(a.vec, b.vec, result)
@@ -54,6 +54,18 @@ def _q15_product(a: Vec, b: Vec, result: IntegerResult) -> Vec:
     for step in _Q15_STEPS[result.rounding]:
         product = (low > step).select(product + 1, product)
     return product
+
+
+def _q15_gain(a: Vec, gain: Vec, result: IntegerResult) -> Vec:
+    """A gain above -1 cannot overflow. Rounding a tie up is wrong for "even" where the floor is even."""
+    if result.rounding is RoundingPolicy.FLOOR:
+        return _q15_product(a, gain, result)
+    product = a.mul_fractions(gain)
+    return (
+        product
+        if result.rounding is RoundingPolicy.TO_NEAREST_UP
+        else (a * gain).equal(0x4000).select(product - 1, product)
+    )
 
 
 def add(result: IntegerResult, a: Number, b: Number) -> Vec:

@@ -234,10 +234,10 @@ class Lowering:
         product = Lowering._mul_wide(self, step, source, a, b)
         return self.builder.trunc(self.builder.lshr(product, filled(product.type, source.bits)), a.type)
 
-    def _mul_q31(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
+    def _mul_fractions(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
         product = Lowering._mul_wide(self, step, source, a, b)
-        rounded = self.builder.add(product, filled(product.type, 1 << 30))
-        return self.builder.trunc(self.builder.lshr(rounded, filled(product.type, 31)), a.type)
+        rounded = self.builder.add(product, filled(product.type, 1 << source.bits - 2))
+        return self.builder.trunc(self.builder.lshr(rounded, filled(product.type, source.bits - 1)), a.type)
 
     def _join(self, step: Step, source: Lane, low: Value, high: Value) -> Value:
         low, high = (self.builder.zext(half, self.type_of(step.lane)) for half in (low, high))

@@ -21,8 +21,10 @@ class Neon(Lowering):
 
         return self._convert(step, whole, self.by_register(lanes, convert, value))
 
-    def _mul_q31(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
-        return self.by_register(4, lambda x, y: self.overloaded("aarch64.neon.sqrdmulh", x, y), a, b)
+    def _mul_fractions(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
+        return self.by_register(
+            16 // source.itemsize, lambda x, y: self.overloaded("aarch64.neon.sqrdmulh", x, y), a, b
+        )
 
     def byte_lookup(self, table: list[Value], index: Value) -> Value:
         return self.by_register(16, lambda part: self._looked_up(table, part), index)

@@ -202,9 +202,9 @@ class Vec:
     def mul_wide(self, other: VecLike) -> Vec:
         return Vec("mul_wide", Lane(self.lane.kind, 2 * self.lane.bits), (self, self._like(other)))
 
-    def mul_q31(self, other: VecLike) -> Vec:
-        """`(self * other + 2**30) >> 31` of 32-bit lanes, of which one is not negative."""
-        return self._apply("mul_q31", other)
+    def mul_fractions(self, other: VecLike) -> Vec:
+        """The Q15 or Q31 product, with ties rounded up. One of the two is not the most negative number."""
+        return self._apply("mul_fractions", other)
 
     def join(self, high: VecLike) -> Vec:
         """Unsigned lanes of twice the width, with these as their low halves."""

@@ -19,6 +19,7 @@ _ROUND = {
     (64, 64): "avx512.mask.cvtpd2dq.512",
 }
 _SHUFFLE_BYTES = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
+_MULTIPLY_Q15 = {16: "ssse3.pmul.hr.sw.128", 32: "avx2.pmul.hr.sw", 64: "avx512.pmul.hr.sw.512"}
 _DEFAULT_MXCSR, _MXCSR_FLAGS, _CURRENT_ROUNDING = 0x1F80, 0x3F, 4
 # Modes of vrange, and of vgetmant.
 _LEAST_MAGNITUDE, _LEAST, _GREATEST, _POSITIVE_FROM_THREE_QUARTERS = 2, 4, 5, 0b1111
@@ -77,10 +78,13 @@ class X86(Lowering):
     def _exponent_512(self, value: Value, mantissa: Value) -> Value:
         return self.builder.fsub(self._masked("getexp", value), self._masked("getexp", mantissa))
 
-    def _mul_q31(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
+    def _mul_fractions(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
         """pmuldq multiplies the even lanes, so the odd ones take their turn instead of all being widened."""
-        if self.count < 2:
-            return super()._mul_q31(step, source, a, b)
+        if source.bits == 16 and TARGET.has("ssse3"):
+            name = f"x86.{_MULTIPLY_Q15[_BYTES]}"
+            return self.by_register(_BYTES // 2, lambda x, y: self.code.intrinsic(name, x.type, x, y), a, b)
+        if self.count < 2 or source.bits == 16:
+            return super()._mul_fractions(step, source, a, b)
         builder, words = self.builder, vector_type(I64, self.count // 2)
 
         def product(first: int) -> Value:
@@ -117,15 +121,15 @@ class X86(Lowering):
     def _shuffled(self, table: list[Value], index: Value) -> Value:
         """pshufb gives 0 for a negative index. Stepping the index down by 16 keeps the pieces up to its own,
         so with each piece stored as its difference from the one before, their XOR is the entry."""
-        builder, halves = self.builder, []
-        for first in range(0, len(table), 8):
-            result, local = filled(index.type, 0), builder.xor(index, filled(index.type, 16 * first))
-            for piece in table[first : first + 8]:
+        builder, halves = self.builder, [filled(index.type, 0)] * 2
+        local = builder.and_(index, filled(index.type, 127))
+        for step in range(min(len(table), 8)):
+            for half, piece in enumerate(table[step::8]):
                 found = self.code.intrinsic(f"x86.{_SHUFFLE_BYTES[_BYTES]}", index.type, piece, local)
-                result = builder.xor(result, found)
-                local = self.overloaded("ssub.sat", local, filled(index.type, 16))
-            halves.append(result)
-        return halves[0] if len(halves) == 1 else builder.or_(*halves)
+                halves[half] = builder.xor(halves[half], found)
+            local = self.overloaded("ssub.sat", local, filled(index.type, 16))
+        upper_half = builder.icmp_signed("<", index, filled(index.type, 0))
+        return builder.select(upper_half, halves[1], halves[0]) if len(table) > 8 else halves[0]
 
     def load_table(self, step: Step) -> None:
         super().load_table(step)

@@ -1,5 +1,6 @@
 """From a box of strided operands to a task: the order of its loops, its lanes, and what needs staging."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import compress
@@ -10,7 +11,7 @@ from fastk.jit.program import Program, Structure
 from fastk.jit.task import AHEAD_IN_CACHE, IN_CACHE, SCRATCH, Task, Traffic, words
 from fastk.window.space import Loop, Space
 
-_LONGEST_REPEATED_ROW = 600
+_LONGEST_REPEATED_ROW, _LONGEST_SPREAD_ROW, _MOST_SPREAD_BYTES = 600, 48, 135
 _LONGEST_FLAT_ROW, _MOST_PLANES, _LONGEST_NEAR_STEP = 16, 4, 4
 _TILE_BYTES, _MOST_POINTERS_IN_BAND = 16 << 10, 8
 _SMALL_BLOCK = 48
@@ -61,7 +62,7 @@ class Layout:
 
     The block itself takes rows that are dense or broadcast, and reads those at step 2. Other operands are staged,
     and short rows are `flat`: joined into long ones, by staging the operands that do not run on from row to row.
-    The operands from index `direct` on are never staged.
+    The operands from index `direct` on are never staged. Outer loops repeat the two `planes` times.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class Layout:
         lanes: int,
         *,
         joins_rows: bool = True,
+        planes: int = 1,
         direct: int | None = None,
     ) -> None:
         self.columns, self.sizes, self.loads = row.extent, sizes, loads
@@ -80,9 +82,10 @@ class Layout:
         self.awkward = [x != size and (x != 0 or at >= loads) for at, (x, _, size) in enumerate(self.steps)]
         if direct is not None:
             self.awkward[direct:] = [False] * (len(sizes) - direct)
-        self.flat = joins_rows and self._is_short(column.extent, lanes)
+        spreads_column = joins_rows and self._spreads_column(column.extent, lanes)
+        self.flat = spreads_column or (joins_rows and self._is_short(column.extent, lanes))
         #: The columns for which movers are compiled, or 0 for any number.
-        self.period = row.extent if self.flat and row.extent <= _LONGEST_FLAT_ROW else 0
+        self.period = row.extent if spreads_column or (self.flat and row.extent <= _LONGEST_FLAT_ROW) else 0
         if self.flat:
             self.awkward = self._do_not_run_on()
         self.sides = [_flat_side(*step, self.period) if self.period else _row_side(*step) for step in self.steps]
@@ -100,7 +103,7 @@ class Layout:
         self.wants_band = transposed_bytes >= _BYTES_WORTH_BANDS and len(sizes) <= _MOST_POINTERS_IN_BAND
         self.lanes = lanes
         # Many short rows would leave most lanes idle. Few rows are not worth another compilation.
-        if not self.flat and column.extent >= 16:
+        if not self.flat and column.extent * planes >= 16:
             fitted = 1 << (row.extent * 2 // 3 if _has_masks() else row.extent // 2).bit_length()
             fitted = max(fitted, min(1 << (row.extent - 1).bit_length(), 64 // max(sizes)) * _has_masks())
             self.lanes = min(lanes, max(fitted, 4))
@@ -110,6 +113,14 @@ class Layout:
             (x, y) != (size, size * self.columns) and (x != 0 or y != 0 or at >= self.loads)
             for at, (x, y, size) in enumerate(self.steps)
         ]
+
+    def _spreads_column(self, rows: int, lanes: int) -> bool:
+        """Whether one narrow source with a value for each row is all that keeps many short rows apart."""
+        if not _LONGEST_FLAT_ROW < self.columns <= _LONGEST_SPREAD_ROW or rows < 512 or self.columns % lanes == 0:
+            return False
+        size = min(self.sizes)
+        is_only_one = list(compress(self.steps, self._do_not_run_on())) == [(0, size, size)]
+        return is_only_one and self.columns * size <= _MOST_SPREAD_BYTES
 
     def _is_short(self, rows: int, lanes: int) -> bool:
         if self.columns > _LONGEST_REPEATED_ROW or rows < 64:
@@ -210,4 +221,5 @@ def elementwise_task(
 def chosen_layout(structure: Structure, box: Space, keeps_row: bool = False) -> tuple[Layout, Space]:
     sizes, lanes = backend("emitter").pointer_sizes_and_lanes(structure)
     box, loads = arranged(box, sizes, keeps_row), len(sizes) - len(structure.results)
-    return Layout(box.loops[0], box.loops[1], sizes, loads, lanes, joins_rows=not keeps_row), box
+    planes = math.prod(map(_extent, box.loops[2:]))
+    return Layout(box.loops[0], box.loops[1], sizes, loads, lanes, joins_rows=not keeps_row, planes=planes), box
