@@ -195,6 +195,29 @@ def test_captured_values_are_always_current(monkeypatch):
             assert_same(kernel.run(A), A * np.uint8(gain))
 
 
+def test_calls_of_every_form_in_any_order(rng):
+    function = fk.fuse(lambda x, y=1, z=0: x * y + z)
+    x, out = np.arange(6, dtype=np.int16), np.empty(7, np.int16)
+
+    def overlapping():
+        out[:6] = x
+        return function(out[:6], x, out=out[1:])
+
+    forms = [
+        (lambda: function(x), x),
+        (lambda: function(x, x), x * x),
+        (lambda: function(x, 3), x * 3),
+        (lambda: function(x, z=x), x + x),
+        (lambda: function(x, x, x), x * x + x),
+        (lambda: function(x, x, out=out[:6]), x * x),
+        (lambda: function(x, x, out=(out[:6],)), x * x),
+        (lambda: function(x, x, out=out[1:])[:3], (x * x)[:3]),
+        (overlapping, x * x),
+    ]
+    for at in rng.integers(len(forms), size=300):
+        assert_same(forms[at][0](), forms[at][1])
+
+
 def test_a_body_may_ask_for_shapes_and_types():
     mean = fk.fuse(lambda x: fk.cast(fk.cast(x, np.float32) / x.shape[0], x.dtype))
     assert_same(mean(A * 6), A)

@@ -73,7 +73,10 @@ class Captures:
         for owner, name, value in self._attributes:
             if getattr(owner, name, _MISSING) is not value:
                 return False
-        return not self._arrays or all(_contents(array) == contents for array, contents in self._arrays)
+        for array, contents in self._arrays:  # noqa: SIM110 (a generator costs more than the comparisons)
+            if _contents(array) != contents:
+                return False
+        return True
 
     def _note(self, value: Any) -> None:
         if is_constant(value) or isinstance(value, EnumType) or not self._is_new(id(value)):

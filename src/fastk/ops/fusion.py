@@ -44,17 +44,30 @@ class Fused:
         self._fused_body = body
         self._traces: dict[object, Trace] = {}
         self._captures: Captures | None = None
+        #: The last trace of tensors alone with one result. Only such arguments can match one of its plans.
+        self._shortcut: tuple[Callable[[], bool], Callable[..., Any], tuple[Any, ...]] | None = None
 
     def __call__(self, *arguments: Any, out: Any = None, **keywords: Any) -> Any:
-        trace = None if keywords else self._traces.get(tuple(map(type, arguments)))
+        if self._shortcut and not keywords:
+            are_unchanged, call, captured = self._shortcut
+            if are_unchanged() and (result := call(*(arguments + captured + (out,)))) is not NotImplemented:
+                return result
+        return self._call(arguments, out, keywords)
+
+    def _call(self, arguments: tuple[Any, ...], out: Any, keywords: dict[str, Any]) -> Any:
+        trace = known = None if keywords else self._traces.get(tuple(map(type, arguments)))
         tensors: Sequence[Any] = arguments
-        if trace is None or not trace[3].are_unchanged():
+        if trace is None or not trace.captures.are_unchanged():
+            self._shortcut = None
             if out is None and Traced in map(type, (*arguments, *keywords.values())):
                 return self._fused_body(*arguments, **keywords)
             trace, tensors = self.traced(arguments, keywords)
-        function, captured, returns_tuple, _ = trace
+        function, captured, returns_tuple, captures = trace
         if not returns_tuple and type(out) is not tuple:
-            return function.call(*tensors, *captured, out)
+            result = function.call(*tensors, *captured, out)
+            if trace is known:
+                self._shortcut = captures.are_unchanged, function.call_if_planned, captured
+            return result
         count = function.operation.result_count
         outs = (None,) * count if out is None else out if isinstance(out, tuple | list) else (out,)
         if len(outs) != count:

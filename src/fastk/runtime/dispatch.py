@@ -10,6 +10,7 @@ from weakref import WeakSet
 import numpy as np
 
 from fastk.core.arrays import VIEWERS
+from fastk.core.caching import cached_property
 from fastk.core.loading import LOADING, backend
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
@@ -43,6 +44,10 @@ threads.on_change.append(_forget_plans)
 
 def _refuse_long_call(*arguments: object) -> NoReturn:
     raise ValidationError(f"the call has {len(arguments)} arguments of too many dimensions in all; use fewer")
+
+
+def _decline(*arguments: object) -> Any:
+    return NotImplemented
 
 
 @cache
@@ -87,6 +92,11 @@ class Dispatcher(ABC):
             self._call_trusted = entry(self.plans, self._plan_trusted, None, threads.parallel_driver, self.latest)
             self.call = entry(self.plans, self._on_miss, self._on_overlap, threads.parallel_driver, self.latest)
             _LIVE.add(self)
+
+    @cached_property
+    def call_if_planned(self) -> Callable[..., Any]:
+        """Like `call` where that needs no Python. Otherwise it does nothing and returns `NotImplemented`."""
+        return backend("entry").entry(self.plans, _decline, _decline, threads.parallel_driver, self.latest)  # type: ignore[no-any-return]
 
     def _first_call(self, *arguments: Any, **keywords: Any) -> Any:
         self.prepare()
