@@ -128,7 +128,7 @@ def test_the_first_of_two_extremes_in_a_long_row(rng, dtype, step):
 
 @pytest.mark.parametrize("dtype", ["uint8", "float32", ml_dtypes.float8_e4m3fn])
 def test_reducing_across_any_number_of_rows(rng, dtype):
-    for rows in (*range(1, 7), *range(15, 21)):
+    for rows in range(1, 14):
         check_reductions(guarded(drawn(rng, dtype, (rows, 150), "tied"), "end"), 0)
 
 

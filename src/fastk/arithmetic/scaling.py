@@ -74,7 +74,10 @@ def _scaled_in_floats(x: Exact, factor: Fraction, result: IntegerResult) -> Vec 
     lane = next((lane for lane in (F32, F64) if d << reach < 2 << lane.fraction_bits), None)
     if lane is None or lane_for(x.low, x.high).bits > 64:
         return None
-    value = (x.to_float(lane) * Vec.parameter(float(n), lane)).quotient(Vec.parameter(d, lane))
+    if lane == F64 and d > 2 * x.magnitude and d << reach < 1 << 50:  # Only 0 is exact, so one product is near enough.
+        value = x.to_float(lane) * Vec.parameter(n / d, lane)
+    else:
+        value = (x.to_float(lane) * Vec.parameter(float(n), lane)).quotient(Vec.parameter(d, lane))
     if x.magnitude * abs(factor) > 1 << 30 or high > I32.max:
         value = value.max(low).min(high)
     exact = stored_quotient(value, high, result)

@@ -1,12 +1,13 @@
 """The loop that reduces along rows, and the one that gives tiles of a reduction their state."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from llvmlite import ir
 
 from fastk.jit.code import INT, WORD, Code, Value, Word
 from fastk.jit.driver import group_runner
-from fastk.jit.emitter import Emitter, TargetLowering
+from fastk.jit.emitter import Emitter, TargetLowering, pointer_sizes_and_lanes
 from fastk.jit.engine import compiled_once
 from fastk.jit.lane import Lane
 from fastk.jit.program import Structure
@@ -22,6 +23,13 @@ _LARGEST_GROUP, _VECTORS_WORTH_ALIGNING, _GROUPS_WORTH_SEARCHING = 4, 24, 8
 _VECTORS_IN_CHUNK = 252
 
 _Visit = Callable[[list[Value], int], None]
+
+
+@cache
+def lane_count(structure: Structure) -> int:
+    """One register of the narrowest operand at most, since a fold does its own unrolling."""
+    sizes, lanes = pointer_sizes_and_lanes(structure)
+    return min(lanes, max(TARGET.vector_bytes // min(sizes), 2))
 
 
 class _Keys:

@@ -6,12 +6,13 @@ from typing import Any, NoReturn
 from fastk.core.caching import cached_property
 from fastk.core.data_type import DataType
 from fastk.core.tensor_info import TensorInfo
-from fastk.jit.lane import I32, I64, Lane
+from fastk.jit.lane import I32, I64
 from fastk.jit.program import ordered
 from fastk.jit.task import ORIGIN, SCRATCH, Phase, Task
 from fastk.jit.vec import Extreme, Vec
 from fastk.runtime.expression import Expression
-from fastk.runtime.folding import PARTIALS, POSITION, RESULTS, SOURCE, STATES, Folding, with_dense
+from fastk.runtime.fold_programs import PARTIALS, POSITION, RESULTS, SOURCE, STATES, FoldPrograms, State
+from fastk.runtime.folding import Folding, with_dense
 from fastk.runtime.operands import ABSENT, cached_bytes, loops_over, with_one_blocking
 from fastk.runtime.work import Work, raise_scalar_failure
 from fastk.window.space import Loop, Space
@@ -47,8 +48,8 @@ class ReductionWork(Work):
         reduced_shape = tuple([n if kept == 1 else 1 for n, kept in zip(source.shape, aligned[0].shape, strict=True)])
         positions = TensorInfo.checked(reduced_shape, DataType.U8)
         index = (I32 if positions.size <= I32.max else I64) if finds else None
-        self._lanes: list[Lane] = [key.lane for key in keys] + ([index] if index else [])
-        values = finish([Vec.load(at, lane) for at, lane in zip(STATES, self._lanes, strict=False)])
+        self._state = State(keys[0].lane, extremes, index)
+        values = finish(self._state.loaded(STATES))
         spreads = [node.attribute for node in ordered([*keys, *values]) if node.op == "spread"]
         columns = {id(spread): at for at, spread in enumerate(spreads, RESULTS + len(results))}
         spreads = with_one_blocking(spreads, source.shape)
@@ -56,9 +57,9 @@ class ReductionWork(Work):
         operands: list[Any] = [source, positions if finds else ABSENT, *[ABSENT] * 4, *aligned, *spreads]
         self._operands = [0, ORIGIN, SCRATCH, SCRATCH, ORIGIN, ORIGIN, *range(1, len(operands) - RESULTS + 1)]
         self._expression = Expression(keys)
-        traffic = self._expression.traffic(source.size, cached_bytes(source), 1, only_reads=True)
-        self._folding = Folding(self._lanes, extremes, index, columns, self._operands, traffic)
-        self._keys, self._values = keys, values
+        self._traffic = self._expression.traffic(source.size, cached_bytes(source), 1, only_reads=True)
+        self._keys, self._values, self._columns = keys, values, columns
+        self._held: list[object] = []
 
         loops = loops_over(source.shape, operands)
         kept = [loop for loop in loops if loop.strides[RESULTS] or not loop.extent]
@@ -74,16 +75,24 @@ class ReductionWork(Work):
         inner = self.space.loops[0] if self._is_across() else self._reduced.loops[0]
         whole = Space((inner, Loop(self.space.size * self._reduced.size // max(inner.extent, 1), ())), ())
         return self._expression.estimated_cost(
-            whole, whole.size * self.sources[0].data_type.itemsize * len(self._lanes)
+            whole, whole.size * self.sources[0].data_type.itemsize * len(self._state.lanes)
         )
 
     def _is_across(self) -> bool:
         kept, reduced = self.space.loops[0], self._reduced.loops[0]
         return kept.extent > 1 and abs(kept.strides[SOURCE]) < abs(reduced.strides[SOURCE])
 
+    def _pass(self, keys: Sequence[Vec], *, finishes: bool = True) -> Folding:
+        """One that does not finish leaves its states in PARTIALS."""
+        values = self._values if finishes else self._state.loaded(STATES)
+        results = range(RESULTS, RESULTS + len(values)) if finishes else PARTIALS[: len(values)]
+        return Folding(
+            FoldPrograms(self._state, keys, values, results, self._columns, self._held), self._operands, self._traffic
+        )
+
     @cached_property
-    def _whole(self) -> Callable[[Space, Sequence[Space]], list[Task]]:
-        return self._folding.of(self._keys, self._values, range(RESULTS, RESULTS + len(self.results)))
+    def _whole(self) -> Folding:
+        return self._pass(self._keys)
 
     def tasks(self, window: Window | None) -> list[Task]:
         return [task for phase in self._phases(window, 1) for group in phase for task in group]
@@ -95,7 +104,7 @@ class ReductionWork(Work):
         return [[self._directly(window) for window in windows]]
 
     def _directly(self, window: Window | None) -> list[Task]:
-        return [task for kept in self.space.boxes(window) for task in self._whole(kept, self._reduced.boxes())]
+        return [task for kept in self.space.boxes(window) for task in self._whole.tasks(kept, self._reduced.boxes())]
 
     def _phases(self, window: Window | None, parts: int) -> list[Phase]:
         """Partial states in scratch memory, and then their merger, if that serves threads or short rows."""
@@ -116,7 +125,7 @@ class ReductionWork(Work):
         if parts == width == 1:
             return [[self._directly(window)]]
 
-        sizes = dict(zip(PARTIALS, [lane.itemsize for lane in self._lanes], strict=False))
+        sizes = dict(zip(PARTIALS, [lane.itemsize for lane in self._state.lanes], strict=False))
         share = -(-kept.size * width // 8) * 64
         self.scratch_size = max(self.scratch_size, 2 * parts * share)
         wide = with_dense([row._replace(extent=row.extent * width), *kept.loops[1:]], sizes)
@@ -128,7 +137,7 @@ class ReductionWork(Work):
         def only(steps: dict[int, int]) -> tuple[int, ...]:
             return tuple([steps.get(at, 0) for at in range(len(kept.offsets))])
 
-        partial, merge = self._folding.in_two_stages(self._keys, self._values, len(self.results))
+        partial, merge = self._pass(self._keys, finishes=False).tasks, self._pass(()).tasks
         shares = [reduced.boxes(reduced.window.split_window(dimension, part, parts)) for part in range(parts)]
         first = [partial(placed(wide, part), boxes + rest * (part == 0)) for part, boxes in enumerate(shares)]
         side_by_side = {at: size * row.extent for at, size in sizes.items()} | {POSITION: inner.strides[POSITION]}
@@ -145,11 +154,11 @@ class ReductionWork(Work):
 
     @property
     def held(self) -> object:
-        return self._folding.held, self.constants
+        return self._held, self.constants
 
     def explain(self) -> str:
         is_across = self._is_across()
-        return f"{'across' if is_across else 'along'} rows\n{self._folding.explain(self._keys, is_across)}"
+        return f"{'across' if is_across else 'along'} rows\n{self._whole.explain(is_across)}"
 
     def raise_failure(self, failure: int) -> NoReturn:
-        raise_scalar_failure(self._folding.held, failure)
+        raise_scalar_failure(self._held, failure)
