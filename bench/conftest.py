@@ -64,6 +64,7 @@ def pytest_terminal_summary(terminalreporter, config):
             row += "".join(f"{s.ratio_of(x):9.2f}" if x in s.record["fastk"] else " " * 9 for x in others)
             write(row + ("" if s.met else "  MISS"), red=not s.met)
         write(saved.headline(scores), bold=True)
+        write(saved.limits_headline(scores))
     if results["costs"]:
         terminalreporter.section("costs")
         for description, measured, target, met in saved.cost_rows(results):

@@ -3,7 +3,9 @@
 import numpy as np
 
 import fastk as fk
+from bench.results import ONE_THREAD
 from bench.timing import Contender
+from fastk.runtime import threads
 
 
 def contenders(job, wanted):
@@ -33,7 +35,10 @@ def contenders(job, wanted):
             code["fused"] = f"fused({', '.join(tensors)}, out=out)"
     if {"run", "run_op"} & set(wanted) and not chain and workload.function != "calibrate":
         code |= {name: text for name, text in _kernel_calls(job, sources, names).items() if name in wanted}
-    return [Contender(name, "fastk", text, names, _codes) for name, text in code.items()]
+    found = [Contender(name, "fastk", text, names, _codes) for name, text in code.items()]
+    if job.threads > 1:
+        found.append(Contender(ONE_THREAD, "fastk", found[0].code, names, _codes, around=threads.serial))
+    return found
 
 
 def _result_arguments(workload):

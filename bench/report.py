@@ -45,7 +45,7 @@ def by_size(scores):
     ]
     native = saved.mean_ratio(s for s in scores if s.peer != "softposit")
     caveat = f"Without posits, whose peer is Python, the mean is {native:.2f}."
-    return f"{saved.headline(scores)} {caveat}\n\n{table(['Geometric mean', *SHAPES], rows)}"
+    return f"{saved.headline(scores)} {caveat}\n{saved.limits_headline(scores)}\n\n{table(['Geometric mean', *SHAPES], rows)}"
 
 
 def by_interface(scores):

@@ -10,6 +10,9 @@ MEAN_TARGET = 3
 CALL_TARGET = 0.67
 """At 1K elements the call is all there is to time."""
 STREAM_TARGET = 0.9
+ONE_THREAD = "one thread"
+"""In a case with several threads, the same call on the same data without them."""
+NOISE = 1.1
 
 
 def default_path(avx2=False):
@@ -72,6 +75,23 @@ def headline(scores):
         f"Of {len(scores)} cases, {sum(not s.met for s in scores)} miss their target and "
         f"{len(losses(scores))} above 1K elements are slower than a peer."
     )
+
+
+def limits_headline(scores):
+    light = [s for s in scores if s.record["size"] == "16M" and s.record["light"] and not s.record["awkward"]]
+    threaded = [s.seconds / s.record["fastk"][ONE_THREAD] for s in scores if ONE_THREAD in s.record["fastk"]]
+    sentences = []
+    if light:
+        sentences.append(
+            f"Of {len(light)} light 16M cases in natural layouts, {sum(s.stream >= STREAM_TARGET for s in light)} reach "
+            f"{STREAM_TARGET:.0%} of the limit, and the median is {statistics.median(s.stream for s in light):.0%}."
+        )
+    if threaded:
+        sentences.append(
+            f"In {sum(ratio > NOISE for ratio in threaded)} of {len(threaded)} cases, all threads take over "
+            f"{NOISE - 1:.0%} longer than one."
+        )
+    return " ".join(sentences)
 
 
 def losses(scores):

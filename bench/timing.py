@@ -6,6 +6,7 @@ import threading
 import time
 import timeit
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 BATCH = 1e-3
@@ -28,6 +29,8 @@ class Contender:
     """Turns the value of the last statement into an array, or into a tuple that starts with one."""
     work: float = 1
     """The share of the job that one call does."""
+    around: Callable[[], AbstractContextManager] = nullcontext
+    """What each sample is taken within."""
     samples: list[float] = field(default_factory=list)
 
     def __post_init__(self):
@@ -44,10 +47,11 @@ class Contender:
         return self.output(value)
 
     def sample(self):
-        if self._latest < WARM:
-            self._latest = self._timer.timeit(max(2, self._calls // 2)) / max(2, self._calls // 2)
-            self._calls = max(1, round(BATCH / self._latest))
-        self._latest = self._timer.timeit(self._calls) / self._calls
+        with self.around():
+            if self._latest < WARM:
+                self._latest = self._timer.timeit(max(2, self._calls // 2)) / max(2, self._calls // 2)
+                self._calls = max(1, round(BATCH / self._latest))
+            self._latest = self._timer.timeit(self._calls) / self._calls
         self.samples.append(self._latest / self.work)
 
     @property

@@ -59,8 +59,8 @@ def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
                 # The partial vectors do not stream, and would wait for their lines.
                 for end in row[-1].at(columns), row[-1].start + row_steps[-1]:
                     end.prefetch(0, 1, writes=True)
-        # Beside several sources, fetching the results too only crowds the queue.
-        prefetch = prefetcher(row, [*advance, *[row_streams.equal(0)] * (loads == 1)], row_ahead.get())
+        # Beside many sources, fetching the results too only crowds the queue.
+        prefetch = prefetcher(row, [*advance, *[row_streams.equal(0)] * (loads <= 2)], row_ahead.get())
         x, last = code.variable(0), code.variable(head.select(-1, columns - count))
         with code.repeat(lambda: x < columns):
             with code.repeat(lambda: x <= last):
