@@ -45,7 +45,8 @@ def by_size(scores):
     ]
     native = saved.mean_ratio(s for s in scores if s.peer != "softposit")
     caveat = f"Without posits, whose peer is Python, the mean is {native:.2f}."
-    return f"{saved.headline(scores)} {caveat}\n{saved.limits_headline(scores)}\n\n{table(['Geometric mean', *SHAPES], rows)}"
+    summary = f"{saved.headline(scores)} {caveat}\n{saved.limits_headline(scores)}"
+    return f"{summary}\n\n{table(['Geometric mean', *SHAPES], rows)}"
 
 
 def by_interface(scores):

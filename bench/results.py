@@ -83,8 +83,8 @@ def limits_headline(scores):
     sentences = []
     if light:
         sentences.append(
-            f"Of {len(light)} light 16M cases in natural layouts, {sum(s.stream >= STREAM_TARGET for s in light)} reach "
-            f"{STREAM_TARGET:.0%} of the limit, and the median is {statistics.median(s.stream for s in light):.0%}."
+            f"Of {len(light)} light 16M cases in natural layouts, {sum(s.stream >= STREAM_TARGET for s in light)} "
+            f"reach {STREAM_TARGET:.0%} of the limit; the median is {statistics.median(s.stream for s in light):.0%}."
         )
     if threaded:
         sentences.append(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from fastk.core.data_type import DataType
 from fastk.core.policies import ConvertPolicy, RoundingPolicy
@@ -10,6 +11,7 @@ from fastk.jit.lane import I8, I32, Lane, storage_lane
 from fastk.jit.vec import Vec
 
 
+@lru_cache(maxsize=256)
 def lane_for(low: int, high: int) -> Lane:
     """The narrowest lane for these bounds."""
     needed = max(high.bit_length(), (~low).bit_length() if low < 0 else 0) + (low < 0)

@@ -31,18 +31,17 @@ def _spread(values: Any, info: TensorInfo) -> Spread:
     return Spread(q.aligned(values, info.ndim), q.axis - info.ndim, q.block_size)
 
 
+@np.errstate(all="ignore")
 def derived(formula: Callable[..., Any], *tensors: TensorInfo) -> Spread:
     """`formula` of the tensors' float32 scales, for every channel or block."""
     scales = [_spread(np.float32(quantization_of(info).scale), info) for info in tensors]
-    blocked = next((scale for scale in scales if scale.block_size), Spread(scales[0].values))
-    values = [scale.values for scale in scales]
-    if blocked.block_size and any(np.ndim(scale.values) and scale[1:] != blocked[1:] for scale in scales):
-        blocked = Spread(blocked.values)
-        values = [
-            quantization_of(info).expanded(np.float32(quantization_of(info).scale), info.shape) for info in tensors
-        ]
-    with np.errstate(all="ignore"):
-        return blocked._replace(values=formula(*values))
+    values, blocked = [scale.values for scale in scales], [scale[1:] for scale in scales if scale.block_size]
+    if not blocked:
+        return Spread(formula(*values))
+    if all(scale[1:] == blocked[0] for scale in scales if np.ndim(scale.values)):
+        return Spread(formula(*values), *blocked[0])
+    each = [quantization_of(info).expanded(np.float32(quantization_of(info).scale), info.shape) for info in tensors]
+    return Spread(formula(*each))
 
 
 def in_lanes(spread: Spread, lane: Lane) -> Vec:

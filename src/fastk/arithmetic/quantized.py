@@ -20,8 +20,8 @@ from fastk.arithmetic.parameters import (
 )
 from fastk.core.scalars import Real, as_float
 from fastk.core.tensor_info import TensorInfo
-from fastk.jit.lane import F32, F64, I16, I32, U64, Lane, storage_lane
-from fastk.jit.vec import Vec
+from fastk.jit.lane import F32, F64, I16, I32, U16, U64, Lane, storage_lane
+from fastk.jit.vec import Spread, Vec
 
 #: With ratios up to this, arithmetic on 8-bit codes stays finite and within 32-bit integers.
 MODEST_RATIO = 2.0**14
@@ -60,7 +60,8 @@ def with_estimate(codes: Vec, value: Vec, result: TensorInfo) -> Vec:
     """The `codes` of `value`, for any way to quantize it in float32."""
     if value.lane != F32 or not estimates.suit(result) or not has_modest_scales(result):
         return codes
-    return estimates.codes(codes, result, (value, reciprocal_scale(result)))
+    # The value is exact and the definition is off by half a place, which leaves an error under 3.5.
+    return estimates.codes(codes, result, (value, reciprocal_scale(result)), margin=Vec.constant(4, U16))
 
 
 def has_modest_scales(info: TensorInfo) -> bool:
@@ -103,7 +104,7 @@ def mul(result: TensorInfo, a: Operand, b: Operand, scale: Real = 1) -> Vec:
     ratio = derived(lambda sa, sb, so: sa * sb / so * factor, a.info, b.info, result)
     if _are_bytes(a.info, b.info, result):
         # A larger ratio saturates every product but zero, just as this one does. NaN is 0 * inf.
-        modest = ratio._replace(values=np.fmax(np.minimum(ratio.values, np.float32(MODEST_RATIO)), 0))
+        modest = Spread(np.fmax(np.minimum(ratio.values, np.float32(MODEST_RATIO)), 0), *ratio[1:])
         return offset((byte_product(a, b).to(F32) * in_lanes(modest, F32)).round_to(I32), result)
     x, y = centred(a), centred(b)
     product = x.to_float(F32) * y.to_float(F32)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastk.core.caching import cached_property
 from fastk.core.scalars import SCALAR_TYPES, Scalar, as_scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
@@ -46,8 +47,12 @@ class Configuration:
         self.operation, self.sources, self.options = operation, sources, options
         self.work = operation.describe(sources, dsts, options)
         self.dsts = self.work.results
-        self.whole, self.part = _Runner(self), _PartRunner(self)
+        self.whole = _Runner(self)
         self._is_compiled = False
+
+    @cached_property
+    def part(self) -> Dispatcher:
+        return _PartRunner(self)
 
     def compile(self) -> None:
         if not self._is_compiled:

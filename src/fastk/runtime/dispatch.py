@@ -88,15 +88,20 @@ class Dispatcher(ABC):
     def prepare(self) -> None:
         """Replace `call` by the native entry."""
         with LOADING:
-            entry = backend("entry").entry
-            self._call_trusted = entry(self.plans, self._plan_trusted, None, threads.parallel_driver, self.latest)
-            self.call = entry(self.plans, self._on_miss, self._on_overlap, threads.parallel_driver, self.latest)
+            self.call = self._entry(self._on_miss, self._on_overlap)
             _LIVE.add(self)
 
+    def _entry(self, on_miss: Callable[..., Any], on_overlap: Callable[..., Any] | None) -> Any:
+        return backend("entry").entry(self.plans, on_miss, on_overlap, threads.parallel_driver, self.latest)
+
     @cached_property
-    def call_if_planned(self) -> Callable[..., Any]:
+    def call_if_planned(self) -> Any:
         """Like `call` where that needs no Python. Otherwise it does nothing and returns `NotImplemented`."""
-        return backend("entry").entry(self.plans, _decline, _decline, threads.parallel_driver, self.latest)  # type: ignore[no-any-return]
+        return self._entry(_decline, _decline)
+
+    @cached_property
+    def _call_trusted(self) -> Any:
+        return self._entry(self._plan_trusted, None)
 
     def _first_call(self, *arguments: Any, **keywords: Any) -> Any:
         self.prepare()

@@ -89,7 +89,7 @@ class ElementwiseWork(Work):
 
     def tasks(self, window: Window | None, threads: int = 1, band: int | None = 0) -> list[Task]:
         streams = self.may_stream and profile.streams(self.family, self._bytes)
-        traffic = self._expression.traffic(self.space.size, self._bytes, threads)._replace(streams=streams)
+        traffic = self._expression.traffic(self.space.size, self._bytes, threads, streams=streams)
         tasks = [
             elementwise_task(self._program, self._pointers, box, traffic, band=band) for box in self._boxes(window)
         ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fastk.core.caching import cached_property
 from fastk.core.cpu_info import CPUInfo
 from fastk.jit.program import LOADS, Program, Structure, ordered, weight
-from fastk.jit.task import AHEAD_IN_CACHE, AHEAD_IN_MEMORY, IN_CACHE, Traffic
+from fastk.jit.task import AHEAD_IN_CACHE, AHEAD_IN_MEMORY, Traffic
 from fastk.jit.vec import Vec
 from fastk.runtime import profile
 from fastk.runtime.tabulation import tabulated
@@ -55,13 +55,17 @@ class Expression:
         rows = space.size // (length if length > 16 else 128)  # Shorter ones are joined.
         return max(memory, space.size * self._weighed[1] * _NS_PER_WEIGHT) + rows * _NS_PER_ROW
 
-    def traffic(self, elements: int, size: int, threads: int, *, only_reads: bool = False) -> Traffic:
+    def traffic(
+        self, elements: int, size: int, threads: int, *, streams: bool = False, only_reads: bool = False
+    ) -> Traffic:
         """How to prefetch operands of `size` bytes in all, which `threads` share."""
         cpu = CPUInfo.get()
         if size <= 1.5 * cpu.l2_cache_size * threads:
-            return IN_CACHE
+            return Traffic(0, 0, streams)
         if size <= 0.4 * cpu.last_level_cache_size:
-            return Traffic(AHEAD_IN_CACHE, AHEAD_IN_CACHE)
+            return Traffic(AHEAD_IN_CACHE, AHEAD_IN_CACHE, streams)
         # A copy that runs at the speed of memory is faster when left to the CPU's own prefetcher.
         pays = only_reads or elements * self._weighed[1] * _NS_PER_WEIGHT >= size * _NS_PER_BYTE
-        return Traffic(AHEAD_IN_MEMORY * pays, AHEAD_IN_MEMORY * (pays or size > profile.usable_cache()))
+        return Traffic(
+            AHEAD_IN_MEMORY * pays, AHEAD_IN_MEMORY * (pays or size > profile.usable_cache(threads)), streams
+        )

@@ -128,9 +128,9 @@ def thread_cost(family: str, thread_count: int) -> float:
     return tuned or _DEFAULT_THREAD_COSTS[layer] * _DEFAULT_FACTORS.get(family, 1)
 
 
-def usable_cache() -> int:
-    """The bytes of operands that stay in the last-level cache from one call to the next."""
-    return CPUInfo.get().last_level_cache_size * 7 // 8
+def usable_cache(thread_count: int) -> int:
+    """The bytes of operands that stay in the caches from one call to the next. Each thread brings some more."""
+    return CPUInfo.get().last_level_cache_size * (7 if thread_count == 1 else 8) // 8
 
 
 def streams(family: str, size: int) -> bool:
@@ -138,4 +138,5 @@ def streams(family: str, size: int) -> bool:
     cpu = CPUInfo.get()
     if size < cpu.l2_cache_size and not _override:
         return False
-    return size >= active(threads.get_num_threads()).streaming_bytes.get(family, usable_cache())
+    count = threads.get_num_threads()
+    return size >= active(count).streaming_bytes.get(family, usable_cache(count))
