@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 import timeit
+import tracemalloc
 
 import numpy as np
 
@@ -91,7 +92,7 @@ def ten_fused_operations():
 
 
 def memory_beyond_operands():
-    """The peak resident memory that a large call adds, in the worst layout. Linux only."""
+    """The peak memory that a large call adds for each thread, in the worst layout. Linux only."""
 
     def peak():
         with open("/proc/self/status") as status:
@@ -103,10 +104,12 @@ def memory_beyond_operands():
         fk.mul(*sources, out=out)  # compiles, starts the threads and touches the output's pages
         with open("/proc/self/clear_refs", "w") as marks:
             marks.write("5")  # resets the peak
+        tracemalloc.start()  # sees the scratch memory that the allocator kept from the first call
         before = peak()
         fk.mul(*sources, out=out)
-        growth.append(peak() - before)
-    return max(growth)
+        growth += peak() - before, tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    return max(growth) / fk.get_num_threads()
 
 
 def two_threads_over_one():

@@ -17,7 +17,7 @@ COSTS = {
     "ten_fused_operations": ("Compiling a fused chain of ten operations", "at most", 300, "ms"),
     "run_over_numpy": ("`np.multiply(out=)` / `kernel.run`, 1K floats", "at least", 2, "x"),
     "torch_operand": ("A torch tensor instead of an array, per operand", "at most", 2, "us"),
-    "memory_beyond_operands": ("Peak memory beyond the operands, 16M floats, worst layout", "at most", 1, "MiB"),
+    "memory_beyond_operands": ("Memory beyond the operands, a thread, 16M floats, worst layout", "at most", 1, "MiB"),
     "two_threads_over_one": ("One thread / two threads, float32 tanh of 1M", "at least", 1.8, "x"),
     "element_time_at_160m_over_16m": ("Time per element at 160M / at 16M floats, one thread", "at most", 1.1, "x"),
 }

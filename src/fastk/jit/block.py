@@ -34,7 +34,8 @@ def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
     starts = [code.variable(pointers[index]) for index in range(len(lanes))]
     row_steps = [strides[len(lanes) + index] for index in range(len(lanes))]
     masks = [min(count * lane.itemsize, TARGET.vector_bytes) - 1 for lane in lanes]
-    widest = max([at for at in range(len(lanes)) if steps[at] == 1][::-1], key=lambda at: lanes[at].itemsize)
+    usual = list(itertools.compress(range(len(lanes)), structure.are_usual()))
+    widest = max([at for at in reversed(usual) if steps[at] == 1], key=lambda at: lanes[at].itemsize)
 
     ahead, ahead_if_split, may_stream = (parameters[at] for at in range(len(Traffic._fields)))
     is_apart = code.variable(1)
@@ -44,6 +45,8 @@ def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
     streams = may_stream & is_apart & int(count * lanes[-1].itemsize >= _NARROWEST_STREAMED)
     is_repeatable = code.opaque(is_apart & int(all(step.op != "call" for step in structure.steps)))
 
+    # Beside many sources, fetching the results too only crowds the queue.
+    fetched = [at for at in usual if at < loads or sum(map(bool, steps[:loads])) <= 2]
     advance = [step.not_equal(0) | rows.equal(1) | may_stream.equal(0) for step in row_steps[:loads]]
 
     with code.range(0, rows):
@@ -59,8 +62,8 @@ def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
                 # The partial vectors do not stream, and would wait for their lines.
                 for end in row[-1].at(columns), row[-1].start + row_steps[-1]:
                     end.prefetch(0, 1, writes=True)
-        # Beside many sources, fetching the results too only crowds the queue.
-        prefetch = prefetcher(row, [*advance, *[row_streams.equal(0)] * (loads <= 2)], row_ahead.get())
+        are_new = [*advance, *[row_streams.equal(0)] * (len(lanes) - loads)]
+        prefetch = prefetcher([(row[at], are_new[at]) for at in fetched], row_ahead.get())
         x, last = code.variable(0), code.variable(head.select(-1, columns - count))
         with code.repeat(lambda: x < columns):
             with code.repeat(lambda: x <= last):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import cache
+from itertools import compress
 
 from fastk.jit import interleaving
 from fastk.jit.code import Code, Value, Word
@@ -76,7 +77,8 @@ class Emitter:
         self.vectors, self._scalars = (TargetLowering(code, lanes, parameters) for lanes in (count, 1))
         varies = [level == Level.EACH_ELEMENT for level in self.levels]
         if not keeps_order and interleaving.suits(structure, varies, count):
-            in_memory = [lane for at, lane in enumerate(structure.pointer_lanes) if at >= len(dense) or dense[at]]
+            usual = compress(enumerate(structure.pointer_lanes), structure.are_usual())
+            in_memory = [lane for at, lane in usual if at >= len(dense) or dense[at]]
             self.vectors = interleaving.Interleaved(code, count, parameters, max(lane.bits for lane in in_memory))
         self._scalars.tables = self.vectors.tables
         self._narrow: dict[int, Value] = {}

@@ -41,10 +41,8 @@ class _Keys:
         self.builder, self.type = self.code.builder, emitter.vectors.type_of(lane)
         #: The vectors that are folded among themselves first, since each step of a total waits for the one before.
         self.group = min(max(_LARGEST_GROUP * TARGET.vector_bytes // (self.count * lane.itemsize), 1), _LARGEST_GROUP)
-        first = sources[0]
-        to_boundary = (
-            -first.start & min(self.count * first.lane.itemsize, TARGET.vector_bytes) - 1
-        ) // first.lane.itemsize
+        start, size = sources[0].start, sources[0].lane.itemsize
+        to_boundary = (-start & min(self.count * size, TARGET.vector_bytes) - 1) // size
         #: Where the second vector starts, or 0 for after the first.
         self.head = (columns >= _VECTORS_WORTH_ALIGNING * self.count) * to_boundary
 
@@ -68,7 +66,7 @@ class _Keys:
     ) -> None:
         """Call `visit(each extreme by lane, the number of vectors that they stand for)`."""
         code, count, x = self.code, self.count, self.code.variable(start)
-        prefetch = prefetcher(self.sources, [1] * len(self.sources), self.ahead)
+        prefetch = prefetcher([(source, 1) for source in self.sources], self.ahead)
         with code.when(head):
             prefetch(x, count)
             visit(self._at(x), 1)
@@ -76,23 +74,17 @@ class _Keys:
         for size, last in ({self.group: in_groups.select(stop, 0)} | {1: stop}).items():
             with code.repeat(lambda size=size, last=last: x + size * count <= last):  # type: ignore[misc]
                 prefetch(x, size * count)
-                keys = zip(extremes, *[self._at(x + at * count) for at in range(size)], strict=True)
-                visit(
-                    [self._folded(each.of, self.lane, joined(self.builder, rest), count) for each, *rest in keys], size
-                )
+                keys = zip(*[self._at(x + at * count) for at in range(size)], strict=True)
+                pairs = zip(extremes, [joined(self.builder, each) for each in keys], strict=True)
+                visit([self._folded(extreme.of, self.lane, key, count) for extreme, key in pairs], size)
                 x.set(x + size * count)
         with code.when(x < stop):
             prefetch(x, count)
             part = PartialVector(self.vectors, x.get(), stop - x, self.columns)
             self.vectors.active = part.first, part.first + part.count
-            pairs = zip(extremes, self.emitter.results(lambda index: part.load(self.sources[index])), strict=True)
-            visit(
-                [
-                    self.builder.select(part.mask, key, filled(self.type, each.identity(self.lane)))
-                    for each, key in pairs
-                ],
-                1,
-            )
+            last_keys = self.emitter.results(lambda index: part.load(self.sources[index]))
+            idle = [filled(self.type, extreme.identity(self.lane)) for extreme in extremes]
+            visit([self.builder.select(part.mask, *pair) for pair in zip(last_keys, idle, strict=True)], 1)
 
     def extremes(self, extremes: Sequence[Extreme]) -> list[Value]:
         """Each extreme, in one lane."""
@@ -113,12 +105,8 @@ class _Keys:
         Each lane notes the vector that last improved it. In a long row that is only the first of a group.
         """
         code, builder, count, lane = self.code, self.builder, self.count, self.lane
-        best, x, head, found = (
-            self._slot(extreme.identity(lane)),
-            code.variable(0),
-            code.variable(self.head),
-            code.variable(0),
-        )
+        best = self._slot(extreme.identity(lane))
+        x, head, found = code.variable(0), code.variable(self.head), code.variable(0)
         in_groups = (self.columns >= _GROUPS_WORTH_SEARCHING * self.group * count) & int(self.group > 1)
         with code.repeat(lambda: x < self.columns):
             total, number, numbers = self._slot(extreme.identity(lane)), self._slot(0), self._slot(0)

@@ -63,9 +63,11 @@ def _inverse(order: Sequence[int]) -> list[int]:
 
 @cache
 def _order(bits: int, natural_bits: int, count: int) -> list[int]:
-    """The element in each lane of a width up to the natural one."""
+    """The element in each lane."""
     if bits == natural_bits:
         return list(range(count))
+    if bits > natural_bits:
+        return [_order(bits // 2, natural_bits, count)[lane] for lane in _unpacked(bits // 2, count)]
     return [
         element
         for _, element in sorted(zip(_unpacked(bits, count), _order(2 * bits, natural_bits, count), strict=True))

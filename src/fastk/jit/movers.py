@@ -130,16 +130,15 @@ def compiled(size: int, source: Side, target: Side, period: int) -> int:
     else:
         places = [_Place(pointers[side], strides[side], strides[2 + side]) for side in (0, 1)]
 
-    if Side(None, None) in (source, target) or size >= 16:
-        pass
-    elif not period and source.x is None:
+    has_vectors = Side(None, None) not in (source, target) and size < 16
+    if has_vectors and not period and source.x is None:
         lanes = TARGET.vector_bytes // size
         # Only with AVX-512 do lanes cross 16 bytes in one instruction.
         for side in dict.fromkeys((min(lanes, 16) if TARGET.has_masks else 16 // size, 16 // size)):
             with code.when((columns >= lanes) & (rows >= side)):
                 _transpose(code, size, places, (columns, rows), (lanes, side), ahead)
                 code.leave(0)
-    else:
+    elif has_vectors:
         lanes = _shuffle_bytes(size) // size
         shape = (period, lanes) if period else (lanes, 1)
         with code.when((columns >= shape[0]) & (rows >= shape[1])):

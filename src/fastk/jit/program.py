@@ -50,6 +50,12 @@ class Structure:
         loads = [step.lane for step in self.steps if step.op == "load"]
         return loads + [self.steps[result].lane for result in self.results]
 
+    def are_usual(self) -> list[bool]:
+        """For each pointer, whether more than a fallback needs it."""
+        fallbacks = self.fallbacks()
+        loads = [index not in fallbacks for index, step in enumerate(self.steps) if step.op == "load"]
+        return loads + [True] * len(self.results)
+
     def fallbacks(self) -> dict[int, int]:
         """The steps that only an `or_estimate` in doubt needs, each with that step."""
         owners: dict[int, int | None] = dict.fromkeys(self.results)

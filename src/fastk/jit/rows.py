@@ -40,19 +40,19 @@ class Row(NamedTuple):
         return shuffle(lowering.builder, first, vector(count - 1), picks)
 
 
-def prefetcher(rows: Sequence[Row], are_new: Sequence[WordLike], ahead: Word) -> Callable[[Word, int], None]:
+def prefetcher(rows: Sequence[tuple[Row, WordLike]], ahead: Word) -> Callable[[Word, int], None]:
     """A function that fetches what lies `ahead` bytes past `count` elements from `x` on, unless `ahead` is 0.
 
-    No vector may go without, since it keeps the CPU's own prefetcher from learning. A row that is not new fetches
-    one place again and again, which costs less than a branch. Rows beyond `are_new` are left out.
+    No vector may go without, since it keeps the CPU's own prefetcher from learning. A row paired with 0, for "not
+    new", fetches one place again and again, which costs less than a branch.
     """
     code = ahead.code
-    masks = [code.opaque(-is_new) if isinstance(is_new, Word) else -is_new for is_new in are_new]
-    starts = [row.start + (ahead & mask) for row, mask in zip(rows, masks, strict=False)]
+    masks = [code.opaque(-is_new) if isinstance(is_new, Word) else -is_new for _, is_new in rows]
+    starts = [row.start + (ahead & mask) for (row, _), mask in zip(rows, masks, strict=True)]
 
     def prefetch(x: Word, count: int) -> None:
         with code.when(ahead):
-            for row, start, mask in zip(rows, starts, masks, strict=False):
+            for (row, _), start, mask in zip(rows, starts, masks, strict=True):
                 size = row.step * row.lane.itemsize
                 start.prefetch((x & mask) * size, count * size)
 

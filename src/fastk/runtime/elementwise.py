@@ -15,8 +15,9 @@ from fastk.jit.task import MAX_POINTERS, SCRATCH, Phase, Task
 from fastk.jit.vec import Spread
 from fastk.runtime import profile
 from fastk.runtime.expression import Expression
-from fastk.runtime.layout import BAND_BYTES, chosen_layout, elementwise_task
+from fastk.runtime.layout import chosen_layout
 from fastk.runtime.operands import ABSENT, CACHE_LINE, cached_bytes, loops_over, with_one_blocking
+from fastk.runtime.tiling import BAND_BYTES, elementwise_task
 from fastk.runtime.work import Work, raise_scalar_failure
 from fastk.window.space import Loop, Space
 from fastk.window.window import Window

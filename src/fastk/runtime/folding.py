@@ -10,7 +10,8 @@ from typing import NamedTuple
 from fastk.core.loading import backend
 from fastk.jit.task import Task, Traffic, packed_group, words
 from fastk.runtime.fold_programs import MOST_BANDS, POSITION, SOURCE, STATES, Bound, FoldPrograms
-from fastk.runtime.layout import Layout, elementwise_task
+from fastk.runtime.layout import Layout
+from fastk.runtime.tiling import elementwise_task, laid_out, task_over
 from fastk.window.space import Loop, Space
 
 # Shorter rows are reduced side by side instead, through shuffles.
@@ -57,10 +58,9 @@ class Folding(NamedTuple):
             group = [_elementwise(self.programs.start, Space(tuple(tile), still))]
             group += [self._folded(tile, box) for box in reduced]
             group.append(_elementwise(self.programs.finish, Space(tuple(tile), still)))
-            loops = [*outer.loops, *[Loop(1, still)] * (2 - len(outer.loops))]
-            parameters = words([count]) + packed_group(group, places)
-            extents, strides = [loop.extent for loop in loops], [loop.strides for loop in loops]
-            tasks.append(Task(fold.tile_runner(), parameters, self.operands, outer.offsets, extents, strides))
+            tasks.append(
+                task_over(outer, fold.tile_runner(), words([count]) + packed_group(group, places), self.operands)
+            )
         return tasks
 
     def _folded(self, tile: Sequence[Loop], reduced: Space) -> Task:
@@ -94,8 +94,7 @@ class Folding(NamedTuple):
         lanes = backend("fold").lane_count(program.structure)
         layout = Layout(box.loops[0], box.loops[1], sizes, loads, lanes, joins_rows=False, direct=loads)
         block = backend("fold").compiled(program.structure, layout.load_steps, layout.lanes, extremes, index)
-        extents, strides = [loop.extent for loop in box.loops], [loop.strides for loop in box.loops]
-        return Task(*layout.staged(block, program.parameters, self.traffic), columns, box.offsets, extents, strides)
+        return task_over(box, *laid_out(layout, block, program.parameters, self.traffic), columns)
 
     def explain(self, is_across: bool) -> str:
         program, columns, _ = self.programs.across(MOST_BANDS) if is_across else self.programs.along

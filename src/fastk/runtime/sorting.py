@@ -15,7 +15,7 @@ from fastk.core.tensor_info import TensorInfo
 from fastk.jit.program import Program
 from fastk.jit.task import SCRATCH, Phase, Task, words
 from fastk.jit.vec import Vec
-from fastk.runtime.layout import elementwise_task
+from fastk.runtime.tiling import elementwise_task, task_over
 from fastk.runtime.work import Work
 from fastk.window.space import Loop, Space
 from fastk.window.window import Window
@@ -55,10 +55,8 @@ class RowWork(Work):
         for box in self.space.boxes(window):
             block, parameters, scratch_size = self.block()
             self.scratch_size = max(self.scratch_size, (group + 1) * scratch_size)
-            loops = [*box.loops, Loop(1, (0,) * 4)]
-            extents, strides = [loop.extent for loop in loops], [loop.strides for loop in loops]
-            offsets = *box.offsets[:3], group * scratch_size
-            tasks.append(Task(block, parameters, (0, 1, 2, SCRATCH), offsets, extents, strides))
+            with_scratch = box._replace(offsets=(*box.offsets[:3], group * scratch_size))
+            tasks.append(task_over(with_scratch, block, parameters, (0, 1, 2, SCRATCH)))
             if self.conversion is not None:
                 values = Space((Loop(self.k, (0, self.steps[1])), *box.loops), box.offsets).of_operands([1, 1])
                 tasks.append(elementwise_task(Program([self.conversion]), (1, 1), values))

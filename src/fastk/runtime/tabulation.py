@@ -11,7 +11,7 @@ from fastk.core.loading import backend
 from fastk.jit.lane import BOOL, U8, U16, Lane
 from fastk.jit.program import LOADS, Program, ordered, rewritten, weight
 from fastk.jit.vec import Vec
-from fastk.runtime.layout import elementwise_task
+from fastk.runtime.tiling import elementwise_task
 from fastk.runtime.work import raise_scalar_failure
 from fastk.window.space import Loop, Space
 
