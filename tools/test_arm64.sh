@@ -27,6 +27,6 @@ if [ ! -e "$root/ready" ]; then
     touch "$root/ready"
 fi
 
-[ $# -gt 0 ] || set -- tests/safety/test_targets.py tests/safety/test_memory.py
+[ $# -gt 0 ] || set -- tests/elementwise tests/test_order.py tests/safety/test_targets.py tests/safety/test_memory.py
 PYTHONPATH=src:$root/site "$root/$host/usr/bin/qemu-aarch64-static" -cpu neoverse-n1 -L "$root/arm64" \
     "$root/arm64/usr/bin/python3.11" -m pytest -q "$@"

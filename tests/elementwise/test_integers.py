@@ -140,6 +140,13 @@ def test_casts_to_integers(rng, source):
         assert_same(fk.cast(x, dtype, **options), integer.cast(x, dtype, **options), f"{dtype} {options}")
 
 
+@pytest.mark.parametrize("overflow", OVERFLOWS)
+@pytest.mark.parametrize("source", ["float32", ml_dtypes.bfloat16])
+def test_narrow_floats_fill_64_bit_integers(source, overflow):
+    x = np.array([2**31, -(2**40), 3 * 2**60, -np.inf], source)
+    assert fk.cast(x, np.int64, overflow=overflow).tolist() == [2**31, -(2**40), 3 * 2**60, -(2**63)]
+
+
 def test_result_types():
     u8, s8 = np.uint8([200]), np.int8([-100])
     assert_same(fk.mul(u8, s8), np.int16([-20000]))

@@ -11,7 +11,7 @@ from fastk.jit.shuffles import filled, suffix, vector_type
 
 class Neon(Lowering):
     def _round_to(self, step: Step, source: Lane, value: Value) -> Value:
-        if not step.lane.signed:
+        if not step.lane.signed or step.lane.bits > source.bits:  # fcvtns keeps the width.
             return super()._round_to(step, source, value)
         whole, lanes = Lane("i", source.bits), 16 // source.itemsize
         result = vector_type(whole, lanes)
