@@ -33,8 +33,8 @@ from fastk.jit.lane import F32, I32, U8, U16, U32
 from fastk.jit.vec import Spread, Vec
 
 Formulas = dict[Convention, Callable[..., Vec]]
-#: Beyond it, too many vectors are in doubt for an estimate to pay.
-_WIDEST_MARGIN = 256
+#: Beyond these, too many vectors are in doubt for an estimate to pay. Ratios such as 1/2 give many ties.
+_WIDEST_MARGIN, _MOST_TIES = 256, 4
 
 
 def _ratio(formula: Callable[..., Any], *tensors: TensorInfo, low: float = 0, high: float = MODEST_RATIO) -> Any:
@@ -137,7 +137,8 @@ def _litert_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     )
     # Terms may cancel, so the error follows their size and not the sum's.
     margin = estimates.MARGIN << max(math.frexp(sum(ratios))[1], 0)
-    if margin > _WIDEST_MARGIN:
+    ties = abs(np.outer(ratios, np.arange(256)) % 1 - 0.5) < margin * 2.0**-16
+    if margin > _WIDEST_MARGIN or np.count_nonzero(ties) > _MOST_TIES:
         return codes
     terms = [(centred_floats(each), estimates.ratio_lanes(Spread(r))) for each, r in zip((a, b), ratios, strict=True)]
     return estimates.codes(codes, result, *terms, margin=Vec.parameter(margin, U16))
