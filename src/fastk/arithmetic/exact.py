@@ -19,7 +19,7 @@ def lane_for(low: int, high: int) -> Lane:
     return Lane("i" if low < 0 else "u", bits)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Exact:
     """The bounds select code, so they come from types and never from values."""
 

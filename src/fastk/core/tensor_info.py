@@ -130,6 +130,8 @@ def dense_strides(shape: Shape, itemsize: int, order: Sequence[int] | None = Non
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
     """NumPy's broadcast, without its limit of 32 dimensions."""
+    if len(set(shapes)) == 1:
+        return shapes[0]
     result = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, extent in enumerate(shape, len(result) - len(shape)):

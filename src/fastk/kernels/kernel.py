@@ -43,7 +43,7 @@ def described_results(dst: object, count: int) -> tuple[TensorInfo | None, ...]:
     if len(dsts) != count or not all(each is None or isinstance(each, TensorInfo) for each in dsts):
         wanted = "a TensorInfo" if count == 1 else f"a tuple of {count} TensorInfos"
         raise ValidationError(f"dst is a {type(dst).__name__}; use {wanted}, or None to infer it")
-    for info in filter(None, dsts):
+    for info in [each for each in dsts if each and each.strides]:
         steps = zip(info.byte_strides, info.shape, strict=True)
         if info.size and any(abs(step) < info.data_type.itemsize and extent > 1 for step, extent in steps):
             raise ValidationError(f"dst has strides {info.strides}, so its elements share memory; use others")

@@ -46,7 +46,7 @@ class ElementwiseWork(Work):
         self.family = Kind.QUANTIZED if is_quantized else results[-1].data_type.kind
         spreads, used = expression.spreads, expression.loads
         self._spread_operands = {id(spread): at for at, spread in enumerate(spreads, len(sources) + len(results))}
-        spreads = with_one_blocking(spreads, shape)
+        spreads = spreads and with_one_blocking(spreads, shape)
         operands: list[TensorInfo | Spread] = [
             *[info if at in used else ABSENT for at, info in enumerate(sources)],
             *results,
