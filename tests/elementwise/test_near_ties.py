@@ -3,6 +3,7 @@
 One doubtful lane sends its whole vector the exact way, so each value stands alone among harmless ones.
 """
 
+import tracemalloc
 from fractions import Fraction
 
 import ml_dtypes
@@ -99,3 +100,18 @@ def test_every_product_times_a_long_fraction(rng, dtype, draws):
         scale += Fraction(int(rng.integers(-3, 4)), 2**31)
         expected = np.clip([round(product * scale) for product in products.tolist()], *limits(dtype)).astype(dtype)
         assert_same(found(fk.mul(alone(a[places]), alone(b[places]), scale=scale)), expected, f"{scale}")
+
+
+def test_channels_along_two_axes_need_no_ratio_for_each_element(rng):
+    codes = rng.integers(-9999, 9999, (900, 1100), np.int32)
+    q, qo = (
+        Q(np.float32(rng.uniform(scale, 2 * scale, codes.shape[axis])), 0, axis) for axis, scale in enumerate((0.01, 1))
+    )
+    out = fk.QTensor(np.empty(codes.shape, np.int8), Info(*qo))
+    fk.requantize(fk.QTensor(codes, Info(q.scale * 2, 0, 0)), Info(*qo), "int8", out=out)
+    tracemalloc.start()
+    fk.requantize(fk.QTensor(codes, Info(*q)), Info(*qo), "int8", out=out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < codes.size // 2
+    assert_same(out.data, quantized.requantize(codes, q, qo, "int8"))

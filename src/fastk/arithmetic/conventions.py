@@ -86,10 +86,8 @@ def _litert_codes(result: TensorInfo, x: Vec, ratio: Spread) -> Vec:
     if not estimates.suit(result):
         return codes
     mantissa, exponent = _quantized_multiplier(ratio)
-    push, value = (
-        in_lanes(ratio._replace(values=(exponent < 0) * 2.0**30 / np.maximum(mantissa, 2**30)), F32),
-        x.to(F32),
-    )
+    push = in_lanes(ratio._replace(values=(exponent < 0) * 2.0**30 / np.maximum(mantissa, 2**30)), F32)
+    value = x.to(F32)
     return estimates.codes(codes, result, (value + push.copysign(value), estimates.ratio_lanes(ratio)))
 
 
@@ -131,10 +129,8 @@ def _litert_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     smaller = centred(second._replace(stored=a_is_larger.select(b.stored, a.stored))).vec
     total = (larger << 19) + _rounded_twice(smaller << 20, Spread(min(scales) / twice))
     ratio = _ratio(lambda so: twice / (2**20 * np.float64(so)), result, high=1)
-    codes, ratios = (
-        offset(_rounded_twice(total, Spread(ratio)), result),
-        np.divide(scales, quantization_of(result).scale),
-    )
+    codes = offset(_rounded_twice(total, Spread(ratio)), result)
+    ratios = np.divide(scales, quantization_of(result).scale)
     # Terms may cancel, so the error follows their size and not the sum's.
     margin = estimates.MARGIN << max(math.frexp(sum(ratios))[1], 0)
     ties = abs(np.outer(ratios, np.arange(256)) % 1 - 0.5) < margin * 2.0**-16

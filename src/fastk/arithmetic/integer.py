@@ -61,11 +61,9 @@ def _q15_gain(a: Vec, gain: Vec, result: IntegerResult) -> Vec:
     if result.rounding is RoundingPolicy.FLOOR:
         return _q15_product(a, gain, result)
     product = a.mul_fractions(gain)
-    return (
-        product
-        if result.rounding is RoundingPolicy.TO_NEAREST_UP
-        else (a * gain).equal(0x4000).select(product - 1, product)
-    )
+    if result.rounding is RoundingPolicy.TO_NEAREST_UP:
+        return product
+    return (a * gain).equal(0x4000).select(product - 1, product)
 
 
 def add(result: IntegerResult, a: Number, b: Number) -> Vec:

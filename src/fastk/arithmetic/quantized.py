@@ -51,9 +51,8 @@ def quantize(value: Vec, result: TensorInfo) -> Vec:
     scale = scale_of(result, value.lane)
     if codes_type(result).bits > 16 or not has_modest_scales(result):
         return to_codes(value / scale, result)
-    return with_estimate(
-        offset(value.bounded(scale * _BEYOND_16_BITS).quotient(scale).round_to(I32), result), value, result
-    )
+    steps = value.bounded(scale * _BEYOND_16_BITS).quotient(scale).round_to(I32)
+    return with_estimate(offset(steps, result), value, result)
 
 
 def with_estimate(codes: Vec, value: Vec, result: TensorInfo) -> Vec:
@@ -80,14 +79,17 @@ def requantize(result: TensorInfo, x: Operand, scale: Real = 1) -> Vec:
     value = dequantize(x, F64)
     codes = quantize(value if scale == 1 else value * floating.parameter(scale, F64), result)
     steps = centred(x)
-    if not estimates.suit(result) or steps.magnitude > 1 << 31 or _are_blocked(x.info, result):
+    if not estimates.suit(result) or steps.magnitude > 1 << 31 or not _have_few_ratios(x.info, result):
         return codes
     ratio = derived(lambda sa, so: np.float64(sa) * as_float(scale) / so, x.info, result)
     return estimates.codes(codes, result, (steps.vec.to(I32).to(F32), estimates.ratio_lanes(ratio)))
 
 
-def _are_blocked(*tensors: TensorInfo) -> bool:
-    return any(quantization_of(info).block_size for info in tensors)
+def _have_few_ratios(*tensors: TensorInfo) -> bool:
+    """One for each channel at most. Blocks, or channels along different axes, would take memory like a tensor's."""
+    parameters = [(quantization_of(info), info.ndim) for info in tensors]
+    axes = {q.axis - ndim for q, ndim in parameters if q.axis is not None}
+    return len(axes) <= 1 and not any(q.block_size for q, _ in parameters)
 
 
 def _same_codes(source: TensorInfo, result: TensorInfo) -> bool:

@@ -47,6 +47,7 @@ def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
 
     # Beside many sources, fetching the results too only crowds the queue.
     fetched = [at for at in usual if at < loads or sum(map(bool, steps[:loads])) <= 2]
+    # A row that repeats stays in the cache, and what lies past its end is not needed.
     advance = [step.not_equal(0) | rows.equal(1) | may_stream.equal(0) for step in row_steps[:loads]]
 
     with code.range(0, rows):
