@@ -71,6 +71,19 @@ def test_older_cpus_give_the_same_bits(native, cpu):
     assert json.loads(processes.python("-m", "tests.digest", NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="")) == native
 
 
+@older_cpus(quick=("haswell",))
+def test_a_width_changes_inside_an_expansion(cpu):
+    """Without AVX-512, the exponent of a float64 passes through 32 bits, here among lanes that are out of order."""
+    code = """
+        import fastk as fk
+
+        x = np.exp(np.arange(-300, 300) + 0.25)
+        rounded_log = fk.fuse(lambda x: fk.cast(fk.cast(fk.log(x), np.int64), np.int32))
+        assert rounded_log(x).tolist() == list(range(-300, 300))
+    """
+    processes.script(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="")
+
+
 @older_cpus(quick=X86_TARGETS)
 def test_a_cpus_name_implies_its_features(cpu):
     target = Target(TARGET.triple, cpu, "")

@@ -37,12 +37,17 @@ def suits(structure: Structure, varies: Sequence[bool], count: int) -> bool:
         if given - {width} and step.op != "lookup":
             source = structure.steps[step.args[0]].lane
             if source.is_float or step.lane.is_float:
-                if index not in fallbacks or {source.bits, width} != {32, 64}:
+                if index not in fallbacks or not _resizes_float(step, source):
                     return False
             elif step.op not in _RESIZING or source == BOOL:
                 return False
         resizes |= bool(given - {width})
     return resizes
+
+
+def _resizes_float(step: Step, source: Lane) -> bool:
+    is_conversion = step.op in ("convert", "round_to") and (source.is_float or step.lane.is_float)
+    return is_conversion and {source.bits, step.lane.bits} == {32, 64}
 
 
 def _unpacked(bits: int, count: int) -> list[int]:
@@ -88,11 +93,7 @@ class Interleaved(X86):
         return shuffle(self.builder, value, None, _inverse(_order(lane.bits, self._natural_bits, self.count)))
 
     def emit(self, step: Step, source: Lane, arguments: list[Value]) -> Value:
-        if (
-            step.op not in ("convert", "round_to")
-            or not (source.is_float or step.lane.is_float)
-            or source.bits == step.lane.bits
-        ):
+        if not _resizes_float(step, source):
             return super().emit(step, source, arguments)
         # Floats change width in the natural order.
         order = _unpacked(32, self.count)
