@@ -34,7 +34,7 @@ def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
     starts = [code.variable(pointers[index]) for index in range(len(lanes))]
     row_steps = [strides[len(lanes) + index] for index in range(len(lanes))]
     masks = [min(count * lane.itemsize, TARGET.vector_bytes) - 1 for lane in lanes]
-    usual = list(itertools.compress(range(len(lanes)), structure.are_usual()))
+    usual = list(itertools.compress(range(len(lanes)), structure.are_usual))
     widest = max([at for at in reversed(usual) if steps[at] == 1], key=lambda at: lanes[at].itemsize)
 
     ahead, ahead_if_split, may_stream = (parameters[at] for at in range(len(Traffic._fields)))

@@ -30,7 +30,7 @@ def lane_count(structure: Structure) -> int:
     """Enough lanes to fill a register with the narrowest operand, within four registers of the widest."""
     narrowest = min(lane.itemsize for lane in structure.pointer_lanes)
     varying = _levels(structure, [lane != ADDRESS for lane in structure.pointer_lanes])
-    fallbacks = structure.fallbacks()
+    fallbacks = structure.fallbacks
     sizes = [step.lane.itemsize for at, step in enumerate(structure.steps) if varying[at] and at not in fallbacks]
     if any(step.lane.bits > 64 and not step.lane.is_float for step in structure.steps):
         return 2  # These are scalar code anyway, and slow to compile.
@@ -77,7 +77,7 @@ class Emitter:
         self.vectors, self._scalars = (TargetLowering(code, lanes, parameters) for lanes in (count, 1))
         varies = [level == Level.EACH_ELEMENT for level in self.levels]
         if not keeps_order and interleaving.suits(structure, varies, count):
-            usual = compress(enumerate(structure.pointer_lanes), structure.are_usual())
+            usual = compress(enumerate(structure.pointer_lanes), structure.are_usual)
             in_memory = [lane for at, lane in usual if at >= len(dense) or dense[at]]
             self.vectors = interleaving.Interleaved(code, count, parameters, max(lane.bits for lane in in_memory))
         self._scalars.tables = self.vectors.tables

@@ -24,7 +24,7 @@ def suits(structure: Structure, varies: Sequence[bool], count: int) -> bool:
     if not (TARGET.is_x86 and TARGET.has("avx2")):
         return False
     widths: dict[int, int] = {}  # A mask has the order of what was compared.
-    resizes, fallbacks = False, structure.fallbacks()
+    resizes, fallbacks = False, structure.fallbacks
     for index, step in enumerate(structure.steps):
         if not varies[index]:
             continue

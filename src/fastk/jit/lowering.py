@@ -100,7 +100,7 @@ class Lowering:
         self, structure: Structure, wanted: Sequence[int], values: dict[int, Value], load: Callable[[int, Lane], Value]
     ) -> None:
         """Add the `wanted` steps to `values`, which has their other arguments. Fallbacks go behind their branches."""
-        steps, owners = structure.steps, structure.fallbacks()
+        steps, owners = structure.steps, structure.fallbacks
         groups: dict[int | None, list[int]] = defaultdict(list)
         for index in wanted:
             groups[owners[index] if owners.get(index) in wanted else None].append(index)

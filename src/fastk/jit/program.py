@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastk.core.caching import cached_property
 from fastk.core.loading import backend
 from fastk.jit.lane import U64, Lane
 from fastk.jit.vec import Spread, Vec
@@ -45,17 +46,18 @@ class Structure:
     steps: tuple[Step, ...]
     results: tuple[int, ...]
 
-    @property
+    @cached_property
     def pointer_lanes(self) -> list[Lane]:
         loads = [step.lane for step in self.steps if step.op == "load"]
         return loads + [self.steps[result].lane for result in self.results]
 
+    @cached_property
     def are_usual(self) -> list[bool]:
         """For each pointer, whether more than a fallback needs it."""
-        fallbacks = self.fallbacks()
-        loads = [index not in fallbacks for index, step in enumerate(self.steps) if step.op == "load"]
+        loads = [index not in self.fallbacks for index, step in enumerate(self.steps) if step.op == "load"]
         return loads + [True] * len(self.results)
 
+    @cached_property
     def fallbacks(self) -> dict[int, int]:
         """The steps that only an `or_estimate` in doubt needs, each with that step."""
         owners: dict[int, int | None] = dict.fromkeys(self.results)
