@@ -80,7 +80,7 @@ def test_bad_tensor_info_is_refused(arguments, named):
 
 
 @pytest.mark.parametrize(
-    "scale", [0, -1, np.nan, np.inf, 1e39, 1e-50, 10**400, "0.5", None, 1j, [1, 0], [[1], [1, 2]]], ids=type
+    "scale", [np.nan, np.inf, -np.inf, 1e39, 1e-50, 10**400, "0.5", None, 1j, [1, np.nan], [[1], [1, 2]]], ids=type
 )
 def test_bad_scales_are_refused(scale):
     with pytest.raises(ValidationError, match="scale"):

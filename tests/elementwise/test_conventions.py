@@ -1,5 +1,7 @@
 """Other libraries' bits: recorded, by their formulas, and from the installed runtimes."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -34,7 +36,8 @@ def test_recorded_runtimes(case, convention):
         result = fk.quantize(case["x"], Info(*qo), case["dtype"], convention=convention).data
     else:
         codes = samples.every(case["dtype"])
-        result = binary(case["op"], convention, codes[:, None], qa, codes, qb, qo)
+        a, b = np.broadcast_arrays(codes[:, None], codes)
+        result = binary(case["op"], convention, a, qa, b, qb, qo)
     assert_same(result, case[convention.replace("litert", "litert_ref")])
 
 
@@ -114,6 +117,58 @@ def test_installed_runtimes(runtime, dtype):
         x = samples.near_ties(rng, qo.scale, 4096)
         expected = runtimes.quantize(runtime, x, qo, dtype).result()
         assert_same(fk.quantize(x, Info(*qo), dtype, convention=runtime).data, expected, f"seed {seed}")
+
+
+def patterns(shape):
+    """Every pair of shapes that have these extents or 1, and some of fewer dimensions."""
+    shapes = list(itertools.product(*[(1, extent) for extent in shape]))
+    return [*itertools.product(shapes, shapes), ((), shape), (shape, ()), (shape[-1:], shape), (shape, shape[-1:])]
+
+
+#: Ratios that make many ties, at which formulas differ.
+TYING = [Q(0.05, 128), Q(0.03, 121), Q(0.1, 139)], [Q(0.1, 125), Q(0.3, 137), Q(0.2, 129)]
+
+
+def check_broadcast(rng, op, runtime, shapes, expected):
+    """PyTorch's add is refused unless all elements are one row."""
+    sizes = {int(np.prod(shape)) for shape in shapes} - {1}
+    is_one_row = sizes <= {int(np.prod(np.broadcast_shapes(*shapes)))}
+    for qa, qb, qo in TYING:
+        a, b = (rng.integers(90, 170, shape, np.uint8) for shape in shapes)
+        if (op, runtime) == ("add", "torch") and not is_one_row:
+            with pytest.raises(fk.ValidationError, match="broadcast"):
+                binary(op, runtime, a, qa, b, qb, qo)
+        else:
+            assert_same(binary(op, runtime, a, qa, b, qb, qo), expected(a, qa, b, qb, qo), f"{op} of {shapes}")
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "torch"])
+def test_formulas_under_broadcasting(rng, runtime):
+    for shapes in patterns((50, 70)):
+        check_broadcast(rng, "add", runtime, shapes, lambda *operands: conventions.add(runtime, *operands))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("op", ["add", "mul"])
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_installed_runtimes_under_broadcasting(rng, runtime, op):
+    """The last few elements of PyTorch's add are not reproduced, so it gets whole vectors."""
+    has_tail = (op, runtime) == ("add", "torch")
+    for shapes in patterns((64, 64, 64) if has_tail else (21, 30, 19)):
+        if not has_tail or max(map(np.prod, shapes)) > 1:
+            check_broadcast(
+                rng, op, runtime, shapes, lambda *operands: runtimes.binary(runtime, op, *operands).result()
+            )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
+def test_installed_onnxruntime_on_single_elements(shape):
+    (qa, qb, qo), (a, b) = TYING[0], samples.every_pair("uint8", "uint8")
+    swaps = conventions.add("onnxruntime", a, qa, b, qb, qo) != conventions.add("onnxruntime", b, qb, a, qa, qo)
+    for at in np.flatnonzero(swaps)[:5]:
+        operands = a[at : at + 1].reshape(shape), qa, b[at : at + 1].reshape(shape), qb, qo
+        assert_same(binary("add", "onnxruntime", *operands), runtimes.binary("onnxruntime", "add", *operands).result())
 
 
 @pytest.mark.full

@@ -47,6 +47,9 @@ def mul(convention, a, qa, b, qb, qo, *, scale=1):
 
 @np.errstate(all="ignore")
 def add(convention, a, qa, b, qb, qo):
+    row = next((axis for axis in range(-1, -max(a.ndim, b.ndim) - 1, -1) if np.broadcast(a, b).shape[axis] != 1), None)
+    if convention == "onnxruntime" and (row is None or a.ndim < -row or a.shape[row] == 1):
+        a, qa, b, qb = b, qb, a, qa  # Only its second operand can be constant along a row.
     (sa, za), (sb, zb), (so, zo) = (spread(q, ()) for q in (qa, qb, qo))
     x, y, ra, rb = a.astype(np.int64) - za, b.astype(np.int64) - zb, sa / so, sb / so
     if convention == "litert":

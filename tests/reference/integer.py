@@ -11,7 +11,7 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 
-ROUNDINGS = ("to_zero", "to_nearest_up", "to_nearest_even", "floor")
+ROUNDINGS = ("to_zero", "to_nearest_up", "to_nearest_even", "floor", "to_nearest_away", "ceil")
 OVERFLOWS = ("saturate", "wrap")
 
 
@@ -56,6 +56,10 @@ def rounded(n, d, rounding):
     twice_remainder = 2 * (n - floor * d)
     if rounding == "to_zero":
         up = (n < 0) & (twice_remainder > 0)
+    elif rounding == "ceil":
+        up = twice_remainder > 0
+    elif rounding == "to_nearest_away":
+        up = (twice_remainder > d) | ((twice_remainder == d) & (n > 0))
     elif rounding == "to_nearest_up":
         up = twice_remainder >= d
     else:

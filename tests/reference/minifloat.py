@@ -1,9 +1,12 @@
 """Narrow floats and posits, rounded by searching the list of their values."""
 
+import math
 from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
+
+from tests.reference import integer
 
 
 def every(dtype):
@@ -49,3 +52,21 @@ def posit_code(value, bits, es):
         boundary = posit_value(2 * code + 1, bits + 1, es)
         low, high = (code + 1, high) if value > boundary or (value == boundary and code % 2) else (low, code)
     return low
+
+
+def rounded(value, dtype, rounding, saturate=None):
+    """One int or float under any policy, in rational arithmetic. Overflow is IEEE 754's."""
+    if not math.isfinite(value) or not value:
+        size = abs(value)
+    else:
+        info, exact = ml_dtypes.finfo(dtype), Fraction(value)
+        exponent = abs(value).bit_length() - 1 if isinstance(value, int) else math.frexp(value)[1] - 1
+        place = Fraction(2) ** (max(exponent, int(info.minexp)) - int(info.nmant))
+        terms = (np.array([term], object) for term in (exact / place).as_integer_ratio())
+        size = abs(integer.rounded(*terms, rounding)[0] * place)
+        is_inward = rounding in ("to_zero", "floor" if value > 0 else "ceil")
+        size = float(size) if size <= float(info.max) else float(info.max) if is_inward else math.inf
+    has_infinity = np.isinf(np.float32(np.inf).astype(dtype))
+    if size == math.inf and (not has_infinity if saturate is None else saturate):
+        size = float(ml_dtypes.finfo(dtype).max)
+    return math.copysign(size, value)

@@ -5,6 +5,7 @@ Where a runtime itself refuses its parameters or overflows, the call is refused.
 
 import math
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -117,7 +118,8 @@ def _acl_mul(result: TensorInfo, a: Operand, b: Operand, scale: Real = 1) -> Vec
     if 65536 * ratio + np.float32(zero_point) <= 8191:
         return offset(byte_product(a, b) * Vec.parameter(int(ratio * 2**18), I32) + 163840 >> 18, result)
     inverse = _ratio(lambda so: 1 / (so / factor), result, high=math.inf)
-    return quantized.to_codes(quantized.dequantize(a) * quantized.dequantize(b) * _single(inverse), result)
+    x, y = (centred(each).to_float(F32) * scale_of(each.info, F32) for each in (a, b))
+    return quantized.to_codes(x * y * _single(inverse), result)
 
 
 def _litert_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
@@ -155,7 +157,17 @@ def _xnnpack_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     return offset(total >> Vec.parameter(shift, I32), result)
 
 
+def _varying(a: Operand, b: Operand) -> list[tuple[bool, bool]]:
+    """Whether each operand varies along each axis on which either does, from the last."""
+    extents = zip_longest(reversed(a.info.shape), reversed(b.info.shape), fillvalue=1)
+    return [(m != 1, n != 1) for m, n in extents if m != 1 or n != 1]
+
+
 def _onnxruntime_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
+    """Its kernel broadcasts only the second operand, so a first one that is constant along a row takes that place."""
+    axes = _varying(a, b)
+    if not axes or not axes[0][0]:
+        a, b = b, a
     ra, rb = (_single(_ratio(np.divide, each.info, result)) for each in (a, b))
     za, zb, zo = (zero_point_of(info, F32) for info in (a.info, b.info, result))
     x, y = (code_floats(each) for each in (a, b))
@@ -163,6 +175,12 @@ def _onnxruntime_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
 
 
 def _torch_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
+    if len(set(_varying(a, b))) > 1:
+        raise ValidationError(
+            "convention 'torch' of add does not broadcast rows, since PyTorch rounds the end of each by another "
+            "formula; use operands of one shape, one of a single element, or no convention"
+        )
+
     def real(each: Operand) -> Vec:
         _ratio(lambda scale, so: scale * 512 * (1 / so) / 512, each.info, result)  # No sum may overflow.
         scale = scale_of(each.info, F32)

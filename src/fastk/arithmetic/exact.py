@@ -91,13 +91,16 @@ class Exact:
         mask, half = (1 << count) - 1, 1 << count >> 1
         lane = lane_for(self.low, self.high)
         truncates = rounding is RoundingPolicy.FLOOR or rounding is RoundingPolicy.TO_ZERO
-        if count >= lane.bits - 1 or (not truncates and self.high + half > lane.max):
+        push = mask if rounding is RoundingPolicy.CEIL else half
+        if count >= lane.bits - 1 or (not truncates and self.high + push > lane.max):
             lane = lane_for(self.low, lane.max + 1 << 2)
         value, shift = self.vec.to(lane), Vec.parameter(count, lane)
         if rounding is RoundingPolicy.TO_NEAREST_EVEN:
             value = value + Vec.parameter(max(half - 1, 0), lane) + (value >> shift & Vec.parameter(count > 0, lane))
-        elif rounding is RoundingPolicy.TO_NEAREST_UP:
-            value = value + Vec.parameter(half, lane)
+        elif rounding is RoundingPolicy.TO_NEAREST_AWAY and self.low < 0:
+            value = value + Vec.parameter(half, lane) - (value >> lane.bits - 1 & Vec.parameter(count > 0, lane))
+        elif not truncates:
+            value = value + Vec.parameter(push, lane)
         elif rounding is RoundingPolicy.TO_ZERO and self.low < 0:
             value = value + (value >> lane.bits - 1 & Vec.parameter(mask, lane))
         return Exact(value >> shift, self.low, self.high)
@@ -108,10 +111,14 @@ class Exact:
         lane = Lane("i", 192 if bits == 128 else max(bits, 32))  # At 128 bits LLVM calls a missing helper.
         n, d = self.vec.to(lane), divisor.vec.to(lane)
         quotient = n / d
-        if rounding is not RoundingPolicy.TO_ZERO:
+        if rounding is RoundingPolicy.CEIL:
+            quotient = (quotient * d < n).select(quotient + 1, quotient)
+        elif rounding is not RoundingPolicy.TO_ZERO:
             quotient = (quotient * d > n).select(quotient - 1, quotient)
-        if rounding is RoundingPolicy.TO_NEAREST_UP or rounding is RoundingPolicy.TO_NEAREST_EVEN:
+        if rounding.is_nearest:
             tie_goes_up = quotient & 1 if rounding is RoundingPolicy.TO_NEAREST_EVEN else 1
+            if rounding is RoundingPolicy.TO_NEAREST_AWAY:
+                tie_goes_up = ~n >> lane.bits - 1 & 1
             quotient = ((n - quotient * d << 1) + tie_goes_up > d).select(quotient + 1, quotient)
         return Exact(quotient, self.low, self.high)
 

@@ -30,6 +30,8 @@ _ROUND: dict[RoundingPolicy, Callable[[Fraction], int]] = {
     RoundingPolicy.TO_NEAREST_UP: lambda value: math.floor(value + _ONE / 2),
     RoundingPolicy.TO_ZERO: math.trunc,
     RoundingPolicy.FLOOR: math.floor,
+    RoundingPolicy.TO_NEAREST_AWAY: lambda value: math.trunc(value + (_ONE if value > 0 else -_ONE) / 2),
+    RoundingPolicy.CEIL: math.ceil,
 }
 
 

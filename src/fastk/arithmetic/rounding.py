@@ -1,11 +1,11 @@
-"""`IntegerResult`, and how floats become integers."""
+"""`IntegerResult`, and how floats and integers become each other under each policy."""
 
 from typing import NamedTuple
 
 from fastk.arithmetic.exact import Exact
 from fastk.core.data_type import DataType
 from fastk.core.policies import ConvertPolicy, RoundingPolicy
-from fastk.jit.lane import I32, Lane, storage_lane
+from fastk.jit.lane import F64, I32, I64, Lane, storage_lane
 from fastk.jit.vec import Vec
 
 
@@ -29,6 +29,10 @@ def whole(value: Vec, rounding: RoundingPolicy) -> Vec:
         return value.rint()
     if rounding is RoundingPolicy.TO_ZERO:
         return value.trunc()
+    if rounding is RoundingPolicy.CEIL:
+        return -(-value).floor()
+    if rounding is RoundingPolicy.TO_NEAREST_AWAY:
+        return whole(abs(value), RoundingPolicy.TO_NEAREST_UP).copysign(value)
     below = value.floor()
     # Adding 1/2 first would round, and carry the float just under 1/2 up to 1.
     return below if rounding is RoundingPolicy.FLOOR else (value - below >= 0.5).select(below + 1, below)
@@ -65,3 +69,19 @@ def _saturated(value: Vec, result: IntegerResult) -> Vec:
     if element.bits <= value.lane.fraction_bits:
         return rounded_to(value.min(element.max), lane, rounding)
     return (value < element.max + 1).select(rounded_to(value, lane, rounding), element.max)
+
+
+def to_float64(integers: Vec, rounding: RoundingPolicy) -> Vec:
+    """64-bit integers, rounded by any policy but ties to even: the nearest float, or its neighbour beyond them."""
+    high, low = (integers & ~0x7FF).to(F64), (integers & 0x7FF).to(F64)
+    nearest = high + low
+    excess = low - (nearest - high)
+    bits = nearest.view(I64)
+    other = (bits + ((bits ^ excess.view(I64)) >> 63 | 1)).view(F64)
+    direction = {
+        RoundingPolicy.FLOOR: -excess,
+        RoundingPolicy.TO_ZERO: -excess * nearest,
+        RoundingPolicy.TO_NEAREST_AWAY: excess * nearest,
+    }.get(rounding, excess)
+    moves = direction > 0
+    return (moves & (other - nearest).equal(excess * 2) if rounding.is_nearest else moves).select(other, nearest)

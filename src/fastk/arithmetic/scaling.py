@@ -10,7 +10,6 @@ from fastk.jit.lane import F32, F64, I16, I32, U16, Lane
 from fastk.jit.vec import Vec
 
 _ONE_255TH = Fraction(1, 255)
-_NEAREST = RoundingPolicy.TO_NEAREST_EVEN, RoundingPolicy.TO_NEAREST_UP
 
 
 def scaled(x: Exact, factor: Fraction, result: IntegerResult) -> Vec:
@@ -19,9 +18,9 @@ def scaled(x: Exact, factor: Fraction, result: IntegerResult) -> Vec:
     if n == d:
         return result.store(x)
     if factor == _ONE_255TH and x.low >= 0 and x.high <= 255 * 255:
-        nearest = result.rounding in _NEAREST
+        push = 127 if result.rounding.is_nearest else 254 if result.rounding is RoundingPolicy.CEIL else 0
         # 255 is odd, so there are no ties. The looser bound lets the store be a saturating pack.
-        return result.store(Exact((x.vec.to(U16) + (128 if nearest else 1)).mul_high(257), 0, 255))
+        return result.store(Exact((x.vec.to(U16) + (push + 1)).mul_high(257), 0, 255))
     shift = d.bit_length() - 1 if d.bit_count() == 1 else None
     # One byte times anything becomes a table, so it needs no classes of factors.
     if shift is not None and not (x.magnitude <= 255 and result.saturates):
@@ -82,13 +81,7 @@ def _scaled_in_floats(x: Exact, factor: Fraction, result: IntegerResult) -> Vec 
         value = value.max(low).min(high)
     exact = stored_quotient(value, high, result)
     # Only fractions of large terms need float64, and they seldom give a tie.
-    if (
-        lane == F64
-        and result.saturates
-        and element.bits <= 8
-        and result.rounding in _NEAREST
-        and x.magnitude <= I32.max
-    ):
+    if lane == F64 and result.saturates and element.bits <= 8 and result.rounding.is_nearest and x.magnitude <= I32.max:
         ratio = Vec.parameter(max(min(n / d, 2.0**10), -(2.0**10)), F32)
         return estimates.floored(exact, element, Vec.constant(0.5, F32), (x.to_float(F32), ratio))
     return exact

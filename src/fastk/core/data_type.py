@@ -144,6 +144,16 @@ _PLAIN = {member.dtype_name: member for member in DataType if member.kind is not
 _QUANTIZED = {m.plain: m for m in DataType if m.kind is Kind.QUANTIZED and not m.symmetric}
 # "u8" must mean U8, as every lower-case member name does, and not NumPy's eight-byte integer.
 _NAMED = _PLAIN | {member.name.lower(): member for member in DataType}
+_TORCH = {f"torch.{name}": member for name, member in _PLAIN.items()} | {
+    "torch.quint8": DataType.QASYMM8,
+    "torch.qint8": DataType.QASYMM8_SIGNED,
+    "torch.qint32": DataType.QASYMM32_SIGNED,
+}
+
+
+def is_torch_dtype(value: object) -> bool:
+    """Known by name, so that PyTorch is not imported."""
+    return type(value).__name__ == "dtype" and type(value).__module__ == "torch"
 
 
 @lru_cache(maxsize=256)
@@ -152,11 +162,13 @@ def _type_of_dtype(dtype: np.dtype[Any]) -> DataType | None:
 
 
 def element_type(value: object, argument: str = "dtype") -> ElementType:
-    """The type that `value` is, names, or is the NumPy dtype of."""
+    """The type that `value` is, names, or is the NumPy or PyTorch dtype of."""
     if isinstance(value, DataType | Format):
         return value
     if isinstance(value, str) and value.lower() in _NAMED:
         return _NAMED[value.lower()]
+    if is_torch_dtype(value) and str(value) in _TORCH:
+        return _TORCH[str(value)]
     try:
         found = None if value is None else _type_of_dtype(np.dtype(value))  # type: ignore[call-overload]
     except (TypeError, ValueError, SyntaxError):

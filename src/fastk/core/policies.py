@@ -16,12 +16,18 @@ class ConvertPolicy(StrEnum):
 
 
 class RoundingPolicy(StrEnum):
-    """How an exact result becomes an integer. `TO_NEAREST_UP` is floor(x + 1/2)."""
+    """Which neighbour an inexact result becomes. `TO_NEAREST_UP` sends ties toward +inf: floor(x + 1/2)."""
 
     TO_ZERO = auto()
     TO_NEAREST_UP = auto()
     TO_NEAREST_EVEN = auto()
     FLOOR = auto()
+    TO_NEAREST_AWAY = auto()
+    CEIL = auto()
+
+    @property
+    def is_nearest(self) -> bool:
+        return self.startswith("to_nearest")
 
 
 class Convention(StrEnum):

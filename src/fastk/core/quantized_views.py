@@ -4,6 +4,7 @@ Each function takes parameters with a non-negative axis, the tensor's old shape,
 """
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,7 @@ Shape = tuple[int, ...]
 def _mapped(
     q: QuantizationInfo, change: Callable[[Any], Any], axis: int | None, block_size: int | None
 ) -> QuantizationInfo:
-    return QuantizationInfo(change(q.scale), change(q.zero_point), axis, block_size)
+    return QuantizationInfo(change(q.scale), change(q.zero_point), axis, block_size, q.code_type)
 
 
 def transposed(q: QuantizationInfo, shape: Shape, order: Shape) -> QuantizationInfo:
@@ -32,7 +33,7 @@ def reshaped(q: QuantizationInfo, shape: Shape, new_shape: Shape) -> Quantizatio
     for axis, extent in enumerate(new_shape):
         if extent == length and math.prod(new_shape[axis + 1 :]) == inner:
             blocks = (*new_shape[:axis], q.scale.shape[q.axis], *new_shape[axis + 1 :]) if q.block_size else -1
-            return QuantizationInfo(q.scale.reshape(blocks), q.zero_point.reshape(blocks), axis, q.block_size)
+            return _mapped(q, operator.methodcaller("reshape", blocks), axis, q.block_size)
     raise ValidationError(
         f"reshaping {shape} to {new_shape} would split or merge the quantized axis {q.axis}; "
         "keep that axis whole, or dequantize first"

@@ -19,25 +19,31 @@ _MAX_DENOMINATOR, _MAX_BITS = 1 << 20, 4096
 
 
 def as_scalar(value: Any, argument: str) -> Scalar:
-    """`value` as a Python number. float16 and float32 stay, since their precision tells what they mean."""
+    """`value` as a checked number. Its type may decide a result's, and arithmetic takes its `plain` form."""
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
-    if isinstance(value, np.float16 | np.float32):
-        return value
     if isinstance(value, np.generic):
-        kind = element_type(value.dtype, argument).kind
-        return {Kind.INTEGER: int, Kind.FLOAT: float, Kind.COMPLEX: complex}[kind](value)  # type: ignore[no-any-return]
+        element_type(value.dtype, argument)
+        return value  # type: ignore[return-value]
     if isinstance(value, float | complex):
         return value
     if isinstance(value, int | Fraction):
         if max(value.numerator.bit_length(), value.denominator.bit_length()) > _MAX_BITS:
             raise ValidationError(f"{argument} has over {_MAX_BITS} bits; use a shorter number")
-        return int(value) if isinstance(value, int) else value
+        return value
     raise ValidationError(f"{argument} is a {type(value).__name__}; use an int, a float or a Fraction")
 
 
+def plain(number: Any) -> Scalar:
+    """A Python number. float16 and float32 stay, since their precision tells what they mean."""
+    if isinstance(number, np.generic) and not isinstance(number, np.float16 | np.float32):
+        kind = element_type(number.dtype).kind
+        return {Kind.INTEGER: int, Kind.FLOAT: float, Kind.COMPLEX: complex}[kind](number)  # type: ignore[no-any-return]
+    return int(number) if isinstance(number, int) else number
+
+
 def as_real(value: object, argument: str) -> Real:
-    number = as_scalar(value, argument)
+    number = plain(as_scalar(value, argument))
     if isinstance(number, complex):
         raise ValidationError(f"{argument} is {number}; use a real number")
     return number

@@ -11,6 +11,7 @@ import numpy.typing as npt
 from fastk.core import quantized_views
 from fastk.core.arrays import Array, as_array, is_lazy
 from fastk.core.data_type import DataType, Format, element_type, quantized_type
+from fastk.core.float_mode import in_ieee_mode
 from fastk.core.lazy import LazyData
 from fastk.core.operators import FUNCTIONS, Operators, in_place
 from fastk.core.quantization import QuantizationInfo
@@ -71,6 +72,16 @@ class CodedTensor(Operators, LazyData):
         return self.data.size
 
     @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the codes."""
+        return self.data.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the codes."""
+        return self.data.nbytes
+
+    @property
     def T(self) -> Self:
         return self.transpose()
 
@@ -110,7 +121,10 @@ class QTensor(CodedTensor):
         if not isinstance(quantization, QuantizationInfo):
             raise ValidationError(f"quantization is {quantization!r}; use a QuantizationInfo")
         super().__init__(codes, quantization, "codes")
-        quantization.fitted(self.shape, self.data_type)
+        data_type = self.data_type
+        quantization.fitted(self.shape, data_type)
+        if quantization.code_type is not None:
+            object.__setattr__(self, "_coding", quantization.for_codes(data_type))
 
     @property
     def quantization(self) -> QuantizationInfo:
@@ -128,11 +142,14 @@ class QTensor(CodedTensor):
             quantization = follow(quantization, self.shape, change)
         return type(self)(data, quantization)
 
+    @in_ieee_mode
     def _real_values(self) -> Array:
         q = self.quantization
         steps = self.data.astype(np.int64) - q.expanded(q.zero_point, self.shape)
         with np.errstate(over="ignore"):
-            return np.asarray(steps.astype(np.float32) * np.float32(q.expanded(q.scale, self.shape)))
+            values = np.asarray(steps.astype(np.float32) * np.float32(q.expanded(q.scale, self.shape)))
+        largest = np.finfo(np.float32).max
+        return values.clip(-largest, largest, out=values)
 
 
 class CustomTensor(CodedTensor):

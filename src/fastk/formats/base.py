@@ -1,10 +1,12 @@
 """`Codec`: what every number format supplies, and `CodedFormat`, a `Format` that is its own codec."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from fastk.core.data_type import Format
+from fastk.core.policies import RoundingPolicy
+from fastk.core.status import ValidationError
 from fastk.jit.lane import Lane
 from fastk.jit.vec import Vec
 
@@ -22,6 +24,14 @@ class Codec(ABC):
 
     @abstractmethod
     def encode(self, value: Vec, saturate: bool | None) -> Vec: ...
+
+    def rounded(self, value: Vec, rounding: RoundingPolicy) -> Vec:
+        """Values for `encode` that leave it nothing to round. They may lie beyond the finite range."""
+        raise ValidationError(f"rounding is '{rounding}', but {self} has a rounding of its own; leave it out")
+
+    def kept_in_range(self, name: str, value: Vec, operands: Sequence[Vec]) -> Vec:
+        """The `value` of an operation, for a format that must not see it overflow or underflow its lane."""
+        return value
 
     def own_arithmetic(self, name: str) -> Arithmetic | None:
         return None

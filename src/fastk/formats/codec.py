@@ -1,6 +1,10 @@
 """Any float type or format as a real value: what every operation composes with."""
 
+import math
+from collections.abc import Sequence
+
 from fastk.core.data_type import DataType, ElementType, Kind
+from fastk.core.policies import RoundingPolicy
 from fastk.formats.base import Arithmetic, Codec
 from fastk.formats.minifloat import BUILT_IN
 from fastk.jit.lane import F32, F64, Lane
@@ -27,9 +31,27 @@ def decode(stored: Vec, element: ElementType, lane: Lane) -> Vec:
     return _codec(element).decode(stored, lane)
 
 
-def encode(value: Vec, element: ElementType, saturate: bool | None = None) -> Vec:
+def encode(
+    value: Vec,
+    element: ElementType,
+    saturate: bool | None = None,
+    rounding: RoundingPolicy = RoundingPolicy.TO_NEAREST_EVEN,
+) -> Vec:
     """float32 or float64 values, rounded once to `element`, in its storage lane."""
-    return _codec(element).encode(value, saturate)
+    codec = _codec(element)
+    return codec.encode(
+        value if rounding is RoundingPolicy.TO_NEAREST_EVEN else codec.rounded(value, rounding), saturate
+    )
+
+
+def nearest(value: Vec, element: DataType) -> Vec:
+    """The nearest values of a float type. What a type without infinity cannot hold stays beyond its range."""
+    held = decode(encode(value, element), element, value.lane)
+    return abs(held).equal(math.inf).select(held, _codec(element).rounded(value, RoundingPolicy.TO_NEAREST_EVEN))
+
+
+def kept_in_range(name: str, element: ElementType, value: Vec, operands: Sequence[Vec]) -> Vec:
+    return element.kept_in_range(name, value, operands) if isinstance(element, Codec) else value
 
 
 def own_arithmetic(name: str, element: ElementType) -> Arithmetic | None:

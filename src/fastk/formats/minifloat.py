@@ -7,9 +7,11 @@ from enum import Enum, auto
 import numpy as np
 
 from fastk.arithmetic.floating import at_least, at_most
+from fastk.arithmetic.rounding import whole
 from fastk.core.arrays import Array
 from fastk.core.caching import cached_property
 from fastk.core.data_type import DataType
+from fastk.core.policies import RoundingPolicy
 from fastk.formats.base import Codec
 from fastk.jit.lane import F32, F64, U8, U16, U32, U64, Lane
 from fastk.jit.vec import Vec
@@ -72,7 +74,7 @@ class Minifloat(Codec):
         else:
             overflows = not saturate and self.specials is not Specials.NONE
         # Infinity, or else NaN, is the code after the largest.
-        code = self._rounded(abs(value).min(self.magnitude(self.largest_code + overflows)))
+        code = self._nearest_code(abs(value).min(self.magnitude(self.largest_code + overflows)))
         sign = value.view(U32) >> 32 - self.sign_bit.bit_length() & self.sign_bit
         if self.specials is Specials.NAN_AT_NEGATIVE_ZERO:
             signed = (code & 0xFF).equal(0).select(code, code | sign)
@@ -84,7 +86,10 @@ class Minifloat(Codec):
         quiet = 1 << self.fraction_bits - 1 if self.specials is Specials.IEEE else 0
         return (value.is_nan().select(self.largest_code + 1 + quiet, code) | sign).to(U8)
 
-    def _rounded(self, magnitude: Vec) -> Vec:
+    def rounded(self, value: Vec, rounding: RoundingPolicy) -> Vec:
+        return _on_grid(value, rounding, self.fraction_bits, 2.0 ** (1 - self.bias), self.magnitude(self.largest_code))
+
+    def _nearest_code(self, magnitude: Vec) -> Vec:
         """Lanes whose low byte is the code nearest to `magnitude`.
 
         Adding a float whose last place is the format's own makes the CPU round, subnormals included.
@@ -102,7 +107,17 @@ class WideFloat(Codec):
     """A float of 16 bits or more, which the CPU converts or nearly does."""
 
     element: DataType
-    largest: float
+    fraction_bits: int
+    bias: int
+
+    @property
+    def largest(self) -> float:
+        return math.ldexp(2 - 2.0**-self.fraction_bits, self.bias)
+
+    def rounded(self, value: Vec, rounding: RoundingPolicy) -> Vec:
+        if self.element.bits >= value.lane.bits:
+            return value
+        return _on_grid(value, rounding, self.fraction_bits, 2.0 ** (1 - self.bias), self.largest)
 
     def decode(self, stored: Vec, lane: Lane) -> Vec:
         if self.element is DataType.F16:
@@ -118,6 +133,18 @@ class WideFloat(Codec):
         if self.element is DataType.F16:
             return value.to_half()
         return _to_upper_half(value) if self.element is DataType.BF16 else value
+
+
+def _on_grid(value: Vec, rounding: RoundingPolicy, fraction_bits: int, least_normal: float, largest: float) -> Vec:
+    """`value` as a whole number of a narrower float's last places. As in IEEE 754, rounding inward never overflows."""
+    power = (value.view(Lane("u", value.lane.bits)) & -1 << value.lane.fraction_bits).view(value.lane)
+    place = abs(power).max(least_normal).min(2.0 ** (math.frexp(largest)[1] - 1)) * 2.0**-fraction_bits
+    result = (whole(value / place, rounding) * place).copysign(value)
+    if rounding in (RoundingPolicy.TO_ZERO, RoundingPolicy.FLOOR):
+        result = result.min(largest)
+    if rounding in (RoundingPolicy.TO_ZERO, RoundingPolicy.CEIL):
+        result = result.max(-largest)
+    return (abs(value) < math.inf).select(result, value)
 
 
 def _from_upper_half(bits: Vec) -> Vec:
@@ -153,8 +180,8 @@ BUILT_IN: dict[DataType, Codec] = {
     DataType.F8_E4M3FNUZ: Minifloat(4, 3, 8, Specials.NAN_AT_NEGATIVE_ZERO),
     DataType.F8_E5M2: Minifloat(5, 2, 15, Specials.IEEE),
     DataType.F8_E5M2FNUZ: Minifloat(5, 2, 16, Specials.NAN_AT_NEGATIVE_ZERO),
-    DataType.BF16: WideFloat(DataType.BF16, (2 - 2**-7) * 2.0**127),
-    DataType.F16: WideFloat(DataType.F16, (2 - 2**-10) * 2.0**15),
-    DataType.F32: WideFloat(DataType.F32, (2 - 2**-23) * 2.0**127),
-    DataType.F64: WideFloat(DataType.F64, (2 - 2**-52) * 2.0**1023),
+    DataType.BF16: WideFloat(DataType.BF16, 7, 127),
+    DataType.F16: WideFloat(DataType.F16, 10, 15),
+    DataType.F32: WideFloat(DataType.F32, 23, 127),
+    DataType.F64: WideFloat(DataType.F64, 52, 1023),
 }

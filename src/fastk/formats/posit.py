@@ -2,8 +2,9 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 from fastk.core.scalars import as_index
@@ -59,6 +60,8 @@ class Posit(CodedFormat):
         return body.equal(0).select(special, value).to(lane)
 
     def encode(self, value: Vec, saturate: bool | None) -> Vec:
+        if saturate is False:
+            raise ValidationError(f"saturate is False, but {self} never overflows; leave it out")
         if self._max_exponent > 126:
             value = value.to(F64)
         fraction, bias = _FRACTION_AND_BIAS[value.lane]
@@ -75,8 +78,18 @@ class Posit(CodedFormat):
         not_a_real = 1 << self.bits - 1
         code = kept + rounds_up >> 1 & not_a_real - 1
         code = (value < 0).select(-code & 2 * not_a_real - 1, code)
-        code = (abs(value) < math.inf).select(value.equal(0).select(0, code), not_a_real)
+        is_real = ~value.is_nan() if saturate else abs(value) < math.inf
+        code = is_real.select(value.equal(0).select(0, code), not_a_real)
         return code.to(storage_lane(self))
+
+    def kept_in_range(self, name: str, value: Vec, operands: Sequence[Vec]) -> Vec:
+        if name not in ("add", "sub", "mul", "div", "exp", "sigmoid"):
+            return value
+        # Of such operands the exact result is finite, and only a sum can be zero.
+        regular = [abs(each) < math.inf for each in operands]
+        regular += [each.not_equal(0) for each in operands if name in ("mul", "div")]
+        size = abs(value).min(-self.min_value).max(0 if name in ("add", "sub") else -1 / self.min_value)
+        return reduce(operator.and_, regular).select(size.copysign(value), value)
 
     def own_arithmetic(self, name: str) -> Arithmetic | None:
         if name not in _OPERATIONS:

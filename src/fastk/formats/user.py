@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastk.core.caching import cached_property
+from fastk.core.status import ValidationError
 from fastk.formats.base import Arithmetic, CodedFormat
 from fastk.jit.lane import F64, Lane, storage_lane
 from fastk.jit.vec import Vec
@@ -40,6 +41,8 @@ class UserFormat(CodedFormat):
         return self._masked(stored).call(self.to_float, F64).to(lane)
 
     def encode(self, value: Vec, saturate: bool | None) -> Vec:
+        if saturate is not None:
+            raise ValidationError(f"saturate is {saturate}, but from_float decides how {self} overflows; leave it out")
         return self._masked(value.to(F64).call(self.from_float, storage_lane(self)))
 
     def own_arithmetic(self, name: str) -> Arithmetic | None:

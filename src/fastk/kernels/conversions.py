@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from fastk.arithmetic import floating, quantized
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.operand import Operand, Source
+from fastk.arithmetic.rounding import to_float64
 from fastk.core.data_type import DataType, ElementType, Kind
-from fastk.core.policies import Convention
+from fastk.core.policies import Convention, ConvertPolicy, RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.formats.codec import compute_lane
+from fastk.formats.codec import compute_lane, encode
 from fastk.jit.lane import F32, F64, U8, Lane
 from fastk.jit.vec import Vec
 from fastk.kernels import evaluation
@@ -19,6 +20,7 @@ from fastk.kernels.evaluation import Request
 from fastk.kernels.options import Options
 
 _BYTE_CODES = (DataType.QASYMM8, DataType.QASYMM8_SIGNED)
+_EVEN = RoundingPolicy.TO_NEAREST_EVEN
 
 
 def exact_lane(request: Request) -> Lane:
@@ -27,7 +29,11 @@ def exact_lane(request: Request) -> Lane:
         return F64
     source = request.types[0]
     is_direct = source.kind is Kind.INTEGER and request.result.data_type in (DataType.F32, DataType.C64)
-    return F32 if is_direct or source.kind is Kind.QUANTIZED else compute_lane(source)
+    return (
+        F32
+        if (is_direct and request.options.rounding is _EVEN) or source.kind is Kind.QUANTIZED
+        else compute_lane(source)
+    )
 
 
 def _only_source(request: Request) -> Operand:
@@ -45,17 +51,46 @@ class Cast(Elementwise):
 
     def evaluate(self, request: Request) -> Vec:
         (source,), element = request.sources, request.result.data_type
-        if not isinstance(source, Operand) or source.info.is_quantized:
+        options, own = request.options, next(iter(request.types), None)
+        _check_policies(element, options)
+        if isinstance(source, Operand) and own is not None:
+            if own.kind is Kind.QUANTIZED and element.kind is Kind.QUANTIZED:
+                return quantized.requantize(request.result, source, rounding=options.rounding)
+            if own is element and not options.saturate:
+                return source.stored
+            if element is DataType.BOOL and own.kind is not Kind.QUANTIZED:
+                return is_nonzero(source).to(U8)
+        if element.kind not in (Kind.FLOAT, Kind.COMPLEX):
             return super().evaluate(request)
-        own = source.info.data_type
-        if own is element and not request.options.saturate:
-            return source.stored
-        if element is DataType.BOOL:
-            return is_nonzero(source).to(U8)
-        is_narrow = element.kind is Kind.FLOAT and element.bits <= 32 and element is not DataType.F32
-        if is_narrow and own in (DataType.S64, DataType.U64):
-            return evaluation.stored_value(floating.rounded_to_odd(source.stored), request)
-        return super().evaluate(request)
+        value = _castable(source, request)
+        if element.kind is Kind.FLOAT:
+            is_real = value.lane.kind != "c"
+            return encode(value, element, options.saturate, options.rounding) if is_real else super().evaluate(request)
+        if options.saturate is None and options.rounding is _EVEN:
+            return evaluation.stored_value(value, request)
+        value, part = floating.promoted(value), DataType.F32 if element is DataType.C64 else DataType.F64
+        real, imag = (encode(each, part, options.saturate, options.rounding) for each in (value.real(), value.imag()))
+        return real.with_imag(imag)
+
+
+def _check_policies(element: ElementType, options: Options) -> None:
+    if options.overflow is ConvertPolicy.WRAP and (element.kind is not Kind.INTEGER or element is DataType.BOOL):
+        raise ValidationError(f"overflow is 'wrap', but {element} does not wrap; leave it at 'saturate'")
+    if options.saturate is not None and element.kind not in (Kind.FLOAT, Kind.COMPLEX):
+        raise ValidationError(f"saturate is for floats, but the result is {element}; integers take overflow=")
+    if options.rounding is not _EVEN and element is DataType.BOOL:
+        raise ValidationError(f"rounding is '{options.rounding}', but a cast to bool tests for zero; leave it out")
+
+
+def _castable(source: Source, request: Request) -> Vec:
+    """Floats that round to the result as the source does."""
+    element, rounding, lane = request.result.data_type, request.options.rounding, exact_lane(request)
+    if isinstance(source, Operand) and source.info.data_type in (DataType.S64, DataType.U64) and lane == F64:
+        if element.bits <= (64 if element.kind is Kind.COMPLEX else 32):
+            return floating.rounded_to_odd(source.stored)
+        if rounding is not _EVEN:
+            return to_float64(source.stored, rounding)
+    return evaluation.float_value(source, lane)
 
 
 def is_nonzero(source: Operand) -> Vec:
@@ -78,7 +113,11 @@ class Dequantize(Elementwise):
             raise ValidationError(f"t is a plain {source.info.data_type} array; use QTensor(codes, quantization)")
         if element.kind is not Kind.FLOAT:
             raise ValidationError(f"the result is {element}, but real values need a float dtype or a format")
-        return evaluation.stored_value(quantized.dequantize(source), request)
+        # The values are finite, so only a type whose range is narrower can overflow.
+        is_wide = element in (DataType.F32, DataType.F64)
+        is_safe = is_wide or (element is DataType.BF16 and quantized.has_modest_scales(source.info))
+        saturates = isinstance(element, DataType) and not is_safe
+        return encode(quantized.dequantize(source), element, saturates or None)
 
 
 def _check_quantized_result(request: Request) -> None:
@@ -95,11 +134,15 @@ class Quantize(Elementwise):
         _check_quantized_result(request)
         if source.info.data_type.kind is Kind.COMPLEX:
             raise ValidationError(f"x is {source.info.data_type}; quantize its .real and .imag parts separately")
-        if request.options.convention:
+        convention, rounding = request.options.convention, request.options.rounding
+        if convention:
+            if rounding is not _EVEN:
+                raise ValidationError(f"rounding is '{rounding}', but convention '{convention}' has its own; give one")
             return self.by_convention(request, source.stored)
         if source.info.is_quantized:
-            return quantized.requantize(request.result, source)
-        return quantized.quantize(evaluation.float_value(source, compute_lane(source.info.data_type)), request.result)
+            return quantized.requantize(request.result, source, rounding=rounding)
+        value = evaluation.float_value(source, compute_lane(source.info.data_type))
+        return quantized.quantize(value, request.result, rounding)
 
     def convention_needs(self, request: Request) -> str | None:
         if request.types != [DataType.F32] or request.result.data_type not in _BYTE_CODES:

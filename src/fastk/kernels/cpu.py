@@ -107,7 +107,7 @@ class CpuLutKernel(Kernel):
 
 
 class CpuQuantizeKernel(Kernel):
-    """`configure(src, dst, convention=None)`"""
+    """`configure(src, dst, convention=None, rounding)`"""
 
     operation = table.QUANTIZE
 

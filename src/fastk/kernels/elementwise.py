@@ -6,11 +6,14 @@ from functools import lru_cache
 from typing import Any
 
 from fastk.arithmetic.conventions import TAKE_SCALE, Formulas
-from fastk.arithmetic.operand import Operand, Source
+from fastk.arithmetic.operand import Operand, Source, arrays_of, numbers_of
+from fastk.arithmetic.quantized import have_positive_scales
 from fastk.core.data_type import DataType, ElementType, Kind
+from fastk.core.float_mode import in_ieee_mode
+from fastk.core.numbers import numpy_type
 from fastk.core.policies import ConvertPolicy
 from fastk.core.quantization import QuantizationInfo
-from fastk.core.scalars import Scalar
+from fastk.core.scalars import Scalar, plain
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.jit.lane import F32, F64, Lane, storage_lane
@@ -52,6 +55,7 @@ class Elementwise(Operation):
     keeps_quantization: bool = False
     float_lane: Callable[[Request], Lane] = evaluation.float_lane
 
+    @in_ieee_mode
     def describe(
         self, sources: Sequence[TensorInfo | Scalar], dsts: Sequence[TensorInfo | None], options: Options
     ) -> Work:
@@ -59,11 +63,10 @@ class Elementwise(Operation):
         tensors, result = infos_of(operands), self._result(operands, dsts[0], options)
         if any(map(is_per_axis, (*tensors, result))):
             return ElementwiseWork(tensors, [result], Expression([self._value(operands, result, options)]))
-        typed = [
-            (each.data_type, each.quantization) if isinstance(each, TensorInfo) else each for each in (*sources, result)
-        ]
+        typed = [_typed(each, options) if isinstance(each, TensorInfo) else each for each in (*sources, result)]
         return ElementwiseWork(tensors, [result], _expression(self, tuple(typed), options, options.spelled(sources)))
 
+    @in_ieee_mode
     def trace(self, sources: Sequence[Source], dst: TensorInfo | None, options: Options) -> Operand:
         """The result in terms of the sources, which may be results themselves: fusion needs no more."""
         result = self._result(sources, dst, options)
@@ -83,19 +86,21 @@ class Elementwise(Operation):
 
     def _value(self, sources: Sequence[Source], result: TensorInfo, options: Options) -> Vec:
         parameters = {name: getattr(options, name) for name in _PARAMETERS if name in self.options}
+        sources = [each if isinstance(each, Operand) else plain(each) for each in sources]
         return self.evaluate(Request(sources, result, options, parameters))
 
     def default_type(self, sources: Sequence[Source], options: Options) -> ElementType:
-        types = [info.data_type for info in infos_of(sources)]
+        types = [each.info.data_type for each in arrays_of(sources)]
         self.check_not_mixed(types)
         if Kind.INTEGER not in self.functions and all(each.kind is Kind.INTEGER for each in types):
             return DataType.F32
-        return results.common_type(*types)
+        common, numbers = results.common_type(*types), [number for each in sources for number in numbers_of(each)]
+        return numpy_type(numbers) if common is DataType.BOOL and numbers else common
 
     def default_quantization(
         self, sources: Sequence[Source], shape: tuple[int, ...], options: Options
     ) -> QuantizationInfo | None:
-        tensors = infos_of(sources) if self.keeps_quantization else []
+        tensors = infos_of(arrays_of(sources)) if self.keeps_quantization else []
         shared = {None if is_per_axis(info) and info.shape != shape else info.quantization for info in tensors}
         return shared.pop() if len(shared) == 1 else None
 
@@ -113,7 +118,7 @@ class Elementwise(Operation):
         self.check_not_mixed(types)
         if request.options.convention:
             return self.by_convention(request, *request.sources)
-        if Kind.COMPLEX in (*kinds, element.kind) or any(isinstance(each, complex) for each in request.sources):
+        if Kind.COMPLEX in (*kinds, element.kind) or any(isinstance(each, complex) for each in request.numbers):
             if element.kind is not Kind.COMPLEX and Kind.COMPLEX in self.functions:
                 raise ValidationError(
                     f"an operand is complex, but the result is {element}; use a complex dtype, or the .real part"
@@ -133,10 +138,10 @@ class Elementwise(Operation):
             got, wanted = ("complex", "real") if kind is Kind.COMPLEX else ("real", "complex")
             raise ValidationError(f"{self.name} takes no {got} operands or result; use {wanted} ones")
         lane, element = self.float_lane(request), request.result.data_type
-        value = evaluation.in_floats(self.functions[kind], request, lane)
+        value = evaluation.in_floats(self.name, self.functions[kind], request, lane)
         if lane == F64 and element in (DataType.F16, DataType.BF16) and request.types == [element]:
             (source,) = [each.stored for each in request.sources if isinstance(each, Operand)]
-            return value.or_patched(evaluation.in_floats(self.functions[kind], request, F32), source)
+            return value.or_patched(evaluation.in_floats(self.name, self.functions[kind], request, F32), source)
         return value
 
     def _in_codes(self, request: Request) -> Vec:
@@ -169,7 +174,9 @@ class Elementwise(Operation):
         self.check_saturates(request)
         if scale != 1 and self.conventions[convention] not in TAKE_SCALE:
             raise ValidationError(f"scale is {scale}, but convention '{convention}' has none; leave it at 1")
-        needs = self.convention_needs(request)
+        needs, tensors = self.convention_needs(request), [*infos_of(request.sources), request.result]
+        if not needs and not have_positive_scales(*[info for info in tensors if info.is_quantized]):
+            needs = "positive scales"
         if needs:
             got = ", ".join(map(str, request.types))
             raise ValidationError(
@@ -196,10 +203,16 @@ class Product(Elementwise):
         return evaluation.in_integers(self.functions[Kind.INTEGER], request, selects=False)
 
 
+def _typed(info: TensorInfo, options: Options) -> tuple[Any, ...]:
+    """Without parameters along an axis, shapes matter only to a convention, which sees the extents that are 1."""
+    shape = tuple([1 if extent == 1 else 2 for extent in info.shape]) if options.convention else ()
+    return shape, info.data_type, info.quantization
+
+
 @lru_cache(maxsize=512)
 def _expression(operation: Elementwise, typed: tuple[Any, ...], options: Options, spelled: object) -> Expression:
-    """Without parameters along an axis, shapes do not matter. The last of `typed` is the result's type."""
-    *sources, result = [TensorInfo.checked((), *each) if isinstance(each, tuple) else each for each in typed]
+    """The last of `typed` is the result's."""
+    *sources, result = [TensorInfo.checked(*each) if isinstance(each, tuple) else each for each in typed]
     return Expression([operation._value(loaded(sources), result, options)])
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
 
-from fastk.arithmetic import floating, quantized
+from fastk.arithmetic import floating, listed, quantized
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.integer import Number
-from fastk.arithmetic.operand import Operand, Source
+from fastk.arithmetic.operand import Operand, Source, arrays_of, numbers_of
 from fastk.arithmetic.rounding import IntegerResult, from_float
 from fastk.core.data_type import ElementType, Kind
-from fastk.core.scalars import Real, as_fraction
+from fastk.core.scalars import Real, Scalar, as_fraction
 from fastk.core.tensor_info import TensorInfo
 from fastk.formats import codec
 from fastk.jit.lane import F64, Lane, storage_lane
@@ -39,20 +39,30 @@ class Request(NamedTuple):
 
     @property
     def types(self) -> list[ElementType]:
-        return [source.info.data_type for source in self.sources if isinstance(source, Operand)]
+        return [source.info.data_type for source in arrays_of(self.sources)]
+
+    @property
+    def numbers(self) -> list[Scalar]:
+        return [number for source in self.sources for number in numbers_of(source)]
 
     @property
     def integer_result(self) -> IntegerResult:
         return IntegerResult(as_integer_type(self.result.data_type), self.options.overflow, self.options.rounding)
 
 
-def exact_value(source: Any, *, is_bound: bool = False) -> Number:
+def exact_value(source: Any, *, is_bound: bool = False) -> Number | listed.Ratio:
     """A bound may be infinite."""
-    if isinstance(source, Operand):
-        return Exact.of(source.stored, as_integer_type(source.info.data_type))
-    if is_bound and source in (math.inf, -math.inf):
-        return _BEYOND_EVERY_INTEGER if source > 0 else -_BEYOND_EVERY_INTEGER
-    return as_fraction(source)
+    if not isinstance(source, Operand):
+        return _fraction(source, is_bound)
+    if numbers := numbers_of(source):
+        return listed.exact(source.stored, [_fraction(each, is_bound) for each in numbers])
+    return Exact.of(source.stored, as_integer_type(source.info.data_type))
+
+
+def _fraction(number: Any, is_bound: bool) -> Fraction:
+    if is_bound and number in (math.inf, -math.inf):
+        return _BEYOND_EVERY_INTEGER if number > 0 else -_BEYOND_EVERY_INTEGER
+    return as_fraction(number)
 
 
 def float_value(source: Source, lane: Lane) -> Vec:
@@ -61,6 +71,8 @@ def float_value(source: Source, lane: Lane) -> Vec:
         return floating.parameter(source.real, lane).with_imag(floating.parameter(source.imag, lane))
     if not isinstance(source, Operand):
         return floating.parameter(source, lane)
+    if numbers := numbers_of(source):
+        return listed.floats(source.stored, numbers, lane)
     element = source.info.data_type
     if element.kind is Kind.FLOAT:
         return codec.decode(source.stored, element, lane)
@@ -75,7 +87,7 @@ def stored_value(value: Vec, request: Request) -> Vec:
     """Real or complex values as elements of the result."""
     element = request.result.data_type
     if element.kind is Kind.FLOAT:
-        return codec.encode(value, element, request.options.saturate)
+        return codec.encode(value, element)
     if element.kind is Kind.COMPLEX:
         return floating.promoted(value).to(storage_lane(element))
     if element.kind is Kind.QUANTIZED:
@@ -91,13 +103,16 @@ def float_lane(request: Request) -> Lane:
 
 def in_integers(function: Callable[..., Vec], request: Request, *, selects: bool) -> Vec:
     operands = [exact_value(source, is_bound=selects) for source in request.sources]
-    parameters = {name: exact_value(value, is_bound=selects) for name, value in request.parameters.items()}
+    parameters = {name: _fraction(value, selects) for name, value in request.parameters.items()}
+    if any(isinstance(each, listed.Ratio) for each in operands):
+        return listed.of_ratios(function, request.integer_result, *operands, **parameters)
     return function(request.integer_result, *operands, **parameters)
 
 
-def in_floats(function: Callable[..., Vec], request: Request, lane: Lane) -> Vec:
+def in_floats(name: str, function: Callable[..., Vec], request: Request, lane: Lane) -> Vec:
     operands = [float_value(source, lane) for source in request.sources]
-    return stored_value(function(*operands, **request.parameters), request)
+    value = function(*operands, **request.parameters)
+    return stored_value(codec.kept_in_range(name, request.result.data_type, value, operands), request)
 
 
 def in_own_format(name: str, request: Request) -> Vec | None:
@@ -106,5 +121,5 @@ def in_own_format(name: str, request: Request) -> Vec | None:
     function = codec.own_arithmetic(name, element)
     if function is None or request.options.scale != 1 or any(each is not element for each in request.types):
         return None
-    stored = [source.stored for source in request.sources if isinstance(source, Operand)]
+    stored = [source.stored for source in arrays_of(request.sources)]
     return function(*stored) if len(stored) == len(request.sources) else None

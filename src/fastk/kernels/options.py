@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastk.core.data_type import ElementType, element_type
+from fastk.core.float_mode import in_ieee_mode
 from fastk.core.policies import Convention, ConvertPolicy, RoundingPolicy, member_of
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real, as_index, as_real, is_finite
@@ -47,9 +48,9 @@ class Options(NamedTuple):
     keeps_order: bool = False
 
     def spelled(self, operands: Iterable[object]) -> object:
-        """What a key needs besides equality to tell the numbers here and among `operands` apart."""
+        """What a key needs besides equality to tell the values here and among `operands` apart."""
         numbers = [each for each in operands if not isinstance(each, TensorInfo)]
-        return tuple(map(spelling, (self.scale, self.min, self.max, *numbers)))
+        return tuple(map(spelling, (self.scale, self.min, self.max, self.quantization, *numbers)))
 
 
 def _scale(value: object, argument: str) -> Real:
@@ -126,6 +127,7 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
 _MAY_BE_NONE = {"min", "max"} | {name for name, value in Options._field_defaults.items() if value is None}
 
 
+@in_ieee_mode
 def read_options(given: Iterable[tuple[str, Any]]) -> Options:
     options = Options(
         **{name: _READERS[name](value, name) for name, value in given if value is not None or name not in _MAY_BE_NONE}

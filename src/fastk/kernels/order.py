@@ -37,9 +37,9 @@ def checked_axes(axis: int | tuple[int, ...] | None, shape: Shape) -> list[int]:
 
 
 def parameters_vary(source: TensorInfo, axes: Sequence[int]) -> bool:
-    """Whether elements along `axes` may differ in scale or zero point."""
+    """Whether elements along `axes` may differ in scale or zero point, or have codes out of their order."""
     q = source.quantization
-    return q is not None and q.axis is not None and (q.axis in axes or q.block_size is not None)
+    return q is not None and (q.axis in axes or q.block_size is not None or not q.has_positive_scales)
 
 
 def _check_shape(dst: TensorInfo | None, shape: Shape) -> None:

@@ -60,7 +60,9 @@ class Reduction(Operation):
             results = [order.indices_info(shape, dsts[0])]
         else:
             element = DataType.F32 if is_real else source.data_type
-            moved = q if q is None or q.axis is None else QuantizationInfo(q.scale, q.zero_point, kept.index(q.axis))
+            moved = q
+            if q is not None and q.axis is not None:
+                moved = QuantizationInfo(q.scale, q.zero_point, kept.index(q.axis), dtype=q.code_type)
             results = [order.values_info(shape, element, moved, dst, options, is_real=is_real) for dst in dsts]
         aligned = [_aligned(result, full, kept) for result in results]
 
@@ -113,7 +115,9 @@ def _aligned(result: TensorInfo, full: Shape, kept: Sequence[int]) -> TensorInfo
     if q is not None and q.axis is not None:
         blocks = dict(zip(kept, q.scale.shape, strict=False))
         shape = [blocks.get(axis, 1) for axis in range(len(full))] if q.block_size else -1
-        q = QuantizationInfo(q.scale.reshape(shape), q.zero_point.reshape(shape), kept[q.axis], q.block_size)
+        q = QuantizationInfo(
+            q.scale.reshape(shape), q.zero_point.reshape(shape), kept[q.axis], q.block_size, q.code_type
+        )
     return TensorInfo.checked(full, result.data_type, q, tuple([strides.get(axis, 0) for axis in range(len(full))]))
 
 

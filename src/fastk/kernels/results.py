@@ -33,7 +33,7 @@ def common_type(*elements: ElementType) -> ElementType:
 
 def requested_type(dst: TensorInfo | None, options: Options) -> ElementType | None:
     if dst is None:
-        return options.dtype
+        return options.dtype or (options.quantization.code_type if options.quantization else None)
     if options.dtype is not None and options.dtype.plain is not dst.data_type.plain:
         raise ValidationError(f"dtype is {options.dtype}, but out is {dst.data_type}; give only one of them")
     return dst.data_type

@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fastk.arithmetic import floating, integer
-from fastk.arithmetic.operand import Operand, Source
-from fastk.core.data_type import DataType, ElementType, Kind, element_type
+from fastk.arithmetic import floating, integer, listed
+from fastk.arithmetic.operand import Operand, Source, arrays_of, numbers_of
+from fastk.core.data_type import DataType, ElementType, Kind
+from fastk.core.numbers import numpy_type
 from fastk.core.quantization import QuantizationInfo
-from fastk.core.scalars import is_finite
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.formats.codec import compute_lane
-from fastk.jit.lane import F64, U8, Lane, storage_lane
+from fastk.formats.codec import compute_lane, nearest
+from fastk.jit.lane import F32, F64, U8, Lane, storage_lane
 from fastk.jit.vec import Vec
 from fastk.kernels import evaluation
 from fastk.kernels.conversions import is_nonzero
-from fastk.kernels.elementwise import Elementwise, infos_of
+from fastk.kernels.elementwise import Elementwise
 from fastk.kernels.evaluation import Request
 from fastk.kernels.options import Options, Table
 
@@ -45,12 +45,14 @@ class Comparison(Converting):
 
     def _mask(self, request: Request) -> Vec:
         kinds, relation = {element.kind for element in request.types}, self.functions[Kind.FLOAT]
-        scalars = [source for source in request.sources if not isinstance(source, Operand)]
-        is_real = Kind.COMPLEX not in kinds and not any(isinstance(each, complex) for each in scalars)
-        if is_real and kinds == {Kind.INTEGER} and all(map(is_finite, scalars)):  # type: ignore[arg-type]
-            return relation(*integer.comparable(*map(evaluation.exact_value, request.sources)))
-        lane = F64 if Kind.QUANTIZED in kinds else compute_lane(*request.types)
-        values = [evaluation.float_value(source, lane) for source in request.sources]
+        is_real = Kind.COMPLEX not in kinds and not any(isinstance(each, complex) for each in request.numbers)
+        if is_real and kinds == {Kind.INTEGER} and all(each == each for each in request.numbers):
+            a, b = (evaluation.exact_value(source, is_bound=True) for source in request.sources)
+            if isinstance(a, listed.Ratio) or isinstance(b, listed.Ratio):
+                a, b, _ = listed.over_one_denominator(a, b)
+            return relation(*integer.comparable(a, b))
+        lane = F32 if Kind.QUANTIZED in kinds else compute_lane(*request.types)
+        values = [_as_seen(source, request.types, lane) for source in request.sources]
         if is_real:
             return relation(*values)
         if Kind.COMPLEX not in self.functions:
@@ -58,12 +60,21 @@ class Comparison(Converting):
         return self.functions[Kind.COMPLEX](*map(floating.promoted, values))
 
 
+def _as_seen(source: Source, types: Sequence[ElementType], lane: Lane) -> Vec:
+    """An operand's values. Numbers are rounded to the type of a float array, even one narrower than `lane`."""
+    narrow = [each for each in types if isinstance(each, DataType) and each.kind is Kind.FLOAT and each.bits < 32]
+    if not narrow or not numbers_of(source):
+        return evaluation.float_value(source, lane)
+    value = evaluation.float_value(source, F64)
+    if value.lane.kind == "c":
+        return nearest(value.real(), narrow[0]).to(lane).with_imag(nearest(value.imag(), narrow[0]).to(lane))
+    return nearest(value, narrow[0]).to(lane)
+
+
 class Where(Converting):
     def default_type(self, sources: Sequence[Source], options: Options) -> ElementType:
         choices = sources[1:]
-        if infos_of(choices):
-            return super().default_type(choices, options)
-        return element_type(np.result_type(*[np.asarray(each).dtype for each in choices]), "x")
+        return super().default_type(choices, options) if arrays_of(choices) else numpy_type(choices)
 
     def default_quantization(
         self, sources: Sequence[Source], shape: tuple[int, ...], options: Options
@@ -72,7 +83,7 @@ class Where(Converting):
 
     def evaluate(self, request: Request) -> Vec:
         condition, *choices = request.sources
-        self.check_not_mixed([info.data_type for info in infos_of(choices)])
+        self.check_not_mixed([each.info.data_type for each in arrays_of(choices)])
         mask = is_nonzero(condition) if isinstance(condition, Operand) else Vec.parameter(bool(condition), U8) > 0
         return mask.select(*[self.converted(choice, request) for choice in choices])
 

@@ -11,6 +11,7 @@ from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.operand import Operand
 from fastk.core.arrays import Array
 from fastk.core.data_type import ElementType, Format, Kind
+from fastk.core.float_mode import in_ieee_mode
 from fastk.core.scalars import Scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
@@ -46,8 +47,8 @@ class Sorting(Operation):
         axes = order.checked_axes(-1 if options.axis is None else options.axis, source.shape)
         if order.parameters_vary(source, axes):
             raise ValidationError(
-                f"x has {source.quantization}, so its codes along axis {axes[0]} differ in meaning; use another "
-                "axis, or dequantize first"
+                f"x has {source.quantization}, so its codes along this axis are not in the order of their values; "
+                "use another axis, or dequantize first"
             )
         axis = axes[0] if axes else None
         k = length = 1 if axis is None else source.shape[axis]
@@ -68,6 +69,7 @@ class Sorting(Operation):
         return work
 
 
+@in_ieee_mode
 def _conversion(source: TensorInfo, values: TensorInfo) -> Vec | None:
     if values.data_type is source.data_type and values.quantization == source.quantization:
         return None
@@ -103,6 +105,7 @@ def _ranks(element: ElementType, descends: bool) -> Array:
     return np.unique(_comparable(codes, element, descends), return_inverse=True)[1].astype(codes.dtype)
 
 
+@in_ieee_mode
 def _order(element: ElementType, descends: bool, rows: Array, k: int) -> Array:
     keys = _comparable(rows, element, descends)
     if keys.shape[1] < max(_SHORTEST_PARTITIONED_ROW, 4 * k):

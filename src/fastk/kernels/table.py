@@ -90,7 +90,7 @@ CAST = Cast(
     selects=True,
     float_lane=exact_lane,
 )
-QUANTIZE = Quantize("quantize", _ONE, {}, ("convention",), conventions.QUANTIZE)
+QUANTIZE = Quantize("quantize", _ONE, {}, ("convention", "rounding"), conventions.QUANTIZE)
 DEQUANTIZE = Dequantize("dequantize", ("t",))
 REQUANTIZE = Requantize("requantize", ("t",), {}, ("scale", "convention"), conventions.REQUANTIZE)
 LUT = Lookup("lut", _ONE, {}, ("table",), cast=CAST)

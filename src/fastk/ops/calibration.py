@@ -34,10 +34,11 @@ def calibrate(
 
     There is one pair for the tensor, for each index of `axis`, or for each block along it. `symmetric`
     gives the middle code as zero point and leaves the lowest unused: [-127, 127] for int8. Where all
-    values are zero, the scale is 1. NaN and infinity are refused.
+    values are zero, the scale is 1. NaN and infinity are refused. The parameters remember `dtype`, and a
+    result that is given them has it.
 
     >>> calibrate(np.float32([-1, 0.5, 2.984375]))
-    QuantizationInfo(scale=0.015625, zero_point=64)
+    QuantizationInfo(scale=0.015625, zero_point=64, dtype='uint8')
     """
     codes = DataType.QASYMM8 if dtype is np.uint8 else quantized_type(element_type(dtype), "dtype")
     if type(x) is not np.ndarray and not is_lazy(x.data if isinstance(x, CodedTensor) else x):
@@ -56,8 +57,8 @@ def calibrate(
     scale, zero_point = _parameters_of_range(codes, bool(symmetric))(np.asarray(low), np.asarray(high))
     try:
         if axis is None:
-            return QuantizationInfo(float(scale), int(zero_point))
-        return QuantizationInfo(scale, zero_point, axis, block_size)
+            return QuantizationInfo(float(scale), int(zero_point), dtype=codes)
+        return QuantizationInfo(scale, zero_point, axis, block_size, codes)
     except ValidationError:
         raise ValidationError(
             "x has NaN, infinity or a range beyond float32 scales; clamp or replace those values first"

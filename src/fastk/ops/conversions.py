@@ -10,7 +10,7 @@ from fastk.kernels import table
 from fastk.ops.function import Function
 
 _cast = Function(table.CAST, "dtype", "overflow", "rounding", "saturate")
-_quantize = Function(table.QUANTIZE, "quantization", "dtype", "convention")
+_quantize = Function(table.QUANTIZE, "quantization", "dtype", "rounding", "convention")
 _dequantize = Function(table.DEQUANTIZE, "dtype")
 _requantize = Function(table.REQUANTIZE, "quantization", "dtype", "scale", "convention")
 
@@ -26,9 +26,9 @@ def cast(
 ) -> Any:
     """`x` in another type or number format, rounded once.
 
-    The policies govern integer results, where NaN gives 0. A float that overflows becomes infinite, or the
-    largest finite value in a format without infinity; `saturate=True` always gives the latter, and
-    `saturate=False` overflows as ml_dtypes does.
+    `overflow` is for integer results, where NaN gives 0, and `saturate` for floats. A float that overflows becomes
+    infinite, or the largest finite value in a format without infinity; `saturate=True` always gives the latter,
+    and `saturate=False` overflows as ml_dtypes does.
 
     >>> cast(np.float32([-3, 2.5, 999]), np.uint8)
     array([  0,   2, 255], dtype=uint8)
@@ -41,19 +41,22 @@ def quantize(
     q: QuantizationInfo | None = None,
     dtype: TypeLike | None = None,
     *,
+    rounding: RoundingPolicy | str = "to_nearest_even",
     convention: Convention | str | None = None,
     out: Any = None,
 ) -> Any:
-    """The `QTensor` of `rint(x / scale) + zero_point`, saturated. Codes are uint8 by default.
+    """The `QTensor` of `x / scale`, rounded, plus `zero_point`, saturated.
+
+    By default the codes have the type that `q` was calibrated for, or else uint8.
 
     >>> quantize(np.float32([-1, 0.3, 99]), QuantizationInfo(0.25, 7)).data
     array([  3,   8, 255], dtype=uint8)
     """
-    return _quantize.call(x, out, q, dtype, convention)
+    return _quantize.call(x, out, q, dtype, rounding, convention)
 
 
 def dequantize(t: Any, dtype: TypeLike | None = None, *, out: Any = None) -> Any:
-    """The real values of a `QTensor`: `(code - zero_point) * scale` in float32, then cast to `dtype`.
+    """The real values of a `QTensor`: `(code - zero_point) * scale` in float32, then cast to `dtype`. Both saturate.
 
     >>> dequantize(QTensor(np.int8([120, -128]), QuantizationInfo(0.5, -100)))
     array([110., -14.], dtype=float32)
@@ -70,9 +73,10 @@ def requantize(
     convention: Convention | str | None = None,
     out: Any = None,
 ) -> Any:
-    """The real values of `t`, times `scale`, with the parameters `q`. Codes keep their type by default.
+    """The real values of `t`, times `scale`, with the parameters `q`.
 
-    A plain integer array counts as accumulators of scale 1.
+    By default the codes have the type that `q` was calibrated for, or else keep theirs. A plain integer array
+    counts as accumulators of scale 1.
 
     >>> accumulators = QTensor(np.int32([1000, -50000]), QuantizationInfo(0.001))
     >>> requantize(accumulators, QuantizationInfo(0.125), np.int8).data

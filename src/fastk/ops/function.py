@@ -7,14 +7,27 @@ from typing import Any
 import numpy as np
 
 from fastk.core.arrays import adapter_for, is_lazy
+from fastk.core.float_mode import is_ieee_mode
+from fastk.core.numbers import as_numbers
 from fastk.core.scalars import SCALAR_TYPES, as_scalar
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import CodedTensor
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import Options, read_options
+from fastk.kernels.selections import Where
 from fastk.ops.traced import Traced
 from fastk.runtime.dispatch import MAX_PLANS, Dispatcher, Names
 from fastk.runtime.planning import Call
+
+
+def _with_numbers(sources: Sequence[Any], names: Sequence[str]) -> list[Any] | None:
+    """The sources with a list beside an array as `Numbers`, if there is one."""
+    is_list = [type(each) in (list, tuple) for each in sources]
+    if not any(is_list) or all(is_list) or any(isinstance(each, SCALAR_TYPES) for each in sources):
+        return None
+    at = is_list.index(True)
+    numbers = as_numbers(sources[at], names[at])
+    return None if numbers is sources[at] else [*sources[:at], numbers, *sources[at + 1 :]]
 
 
 class Function(Dispatcher):
@@ -41,6 +54,9 @@ class Function(Dispatcher):
 
     def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         sources = arguments[: len(self.argument_names.sources)]
+        first = int(isinstance(self.operation, Where))  # A condition has no say in the result's type.
+        if listed := _with_numbers(sources[first:], self.argument_names.sources[first:]):
+            return self.call(*sources[:first], *listed, *arguments[len(sources) :])
         for source in sources:
             if isinstance(source, Traced):
                 return source.tape.record(self.operation, *self._parts(arguments))
@@ -50,7 +66,8 @@ class Function(Dispatcher):
                 return adapter_for(data).apply(self.operation, *self._parts(arguments))
         if all(isinstance(source, SCALAR_TYPES) for source in sources):
             arrays = [np.asarray(float(each) if np.asarray(each).dtype == object else each) for each in sources]
-            result = self.call(*arrays, *arguments[len(sources) :])
+            count = first or len(sources)
+            result = self.call(*arrays[:count], *arguments[count:])
             # A number again, so that it widens nothing later, as in `mul(image, sub(255, alpha))`.
             return result[()] if type(result) is np.ndarray and arguments[len(sources)] is None else result
         return NotImplemented
@@ -85,6 +102,7 @@ class Arithmetic(Function):
             isinstance(number, float)
             and number not in self._seen
             and abs(number) < 1e38
+            and is_ieee_mode()
             and type(array) is np.ndarray
             and array.dtype.char in "fd"
             and (out is None or (type(out) is np.ndarray and out.dtype is array.dtype))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastk.core.arrays import Array
-from fastk.core.data_type import Format, element_type
+from fastk.core.data_type import Format, element_type, is_torch_dtype
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import SCALAR_TYPES
 from fastk.core.status import ValidationError
@@ -42,13 +42,17 @@ def canonical_option(value: Any) -> Any:
         return _first_equal(tuple([canonical_option(item) for item in value]), repr(value))
     if isinstance(value, _IMMUTABLE):
         return _first_equal(value)
+    if is_torch_dtype(value):
+        return element_type(value)
     if getattr(value, "shape", None) == () and not isinstance(value, CodedTensor):
         return canonical_option(as_tensor(value, "an option")[()])
     raise TypeError
 
 
 def spelling(value: Any) -> tuple[object, object]:
-    """A key that tells apart numbers which are equal but may mean different things, such as 0.0 and -0.0."""
+    """A key that tells apart values which are equal but may mean different things, such as 0.0 and -0.0."""
+    if isinstance(value, QuantizationInfo):
+        return value.code_type, value
     is_plain = not isinstance(value, _INEXACT) or (type(value) is float and value)
     return type(value), value if is_plain else repr(value)
 

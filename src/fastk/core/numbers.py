@@ -1,0 +1,70 @@
+"""`Numbers`: a tuple or list of Python numbers beside an array, which has a shape but no type of its own."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from fastk.core.data_type import ElementType, Format, element_type
+from fastk.core.scalars import Scalar, as_scalar
+from fastk.core.status import ValidationError
+from fastk.core.tensors import CustomTensor
+
+_PYTHON_TYPES = frozenset({bool, int, float, complex, Fraction})
+_DEEPEST = 64
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Numbers(Format):
+    """The format of indices into `values`. As a tensor they broadcast, fuse and split into chunks like any other."""
+
+    values: tuple[Scalar, ...]
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@lru_cache(maxsize=256)
+def _numbers(values: tuple[Scalar, ...], spelled: str) -> Numbers:
+    return Numbers("numbers", max(len(values) - 1, 1).bit_length(), values or (0,))
+
+
+def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+    for item in value:
+        if type(item) in (list, tuple) and depth < _DEEPEST:
+            yield from _leaves(item, depth + 1)
+        else:
+            yield item
+
+
+def as_numbers(sequence: Any, argument: str) -> Any:
+    """A list or tuple as a tensor of `Numbers`, or as it is if it is ragged or holds anything else."""
+    leaves = list(_leaves(sequence))
+    if not _PYTHON_TYPES.issuperset(map(type, leaves)):
+        return sequence
+    try:
+        shape = np.shape(sequence)
+    except ValueError:
+        return sequence
+    values = tuple([as_scalar(each, argument) for each in leaves])
+    numbers = _numbers(values, repr(values))  # 1, 1.0 and True are equal, and so are the zeros.
+    return CustomTensor(np.arange(len(values), dtype=numbers.dtype).reshape(shape), numbers)
+
+
+def numpy_type(numbers: Sequence[Any]) -> ElementType:
+    """NumPy's common type, in which Python's numbers give way to NumPy's. Beyond int64, float64 stands in."""
+    are_weak = not any(isinstance(each, np.generic) for each in numbers)
+
+    def stand_in(number: Any) -> Any:
+        if isinstance(number, np.generic):
+            return number.dtype
+        is_huge = are_weak and isinstance(number, int) and not -(1 << 63) <= number < 1 << 63
+        return 0.0 if is_huge or isinstance(number, Fraction) else type(number)()
+
+    try:
+        return element_type(np.result_type(*map(stand_in, numbers)))
+    except TypeError:
+        raise ValidationError(f"the numbers {numbers} have no common type; give the result's with dtype=") from None
