@@ -1,6 +1,10 @@
 """Fused functions give the bits of the unfused calls, and never a stale result."""
 
+import builtins
+import enum
+import math
 import pickle
+import sys
 import tracemalloc
 import types
 
@@ -195,6 +199,71 @@ def test_captured_values_are_always_current(monkeypatch):
             assert_same(kernel.run(A), A * np.uint8(gain))
 
 
+def test_a_capture_that_is_also_the_argument():
+    first, other = np.int16([1, 2]), np.int16([10, 30])
+    change = fk.fuse(lambda x: x - first)
+    for x in first, first, other, first, other:
+        assert_same(change(x), x - first)
+
+
+def test_changes_that_rebind_no_name(monkeypatch):
+    class Mode(enum.Enum):
+        LOUD = 1
+
+    class Number(np.int64):
+        pass
+
+    def recoded(x):
+        return x * 2
+
+    def positional(x, gain=2):
+        return x * gain
+
+    def keyword(x, *, gain=2):
+        return x * gain
+
+    record, whole, number = np.zeros(1, [("gain", int)])[0], np.zeros(2, int), Number(0)
+    part, code = whole[1:], {2: recoded.__code__, 3: (lambda x: x * 3).__code__}
+    bodies = [
+        recoded,
+        positional,
+        keyword,
+        lambda x: recoded(x),
+        lambda x: positional(x),
+        lambda x: keyword(x),
+        lambda x: x * int(record["gain"]),
+        lambda x: x * Mode.LOUD.gain,
+        lambda x: x * number.gain,
+        lambda x: x * int(part.base[0]),
+        lambda x: x * len(positional.__doc__),
+        lambda x: x * math.tau,
+        lambda x: x * BUILTIN_GAIN,  # noqa: F821
+    ]
+    functions = list(map(fk.fuse, bodies))
+    given = fk.fuse(lambda x, record: x * int(record["gain"]))
+    for gain in 2, 2, 3, 3, 2:
+        recoded.__code__, positional.__defaults__, positional.__doc__ = code[gain], (gain,), "." * gain
+        keyword.__kwdefaults__["gain"] = record["gain"] = Mode.LOUD.gain = number.gain = whole[0] = gain
+        with monkeypatch.context() as patch:
+            patch.setattr(math, "tau", gain)
+            patch.setattr(builtins, "BUILTIN_GAIN", gain, raising=False)
+            for at, function in enumerate([*functions, lambda x: given(x, record)]):
+                assert_same(function(A), A * np.uint8(gain), f"body {at}")
+
+
+def test_an_unchanged_simple_body_is_skipped():
+    weights = np.full(6, 2, np.uint8)
+    function = fk.fuse(lambda x: fk.mul(fk.cast(x, np.int16) * weights, GAIN, rounding=fk.RoundingPolicy.FLOOR))
+    function(A)
+    called = []
+    sys.setprofile(lambda frame, *_: called.append(frame.f_code))
+    try:
+        function(A)
+    finally:
+        sys.setprofile(None)
+    assert called and function.__wrapped__.__code__ not in called
+
+
 def test_calls_of_every_form_in_any_order(rng):
     function = fk.fuse(lambda x, y=1, z=0: x * y + z)
     x, out = np.arange(6, dtype=np.int16), np.empty(7, np.int16)
@@ -253,6 +322,43 @@ def test_as_a_kernel(rng):
     kernel.configure(info, info, 255)
     assert_same(kernel.run(fg, bg), fg)
     assert_same(kernel.run(fg, bg, 0, out), bg)
+
+
+def test_a_kernel_makes_the_configured_results():
+    x, info = np.uint8([200, 3]), fk.TensorInfo(1, "uint8")
+    kernel = fk.fuse(lambda a: a * a).kernel()
+    kernel.configure(info, fk.TensorInfo(1, "int32"))
+    assert_same(kernel.run(x), np.int32([40000, 9]))
+    kernel = fk.fuse(lambda a: (a * a, a + a, a)).kernel()
+    kernel.configure(info, tuple(fk.TensorInfo(1, name) for name in ("int32", "int16", "float32")))
+    for outs in (), (np.empty(2, np.int32), None, None):
+        expected = np.int32([40000, 9]), np.int16([400, 6]), np.float32(x)
+        for result, wanted in zip(kernel.run(x, *outs), expected, strict=True):
+            assert_same(result, wanted)
+    kernel = fk.fuse(lambda t: t * t).kernel()
+    kernel.configure(fk.TensorInfo(1, "uint8", U8), fk.TensorInfo(1, "int8", S8))
+    t = fk.QTensor(x, U8)
+    assert_same(codes(kernel.run(t)), fk.mul(t, t, quantization=S8, dtype=np.int8).data)
+
+
+def test_a_kernel_sees_the_shapes_that_it_runs_on():
+    weights = np.float32([1, 2])
+    mean, weighted = fk.fuse(lambda a: a / a.shape[-1]).kernel(), fk.fuse(lambda a: a * weights).kernel()
+    for kernel in mean, weighted:
+        kernel.configure(fk.TensorInfo(2, "float32"))
+    for size in 4, 2, 8, 8:
+        x = weights = np.arange(size, dtype=np.float32)
+        assert_same(mean.run(x), x / size)
+        assert_same(weighted.run(x), x * x)
+
+
+def test_a_window_that_a_capture_has_outdated_is_refused():
+    gain, x = 2, np.ones((4, 6), np.float32)
+    kernel = fk.fuse(lambda a: a * gain).kernel()
+    kernel.configure(fk.TensorInfo.of(x))
+    gain = x[0].copy()
+    with pytest.raises(fk.ValidationError, match="configure again"):
+        kernel.run_op(fk.TensorPack(x, dst=x), kernel.window.split_window(0, 0, 6))
 
 
 def test_a_chain_on_one_byte_is_one_look_up():

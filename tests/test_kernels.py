@@ -160,3 +160,10 @@ def test_kernels_pickle_and_explain(rng, call):
 def test_functions_keep_their_sources_order_of_axes():
     assert fk.abs(A.T).flags.f_contiguous and fk.mul(A.T, A[:, 0]).flags.f_contiguous
     assert fk.mul(A.T, A.T.copy()).flags.c_contiguous
+
+
+def test_each_result_that_is_left_out_is_as_configured():
+    kernel, x = fk.CpuMinMaxKernel(), np.uint8([7, 200, 9])
+    kernel.configure(fk.TensorInfo(2, "uint8"), (fk.TensorInfo((), "int16"), fk.TensorInfo((), "float32")))
+    for outs in (), (np.empty((), np.int16), None), (None, np.empty((), np.float32)):
+        assert [(each.dtype.name, each.item()) for each in kernel.run(x, *outs)] == [("int16", 7), ("float32", 200)]

@@ -9,10 +9,12 @@ import numpy as np
 from fastk.core.caching import cached_property
 from fastk.core.scalars import SCALAR_TYPES, Scalar, as_scalar
 from fastk.core.status import ValidationError
-from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.core.tensors import CodedTensor
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import Options
+from fastk.kernels.recipe import Recipe
+from fastk.kernels.results import result_info
 from fastk.runtime.arguments import Constant
 from fastk.runtime.dispatch import Dispatcher, Names
 from fastk.runtime.planning import Call
@@ -61,7 +63,7 @@ class Configuration:
             self._is_compiled = True
 
 
-def _as_configured(tensor: Any, configured: TensorInfo, argument: str) -> TensorInfo:
+def as_configured(tensor: Any, configured: TensorInfo, argument: str) -> TensorInfo:
     """The description of `tensor`, where a plain array stands for the configured type's codes."""
     info = TensorInfo.of(tensor, argument)
     element = configured.data_type
@@ -74,6 +76,11 @@ def _as_configured(tensor: Any, configured: TensorInfo, argument: str) -> Tensor
             f"{argument} has {info.quantization}, but the kernel was configured for {configured.quantization}"
         )
     return info
+
+
+def with_shape(dst: TensorInfo, shape: Shape) -> TensorInfo:
+    """A new result of the configured type and quantization."""
+    return result_info(shape, dst.data_type, dst.quantization, None)
 
 
 class _Runner(Dispatcher):
@@ -116,12 +123,12 @@ class _Runner(Dispatcher):
         for position, at in enumerate(self._given_sources(arguments)):
             configured, name = sources[at], names.sources[position]
             if isinstance(configured, TensorInfo):
-                sources[at] = _as_configured(arguments[position], configured, name)
+                sources[at] = as_configured(arguments[position], configured, name)
                 positions.append(position)
             else:
                 sources[at] = as_scalar(arguments[position], name)
         outs = zip(arguments[len(names.sources) :], self.dsts, names.outs, strict=False)
-        dsts = [None if out is None else _as_configured(out, dst, name) for out, dst, name in outs]
+        dsts = [None if out is None else as_configured(out, dst, name) for out, dst, name in outs]
         return sources, dsts or [None] * len(self.dsts), positions
 
     def _results(self, arguments: Sequence[Any]) -> range:
@@ -130,11 +137,18 @@ class _Runner(Dispatcher):
 
     def bind(self, arguments: Sequence[Any]) -> Call:
         sources, dsts, positions = self.described(arguments)
-        options, first = self.options, self.dsts[0]
-        if dsts[0] is None:
-            options = options._replace(dtype=first.data_type, quantization=first.quantization)
-        work = self.operation.describe(sources, dsts, options)
+        if any(dst is None for dst in dsts):
+            places = zip(dsts, self.dsts, self._result_shapes(sources), strict=True)
+            dsts = [dst or with_shape(configured, shape) for dst, configured, shape in places]
+        work = self.operation.describe(sources, dsts, self.options)
         return Call(work, positions, self._results(arguments), wraps=False)
+
+    def _result_shapes(self, sources: Sequence[Any]) -> list[Shape]:
+        if isinstance(self.operation, Recipe):
+            return self.operation.result_shapes(sources)
+        first = self.dsts[0]  # Some operations infer no type.
+        options = self.options._replace(dtype=first.data_type, quantization=first.quantization)
+        return [info.shape for info in self.operation.describe(sources, [None] * len(self.dsts), options).results]
 
 
 class _PartRunner(_Runner):

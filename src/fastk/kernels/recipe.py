@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fastk.arithmetic.operand import Operand, Source
 from fastk.core.scalars import Scalar
-from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from fastk.kernels import table
 from fastk.kernels.elementwise import Elementwise, infos_of, loaded
 from fastk.kernels.operation import Operation
@@ -58,6 +58,10 @@ class Recipe(Operation):
     ) -> Work:
         results, values = zip(*self.traced(sources, dsts, options), strict=True)
         return ElementwiseWork(infos_of(loaded(sources)), results, Expression(values))
+
+    def result_shapes(self, sources: Sequence[TensorInfo]) -> list[Shape]:
+        """Unlike `describe`, this holds whatever the types of the results are."""
+        return [broadcast_shape([sources[at].shape for at in self.only(output)[1]]) for output in self.outputs]
 
     def only(self, output: Slot) -> tuple["Recipe", list[int]]:
         """The recipe of one value, and the sources that it needs."""

@@ -8,7 +8,7 @@ import builtins
 import dis
 import math
 from collections.abc import Callable, Iterator
-from enum import Enum, EnumType
+from enum import Enum
 from fractions import Fraction
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -18,7 +18,7 @@ import numpy as np
 from fastk.core.data_type import Format
 from fastk.core.operators import FUNCTIONS
 from fastk.core.quantization import QuantizationInfo
-from fastk.core.tensors import CodedTensor
+from fastk.core.tensors import CustomTensor, QTensor
 from fastk.formats.posit import posit
 
 _CONSTANT_TYPES = frozenset({type(None), bool, int, float, complex, str, range, Fraction, QuantizationInfo})
@@ -28,17 +28,26 @@ _PURE = [
     *[function for name, function in vars(math).items() if callable(function) and not name.startswith("_")],
     *(Fraction, QuantizationInfo, posit, np.array, np.asarray, np.dtype),
 ]
-_SIDE_EFFECTS = ("STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "IMPORT_NAME")
-_LARGEST_COMPARED_ARRAY = 4096
+#: Instructions with side effects, or whose names are looked up in ways that are not followed here.
+_OPAQUE = {"IMPORT_NAME", "LOAD_BUILD_CLASS", "STORE_SLICE"} | {
+    f"{verb}_{place}" for verb in ("STORE", "DELETE") for place in ("GLOBAL", "ATTR", "SUBSCR")
+}
+#: The starts of attributes that lead from an array or a function to state that is not compared.
+_UNCOMPARED = ("_", "base", "ctypes", "flags", "strides")
 _MISSING = object()
 
 
 def is_constant(value: object) -> bool:
     if type(value) is tuple:
         return all(map(is_constant, value))
-    if isinstance(value, type):
-        return issubclass(value, np.generic) or value in (bool, int, float, complex)
-    return type(value) in _CONSTANT_TYPES or isinstance(value, np.generic | np.dtype | Enum | Format)
+    if isinstance(value, np.dtype):
+        return value.names is None and value.metadata is None
+    cls = value if isinstance(value, type) else type(value)
+    if cls in _CONSTANT_TYPES:
+        return True
+    # A user's subclass or enum can hold anything, and a structured scalar can be written.
+    is_library = cls.__module__.partition(".")[0] in ("fastk", "numpy", "ml_dtypes")
+    return is_library and issubclass(cls, np.generic | Enum | Format) and not issubclass(cls, np.void)
 
 
 class _MayChangeError(Exception):
@@ -54,6 +63,9 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 class Captures:
     """What a function reaches besides its arguments, as it is now."""
+
+    #: The largest array that is compared.
+    _most_bytes = 4096
 
     def __init__(self, body: Callable[..., Any]) -> None:
         self._names: list[tuple[dict[str, Any], str, object]] = []
@@ -78,48 +90,63 @@ class Captures:
                 return False
         return True
 
+    def _give_up(self) -> None:
+        raise _MayChangeError
+
     def _note(self, value: Any) -> None:
-        if is_constant(value) or isinstance(value, EnumType) or not self._is_new(id(value)):
+        if is_constant(value) or not self._is_new(id(value)):
             return
-        array = value.data if isinstance(value, CodedTensor) else value
-        if type(array) is np.ndarray and array.nbytes <= _LARGEST_COMPARED_ARRAY and not array.dtype.hasobject:
+        array = value.data if type(value) in (QTensor, CustomTensor) else value
+        if type(array) is np.ndarray and array.nbytes <= self._most_bytes and not array.dtype.hasobject:
             self._arrays.append((array, _contents(array)))
         elif any(value is function for function in (*FUNCTIONS.values(), *_PURE)):
             return
         elif type(value) is FunctionType and not vars(value):
             self._note_function(value)
         elif hasattr(type(value), "_fused_body"):
-            self._note(value._fused_body)
+            self._note(self._attribute(value, "_fused_body"))
         else:
-            raise _MayChangeError
+            self._give_up()
 
     def _note_function(self, function: FunctionType) -> None:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+        code = self._attribute(function, "__code__")
+        # Defaults that are added later replace no value that a trace has used.
+        for default in self._attribute(function, "__defaults__") if function.__defaults__ else ():
             self._note(default)
+        for name in self._attribute(function, "__kwdefaults__") if function.__kwdefaults__ else ():
+            self._note(self._name(function.__kwdefaults__ or {}, name))
         value: object = None
-        for instruction in _instructions(function.__code__):
+        for instruction in _instructions(code):
             operation, name = instruction.opname, instruction.argval
             # Of a module or an object, only an attribute that is taken at once counts.
-            if operation in ("LOAD_ATTR", "LOAD_METHOD") and _is_own_attribute(value, name):
-                value = self._attribute(value, name)
-                continue
+            if operation in ("LOAD_ATTR", "LOAD_METHOD"):
+                if _is_own_attribute(value, name):
+                    value = self._attribute(value, name)
+                    continue
+                if name.startswith(_UNCOMPARED):
+                    self._give_up()
             self._note(value)
             value = None
-            if operation in _SIDE_EFFECTS or (operation == "STORE_DEREF" and name in cells):
-                raise _MayChangeError
+            if operation in _OPAQUE or (operation == "STORE_DEREF" and name in cells):
+                self._give_up()
             if operation == "LOAD_GLOBAL":
-                value = function.__globals__.get(name, _MISSING)
-                if self._is_new(id(function.__globals__), name):
-                    self._names.append((function.__globals__, name, value))
-                value = vars(builtins).get(name, _MISSING) if value is _MISSING else value
+                value = self._name(function.__globals__, name)
+                value = self._name(vars(builtins), name) if value is _MISSING else value
             elif operation == "LOAD_DEREF" and name in cells:
                 value = self._attribute(cells[name], "cell_contents")
 
-    def _attribute(self, owner: object, name: str) -> object:
+    def _name(self, namespace: dict[str, Any], name: str) -> object:
+        value = namespace.get(name, _MISSING)
+        if self._is_new(id(namespace), name):
+            self._names.append((namespace, name, value))
+        return value
+
+    def _attribute(self, owner: object, name: str) -> Any:
+        if type(owner) is ModuleType:  # Quicker to check.
+            return self._name(vars(owner), name)
         value = getattr(owner, name)
-        is_library = isinstance(owner, ModuleType) and owner.__name__ in ("fastk", "numpy", "math")
-        if not is_library and self._is_new(id(owner), name):
+        if self._is_new(id(owner), name):
             self._attributes.append((owner, name, value))
         return value
 
@@ -127,6 +154,15 @@ class Captures:
         is_new = key not in self._seen
         self._seen.add(key)
         return is_new
+
+
+class FrozenByNumba(Captures):
+    """What Numba takes as constants when it compiles a function. It cannot compile the rest, or reads it in place."""
+
+    _most_bytes = 10**6
+
+    def _give_up(self) -> None:
+        pass
 
 
 def _is_own_attribute(owner: object, name: str) -> bool:

@@ -77,19 +77,15 @@ class Fused:
         results = function.call(*tensors, *captured, *outs)
         return (results,) if returns_tuple and count == 1 else results
 
+    def kept_trace(self, arguments: Sequence[Any]) -> Trace | None:
+        """An earlier trace that holds for these arguments, whatever the shapes of their tensors."""
+        trace = self._traces.get(tuple(_key_parts(arguments)[0]))
+        return trace if trace is not None and trace.captures.are_unchanged() else None
+
     def traced(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[Trace, list[Any]]:
         """The trace for these arguments, and the tensors among them."""
         values = [*arguments, *keywords.values()]
-        tensors: list[Any] = []
-        parts: list[object] = []
-        for value in values:
-            cls = type(value)
-            if cls is np.ndarray or (cls not in (int, float) and is_tensor(value)):
-                tensors.append(value)
-                parts.append(cls)
-            else:
-                is_key = cls in (int, float) or (cls is not tuple and is_constant(value))
-                parts.append(spelling(value) if is_key else None)
+        parts, tensors = _key_parts(values)
         key = None if None in parts else (*parts, *keywords)
         trace = self._traces.get(key)
         if trace is not None and trace.captures.are_unchanged():
@@ -130,6 +126,21 @@ class Fused:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (pickled_by_value(self._fused_body),)
+
+
+def _key_parts(values: Sequence[Any]) -> tuple[list[object], list[Any]]:
+    """The class of each tensor, the spelling of each constant and `None` for the rest; and the tensors."""
+    tensors: list[Any] = []
+    parts: list[object] = []
+    for value in values:
+        cls = type(value)
+        if cls is np.ndarray or (cls not in (int, float) and is_tensor(value)):
+            tensors.append(value)
+            parts.append(cls)
+        else:
+            is_key = cls in (int, float) or (cls is not tuple and is_constant(value))
+            parts.append(spelling(value) if is_key else None)
+    return parts, tensors
 
 
 def _unpickled(body: bytes) -> Fused:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from fastk.core.arrays import adapter_for, is_lazy
 from fastk.core.operators import FUNCTIONS, Operators
 from fastk.core.scalars import SCALAR_TYPES, as_scalar
 from fastk.core.status import ValidationError
@@ -32,6 +33,8 @@ class Tape:
         #: Whether the body asked about its arguments, so that other arguments might take another course.
         self.was_inspected = False
         self.is_open = True
+        #: By identity. An argument is never among them: the next call may pass another array in its place.
+        self._captured: dict[int, Slot] = {}
 
     def _append(self, value: int | Step) -> Traced:
         if len(self.tensors) > MAX_TENSORS or len(self.values) - len(self.tensors) >= MAX_STEPS:
@@ -47,8 +50,9 @@ class Tape:
 
     def slot_of(self, value: object) -> Slot:
         if not isinstance(value, Traced):
-            known = next((at for at, tensor in enumerate(self.tensors) if tensor is value), None)
-            return self.input(value).slot if known is None else Slot(self.values.index(known))
+            if id(value) not in self._captured:
+                self._captured[id(value)] = self.input(value).slot
+            return self._captured[id(value)]
         if value.tape is not self or not self.is_open:
             raise ValidationError("a traced value has left its fused function; return it, or pass it as an argument")
         return value.slot
@@ -71,8 +75,15 @@ class Tape:
 
     def described(self, slot: Slot) -> TensorInfo:
         self.was_inspected = True
-        infos = [tensor if isinstance(tensor, TensorInfo) else TensorInfo.of(tensor) for tensor in self.tensors]
+        infos = list(map(_description, self.tensors))
         return Recipe(tuple(self.values), (slot,)).traced(infos, [None], Options())[0].info
+
+
+def _description(tensor: Any) -> TensorInfo:
+    codes: Any = tensor.data if isinstance(tensor, CodedTensor) else tensor
+    if is_lazy(codes):
+        return adapter_for(codes).described(tensor, "an array")  # type: ignore[no-any-return]
+    return tensor if isinstance(tensor, TensorInfo) else TensorInfo.of(tensor)
 
 
 def _refusal(what: str, advice: str) -> Any:
@@ -160,8 +171,8 @@ def is_tensor(value: Any) -> bool:
     """Whether a body receives `value` as a traced array. It receives anything else as it is."""
     if isinstance(value, np.ndarray | CodedTensor | TensorInfo | list):
         return True
-    if is_constant(value) or isinstance(value, type):
+    if is_constant(value) or isinstance(value, type | np.generic):
         return False
     with suppress(TypeError):
         return memoryview(value) is not None
-    return hasattr(value, "__array__") or hasattr(value, "__dlpack__")
+    return hasattr(value, "__array__") or hasattr(value, "__dlpack__") or is_lazy(value)
