@@ -136,6 +136,30 @@ def test_a_duplicate_name():
         fk.custom_op(SCHEMA)(abs)
 
 
+def test_a_numba_body_sees_current_captures():
+    gain, offsets = 2, np.zeros(2000)
+
+    @fk.custom_op("tests::captures.out(Tensor x, *, Tensor(a!) out) -> Tensor(a!)", elementwise=False)
+    def op(x, out):
+        out[0] = np.abs(x[0]) * gain + offsets[7]
+
+    for gain, offsets[7] in (2, 0), (2, 0), (3, 0), (3, 1):
+        assert op(np.ones(1)) == gain + offsets[7]
+
+
+def run_cell(name, expression, more=""):
+    namespace = {"fk": fk, "__name__": "notebook"}
+    schema = f"tests::{name}.out(Tensor x{more}, *, Tensor(a!) out) -> Tensor(a!)"
+    exec(f"@fk.custom_op({schema!r})\ndef op(x, gain=None): return {expression}", namespace)
+    return namespace["op"]
+
+
+def test_running_a_definition_again():
+    for gain in 2, 2, 3:
+        assert run_cell("again", f"x * {gain}") is fk.get_op("tests::again.out")
+        assert_same(fk.get_op("tests::again.out")(X), X * gain)
+
+
 @settings(max_examples=500)
 @given(
     st.lists(

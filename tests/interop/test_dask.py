@@ -1,19 +1,22 @@
 """Dask arrays give the bits of NumPy arrays, lazily."""
 
 import os
+import tracemalloc
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import fastk as fk
-from tests import samples
+from tests import processes, samples
 from tests.catalogue import codes
 from tests.layouts import assert_same
 from tests.test_fusion import blend
 
+dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
 SHAPE = (21, 50)
+GRANULARITIES = [{}, {"axis": 0}, {"axis": 1}, {"axis": 1, "block_size": 8}]
 
 
 def both(function, *arrays):
@@ -22,6 +25,7 @@ def both(function, *arrays):
     results = function(*lazy), function(*arrays)
     for actual, expected in zip(*[each if isinstance(each, tuple) else (each,) for each in results], strict=True):
         assert isinstance(actual, da.Array) or isinstance(actual.data, da.Array)
+        assert codes(expected).dtype == getattr(actual, "data", actual).dtype
         assert getattr(actual, "quantization", None) == getattr(expected, "quantization", None)
         assert_same(np.asarray(codes(actual.compute())), codes(expected))
 
@@ -36,11 +40,16 @@ def test_elementwise_and_fused(rng):
     both(lambda a: fk.cast(fk.lut(a, np.arange(256.0)), "bf16"), a)
 
 
-@pytest.mark.parametrize("granularity", [{}, {"axis": 0}, {"axis": 1}, {"axis": 1, "block_size": 8}])
+@pytest.mark.parametrize("granularity", GRANULARITIES)
+def test_calibrate(rng, granularity):
+    x = samples.noise(rng, "float32", SHAPE)
+    assert fk.calibrate(da.from_array(x, (8, 13)), np.int8, **granularity) == fk.calibrate(x, np.int8, **granularity)
+
+
+@pytest.mark.parametrize("granularity", GRANULARITIES)
 def test_quantization(rng, granularity):
     x = samples.noise(rng, "float32", SHAPE)
     q = fk.calibrate(x, np.int8, **granularity)
-    assert fk.calibrate(da.from_array(x, (8, 13)), np.int8, **granularity) == q
     both(lambda x: fk.quantize(x, q, np.int8), x)
     both(fk.fuse(lambda x: fk.dequantize(fk.clamp(fk.quantize(x * 2, q, np.int8), 0, 6))), x)
     t = fk.quantize(x, q, np.int8).data
@@ -61,7 +70,25 @@ def test_order(rng, dtype, axis):
         ),
         x,
     )
-    both(lambda x: (*fk.sort(x, axis), *fk.topk(x, 3, axis)), x)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "int64"])
+@pytest.mark.parametrize("axis", [None, 0, -1], ids=["flat", "first", "last"])
+def test_sorting(rng, dtype, axis):
+    both(lambda x: (*fk.sort(x, axis), *fk.topk(x, 3, axis)), rng.choice(samples.edges(dtype), SHAPE))
+
+
+def test_results_computed_together():
+    x = np.arange(12, dtype=np.uint8).reshape(3, 4)
+
+    def results(x):
+        t = fk.QTensor(x, fk.QuantizationInfo(0.5))
+        return fk.add(x, 1), fk.add(x, 2), *fk.minmax(x), *fk.minmax(t, 0), *fk.sort(t), fk.argmin(x), fk.argmax(x)
+
+    lazy = results(da.from_array(x, 2))
+    for computed in dask.compute(*lazy), dask.compute(*dask.persist(*lazy)), [x.persist().compute() for x in lazy]:
+        for actual, expected in zip(computed, results(x), strict=True):
+            assert_same(np.asarray(actual), np.asarray(expected))
 
 
 def test_nothing_is_computed_early_and_errors_come_at_once():
@@ -70,14 +97,68 @@ def test_nothing_is_computed_early_and_errors_come_at_once():
 
     x = da.ones(SHAPE, chunks=8).map_blocks(explode, meta=np.empty((0, 0)))
     assert fk.argmax(fk.exp(x), 0).shape == (50,)
+    assert fk.fuse(lambda x: (x > 0) & (x < x.shape[0]))(x).shape == SHAPE
     for call in (
         lambda: fk.add(x, np.ones(3)),
         lambda: fk.abs(x, out=np.empty(SHAPE)),
         lambda: fk.abs(np.ones(SHAPE), out=x),
         lambda: fk.abs(x[x > 0]),
+        lambda: fk.abs(da.ma.masked_array(x)),
     ):
         with pytest.raises(fk.ValidationError):
             call()
+
+
+@pytest.mark.parametrize("k", [0, 1, 4, 50])
+@pytest.mark.parametrize("largest", [True, False])
+def test_topk_across_many_chunks(rng, k, largest):
+    x = rng.choice(np.float32([-0.0, 0, 1, 2, np.nan]), (3, 50))
+    lazy = da.from_array(x, (2, (0, *[2] * 20, 0, 7, 3)))
+    for convert in lambda x: x, lambda x: fk.cast(x, "bfloat16"), lambda x: fk.cast(x, fk.posit(8)):
+        results = dask.compute(*fk.topk(convert(lazy), k, largest=largest))
+        for actual, expected in zip(results, fk.topk(convert(x), k, largest=largest), strict=True):
+            assert_same(codes(actual), codes(expected))
+
+
+def test_topk_holds_only_a_few_chunks():
+    x = da.arange(2**22, dtype=np.float64, chunks=2**16)  # 32 MiB
+    dask.compute(*fk.topk(x[: 2**17], 5))
+    tracemalloc.start()
+    values, indices = dask.compute(*fk.topk(x, 5), scheduler="sync")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert values.tolist() == indices.tolist() == list(range(2**22 - 1, 2**22 - 6, -1)) and peak < 8 << 20
+
+
+def test_an_operand_in_memory_is_read_at_once():
+    other = np.ones(4)
+    result = fk.add(da.zeros(4, chunks=2), other)
+    other[:] = 5
+    assert result.compute().tolist() == [1] * 4
+
+
+def test_tokens_are_deterministic_and_tell_tensors_apart():
+    thirds = fk.register_format("dask_thirds", 8, lambda bits: bits / 3, lambda x: int(3 * x))
+    x = da.arange(20.0, chunks=7)
+
+    def results():
+        t = fk.cast(x, thirds)
+        return t, fk.max(t), fk.argmax(t), *fk.sort(t), *fk.topk(t, 2), fk.lut(codes(t), np.arange(256))
+
+    with dask.config.set({"tokenize.ensure-deterministic": True}):
+        assert list(map(dask.tokenize.tokenize, results())) == list(map(dask.tokenize.tokenize, results()))
+        assert np.asarray(results()[0]).tolist() == list(range(20))
+        ones = np.ones(2000, np.uint8)
+        other = np.where(np.arange(2000) == 1000, 2, ones)
+        pairs = (ones, ones), (other, ones), (ones, other)
+        assert len({dask.tokenize.tokenize(fk.QTensor(a, fk.QuantizationInfo(b, axis=0))) for a, b in pairs}) == 3
+
+
+def test_with_query_planning():
+    selected = (
+        "elementwise or test_quantization or together or tokens or (uint8 and not flat) or (many_chunks and True-4)"
+    )
+    processes.python("-m", "pytest", "-q", __file__, "-k", selected, DASK_ARRAY__QUERY_PLANNING="True")
 
 
 def threads_in_use():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from contextlib import suppress
 from pathlib import Path
 
@@ -117,3 +118,19 @@ def test_a_mutated_description_is_refused_or_gives_usable_tensors(tmp_path, data
     save_file(load_file(path), path, {"fastk": json.dumps(description)})
     with suppress(fk.ValidationError):
         assert all(np.asarray(tensor).size in (2, 4) for tensor in fk.load(path).values())
+
+
+def test_a_format_that_is_defined_again(tmp_path):
+    def run_cell(steps):
+        return fk.register_format("defined_again", 8, lambda bits: bits / steps, lambda x: int(x * steps))
+
+    path, old = tmp_path / "file", fk.cast([1.5], run_cell(2))
+    assert run_cell(2) is fk.get_format("defined_again")
+    fk.save(path, {"x": old})
+    assert float(fk.load(path)["x"]) == 1.5
+    new = fk.cast([1.5], run_cell(4))
+    assert (old.data, new.data) == (3, 6)
+    for tensor in old, new:
+        assert pickle.loads(pickle.dumps(tensor)).format is tensor.format and float(tensor) == 1.5
+    with pytest.raises(fk.ValidationError, match="earlier definition"):
+        fk.save(path, {"x": old})

@@ -6,7 +6,7 @@ import pytest
 
 import fastk as fk
 from tests.layouts import assert_same
-from tests.test_custom_ops import affine, mul4, row_sums, split
+from tests.test_custom_ops import affine, mul4, row_sums, run_cell, split
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -36,7 +36,8 @@ def test_autograd_notices_a_write():
     x = torch.ones(3, requires_grad=True)
     for _ in range(3):
         y = x.exp()
-        fk.mul(y, 2, out=y)
+        with torch.no_grad():
+            fk.mul(y, 2, out=y)
         with pytest.raises(RuntimeError, match="modified by an inplace"):
             y.sum().backward()
 
@@ -74,6 +75,116 @@ def test_opcheck(op):
     assert_same(np.asarray(results), np.asarray(op(x.numpy())))
     torch.library.opcheck(packet.default, (x,))
     torch.library.opcheck(packet.out, (x,), outs)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda y: fk.clamp(y, 0, 6, out=y),
+        lambda y: fk.abs(np.ones(2, np.float32), out=y[:2]),
+        lambda y: fk.minmax(np.ones((2, 3), np.float32), 0, out=(None, y)),
+        lambda y: fk.fuse(lambda x: x + 1)(y, out=y),
+        lambda y: mul4(y, output=y),
+        lambda y: row_sums(np.ones((3, 2), np.float32), out=y),
+        lambda y: torch.ops.tests.mul4.out(torch.ones(3), output=y),
+        lambda y: torch.ops.tests.mul4.out(y, output=torch.ones(3)),
+    ],
+)
+def test_a_write_that_would_spoil_a_gradient_is_refused(write):
+    mul4.register_torch()
+    y = torch.full((3,), 9.0, requires_grad=True) * 1
+    with pytest.raises(fk.ValidationError, match="gradient"):
+        write(y)
+    assert y.tolist() == [9] * 3 and y._version == 0
+    with torch.no_grad():
+        write(y)
+
+
+def test_differentiating_an_operator_is_an_error():
+    mul4.register_torch()
+    split.register_torch()
+    w = torch.ones(3, requires_grad=True)
+    for result, value in (torch.ops.tests.mul4(w), 4), (torch.ops.tests.split(x=w)[1], 2):
+        assert result.tolist() == [value] * 3
+        with pytest.raises(RuntimeError, match="has no gradient"):
+            (result + w).sum().backward()
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="has no gradient"):
+        torch.ops.tests.mul4(torch.autograd.forward_ad.make_dual(torch.ones(3), torch.ones(3)))
+    assert not torch.ops.tests.mul4(w.detach()).requires_grad
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("cls", [torch.Tensor, Subclass])
+@pytest.mark.parametrize("size", [0, 4])
+def test_calls_leave_a_tensor_resizable(dtype, cls, size):
+    x = torch.ones(size, dtype=getattr(torch, dtype)).as_subclass(cls)
+    fk.add(x, x), fk.sort(x), fk.calibrate(x), fk.TensorInfo.of(x), affine(x), fk.fuse(lambda y: y * x)(x)
+    assert x._version == 0
+    fk.add(x, x, out=x)
+    assert x.resize_(100)[:size].tolist() == [2] * size
+
+
+def test_memory_that_stays_shared_cannot_move():
+    for share in fk.from_torch, lambda x: fk.QTensor(x, fk.QuantizationInfo(1.0)):
+        x = torch.ones(4, dtype=torch.uint8)
+        share(x)
+        assert not x.untyped_storage().resizable()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, out: fk.abs(x[0], out=out),
+        lambda x, out: fk.minmax(x, 0, out=(None, out)),
+        lambda x, out: fk.fuse(lambda x: (x + 1, x))(x[0], out=(out, None)),
+        lambda x, out: mul4(x[0], output=out),
+        lambda x, out: row_sums(x, out=out),
+    ],
+)
+def test_the_version_moves_only_with_a_write(write):
+    out = torch.zeros(3)
+    with pytest.raises(fk.ValidationError):
+        write(np.ones((5, 5), np.float32), out)
+    assert out._version == 0
+    write(np.ones((3, 3), np.float32), out)
+    assert out._version > 0 and out.all()
+
+
+def test_tensors_without_memory():
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(3)
+    for tensor in fake, torch._efficientzerotensor(3):
+        with pytest.raises(fk.ValidationError):
+            fk.abs(tensor)
+    with pytest.raises(fk.ValidationError):
+        torch.vmap(fk.abs)(torch.ones(2, 3))
+
+
+@pytest.mark.parametrize("q", [(0.5, 3), ([0.5, 1, 2], [1, 2, 3], 0), ([0.5, 1, 2, 4, 8], 7, 1)])
+@pytest.mark.parametrize("name", ["uint4", "int4"])
+def test_four_bit_codes(name, q):
+    codes = (np.arange(15).reshape(5, 3).T - 8 * (name == "int4")).astype(getattr(ml_dtypes, name))
+    ours = fk.QTensor(codes, fk.QuantizationInfo(*q))
+    theirs = fk.to_torch(ours)
+    assert theirs.dtype == (torch.quint4x2 if name == "uint4" else torch.qint8)
+    assert_same(theirs.dequantize().numpy(), fk.dequantize(ours))
+    assert_same(fk.dequantize(fk.from_torch(theirs)), fk.dequantize(ours))
+    assert fk.to_torch(codes).tolist() == codes.tolist()
+
+
+def test_running_a_definition_again():
+    x = torch.ones(2)
+    run_cell("in_torch", "x * 2").register_torch()
+    held = torch.ops.tests.in_torch
+    assert held(x).tolist() == [2, 2]
+    run_cell("in_torch", "x * 3")
+    assert held(x).tolist() == held.out(x, out=torch.empty(2)).tolist() == [3, 3]
+    run_cell("in_torch", "x * gain", ", float gain").register_torch()
+    assert torch.ops.tests.in_torch(x, 5.0).tolist() == [5, 5]
 
 
 class Model(torch.nn.Module):

@@ -1,22 +1,29 @@
 """Seeing lists, buffers and other libraries' tensors as NumPy arrays."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from fastk.core.loading import imported, interop
+from fastk.core.loading import interop
 from fastk.core.status import ValidationError
 
 Array: TypeAlias = npt.NDArray[Any]
 
 #: Top-level package -> the module of `fastk.interop` that adapts its arrays, imported when the first
-#: one arrives. It has `as_array`; one for lazy arrays also has `apply`, which takes over a function's call.
-ADAPTERS = {"torch": "torch_tensors", "dask": "dask_arrays"}
+#: one arrives. It has `as_array`, and may have:
+#:
+#: - `apply`, which takes over a function's call, and `described`, if the arrays are lazy;
+#: - `note_written`, if the library tracks writes;
+#: - `check_aligned`, if elements are paired by their labels.
+ADAPTERS = {"torch": "torch_tensors", "dask": "dask_arrays", "pandas": "labelled", "xarray": "labelled"}
 #: Exact types whose instances are in memory -> their `as_array`. Adapters add to it.
 VIEWERS: dict[type, Callable[..., Array]] = {}
+_NESTS = (list, tuple, deque)
 
 
 def adapter_for(value: Any) -> Any:
@@ -34,20 +41,77 @@ def is_lazy(value: object) -> bool:
     return type(value) is not np.ndarray and hasattr(adapter_for(value), "apply")
 
 
-def as_array(value: Any, argument: str, *, writable: bool = False) -> Array:
-    """`value` as an exact `ndarray`. With `writable`, one that would be a copy is refused."""
+def as_array(value: Any, argument: str, *, writable: bool | None = None) -> Array:
+    """`value` as an exact `ndarray`.
+
+    A call says whether it writes to it, and if so one that would be a copy is refused. Without `writable` the
+    array may be kept, so its owner is stopped from moving the memory.
+    """
     if type(value) is np.ndarray:
         return value
     if adapter := adapter_for(value):
         return adapter.as_array(value, argument, writable=writable)  # type: ignore[no-any-return]
-    if isinstance(value, np.ndarray) and isinstance(value, imported("numpy.ma").MaskedArray):
-        raise ValidationError(f"{argument} is a masked array, whose mask would be lost; pass .filled(value)")
+    for each in _nested(value):
+        if isinstance(each, np.ndarray) and hasattr(each, "mask"):
+            verb = "is" if each is value else "holds"
+            raise ValidationError(f"{argument} {verb} a masked array, whose mask would be lost; pass .filled(value)")
+        if hasattr(adapter_for(each), "check_aligned"):
+            raise ValidationError(f"{argument} holds a {type(each).__name__}, whose labels would be lost; use .values")
+    return converted(value, argument, writable=bool(writable))
+
+
+def converted(value: Any, argument: str, *, writable: bool) -> Array:
+    """NumPy's own conversion."""
     try:
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-            return np.from_dlpack(value)
+            return from_dlpack(value, writable=writable)
         source = memoryview(value) if isinstance(value, bytes) else value
         return np.asarray(source, copy=False if writable else None)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         wanted = "an array or a writable buffer" if writable else "an array, a list of numbers or a buffer"
         reason = str(error).partition("\n")[0]
         raise ValidationError(f"{argument} is a {type(value).__name__}; use {wanted} ({reason})") from None
+
+
+def from_dlpack(value: Any, *, writable: bool | None) -> Array:
+    array = np.from_dlpack(value)
+    if not writable or array.flags.writeable:
+        return array
+    # The first protocol, NumPy 2.0's only one, has no flag for writing. It refuses to export read-only memory instead.
+    value.__dlpack__()
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+
+
+def _nested(value: Any) -> Iterator[Any]:
+    """`value` and what its lists hold, but for lists of Python numbers."""
+    pending, seen = [value], set()
+    while pending:
+        each = pending.pop()
+        if not isinstance(each, _NESTS):
+            yield each
+        elif id(each) not in seen and not {int, float, bool, complex}.issuperset(map(type, each)):
+            seen.add(id(each))
+            pending.extend(each)
+
+
+def check_aligned(operands: Iterable[Any]) -> None:
+    """Refuse operands whose labels pair their elements otherwise than their positions do."""
+    labelled = [
+        each for each in operands if type(each) is not np.ndarray and hasattr(adapter_for(each), "check_aligned")
+    ]
+    if len(labelled) > 1:
+        adapter_for(labelled[0]).check_aligned(labelled)
+
+
+def writing(outs: Sequence[Any], function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function`, which writes to views of `outs`, and tell their libraries unless it refuses."""
+    try:
+        return function(*arguments)
+    except ValidationError:
+        outs = ()
+        raise
+    finally:
+        for out in outs:
+            if out is not None and (note := getattr(adapter_for(out), "note_written", None)):
+                note(out)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from fastk.core.arrays import is_lazy
+from fastk.core.loading import imported
 
 
 class LazyData:
@@ -28,6 +29,13 @@ class LazyData:
     def __dask_graph__(self) -> Any:
         return self.data.__dask_graph__() if is_lazy(self.data) else None
 
+    def __dask_exprs__(self) -> tuple[Any, ...] | None:
+        """Under `array.query-planning`. Dask mixes up the results of graphs that it computes beside expressions."""
+        return (self.data.expr,) if is_lazy(self.data) and hasattr(self.data, "expr") else None
+
+    def __dask_rebuild_from_exprs__(self, expressions: Any) -> Self:
+        return self.with_data(type(self.data)(*expressions))
+
     def __dask_keys__(self) -> Any:
         return self.data.__dask_keys__()
 
@@ -35,7 +43,8 @@ class LazyData:
         return self.data.__dask_layers__()
 
     def __dask_tokenize__(self) -> Any:
-        return type(self).__name__, self.data.name if is_lazy(self.data) else self.data, self._coding
+        # Dask would hash the parts' reprs, which leave elements out.
+        return imported("dask.base").normalize_token((type(self).__name__, self.data, self._coding))
 
     @property
     def __dask_optimize__(self) -> Any:
@@ -46,7 +55,8 @@ class LazyData:
         return self.data.__dask_scheduler__
 
     def __dask_postcompute__(self) -> tuple[Any, ...]:
-        return _rebuilt, (type(self), self._coding, *self.data.__dask_postcompute__())
+        build, extra = self.data.__dask_postcompute__()
+        return _rebuilt_from_one if self.__dask_exprs__() else _rebuilt, (type(self), self._coding, build, extra)
 
     def __dask_postpersist__(self) -> tuple[Any, ...]:
         return _rebuilt, (type(self), self._coding, *self.data.__dask_postpersist__())
@@ -56,3 +66,7 @@ def _rebuilt(
     parts: Any, cls: type, coding: object, build: Callable[..., Any], extra: tuple[Any, ...], **options: Any
 ) -> Any:
     return cls(build(parts, *extra, **options), coding)
+
+
+def _rebuilt_from_one(parts_of_each_expression: Any, *recipe: Any) -> Any:
+    return _rebuilt(parts_of_each_expression[0], *recipe)

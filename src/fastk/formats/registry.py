@@ -1,11 +1,13 @@
 """Formats by name, and the registration of a user's own."""
 
+import hashlib
 import pickle
 import re
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 from fastk.core.data_type import DataType, Format, Kind
 from fastk.core.loading import LOADING, backend, pickled_by_value
@@ -20,14 +22,34 @@ OVERRIDABLE = {
     **dict.fromkeys(("abs", "sqrt", "exp", "log", "sigmoid", "tanh"), 1),
 }
 _FLOAT_TYPES = {element.dtype_name: element for element in DataType if element.kind is Kind.FLOAT}
-_registered: dict[str, Format] = {}
+
+
+class _Definition(NamedTuple):
+    format: Format
+    #: `None` if it came in a pickle.
+    origin: str | None
+    #: What tells it from the earlier definitions of its name, in any process. Empty for the first.
+    edition: str
+
+
+_registered: dict[str, _Definition] = {}
+#: By name and edition. The tensors of a format that was replaced keep their meaning, also through a pickle.
+_editions: dict[tuple[str, str], Format] = {}
+
+
+def origin_of(caller: FrameType, *functions: object) -> str:
+    """What stays the same when a cell or module that registers `functions` is edited and run again."""
+    names = [getattr(function, "__qualname__", type(function).__qualname__) for function in functions]
+    return f"{' and '.join(names)} in {caller.f_globals.get('__name__')}.{caller.f_code.co_qualname}"
 
 
 def get_format(name: str) -> Any:
     """A registered format, a posit such as "posit16_es2", or the `DataType` of a float such as "bfloat16"."""
     if isinstance(name, str):
-        if found := _registered.get(name) or _FLOAT_TYPES.get(name):
-            return found
+        if name in _registered:
+            return _registered[name].format
+        if name in _FLOAT_TYPES:
+            return _FLOAT_TYPES[name]
         if numbers := re.fullmatch(r"posit([1-9][0-9]?)_es([0-9])", name):
             return posit(int(numbers[1]), int(numbers[2]))
     raise ValidationError(
@@ -46,7 +68,7 @@ def register_format(
     """Define a number format of 1 to 64 bits by two scalar functions that Numba can compile.
 
     Every operation is then `from_float(op(to_float(...)))` in float64, unless `ops` has a version on raw
-    bits. The functions must be pure, since their results may be tabulated.
+    bits. The functions must be pure, since their results may be tabulated. Running a definition again replaces it.
 
     >>> halves = register_format("halves", 8, lambda bits: bits / 2, lambda x: int(min(max(2 * x, 0), 255)))
     >>> cast([1.5, 999], halves).data
@@ -61,23 +83,34 @@ def register_format(
         raise ValidationError(f"ops is {ops!r}; use a dict with any of the keys {', '.join(OVERRIDABLE)}")
     if min_value is not None and not is_finite(as_real(min_value, "min_value")):
         raise ValidationError(f"min_value is {min_value}; use the most negative finite value, or None")
+    parts = to_float, from_float, min_value, dict(overrides)
+    origin = origin_of(sys._getframe(1), to_float, from_float)
     with LOADING:
-        if _is_taken(name):
+        earlier = _registered.get(name)
+        if _is_taken(name) and (earlier is None or earlier.origin not in (origin, None)):
             raise ValidationError(f"the format name {name!r} is already registered; use another")
-        compiled = backend("scalar").CompiledScalar
-        _registered[name] = UserFormat(
-            name,
-            bits,
-            compiled(to_float, "to_float", 1, bits, False, True),
-            compiled(from_float, "from_float", 1, bits, True, False),
-            {
-                key: compiled(each, f"ops[{key!r}]", OVERRIDABLE[key], bits, False, False)
-                for key, each in overrides.items()
-            },
-            None if min_value is None else as_float(min_value),
-            partial(_reduced, name, bits, to_float, from_float, min_value, dict(overrides)),
-        )
-        return _registered[name]
+        pickled = None
+        # Now, because Numba fixes the values of the functions' globals now. Few formats ever need to pickle.
+        with suppress(Exception):
+            pickled = pickled_by_value(parts)
+        edition = hashlib.sha256(repr((earlier.edition, bits, pickled)).encode()).hexdigest() if earlier else ""
+        _registered[name] = _Definition(_defined(name, bits, edition, parts, pickled), origin, edition)
+        return _registered[name].format
+
+
+def _defined(name: str, bits: int, edition: str, parts: tuple[Any, ...], pickled: bytes | None) -> Format:
+    to_float, from_float, min_value, overrides = parts
+    compiled = backend("scalar").CompiledScalar
+    format = _editions[name, edition] = UserFormat(
+        name,
+        bits,
+        compiled(to_float, "to_float", 1, bits, False, True),
+        compiled(from_float, "from_float", 1, bits, True, False),
+        {key: compiled(each, f"ops[{key!r}]", OVERRIDABLE[key], bits, False, False) for key, each in overrides.items()},
+        None if min_value is None else as_float(min_value),
+        lambda: (_unpickled, (name, bits, pickled or pickled_by_value(parts), edition)),
+    )
+    return format
 
 
 def _is_taken(name: str) -> bool:
@@ -86,15 +119,13 @@ def _is_taken(name: str) -> bool:
     return False
 
 
-def _reduced(name: str, bits: int, *definition: Any) -> tuple[Any, ...]:
-    return _unpickled, (name, bits, pickled_by_value(definition))
-
-
-def _unpickled(name: str, bits: int, definition: bytes) -> Any:
+def _unpickled(name: str, bits: int, pickled: bytes, edition: str = "") -> Any:
     """A process that lacks the format registers it."""
-    functions = () if name in _registered else pickle.loads(definition)  # An import in here may register it.
+    parts = () if (name, edition) in _editions else pickle.loads(pickled)  # An import in here may register it.
     with LOADING:
-        format = _registered.get(name) or register_format(name, bits, *functions)
+        if (name, edition) not in _editions:
+            _registered.setdefault(name, _Definition(_defined(name, bits, edition, parts, pickled), None, edition))
+        format = _editions[name, edition]
     if format.bits != bits:
         raise ValidationError(f"the format {name!r} has {bits} bits, but is registered here with {format.bits}")
     return format

@@ -24,7 +24,8 @@ def to_torch(x: Any) -> Any:
     """An array or `QTensor` as a torch tensor. Needs the `torch` extra.
 
     An array's memory is shared where torch can describe it: writable, aligned, in native byte order
-    and without negative strides. A `QTensor` is copied into a `quint8`, `qint8` or `qint32` tensor.
+    and without negative strides. A `QTensor` is copied into a `quint4x2`, `quint8`, `qint8` or `qint32`
+    tensor. Other 4-bit integers widen to 8 bits.
 
     >>> to_torch(np.arange(3, dtype=np.uint8))  # doctest: +SKIP
     tensor([0, 1, 2], dtype=torch.uint8)

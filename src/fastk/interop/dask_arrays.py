@@ -1,12 +1,15 @@
 """Dask arrays: each function becomes tasks that call it on chunks. Errors come at once, results lazily."""
 
 import math
+import pickle
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.tokenize import normalize_token
 
 from fastk.core import quantized_views
 from fastk.core.arrays import Array, is_lazy
@@ -27,11 +30,17 @@ from fastk.ops.conversions import cast, dequantize
 from fastk.ops.function import function_of
 from fastk.runtime.threads import serial
 
+#: How many chunks' candidates one task of `topk` merges.
+_FAN_IN = 8
 
-def as_array(array: Any, argument: str, *, writable: bool = False) -> Array:
+# Dask would walk a format's fields, among which is compiled code.
+normalize_token.register(Format, pickle.dumps)
+
+
+def as_array(array: Any, argument: str, *, writable: bool | None = None) -> Array:
     if writable:
         raise ValidationError(f"{argument} is a Dask array, which has no memory to write to; use the returned value")
-    return np.asarray(array)
+    return as_tensor(array.compute(), argument)  # type: ignore[return-value]
 
 
 def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], options: Options) -> Any:
@@ -58,16 +67,45 @@ def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], opt
     return wrapped[0] if len(wrapped) == 1 else wrapped
 
 
-def _lazy(source: Any, argument: str) -> tuple[Any, TensorInfo]:
-    """A tensor's codes as a Dask array, and its description."""
-    tensor = source if is_lazy(source) else as_tensor(source, argument)
+def described(tensor: Any, argument: str) -> TensorInfo:
+    """The description of a tensor whose codes may be lazy."""
     codes = tensor.data if isinstance(tensor, CodedTensor) else tensor
     if not isinstance(codes, da.Array | np.ndarray):
         raise ValidationError(f"{argument} is a {type(codes).__name__}; use a dask.array.Array")
     if any(map(math.isnan, codes.shape)):
         raise ValidationError(f"{argument} has chunks of unknown size; call its compute_chunk_sizes() first")
+    as_tensor(getattr(codes, "_meta", codes), f"a chunk of {argument}")
     element = tensor.data_type if isinstance(tensor, CodedTensor) else element_type(codes.dtype, argument)
-    return da.asarray(codes), TensorInfo(codes.shape, element, getattr(tensor, "quantization", None))
+    return TensorInfo(codes.shape, element, getattr(tensor, "quantization", None))
+
+
+def _lazy(source: Any, argument: str) -> tuple[Any, TensorInfo]:
+    """A tensor's codes as a Dask array, and its description."""
+    tensor = source if is_lazy(source) else as_tensor(source, argument)
+    info = described(tensor, argument)
+    return da.asarray(tensor.data if isinstance(tensor, CodedTensor) else tensor), info
+
+
+def _with_common_chunks(arrays: Sequence[Any], shape: Shape) -> list[Any]:
+    """Each array cut wherever any is. Dask's `unify_chunks` is missing under `array.query-planning`."""
+    cuts: list[set[int]] = [{0} for _ in shape]
+    for array in arrays:
+        for axis, sizes in enumerate(array.chunks, -array.ndim):
+            if sum(sizes) == shape[axis]:
+                cuts[axis].update(accumulate(sizes))
+    common = [tuple([stop - start for start, stop in pairwise(sorted(each))]) or (0,) for each in cuts]
+    return [
+        x.rechunk(tuple([common[axis] if n == shape[axis] else (n,) for axis, n in enumerate(x.shape, -x.ndim)]))
+        for x in arrays
+    ]
+
+
+def _field(name: str, dtype: Any, records: Array) -> Array:
+    return np.array(records[name].view(dtype))
+
+
+def _column(records: Any, name: str, dtype: Any) -> Any:
+    return da.map_blocks(partial(_field, name, dtype), records, dtype=dtype, meta=np.zeros((0,) * records.ndim, dtype))
 
 
 def _wrapped(codes: Any, coding: object) -> Any:
@@ -77,17 +115,16 @@ def _wrapped(codes: Any, coding: object) -> Any:
 
 
 def _meta(info: TensorInfo) -> Array:
-    return np.empty((0,) * info.ndim, info.data_type.dtype)
+    return np.zeros((0,) * info.ndim, info.data_type.dtype)
 
 
 def _mapped(recipe: Recipe, output: Slot, tensors: Sequence[tuple[Any, TensorInfo]]) -> Any:
     recipe, used = recipe.only(output)
-    arrays, infos = zip(*[tensors[at] for at in used], strict=True)
+    codes, infos = zip(*[tensors[at] for at in used], strict=True)
     values = [value.info for value in recipe.all_values(infos, [None], Options())]
-    axes = [tuple(reversed(range(array.ndim))) for array in arrays]
-    _, arrays = da.core.unify_chunks(*[item for pair in zip(arrays, axes, strict=True) for item in pair])
+    arrays = _with_common_chunks(codes, values[-1].shape)
     task = partial(_on_chunks, recipe, values)
-    return da.map_blocks(task, *arrays, dtype=values[-1].data_type.dtype, meta=_meta(values[-1]), token="fastk")
+    return da.map_blocks(task, *arrays, dtype=values[-1].data_type.dtype, meta=_meta(values[-1]))
 
 
 def _local(info: TensorInfo, location: Sequence[tuple[int, int]]) -> Any:
@@ -114,10 +151,19 @@ def _on_chunks(recipe: Recipe, infos: Sequence[TensorInfo], *chunks: Any, block_
 
 def _reduced(operation: Reduction, codes: Any, info: TensorInfo, options: Options) -> list[Any]:
     axes = tuple(checked_axes(options.axis, info.shape))
+    results = _reduced_keeping_axes(operation, codes, info, axes)
+    if options.keepdims or not axes:
+        return results
+    # Dropped afterwards: under `array.query-planning` a reduction to no dimensions takes the type of a sum.
+    squeeze, shape = partial(np.squeeze, axis=axes), (0,) * (info.ndim - len(axes))
+    return [da.map_blocks(squeeze, x, drop_axis=axes, dtype=x.dtype, meta=np.zeros(shape, x.dtype)) for x in results]
+
+
+def _reduced_keeping_axes(operation: Reduction, codes: Any, info: TensorInfo, axes: Shape) -> list[Any]:
     if parameters_vary(info, axes):
         codes, info = _lazy(dequantize(_wrapped(codes, info.quantization)), "x")
     codes = codes.rechunk({axis: tuple(filter(None, codes.chunks[axis])) for axis in axes})
-    reduce = partial(da.reduction, axis=axes, keepdims=options.keepdims)
+    reduce = partial(da.reduction, axis=axes, keepdims=True)
     if not operation.finds:
         names = ("min", "max") if operation.name == "minmax" else (operation.name,)
         steps = [partial(_extreme, name, info.data_type) for name in names]
@@ -125,10 +171,10 @@ def _reduced(operation: Reduction, codes: Any, info: TensorInfo, options: Option
     is_float = info.data_type.kind == "float"
     record = np.dtype([("value", np.float64 if is_float else info.data_type.dtype), ("index", np.int64)])
     chunks = [(1,) * len(sizes) if axis in axes else sizes for axis, sizes in enumerate(codes.chunks)]
-    task, meta = (partial(_first_in_chunk, operation.name, info, axes, record), np.empty((0,) * info.ndim, record))
+    task, meta = (partial(_first_in_chunk, operation.name, info, axes, record), np.zeros((0,) * info.ndim, record))
     merge = partial(_first_of_records, operation.name[3:])
-    records = da.map_blocks(task, codes, chunks=chunks, dtype=record, meta=meta, token="fastk")
-    return [reduce(records, merge, merge, dtype=record, meta=meta)["index"]]
+    records = da.map_blocks(task, codes, chunks=chunks, dtype=record, meta=meta)
+    return [_column(reduce(records, merge, merge, dtype=record, meta=meta), "index", np.dtype(np.int64))]
 
 
 def _extreme(name: str, element: Any, chunk: Any, axis: Shape, keepdims: bool, computing_meta: bool = False) -> Any:
@@ -160,11 +206,14 @@ def _first_of_records(name: str, records: Any, axis: Shape, keepdims: bool, comp
     indices = np.where((values == best) | (values != values), records["index"], DataType.S64.max)
     merged = np.empty(best.shape, records.dtype)
     merged["value"], merged["index"] = best, indices.min(axis, keepdims=True)
-    return merged if keepdims else merged.squeeze(axis)
+    return merged
 
 
 def _sorted(codes: Any, info: TensorInfo, options: Options, results: Sequence[TensorInfo]) -> list[Any]:
     axes = checked_axes(options.axis, info.shape)
+    if options.k is not None and axes and codes.numblocks[axes[0]] > 1:
+        best = _best(codes, info, options, axes[0], options.k)
+        return [_column(best, name, each.data_type.dtype) for name, each in zip(best.dtype.names, results, strict=True)]
     codes = codes.rechunk(dict.fromkeys(axes, -1))
     chunks = [(results[0].shape[axis],) if axis in axes else sizes for axis, sizes in enumerate(codes.chunks)]
     pairs = da.map_blocks(
@@ -172,12 +221,43 @@ def _sorted(codes: Any, info: TensorInfo, options: Options, results: Sequence[Te
         codes,
         chunks=chunks,
         dtype=object,
-        meta=np.empty((0,) * info.ndim, object),
+        meta=np.zeros((0,) * info.ndim, object),
     )
     return [
-        pairs.map_blocks(_item, at, dtype=result.data_type.dtype, meta=_meta(result))
+        da.map_blocks(partial(_item, at), pairs, dtype=result.data_type.dtype, meta=_meta(result))
         for at, result in enumerate(results)
     ]
+
+
+def _best(codes: Any, info: TensorInfo, options: Options, axis: int, k: int) -> Any:
+    """`topk` as records of a code and its index: that of each chunk, then of a few neighbours' at a time."""
+    record = np.dtype([("code", f"u{info.data_type.itemsize}"), ("index", np.int64)])
+    task, meta = partial(_best_in_chunk, info, options, axis, record), np.zeros((0,) * info.ndim, record)
+    while True:
+        sizes = tuple([min(size, k) for size in codes.chunks[axis]])
+        chunks = (*codes.chunks[:axis], sizes, *codes.chunks[axis + 1 :])
+        codes = da.map_blocks(task, codes, chunks=chunks, dtype=record, meta=meta)
+        if len(sizes) == 1:
+            return codes
+        groups = tuple([sum(sizes[at : at + _FAN_IN]) for at in range(0, len(sizes), _FAN_IN)])
+        codes = codes.rechunk({axis: tuple(filter(None, groups)) or (0,)})
+
+
+def _best_in_chunk(
+    info: TensorInfo, options: Options, axis: int, record: Any, chunk: Any, block_info: Any = None
+) -> Array:
+    """Equal candidates stay in the order of their indices, so the first still wins."""
+    are_candidates = chunk.dtype == record
+    codes = chunk["code"].view(info.data_type.dtype) if are_candidates else chunk
+    options = options._replace(k=min(options.k or 0, chunk.shape[axis]))
+    values, places = _sort_chunk(info.data_type, options, codes)
+    best = np.empty(places.shape, record)
+    best["code"] = codes_of(values).view(record["code"])
+    if are_candidates:
+        best["index"] = np.take_along_axis(chunk["index"], places, axis)
+    else:
+        best["index"] = places + block_info[0]["array-location"][axis][0]
+    return best
 
 
 def _sort_chunk(element: Any, options: Options, chunk: Any) -> Any:
@@ -187,5 +267,5 @@ def _sort_chunk(element: Any, options: Options, chunk: Any) -> Any:
         return order.topk(_wrapped(chunk, element), options.k, options.axis, largest=options.largest)  # type: ignore[arg-type]
 
 
-def _item(pair: Any, at: int) -> Array:
+def _item(at: int, pair: Any) -> Array:
     return codes_of(pair[at])

@@ -39,6 +39,16 @@ def _path(path: Any) -> str:
     return os.fsdecode(path)
 
 
+def _check_loads_back(tensor: CustomTensor, argument: str) -> None:
+    """A file holds only a format's name, which may have been defined again since the tensor was made."""
+    current = get_format(tensor.format.name)
+    if current is not tensor.format and not (
+        current.bits == tensor.format.bits
+        and np.array_equal(tensor, CustomTensor(tensor.data, current), equal_nan=True)
+    ):
+        raise ValidationError(f"{argument} is in an earlier definition of {current}; cast it to the present one")
+
+
 def save(path: Any, tensors: Any) -> None:
     path = _path(path)
     if not isinstance(tensors, Mapping):
@@ -52,6 +62,7 @@ def save(path: Any, tensors: Any) -> None:
         tensor = as_tensor(value, argument)
         arrays[name], entries[name] = _stored(as_array(codes_of(tensor), argument), argument)
         if isinstance(tensor, CustomTensor):
+            _check_loads_back(tensor, argument)
             entries[name]["format"] = {"name": tensor.format.name, "bits": tensor.format.bits}
         elif isinstance(tensor, QTensor):
             q = tensor.quantization

@@ -1,14 +1,20 @@
 """A custom operator under `torch.ops`: its functional, out and fake forms."""
 
-from functools import cache
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.ops.custom.operator import CustomOp
+from fastk.ops.custom.operator import CustomOp, get_op
+from fastk.ops.custom.schema import Schema
+
+#: Full name -> the schema that PyTorch knows, and the library that keeps its definitions alive.
+_defined: dict[str, tuple[Schema, torch.library.Library]] = {}
 
 
 def _symbolic(shape: tuple[int, ...], tensors: list[torch.Tensor]) -> list[Any]:
@@ -36,34 +42,76 @@ def _fresh_outputs(op: CustomOp, inputs: list[Any]) -> list[torch.Tensor]:
     ]
 
 
-@cache
-def register(op: CustomOp) -> torch.library.Library:
-    """The library is returned to keep it, and so its definitions, alive."""
-    schema = op.schema
+def _fake(name: str, /, *arguments: Any, **keywords: Any) -> Any:
+    op = get_op(name)
+    outs = _fresh_outputs(op, op.bound(arguments, keywords))
+    return outs[0] if len(outs) == 1 else tuple(outs)
+
+
+def _functional(name: str, /, *arguments: Any, **keywords: Any) -> Any:
+    op = get_op(name)
+    inputs = op.bound(arguments, keywords)
+    return op.run(inputs, _fresh_outputs(op, inputs))
+
+
+def _into_outputs(name: str, /, *arguments: Any, **keywords: Any) -> Any:
+    return get_op(name)(*arguments, **keywords)
+
+
+class _WithoutGradient(torch.autograd.Function):  # type: ignore[misc]
+    """Ties results to their inputs, so that a backward pass fails and does not leave their gradients out."""
+
+    @staticmethod
+    def forward(context: Any, name: str, call: Callable[[], Any], *tensors: torch.Tensor) -> Any:
+        context.operator = name
+        return call()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> NoReturn:
+        raise RuntimeError(f"{context.operator} has no gradient; detach its inputs, or use torch.no_grad()")
+
+    jvp = backward
+
+
+def _under_autograd(form: Any, keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    def call() -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return form.redispatch(keys & torch._C._after_autograd_keyset, *arguments, **keywords)
+
+    tracked = [
+        each
+        for each in (*arguments, *keywords.values())
+        if isinstance(each, torch.Tensor)
+        and ((each.requires_grad and torch.is_grad_enabled()) or unpack_dual(each).tangent is not None)
+    ]
+    if tracked and torch.Tag.out in form.tags:
+        raise ValidationError(f"{form.name()} has no gradient, but an argument needs one; use torch.no_grad()")
+    return _WithoutGradient.apply(form.name(), call, *tracked) if tracked else call()
+
+
+def register(name: str) -> None:
+    """The forms look the operator up on each call, so only a new schema needs new definitions."""
+    schema = get_op(name).schema
     if not schema.overload:
-        raise ValidationError(f"{schema.full_name} has no overload name, so its two forms would clash; add .out")
+        raise ValidationError(f"{name} has no overload name, so its two forms would clash; add .out")
+    if name in _defined:
+        if _defined[name][0] == schema:
+            return
+        _defined.pop(name)[1]._destroy()
     base = schema.overload.removesuffix("out").removesuffix("_")
-    names = (
-        f"{schema.name}.{base}" if base not in ("", schema.overload) else schema.name,
-        f"{schema.name}.{schema.overload}",
-    )
-
-    def fake(*arguments: Any, **keywords: Any) -> Any:
-        outs = _fresh_outputs(op, op.bound(arguments, keywords))
-        return outs[0] if len(outs) == 1 else tuple(outs)
-
-    def functional(*arguments: Any, **keywords: Any) -> Any:
-        inputs = op.bound(arguments, keywords)
-        return op.run(inputs, _fresh_outputs(op, inputs))
-
+    overloads = base if base != schema.overload else "", schema.overload
+    names = [f"{schema.name}.{overload}".removesuffix(".") for overload in overloads]
     library = torch.library.Library(schema.namespace, "FRAGMENT")
     try:
         library.define(names[0] + schema.signature(with_outputs=False))
         library.define(names[1] + schema.signature(with_outputs=True), tags=(torch.Tag.out,))
     except (RuntimeError, ValueError) as error:
         library._destroy()
-        raise ValidationError(f"PyTorch refuses {schema.full_name}: {error}") from None
-    library.impl(names[0], functional, "CPU")
-    library.impl(names[1], op, "CPU")
-    torch.library.register_fake(f"{schema.namespace}::{names[0]}", fake, lib=library)
-    return library
+        raise ValidationError(f"PyTorch refuses {name}: {error}") from None
+    packet = getattr(getattr(torch.ops, schema.namespace), schema.name)
+    for overload, kernel in zip(overloads, (_functional, _into_outputs), strict=True):
+        form = getattr(packet, overload or "default")
+        library.impl(form, partial(kernel, name), "CPU")
+        library.impl(form, partial(_under_autograd, form), "Autograd", with_keyset=True)
+    torch.library.register_fake(f"{schema.namespace}::{names[0]}", partial(_fake, name), lib=library)
+    _defined[name] = schema, library

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.autograd.graph import increment_version
 
-from fastk.core.arrays import VIEWERS, Array
+from fastk.core.arrays import VIEWERS, Array, from_dlpack
 from fastk.core.data_type import DataType
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
@@ -19,26 +19,50 @@ _CARRIED = {
     if t.dtype_name.startswith(("bfloat", "float8")) and hasattr(torch, t.dtype_name)
 }
 _CODES = {torch.quint8: torch.uint8, torch.qint8: torch.int8, torch.qint32: torch.int32}
+#: PyTorch cannot compute with its own types of these names.
+_WIDENED = {"uint4": np.uint8, "int4": np.int8}
+
+#: Autograd then notices if a tensor that it saved was overwritten.
+note_written = increment_version
 
 
-def as_array(tensor: Any, argument: str, *, writable: bool = False) -> Array:
+class _Exported:
+    """A tensor's memory. `Tensor.numpy` forbids resizing it for good, and `Tensor.__dlpack__` is slow."""
+
+    __slots__ = ("tensor",)
+    tensor: torch.Tensor
+
+    def __dlpack__(self, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None) -> Any:
+        return torch._C._to_dlpack_versioned(self.tensor) if max_version else torch._C._to_dlpack(self.tensor)
+
+
+def as_array(tensor: Any, argument: str, *, writable: bool | None = None) -> Array:
+    if writable and getattr(tensor, "requires_grad", False) and torch.is_grad_enabled():
+        raise ValidationError(
+            f"{argument} needs a gradient, which this write would make wrong; use torch.no_grad(), or another tensor"
+        )
     try:
-        source = tensor.detach() if tensor.requires_grad else tensor
-        if carried := _CARRIED.get(source.dtype):
-            array: Array = source.view(carried[0]).numpy().view(carried[1].dtype)
+        carried = _CARRIED.get(tensor.dtype)
+        source = tensor.detach().view(carried[0]) if carried else tensor
+        # DLPack would export lazy signs, absent memory and subclasses that only wrap others as if they were plain.
+        is_plain = type(source) in VIEWERS or type(source).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        if writable is not None and is_plain and source.data_ptr() and not (source.is_neg() or source.is_conj()):
+            exported = _Exported()
+            exported.tensor = source
+            array = from_dlpack(exported, writable=writable)
+        elif writable is not None and is_plain and source.is_cpu and not source.numel():
+            array = torch.empty_like(source).numpy()
         else:
-            array = source.numpy()
-    except (AttributeError, TypeError, RuntimeError) as error:
+            array = source.detach().numpy()
+        return array.view(carried[1].dtype) if carried else array
+    except (AttributeError, TypeError, ValueError, RuntimeError, BufferError) as error:
         return _as_unusual_array(tensor, argument, writable, error)
-    if writable:
-        increment_version(tensor)  # Autograd then notices if a tensor that it saved is overwritten.
-    return array
 
 
 VIEWERS.update(dict.fromkeys((torch.Tensor, torch.nn.Parameter), as_array))
 
 
-def _as_unusual_array(tensor: Any, argument: str, writable: bool, error: Exception) -> Array:
+def _as_unusual_array(tensor: Any, argument: str, writable: bool | None, error: Exception) -> Array:
     _check_dense_on_cpu(tensor, argument)
     if tensor.is_quantized:
         raise ValidationError(f"{argument} is a quantized torch tensor; pass fastk.from_torch({argument})")
@@ -105,6 +129,8 @@ def to_torch(x: Any) -> torch.Tensor:
 
 
 def _plain(array: Array) -> torch.Tensor:
+    if array.dtype.name in _WIDENED:
+        array = array.astype(_WIDENED[array.dtype.name])
     dtype = getattr(torch, array.dtype.name, None)
     if dtype not in _CARRIED and (dtype is None or array.dtype.type.__module__ != "numpy"):
         raise ValidationError(f"x holds {array.dtype}, which torch lacks; cast it to a wider type")
@@ -118,13 +144,29 @@ def _plain(array: Array) -> torch.Tensor:
 
 def _quantized(tensor: QTensor) -> torch.Tensor:
     q = tensor.quantization.fitted(tensor.shape, tensor.data_type)
-    if q.block_size or getattr(torch, tensor.data.dtype.name) not in _CODES.values():
+    codes = to_torch(tensor.data)
+    if q.block_size or codes.dtype not in _CODES.values():
         raise ValidationError(
             f"x has {tensor.data.dtype} codes and block_size={q.block_size}, but torch's quantized tensors "
-            "are uint8, int8 or int32, per tensor or per channel; requantize it, or convert x.data"
+            "have 4 or 8 bits or are int32, per tensor or per channel; requantize it, or convert x.data"
         )
-    codes = to_torch(tensor.data)
+    if tensor.data.dtype.name == "uint4":
+        return _packed(codes, q)
     if q.axis is None:
         return torch._make_per_tensor_quantized_tensor(codes, q.scale, q.zero_point)
     scales, zero_points = _plain(q.scale.astype(np.float64)), _plain(q.zero_point)
     return torch._make_per_channel_quantized_tensor(codes, scales, zero_points, q.axis)
+
+
+def _packed(codes: torch.Tensor, q: QuantizationInfo) -> torch.Tensor:
+    """A `quint4x2` tensor, which has the first of each two codes in the low bits."""
+    like = {"size": codes.shape, "dtype": torch.quint4x2, "device": "cpu"}
+    if q.axis is None:
+        packed = torch._empty_affine_quantized(scale=q.scale, zero_point=q.zero_point, **like)
+    else:  # PyTorch unpacks channels only where their zero points are floats.
+        scales, zero_points = _plain(q.scale), _plain(q.zero_point.astype(np.float32))
+        packed = torch._empty_per_channel_affine_quantized(scales=scales, zero_points=zero_points, axis=q.axis, **like)
+    pairs = torch.nn.functional.pad(codes.reshape(-1), (0, codes.numel() % 2))
+    memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(packed.untyped_storage())
+    memory[: len(pairs) // 2] = pairs[::2] | pairs[1::2] << 4
+    return packed

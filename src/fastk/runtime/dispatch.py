@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from fastk.core.arrays import VIEWERS
+from fastk.core.arrays import VIEWERS, check_aligned, writing
 from fastk.core.caching import cached_property
 from fastk.core.loading import LOADING, backend
 from fastk.core.status import ValidationError
@@ -110,6 +110,7 @@ class Dispatcher(ABC):
     def _on_miss(self, *given: Any, **keywords: Any) -> Any:
         if not (keywords or VIEWERS.keys().isdisjoint(map(type, given))) and (viewed := self._through_views(given)):
             return viewed[0]
+        check_aligned(given)
         intercepted = self.intercept(given, keywords)
         if intercepted is not NotImplemented:
             return intercepted
@@ -128,7 +129,7 @@ class Dispatcher(ABC):
                 raise ValidationError(f"{name} is a {type(value).__name__}; use a number or a name") from None
         if all(map(operator.is_, arguments, given)):
             self._plan(arguments)
-        results = self.call(*arguments)
+        results = writing(given[first:stop], self.call, *arguments)
         return self._with_given_outs(results, given[first:stop], arguments[first:stop])
 
     def _through_views(self, given: Sequence[Any]) -> tuple[Any] | None:
@@ -139,8 +140,10 @@ class Dispatcher(ABC):
                 viewed = arguments[at] = view(given[at], name, writable=at >= len(sources))
         if viewed is None or len(outs) > 1:
             return None
-        result = self.call(*arguments)
-        return (given[len(sources)] if outs and result is arguments[len(sources)] else result,)
+        if not outs or (out := given[len(sources)]) is (stand_in := arguments[len(sources)]):
+            return (self.call(*arguments),)
+        result = writing((out,), self.call, *arguments)
+        return (out if result is stand_in else result,)
 
     def _plan(self, arguments: Sequence[Any]) -> None:
         # The key and the plan come from views, which no other thread can reshape in between.

@@ -1,11 +1,13 @@
 """`custom_op`: from a schema and a body to a registered operator."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from fastk.core.data_type import TypeLike, element_type
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
+from fastk.formats.registry import origin_of
 from fastk.ops.custom.fused_body import ElementwiseOp
 from fastk.ops.custom.numba_body import NumbaOp
 from fastk.ops.custom.operator import CustomOp, add_op
@@ -24,6 +26,7 @@ def custom_op(
     The body is fused: it receives the inputs and returns the results. With `elementwise=False` it is Numba
     code that receives the inputs and then the outputs. `result` then describes the outputs, given the inputs
     with tensors as `TensorInfo`s; without it, an output that has to be made is like the first tensor.
+    Running a definition again replaces it.
 
     >>> @custom_op("demo::double.out(Tensor x, *, Tensor(a!) out) -> Tensor(a!)", dtypes=[np.int8])
     ... def double(x):
@@ -39,7 +42,7 @@ def custom_op(
 
     def register(body: Callable[..., Any]) -> CustomOp:
         op = ElementwiseOp(checked, body, types) if elementwise else NumbaOp(checked, body, types, result)
-        add_op(op)
+        add_op(op, origin_of(sys._getframe(1), body))
         return op
 
     return register

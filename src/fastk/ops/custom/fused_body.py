@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fastk.core.arrays import writing
 from fastk.core.data_type import ElementType
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
@@ -42,13 +43,13 @@ class _Checked(Operation):
             if dst is not None:
                 self.op.check_output(dst, result, argument.name)
                 if dst.shape != result.shape and dst.strides is not None:
-                    raise _NeedsCopyError
+                    raise _NeedsCopyError(f"{argument.name} needs a copy")
                 dst = TensorInfo(result.shape, dst.data_type, dst.quantization, dst.strides)
             shaped.append(dst)
         return self.recipe.describe(sources, shaped, Options())
 
 
-class _NeedsCopyError(Exception):
+class _NeedsCopyError(ValidationError):
     """An output has another shape than its result, and no strides can pair them."""
 
 
@@ -81,7 +82,7 @@ class ElementwiseOp(CustomOp):
         except _NeedsCopyError:
             given = [None if out is None else as_tensor(out, "output", writable=True) for out in outs]
             dense = [None if out is None else with_codes(out, codes_of(out).copy()) for out in given]
-            results = function.call(*sources, *dense)
+            results = writing(outs, function.call, *sources, *dense)
             for out, copy in zip(given, dense, strict=True):
                 if out is not None and copy is not None:
                     codes_of(out)[...] = codes_of(copy)

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from fastk.core.caching import cached_property
+from fastk.core.arrays import writing
 from fastk.core.data_type import ElementType
 from fastk.core.loading import backend
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import as_tensor, codes_of
+from fastk.ops.captures import FrozenByNumba
 from fastk.ops.custom.operator import CustomOp
 from fastk.ops.custom.schema import Schema
 from fastk.runtime.arguments import canonical_tensor, check_writable, shares_memory
@@ -26,10 +27,16 @@ class NumbaOp(CustomOp):
     ) -> None:
         super().__init__(schema, body, dtypes)
         self._body, self._result, self.follows_inputs = body, result, result is None
+        self._latest: tuple[FrozenByNumba, Callable[..., Any]] | None = None
 
-    @cached_property
+    @property
     def _compiled(self) -> Callable[..., Any]:
-        return backend("scalar").lazily_jitted(self._body, f"the body of {self.schema.full_name}")  # type: ignore[no-any-return]
+        latest = self._latest
+        if latest is None or not latest[0].are_unchanged():
+            frozen = FrozenByNumba(getattr(self._body, "py_func", self._body))
+            jitted = backend("scalar").lazily_jitted(self._body, f"the body of {self.schema.full_name}")
+            latest = self._latest = frozen, jitted
+        return latest[1]
 
     def results(self, inputs: list[Any]) -> Sequence[TensorInfo]:
         if self._result is not None:
@@ -73,9 +80,8 @@ class NumbaOp(CustomOp):
             ]
         # Numba assumes aligned elements.
         written = [np.require(array, requirements="A") for array in arrays]
-        self._compiled(
-            *[np.require(each, requirements="A") if isinstance(each, np.ndarray) else each for each in inputs], *written
-        )
+        inputs = [np.require(each, requirements="A") if isinstance(each, np.ndarray) else each for each in inputs]
+        writing(outs, self._compiled, *inputs, *written)
         for out, array in zip(outs, written, strict=True):
             if not np.may_share_memory(target := as_tensor(out, "output", writable=True), array):
                 codes_of(target)[...] = array

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fastk.core.arrays import check_aligned
 from fastk.core.data_type import ElementType
 from fastk.core.loading import interop
 from fastk.core.status import Status, ValidationError
@@ -11,6 +12,8 @@ from fastk.core.tensor_info import TensorInfo
 from fastk.ops.custom.schema import Schema
 
 _registered: dict[str, "CustomOp"] = {}
+_origins: dict[str, str] = {}
+_in_torch: set[str] = set()
 
 
 class KernelContext:
@@ -56,6 +59,7 @@ class CustomOp:
                 f"{schema.signature(with_outputs=True)}"
             )
         given |= keywords
+        check_aligned(given.values())
         return [argument.checked(given.get(argument.name, argument.default)) for argument in schema.inputs]
 
     def run(self, inputs: list[Any], outs: list[Any]) -> Any:
@@ -84,7 +88,8 @@ class CustomOp:
 
     def register_torch(self) -> None:
         """Define the functional, out and fake forms under `torch.ops`. Needs the `torch` extra."""
-        interop("torch_operators").register(self)
+        interop("torch_operators").register(self.schema.full_name)
+        _in_torch.add(self.schema.full_name)
 
     def __repr__(self) -> str:
         return f"<custom op {self.schema.full_name}{self.schema.signature(with_outputs=True)}>"
@@ -98,9 +103,14 @@ def _unpickled(module: str, name: str) -> CustomOp:
     return get_op(name)
 
 
-def add_op(op: CustomOp) -> None:
-    if _registered.setdefault(op.schema.full_name, op) is not op:
-        raise ValidationError(f"the operator {op.schema.full_name} is already registered; use another name")
+def add_op(op: CustomOp, origin: str) -> None:
+    """A definition that is run again, as in a notebook, replaces its earlier self."""
+    name = op.schema.full_name
+    if _origins.setdefault(name, origin) != origin:
+        raise ValidationError(f"the operator {name} is already registered for {_origins[name]}; use another name")
+    _registered[name] = op
+    if name in _in_torch:
+        op.register_torch()
 
 
 def get_op(name: str) -> CustomOp:
