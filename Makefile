@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-.PHONY: run test lint test-full test-arm64 bench report tune
+.PHONY: run test lint test-interop test-full test-arm64 bench report tune
 
 run: .venv/demo.installed
 	$(BIN)/python examples/blend.py $(ARGS)
@@ -14,7 +14,11 @@ lint: .venv/lint.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-full: .venv/test.installed .venv/demo.installed .venv/bench.installed .venv/executorch.installed
+# Once this has installed PyTorch, xarray and pandas, `make test` runs their quick tests too.
+test-interop: .venv/test.installed .venv/test-interop.installed
+	$(BIN)/pytest -q -m "" tests/interop $(ARGS)
+
+test-full: .venv/test.installed .venv/test-interop.installed .venv/demo.installed .venv/bench.installed .venv/executorch.installed
 	$(BIN)/pytest -q -n auto -m "" $(ARGS)
 
 test-arm64: .venv/test.installed

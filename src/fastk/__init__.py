@@ -61,6 +61,8 @@ from fastk.runtime.scheduler import Hints, Strategy
 from fastk.runtime.threads import get_num_threads, set_num_threads
 from fastk.window.window import Dimension, Window
 
+__version__ = "0.1.0"
+
 __all__ = [
     "CPUInfo",
     "Convention",
