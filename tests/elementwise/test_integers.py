@@ -152,7 +152,7 @@ def test_result_types():
     assert_same(fk.mul(u8, s8), np.int16([-20000]))
     assert_same(fk.mul(u8, 1.5), np.uint8([255]))
     assert_same(fk.add(u8, np.int64(-20)), np.uint8([180]))
-    assert_same(fk.mul(u8, [2]), np.int64([400]))
+    assert_same(fk.mul(u8, [2]), np.uint8([255]))
     assert_same(fk.mul(u8, u8, out=np.empty(1, np.float32)), np.float32([40000]))
     assert_same(fk.mul(np.uint64([3]), s8, dtype=np.int16), np.int16([-300]))
     assert_same(fk.mul(u8, fk.sub(3, 2.5)), np.uint8([100]))

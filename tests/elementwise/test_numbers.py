@@ -145,3 +145,13 @@ def test_the_callers_float_mode_is_not_cached(bits, base):
         inside = results()
     for result in *inside, *results():
         assert_same(result, np.float32([base]))
+
+
+def test_lists_in_fused_and_lazy_calls():
+    x, fused = np.uint8([[250, 250]] * 2), fk.fuse(lambda x, gains: x * gains)
+    expected = [np.uint8([[255, 125]] * 2), np.uint8([[25, 250]] * 2)]
+    for gains, result in zip([(2, 0.5), (0.1, 1)], expected, strict=True):
+        assert_same(fused(x, gains), result)
+    da = pytest.importorskip("dask.array")
+    lazy = [fk.mul(da.from_array(x, chunks=1), gains) for gains in [(2, 0.5), (0.1, 1)]]
+    assert_same(da.stack(lazy).compute(), np.stack(expected))

@@ -73,7 +73,9 @@ def test_quantize_other_types(rng, source, dtype):
     codes = quantized.quantize(x, q, dtype)
     assert_same(fk.quantize(x, info(q), dtype).data, codes)
     for real in np.float16, np.float64:
-        assert_same(fk.dequantize(tensor(codes, q), real), floating.cast(quantized.dequantize(codes, q), real))
+        assert_same(
+            fk.dequantize(tensor(codes, q), real), floating.cast(quantized.dequantize(codes, q), real, saturate=True)
+        )
 
 
 @pytest.mark.parametrize(

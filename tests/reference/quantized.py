@@ -59,7 +59,7 @@ def quantize(x, q, dtype):
 @np.errstate(all="ignore")
 def dequantize(codes, q):
     steps, scale = centred(codes, q)
-    return f32(steps) * scale
+    return floating.cast(f32(steps) * scale, f32, saturate=True)
 
 
 def requantize(codes, q, qo, dtype, *, scale=1):

@@ -24,7 +24,7 @@ class Numbers(Format):
     values: tuple[Scalar, ...]
 
     def __repr__(self) -> str:
-        return self.name
+        return f"Numbers{self.values}"
 
 
 @lru_cache(maxsize=256)
