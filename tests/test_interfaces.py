@@ -20,7 +20,8 @@ class Case:
 
     def __init__(self, call, place=None, number=None):
         rng = np.random.default_rng(zlib.crc32(str(call).encode()))
-        self.call, self.operands = call, call.tensors(rng, SHAPES[: len(call.sources)])
+        shapes = SHAPES[:1] * 3 if call.options.get("convention") == "torch" else SHAPES  # It does not broadcast rows.
+        self.call, self.operands = call, call.tensors(rng, shapes[: len(call.sources)])
         self.kernel_class = type(call.configured(self.operands))
         if place is not None:
             self.operands[place] = number
@@ -135,13 +136,13 @@ WAYS = pytest.mark.parametrize("ways", [in_memory, with_dask, with_torch])
 
 
 @WAYS
-@pytest.mark.parametrize("call", sampled(CALLS, 2))
+@pytest.mark.parametrize("call", list(sampled(CALLS, 2)))
 def test_arrays(call, ways):
     check(Case(call), ways)
 
 
 @WAYS
-@pytest.mark.parametrize("call", sampled([call for call in CALLS if len(call.sources) > 1], 1))
+@pytest.mark.parametrize("call", list(sampled([call for call in CALLS if len(call.sources) > 1], 1)))
 def test_numbers(call, ways):
     """What the function refuses, `validate` refuses too."""
     turn = zlib.crc32(str(call).encode())
@@ -156,3 +157,21 @@ def test_numbers(call, ways):
             assert bool(status) == is_accepted, f"{number!r} at {place}"
             if is_accepted:
                 check(case, ways)
+
+
+@pytest.mark.parametrize("numbers", [(10, 0), [0.5, -3]])
+@pytest.mark.parametrize("name", ["add", "mul", "maximum", "less"])
+def test_a_sequence_of_numbers(name, numbers):
+    function, x = getattr(fk, name), np.uint8([[250, 250], [3, 9]])
+    expected = np.stack([function(column, number) for column, number in zip(x.T, numbers, strict=True)], 1)
+    assert_same(function(x, numbers), expected)
+    assert_same(fk.fuse(function)(x, numbers), expected)
+    captured = fk.fuse(lambda x: function(x, numbers))
+    kernel = captured.kernel()
+    kernel.configure(fk.TensorInfo.of(x))
+    assert_same(captured(x), expected)
+    assert_same(kernel.run(x), expected)
+    lazy = pytest.importorskip("dask.array").from_array(x, 1)
+    assert_same(function(lazy, numbers).compute(), expected)
+    assert_same(captured(lazy).compute(), expected)
+    assert_same(function(pytest.importorskip("torch").from_numpy(x), numbers), expected)

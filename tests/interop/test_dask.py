@@ -78,6 +78,17 @@ def test_sorting(rng, dtype, axis):
     both(lambda x: (*fk.sort(x, axis), *fk.topk(x, 3, axis)), rng.choice(samples.edges(dtype), SHAPE))
 
 
+@pytest.mark.parametrize("shapes", [((40, 1), (40, 9)), ((40, 9), (40, 9)), ((40, 9), (9,))])
+def test_chunks_do_not_change_a_convention(shapes):
+    a, b = np.full(shapes[0], 77, np.uint8), np.resize(np.arange(256, dtype=np.uint8), shapes[1])
+
+    def added(a, b):
+        a, b = fk.QTensor(a, fk.QuantizationInfo(0.05, 128)), fk.QTensor(b, fk.QuantizationInfo(0.03, 121))
+        return fk.add(a, b, quantization=fk.QuantizationInfo(0.1, 139), convention="onnxruntime").data
+
+    assert_same(added(da.from_array(a, 1), da.from_array(b, 1)).compute(scheduler="sync"), added(a, b))
+
+
 def test_results_computed_together():
     x = np.arange(12, dtype=np.uint8).reshape(3, 4)
 
@@ -154,6 +165,7 @@ def test_tokens_are_deterministic_and_tell_tensors_apart():
         assert len({dask.tokenize.tokenize(fk.QTensor(a, fk.QuantizationInfo(b, axis=0))) for a, b in pairs}) == 3
 
 
+@pytest.mark.full
 def test_with_query_planning():
     selected = (
         "elementwise or test_quantization or together or tokens or (uint8 and not flat) or (many_chunks and True-4)"

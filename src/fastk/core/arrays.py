@@ -64,13 +64,23 @@ def converted(value: Any, argument: str, *, writable: bool) -> Array:
     """NumPy's own conversion."""
     try:
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-            return from_dlpack(value, writable=writable)
+            return from_dlpack(_Producer(value), writable=writable)
         source = memoryview(value) if isinstance(value, bytes) else value
         return np.asarray(source, copy=False if writable else None)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         wanted = "an array or a writable buffer" if writable else "an array, a list of numbers or a buffer"
         reason = str(error).partition("\n")[0]
         raise ValidationError(f"{argument} is a {type(value).__name__}; use {wanted} ({reason})") from None
+
+
+class _Producer:
+    """NumPy 2.0 looks for `__dlpack__` on an object's class only."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.value.__dlpack__(**options)
 
 
 def from_dlpack(value: Any, *, writable: bool | None) -> Array:

@@ -86,14 +86,23 @@ def _lazy(source: Any, argument: str) -> tuple[Any, TensorInfo]:
     return da.asarray(tensor.data if isinstance(tensor, CodedTensor) else tensor), info
 
 
-def _with_common_chunks(arrays: Sequence[Any], shape: Shape) -> list[Any]:
+def _sizes(cuts: set[int], extent: int, least: int) -> Shape:
+    """The pieces between `cuts`, joined until they have `least` elements."""
+    kept = [0]
+    for cut in sorted(cuts):
+        if kept[-1] + least <= cut <= extent - least:
+            kept.append(cut)
+    return tuple([stop - start for start, stop in pairwise([*kept, extent])])
+
+
+def _with_common_chunks(arrays: Sequence[Any], shape: Shape, least: int) -> list[Any]:
     """Each array cut wherever any is. Dask's `unify_chunks` is missing under `array.query-planning`."""
-    cuts: list[set[int]] = [{0} for _ in shape]
+    cuts: list[set[int]] = [set() for _ in shape]
     for array in arrays:
         for axis, sizes in enumerate(array.chunks, -array.ndim):
             if sum(sizes) == shape[axis]:
                 cuts[axis].update(accumulate(sizes))
-    common = [tuple([stop - start for start, stop in pairwise(sorted(each))]) or (0,) for each in cuts]
+    common = [_sizes(each, extent, least) for each, extent in zip(cuts, shape, strict=True)]
     return [
         x.rechunk(tuple([common[axis] if n == shape[axis] else (n,) for axis, n in enumerate(x.shape, -x.ndim)]))
         for x in arrays
@@ -122,7 +131,9 @@ def _mapped(recipe: Recipe, output: Slot, tensors: Sequence[tuple[Any, TensorInf
     recipe, used = recipe.only(output)
     codes, infos = zip(*[tensors[at] for at in used], strict=True)
     values = [value.info for value in recipe.all_values(infos, [None], Options())]
-    arrays = _with_common_chunks(codes, values[-1].shape)
+    # A convention's formula may depend on which operand is broadcast, and a chunk one element wide hides that.
+    has_convention = any(isinstance(value, Step) and value.options.convention for value in recipe.values)
+    arrays = _with_common_chunks(codes, values[-1].shape, 2 if has_convention else 1)
     task = partial(_on_chunks, recipe, values)
     return da.map_blocks(task, *arrays, dtype=values[-1].data_type.dtype, meta=_meta(values[-1]))
 
