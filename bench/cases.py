@@ -64,4 +64,6 @@ def _shape(workload, size, layout, seed):
         return min(math.prod(shape), LONGEST_ROW) // workload.row, workload.row
     if layout != workload.layout:
         shape = operands.random_shape(size, random.Random(f"{seed} {workload.name} {size} {layout}"))
+        if workload.name == "add_torch":  # It broadcasts only to rows of whole vectors.
+            shape = shape[0], -(-shape[1] // 64) * 64
     return operands.as_image(shape) if workload.image else shape

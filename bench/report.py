@@ -100,6 +100,10 @@ def costs(results):
     return table(["Cost", "Measured", "Target"], rows)
 
 
+def changing(results):
+    return table(["Work, one thread", "Peer", "Target", "function", "`run`", "fused"], saved.changing_rows(results))
+
+
 def chart(scores, path):
     workloads = sorted(natural(scores).items(), key=lambda item: item[1]["64K"].ratio)
     drawing = Figure((13, 5.5), layout="constrained")
@@ -123,6 +127,7 @@ def main():
         "sizes": by_size(scores),
         "interfaces": by_interface(scores),
         "losses": losses(scores),
+        "changing": changing(results),
         "costs": costs(results),
         "avx2": f"`{avx2['command']}`\n\n{by_size(avx2_scores)}",
         "workloads": by_workload(scores),

@@ -104,3 +104,14 @@ def cost_rows(results):
         value, unit, relation, target = cost["value"], cost["unit"], cost["relation"], cost["target"]
         met = value <= target if relation == "at most" else value >= target
         yield description, f"{value:.3g} {unit}", f"{relation} {target} {unit}", met
+
+
+def changing_rows(results):
+    """The description, peer and target of each call that changes, and its ratio through each interface."""
+    for description, row in results["changing"].items():
+        peer = min(row["peers"], key=row["peers"].get)
+        ratios = [
+            row["peers"][peer] / row["fastk"][name] if name in row["fastk"] else None
+            for name in ("function", "run", "fused")
+        ]
+        yield description, peer, row["target"], *[f"{x:.2f}" + "†" * (x < row["target"]) if x else "" for x in ratios]

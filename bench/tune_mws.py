@@ -2,7 +2,7 @@
 
 import sys
 
-from fastk.tuning.commands import main
+from fastk.cli.commands import main
 
 if __name__ == "__main__":
     main(["tune", *sys.argv[1:]])

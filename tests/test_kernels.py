@@ -1,13 +1,15 @@
 """configure, validate, run and run_op."""
 
+import inspect
 import pickle
 
 import numpy as np
 import pytest
 
 import fastk as fk
+from fastk.core.operators import FUNCTIONS
 from fastk.jit.engine import compilation_count
-from fastk.kernels import KERNELS
+from fastk.kernels.kernel import KERNELS
 from tests.catalogue import CALLS, codes
 from tests.layouts import assert_padding_untouched, assert_same, place
 
@@ -167,3 +169,39 @@ def test_each_result_that_is_left_out_is_as_configured():
     kernel.configure(fk.TensorInfo(2, "uint8"), (fk.TensorInfo((), "int16"), fk.TensorInfo((), "float32")))
     for outs in (), (np.empty((), np.int16), None), (None, np.empty((), np.float32)):
         assert [(each.dtype.name, each.item()) for each in kernel.run(x, *outs)] == [("int16", 7), ("float32", 200)]
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_signatures_follow_the_function(name):
+    kernel, function = KERNELS[name], inspect.signature(FUNCTIONS[name]).parameters
+    _, *parameters = inspect.signature(kernel.configure).parameters.values()
+    assert list(inspect.signature(kernel.validate).parameters.values()) == parameters
+    options = parameters[len(kernel.operation.sources) + 1 :]
+    assert {each.name for each in options} == set(kernel.operation.options) - {"dtype", "quantization"}
+    assert all(each.default == function[each.name].default for each in options)
+
+
+@pytest.mark.parametrize("on_instance", [False, True])
+def test_overridden_hooks_decide_the_split(threads, on_instance):
+    asked = []
+
+    class Split(fk.CpuAddKernel):
+        def get_split_dimension_hint(self):
+            asked.append("dimension")
+            return fk.Window.DimX
+
+        def get_mws(self, platform=None, thread_count=None):
+            asked.append(thread_count)
+            return workload
+
+    threads(2)
+    kernel, out = fk.CpuAddKernel() if on_instance else Split(), np.zeros_like(A)
+    kernel.configure(Info.of(A), Info.of(A[0]))
+    if on_instance:
+        kernel.get_mws, kernel.get_split_dimension_hint = Split().get_mws, Split().get_split_dimension_hint
+    for workload, count in (5, 2), (6, 1):  # noqa: B007 (the hook reads it)
+        assert f"split over dimension 0\nthreads: {count} of 2" in kernel.explain()
+        for run in lambda: kernel.run(A, A[0], out=out), lambda: kernel.schedule(fk.TensorPack(A, A[0], dst=out)):
+            out[...], asked[:] = 0, []
+            run()
+            assert asked == ["dimension", 2] and (out == A + A[0]).all()

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import fastk as fk
+from fastk.cli.commands import main
+from fastk.cli.tuning import PROBES, Curve, Point
 from fastk.runtime import profile, threads
-from fastk.tuning.commands import main
-from fastk.tuning.measuring import PROBES, Curve, Point
 
 FIXTURE = Path(__file__).parent / "fixtures" / "profile_version_1.json"
 

@@ -11,52 +11,81 @@ from fastk.core.tensors import CustomTensor, QTensor
 from fastk.formats.posit import posit
 from fastk.formats.registry import get_format, register_format
 from fastk.interop import from_torch, load, save, to_torch
-from fastk.kernels.cpu import (
-    CpuAbsKernel,
+from fastk.kernels.kernel import Kernel
+from fastk.ops.arithmetic import (
     CpuAddKernel,
-    CpuArgMaxKernel,
-    CpuArgMinKernel,
-    CpuCastKernel,
     CpuClampKernel,
     CpuComplexMulKernel,
-    CpuConjKernel,
-    CpuDequantizeKernel,
     CpuDivKernel,
+    CpuMaximumKernel,
+    CpuMinimumKernel,
+    CpuMulKernel,
+    CpuSubKernel,
+    add,
+    clamp,
+    div,
+    maximum,
+    minimum,
+    mul,
+    sub,
+)
+from fastk.ops.calibration import calibrate
+from fastk.ops.casts import CpuCastKernel, cast
+from fastk.ops.comparisons import (
     CpuEqualKernel,
-    CpuExpKernel,
     CpuGreaterEqualKernel,
     CpuGreaterKernel,
     CpuLessEqualKernel,
     CpuLessKernel,
-    CpuLogKernel,
-    CpuLutKernel,
-    CpuMaximumKernel,
-    CpuMaxKernel,
-    CpuMinimumKernel,
-    CpuMinKernel,
-    CpuMinMaxKernel,
-    CpuMulKernel,
     CpuNotEqualKernel,
+    equal,
+    greater,
+    greater_equal,
+    less,
+    less_equal,
+    not_equal,
+)
+from fastk.ops.conversions import (
+    CpuDequantizeKernel,
     CpuQuantizeKernel,
     CpuRequantizeKernel,
-    CpuSigmoidKernel,
-    CpuSortKernel,
-    CpuSqrtKernel,
-    CpuSubKernel,
-    CpuTanhKernel,
-    CpuTopKKernel,
-    CpuWhereKernel,
+    dequantize,
+    quantize,
+    requantize,
 )
-from fastk.kernels.kernel import Kernel
-from fastk.ops.arithmetic import add, clamp, div, maximum, minimum, mul, sub
-from fastk.ops.calibration import calibrate
-from fastk.ops.conversions import cast, dequantize, quantize, requantize
 from fastk.ops.custom.decorator import custom_op
 from fastk.ops.custom.operator import KernelContext, get_op
-from fastk.ops.fusion import fuse
-from fastk.ops.order import argmax, argmin, max, min, minmax, sort, topk
-from fastk.ops.selections import equal, greater, greater_equal, less, less_equal, lut, not_equal, where
-from fastk.ops.unary import abs, conj, exp, log, sigmoid, sqrt, tanh
+from fastk.ops.fusion.fused import fuse
+from fastk.ops.reductions import (
+    CpuArgMaxKernel,
+    CpuArgMinKernel,
+    CpuMaxKernel,
+    CpuMinKernel,
+    CpuMinMaxKernel,
+    argmax,
+    argmin,
+    max,
+    min,
+    minmax,
+)
+from fastk.ops.selections import CpuLutKernel, CpuWhereKernel, lut, where
+from fastk.ops.sorting import CpuSortKernel, CpuTopKKernel, sort, topk
+from fastk.ops.unary import (
+    CpuAbsKernel,
+    CpuConjKernel,
+    CpuExpKernel,
+    CpuLogKernel,
+    CpuSigmoidKernel,
+    CpuSqrtKernel,
+    CpuTanhKernel,
+    abs,
+    conj,
+    exp,
+    log,
+    sigmoid,
+    sqrt,
+    tanh,
+)
 from fastk.runtime.scheduler import Hints, Strategy
 from fastk.runtime.threads import get_num_threads, set_num_threads
 from fastk.window.window import Dimension, Window

@@ -1,4 +1,4 @@
-from fastk.tuning.commands import main
+from fastk.cli.commands import main
 
 if __name__ == "__main__":
     main()

@@ -1,6 +1,5 @@
-"""`Window` follows Arm Compute, and `Space` visits every element exactly once."""
+"""`Window` follows Arm Compute, and the parts of a kernel's window hold every element exactly once."""
 
-import itertools
 import pickle
 
 import numpy as np
@@ -8,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import fastk as fk
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.window.space import Loop, Space
 from fastk.window.window import Dimension, Window
 
 
@@ -96,21 +95,10 @@ def test_misuse_is_refused(misuse):
         misuse()
 
 
-def space_of(*arrays):
-    loops = [Loop(n, tuple(a.strides[axis] for a in arrays)) for axis, n in enumerate(arrays[0].shape)]
-    return Space.merged(loops[::-1], len(arrays))
-
-
-def visited(boxes):
-    """Each operand's byte offset at every iteration."""
-    return sorted(
-        tuple(
-            start + sum(i * loop.strides[operand] for i, loop in zip(index, box.loops, strict=True))
-            for operand, start in enumerate(box.offsets)
-        )
-        for box in boxes
-        for index in itertools.product(*(range(loop.extent) for loop in box.loops))
-    )
+def increment(source, dst):
+    kernel = fk.CpuAddKernel()
+    kernel.configure(fk.TensorInfo.of(source), fk.TensorInfo.of(dst), fk.TensorInfo.of(dst))
+    return kernel
 
 
 @pytest.mark.parametrize(
@@ -127,35 +115,37 @@ def visited(boxes):
 )
 def test_contiguous_runs_merge(view, extents):
     x = view(np.empty((2, 3, 4, 5), np.int16))
-    assert [loop.extent for loop in space_of(x, x).loops] == extents
+    assert increment(x, x).window == Window.covering(extents)
 
 
 @given(st.data())
-def test_split_spaces_pair_the_right_elements_once(data):
+def test_split_windows_pair_the_right_elements_once(data):
     shape = data.draw(st.lists(st.integers(0, 4), min_size=1, max_size=4))
 
     def operand():
         order = data.draw(st.permutations(range(len(shape))))
         steps = [data.draw(st.sampled_from([1, 1, -1, 2])) for _ in shape]
-        memory = np.empty([shape[axis] * abs(steps[axis]) for axis in order]).transpose(np.argsort(order))
+        memory = np.zeros([shape[axis] * abs(steps[axis]) for axis in order], np.int16).transpose(np.argsort(order))
         return memory[tuple(slice(None, None, step) for step in steps)]
 
-    arrays = operand(), operand()
-    space, total = space_of(*arrays), data.draw(st.integers(1, 5))
-    dimension = data.draw(st.integers(0, len(space.loops) - 1))
-    parts = [space.window.split_window(dimension, part, total) for part in range(total)]
-    for part in parts:
-        space.check(part)
-    expected = sorted(tuple(int(np.dot(i, a.strides)) for a in arrays) for i in np.ndindex(*shape))
-    assert visited(space.boxes()) == expected
-    assert visited(box for part in parts for box in space.boxes(part)) == expected
+    source, dst = operand(), operand()
+    source[...] = np.arange(1, source.size + 1).reshape(shape)
+    kernel, total, dimension = increment(source, dst), data.draw(st.integers(1, 5)), data.draw(st.integers(0, 3))
+    for part in range(total):
+        kernel.run_op(fk.TensorPack(source, dst, dst=dst), kernel.window.split_window(dimension, part, total))
+    assert (dst == source).all()
 
 
-@pytest.mark.parametrize("dimension", range(3))
+@pytest.mark.parametrize("dimension", range(2))
 @pytest.mark.parametrize("total", [1, 2, 3, 7])
 def test_a_short_last_block_is_not_overrun(dimension, total):
-    # Two rows of 10 bytes in blocks of 4; the second operand has a value for each block.
-    space = Space.merged([Loop(4, (1, 0), in_block=True), Loop(3, (4, 1), 2), Loop(2, (10, 3))], 2, 0)
-    parts = [space.window.split_window(dimension, part, total) for part in range(total)]
-    expected = [(10 * row + column, 3 * row + column // 4) for row in range(2) for column in range(10)]
-    assert visited(box for part in parts for box in space.boxes(part)) == expected
+    q = fk.QuantizationInfo(np.arange(1, 7).reshape(2, 3), axis=1, block_size=4)
+    tensor, memory, kernel = (
+        fk.QTensor(np.ones((2, 10), np.int8), q),
+        np.zeros((2, 12), np.float32),
+        fk.CpuDequantizeKernel(),
+    )
+    kernel.configure(fk.TensorInfo.of(tensor), fk.TensorInfo.of(memory[:, :10]))
+    for part in range(total):
+        kernel.run_op(fk.TensorPack(tensor, dst=memory[:, :10]), kernel.window.split_window(dimension, part, total))
+    assert memory.tolist() == [[1] * 4 + [2] * 4 + [3] * 2 + [0] * 2, [4] * 4 + [5] * 4 + [6] * 2 + [0] * 2]

@@ -36,7 +36,8 @@ def test_recorded_runtimes(case, convention):
         result = fk.quantize(case["x"], Info(*qo), case["dtype"], convention=convention).data
     else:
         codes = samples.every(case["dtype"])
-        a, b = np.broadcast_arrays(codes[:, None], codes)
+        # The recordings had operands of one shape, and onnxruntime swaps those that are broadcast.
+        a, b = np.broadcast_arrays(codes[:, None], codes) if convention == "onnxruntime" else (codes[:, None], codes)
         result = binary(case["op"], convention, a, qa, b, qb, qo)
     assert_same(result, case[convention.replace("litert", "litert_ref")])
 
@@ -130,12 +131,13 @@ TYING = [Q(0.05, 128), Q(0.03, 121), Q(0.1, 139)], [Q(0.1, 125), Q(0.3, 137), Q(
 
 
 def check_broadcast(rng, op, runtime, shapes, expected):
-    """PyTorch's add is refused unless all elements are one row."""
+    """PyTorch's add is refused unless all elements are one row, or rows are whole vectors."""
     sizes = {int(np.prod(shape)) for shape in shapes} - {1}
     is_one_row = sizes <= {int(np.prod(np.broadcast_shapes(*shapes)))}
+    row = [1, *[extent for extent in np.broadcast_shapes(*shapes) if extent > 1]][-1]
     for qa, qb, qo in TYING:
         a, b = (rng.integers(90, 170, shape, np.uint8) for shape in shapes)
-        if (op, runtime) == ("add", "torch") and not is_one_row:
+        if (op, runtime) == ("add", "torch") and not is_one_row and row % 64:
             with pytest.raises(fk.ValidationError, match="broadcast"):
                 binary(op, runtime, a, qa, b, qb, qo)
         else:
@@ -144,7 +146,7 @@ def check_broadcast(rng, op, runtime, shapes, expected):
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "torch"])
 def test_formulas_under_broadcasting(rng, runtime):
-    for shapes in patterns((50, 70)):
+    for shapes in *patterns((64, 128)), *patterns((50, 70)):
         check_broadcast(rng, "add", runtime, shapes, lambda *operands: conventions.add(runtime, *operands))
 
 

@@ -167,9 +167,7 @@ def test_tokens_are_deterministic_and_tell_tensors_apart():
 
 @pytest.mark.full
 def test_with_query_planning():
-    selected = (
-        "elementwise or test_quantization or together or tokens or (uint8 and not flat) or (many_chunks and True-4)"
-    )
+    selected = "not (planning or cluster or flat or early)"  # The last two need reshape and masks, which it lacks.
     processes.python("-m", "pytest", "-q", __file__, "-k", selected, DASK_ARRAY__QUERY_PLANNING="True")
 
 

@@ -123,6 +123,7 @@ class Subclass(torch.Tensor):
 def test_calls_leave_a_tensor_resizable(dtype, cls, size):
     x = torch.ones(size, dtype=getattr(torch, dtype)).as_subclass(cls)
     fk.add(x, x), fk.sort(x), fk.calibrate(x), fk.TensorInfo.of(x), affine(x), fk.fuse(lambda y: y * x)(x)
+    fk.QuantizationInfo(x, axis=0)
     assert x._version == 0
     fk.add(x, x, out=x)
     assert x.resize_(100)[:size].tolist() == [2] * size

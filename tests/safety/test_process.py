@@ -1,5 +1,6 @@
 """Threads, forks, caches and signals, each in a process of its own."""
 
+import platform
 import shutil
 import sys
 from importlib.util import find_spec
@@ -73,6 +74,7 @@ def test_no_more_threads_start_than_were_asked_for():
         fk.set_num_threads(3)
         check()
         assert numba.get_num_threads() == 9
+        __import__("time").sleep(0.2)  # The thread that compiled takes a moment to leave the list.
         print(len(os.listdir("/proc/self/task")) - before)
     """
     assert script(code, NUMBA_NUM_THREADS="9", NUMBA_THREADING_LAYER="omp", OPENBLAS_NUM_THREADS="1") == "2\n"
@@ -264,3 +266,123 @@ assert compilation_count() == compilations
 assert resident() - memory < 4 << 20, resident() - memory
 """
     script(code)
+
+
+def test_a_small_stack_is_enough():
+    script(
+        """
+        import fastk as fk
+        done = []
+
+        def work():
+            x = np.ones((600, 600), np.int32)
+            fk.add(x[1:], x[:-1], out=x[1:]), fk.add(x.T, x), fk.sort(x.astype(np.int16)), fk.calibrate(x, axis=1)
+            check()
+            done.append(x[-1, -1])
+
+        threading.stack_size(128 << 10)
+        thread = threading.Thread(target=work)
+        thread.start(), thread.join()
+        assert done == [2]
+        """
+    )
+
+
+@pytest.mark.parametrize("delay", [0.03, 0.3, 0.7])
+def test_ctrl_c_during_the_first_call(delay):
+    script(
+        f"""
+        import signal
+        import fastk as fk
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, {delay})
+            while True:
+                check()
+        except KeyboardInterrupt:
+            check()
+        """
+    )
+
+
+def test_threads_that_change_shapes_in_turn():
+    """On a free-threaded build they also race for each plan's recent call."""
+    script(
+        """
+        import fastk as fk
+        from concurrent.futures import ThreadPoolExecutor
+
+        def work(seed):
+            arrays = [np.full(shape, seed, np.int16) for shape in ((3, 5), (5, 3), (40, 2))]
+            for turn in range(6000):
+                x = arrays[turn // 4 % 3]
+                assert (fk.add(x, x[0]) == 2 * seed).all() and fk.max(fk.mul(x, turn % 50)) == seed * (turn % 50)
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(4)))
+        """
+    )
+
+
+def test_a_module_that_compiles_while_it_is_imported(tmp_path):
+    module = "import fastk as fk\nf = fk.register_format('own', 8, lambda b: float(b), lambda x: int(x))"
+    (tmp_path / "own.py").write_text(module)
+    script(f"sys.path.append({str(tmp_path)!r}); import own; check()")
+
+
+def test_other_layouts_of_objects_are_an_error():
+    code = """
+        import pytest
+        from fastk.jit import internals
+        for name in "TYPE", "TUPLE_ITEMS", "FLOAT_VALUE", "DATA", "FLAGS", "CODES":
+            setattr(internals, name, getattr(internals, name) - 8)
+            with pytest.raises(RuntimeError, match="does not support Python"):
+                internals.check_assumptions()
+            setattr(internals, name, getattr(internals, name) + 8)
+        """
+    script(code)
+
+
+def test_an_unresolved_symbol_is_an_error():
+    code = """
+        import pytest
+        from fastk.jit import engine
+        from fastk.jit.target import TARGET
+        source = "declare i64 @absent()  define i64 @f() { %x = call i64 @absent()  ret i64 %x }"
+        with pytest.raises(RuntimeError, match="symbol"):
+            engine.load(source, "f", TARGET.machine)
+        check()
+        """
+    script(code)
+
+
+def test_no_roundeven_is_called_without_sse4():
+    code = """
+        import fastk as fk
+        kernel = fk.CpuCastKernel()
+        kernel.configure(fk.TensorInfo(99, "float64"), fk.TensorInfo(99, "int64"))
+        assert "roundeven" not in kernel.explain().partition(".text")[2]
+        """
+    script(code, **({"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""} if platform.machine() == "x86_64" else {}))
+
+
+def test_dropped_tensors_leave_no_memory_held():
+    script(
+        """
+        import gc, tracemalloc
+        import fastk as fk
+
+        def requantize(rows):
+            source, result = (
+                fk.QuantizationInfo(np.full((rows, 11008 // size), size, np.float32), axis=1, block_size=size)
+                for size in (32, 128)
+            )
+            assert (fk.requantize(fk.QTensor(np.full((rows, 11008), 8, np.int8), source), result).data == 2).all()
+
+        requantize(64)
+        tracemalloc.start()
+        requantize(4096)
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 1 << 20
+        """
+    )

@@ -18,9 +18,8 @@ from fastk.arithmetic.parameters import (
     centred_floats,
     code_floats,
     codes_type,
-    derived,
     from_lowest,
-    in_lanes,
+    known_scale,
     quantization_of,
     scale_of,
     zero_point_of,
@@ -29,17 +28,20 @@ from fastk.arithmetic.quantized import MODEST_RATIO, byte_product, offset
 from fastk.core.policies import Convention
 from fastk.core.scalars import Real, as_float
 from fastk.core.status import ValidationError
-from fastk.core.tensor_info import TensorInfo
-from fastk.jit.lane import F32, I32, U8, U16, U32
-from fastk.jit.vec import Spread, Vec
+from fastk.core.tensor_info import TensorInfo, broadcast_shape
+from fastk.ir.lane import F32, F64, I32, I64, U8, U16, U32
+from fastk.ir.vec import Vec
 
 Formulas = dict[Convention, Callable[..., Vec]]
 #: Beyond these, too many vectors are in doubt for an estimate to pay. Ratios such as 1/2 give many ties.
 _WIDEST_MARGIN, _MOST_TIES = 256, 4
+#: The codes that PyTorch adds at a time, on any x86 CPU.
+TORCH_VECTOR = 64
 
 
 def _ratio(formula: Callable[..., Any], *tensors: TensorInfo, low: float = 0, high: float = MODEST_RATIO) -> Any:
-    ratio = derived(formula, *tensors).values
+    with np.errstate(all="ignore"):
+        ratio = formula(*map(known_scale, tensors))
     if not low <= ratio < high:
         raise ValidationError(
             f"the scales give a ratio of {ratio}, but this convention covers [{low:g}, {high:g}); "
@@ -56,45 +58,41 @@ def _stored(codes: Vec, result: TensorInfo) -> Vec:
     return Exact(codes, I32.min, I32.max).stored(codes_type(result))
 
 
-def _quantized_multiplier(ratio: Spread) -> tuple[Any, Any]:
-    """`multiplier * 2**(exponent - 31)`."""
-    mantissa, exponent = np.frexp(np.minimum(ratio.values, 2.0**20))
-    multiplier = np.floor(mantissa * 2**31 + 0.5)
-    carries = multiplier == 2**31
-    return np.where(carries, 2**30, multiplier), exponent.astype(np.int64) + carries
+def _quantized_multiplier(ratio: Vec) -> tuple[Vec, Vec]:
+    """A positive float64 as `multiplier * 2**(exponent - 31)`. Rounding its bits carries into the exponent."""
+    bits = ratio.min(2.0**20).view(I64) + (1 << 21)
+    return (bits >> 22 & (1 << 30) - 1 | 1 << 30).to(I32), (bits >> 52).to(I32) - 1022
 
 
-def _rounded_twice(x: Vec, ratio: Spread) -> Vec:
+def _rounded_twice(x: Vec, ratio: Vec, *, may_grow: bool) -> Vec:
     """LiteRT's MultiplyByQuantizedMultiplier on 32-bit lanes, saturating where that would overflow."""
     multiplier, exponent = _quantized_multiplier(ratio)
-    left, right = np.maximum(exponent, 0), np.minimum(np.maximum(-exponent, 0), 31)
-
-    def lanes(values: Any) -> Vec:
-        return in_lanes(ratio._replace(values=values), I32)
-
-    if left.any():
-        limit = lanes(I32.max >> left)
-        x = x.min(limit).max(~limit) << lanes(left)
-    product = x.mul_fractions(lanes(np.where(exponent < -31, 0, multiplier)))
-    shift = lanes(right).view(U32)
+    if may_grow:
+        limit = Vec.constant(I32.max, I32) >> exponent.max(0)
+        x = x.min(limit).max(~limit) << exponent.max(0)
+    product = x.mul_fractions((exponent < -31).select(0, multiplier))
+    shift = (-exponent).max(0).min(31).view(U32)
     magnitude = (abs(product).view(U32) + (Vec.constant(1, U32) << shift >> 1) >> shift).view(I32)
     return (product < 0).select(-magnitude, magnitude)
 
 
-def _litert_codes(result: TensorInfo, x: Vec, ratio: Spread) -> Vec:
+def _litert_codes(result: TensorInfo, x: Vec, ratio: Vec) -> Vec:
     """Rounding twice is rounding once after a push away from zero, by half a unit of the first rounding."""
-    codes = offset(_rounded_twice(x, ratio), result)
+    codes = offset(_rounded_twice(x, ratio, may_grow=True), result)
     if not estimates.suit(result):
         return codes
-    mantissa, exponent = _quantized_multiplier(ratio)
-    push = in_lanes(ratio._replace(values=(exponent < 0) * 2.0**30 / np.maximum(mantissa, 2**30)), F32)
-    value = x.to(F32)
+    multiplier, exponent = _quantized_multiplier(ratio)
+    push, value = (exponent < 0).select((2.0**30 / multiplier.to(F64)).to(F32), 0), x.to(F32)
     return estimates.codes(codes, result, (value + push.copysign(value), estimates.ratio_lanes(ratio)))
+
+
+def _double(value: Any) -> Vec:
+    return Vec.parameter(value, F64)
 
 
 def _litert_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     ratio = _ratio(lambda sa, sb, so: np.float64(sa) * sb / so, a.info, b.info, result)
-    return _litert_codes(result, byte_product(a, b), Spread(ratio))
+    return _litert_codes(result, byte_product(a, b), _double(ratio))
 
 
 def _xnnpack_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
@@ -129,16 +127,16 @@ def _litert_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     first, second = (a, b) if scales[0] >= scales[1] else (b, a)
     larger = centred(first._replace(stored=a_is_larger.select(a.stored, b.stored))).vec
     smaller = centred(second._replace(stored=a_is_larger.select(b.stored, a.stored))).vec
-    total = (larger << 19) + _rounded_twice(smaller << 20, Spread(min(scales) / twice))
+    total = (larger << 19) + _rounded_twice(smaller << 20, _double(min(scales) / twice), may_grow=False)
     ratio = _ratio(lambda so: twice / (2**20 * np.float64(so)), result, high=1)
-    codes = offset(_rounded_twice(total, Spread(ratio)), result)
+    codes = offset(_rounded_twice(total, _double(ratio), may_grow=ratio > 0.5), result)
     ratios = np.divide(scales, quantization_of(result).scale)
     # Terms may cancel, so the error follows their size and not the sum's.
     margin = estimates.MARGIN << max(math.frexp(sum(ratios))[1], 0)
     ties = abs(np.outer(ratios, np.arange(256)) % 1 - 0.5) < margin * 2.0**-16
     if margin > _WIDEST_MARGIN or np.count_nonzero(ties) > _MOST_TIES:
         return codes
-    terms = [(centred_floats(each), estimates.ratio_lanes(Spread(r))) for each, r in zip((a, b), ratios, strict=True)]
+    terms = [(centred_floats(each), estimates.ratio_lanes(_double(r))) for each, r in zip((a, b), ratios, strict=True)]
     return estimates.codes(codes, result, *terms, margin=Vec.parameter(margin, U16))
 
 
@@ -175,18 +173,22 @@ def _onnxruntime_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
 
 
 def _torch_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
-    if len(set(_varying(a, b))) > 1:
-        raise ValidationError(
-            "convention 'torch' of add does not broadcast rows, since PyTorch rounds the end of each by another "
-            "formula; use operands of one shape, one of a single element, or no convention"
-        )
-
     def real(each: Operand) -> Vec:
         _ratio(lambda scale, so: scale * 512 * (1 / so) / 512, each.info, result)  # No sum may overflow.
         scale = scale_of(each.info, F32)
         return code_floats(each).fma(scale, -scale * zero_point_of(each.info, F32))
 
-    return offset(((real(a) + real(b)) * (1 / scale_of(result, F32))).round_to(I32), result)
+    codes = offset(((real(a) + real(b)) * (1 / scale_of(result, F32))).round_to(I32), result)
+    if len(set(_varying(a, b))) <= 1:
+        return codes
+    shape = broadcast_shape([a.info.shape, b.info.shape])
+    axis = next(axis for axis in range(-1, -len(shape) - 1, -1) if shape[axis] != 1)
+    if shape[axis] % TORCH_VECTOR:
+        raise ValidationError(
+            f"convention 'torch' of add does not broadcast rows of {shape[axis]}, since PyTorch rounds the end of "
+            f"each by another formula; use rows of a multiple of {TORCH_VECTOR}, or operands of one shape"
+        )
+    return codes.in_multiples(axis, TORCH_VECTOR)
 
 
 def _divided(x: Vec, result: TensorInfo) -> Vec:
@@ -222,8 +224,7 @@ def _litert_requantize(result: TensorInfo, x: Operand, scale: Real = 1) -> Vec:
     steps = centred(x)
     if steps.high > I32.max:
         raise ValidationError("convention 'litert' takes 32-bit accumulators as int32 with zero point 0")
-    ratio = derived(lambda sa, so: np.float64(sa) * as_float(scale) / so, x.info, result)
-    return _litert_codes(result, steps.vec.to(I32), ratio)
+    return _litert_codes(result, steps.vec.to(I32), quantized.ratio_of(x.info, result, scale))
 
 
 MUL: Formulas = {

@@ -4,14 +4,12 @@ An estimate has 16 fraction bits and includes the 1/2 that rounds it, so its upp
 lower half is near zero. For codes that do not saturate, one float32 rounding is off by at most one last place.
 """
 
-import numpy as np
-
 from fastk.arithmetic.exact import Exact
-from fastk.arithmetic.parameters import codes_type, in_lanes, zero_point_of
+from fastk.arithmetic.parameters import codes_type, zero_point_of
 from fastk.core.data_type import DataType
 from fastk.core.tensor_info import TensorInfo
-from fastk.jit.lane import F32, I16, U16
-from fastk.jit.vec import Spread, Vec
+from fastk.ir.lane import F32, I16, U16
+from fastk.ir.vec import Vec
 
 _ONE = 2.0**16
 #: In last places. It covers the roundings of a value, its ratio, their product, the sum, and the definition's own.
@@ -22,9 +20,9 @@ def suit(result: TensorInfo) -> bool:
     return codes_type(result).bits <= 8
 
 
-def ratio_lanes(ratio: Spread) -> Vec:
+def ratio_lanes(ratio: Vec) -> Vec:
     """For 32-bit integers, a smaller ratio also gives no step, and a larger one also saturates all but zero."""
-    return in_lanes(ratio._replace(values=np.minimum(np.maximum(ratio.values, 2.0**-60), 2.0**10)), F32)
+    return ratio.max(2.0**-60).min(2.0**10).to(F32)
 
 
 def codes(exact: Vec, result: TensorInfo, *terms: tuple[Vec, Vec], margin: Vec | None = None) -> Vec:

@@ -7,8 +7,8 @@ from functools import lru_cache
 
 from fastk.core.data_type import DataType
 from fastk.core.policies import ConvertPolicy, RoundingPolicy
-from fastk.jit.lane import I8, I32, Lane, storage_lane
-from fastk.jit.vec import Vec
+from fastk.ir.lane import I8, I32, Lane, storage_lane
+from fastk.ir.vec import Vec
 
 
 @lru_cache(maxsize=256)
@@ -26,6 +26,8 @@ class Exact:
     vec: Vec
     low: int
     high: int
+    #: For a sum: its two terms, and whether the second is subtracted.
+    terms: tuple[Exact, Exact, bool] | None = None
 
     @staticmethod
     def of(stored: Vec, element: DataType) -> Exact:
@@ -35,6 +37,10 @@ class Exact:
         elif element.bits == 4:
             stored = (stored << 4).view(I8) >> 4 if element.signed else stored & 15
         return Exact(stored, element.min, element.max)
+
+    @staticmethod
+    def constant(value: int) -> Exact:
+        return Exact(Vec.constant(value, lane_for(value, value)), value, value)
 
     @staticmethod
     def parameter(value: int, lane: Lane) -> Exact:
@@ -55,11 +61,14 @@ class Exact:
 
     def __add__(self, other: Exact) -> Exact:
         lane = lane_for(low := self.low + other.low, high := self.high + other.high)
-        return Exact(self.vec.to(lane) + other.vec.to(lane), low, high)
+        return Exact(self.vec.to(lane) + other.vec.to(lane), low, high, (self, other, False))
 
     def __sub__(self, other: Exact) -> Exact:
         lane = lane_for(low := self.low - other.high, high := self.high - other.low)
-        return Exact(self.vec.to(lane) - other.vec.to(lane), low, high)
+        return Exact(self.vec.to(lane) - other.vec.to(lane), low, high, (self, other, True))
+
+    def __neg__(self) -> Exact:
+        return Exact.constant(0) - self
 
     def __mul__(self, other: Exact) -> Exact:
         corners = [a * b for a in (self.low, self.high) for b in (other.low, other.high)]
@@ -80,6 +89,13 @@ class Exact:
 
     def max(self, other: Exact) -> Exact:
         return Exact(Vec.max(*self.common(other)), max(self.low, other.low), max(self.high, other.high))
+
+    def sign(self) -> Exact:
+        signs = self.min(Exact.constant(1)).max(Exact.constant(-1))
+        return Exact(signs.vec.to(I8), -1, 1)
+
+    def fits(self, lane: Lane) -> bool:
+        return lane.min <= self.low and self.high <= lane.max
 
     def to_float(self, lane: Lane) -> Vec:
         """Rounded once. The value has at most 64 bits."""
@@ -127,6 +143,18 @@ class Exact:
         lane, value = storage_lane(element), self.vec
         if overflow is ConvertPolicy.SATURATE and (self.low < element.min or self.high > element.max):
             if element.bits >= 8:
-                return value.saturate_to(lane)
+                return self._saturated_sum(lane) if self.terms else value.saturate_to(lane)
             value = value.saturate_to(I8).max(element.min).min(element.max)
         return value.to(lane) if element.bits >= 8 else value.to(lane) & (1 << element.bits) - 1
+
+    def _saturated_sum(self, lane: Lane) -> Vec:
+        """One instruction, where the terms fit the lane."""
+        assert self.terms
+        a, b, subtracts = self.terms
+        if not subtracts and not a.fits(lane):
+            a, b = b, a
+        if not b.fits(lane):
+            b, subtracts = -b, not subtracts
+        if not (a.fits(lane) and b.fits(lane)):
+            return self.vec.saturate_to(lane)
+        return (Vec.sub_saturated if subtracts else Vec.add_saturated)(a.vec.to(lane), b.vec.to(lane))

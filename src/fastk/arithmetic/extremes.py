@@ -1,11 +1,36 @@
 """The two ends of the order, and floats as integers in that order, which compare at a fraction of the latency."""
 
 import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from fastk.jit.vec import Extreme, Vec
+from fastk.ir.lane import I64, Lane
+from fastk.ir.vec import Reducer, Vec
 
-LEAST = Extreme(Vec.min, operator.lt, operator.attrgetter("max"))
-GREATEST = Extreme(Vec.max, operator.gt, operator.attrgetter("min"))
+
+class Extreme(NamedTuple):
+    """Reducers of integer keys."""
+
+    of_keys: Reducer
+    #: Its state is a key, and the first index that has it.
+    with_index: Reducer
+
+
+def _extreme(
+    choose: Callable[[Vec, Vec], Vec], beats: Callable[[Vec, Vec], Vec], worst: Callable[[Lane], int]
+) -> Extreme:
+    def first(a: Sequence[Vec], b: Sequence[Vec]) -> list[Vec]:
+        takes_b = beats(b[0], a[0]) | b[0].equal(a[0]) & (b[1] < a[1])
+        return [choose(a[0], b[0]), takes_b.select(b[1], a[1])]
+
+    return Extreme(
+        Reducer(lambda a, b: [choose(a[0], b[0])], lambda lanes: [worst(lanes[0])]),
+        Reducer(first, lambda lanes: [worst(lanes[0]), I64.max], choose),
+    )
+
+
+LEAST = _extreme(Vec.min, operator.lt, operator.attrgetter("max"))
+GREATEST = _extreme(Vec.max, operator.gt, operator.attrgetter("min"))
 
 
 def _flipped(bits: Vec) -> Vec:

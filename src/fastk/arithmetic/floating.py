@@ -1,13 +1,17 @@
 """Real and complex results in float32 or float64 lanes: IEEE, one rounding for each operation."""
 
-import math
-
-from fastk.core.scalars import Real, as_float
-from fastk.jit.lane import F64, U64, Lane
-from fastk.jit.vec import Vec
+from fastk.core.scalars import Real, Scalar, Variable, as_float, is_complex
+from fastk.ir.lane import F64, U64, Lane
+from fastk.ir.vec import Vec
 
 
-def parameter(number: Real, lane: Lane) -> Vec:
+def in_lanes(number: Scalar, lane: Lane) -> Vec:
+    """A real or complex number, rounded once."""
+    if isinstance(number, Variable):
+        real = Vec.variable(number.position).to(lane)
+        return real.with_imag(Vec.variable(number.position, "second").to(lane)) if is_complex(number) else real
+    if isinstance(number, complex):
+        return in_lanes(number.real, lane).with_imag(in_lanes(number.imag, lane))
     return Vec.parameter(as_float(number, lane.bits), lane)
 
 
@@ -15,8 +19,8 @@ def _times(value: Vec, scale: Real) -> Vec:
     if scale == 1:
         return value
     if value.lane.kind != "c":
-        return value * parameter(scale, value.lane)
-    factor = parameter(scale, Lane("f", value.lane.bits // 2))
+        return value * in_lanes(scale, value.lane)
+    factor = in_lanes(scale, Lane("f", value.lane.bits // 2))
     return value * factor.with_imag(factor)
 
 
@@ -43,12 +47,9 @@ def at_most(x: Vec, high: float) -> Vec:
 
 def clamp(x: Vec, min: Real, max: Real) -> Vec:
     """These comparisons keep NaN, and either zero at a zero bound; the bounds' signs then settle the zero."""
-    lane, bits = x.lane, Lane("u", x.lane.bits)
-    low, high, sign = as_float(min, lane.bits), as_float(max, lane.bits), 1 << lane.bits - 1
-    bounded = Vec.parameter(high, lane).min(Vec.parameter(low, lane).max(x))
-    kept = Vec.parameter(~sign if math.copysign(1, low) > 0 else -1, bits)
-    forced = Vec.parameter(sign if math.copysign(1, high) < 0 else 0, bits)
-    return (bounded.view(bits) & kept | forced).view(lane)
+    low, high, bits = in_lanes(min, x.lane), in_lanes(max, x.lane), Lane("i", x.lane.bits)
+    kept, forced = low.view(bits) | bits.max, high.view(bits) & bits.min
+    return (high.min(low.max(x)).view(bits) & kept | forced).view(x.lane)
 
 
 def promoted(value: Vec) -> Vec:

@@ -1,22 +1,27 @@
 """Integer results: the exact value, rounded once, then saturated or wrapped.
 
-Each function takes an `IntegerResult` and its operands, and returns the stored lanes.
+Each function takes an `IntegerResult` and its operands, and returns the stored lanes. `additive` and `selecting`
+make one from arithmetic on `Exact` alone, and lift every other kind of `Number` for it.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+from fastk.arithmetic import variables
 from fastk.arithmetic.exact import Exact, lane_for
+from fastk.arithmetic.listed import Ratio, as_ratio, over_one_denominator
 from fastk.arithmetic.rounding import IntegerResult
-from fastk.arithmetic.scaling import equivalent, scaled, stored_quotient
+from fastk.arithmetic.scaling import by_zero, equivalent, scaled, stored_quotient
 from fastk.core.data_type import DataType
 from fastk.core.policies import RoundingPolicy
-from fastk.jit.lane import F32, F64, I16, I32, U16, Lane, storage_lane
-from fastk.jit.vec import Vec
+from fastk.core.scalars import ValueNeededError, Variable
+from fastk.ir.lane import F32, F64, I16, I32, U16, Lane
+from fastk.ir.vec import Vec
 
-Number: TypeAlias = Exact | Fraction
+#: A tensor's elements, a known number, one that comes with each call, or a list of fractions.
+Number: TypeAlias = Exact | Fraction | Variable | Ratio
 
 _ONE, _Q15 = Fraction(1), Fraction(1, 1 << 15)
 #: The low halves of a Q15 product above which it gains one and two.
@@ -35,10 +40,122 @@ _ROUND: dict[RoundingPolicy, Callable[[Fraction], int]] = {
 }
 
 
-def mul(result: IntegerResult, a: Number, b: Number, scale: Fraction = _ONE) -> Vec:
-    if isinstance(a, Fraction):
+def additive(function: Callable[..., Exact]) -> Callable[..., Vec]:
+    """For a function that adds, subtracts, compares and chooses, and so works in any unit."""
+
+    def lifted(result: IntegerResult, *operands: Number) -> Vec:
+        if any(isinstance(each, Ratio) for each in operands):
+            numerators, denominator = over_one_denominator(list(map(_known, operands)))
+            return div(result, function(*numerators), denominator)
+        if all(isinstance(each, Exact) or _is_whole(each) for each in operands):
+            return result.store(function(*_in_fixed_point(operands, result, 0)))
+        codes = result.store(function(*_in_fixed_point(operands, result, 2)).shifted_right(2, result.rounding))
+        return codes.general() if any(isinstance(each, Variable) for each in operands) else codes
+
+    return lifted
+
+
+def selecting(function: Callable[..., Exact]) -> Callable[..., Vec]:
+    """For a function that gives one of its operands or options, by their order. Rounding can then come first."""
+
+    def lifted(result: IntegerResult, *operands: Number, **bounds: Number) -> Vec:
+        if any(isinstance(each, Ratio) for each in operands):
+            return additive(function)(result, *operands, *bounds.values())
+        tensor = _tensor_among(operands)
+        return result.store(function(*[_bound(each, tensor, result) for each in (*operands, *bounds.values())]))
+
+    return lifted
+
+
+identity = selecting(lambda x: x)
+
+
+def compared(relation: Callable[[Vec, Vec], Vec], a: Number, b: Number) -> Vec:
+    if isinstance(a, Ratio) or isinstance(b, Ratio):
+        return relation(*Exact.common(*over_one_denominator([_known(a), _known(b)])[0]))
+    lane = _tensor_among([a, b]).vec.lane
+    if _fits(a, lane) and _fits(b, lane):
+        return relation(_in_lane(a, lane), _in_lane(b, lane))
+    bits = 0 if isinstance(a, Exact) and isinstance(b, Exact) else 1
+    mask = relation(*Exact.common(*_in_fixed_point([a, b], IntegerResult(DataType.BOOL), bits)))
+    return mask.general() if isinstance(a, Variable) or isinstance(b, Variable) else mask
+
+
+def _known(number: Number) -> Exact | Fraction | Ratio:
+    if isinstance(number, Variable):
+        raise ValueNeededError(number.position)
+    return number
+
+
+def _tensor_among(operands: Sequence[Number]) -> Exact:
+    tensors = [each for each in operands if isinstance(each, Exact)]
+    return max(tensors, key=lambda each: each.magnitude, default=Exact(Vec.constant(0, I32), 0, 0))
+
+
+def _is_whole(number: Number) -> bool:
+    return isinstance(number, Fraction) and number.denominator == 1
+
+
+def _fits(number: Any, lane: Lane) -> bool:
+    return number.fits(lane) if isinstance(number, Exact) else _is_whole(number) and lane.min <= number <= lane.max
+
+
+def _in_lane(number: Any, lane: Lane) -> Vec:
+    return number.vec.to(lane) if isinstance(number, Exact) else Vec.parameter(int(number), lane)
+
+
+def _reach(tensor: Exact, result: IntegerResult) -> int:
+    """Beyond this, only a number's sign and its residue matter."""
+    return 2 << max(result.element.bits, tensor.magnitude.bit_length())
+
+
+def _in_fixed_point(operands: Sequence[Number], result: IntegerResult, fraction_bits: int) -> list[Exact]:
+    """Rounding a number to odd keeps it on the same side of every half. That holds for one number at a time."""
+    tensor = _tensor_among(operands)
+    lane, reach = tensor.vec.lane, _reach(tensor, result)
+
+    def lifted(number: Any) -> Exact:
+        if isinstance(number, Exact):
+            return number << fraction_bits if fraction_bits else number
+        if isinstance(number, Variable):
+            return variables.fixed_point(Vec.variable(number.position), reach, fraction_bits)
+        if not fraction_bits and _fits(number, lane):
+            return Exact.parameter(int(number), lane)
+        if not fraction_bits and not lane.signed and _fits(-number, lane):
+            return -Exact.parameter(int(-number), lane)
+        size = min(abs(number), reach + abs(number) % reach)
+        fixed = (size if number > 0 else -size) * 2**fraction_bits
+        return Exact.any_parameter(math.floor(fixed) | (fixed.denominator > 1))
+
+    return list(map(lifted, operands))
+
+
+def _bound(number: Any, tensor: Exact, result: IntegerResult) -> Exact:
+    if isinstance(number, Exact):
+        return number
+    element = result.element
+    lane = lane_for(min(tensor.low, element.min), max(tensor.high, element.max))
+    if isinstance(number, Variable):
+        rounded = variables.fixed_point(variables.rounded(number, result), _reach(tensor, result), 0)
+        return Exact(rounded.vec.saturate_to(lane), lane.min, lane.max) if result.saturates else rounded
+    value = _ROUND[result.rounding](number)
+    if not result.saturates:
+        return _in_fixed_point([tensor, Fraction(value)], result, 0)[1]
+    return Exact.parameter(min(max(value, lane.min), lane.max), lane)
+
+
+def mul(result: IntegerResult, a: Number, b: Number, scale: Fraction | Variable = _ONE) -> Vec:
+    if isinstance(a, Ratio) or isinstance(b, Ratio):
+        (an, ad), (bn, bd) = as_ratio(_known(a)), as_ratio(_known(b))
+        return div(result, an * bn, ad * bd, scale)
+    if not isinstance(a, Exact):
         a, b = b, a
-    assert isinstance(a, Exact)
+    assert isinstance(a, Exact) and not isinstance(b, Ratio)
+    if isinstance(b, Variable):
+        return variables.scaled(result, a, None, _constant(scale), b)
+    if isinstance(scale, Variable):
+        x, factor = (a, b) if isinstance(b, Fraction) else (a * b, _ONE)
+        return variables.scaled(result, x, None, factor, scale)
     suits_q15 = a.vec.lane == I16 and result.element is DataType.S16 and result.rounding in _Q15_STEPS
     if isinstance(b, Fraction):
         if suits_q15 and _fits(gain := b * scale / _Q15, I16):
@@ -47,6 +164,13 @@ def mul(result: IntegerResult, a: Number, b: Number, scale: Fraction = _ONE) -> 
     if suits_q15 and scale == _Q15 and b.vec.lane == I16:
         return _q15_product(a.vec, b.vec, result)
     return scaled(a * b, scale, result)
+
+
+def _constant(scale: Fraction | Variable) -> Fraction:
+    """A product has room for one variable."""
+    if isinstance(scale, Variable):
+        raise ValueNeededError(scale.position)
+    return scale
 
 
 def _q15_product(a: Vec, b: Vec, result: IntegerResult) -> Vec:
@@ -68,65 +192,27 @@ def _q15_gain(a: Vec, gain: Vec, result: IntegerResult) -> Vec:
     return (a * gain).equal(0x4000).select(product - 1, product)
 
 
-def add(result: IntegerResult, a: Number, b: Number) -> Vec:
-    if isinstance(a, Fraction):
-        a, b = b, a
-    if isinstance(b, Fraction) and b < 0 and not result.element.signed:
-        return _combined(result, a, -b, Exact.__sub__, Vec.sub_saturated)
-    return _combined(result, a, b, Exact.__add__, Vec.add_saturated)
-
-
-def sub(result: IntegerResult, a: Number, b: Number) -> Vec:
-    if isinstance(b, Fraction):
-        return add(result, a, -b)
-    return _combined(result, a, b, Exact.__sub__, Vec.sub_saturated)
-
-
-def _combined(
-    result: IntegerResult,
-    a: Number,
-    b: Number,
-    exact: Callable[[Exact, Exact], Exact],
-    saturated: Callable[[Vec, Vec], Vec],
-) -> Vec:
-    lane, tensor = storage_lane(result.element), a if isinstance(a, Exact) else b
-    assert isinstance(tensor, Exact)
-    if result.saturates and result.element.bits >= 8 and _fits(a, lane) and _fits(b, lane):
-        return saturated(_in_lane(a, lane), _in_lane(b, lane))
-    if all(isinstance(each, Exact) or each.denominator == 1 for each in (a, b)):
-        return result.store(exact(*[_term(each, tensor, result, 0) for each in (a, b)]))
-    quarters = exact(*[_term(each, tensor, result, 2) for each in (a, b)])
-    return result.store(quarters.shifted_right(2, result.rounding))
-
-
-def _fits(number: Number, lane: Lane) -> bool:
-    if isinstance(number, Exact):
-        return lane.min <= number.low and number.high <= lane.max
-    return number.denominator == 1 and lane.min <= number <= lane.max
-
-
-def _in_lane(number: Number, lane: Lane) -> Vec:
-    return number.vec.to(lane) if isinstance(number, Exact) else Vec.parameter(int(number), lane)
-
-
-def _term(number: Number, tensor: Exact, result: IntegerResult, fraction_bits: int) -> Exact:
-    """A number in fixed point. Rounding a scalar to odd keeps it on the same side of every half."""
-    if isinstance(number, Exact):
-        return number << fraction_bits if fraction_bits else number
-    reach: int = 2 << max(result.element.bits, tensor.magnitude.bit_length())
-    size: Fraction = min(abs(number), reach + abs(number) % reach)  # Beyond, only its sign and its residue matter.
-    fixed = (size if number > 0 else -size) * 2**fraction_bits
-    return Exact.any_parameter(math.floor(fixed) | (fixed.denominator > 1))
-
-
-def div(result: IntegerResult, a: Number, b: Number, scale: Fraction = _ONE) -> Vec:
-    element = result.element
-    if isinstance(b, Fraction):
+def div(result: IntegerResult, a: Number, b: Number, scale: Fraction | Variable = _ONE) -> Vec:
+    if isinstance(a, Ratio) or isinstance(b, Ratio):
+        a, b = over_one_denominator([_known(a), _known(b)])[0]
+    if not isinstance(b, Exact):
         assert isinstance(a, Exact)
-        return scaled(a, scale / b, result) if b else _by_zero(a, element)
+        if isinstance(b, Variable):
+            return variables.scaled(result, a, None, _constant(scale), b, divides=True)
+        return mul(result, a, 1 / b, scale) if b else by_zero(a, result.element)
+    if isinstance(a, Variable):
+        return variables.scaled(result, Exact.constant(1), b, _constant(scale), a)
+    if isinstance(scale, Variable):
+        x, factor = (Exact.constant(1), a) if isinstance(a, Fraction) else (a, _ONE)
+        return variables.scaled(result, x, b, factor, scale)
     if isinstance(a, Fraction):
         scale *= abs(a) or _ONE
         a = Exact(Vec.parameter((a > 0) - (a < 0), I16), -1, 1)
+    return _quotient(result, a, b, scale)
+
+
+def _quotient(result: IntegerResult, a: Exact, b: Exact, scale: Fraction) -> Vec:
+    element = result.element
     n, d = equivalent(scale, a.magnitude, result, b.magnitude).as_integer_ratio()
     largest = max(a.magnitude * n, b.magnitude * d)
     # The correctly rounded quotient of such integers is on the right side of every half.
@@ -140,62 +226,7 @@ def div(result: IntegerResult, a: Number, b: Number, scale: Fraction = _ONE) -> 
         if element.bits > lane.fraction_bits:
             ratio = ratio.to(F64)
         return stored_quotient(ratio.max(element.min).min(element.max), element.max, result)
-    one = Exact(Vec.constant(1, I32), 1, 1)
-    numerator, divisor = a * b.min(one).max(Exact(-one.vec, -1, -1)), abs(b).max(one)
+    numerator, divisor = a * b.sign(), abs(b).max(Exact.constant(1))
     if n != d:
         numerator, divisor = numerator * Exact.any_parameter(n), divisor * Exact.any_parameter(d)
-    return b.vec.equal(0).select(_by_zero(a, element), result.store(numerator.divided(divisor, result.rounding)))
-
-
-def _by_zero(a: Exact, element: DataType) -> Vec:
-    lane = lane_for(element.min, element.max)
-    ends = (a.vec > 0).select(element.max, (a.vec < 0).select(element.min, Vec.constant(0, lane)))
-    return Exact(ends, element.min, element.max).stored(element)
-
-
-def _bound(number: Number, tensor: Exact, result: IntegerResult) -> Exact:
-    """Rounding is monotone, so it can come before a minimum or a maximum."""
-    if isinstance(number, Exact):
-        return number
-    value, element = _ROUND[result.rounding](number), result.element
-    if not result.saturates:
-        return _term(Fraction(value), tensor, result, 0)
-    lane = lane_for(min(tensor.low, element.min), max(tensor.high, element.max))
-    return Exact.parameter(min(max(value, lane.min), lane.max), lane)
-
-
-def _selecting(choose: Callable[[Exact, Exact], Exact]) -> Callable[[IntegerResult, Number, Number], Vec]:
-    def select(result: IntegerResult, a: Number, b: Number) -> Vec:
-        tensor = a if isinstance(a, Exact) else b
-        assert isinstance(tensor, Exact)
-        return result.store(choose(_bound(a, tensor, result), _bound(b, tensor, result)))
-
-    return select
-
-
-minimum, maximum = _selecting(Exact.min), _selecting(Exact.max)
-
-
-def clamp(result: IntegerResult, x: Exact, min: Fraction, max: Fraction) -> Vec:
-    return result.store(x.max(_bound(min, x, result)).min(_bound(max, x, result)))
-
-
-def absolute(result: IntegerResult, x: Exact) -> Vec:
-    return result.store(abs(x))
-
-
-def identity(result: IntegerResult, x: Number) -> Vec:
-    if isinstance(x, Exact):
-        return result.store(x)
-    return result.store(_bound(x, Exact(Vec.constant(0, I32), 0, 0), result))
-
-
-def comparable(a: Number, b: Number) -> tuple[Vec, Vec]:
-    """Lanes that compare as the numbers do."""
-    tensor = a if isinstance(a, Exact) else b
-    assert isinstance(tensor, Exact)
-    lane = tensor.vec.lane
-    if _fits(a, lane) and _fits(b, lane):
-        return _in_lane(a, lane), _in_lane(b, lane)
-    bits = 0 if isinstance(a, Exact) and isinstance(b, Exact) else 1
-    return Exact.common(*[_term(each, tensor, IntegerResult(DataType.BOOL), bits) for each in (a, b)])
+    return b.vec.equal(0).select(by_zero(a, element), result.store(numerator.divided(divisor, result.rounding)))

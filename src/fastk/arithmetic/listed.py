@@ -1,21 +1,17 @@
 """Operands that are lists of numbers. Each entry means what it would mean as a number on its own."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastk.arithmetic import integer
 from fastk.arithmetic.exact import Exact, lane_for
-from fastk.arithmetic.rounding import IntegerResult
-from fastk.core.scalars import Scalar, as_float
-from fastk.jit.lane import U8, Lane
-from fastk.jit.vec import Vec
-
-_ONE = Fraction(1)
+from fastk.core.scalars import as_float
+from fastk.ir.lane import Lane
+from fastk.ir.vec import Vec
 
 
 def _looked_up(index: Vec, entries: Sequence[float], lane: Lane) -> Vec:
@@ -25,7 +21,7 @@ def _looked_up(index: Vec, entries: Sequence[float], lane: Lane) -> Vec:
     return index.lookup(table, lane)
 
 
-def floats(index: Vec, values: Sequence[Scalar], lane: Lane) -> Vec:
+def floats(index: Vec, values: Sequence[Any], lane: Lane) -> Vec:
     real = _looked_up(index, [as_float(each.real, lane.bits) for each in values], lane)
     if not any(isinstance(each, complex) for each in values):
         return real
@@ -55,36 +51,14 @@ def exact(index: Vec, values: Sequence[Fraction]) -> Exact | Ratio:
     return numerator if max(denominators) == 1 else Ratio(numerator, _integers(index, denominators))
 
 
-def _as_ratio(number: integer.Number | Ratio) -> Ratio:
+def as_ratio(number: Exact | Fraction | Ratio) -> Ratio:
     if isinstance(number, Fraction):
         return Ratio(*map(Exact.any_parameter, number.as_integer_ratio()))
-    return number if isinstance(number, Ratio) else Ratio(number, Exact(Vec.constant(1, U8), 1, 1))
+    return number if isinstance(number, Ratio) else Ratio(number, Exact.constant(1))
 
 
-def over_one_denominator(a: integer.Number | Ratio, b: integer.Number | Ratio) -> tuple[Exact, Exact, Exact]:
-    """The two numerators, and their denominator."""
-    (an, ad), (bn, bd) = _as_ratio(a), _as_ratio(b)
-    return an * bd, bn * ad, ad * bd
-
-
-_OF_NUMERATORS: dict[Callable[..., Vec], Callable[[Exact, Exact], Exact]] = {
-    integer.add: Exact.__add__,
-    integer.sub: Exact.__sub__,
-    integer.minimum: Exact.min,
-    integer.maximum: Exact.max,
-}
-
-
-def of_ratios(
-    function: Callable[..., Vec], result: IntegerResult, *operands: integer.Number | Ratio, scale: Fraction = _ONE
-) -> Vec:
-    """An integer `function`, as one exact division."""
-    if function is integer.identity:
-        return integer.div(result, *_as_ratio(*operands))
-    a, b, denominator = over_one_denominator(*operands)
-    if function is integer.div:
-        return integer.div(result, a, b, scale)
-    if function is integer.mul:
-        first, second = map(_as_ratio, operands)
-        return integer.div(result, first.numerator * second.numerator, denominator, scale)
-    return integer.div(result, _OF_NUMERATORS[function](a, b), denominator)
+def over_one_denominator(numbers: Sequence[Exact | Fraction | Ratio]) -> tuple[list[Exact], Exact]:
+    """The numerators, and their denominator."""
+    numerators, denominators = zip(*map(as_ratio, numbers), strict=True)
+    scaled = [reduce(operator.mul, denominators[:at] + denominators[at + 1 :], n) for at, n in enumerate(numerators)]
+    return scaled, reduce(operator.mul, denominators)

@@ -1,7 +1,4 @@
-"""Scales and zero points as NumPy values, which are combined before the run, and as lanes."""
-
-from collections.abc import Callable
-from typing import Any
+"""Scales and zero points as lanes. They are operands like any other, so arithmetic on them is written on `Vec`."""
 
 import numpy as np
 
@@ -10,8 +7,8 @@ from fastk.arithmetic.operand import Operand
 from fastk.core.data_type import DataType
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.tensor_info import TensorInfo
-from fastk.jit.lane import F32, U16, Lane
-from fastk.jit.vec import Spread, Vec
+from fastk.ir.lane import F32, I32, I64, U16, U32, Lane
+from fastk.ir.vec import Parameters, Vec
 
 
 def quantization_of(info: TensorInfo) -> QuantizationInfo:
@@ -24,48 +21,27 @@ def codes_type(info: TensorInfo) -> DataType:
     return info.data_type
 
 
-def _spread(values: Any, info: TensorInfo) -> Spread:
-    q = quantization_of(info)
-    if q.axis is None:
-        return Spread(values)
-    return Spread(q.aligned(values, info.ndim), q.axis - info.ndim, q.block_size)
-
-
-@np.errstate(all="ignore")
-def derived(formula: Callable[..., Any], *tensors: TensorInfo) -> Spread:
-    """`formula` of the tensors' float32 scales, for every channel or block."""
-    scales = [_spread(np.float32(quantization_of(info).scale), info) for info in tensors]
-    values, blocked = [scale.values for scale in scales], [scale[1:] for scale in scales if scale.block_size]
-    if not blocked:
-        return Spread(formula(*values))
-    if all(scale[1:] == blocked[0] for scale in scales if np.ndim(scale.values)):
-        return Spread(formula(*values), *blocked[0])
-    each = [quantization_of(info).expanded(np.float32(quantization_of(info).scale), info.shape) for info in tensors]
-    return Spread(formula(*each))
-
-
-def in_lanes(spread: Spread, lane: Lane) -> Vec:
-    values = spread.values
-    if not getattr(values, "ndim", 0):
-        return Vec.parameter(values, lane)
-    return Vec.spread(spread._replace(values=values.astype(f"{lane.kind}{lane.itemsize}", copy=False)), lane)
+def known_scale(info: TensorInfo) -> np.float32:
+    """The one scale, for arithmetic that has to look at it. Each value then gets a plan of its own."""
+    return np.float32(quantization_of(info).scale)
 
 
 def scale_of(info: TensorInfo, lane: Lane) -> Vec:
-    return in_lanes(_spread(quantization_of(info).scale, info), lane)
-
-
-def reciprocal_scale(info: TensorInfo) -> Vec:
-    """Worked out before the run for channels, which may lie along a row, and not for blocks, which are too many."""
     q = quantization_of(info)
-    return 1 / scale_of(info, F32) if q.axis is None or q.block_size else in_lanes(derived(np.reciprocal, info), F32)
+    if q.axis is not None:
+        return Vec.load(Parameters.of(info, 0), F32).to(lane)
+    return Vec.parameter(q.scale, lane) if q.position is None else Vec.variable(q.position).to(lane)
 
 
 def zero_point_of(info: TensorInfo, lane: Lane, plus: float = 0) -> Vec:
-    low, high = quantization_of(info).zero_point_range
-    if low == high:
-        return Vec.parameter(low + plus, lane)
-    return in_lanes(_spread(quantization_of(info).zero_point + plus, info), lane)
+    q = quantization_of(info)
+    if not q.form.has_one_zero_point:
+        points = Vec.load(Parameters.of(info, 1), U32 if q.form.positive_bits == 32 else I32).to(lane)
+        return points + plus if plus else points
+    if q.position is None:
+        return Vec.parameter(q.values[1] + plus, lane)
+    point = Vec.variable(q.position, "second") + plus
+    return (point if lane.is_float else point.to(I64)).to(lane)
 
 
 def centred(operand: Operand, bits: int = 32) -> Exact:
@@ -74,7 +50,7 @@ def centred(operand: Operand, bits: int = 32) -> Exact:
     codes, span = Exact.of(operand.stored, element), element.max - element.min
     # Symmetric channels and accumulators are common, and would otherwise cost an operand or wider lanes.
     q = quantization_of(operand.info)
-    if (element.bits == 32 or q.axis is not None) and q.zero_point_range == (0, 0):
+    if (element.bits == 32 or q.axis is not None) and q.form.is_symmetric:
         return codes
     lane = Lane("i", max(lane_for(-span, span).bits, bits))
     return Exact(from_lowest(operand).to(lane) - zero_point_of(operand.info, lane, -element.min), -span, span)

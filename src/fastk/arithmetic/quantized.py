@@ -5,25 +5,15 @@ from collections.abc import Callable
 import numpy as np
 
 from fastk.arithmetic import estimates, floating
-from fastk.arithmetic.exact import Exact
+from fastk.arithmetic.exact import Exact, lane_for
 from fastk.arithmetic.operand import Operand
-from fastk.arithmetic.parameters import (
-    centred,
-    centred_floats,
-    codes_type,
-    derived,
-    in_lanes,
-    quantization_of,
-    reciprocal_scale,
-    scale_of,
-    zero_point_of,
-)
+from fastk.arithmetic.parameters import centred, centred_floats, codes_type, quantization_of, scale_of, zero_point_of
 from fastk.arithmetic.rounding import whole
 from fastk.core.policies import RoundingPolicy
-from fastk.core.scalars import Real, as_float
+from fastk.core.scalars import Real
 from fastk.core.tensor_info import TensorInfo
-from fastk.jit.lane import F32, F64, I16, I32, U16, U64, Lane, storage_lane
-from fastk.jit.vec import Spread, Vec
+from fastk.ir.lane import F32, F64, I16, I32, I64, U16, U64, Lane, storage_lane
+from fastk.ir.vec import Vec
 
 #: With ratios up to this, arithmetic on 8-bit codes stays finite and within 32-bit integers.
 MODEST_RATIO = 2.0**14
@@ -66,17 +56,16 @@ def with_estimate(codes: Vec, value: Vec, result: TensorInfo) -> Vec:
     if value.lane != F32 or not estimates.suit(result) or not has_modest_scales(result):
         return codes
     # The value is exact and the definition is off by half a place, which leaves an error under 3.5.
-    return estimates.codes(codes, result, (value, reciprocal_scale(result)), margin=Vec.constant(4, U16))
+    return estimates.codes(codes, result, (value, 1 / scale_of(result, F32)), margin=Vec.constant(4, U16))
 
 
 def has_modest_scales(info: TensorInfo) -> bool:
     """Whether `Vec.quotient` is exact for every value that matters. Such scales are positive."""
-    low, high = quantization_of(info).scale_range
-    return low >= 2.0**-60 and high <= 2.0**60
+    return quantization_of(info).form.has_modest_scales
 
 
 def have_positive_scales(*tensors: TensorInfo) -> bool:
-    return all(quantization_of(info).has_positive_scales for info in tensors)
+    return all(quantization_of(info).form.has_positive_scales for info in tensors)
 
 
 def dequantize(x: Operand, lane: Lane = F32) -> Vec:
@@ -89,20 +78,17 @@ def requantize(result: TensorInfo, x: Operand, scale: Real = 1, rounding: Roundi
     if scale == 1 and _same_codes(x.info, result):
         return x.stored
     value = dequantize(x, F64)
-    codes = quantize(value if scale == 1 else value * floating.parameter(scale, F64), result, rounding)
+    codes = quantize(value if scale == 1 else value * floating.in_lanes(scale, F64), result, rounding)
     steps = centred(x)
-    has_ratios = have_positive_scales(x.info, result) and _have_few_ratios(x.info, result)
-    if not estimates.suit(result) or steps.magnitude > 1 << 31 or not has_ratios or rounding is not _EVEN:
+    suits = estimates.suit(result) and have_positive_scales(x.info, result) and rounding is _EVEN
+    if not suits or steps.magnitude > 1 << 31:
         return codes
-    ratio = derived(lambda sa, so: np.float64(sa) * as_float(scale) / so, x.info, result)
+    ratio = ratio_of(x.info, result, scale)
     return estimates.codes(codes, result, (steps.vec.to(I32).to(F32), estimates.ratio_lanes(ratio)))
 
 
-def _have_few_ratios(*tensors: TensorInfo) -> bool:
-    """One for each channel at most. Blocks, or channels along different axes, would take memory like a tensor's."""
-    parameters = [(quantization_of(info), info.ndim) for info in tensors]
-    axes = {q.axis - ndim for q, ndim in parameters if q.axis is not None}
-    return len(axes) <= 1 and not any(q.block_size for q, _ in parameters)
+def ratio_of(source: TensorInfo, result: TensorInfo, scale: Real) -> Vec:
+    return scale_of(source, F64) * floating.in_lanes(scale, F64) / scale_of(result, F64)
 
 
 def _same_codes(source: TensorInfo, result: TensorInfo) -> bool:
@@ -115,17 +101,16 @@ def _are_bytes(*tensors: TensorInfo) -> bool:
 
 
 def mul(result: TensorInfo, a: Operand, b: Operand, scale: Real = 1) -> Vec:
-    factor = np.float32(as_float(scale, 32))
-    ratio = derived(lambda sa, sb, so: sa * sb / so * factor, a.info, b.info, result)
+    ratio = scale_of(a.info, F32) * scale_of(b.info, F32) / scale_of(result, F32) * floating.in_lanes(scale, F32)
     if _are_bytes(a.info, b.info, result) and have_positive_scales(a.info, b.info, result):
         # A larger ratio saturates every product but zero, just as this one does. NaN is 0 * inf.
-        modest = Spread(np.fmax(np.minimum(ratio.values, np.float32(MODEST_RATIO)), 0), *ratio[1:])
-        return offset((byte_product(a, b).to(F32) * in_lanes(modest, F32)).round_to(I32), result)
+        modest = floating.at_most(ratio, MODEST_RATIO).max(0)
+        return offset((byte_product(a, b).to(F32) * modest).round_to(I32), result)
     x, y = centred(a), centred(b)
     product = x.to_float(F32) * y.to_float(F32)
     if max(x.magnitude, y.magnitude) > 1 << 24:
         product = (abs(x).vec.to(U64) * abs(y).vec.to(U64)).to(F32).copysign(product)
-    return to_codes(product * in_lanes(ratio, F32), result)
+    return to_codes(product * ratio, result)
 
 
 def byte_product(a: Operand, b: Operand) -> Vec:
@@ -134,11 +119,15 @@ def byte_product(a: Operand, b: Operand) -> Vec:
 
 def _sum(combine: Callable[[Vec, Vec], Vec]) -> Callable[[TensorInfo, Operand, Operand], Vec]:
     def operation(result: TensorInfo, a: Operand, b: Operand) -> Vec:
-        ratios = [derived(np.divide, each.info, result) for each in (a, b)]
-        terms = [centred_floats(each) * in_lanes(ratio, F32) for each, ratio in zip((a, b), ratios, strict=True)]
-        if _are_bytes(a.info, b.info, result) and all((abs(ratio.values) <= MODEST_RATIO).all() for ratio in ratios):
-            return offset(combine(*terms).round_to(I32), result)
-        return to_codes(combine(*terms), result)
+        total = combine(*[centred_floats(x) * (scale_of(x.info, F32) / scale_of(result, F32)) for x in (a, b)])
+        parameters = [quantization_of(info) for info in (a.info, b.info, result)]
+        if not _are_bytes(a.info, b.info, result):
+            return to_codes(total, result)
+        if any(q.position is not None for q in parameters):
+            return to_codes(total, result).general()
+        *sources, (least, _) = [q.magnitude_range() for q in parameters]
+        is_modest = max(most for _, most in sources) < MODEST_RATIO * least
+        return offset(total.round_to(I32), result) if is_modest else to_codes(total, result)
 
     return operation
 
@@ -165,7 +154,7 @@ minimum, maximum = _selecting(Exact.min, Vec.min), _selecting(Exact.max, Vec.max
 def clamp(result: TensorInfo, x: Operand, min: Real, max: Real) -> Vec:
     if not have_positive_scales(x.info):
         value = dequantize(x, F64)
-        bounds = [floating.parameter(bound, F32).to(F64) for bound in (min, max)]
+        bounds = [floating.in_lanes(bound, F32).to(F64) for bound in (min, max)]
         return quantize(value.max(bounds[0]).min(bounds[1]), result)
     element = codes_type(x.info)
     low, high = (Exact(_code_of(bound, x.info), element.min, element.max) for bound in (min, max))
@@ -173,10 +162,7 @@ def clamp(result: TensorInfo, x: Operand, min: Real, max: Real) -> Vec:
 
 
 def _code_of(bound: Real, info: TensorInfo) -> Vec:
-    """`quantize` of a float32 number, worked out before the run."""
-    element, value = codes_type(info), np.float32(as_float(bound, 32))
-    q = quantization_of(info)
-    points = q.aligned(q.zero_point, info.ndim)
-    codes = derived(lambda scale: np.float64(np.rint(value / scale)) + points, info)
-    bounded = np.maximum(np.minimum(codes.values, element.max), element.min)
-    return in_lanes(codes._replace(values=bounded), Lane("i" if element.signed else "u", 8 * element.itemsize))
+    """`quantize` of a float32 number."""
+    element, steps = codes_type(info), (floating.in_lanes(bound, F32) / scale_of(info, F32)).rint()
+    code = (steps.to(F64) + zero_point_of(info, F64)).max(element.min).min(element.max)
+    return code.to(I32 if element.bits < 32 else I64).to(lane_for(element.min, element.max))

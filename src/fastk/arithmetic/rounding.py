@@ -5,8 +5,8 @@ from typing import NamedTuple
 from fastk.arithmetic.exact import Exact
 from fastk.core.data_type import DataType
 from fastk.core.policies import ConvertPolicy, RoundingPolicy
-from fastk.jit.lane import F64, I32, I64, Lane, storage_lane
-from fastk.jit.vec import Vec
+from fastk.ir.lane import F64, I32, I64, Lane, storage_lane
+from fastk.ir.vec import Vec
 
 
 class IntegerResult(NamedTuple):

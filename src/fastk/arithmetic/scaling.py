@@ -5,9 +5,10 @@ from fractions import Fraction
 from fastk.arithmetic import estimates
 from fastk.arithmetic.exact import Exact, lane_for
 from fastk.arithmetic.rounding import IntegerResult, rounded_to
+from fastk.core.data_type import DataType
 from fastk.core.policies import RoundingPolicy
-from fastk.jit.lane import F32, F64, I16, I32, U16, Lane
-from fastk.jit.vec import Vec
+from fastk.ir.lane import F32, F64, I16, I32, U16, Lane
+from fastk.ir.vec import Vec
 
 _ONE_255TH = Fraction(1, 255)
 
@@ -91,3 +92,10 @@ def stored_quotient(value: Vec, high: int, result: IntegerResult) -> Vec:
     """A float that rounds as the exact result does, and lies within 32 bits with at most this value."""
     lane = I32 if high <= I32.max else Lane("u", 32)
     return result.store(Exact(rounded_to(value, lane, result.rounding), lane.min, lane.max))
+
+
+def by_zero(x: Exact, element: DataType) -> Vec:
+    """x/0 saturates by the sign of x, and 0/0 is 0."""
+    lane = lane_for(element.min, element.max)
+    ends = (x.vec > 0).select(element.max, (x.vec < 0).select(element.min, Vec.constant(0, lane)))
+    return Exact(ends, element.min, element.max).stored(element)

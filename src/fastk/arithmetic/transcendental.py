@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from fastk.arithmetic import coefficients
 from fastk.arithmetic.floating import at_least, at_most
 from fastk.core.scalars import as_float
-from fastk.jit.lane import F32, Lane
-from fastk.jit.vec import Vec, VecLike
+from fastk.ir.lane import F32, Lane
+from fastk.ir.vec import Vec, VecLike
 
 _LN2 = math.log(2)
 #: What ln 2 exceeds its nearest float by.

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from fastk.core.loading import interop
+from fastk.core.loading import imported
 from fastk.core.status import ValidationError
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -33,7 +33,7 @@ def adapter_for(value: Any) -> Any:
 @lru_cache(maxsize=256)
 def _adapter_of_class(cls: type) -> Any:
     packages = (base.__module__.partition(".")[0] for base in cls.__mro__)
-    return next((interop(ADAPTERS[name]) for name in packages if name in ADAPTERS), None)
+    return next((imported(f"fastk.interop.{ADAPTERS[name]}") for name in packages if name in ADAPTERS), None)
 
 
 def is_lazy(value: object) -> bool:

@@ -1,23 +1,95 @@
-"""Importing heavy or optional packages on first use, in a way that a concurrent `fork` cannot interrupt."""
+"""Importing and compiling on first use, safe from Ctrl-C, small stacks and a concurrent `fork`."""
 
 import importlib
 import os
 import threading
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
-#: Held while importing or compiling, and across `fork`, so that a child finds neither half done.
-LOADING = threading.RLock()
-#: What runs before a fork, and then in the parent or in the child. Changed only under `LOADING`: a hook
+Result = TypeVar("Result")
+
+#: What runs before a fork, and then in the parent or in the child. Changed only while `loading`: a hook
 #: that was given to `os.register_at_fork` during another thread's fork would run only its second half.
 FORK_HOOKS: list[tuple[Callable[[], object], Callable[[], object], Callable[[], object]]] = []
 #: Optional package -> the extra that installs it.
 _EXTRAS = {"torch": "torch", "safetensors": "files", "dask": "dask"}
+_STACK_BYTES = 16 << 20
+_LOCK, _SPAWNING = threading.RLock(), threading.RLock()
+
+
+class _ThisThread(threading.local):
+    #: How many times it holds the lock.
+    depth = 0
+
+
+_this_thread = _ThisThread()
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """Held while importing or compiling, and across `fork`, so that a child finds neither half done."""
+    before = _this_thread.depth
+    with _LOCK:
+        try:
+            _this_thread.depth = before + 1
+            yield
+        finally:
+            _this_thread.depth = before
+
+
+def sheltered(function: Callable[[], Result]) -> Result:
+    """Call `function` while `loading`, on a thread of its own.
+
+    LLVM needs more stack than the caller may have, and neither it nor an import survives an exception at any
+    point. Ctrl-C reaches only the waiting caller.
+    """
+    if _this_thread.depth:
+        return function()
+    results: list[Result] = []
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            with loading():
+                results.append(function())
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run, name="fastk-loading", daemon=False)
+    if not _is_importing() and _started(thread):
+        thread.join()
+    else:
+        run()
+    if errors:
+        raise errors.pop()
+    return results[0]
+
+
+def _is_importing() -> bool:
+    """Then another thread would wait for ever for the caller's module, which Numba imports to compile its functions."""
+    return any(frame.f_globals.get("__name__") == "importlib._bootstrap" for frame, _ in traceback.walk_stack(None))
+
+
+def _started(thread: threading.Thread) -> bool:
+    with _SPAWNING:
+        before = threading.stack_size()
+        try:
+            threading.stack_size(_STACK_BYTES)
+            thread.start()
+        except RuntimeError:  # The interpreter is exiting, or has no threads left.
+            return False
+        finally:
+            threading.stack_size(before)
+    return True
 
 
 def _before_fork() -> None:
-    LOADING.acquire()
+    _LOCK.acquire()
+    _SPAWNING.acquire()
+    _this_thread.depth += 1
     for before, _, _ in FORK_HOOKS:
         before()
 
@@ -25,7 +97,9 @@ def _before_fork() -> None:
 def _after_fork(*, in_child: bool) -> None:
     for hooks in FORK_HOOKS:
         hooks[1 + in_child]()
-    LOADING.release()
+    _this_thread.depth -= 1
+    _SPAWNING.release()
+    _LOCK.release()
 
 
 if hasattr(os, "register_at_fork"):
@@ -38,21 +112,9 @@ if hasattr(os, "register_at_fork"):
 
 @cache
 def imported(name: str) -> Any:
-    with LOADING:
-        return importlib.import_module(name)
-
-
-@cache
-def backend(name: str) -> Any:
-    """The module `fastk.jit.<name>`, which imports Numba."""
-    return imported(f"fastk.jit.{name}")
-
-
-@cache
-def interop(name: str) -> Any:
-    """The module `fastk.interop.<name>`, or an `ImportError` that says what to install."""
+    """The module `name`. If an optional package is missing, the error says what to install."""
     try:
-        return imported(f"fastk.interop.{name}")
+        return sheltered(lambda: importlib.import_module(name))
     except ImportError as error:
         package = (error.name or "").partition(".")[0]
         if package not in _EXTRAS:
@@ -64,6 +126,13 @@ def interop(name: str) -> Any:
         ) from error
 
 
-def pickled_by_value(value: object) -> bytes:
-    """A pickle that holds functions' code, so that those of a script or a notebook reach other processes."""
-    return bytes(imported("numba.cloudpickle").dumps(value))
+class LazyModule:
+    """A module that is imported when first used. Under `TYPE_CHECKING`, import the real one in its place."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Tools that inspect a module's globals must not trigger the import.
+            raise AttributeError(name)
+        return getattr(imported(self._name), name)

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from fastk.core.data_type import ElementType, Format, element_type
-from fastk.core.scalars import Scalar, as_scalar
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.scalars import SCALAR_TYPES, Scalar, Variable, as_scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensors import CustomTensor
 
 _PYTHON_TYPES = frozenset({bool, int, float, complex, Fraction})
+_VALUE_TYPES = (*SCALAR_TYPES, QuantizationInfo)
 _DEEPEST = 64
 
 
@@ -54,8 +56,22 @@ def as_numbers(sequence: Any, argument: str) -> Any:
     return CustomTensor(np.arange(len(values), dtype=numbers.dtype).reshape(shape), numbers)
 
 
+def is_value(source: object) -> bool:
+    """Whether it is a number or a quantization: what a plan may take with each call, beside tensors."""
+    return isinstance(source, _VALUE_TYPES)
+
+
+def with_numbers(operands: Sequence[Any], names: Sequence[str]) -> Sequence[Any]:
+    """The operands with each list as `Numbers`, if there is an array beside it."""
+    if all(isinstance(each, list | tuple) or is_value(each) for each in operands):
+        return operands
+    pairs = zip(operands, names, strict=True)
+    return [as_numbers(each, name) if type(each) in (list, tuple) else each for each, name in pairs]
+
+
 def numpy_type(numbers: Sequence[Any]) -> ElementType:
     """NumPy's common type, in which Python's numbers give way to NumPy's. Beyond int64, float64 stands in."""
+    numbers = [each.type() if isinstance(each, Variable) else each for each in numbers]
     are_weak = not any(isinstance(each, np.generic) for each in numbers)
 
     def stand_in(number: Any) -> Any:

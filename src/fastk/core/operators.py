@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-#: Function name -> function. They live in a higher layer, so `fastk.ops` fills this in.
+#: Function name -> function. They live in a higher layer, so `declared` fills this in.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 Operator = Callable[[Any, Any], Any]

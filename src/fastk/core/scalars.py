@@ -2,20 +2,45 @@
 
 import math
 import operator
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from fastk.core.data_type import Kind, element_type
 from fastk.core.status import ValidationError
 
-Real: TypeAlias = int | float | Fraction | np.floating[Any]
+
+class ValueNeededError(Exception):
+    """Arithmetic has asked for the value of a variable. The call is then planned for that value alone."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+@dataclass(frozen=True)
+class Variable:
+    """Stands for whatever finite number of this type a call has at `position`."""
+
+    position: int
+    type: type
+
+    def __float__(self) -> NoReturn:
+        raise ValueNeededError(self.position)
+
+    __bool__ = __float__
+
+
+Real: TypeAlias = int | float | Fraction | np.floating[Any] | Variable
 Scalar: TypeAlias = Real | complex
 
-SCALAR_TYPES = (int, float, complex, Fraction, np.generic)
-_MAX_DENOMINATOR, _MAX_BITS = 1 << 20, 4096
+SCALAR_TYPES = (int, float, complex, Fraction, np.generic, Variable)
+#: The types of number that the native entry reads, where float64s hold them exactly.
+VARIABLE_TYPES: tuple[type, ...] = (float, int, complex, np.float64, np.float32, np.complex128)
+VARIABLE_TYPES += (np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64)
+MAX_DENOMINATOR, _MAX_BITS = 1 << 20, 4096
 
 
 def as_scalar(value: Any, argument: str) -> Scalar:
@@ -25,7 +50,7 @@ def as_scalar(value: Any, argument: str) -> Scalar:
     if isinstance(value, np.generic):
         element_type(value.dtype, argument)
         return value  # type: ignore[return-value]
-    if isinstance(value, float | complex):
+    if isinstance(value, float | complex | Variable):
         return value
     if isinstance(value, int | Fraction):
         if max(value.numerator.bit_length(), value.denominator.bit_length()) > _MAX_BITS:
@@ -44,9 +69,9 @@ def plain(number: Any) -> Scalar:
 
 def as_real(value: object, argument: str) -> Real:
     number = plain(as_scalar(value, argument))
-    if isinstance(number, complex):
+    if is_complex(number):
         raise ValidationError(f"{argument} is {number}; use a real number")
-    return number
+    return number  # type: ignore[return-value]
 
 
 def as_index(value: Any, argument: str) -> int:
@@ -56,12 +81,21 @@ def as_index(value: Any, argument: str) -> int:
         raise ValidationError(f"{argument} is {value!r}; use an integer") from None
 
 
+def is_complex(number: object) -> bool:
+    return issubclass(number.type if isinstance(number, Variable) else type(number), complex)
+
+
+def is_readable(value: Any) -> bool:
+    """Whether the native entry takes `value` as a number, instead of by its identity."""
+    return type(value) in VARIABLE_TYPES and (not isinstance(value, int | np.integer) or abs(int(value)) < 1 << 53)
+
+
 def is_finite(number: Real) -> bool:
-    return isinstance(number, int | Fraction) or math.isfinite(number)
+    return isinstance(number, int | Fraction | Variable) or math.isfinite(number)
 
 
 @lru_cache(maxsize=1024, typed=True)
-def as_fraction(number: Real) -> Fraction:
+def as_fraction(number: Any) -> Fraction:
     """What `number` means in integer arithmetic.
 
     A float is the simplest fraction with a denominator up to 2**20 that rounds to it, or else
@@ -86,18 +120,18 @@ def as_fraction(number: Real) -> Fraction:
 def _simplest_between(low_n: int, low_d: int, high_n: int, high_d: int) -> tuple[int, int] | None:
     """The fraction of least denominator in an open interval, from the ends' continued fractions."""
     previous_n, previous_d, n, d = 0, 1, 1, 0
-    while d <= _MAX_DENOMINATOR:
+    while d <= MAX_DENOMINATOR:
         whole = low_n // low_d
         last = (whole + 1) * high_d < high_n
         term = whole + last
         previous_n, previous_d, n, d = n, d, term * n + previous_n, term * d + previous_d
-        if last and d <= _MAX_DENOMINATOR:
+        if last and d <= MAX_DENOMINATOR:
             return n, d
         low_n, low_d, high_n, high_d = high_d, high_n - whole * high_d, low_d, low_n - whole * low_d
     return None
 
 
-def as_float(number: Real, bits: int = 64) -> float:
+def as_float(number: Any, bits: int = 64) -> float:
     """`number` rounded once to a float of 32 or 64 bits; an overflow gives infinity."""
     try:
         nearest = float(number)

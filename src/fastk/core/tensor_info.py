@@ -55,7 +55,7 @@ class TensorInfo:
                 raise ValidationError(f"quantization is {quantization!r}; use a QuantizationInfo")
             data_type = quantized_type(data_type, "the type")
             quantization = quantization.fitted(shape, data_type)
-            if data_type is DataType.QASYMM16_SIGNED and quantization.zero_point_range == (0, 0):
+            if data_type is DataType.QASYMM16_SIGNED and quantization.form.is_symmetric:
                 data_type = DataType.QSYMM16
         if strides is not None and strides == dense_strides(shape, data_type.itemsize):
             strides = None

@@ -133,7 +133,7 @@ class QTensor(CodedTensor):
     @property
     def data_type(self) -> DataType:
         data_type = quantized_type(element_type(self.data.dtype, "codes"), "codes")
-        symmetric = data_type is DataType.QASYMM16_SIGNED and self.quantization.zero_point_range == (0, 0)
+        symmetric = data_type is DataType.QASYMM16_SIGNED and self.quantization.form.is_symmetric
         return DataType.QSYMM16 if symmetric else data_type
 
     def _view(self, data: Any, follow: Callable[..., QuantizationInfo], change: object) -> Self:

@@ -7,8 +7,8 @@ from typing import TypeAlias
 from fastk.core.data_type import Format
 from fastk.core.policies import RoundingPolicy
 from fastk.core.status import ValidationError
-from fastk.jit.lane import Lane
-from fastk.jit.vec import Vec
+from fastk.ir.lane import Lane
+from fastk.ir.vec import Vec
 
 Arithmetic: TypeAlias = Callable[..., Vec]
 

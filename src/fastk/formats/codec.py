@@ -7,8 +7,8 @@ from fastk.core.data_type import DataType, ElementType, Kind
 from fastk.core.policies import RoundingPolicy
 from fastk.formats.base import Arithmetic, Codec
 from fastk.formats.minifloat import BUILT_IN
-from fastk.jit.lane import F32, F64, Lane
-from fastk.jit.vec import Vec
+from fastk.ir.lane import F32, F64, Lane
+from fastk.ir.vec import Vec
 
 
 def _codec(element: ElementType) -> Codec:

@@ -13,8 +13,8 @@ from fastk.core.caching import cached_property
 from fastk.core.data_type import DataType
 from fastk.core.policies import RoundingPolicy
 from fastk.formats.base import Codec
-from fastk.jit.lane import F32, F64, U8, U16, U32, U64, Lane
-from fastk.jit.vec import Vec
+from fastk.ir.lane import F32, F64, U8, U16, U32, U64, Lane
+from fastk.ir.vec import Vec
 
 _F32_FRACTION, _F32_BIAS, _F32_INFINITY = 23, 127, 0x7F800000
 

@@ -10,8 +10,8 @@ from typing import Any
 from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
 from fastk.formats.base import Arithmetic, CodedFormat
-from fastk.jit.lane import F32, F64, I32, I64, U32, Lane, storage_lane
-from fastk.jit.vec import Vec
+from fastk.ir.lane import F32, F64, I32, I64, U32, Lane, storage_lane
+from fastk.ir.vec import Vec
 
 # With more, the product of two 32-bit posits would overflow float64.
 _MAX_ES = 4

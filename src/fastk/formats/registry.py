@@ -7,14 +7,19 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastk.core.data_type import DataType, Format, Kind
-from fastk.core.loading import LOADING, backend, pickled_by_value
+from fastk.core.loading import LazyModule, sheltered
 from fastk.core.scalars import as_float, as_index, as_real, is_finite
 from fastk.core.status import ValidationError
 from fastk.formats.posit import posit
 from fastk.formats.user import UserFormat
+
+if TYPE_CHECKING:
+    from fastk.jit import internals, scalar
+else:
+    internals, scalar = LazyModule("fastk.jit.internals"), LazyModule("fastk.jit.scalar")
 
 #: The operations that a format may override, and how many operands each has.
 OVERRIDABLE = {
@@ -85,22 +90,25 @@ def register_format(
         raise ValidationError(f"min_value is {min_value}; use the most negative finite value, or None")
     parts = to_float, from_float, min_value, dict(overrides)
     origin = origin_of(sys._getframe(1), to_float, from_float)
-    with LOADING:
+
+    def register() -> Format:
         earlier = _registered.get(name)
         if _is_taken(name) and (earlier is None or earlier.origin not in (origin, None)):
             raise ValidationError(f"the format name {name!r} is already registered; use another")
         pickled = None
         # Now, because Numba fixes the values of the functions' globals now. Few formats ever need to pickle.
         with suppress(Exception):
-            pickled = pickled_by_value(parts)
+            pickled = internals.pickled_by_value(parts)
         edition = hashlib.sha256(repr((earlier.edition, bits, pickled)).encode()).hexdigest() if earlier else ""
         _registered[name] = _Definition(_defined(name, bits, edition, parts, pickled), origin, edition)
         return _registered[name].format
 
+    return sheltered(register)
+
 
 def _defined(name: str, bits: int, edition: str, parts: tuple[Any, ...], pickled: bytes | None) -> Format:
     to_float, from_float, min_value, overrides = parts
-    compiled = backend("scalar").CompiledScalar
+    compiled = scalar.CompiledScalar
     format = _editions[name, edition] = UserFormat(
         name,
         bits,
@@ -108,7 +116,7 @@ def _defined(name: str, bits: int, edition: str, parts: tuple[Any, ...], pickled
         compiled(from_float, "from_float", 1, bits, True, False),
         {key: compiled(each, f"ops[{key!r}]", OVERRIDABLE[key], bits, False, False) for key, each in overrides.items()},
         None if min_value is None else as_float(min_value),
-        lambda: (_unpickled, (name, bits, pickled or pickled_by_value(parts), edition)),
+        lambda: (_unpickled, (name, bits, pickled or internals.pickled_by_value(parts), edition)),
     )
     return format
 
@@ -122,10 +130,13 @@ def _is_taken(name: str) -> bool:
 def _unpickled(name: str, bits: int, pickled: bytes, edition: str = "") -> Any:
     """A process that lacks the format registers it."""
     parts = () if (name, edition) in _editions else pickle.loads(pickled)  # An import in here may register it.
-    with LOADING:
+
+    def register() -> Format:
         if (name, edition) not in _editions:
             _registered.setdefault(name, _Definition(_defined(name, bits, edition, parts, pickled), None, edition))
-        format = _editions[name, edition]
+        return _editions[name, edition]
+
+    format = sheltered(register)
     if format.bits != bits:
         raise ValidationError(f"the format {name!r} has {bits} bits, but is registered here with {format.bits}")
     return format

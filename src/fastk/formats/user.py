@@ -12,8 +12,8 @@ import numpy as np
 from fastk.core.caching import cached_property
 from fastk.core.status import ValidationError
 from fastk.formats.base import Arithmetic, CodedFormat
-from fastk.jit.lane import F64, Lane, storage_lane
-from fastk.jit.vec import Vec
+from fastk.ir.lane import F64, Lane, storage_lane
+from fastk.ir.vec import Vec
 
 _WIDEST_ENUMERATED = 16
 

@@ -2,10 +2,16 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fastk.core.loading import interop
+from fastk.core.loading import LazyModule
 from fastk.core.tensors import Tensor
+
+if TYPE_CHECKING:
+    from fastk.interop import files as _files
+    from fastk.interop import torch_tensors as _torch
+else:
+    _files, _torch = LazyModule("fastk.interop.files"), LazyModule("fastk.interop.torch_tensors")
 
 
 def from_torch(tensor: Any) -> Tensor:
@@ -17,7 +23,7 @@ def from_torch(tensor: Any) -> Tensor:
     >>> from_torch(torch.ones(2, dtype=torch.bfloat16))  # doctest: +SKIP
     array([1, 1], dtype=bfloat16)
     """
-    return interop("torch_tensors").from_torch(tensor)  # type: ignore[no-any-return]
+    return _torch.from_torch(tensor)
 
 
 def to_torch(x: Any) -> Any:
@@ -30,7 +36,7 @@ def to_torch(x: Any) -> Any:
     >>> to_torch(np.arange(3, dtype=np.uint8))  # doctest: +SKIP
     tensor([0, 1, 2], dtype=torch.uint8)
     """
-    return interop("torch_tensors").to_torch(x)
+    return _torch.to_torch(x)
 
 
 def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
@@ -40,7 +46,7 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
 
     >>> save("weights.safetensors", {"bias": np.zeros(3)})  # doctest: +SKIP
     """
-    interop("files").save(path, tensors)
+    _files.save(path, tensors)
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
@@ -51,4 +57,4 @@ def load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     >>> load("weights.safetensors")  # doctest: +SKIP
     {'bias': array([0., 0., 0.])}
     """
-    return interop("files").load(path)  # type: ignore[no-any-return]
+    return _files.load(path)

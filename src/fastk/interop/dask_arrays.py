@@ -7,34 +7,41 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.tokenize import normalize_token
 
+from fastk.arithmetic.conventions import TORCH_VECTOR
 from fastk.core import quantized_views
 from fastk.core.arrays import Array, is_lazy
 from fastk.core.data_type import DataType, Format, element_type
+from fastk.core.numbers import is_value
+from fastk.core.operators import FUNCTIONS
 from fastk.core.quantization import QuantizationInfo
-from fastk.core.scalars import SCALAR_TYPES, as_scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.core.tensors import CodedTensor, CustomTensor, QTensor, as_tensor, codes_of
 from fastk.kernels.elementwise import Elementwise
+from fastk.kernels.function import as_described
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import Options
 from fastk.kernels.order import checked_axes, parameters_vary
 from fastk.kernels.recipe import Recipe, Slot, Step
-from fastk.kernels.reductions import Reduction
-from fastk.ops import order
-from fastk.ops.conversions import cast, dequantize
-from fastk.ops.function import function_of
+from fastk.kernels.reduction import Reduction
+from fastk.ops import sorting
+from fastk.ops.casts import cast
+from fastk.ops.conversions import dequantize
+from fastk.ops.fusion.fused import function_of
+from fastk.ops.reductions import Position
 from fastk.runtime.threads import serial
 
 #: How many chunks' candidates one task of `topk` merges.
 _FAN_IN = 8
 
-# Dask would walk a format's fields, among which is compiled code.
+# Dask would walk the fields of a format or an operation, among which is compiled code.
 normalize_token.register(Format, pickle.dumps)
+normalize_token.register(Operation, lambda operation: normalize_token(operation.__reduce__()[1]))
 
 
 def as_array(array: Any, argument: str, *, writable: bool | None = None) -> Array:
@@ -46,15 +53,19 @@ def as_array(array: Any, argument: str, *, writable: bool | None = None) -> Arra
 def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], options: Options) -> Any:
     if any(out is not None for out in outs):
         raise ValidationError("out= cannot take a lazy result; use the returned Dask array, or dask.array.store")
-    named = list(zip(sources, operation.sources, strict=True))
-    tensors = [_lazy(source, name) for source, name in named if not isinstance(source, SCALAR_TYPES)]
     if isinstance(operation, Elementwise):
-        slots = iter(range(len(tensors)))
-        operands = [
-            as_scalar(each, name) if isinstance(each, SCALAR_TYPES) else Slot(next(slots)) for each, name in named
-        ]
-        operation = Recipe((*range(len(tensors)), Step(operation, tuple(operands), options)), (Slot(len(tensors)),))
-    infos = operation.describe([info for _, info in tensors], outs, options._replace(keeps_order=False)).results
+        step = Step(operation, tuple(map(Slot, range(len(sources)))), options)
+        names, operation = operation.sources, Recipe((*range(len(sources)), step), (Slot(len(sources)),))
+    else:
+        names = operation.sources
+    given = [
+        as_described(each, name) if is_value(each) else _lazy(each, name)
+        for each, name in zip(sources, names, strict=True)
+    ]
+    tensors = [each for each in given if isinstance(each, tuple)]
+    if isinstance(operation, Recipe):
+        operation = operation.with_values(given)
+    infos = operation.describe([info for _, info in tensors], outs, options).results
     if isinstance(operation, Recipe):
         results = [_mapped(operation, output, tensors) for output in operation.outputs]
     elif isinstance(operation, Reduction):
@@ -95,18 +106,38 @@ def _sizes(cuts: set[int], extent: int, least: int) -> Shape:
     return tuple([stop - start for start, stop in pairwise([*kept, extent])])
 
 
-def _with_common_chunks(arrays: Sequence[Any], shape: Shape, least: int) -> list[Any]:
+def _with_common_chunks(arrays: Sequence[Any], shape: Shape, granule: int) -> list[Any]:
     """Each array cut wherever any is. Dask's `unify_chunks` is missing under `array.query-planning`."""
     cuts: list[set[int]] = [set() for _ in shape]
     for array in arrays:
         for axis, sizes in enumerate(array.chunks, -array.ndim):
             if sum(sizes) == shape[axis]:
                 cuts[axis].update(accumulate(sizes))
-    common = [_sizes(each, extent, least) for each, extent in zip(cuts, shape, strict=True)]
+    cuts = [{cut // granule * granule for cut in each} for each in cuts]
+    common = [_sizes(each, extent, min(granule, 2)) for each, extent in zip(cuts, shape, strict=True)]
     return [
         x.rechunk(tuple([common[axis] if n == shape[axis] else (n,) for axis, n in enumerate(x.shape, -x.ndim)]))
         for x in arrays
     ]
+
+
+def computed(*tensors: Any) -> list[Any]:
+    return [as_tensor(each, "a result") for each in dask.compute(*tensors)]
+
+
+def ranges_by_chunk(ranges: Any, x: Any, axis: int, size: int) -> Array:
+    """`ranges(x, axis, size)`, the two ends of each block along `axis`, from chunks of whole blocks."""
+    codes, info = _lazy(x, "x")
+    sizes = _sizes({cut // size * size for cut in accumulate(codes.chunks[axis])}, info.shape[axis], 1)
+    codes = codes.rechunk({axis: sizes})
+    chunks = ((2,), *codes.chunks[:axis], tuple([-(-n // size) for n in sizes]), *codes.chunks[axis + 1 :])
+    task, meta = partial(_ranges_in_chunk, ranges, info.data_type, axis, size), np.zeros((0,) * len(chunks))
+    return np.asarray(da.map_blocks(task, codes, chunks=chunks, new_axis=0, dtype=meta.dtype, meta=meta).compute())
+
+
+def _ranges_in_chunk(ranges: Any, element: Any, axis: int, size: int, chunk: Any) -> Array:
+    with serial():
+        return np.asarray(ranges(_wrapped(chunk, element), axis, size), np.float64)
 
 
 def _field(name: str, dtype: Any, records: Array) -> Array:
@@ -131,9 +162,9 @@ def _mapped(recipe: Recipe, output: Slot, tensors: Sequence[tuple[Any, TensorInf
     recipe, used = recipe.only(output)
     codes, infos = zip(*[tensors[at] for at in used], strict=True)
     values = [value.info for value in recipe.all_values(infos, [None], Options())]
-    # A convention's formula may depend on which operand is broadcast, and a chunk one element wide hides that.
+    # A convention's formula may depend on which operand is broadcast, and on the rows' length.
     has_convention = any(isinstance(value, Step) and value.options.convention for value in recipe.values)
-    arrays = _with_common_chunks(codes, values[-1].shape, 2 if has_convention else 1)
+    arrays = _with_common_chunks(codes, values[-1].shape, TORCH_VECTOR if has_convention else 1)
     task = partial(_on_chunks, recipe, values)
     return da.map_blocks(task, *arrays, dtype=values[-1].data_type.dtype, meta=_meta(values[-1]))
 
@@ -175,7 +206,7 @@ def _reduced_keeping_axes(operation: Reduction, codes: Any, info: TensorInfo, ax
         codes, info = _lazy(dequantize(_wrapped(codes, info.quantization)), "x")
     codes = codes.rechunk({axis: tuple(filter(None, codes.chunks[axis])) for axis in axes})
     reduce = partial(da.reduction, axis=axes, keepdims=True)
-    if not operation.finds:
+    if not isinstance(operation, Position):
         names = ("min", "max") if operation.name == "minmax" else (operation.name,)
         steps = [partial(_extreme, name, info.data_type) for name in names]
         return [reduce(codes, step, step, dtype=info.data_type.dtype, meta=_meta(info)) for step in steps]
@@ -192,15 +223,15 @@ def _extreme(name: str, element: Any, chunk: Any, axis: Shape, keepdims: bool, c
     if computing_meta:
         return chunk
     with serial():
-        return codes_of(getattr(order, name)(_wrapped(chunk, element), axis, keepdims=keepdims))
+        return codes_of(FUNCTIONS[name](_wrapped(chunk, element), axis, keepdims=keepdims))
 
 
 def _first_in_chunk(name: str, info: TensorInfo, axes: Shape, record: Any, chunk: Any, block_info: Any = None) -> Array:
     tensor, location = _wrapped(chunk, info.data_type), block_info[0]["array-location"]
     with serial():
-        local = getattr(order, name)(tensor, axes, keepdims=True)
+        local = FUNCTIONS[name](tensor, axes, keepdims=True)
         records = np.zeros(local.shape, record)
-        cast(getattr(order, name[3:])(tensor, axes, keepdims=True), out=records["value"])
+        cast(FUNCTIONS[name[3:]](tensor, axes, keepdims=True), out=records["value"])
     step = 1
     for axis in reversed(axes):
         local, coordinate = np.divmod(local, chunk.shape[axis])
@@ -274,8 +305,8 @@ def _best_in_chunk(
 def _sort_chunk(element: Any, options: Options, chunk: Any) -> Any:
     with serial():
         if options.k is None:
-            return order.sort(_wrapped(chunk, element), options.axis, descending=options.descending)  # type: ignore[arg-type]
-        return order.topk(_wrapped(chunk, element), options.k, options.axis, largest=options.largest)  # type: ignore[arg-type]
+            return sorting.sort(_wrapped(chunk, element), options.axis, descending=options.descending)  # type: ignore[arg-type]
+        return sorting.topk(_wrapped(chunk, element), options.k, options.axis, largest=options.largest)  # type: ignore[arg-type]
 
 
 def _item(at: int, pair: Any) -> Array:

@@ -1,7 +1,8 @@
-"""Structured code on 64-bit words, for loops and glue. Addresses are words too."""
+"""Writing native code in Python: loops, branches and records on 64-bit words. Addresses are words too."""
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from fastk.jit import engine
+from fastk.jit import engine, internals
 from fastk.jit.target import TARGET
 
 WORD, INT, BYTE, POINTER = ir.IntType(64), ir.IntType(32), ir.IntType(8), ir.PointerType()
@@ -29,7 +30,7 @@ def _comparison(relation: str) -> Callable[[Word, WordLike], Word]:
 
 
 class Word:
-    """A signed 64-bit value. Comparisons give 0 or 1, and `word[i]` is the i-th word at this address."""
+    """A signed 64-bit value. Comparisons give 0 or 1, `//` truncates, and `word[i]` is the i-th word here."""
 
     def __init__(self, code: Code, value: Value) -> None:
         self.code, self._value = code, value
@@ -40,7 +41,7 @@ class Word:
 
     __add__ = __radd__ = _arithmetic("add")
     __mul__ = __rmul__ = _arithmetic("mul")
-    __sub__, __floordiv__ = _arithmetic("sub"), _arithmetic("udiv")
+    __sub__, __floordiv__, __mod__ = _arithmetic("sub"), _arithmetic("sdiv"), _arithmetic("srem")
     __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
@@ -48,6 +49,15 @@ class Word:
 
     def __neg__(self) -> Word:
         return self * -1
+
+    def __rsub__(self, other: int) -> Word:
+        return -self + other
+
+    def __rfloordiv__(self, other: int) -> Word:
+        return Word(self.code, WORD(other)) // self
+
+    def __abs__(self) -> Word:
+        return self.max(-self)
 
     def __bool__(self) -> bool:
         raise TypeError("a Word is known only at run time; use Code.when")
@@ -58,6 +68,19 @@ class Word:
 
     def min(self, other: WordLike) -> Word:
         return (self < other).select(self, other)
+
+    def max(self, other: WordLike) -> Word:
+        return (self > other).select(self, other)
+
+    def divided_up(self, divisor: WordLike) -> Word:
+        return (self + divisor - 1) // divisor
+
+    def bit_length(self) -> Word:
+        return 64 - Word(self.code, self.code.intrinsic("ctlz.i64", WORD, self.value, ir.IntType(1)(0)))
+
+    def at(self, offset: WordLike) -> Word:
+        """The word `offset` bytes past this address."""
+        return Word(self.code, self.load(WORD, offset))
 
     def trailing_zeros(self) -> Word:
         return Word(self.code, self.code.intrinsic("cttz.i64", WORD, self.value, ir.IntType(1)(0)))
@@ -80,7 +103,7 @@ class Word:
         self.code.builder.store(value, self.pointer(offset), align=1)
 
     def __getitem__(self, index: WordLike) -> Word:
-        return Word(self.code, self.load(WORD, index * 8))
+        return self.at(index * 8)
 
     def __setitem__(self, index: WordLike, value: WordLike) -> None:
         self.store(self.code.raw(value), index * 8)
@@ -98,6 +121,39 @@ class Variable(Word):
 
     def set(self, value: WordLike) -> None:
         self.code.builder.store(self.code.raw(value), self._value)
+
+
+class View:
+    """The fields of a record in memory, as attributes."""
+
+    address: Word
+    _fields: tuple[str, ...]
+
+    def __init__(self, address: Word, record: Any) -> None:
+        vars(self).update(address=Word(address.code, address.value), _fields=record._fields)
+
+    def __getattr__(self, name: str) -> Word:
+        return self.address[self._fields.index(name)]
+
+    def __setattr__(self, name: str, value: WordLike) -> None:
+        self.address[self._fields.index(name)] = value
+
+    def field_address(self, name: str) -> Word:
+        return self.address + 8 * self._fields.index(name)
+
+    @property
+    def end(self) -> Word:
+        """The address of whatever follows the record."""
+        return self.address + size_of(self)
+
+
+def size_of(record: Any) -> int:
+    return 8 * len(record._fields)
+
+
+def item(items: Word, record: Any, index: WordLike) -> View:
+    """A record in a packed list."""
+    return View(items + 8 + index * size_of(record), record)
 
 
 class Code:
@@ -141,6 +197,29 @@ class Code:
         memory.align = 64
         return Word(self, self._frame.ptrtoint(memory, WORD))
 
+    def words(self, count: WordLike) -> Word:
+        """The address of `count` words on the stack. Use it outside loops, since each use takes new ones."""
+        return Word(self, self.builder.ptrtoint(self.builder.alloca(WORD, self.raw(count)), WORD))
+
+    def new(self, record: Any, **fields: WordLike) -> View:
+        """A record on the stack, with 0 in the other fields."""
+        view = View(Word(self, self._frame.ptrtoint(self._frame.alloca(WORD, len(record._fields)), WORD)), record)
+        for name in record._fields:
+            setattr(view, name, fields.pop(name, 0))
+        assert not fields, fields
+        return view
+
+    @contextmanager
+    def memory(self, size: Word, on_stack: int) -> Iterator[Word]:
+        """`size` bytes at a cache line, from the heap if over `on_stack`. It is 0 if the heap has none."""
+        start, taken = self.variable(self.buffer(on_stack)), self.variable(0)
+        with self.when(size > on_stack):
+            taken.set(self.api("PyMem_RawMalloc", size + 64))
+            start.set(taken + 63 & -64)
+        yield start.get()
+        with self.when(taken):
+            self.api("PyMem_RawFree", taken)
+
     def when(self, condition: Word, likely: bool | None = None) -> Any:
         return self.builder.if_then(self.truth(condition), likely)
 
@@ -165,6 +244,18 @@ class Code:
             current = index.get()
             yield current
             index.set(current + step)
+
+    @contextmanager
+    def each(self, items: Word, record: Any) -> Iterator[tuple[Word, View]]:
+        """The index and the fields of each record in a packed list."""
+        with self.range(0, items[0]) as index:
+            yield index, item(items, record, index)
+
+    def api(self, name: str, *arguments: WordLike) -> Word:
+        return self.call(internals.api_address(name), *arguments)
+
+    def recurse(self, *arguments: WordLike) -> Word:
+        return Word(self, self.builder.call(self.function, [self.raw(argument) for argument in arguments]))
 
     def call(self, address: WordLike, *arguments: WordLike) -> Word:
         """Call a C function whose arguments and result are words or pointers."""
@@ -198,4 +289,18 @@ class Code:
         return str(self.module).replace("\n{", f" {attributes}\n{{", 1)
 
     def compile(self) -> int:
-        return engine.load(self.source, self.function.name)
+        return engine.load(self.source, self.function.name, TARGET.machine)
+
+    def assembly(self) -> str:
+        return engine.assembly(self.source, TARGET.machine)
+
+
+def routine(write: Callable[..., WordLike]) -> Callable[[], int]:
+    """`write(code, *words)` gives a native function's result. This gives its address, compiling it once."""
+
+    def build() -> int:
+        code = Code(write.__name__, len(inspect.signature(write).parameters) - 1)
+        code.leave(write(code, *code.arguments))
+        return code.compile()
+
+    return engine.compiled_once(build)

@@ -5,12 +5,12 @@ from enum import IntEnum
 from functools import cache
 from itertools import compress
 
+from fastk.ir.lane import INDEX, Lane
+from fastk.ir.program import Structure
 from fastk.jit import interleaving
 from fastk.jit.code import Code, Value, Word
-from fastk.jit.lane import ADDRESS, Lane
 from fastk.jit.lowering import Lowering
 from fastk.jit.neon import Neon
-from fastk.jit.program import Structure
 from fastk.jit.shuffles import resized, splat
 from fastk.jit.target import TARGET
 from fastk.jit.x86 import X86
@@ -26,13 +26,16 @@ class Level(IntEnum):
     EACH_ELEMENT = 2
 
 
+@cache
 def lane_count(structure: Structure) -> int:
     """Enough lanes to fill a register with the narrowest operand, within four registers of the widest."""
-    narrowest = min(lane.itemsize for lane in structure.pointer_lanes)
-    varying = _levels(structure, [lane != ADDRESS for lane in structure.pointer_lanes])
+    narrowest = min(lane.itemsize // lane.members for lane in structure.pointer_lanes)
+    dense = [lane != INDEX or not structure.finds_first for lane in structure.pointer_lanes]
+    varying = [level == Level.EACH_ELEMENT for level in _levels(structure, dense)]
     fallbacks = structure.fallbacks
-    sizes = [step.lane.itemsize for at, step in enumerate(structure.steps) if varying[at] and at not in fallbacks]
-    if any(step.lane.bits > 64 and not step.lane.is_float for step in structure.steps):
+    lanes = [step.lane for at, step in enumerate(structure.steps) if varying[at] and at not in fallbacks]
+    sizes = [lane.itemsize // lane.members for lane in lanes]
+    if any(varying[at] and step.lane.bits > 64 and not step.lane.is_float for at, step in enumerate(structure.steps)):
         return 2  # These are scalar code anyway, and slow to compile.
     registers = 4 if len(sizes) < 150 else 2
     count = min(TARGET.vector_bytes // narrowest, registers * TARGET.vector_bytes // max(sizes, default=1))
@@ -40,11 +43,6 @@ def lane_count(structure: Structure) -> int:
     four_pay = TARGET.register_count > 16 if len(sizes) > 10 else TARGET.vector_bytes < 64
     wanted = 1 if len(sizes) > 40 else 4 if four_pay else 2
     return min(max(count, wanted * TARGET.vector_bytes // max(sizes, default=1), 2), 64)
-
-
-@cache
-def pointer_sizes_and_lanes(structure: Structure) -> tuple[list[int], int]:
-    return [lane.itemsize for lane in structure.pointer_lanes], lane_count(structure)
 
 
 def _levels(structure: Structure, dense: Sequence[int]) -> list[Level]:
@@ -69,20 +67,21 @@ class Emitter:
         structure: Structure,
         dense: Sequence[int],
         count: int,
-        parameters: Word,
+        context: Word,
         *,
         keeps_order: bool = False,
     ):
         self.structure, self.levels = structure, _levels(structure, dense)
-        self.vectors, self._scalars = (TargetLowering(code, lanes, parameters) for lanes in (count, 1))
+        self.vectors, self._scalars = (TargetLowering(code, lanes, context) for lanes in (count, 1))
         varies = [level == Level.EACH_ELEMENT for level in self.levels]
         if not keeps_order and interleaving.suits(structure, varies, count):
             usual = compress(enumerate(structure.pointer_lanes), structure.are_usual)
             in_memory = [lane for at, lane in usual if at >= len(dense) or dense[at]]
-            self.vectors = interleaving.Interleaved(code, count, parameters, max(lane.bits for lane in in_memory))
+            self.vectors = interleaving.Interleaved(code, count, context, max(lane.bits for lane in in_memory))
         self._scalars.tables = self.vectors.tables
         self._narrow: dict[int, Value] = {}
         self._wide: dict[int, Value] = {}
+        #: The steps that vectors use.
         self._spread = set(structure.results).union(
             *[step.args for step, level in zip(structure.steps, self.levels, strict=True) if level > 1]
         )
@@ -93,7 +92,7 @@ class Emitter:
 
     def start_row(self, pointers: Sequence[Word]) -> None:
         def load(index: int, lane: Lane) -> Value:
-            if lane == ADDRESS:
+            if lane == INDEX:
                 return splat(self._scalars.builder, pointers[index].value, 1)
             return pointers[index].load(self._scalars.type_of(lane))
 

@@ -1,295 +1,278 @@
-"""The native entry: a built-in function that finds the plan for its arguments, checks them, and runs it.
+"""The native entry: a built-in function that finds the plan for its arguments, and has it serve them.
 
-A plan is found by a key that describes every argument: an array by its dtype, writability, shape and strides,
-a number by its value, a tuple by its items, and anything else by its identity. So whatever held when the plan
-was made holds again, and only the distances between the arrays remain to be checked.
+It sorts each argument into the call's *signature*, which selects a plan, and its *values*, which do not:
+
+| Argument | Signature | Value |
+| an array | its type, its rank, which extents are 1, and the order and signs of its strides | |
+| a finite number | its type | the number |
+| a `QuantizationInfo`, also a tensor's | its form, and the first argument with an equal one | its two words |
+| a tuple | its items' identities | |
+| anything else | its identity | |
 """
 
-import ctypes
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from enum import IntEnum
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
+from llvmlite import ir
 
-from fastk.core.tensor_info import MAX_DIMENSIONS
-from fastk.core.tensors import CodedTensor, CustomTensor, QTensor
-from fastk.jit import driver
-from fastk.jit.code import INT, Code, Word, WordLike
-from fastk.jit.driver import Job
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.scalars import VARIABLE_TYPES
+from fastk.core.tensors import CustomTensor, QTensor
+from fastk.jit import internals as py
+from fastk.jit.code import INT, WORD, Code, View, Word, WordLike, routine, size_of
+from fastk.jit.emitter import TargetLowering
 from fastk.jit.engine import compiled_once
-from fastk.jit.plan import ABSOLUTE, MAX_ARGUMENTS, MAX_RESULTS, SCRATCH_BASE, Overlap, Plan, PlanField, ResultField
+from fastk.jit.packing import Packed
+from fastk.jit.records import (
+    MAX_ARGUMENTS,
+    MAX_RESULTS,
+    MAX_SIGNATURE,
+    PLAN_BUCKETS,
+    Arguments,
+    Guard,
+    Mode,
+    Pair,
+    Part,
+    PartBytes,
+    Plan,
+    Refusal,
+    Value,
+    in_order,
+)
+from fastk.jit.serving import serve
 
-_BODY = object.__basicsize__
-_TYPE, _TUPLE_ITEMS, _BYTES_DATA = _BODY - 8, tuple.__basicsize__, bytes.__basicsize__ - 1
-_LIST_ITEMS = _BODY + 8
-# PyArrayObject's fields, which are part of NumPy's ABI, and CodedTensor's slots, which are sorted by name.
-_DATA, _NDIM, _SHAPE, _STRIDES, _, _DTYPE, _FLAGS = range(_BODY, _BODY + 56, 8)
-_CODING, _CODES = (_BODY + 8 * sorted(CodedTensor.__slots__).index(name) for name in ("_coding", "data"))
-_WRITEABLE, _NEW_FROM_DESCR, _METH_FASTCALL_WITH_KEYWORDS = 0x400, 94, 0x82
-_KEY_WORDS, _LONGEST_ARGUMENT = 8192, 2 * MAX_DIMENSIONS + 3
-
-
-class _State(IntEnum):
-    """The items of the tuple that an entry has as its `self`."""
-
-    PLANS = 0
-    ON_MISS = 1
-    ON_OVERLAP = 2
-    PARALLEL_DRIVER = 3
-    LATEST = 4
-
-
-def _python(name: str, result: Any = ctypes.c_void_p, *arguments: Any) -> Any:
-    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
-
-
-def _new_array_address() -> int:
-    get_pointer = _python("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    table = get_pointer(_multiarray_umath._ARRAY_API, None)
-    return ctypes.c_int64.from_address(table + 8 * _NEW_FROM_DESCR).value
+#: The items of an entry's state, beside the callbacks.
+_PLANS, _TAKES_OUT = 0, 4
+_LONGEST_TUPLE, _LONGEST_ARGUMENT = 64, 3 * 64 + 8
+_WHOLE = Packed(Part())
+_DOUBLE, _EXPONENT = ir.DoubleType(), 0x7FF << 52
 
 
-def _field(base: Word, offset: int) -> Word:
-    return (base + offset)[0]
+def _is_any(kind: Word, *classes: object) -> Word:
+    return sum((kind.equal(id(cls)) for cls in classes[1:]), kind.equal(id(classes[0])))
 
 
-class _Entry(Code):
-    def __init__(self) -> None:
-        super().__init__("entry", 4)
-        state, self.args, self.count, self.keywords = self.arguments
-        self.state = state + _TUPLE_ITEMS
-        self.latest = _field(self.state[_State.LATEST], _LIST_ITEMS)
-        self.bases, self.key = self.buffer(8 * (MAX_ARGUMENTS + 2)), self.buffer(8 * _KEY_WORDS)
-        self.results, self.made = self.buffer(8 * MAX_RESULTS), self.variable(0)
-
-        self.hand_over(self.keywords, _State.ON_MISS)
-        plan = self.find_plan(self.describe_arguments())
-        self.words = (plan + _TUPLE_ITEMS)[Plan._fields.index("words")] + _BYTES_DATA
-        self.check_overlaps()
-        self.api("Py_IncRef", plan)  # Another thread may evict it from here on.
-        before = self.latest[0]
-        with self.when(before.not_equal(plan)):
-            self.api("Py_IncRef", plan)
-            self.latest[0] = plan
-        succeeded = self.variable(self.make_results())
-        with self.when(succeeded):
-            succeeded.set(self.run((plan + _TUPLE_ITEMS)[Plan._fields.index("raise_failure")]))
-        self.api("Py_DecRef", plan)
-        with self.when(before.not_equal(plan)):  # Only now, since dropping a plan may run any code.
-            self.api("Py_DecRef", before)
-        self.leave_if(succeeded & self.made.equal(1), self.results[0])
-        returned = self.variable(0)
-        with self.when(succeeded):
-            returned.set(self.api("PyTuple_New", self.made))
-        with self.range(0, self.made) as index, self.either(returned) as (keep, drop):
-            with keep:
-                (returned + _TUPLE_ITEMS)[index] = self.results[index]
-            with drop:
-                self.api("Py_DecRef", self.results[index])
-        self.leave(returned)
-
-    def api(self, name: str, *arguments: WordLike) -> Word:
-        return self.call(ctypes.cast(_python(name), ctypes.c_void_p).value or 0, *arguments)
-
-    def new_array(self, dtype: WordLike, ndim: WordLike, shape: Word, strides: WordLike) -> Word:
-        self.api("Py_IncRef", dtype)  # NumPy takes this reference.
-        return self.call(_new_array_address(), id(np.ndarray), dtype, ndim, shape, strides, 0, 0, 0)
-
-    def hand_over(self, condition: Word, callback: _State) -> None:
-        with self.when(condition):
-            self.leave(self.api("PyObject_Vectorcall", self.state[callback], self.args, self.count, self.keywords))
-
-    @contextmanager
-    def records(self, field: PlanField, size: int) -> Iterator[Word]:
-        start = self.words + self.words[field + 1]
-        with self.range(start, start + self.words[field] * (8 * size), 8 * size) as record:
-            yield record
-
-    def describe_arguments(self) -> Word:
-        """Fill the key, but for its hash, and the arrays' base addresses. Returns the key's length in words."""
-        length = self.variable(1)
-
-        def add(word: WordLike) -> None:
-            self.key[length] = word
-            length.set(length + 1)
-
-        def is_any(kind: Word, *classes: object) -> Word:
-            return sum((kind.equal(id(cls)) for cls in classes[1:]), kind.equal(id(classes[0])))
-
-        with self.range(0, self.count) as position:
-            self.hand_over((length > _KEY_WORDS - _LONGEST_ARGUMENT) | (position >= MAX_ARGUMENTS), _State.ON_MISS)
-            value = self.variable(self.args[position])
-            with self.when(is_any(_field(value, _TYPE), QTensor, CustomTensor)):
-                add(_field(value, _CODING) + 1)  # Odd, so unlike any object passed by itself.
-                value.set(_field(value, _CODES).select(_field(value, _CODES), value))
-            type = _field(value, _TYPE)
-            with self.either(type.equal(id(np.ndarray))) as (array, other):
-                with array:
-                    ndim = self.word(value.load(INT, _NDIM))
-                    self.bases[position] = _field(value, _DATA)
-                    add(ndim | self.word(value.load(INT, _FLAGS)) & _WRITEABLE)
-                    add(_field(value, _DTYPE))
-                    with self.range(0, ndim) as axis:
-                        add(_field(value, _SHAPE)[axis])
-                        add(_field(value, _STRIDES)[axis])
-                with other:
-                    identity, overflow = self.variable(value), self.buffer(8)
-                    with self.when(is_any(type, float, np.float64, np.int64)):
-                        add(type + 2)
-                        identity.set(_field(value, _BODY))
-                    with self.when(type.equal(id(np.float32))):
-                        add(type + 2)
-                        identity.set(self.word(value.load(INT, _BODY)))
-                    with self.when(type.equal(id(int))):
-                        number = self.api("PyLong_AsLongLongAndOverflow", value, overflow)
-                        with self.when(self.word(overflow.load(INT)).equal(0)):
-                            add(type + 2)
-                            identity.set(number)
-                    with self.when(type.equal(id(tuple))), self.when(_field(value, _BODY) <= MAX_DIMENSIONS):
-                        add(type + 2)
-                        add(_field(value, _BODY))
-                        with self.range(0, _field(value, _BODY)) as index:
-                            add((value + _TUPLE_ITEMS)[index])
-                        identity.set(0)
-                    add(identity)
-        return length.get()
-
-    def is_for_other_arguments(self, plan: Word, length: Word) -> Word:
-        known = (plan + _TUPLE_ITEMS)[Plan._fields.index("key")]
-        differs = self.variable(_field(known, _BODY) ^ length * 8)
-        with self.range(1, differs.select(0, length)) as index:
-            differs.set(differs | (known + _BYTES_DATA)[index] ^ self.key[index])
-        return differs.get()
-
-    def find_plan(self, length: Word) -> Word:
-        plan = self.variable(self.latest[0])
-        with self.when(self.is_for_other_arguments(plan, length)):
-            digest = self.variable(0)
-            with self.range(1, length) as index:
-                digest.set((digest ^ digest >> 32) * 0x2545F4914F6CDD1D + self.key[index])
-            self.key[0] = digest >> 4
-            with self.when(self.state[_State.PLANS].equal(id(None))):
-                self.leave(self.api("PyBytes_FromStringAndSize", self.key, length * 8))
-            number = self.api("PyLong_FromLongLong", self.key[0])
-            self.leave_if(number.equal(0), 0)
-            plan.set(self.api("PyDict_GetItem", self.state[_State.PLANS], number))
-            self.api("Py_DecRef", number)
-            self.hand_over(plan.equal(0), _State.ON_MISS)
-            self.hand_over(self.is_for_other_arguments(plan, length), _State.ON_MISS)
-        return plan.get()
-
-    def check_overlaps(self) -> None:
-        found = self.variable(0)
-        with self.records(PlanField.OVERLAPS, len(Overlap._fields)) as record:
-            first, second, low, high, may_be_same = (record[index] for index in range(len(Overlap._fields)))
-            distance = self.bases[first] - self.bases[second]
-            found.set(found | (distance > low) & (distance < high) & (may_be_same & distance.equal(0) ^ 1))
-        self.hand_over(found & self.state[_State.ON_OVERLAP].not_equal(id(None)), _State.ON_OVERLAP)
-
-    def make_results(self) -> Word:
-        succeeded = self.variable(1)
-        with self.records(PlanField.RESULTS, ResultField.END) as record, self.when(succeeded):
-            position, dtype, wrapper, coding, ndim, shape = (record[field] for field in range(ResultField.END))
-            result = self.variable(0)
-            with self.either(dtype) as (allocated, given):
-                with allocated:
-                    result.set(self.new_array(dtype, ndim, self.words + shape, self.words + shape + 8 * ndim))
-                    with self.when(result):
-                        self.bases[position] = _field(result, _DATA)
-                with given:
-                    result.set(self.args[position])
-                    self.api("Py_IncRef", result)
-            with self.when(result.select(wrapper, 0)):
-                tensor = self.api("PyType_GenericAlloc", wrapper, 0)
-                with self.either(tensor) as (made, failed):
-                    with made:
-                        self.api("Py_IncRef", coding)
-                        (tensor + _CODING)[0], (tensor + _CODES)[0] = coding, result
-                    with failed:
-                        self.api("Py_DecRef", result)
-                result.set(tensor)
-            self.results[self.made] = result
-            succeeded.set(result.not_equal(0))
-            self.made.set(self.made + succeeded)
-        return succeeded
-
-    def run(self, raise_failure: Word) -> Word:
-        """Returns 0 with an exception set, or 1."""
-        words, job, work = self.words, self.buffer(8 * Job.END), driver.worker()
-        parallel, thread, succeeded = self.variable(0), self.variable(0), self.variable(1)
-        with self.when(words[PlanField.WORKERS] > 1):
-            address = self.api("PyObject_CallNoArgs", self.state[_State.PARALLEL_DRIVER])
-            succeeded.set(address.not_equal(0))
-            with self.when(address):
-                parallel.set(self.api("PyLong_AsLongLong", address))
-                self.api("Py_DecRef", address)
-        self.bases[ABSOLUTE] = self.bases[SCRATCH_BASE] = 0
-        scratch = self.variable(0)
-        with self.when(succeeded.select(words[PlanField.SCRATCH_SIZE], 0)):  # From NumPy, which asks for huge pages.
-            scratch.set(self.new_array(id(np.dtype(np.uint8)), 1, words + 8 * PlanField.SCRATCH_SIZE, 0))
-            succeeded.set(scratch.not_equal(0))
-            with self.when(scratch):
-                self.bases[SCRATCH_BASE] = _field(scratch, _DATA)
-        with self.when(succeeded):
-            job[Job.PLAN], job[Job.BASES], job[Job.FAILURE] = words, self.bases, 0
-            with self.records(PlanField.PHASES, 1) as record, self.when(job[Job.FAILURE].equal(0)):
-                phase = words + record[0]
-                workers = parallel.select(phase[0].min(words[PlanField.WORKERS]), 1)
-                job[Job.PHASE], job[Job.WORKERS], job[Job.NEXT_GROUP] = phase, workers, 0
-                with self.either(workers > 1) as (together, alone):
-                    with together:  # Numba releases the GIL.
-                        self.call(parallel, work, job, workers, words[PlanField.THREADS])
-                    with alone:
-                        with self.when(words[PlanField.RELEASES_GIL]):
-                            thread.set(self.api("PyEval_SaveThread"))
-                        self.call(work, job, 0)
-                        with self.when(thread):
-                            self.api("PyEval_RestoreThread", thread)
-            with self.when(scratch):
-                self.api("Py_DecRef", scratch)
-            with self.when(job[Job.FAILURE]):
-                failure = self.api("PyLong_FromLongLong", job[Job.FAILURE])
-                with self.when(failure):
-                    self.api("PyObject_CallOneArg", raise_failure, failure)
-                    self.api("Py_DecRef", failure)
-                succeeded.set(0)
-        return succeeded
+def _added(digest: Word, word: WordLike) -> Word:
+    """A quick step of a hash, which only has to spread plans over buckets."""
+    return (digest << 7 | digest >> 57) + word
 
 
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
+def _mixed(digest: Word) -> Word:
+    return (digest ^ digest >> 32) * 0x2545F4914F6CDD1D >> 24 << 1
+
+
+class _Signing:
+    """The signature starts with its hash."""
+
+    def __init__(self, code: Code, objects: Word, count: Word, part: View) -> None:
+        self.code, self.objects, self.part = code, objects, part
+        self.signature, self.length = code.buffer(8 * MAX_SIGNATURE), code.variable(1)
+        self.arrays, self.values = code.words(3 * (count + MAX_RESULTS)), code.words(len(Value._fields) * count)
+        self.forms, self.digest, self.of_values = code.words(count), code.variable(0), code.variable(0)
+
+    def add(self, word: WordLike) -> None:
+        self.signature[self.length] = word
+        self.digest.set(_added(self.digest, word))
+        self.length.set(self.length + 1)
+
+    def value(self, position: Word) -> View:
+        return View(self.values + position * size_of(Value), Value)
+
+    def add_value(self, position: Word, value: WordLike, second: WordLike = 0) -> None:
+        self.value(position).value, self.value(position).second = value, second
+        self.of_values.set(_added(self.of_values, value + second))
+
+    def add_argument(self, position: Word) -> None:
+        code, argument = self.code, self.code.variable(self.objects[position])
+        kind, coding = argument.at(py.TYPE), code.variable(0)
+        self.forms[position] = 0
+        with code.when(kind.not_equal(id(np.ndarray))), code.either(_is_any(kind, type(None), str)) as (plain, other):
+            with plain:
+                self.add(argument)
+            with other:
+                with code.when(_is_any(kind, QTensor, CustomTensor)), code.when(argument.at(py.CODES)):
+                    self.add(kind + 1)  # Odd, so unlike any object that is passed by itself.
+                    coding.set(argument.at(py.CODING))
+                    argument.set(argument.at(py.CODES))
+                with code.when(argument.at(py.TYPE).not_equal(id(np.ndarray))):
+                    coding.set(argument)
+                with code.either(coding.at(py.TYPE).equal(id(QuantizationInfo))) as (quantization, another):
+                    with quantization:
+                        self.add_quantization(position, coding.get())
+                    with another:
+                        self.add_other(position, coding.get())
+        with code.when(argument.at(py.TYPE).equal(id(np.ndarray))):
+            self.arrays[3 * position] = argument
+            self.add_array(argument.get())
+
+    def add_array(self, array: Word) -> None:
+        code, shape, strides = self.code, array.at(py.SHAPE), array.at(py.STRIDES)
+        ndim, flags = code.word(array.load(INT, py.NDIM)), code.word(array.load(INT, py.FLAGS))
+        ones = code.variable(0)
+        with code.range(0, ndim) as axis:
+            ones.set(2 * ones + shape[axis].equal(1))
+        self.add(array.at(py.DTYPE) + 3)
+        self.add(ones << 24 | ndim << 16 | flags & (py.C_CONTIGUOUS | py.WRITEABLE))
+        with code.when(ndim > 40):
+            self.add(ones)
+        is_plain = flags & py.C_CONTIGUOUS & self.part.is_exact.equal(0)
+        with code.range(0, is_plain.select(0, ndim)) as axis, code.when(shape[axis].not_equal(1)):
+            stride, rank = strides[axis], code.variable(0)
+            with code.range(0, ndim) as other:
+                rank.set(rank + (shape[other].not_equal(1) & (abs(strides[other]) < abs(stride))))
+            self.add(4 * rank + 2 * (stride > 0) + (stride < 0))
+            with code.when(self.part.is_exact):
+                self.add(shape[axis])
+                self.add(stride)
+
+    def add_quantization(self, position: Word, quantization: Word) -> None:
+        code, words = self.code, quantization.at(py.QUANTIZATION_WORDS) + py.BYTES_DATA
+        self.forms[position], first = words[0], code.variable(position)
+        self.add_value(position, words[1], words[2])
+        with code.range(0, position) as at, code.when(self.forms[at].equal(words[0])):
+            first.set(
+                (self.value(at).value.equal(words[1]) & self.value(at).second.equal(words[2])).select(
+                    at.min(first), first
+                )
+            )
+        self.add(words[0] << 12 | first << 3 | 5)
+        arrays = quantization.at(py.QUANTIZATION_ARRAYS)
+        with code.range(0, arrays.at(py.LENGTH)) as at:
+            self.arrays[3 * position + 1 + at] = (arrays + py.TUPLE_ITEMS)[at]
+
+    def add_other(self, position: Word, argument: Word) -> None:
+        code, identity, kind = self.code, self.code.variable(argument), argument.at(py.TYPE)
+        with code.when(_is_any(kind, *VARIABLE_TYPES)):
+            value, second, is_exact = self.read_number(argument, kind)
+            with code.when(is_exact):
+                identity.set(kind + 2)
+                is_finite = (value & _EXPONENT).not_equal(_EXPONENT) & (second & _EXPONENT).not_equal(_EXPONENT)
+                self.add_value(position, value, second)
+                with code.when(is_finite.equal(0)):
+                    for word in kind + 4, value, second:
+                        self.add(word)
+        with code.when(kind.equal(id(tuple))), code.when(argument.at(py.LENGTH) <= _LONGEST_TUPLE):
+            identity.set(8 * argument.at(py.LENGTH) + 7)
+            self.add(kind + 2)
+            with code.range(0, argument.at(py.LENGTH)) as index:
+                self.add((argument + py.TUPLE_ITEMS)[index])
+        self.add(identity)
+
+    def read_number(self, number: Word, kind: Word) -> tuple[Word, Word, Word]:
+        """The bits of its parts as float64s, and whether those hold it."""
+        code, builder = self.code, self.code.builder
+        value, second, is_exact = code.variable(0), code.variable(0), code.variable(1)
+
+        def as_double(name: str) -> Word:
+            function = builder.inttoptr(WORD(py.api_address(name)), ir.FunctionType(_DOUBLE, [WORD]).as_pointer())
+            return Word(code, builder.bitcast(builder.call(function, [number.value]), WORD))
+
+        with code.when(_is_any(kind, float, np.float64)):
+            value.set(number.at(py.FLOAT_VALUE))
+        with code.when(kind.equal(id(np.float32))):
+            target = TargetLowering(code, 1, number)
+            with target.in_ieee_mode():  # The caller's could take a subnormal for zero.
+                value.set(as_double("PyFloat_AsDouble"))
+        with code.when(_is_any(kind, complex, np.complex128)):
+            value.set(as_double("PyComplex_RealAsDouble"))
+            second.set(as_double("PyComplex_ImagAsDouble"))
+        with code.when(_is_any(kind, *[each for each in VARIABLE_TYPES if issubclass(each, int | np.integer)])):
+            overflow = code.buffer(8)
+            whole = code.api("PyLong_AsLongLongAndOverflow", number, overflow)
+            is_exact.set(code.word(overflow.load(INT)).equal(0) & (whole > -(1 << 53)) & (whole < 1 << 53))
+            value.set(Word(code, builder.bitcast(builder.sitofp(whole.value, _DOUBLE), WORD)))
+        return value.get(), second.get(), is_exact.get()
+
+    def finish(self) -> Word:
+        """The hash of the signature and the values together."""
+        self.signature[0] = _mixed(self.digest) + self.part.is_exact
+        return self.signature[0] + _mixed(self.of_values)
+
+    def suits(self, plan: View) -> Word:
+        code, known = self.code, plan.signature
+        differs = code.variable(known[0] ^ self.length | known[1] ^ self.signature[0])
+        with code.when(differs.equal(0)):
+            with code.range(1, self.length) as index:
+                differs.set(differs | known[index + 1] ^ self.signature[index])
+            with code.each(plan.guards, Guard) as (_, guard):
+                word = in_order(self.values[guard.word])
+                differs.set(differs | (word < guard.low) | (word > guard.high))
+            with code.each(plan.ordered, Pair) as (_, pair):
+                low, high = (in_order(self.value(at).value) for at in (pair.first, pair.second))
+                differs.set(differs | (low > high))
+        return differs.equal(0)
+
+
+@routine
+def _entry(code: Code, state: Word, objects: Word, given: Word, keywords: Word) -> Word:
+    state, count, part = state + py.TUPLE_ITEMS, code.variable(given), code.variable(_WHOLE.address)
+
+    def hand_over(condition: Word, refusal: WordLike) -> None:
+        with code.when(condition):
+            code.leave(code.api("PyObject_Vectorcall", state[refusal], objects, given, keywords))
+
+    with code.when(keywords):  # Its value follows the others, just where a kernel takes its result.
+        is_out = keywords.at(py.LENGTH).equal(1) & keywords.at(py.TUPLE_ITEMS).equal(state[_TAKES_OUT])
+        hand_over(is_out.equal(0), Refusal.MISS)
+        count.set(given + 1)
+    with code.when(count), code.when(objects[count - 1].at(py.TYPE).equal(id(PartBytes))):
+        count.set(count - 1)
+        part.set(objects[count] + py.BYTES_DATA)
+    hand_over(count > MAX_ARGUMENTS, Refusal.MISS)
+
+    signing = _Signing(code, objects, count.get(), View(part, Part))
+    with code.range(0, count) as position:
+        hand_over(signing.length > MAX_SIGNATURE - _LONGEST_ARGUMENT, Refusal.MISS)
+        signing.add_argument(position)
+    digest = signing.finish()
+    with code.when(signing.part.mode.equal(Mode.SIGN)):
+        size = count * size_of(Value)
+        result = code.api("PyBytes_FromStringAndSize", 0, 8 + size + 8 * signing.length)
+        with code.when(result):
+            (result + py.BYTES_DATA)[0] = digest
+            code.copy(result + py.BYTES_DATA + 8, signing.values, size)
+            code.copy(result + py.BYTES_DATA + 8 + size, signing.signature, 8 * signing.length)
+        code.leave(result)
+
+    # A plan for just these values is filed under their hash, and a general one under the signature's.
+    arguments = code.new(
+        Arguments, objects=objects, arrays=signing.arrays, values=signing.values, part=part, digest=digest
     )
+    outcome, attempt = code.variable(Refusal.MISS), code.variable(0)
+    with code.repeat(lambda: outcome.equal(Refusal.MISS) & (attempt < 2)):
+        place = attempt.select(signing.signature[0], digest) >> 1 & PLAN_BUCKETS - 1
+        bucket, at = code.variable(state[_PLANS].at(py.LIST_ITEMS)[place]), code.variable(0)
+        with code.when(is_held := bucket.not_equal(id(()))):
+            bucket.set(code.api("PySequence_GetItem", state[_PLANS], place))
+        with code.repeat(lambda: outcome.equal(Refusal.MISS) & (at < bucket.at(py.LENGTH))):
+            plan = View((bucket + py.TUPLE_ITEMS)[at].at(py.TUPLE_ITEMS).at(py.BYTES_DATA), Plan)
+            with code.when(signing.suits(plan)):
+                outcome.set(code.call(serve(), arguments.address, plan.address))
+            at.set(at + 1)
+        with code.when(is_held):  # It has kept the plan alive, whatever other threads did meanwhile.
+            code.api("Py_DecRef", bucket)
+        attempt.set(attempt + 1)
+    hand_over((outcome >= Refusal.MISS) & (outcome <= Refusal.HOT), outcome)
+    return outcome
 
 
 @compiled_once
-def _definition() -> _MethodDefinition:
-    definition = _MethodDefinition(b"entry", _Entry().compile(), _METH_FASTCALL_WITH_KEYWORDS, None)
-    _python("Py_IncRef", None, ctypes.py_object)(definition)  # Entries may outlive this module at exit.
-    return definition
+def _maker() -> Callable[[object], Callable[..., Any]]:
+    return py.builtin_maker(_entry())
 
 
-_new_function = _python("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-
-
-def entry(
-    plans: dict[int, Plan] | None,
+def native_entry(
+    plans: list[tuple[Any, ...]],
     on_miss: Callable[..., Any],
-    on_overlap: Callable[..., Any] | None,
-    parallel_driver: Callable[[], int] | None,
-    latest: list[Plan],
+    on_overlap: Callable[..., Any],
+    on_hot: Callable[..., Any],
+    *,
+    takes_out: bool = False,
 ) -> Callable[..., Any]:
     """A function that runs one of `plans`, or passes its arguments on to a callback.
 
-    Without `on_overlap` it trusts its arguments not to overlap. Without `plans` it returns their key.
-    `parallel_driver` gives the address of the `prange` loop, or 0 when threads are not safe to use.
-    The one item of `latest` is the plan that is tried first.
+    `plans` has `PLAN_BUCKETS` tuples, whose items start with a plan's address as bytes. With `takes_out`, the last
+    argument may be given as `out=`.
     """
-    state = plans, on_miss, on_overlap, parallel_driver, latest
-    return _new_function(ctypes.addressof(_definition()), state, None)  # type: ignore[no-any-return]
+    return _maker()((plans, on_miss, on_overlap, on_hot, "out" if takes_out else None))

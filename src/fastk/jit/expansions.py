@@ -2,8 +2,8 @@
 
 import math
 
-from fastk.jit.lane import F32, I32, U16, U32, Lane
-from fastk.jit.vec import Vec
+from fastk.ir.lane import F32, I32, U16, U32, Lane
+from fastk.ir.vec import Vec
 
 _REBIAS = 127 - 15 << 23
 
@@ -24,6 +24,21 @@ def to_half(value: Vec) -> Vec:
     subnormal = (magnitude + 0.5).view(I32) & 0x7FF
     code = value.is_nan().select(0x7E00, (magnitude < 2.0**-14).select(subnormal, normal))
     return (code.view(U32) | value.view(U32) >> 16 & 0x8000).to(U16)
+
+
+def roundeven(value: Vec) -> Vec:
+    """From this size on every float is whole, so adding it rounds."""
+    whole = 2.0**value.lane.fraction_bits
+    return (abs(value) < whole).select((abs(value) + whole - whole).copysign(value), value)
+
+
+def floor(value: Vec) -> Vec:
+    nearest = roundeven(value)
+    return (nearest > value).select(nearest - 1, nearest)
+
+
+def trunc(value: Vec) -> Vec:
+    return floor(abs(value)).copysign(value)
 
 
 def ldexp(value: Vec, exponent: Vec) -> Vec:

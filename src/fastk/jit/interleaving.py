@@ -7,9 +7,9 @@ about the order, so each width gets its own, and only loads and stores that are 
 from collections.abc import Sequence
 from functools import cache
 
+from fastk.ir.lane import BOOL, Lane
+from fastk.ir.program import Step, Structure
 from fastk.jit.code import Code, Value, Word
-from fastk.jit.lane import BOOL, Lane
-from fastk.jit.program import Step, Structure
 from fastk.jit.shuffles import filled, joined, pieces, shuffle, vector_type
 from fastk.jit.target import TARGET
 from fastk.jit.x86 import X86
@@ -26,10 +26,10 @@ def suits(structure: Structure, varies: Sequence[bool], count: int) -> bool:
     widths: dict[int, int] = {}  # A mask has the order of what was compared.
     resizes, fallbacks = False, structure.fallbacks
     for index, step in enumerate(structure.steps):
-        if not varies[index]:
+        if not varies[index] or step.lane.members > 1:
             continue
         in_order = step.args[:2] if step.op == "or_estimate" else step.args
-        given = {widths[argument] for argument in in_order if varies[argument]}
+        given = {widths[argument] for argument in in_order if argument in widths}
         width = widths[index] = max(given) if step.lane == BOOL else step.lane.bits
         narrowest = 8 if step.op == "lookup" else width
         if step.lane.kind == "c" or step.op == "call" or width > 64 or narrowest * count < _REGISTER_BITS:
@@ -82,14 +82,18 @@ def _order(bits: int, natural_bits: int, count: int) -> list[int]:
 class Interleaved(X86):
     """Lanes of `natural_bits` bits are in the order of memory."""
 
-    def __init__(self, code: Code, count: int, parameters: Word, natural_bits: int) -> None:
-        super().__init__(code, count, parameters)
+    def __init__(self, code: Code, count: int, context: Word, natural_bits: int) -> None:
+        super().__init__(code, count, context)
         self._natural_bits = natural_bits
 
     def from_memory(self, value: Value, lane: Lane) -> Value:
+        if lane.members > 1:  # Its members are put in order one by one.
+            return value
         return shuffle(self.builder, value, None, _order(lane.bits, self._natural_bits, self.count))
 
     def to_memory(self, value: Value, lane: Lane) -> Value:
+        if lane.members > 1:
+            return value
         return shuffle(self.builder, value, None, _inverse(_order(lane.bits, self._natural_bits, self.count)))
 
     def emit(self, step: Step, source: Lane, arguments: list[Value]) -> Value:

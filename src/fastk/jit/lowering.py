@@ -2,16 +2,19 @@
 
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
 
 from fastk.core.caching import cached_property
+from fastk.ir.lane import BOOL, U8, U32, U64, Lane
+from fastk.ir.program import Program, Step, Structure
+from fastk.ir.vec import Vec
 from fastk.jit import expansions
-from fastk.jit.code import BYTE, POINTER, WORD, Code, Value, Word
-from fastk.jit.lane import BOOL, U8, U32, U64, Lane
-from fastk.jit.program import Program, Step, Structure
+from fastk.jit.code import BYTE, POINTER, WORD, Code, Value, View, Word, WordLike
+from fastk.jit.layout_records import Context
 from fastk.jit.shuffles import (
     filled,
     interleaved,
@@ -21,11 +24,11 @@ from fastk.jit.shuffles import (
     scalar_type,
     shuffle,
     splat,
+    stretched,
     suffix,
     vector_type,
 )
 from fastk.jit.target import TARGET
-from fastk.jit.vec import Vec
 
 #: Operation -> its form on signed, unsigned and float lanes: a builder method, or "@" and an intrinsic.
 _DIRECT = {
@@ -49,6 +52,7 @@ _DIRECT = {
         for name in ("minimum", "maximum", "sqrt", "fma", "roundeven", "floor", "trunc", "copysign")
     },
 }
+_ROUNDINGS = "roundeven", "floor", "trunc"
 _FALSE = ir.IntType(1)(0)
 
 
@@ -57,16 +61,18 @@ class Lowering:
     else a function in `expansions`.
     """
 
-    def __init__(self, code: Code, count: int, parameters: Word) -> None:
-        self.code, self.builder, self.count, self.parameters = code, code.builder, count, parameters
+    def __init__(self, code: Code, count: int, context: Word) -> None:
+        self.code, self.builder, self.count, self.context = code, code.builder, count, View(context, Context)
         #: The lanes that hold elements. Only `call` needs to know, since it alone can fail.
         self.active: tuple[Word | int, Word | int] = 0, count
-        #: Table registers by their place in the parameters, loaded before the loops.
+        #: Table registers by their place in the data, loaded before the loops.
         self.tables: dict[int, Value] = {}
 
     def emit(self, step: Step, source: Lane, arguments: list[Value]) -> Value:
         """`source` is the lane of the first argument."""
         direct = _DIRECT.get(step.op, ("", "", ""))[2 if step.lane.is_float else step.lane.kind == "u"]
+        if step.op in _ROUNDINGS and not TARGET.rounds_floats:
+            direct = ""
         if direct.startswith("@"):
             return self.overloaded(direct[1:], *arguments)
         if direct:
@@ -91,10 +97,15 @@ class Lowering:
 
     def expand(self, definition: Callable[..., Vec], source: Lane, *inputs: Value) -> Value:
         """Emit an operation that is defined by simpler ones."""
-        structure = Program([definition(*[Vec.load(index, source) for index in range(len(inputs))])]).structure
+        return self.expand_all(lambda *lanes: [definition(*lanes)], [source] * len(inputs), inputs)[0]
+
+    def expand_all(
+        self, definition: Callable[..., Sequence[Vec]], lanes: Sequence[Lane], inputs: Sequence[Value]
+    ) -> list[Value]:
+        structure, loads, _ = Program.of(definition(*map(Vec.load, range(len(lanes)), lanes)))
         values: dict[int, Value] = {}
-        self.evaluate(structure, range(len(structure.steps)), values, lambda index, _: inputs[index])
-        return values[structure.results[0]]
+        self.evaluate(structure, range(len(structure.steps)), values, lambda index, _: inputs[loads[index]])
+        return [values[result] for result in structure.results]
 
     def evaluate(
         self, structure: Structure, wanted: Sequence[int], values: dict[int, Value], load: Callable[[int, Lane], Value]
@@ -146,7 +157,20 @@ class Lowering:
         return filled(self.type_of(lane), int.from_bytes(data, "little"))
 
     def _parameter(self, step: Step, source: Lane) -> Value:
-        return splat(self.builder, self.parameters.load(scalar_type(step.lane), step.attribute), self.count)
+        address = self.context.data + 8 * step.attribute
+        value = (address if step.lane.itemsize <= 8 else address[0]).load(scalar_type(step.lane))
+        return splat(self.builder, value, self.count)
+
+    def _variable(self, step: Step, source: Lane) -> Value:
+        offset = self.context.data[step.attribute]
+        return splat(self.builder, self.context.values.load(scalar_type(step.lane), offset), self.count)
+
+    def _member(self, step: Step, source: Lane, groups: Value) -> Value:
+        picks = range(step.attribute, source.members * self.count, source.members)
+        return self.from_memory(shuffle(self.builder, groups, None, picks), step.lane)
+
+    def _group(self, step: Step, source: Lane, *members: Value) -> Value:
+        return interleaved(self.builder, *[self.to_memory(member, source) for member in members])
 
     def _negate(self, step: Step, source: Lane, value: Value) -> Value:
         return self.builder.sub(filled(value.type, 0), value)
@@ -164,9 +188,7 @@ class Lowering:
         return (builder.icmp_signed if source.signed else builder.icmp_unsigned)(relation, a, b)
 
     def _select(self, step: Step, source: Lane, mask: Value, if_true: Value, if_false: Value) -> Value:
-        if step.lane.kind == "c":
-            mask = interleaved(self.builder, mask, mask)
-        return self.builder.select(mask, if_true, if_false)
+        return self.builder.select(stretched(self.builder, mask, if_true.type.count), if_true, if_false)
 
     def _min(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
         return self.builder.select(self.builder.fcmp_ordered("<", a, b), a, b)
@@ -192,7 +214,7 @@ class Lowering:
         return self.builder.bitcast(value, self.type_of(step.lane))
 
     def _round_to(self, step: Step, source: Lane, value: Value) -> Value:
-        return self._convert(step, source, self.overloaded("roundeven", value))
+        return self._convert(step, source, self.expand(Vec.rint, source, value))
 
     def _estimated(self, step: Step, source: Lane, value: Value, factor: Value, addend: Value) -> Value:
         """Taking 1 off and adding it back wraps the greatest integer around."""
@@ -265,14 +287,11 @@ class Lowering:
         """Load what a look-up needs. Inside a loop, LLVM would have to assume that stores change it."""
         place, entries = step.attribute
         if not TARGET.planes_suit(entries, step.lane.itemsize):
-            self.tables[place] = self.parameters.load(POINTER, place)
+            self.tables[place] = self.context.data.load(POINTER, 8 * place)
             return
-        size, piece = max(entries, 64), self.table_piece
+        planes, size, piece = self.context.data[place], max(entries, 64), self.table_piece
         self.tables[place] = [
-            [
-                self.parameters.load(vector_type(U8, piece), place + plane * size + start)
-                for start in range(0, entries, piece)
-            ]
+            [planes.load(vector_type(U8, piece), plane * size + start) for start in range(0, entries, piece)]
             for plane in range(step.lane.itemsize)
         ]
 
@@ -317,7 +336,7 @@ class Lowering:
         first, second, failed = code.buffer(8 * self.count), code.buffer(8 * self.count), code.buffer(8)
         for memory, value in (first, a), (second, b):
             memory.store(builder.zext(builder.bitcast(value, self.type_of(Lane("u", source.bits))), words))
-        function = Word(code, self.parameters.load(WORD, step.attribute))
+        function = self.context.data[step.attribute]
         failed[0] = 0
         with code.range(*self.active) as lane:
             first[lane] = code.call(function, first[lane], second[lane], failed)
@@ -327,11 +346,11 @@ class Lowering:
 
     def masked_load(self, address: Value, mask: Value, lane: Lane) -> Value:
         type = self.type_of(lane)
-        mask = interleaved(self.builder, mask, mask) if lane.kind == "c" else mask
+        mask = stretched(self.builder, mask, type.count)
         return self.code.intrinsic(f"masked.load.{suffix(type)}.p0", type, address, mask, filled(type, 0))
 
     def masked_store(self, value: Value, address: Value, mask: Value) -> None:
-        mask = interleaved(self.builder, mask, mask) if value.type.count > mask.type.count else mask
+        mask = stretched(self.builder, mask, value.type.count)
         self.code.intrinsic(f"masked.store.{suffix(value.type)}.p0", ir.VoidType(), value, address, mask)
 
     def lanes_below(self, limit: Word) -> Value:
@@ -346,6 +365,20 @@ class Lowering:
     def finish_streaming(self) -> None:
         """Order non-temporal stores like others, on a CPU that does not by itself."""
 
-    def swap_float_mode(self, mode: Word | None) -> Word:
-        """Set the rounding and flushing mode, or IEEE's for `None`, and return the one before."""
+    #: The bits of the mode in which floats round to nearest even, and keep their subnormals.
+    ieee_mode = 0
+
+    def float_mode(self) -> Word:
         return Word(self.code, WORD(0))
+
+    def set_float_mode(self, mode: WordLike) -> None:
+        pass
+
+    @contextmanager
+    def in_ieee_mode(self) -> Iterator[None]:
+        before = self.float_mode()
+        with self.code.when(before.not_equal(self.ieee_mode)):
+            self.set_float_mode(self.ieee_mode)
+        yield
+        with self.code.when(before.not_equal(self.ieee_mode)):
+            self.set_float_mode(before)

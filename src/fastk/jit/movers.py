@@ -1,6 +1,6 @@
 """Blocks that copy elements from pointer 0 to pointer 1, between an awkward layout and a dense buffer.
 
-Their parameters are not an address, but how many bytes ahead to prefetch.
+Their last argument is how many bytes ahead to prefetch.
 """
 
 from collections import defaultdict
@@ -130,7 +130,7 @@ def compiled(size: int, source: Side, target: Side, period: int) -> int:
     else:
         places = [_Place(pointers[side], strides[side], strides[2 + side]) for side in (0, 1)]
 
-    has_vectors = Side(None, None) not in (source, target) and size < 16
+    has_vectors = Side(None, None) not in (source, target) and size in (1, 2, 4, 8)
     if has_vectors and not period and source.x is None:
         lanes = TARGET.vector_bytes // size
         # Only with AVX-512 do lanes cross 16 bytes in one instruction.

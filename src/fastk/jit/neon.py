@@ -2,10 +2,10 @@
 
 from llvmlite import ir
 
-from fastk.jit.code import WORD, Value, Word
-from fastk.jit.lane import Lane
+from fastk.ir.lane import Lane
+from fastk.ir.program import Step
+from fastk.jit.code import WORD, Value, Word, WordLike
 from fastk.jit.lowering import Lowering
-from fastk.jit.program import Step
 from fastk.jit.shuffles import filled, suffix, vector_type
 
 
@@ -37,9 +37,8 @@ class Neon(Lowering):
             result = self.code.intrinsic("aarch64.neon.tbx4.v16i8", index.type, result, *table[first:][:4], local)
         return result
 
-    def swap_float_mode(self, mode: Word | None) -> Word:
-        code, wanted = self.code, 0 if mode is None else mode
-        before = Word(code, code.intrinsic("aarch64.get.fpcr", WORD))
-        with code.when(before.not_equal(wanted)):
-            code.intrinsic("aarch64.set.fpcr", ir.VoidType(), code.raw(wanted))
-        return before
+    def float_mode(self) -> Word:
+        return Word(self.code, self.code.intrinsic("aarch64.get.fpcr", WORD))
+
+    def set_float_mode(self, mode: WordLike) -> None:
+        self.code.intrinsic("aarch64.set.fpcr", ir.VoidType(), self.code.raw(mode))

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
+from fastk.ir.lane import INDEX, Lane
 from fastk.jit.code import Value, Word, WordLike
-from fastk.jit.lane import Lane
 from fastk.jit.lowering import Lowering
-from fastk.jit.shuffles import interleaved, shuffle
+from fastk.jit.shuffles import shuffle, splat, stretched
 from fastk.jit.target import TARGET
 
 
@@ -18,11 +18,19 @@ class Row(NamedTuple):
     start: Word
     lane: Lane
     step: int = 1
+    #: The distance between elements in bytes, which only an `INDEX` needs.
+    stride: WordLike = 0
 
     def at(self, x: Word) -> Word:
         return self.start + x * (self.step * self.lane.itemsize)
 
     def load(self, lowering: Lowering, x: Word) -> Value:
+        if self.lane == INDEX:
+            builder, count = lowering.builder, lowering.count
+            first, stride = (
+                splat(builder, x.code.raw(each), count) for each in (self.start + x * self.stride, self.stride)
+            )
+            return builder.add(first, builder.mul(stride, ir.Constant(first.type, list(range(count)))))
         return self.gathered(lowering, lambda skip: self.vector(lowering, x, skip))
 
     def vector(self, lowering: Lowering, x: Word, skip: int) -> Value:
@@ -80,6 +88,8 @@ class PartialVector:
         return below_end if TARGET.has_masks else lowering.builder.xor(below_end, lowering.lanes_below(self.first))
 
     def load(self, row: Row) -> Value:
+        if row.lane == INDEX:
+            return row.load(self.lowering, self.start)
         lowering, lane, address = self.lowering, row.lane, row.at(self.start)
         places = (self.count - 1) * row.step + 1
 
@@ -113,6 +123,5 @@ class PartialVector:
                 with whole:
                     address.store(value)
                 with blended:
-                    mask = self.mask
-                    mask = interleaved(builder, mask, mask) if lane.kind == "c" else mask
+                    mask = stretched(builder, self.mask, value.type.count)
                     address.store(builder.select(mask, value, address.load(value.type)))

@@ -1,39 +1,31 @@
 """A user's function of one element, compiled by Numba so that a block can call it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numba
 import numpy as np
-from numba.core import config, errors, types
-from numba.core.compiler_lock import global_compiler_lock
+from numba import types
 from numba.extending import intrinsic
 
-from fastk.core.loading import LOADING
 from fastk.core.status import ValidationError
-from fastk.jit import engine  # noqa: F401 (its fork hooks guard the compiler)
+from fastk.jit import engine, internals
 
 _SIGNATURE = types.uint64(types.uint64, types.uint64, types.CPointer(types.int64))
 
 
-@contextmanager
-def _compiling() -> Iterator[None]:
-    """Blocks need native code even under NUMBA_DISABLE_JIT."""
-    with LOADING, global_compiler_lock:
-        before, config.DISABLE_JIT = config.DISABLE_JIT, False
-        try:
-            yield
-        finally:
-            config.DISABLE_JIT = before
+def _compiled(decorator: Callable[[Any], Any], function: Callable[..., Any]) -> Any:
+    def build() -> Any:
+        with internals.jit_enabled():  # Blocks need native code even under NUMBA_DISABLE_JIT.
+            return decorator(function)
+
+    return engine.compiling(build)
 
 
 def _jitted(function: Callable[..., Any], signature: tuple[Any, ...] | None, argument: str) -> Any:
+    decorator = numba.njit(signature and [signature], nogil=True, boundscheck=True)
     try:
-        with _compiling():
-            return numba.njit(signature and [signature], nogil=True, boundscheck=True)(
-                getattr(function, "py_func", function)
-            )
+        return _compiled(decorator, getattr(function, "py_func", function))
     except Exception as error:  # Numba's errors have no common class.
         raise _refusal(argument, error) from None
 
@@ -45,12 +37,17 @@ def _refusal(argument: str, error: Exception) -> ValidationError:
 
 def lazily_jitted(function: Callable[..., Any], argument: str) -> Callable[..., Any]:
     """`function`, compiled for the types of each call, with checked indices."""
-    dispatcher = function if config.DISABLE_JIT else _jitted(function, None, argument)
+    if internals.is_jit_disabled():
+        return function
+    dispatcher, known = _jitted(function, None, argument), set[tuple[Any, ...]]()
 
     def call(*values: Any) -> Any:
         try:
+            if (signature := tuple(map(dispatcher.typeof_pyval, values))) not in known:
+                engine.compiling(lambda: dispatcher.compile(signature))
+                known.add(signature)
             return dispatcher(*values)
-        except (errors.NumbaError, errors.UnsupportedBytecodeError, NotImplementedError) as error:
+        except internals.COMPILE_ERRORS as error:
             raise _refusal(argument, error) from None
 
     return call
@@ -102,8 +99,7 @@ class CompiledScalar:
                 arguments[0], arguments[1], failed[0] = a, b, 1
                 return np.uint64(0)
 
-        with _compiling():
-            self._native = numba.cfunc(_SIGNATURE)(guarded)
+        self._native = _compiled(numba.cfunc(_SIGNATURE), guarded)
         self.address: int = self._native.address
 
     def raise_failure(self) -> NoReturn:

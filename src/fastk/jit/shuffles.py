@@ -6,8 +6,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from fastk.ir.lane import Lane
 from fastk.jit.code import INT, Value
-from fastk.jit.lane import Lane
 
 
 @cache
@@ -20,7 +20,7 @@ def scalar_type(lane: Lane) -> Any:
 
 @cache
 def vector_type(lane: Lane, count: int) -> Any:
-    return ir.VectorType(scalar_type(lane), count * (2 if lane.kind == "c" else 1))
+    return ir.VectorType(scalar_type(lane), count * (2 if lane.kind == "c" else lane.members))
 
 
 def suffix(type: Any) -> str:
@@ -68,6 +68,15 @@ def joined(builder: Any, vectors: Sequence[Value]) -> Value:
     return vectors[0]
 
 
-def interleaved(builder: Any, first: Value, second: Value) -> Value:
-    count = first.type.count
-    return shuffle(builder, first, second, [index // 2 + index % 2 * count for index in range(2 * count)])
+def interleaved(builder: Any, *vectors: Value) -> Value:
+    """The first lane of each vector, then the second of each, and so on."""
+    count, padded = vectors[0].type.count, vectors * 2
+    half = 1 << (len(vectors) - 1).bit_length() - 1
+    picks = [lane + vector * count for lane in range(count) for vector in range(len(vectors))]
+    return shuffle(builder, joined(builder, padded[:half]), joined(builder, padded[half : 2 * half]), picks)
+
+
+def stretched(builder: Any, mask: Value, count: int) -> Value:
+    """`mask` for lanes of several parts, `count` in all."""
+    parts = count // mask.type.count
+    return mask if parts == 1 else shuffle(builder, mask, None, [lane // parts for lane in range(count)])

@@ -1,38 +1,32 @@
 """Blocks that sort rows of 8 or 16-bit codes stably, or select their first `k`.
 
-A block's pointers are the codes, the sorted codes, their int64 indices and scratch memory, and each of
-its iterations is one row. An item is an element's index and code in one word.
+A block's pointers are the codes, the sorted codes and their int64 indices. An item is an element's index and
+code in one word.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import IntEnum
 from typing import NamedTuple
 
 from llvmlite import ir
 
-from fastk.jit.code import BYTE, Code, Value, Word, WordLike
+from fastk.jit.code import BYTE, Code, Value, View, Word, WordLike
 from fastk.jit.engine import compiled_once
+from fastk.jit.layout_records import Context
+from fastk.jit.packing import Elements
+from fastk.jit.records import Failure
 from fastk.jit.shuffles import filled, shuffle, splat, suffix
 
-POINTERS = 4
 #: The longest row that is sorted by comparing every pair.
-LONGEST_RANKED = 32
+_LONGEST_RANKED = 32
 _LONGEST_EXTRACTED, _BUILT_AT_ONCE = 256, 16
-_LONG_ROW, _DIGITS, _HISTOGRAMS, SCANNED = 4096, 256, 4, 64
+_LONG_ROW, _DIGITS, _HISTOGRAMS, _SCANNED, _SCRATCH_ON_STACK = 4096, 256, 4, 64, 8192
 
 
-class Field(IntEnum):
-    """The parameters' words."""
-
-    LENGTH = 0
-    SOURCE_STEP = 1
-    VALUE_STEP = 2
-    INDEX_STEP = 3
-    KEYS = 4  # The bits to flip for codes to sort as unsigned numbers, or the address of a table of those.
-    K = 5
-    CAPACITY = 6
-    END = 7
+class Data(NamedTuple):
+    #: The bits to flip for codes to sort as unsigned numbers, or a table of those.
+    keys: int | Elements
+    k: int
 
 
 class Method(NamedTuple):
@@ -40,36 +34,40 @@ class Method(NamedTuple):
 
     itemsize: int
     has_table: bool
-    #: The bits of a counter, or 0 for comparing every pair.
-    counter_bits: int
     #: Whether the rows are dense.
     is_dense: bool
+    #: The bits of a counter, or 0 for comparing every pair, and then the lanes that hold a row.
+    counter_bits: int = 0
+    lanes: int = 0
 
-    @staticmethod
-    def of(itemsize: int, has_table: bool, length: int, is_dense: bool) -> "Method":
-        bits = 0 if length <= LONGEST_RANKED else 16 if length < _LONG_ROW else 32 if length < 1 << 32 else 64
-        return Method(itemsize, has_table, bits, is_dense)
+    def for_rows_up_to(self, length: int) -> "Method":
+        if length <= _LONGEST_RANKED:
+            return self._replace(lanes=_lanes_for(length))
+        return self._replace(counter_bits=16 if length < _LONG_ROW else 32 if length < 1 << 32 else 64)
 
-    def scratch_size(self, length: int) -> int:
-        return (4 if self.counter_bits == 16 else 8) * length if self.itemsize == 2 and self.counter_bits else 0
+
+def _lanes_for(length: int) -> int:
+    return max(1 << (length - 1).bit_length(), 8)
 
 
 class _Rows(Code):
     def __init__(self, name: str, method: Method) -> None:
         super().__init__(name, 5)
         self.method, self.code_type, self.bits = method, ir.IntType(8 * method.itemsize), 8 * method.itemsize
-        self.record = self.arguments[4]
-        self.length, self.keys = self.record[Field.LENGTH], self.record[Field.KEYS]
-        dense = method.itemsize, method.itemsize, 8
-        self.steps: list[WordLike] = [dense[at] if method.is_dense else self.record[1 + at] for at in range(3)]
+        _, strides, self.length, _, self.context = self.arguments
+        data = View(View(self.context, Context).data, Data)
+        self.keys, self.k, dense = data.keys, data.k, (method.itemsize, method.itemsize, 8)
+        self.steps: list[WordLike] = [dense[at] if method.is_dense else strides[at] for at in range(3)]
 
     @contextmanager
-    def each_row(self) -> Iterator[None]:
-        pointers, strides, columns, rows, _ = self.arguments
-        places = [(pointers[at], strides[at], strides[POINTERS + at]) for at in range(POINTERS)]
-        with self.range(0, rows) as y, self.range(0, columns) as x:
-            self.codes, self.values, self.indices, self.scratch = (start + x * a + y * b for start, a, b in places)
-            yield
+    def each_row(self, scratch_size: WordLike = 0) -> Iterator[None]:
+        pointers, strides, _, rows, _ = self.arguments
+        places = [(pointers[at], strides[3 + at]) for at in range(3)]
+        with self.memory(self.variable(scratch_size), _SCRATCH_ON_STACK) as self.scratch:
+            self.leave_if(self.scratch.equal(0), Failure.MEMORY)
+            with self.range(0, rows) as y:
+                self.codes, self.values, self.indices = (start + y * step for start, step in places)
+                yield
         self.leave(0)
 
     def read(self, type: Value, array: Word, index: WordLike) -> Word:
@@ -91,10 +89,11 @@ class _Rows(Code):
 
 
 class _Sort(_Rows):
-    def __init__(self, method: Method, lanes: int) -> None:
+    def __init__(self, method: Method) -> None:
         super().__init__("sort", method)
-        with self.each_row():
-            self.count() if method.counter_bits else self.rank(lanes)
+        item_size = (4 if method.counter_bits == 16 else 8) * (method.itemsize == 2 and method.counter_bits > 0)
+        with self.each_row(self.length * item_size):
+            self.count() if method.counter_bits else self.rank(method.lanes)
 
     def rank(self, lanes: int) -> None:
         """An element's place is the number of smaller ones, once indices have made all keys distinct."""
@@ -194,32 +193,9 @@ class _Sort(_Rows):
         return tables
 
 
-@compiled_once
-def _compiled_sort(method: Method, lanes: int) -> int:
-    return _Sort(method, lanes).compile()
-
-
-def ranked_lanes(method: Method, length: int) -> int:
-    return 0 if method.counter_bits else 8 if length <= 8 else 16 if length <= 16 else LONGEST_RANKED
-
-
-def sort_block(method: Method, length: int) -> int:
-    """For rows of at most `length`."""
-    return _compiled_sort(method, ranked_lanes(method, length))
-
-
-def sort_source(method: Method, length: int) -> str:
-    return _Sort(method, ranked_lanes(method, length)).source
-
-
-def extracts(length: int, k: int) -> bool:
-    return length <= _LONGEST_EXTRACTED and k <= 4 + length // 8
-
-
-@compiled_once
-def extraction_block(method: Method, lanes: int) -> int:
+def _extraction(method: Method) -> Code:
     """Takes the least of all keys `k` times. Subtracting one more than it wraps it around to the top."""
-    code = _Rows("extract", method)
+    code, lanes = _Rows("extract", method), method.lanes
     builder, element = code.builder, ir.IntType(2 * code.bits)
     vector = ir.VectorType(element, lanes)
     items, left = code.buffer(4 * lanes), code.slot(vector)
@@ -244,33 +220,30 @@ def extraction_block(method: Method, lanes: int) -> int:
             code.write(element, items, at, code.key_of(code.code_at(at)) << 8 | at)
         builder.store(items.load(vector), left)
         taken = code.variable(0)
-        with code.range(0, code.record[Field.K]) as place:
+        with code.range(0, code.k) as place:
             least = code.word(code.intrinsic(f"vector.reduce.umin.{suffix(vector)}", element, builder.load(left))) + 1
             builder.store(
                 builder.sub(builder.load(left), splat(builder, builder.trunc(least.value, element), lanes)), left
             )
             taken.set(taken + least)
             code.put(place, taken - 1 & 255, code.code_at(taken - 1 & 255))
-    return code.compile()
+    return code
 
 
-def selection_scratch_size(capacity: int) -> int:
-    return 40 * (capacity + SCANNED)
+def _capacity(k: int) -> int:
+    return max(3 * k, 64)
 
 
-@compiled_once
-def selection_block(method: Method, sort: int) -> int:
-    """Collects the elements that beat the k-th best so far, and has `sort` thin them out when they fill up."""
-    code = _Rows("select", method)
-    _builder, element, length = code.builder, code.code_type, code.length
-    k, capacity = code.record[Field.K], code.record[Field.CAPACITY]
-    pointers, still, record = (code.buffer(8 * POINTERS), code.buffer(16 * POINTERS), code.buffer(8 * Field.END))
-    still.store(filled(ir.VectorType(ir.IntType(64), 2 * POINTERS), 0))
-    record[Field.KEYS] = code.keys
-    with code.each_row():
-        room = capacity + SCANNED
-        origins, order, temporary, codes, best = (code.scratch + room * offset for offset in (0, 8, 16, 24, 32))
-        pointers[0], pointers[1], pointers[2], pointers[3] = codes, best, order, temporary
+def _selection(method: Method) -> Code:
+    """Collects the elements that beat the k-th best so far, and sorts them out when they fill up."""
+    sort, code = compiled(_Sort, method._replace(is_dense=True)), _Rows("select", method)
+    element, length, k = code.code_type, code.length, code.k
+    capacity, pointers, still = (3 * k).max(_capacity(0)).min(length), code.buffer(24), code.buffer(64)
+    still.store(filled(ir.VectorType(ir.IntType(64), 8), 0))
+    room = capacity + _SCANNED
+    with code.each_row(20 * room):
+        origins, order, codes, best = (code.scratch + room * offset for offset in (0, 8, 16, 18))
+        pointers[0], pointers[1], pointers[2] = codes, best, order
         x, held, limit = code.variable(0), code.variable(0), code.variable(0)
 
         def collect(at: Word) -> None:
@@ -283,8 +256,8 @@ def selection_block(method: Method, sort: int) -> int:
         x.set(capacity)
         is_done = code.variable(0)
         with code.repeat(lambda: is_done.equal(0)):
-            record[Field.LENGTH] = held
-            code.call(sort, pointers, still, 1, 1, record)
+            failure = code.call(sort, pointers, still, held, 1, code.context)
+            code.leave_if(failure, failure)
             with code.range(0, k) as at:
                 order[at] = origins[order[at]]
             with code.range(0, k) as at:
@@ -301,20 +274,37 @@ def selection_block(method: Method, sort: int) -> int:
             is_done.set((x >= length) & held.equal(k))
         with code.range(0, k) as at:
             code.put(at, origins[at], code.read(element, codes, at))
-    return code.compile()
+    return code
 
 
 def _collect_by_vectors(
     code: _Rows, x: Value, has_room: Callable[[], Word], limit: Word, collect: Callable[[Word], None]
 ) -> None:
     builder = code.builder
-    flips, limits = (splat(builder, builder.trunc(word.value, code.code_type), SCANNED) for word in (code.keys, limit))
-    with code.repeat(lambda: (x + SCANNED <= code.length) & has_room()):
+    flips, limits = (splat(builder, builder.trunc(word.value, code.code_type), _SCANNED) for word in (code.keys, limit))
+    with code.repeat(lambda: (x + _SCANNED <= code.length) & has_room()):
         keys = builder.xor(code.codes.load(flips.type, x * code.method.itemsize), flips)
         better = code.variable(
-            Word(code, builder.bitcast(builder.icmp_unsigned("<", keys, limits), ir.IntType(SCANNED)))
+            Word(code, builder.bitcast(builder.icmp_unsigned("<", keys, limits), ir.IntType(_SCANNED)))
         )
         with code.repeat(lambda: better):
             collect(x + better.trailing_zeros())
             better.set(better & better - 1)
-        x.set(x + SCANNED)
+        x.set(x + _SCANNED)
+
+
+Block = tuple[Callable[[Method], Code], Method]
+
+
+@compiled_once
+def compiled(build: Callable[[Method], Code], method: Method) -> int:
+    return build(method).compile()
+
+
+def best_block(method: Method, k: int | None, least: int, most: int) -> Block:
+    """For rows of `least` to `most` elements, of which all are wanted or the first `k`."""
+    if k is None or k == most:
+        return _Sort, method.for_rows_up_to(most)
+    if most <= _LONGEST_EXTRACTED and k <= 4 + least // 8:
+        return _extraction, method._replace(lanes=_lanes_for(most))
+    return _selection, method.for_rows_up_to(min(most, _capacity(k) + _SCANNED))

@@ -5,16 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import llvmlite.binding as llvm
-from numba import config
-from numba.core.codegen import get_host_cpu_features
-from numba.core.compiler_lock import global_compiler_lock
 
 from fastk.core.caching import cached_property
-from fastk.core.loading import LOADING
+from fastk.jit import engine, internals
 
 #: An x86 feature, an instruction that only it has, and code for which LLVM chooses that instruction.
 _PROBES = {
     "ssse3": ("pabsb", "<16 x i8>", "call <16 x i8> @llvm.abs.v16i8(<16 x i8> %a, i1 0)"),
+    "sse4.1": ("pmulld", "<4 x i32>", "mul <4 x i32> %a, %b"),
     "avx2": (r"vpaddb.*ymm", "<32 x i8>", "add <32 x i8> %a, %b"),
     "fma": (
         "vfmadd[0-9]",
@@ -35,17 +33,9 @@ class Target:
     cpu: str
     features: str
 
+    @property
     def machine(self) -> Any:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        llvm.initialize_native_asmparser()
-        return llvm.Target.from_triple(self.triple).create_target_machine(
-            cpu=self.cpu,
-            features=self.features,
-            reloc="static" if self.is_x86 else "default",
-            codemodel="jitdefault",
-            jit=True,
-        )
+        return engine.target_machine(self.triple, self.cpu, self.features)
 
     @cached_property
     def _enabled(self) -> frozenset[str]:
@@ -57,8 +47,8 @@ class Target:
             f'define {type} @f{at}({type} %a, {type} %b) "min-legal-vector-width"="512" {{ %c = {code} ret {type} %c }}'
             for at, (_, type, code) in enumerate(_PROBES.values())
         )
-        with LOADING, global_compiler_lock:
-            assembly = self.machine().emit_assembly(llvm.parse_assembly(source.replace("SCATTERED", scattered)))
+        source = source.replace("SCATTERED", scattered)
+        assembly = engine.compiling(lambda: self.machine.emit_assembly(llvm.parse_assembly(source)))
         return frozenset(name for name, (instruction, _, _) in _PROBES.items() if re.search(instruction, assembly))
 
     def has(self, *features: str) -> bool:
@@ -76,6 +66,11 @@ class Target:
     def has_masks(self) -> bool:
         """Whether loads and stores of every width can skip lanes."""
         return self.has("avx512bw", "avx512vl", "avx512dq")
+
+    @property
+    def rounds_floats(self) -> bool:
+        """Whether instructions round floats to whole ones. Some C libraries lack what LLVM would call instead."""
+        return self.is_arm or self.has("sse4.1")
 
     @cached_property
     def vector_bytes(self) -> int:
@@ -98,8 +93,5 @@ class Target:
         return (5 if self.has_masks and self.has("avx512vbmi") else 20 if self.is_arm else 50) * itemsize**2
 
 
-TARGET = Target(
-    llvm.get_process_triple(),
-    llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME,
-    get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES,
-)
+_cpu, _features = internals.target_cpu()
+TARGET = Target(llvm.get_process_triple(), llvm.get_host_cpu_name() if _cpu is None else _cpu, _features)

@@ -3,10 +3,10 @@
 from llvmlite import ir
 
 from fastk.core.caching import cached_property
-from fastk.jit.code import INT, Value, Word
-from fastk.jit.lane import I32, I64, Lane
+from fastk.ir.lane import I32, I64, Lane
+from fastk.ir.program import Step
+from fastk.jit.code import INT, Value, Word, WordLike
 from fastk.jit.lowering import Lowering
-from fastk.jit.program import Step
 from fastk.jit.shuffles import filled, resized, shuffle, vector_type
 from fastk.jit.target import TARGET
 
@@ -20,7 +20,7 @@ _ROUND = {
 }
 _SHUFFLE_BYTES = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
 _MULTIPLY_Q15 = {16: "ssse3.pmul.hr.sw.128", 32: "avx2.pmul.hr.sw", 64: "avx512.pmul.hr.sw.512"}
-_DEFAULT_MXCSR, _MXCSR_FLAGS, _CURRENT_ROUNDING = 0x1F80, 0x3F, 4
+_MXCSR_FLAGS, _CURRENT_ROUNDING = 0x3F, 4
 # Modes of vrange, and of vgetmant.
 _LEAST_MAGNITUDE, _LEAST, _GREATEST, _POSITIVE_FROM_THREE_QUARTERS = 2, 4, 5, 0b1111
 
@@ -146,12 +146,14 @@ class X86(Lowering):
     def finish_streaming(self) -> None:
         self.code.intrinsic("x86.sse.sfence", ir.VoidType())
 
-    def swap_float_mode(self, mode: Word | None) -> Word:
-        code, register = self.code, self.code.buffer(4)
-        code.intrinsic("x86.sse.stmxcsr", ir.VoidType(), register.pointer())
-        before = code.word(register.load(INT)) & ~_MXCSR_FLAGS
-        wanted = _DEFAULT_MXCSR if mode is None else mode
-        with code.when(before.not_equal(wanted)):
-            register.store(self.builder.trunc(code.raw(wanted), INT))
-            code.intrinsic("x86.sse.ldmxcsr", ir.VoidType(), register.pointer())
-        return before
+    ieee_mode = 0x1F80
+
+    def float_mode(self) -> Word:
+        register = self.code.buffer(4)
+        self.code.intrinsic("x86.sse.stmxcsr", ir.VoidType(), register.pointer())
+        return self.code.word(register.load(INT)) & ~_MXCSR_FLAGS
+
+    def set_float_mode(self, mode: WordLike) -> None:
+        register = self.code.buffer(8)
+        register[0] = mode
+        self.code.intrinsic("x86.sse.ldmxcsr", ir.VoidType(), register.pointer())

@@ -2,52 +2,35 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 from fastk.arithmetic.conventions import TAKE_SCALE, Formulas
-from fastk.arithmetic.operand import Operand, Source, arrays_of, numbers_of
+from fastk.arithmetic.operand import Operand, OperandLike, arrays_of, infos_of, numbers_of
 from fastk.arithmetic.quantized import have_positive_scales
 from fastk.core.data_type import DataType, ElementType, Kind
-from fastk.core.float_mode import in_ieee_mode
-from fastk.core.numbers import numpy_type
+from fastk.core.numbers import numpy_type, with_numbers
 from fastk.core.policies import ConvertPolicy
 from fastk.core.quantization import QuantizationInfo
-from fastk.core.scalars import Scalar, plain
+from fastk.core.scalars import ValueNeededError, Variable, plain
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.jit.lane import F32, F64, Lane, storage_lane
-from fastk.jit.vec import Vec
+from fastk.ir.lane import F32, F64, Lane
+from fastk.ir.vec import Vec
 from fastk.kernels import evaluation, results
 from fastk.kernels.evaluation import FunctionTable, Request
-from fastk.kernels.operation import Operation
+from fastk.kernels.operation import OPERATIONS, Described, Operation, elementwise_work, loaded
 from fastk.kernels.options import Options
-from fastk.runtime.elementwise import ElementwiseWork
-from fastk.runtime.expression import Expression
 from fastk.runtime.work import Work
 
+INTEGER, FLOAT, COMPLEX, QUANTIZED = Kind
 _PARAMETERS = ("scale", "min", "max")
-
-
-def loaded(sources: Sequence[TensorInfo | Scalar]) -> list[Source]:
-    """Each tensor as a load of the next operand."""
-    indices = iter(range(len(sources)))
-    return [
-        Operand(each, Vec.load(next(indices), storage_lane(each.data_type))) if isinstance(each, TensorInfo) else each
-        for each in sources
-    ]
-
-
-def infos_of(sources: Sequence[Source]) -> list[TensorInfo]:
-    return [source.info for source in sources if isinstance(source, Operand)]
 
 
 @dataclass(frozen=True, eq=False)
 class Elementwise(Operation):
-    name: str
-    sources: tuple[str, ...]
+    """Each element of the result follows from the same element of each source, by the function for its kind."""
+
     functions: FunctionTable = field(default_factory=dict)
-    options: tuple[str, ...] = ()
     conventions: Formulas = field(default_factory=dict)
     #: Whether the result is always one of the operands' values, so that infinite scalars make sense.
     selects: bool = False
@@ -55,24 +38,21 @@ class Elementwise(Operation):
     keeps_quantization: bool = False
     float_lane: Callable[[Request], Lane] = evaluation.float_lane
 
-    @in_ieee_mode
-    def describe(
-        self, sources: Sequence[TensorInfo | Scalar], dsts: Sequence[TensorInfo | None], options: Options
-    ) -> Work:
-        operands = loaded(sources)
-        tensors, result = infos_of(operands), self._result(operands, dsts[0], options)
-        if any(map(is_per_axis, (*tensors, result))):
-            return ElementwiseWork(tensors, [result], Expression([self._value(operands, result, options)]))
-        typed = [_typed(each, options) if isinstance(each, TensorInfo) else each for each in (*sources, result)]
-        return ElementwiseWork(tensors, [result], _expression(self, tuple(typed), options, options.spelled(sources)))
+    def stand_ins(self, sources: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
+        return with_numbers(super().stand_ins(sources, options), self.sources)
 
-    @in_ieee_mode
-    def trace(self, sources: Sequence[Source], dst: TensorInfo | None, options: Options) -> Operand:
+    def describe(self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options) -> Work:
+        operands = loaded(sources)
+        return elementwise_work(operands, [self.trace(operands, dsts[0], options)], options.ordered)
+
+    def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
         """The result in terms of the sources, which may be results themselves: fusion needs no more."""
         result = self._result(sources, dst, options)
-        return Operand(result, self._value(sources, result, options))
+        parameters = {name: getattr(options, name) for name in _PARAMETERS if name in self.options}
+        sources = [each if isinstance(each, Operand) else plain(each) for each in sources]
+        return Operand(result, self.evaluate(Request(sources, result, options, parameters)))
 
-    def _result(self, sources: Sequence[Source], dst: TensorInfo | None, options: Options) -> TensorInfo:
+    def _result(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> TensorInfo:
         for source, name in zip(sources, self.sources, strict=True):
             if isinstance(source, Operand) and source.info.is_quantized and source.info.quantization is None:
                 raise ValidationError(f"{name} is {source.info.data_type} without parameters; give its quantization")
@@ -84,21 +64,16 @@ class Elementwise(Operation):
             quantization = self.default_quantization(sources, shape, options)
         return results.result_info(shape, element, quantization, dst, tensors if options.keeps_order else ())
 
-    def _value(self, sources: Sequence[Source], result: TensorInfo, options: Options) -> Vec:
-        parameters = {name: getattr(options, name) for name in _PARAMETERS if name in self.options}
-        sources = [each if isinstance(each, Operand) else plain(each) for each in sources]
-        return self.evaluate(Request(sources, result, options, parameters))
-
-    def default_type(self, sources: Sequence[Source], options: Options) -> ElementType:
+    def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
         types = [each.info.data_type for each in arrays_of(sources)]
         self.check_not_mixed(types)
-        if Kind.INTEGER not in self.functions and all(each.kind is Kind.INTEGER for each in types):
+        if self.functions and Kind.INTEGER not in self.functions and all(each.kind is Kind.INTEGER for each in types):
             return DataType.F32
         common, numbers = results.common_type(*types), [number for each in sources for number in numbers_of(each)]
         return numpy_type(numbers) if common is DataType.BOOL and numbers else common
 
     def default_quantization(
-        self, sources: Sequence[Source], shape: tuple[int, ...], options: Options
+        self, sources: Sequence[OperandLike], shape: tuple[int, ...], options: Options
     ) -> QuantizationInfo | None:
         tensors = infos_of(arrays_of(sources)) if self.keeps_quantization else []
         shared = {None if is_per_axis(info) and info.shape != shape else info.quantization for info in tensors}
@@ -118,7 +93,7 @@ class Elementwise(Operation):
         self.check_not_mixed(types)
         if request.options.convention:
             return self.by_convention(request, *request.sources)
-        if Kind.COMPLEX in (*kinds, element.kind) or any(isinstance(each, complex) for each in request.numbers):
+        if element.kind is Kind.COMPLEX or request.has_complex_operand:
             if element.kind is not Kind.COMPLEX and Kind.COMPLEX in self.functions:
                 raise ValidationError(
                     f"an operand is complex, but the result is {element}; use a complex dtype, or the .real part"
@@ -172,6 +147,8 @@ class Elementwise(Operation):
             known = "".join(f"'{each}', " for each in self.conventions)
             raise ValidationError(f"convention '{convention}' is not defined for {self.name}; use {known}None")
         self.check_saturates(request)
+        if isinstance(scale, Variable):
+            raise ValueNeededError(scale.position)
         if scale != 1 and self.conventions[convention] not in TAKE_SCALE:
             raise ValidationError(f"scale is {scale}, but convention '{convention}' has none; leave it at 1")
         needs, tensors = self.convention_needs(request), [*infos_of(request.sources), request.result]
@@ -194,27 +171,12 @@ class Elementwise(Operation):
         return "per-tensor parameters" if any(map(is_per_axis, tensors)) else None
 
 
-class Product(Elementwise):
-    def integers_from_codes(self, request: Request) -> Vec:
-        """As in Arm Compute, two QSYMM16 tensors give the int32 product of their codes."""
-        if [*request.types, request.result.data_type] != [DataType.QSYMM16, DataType.QSYMM16, DataType.S32]:
-            return super().integers_from_codes(request)
-        self.check_saturates(request)
-        return evaluation.in_integers(self.functions[Kind.INTEGER], request, selects=False)
-
-
-def _typed(info: TensorInfo, options: Options) -> tuple[Any, ...]:
-    """Without parameters along an axis, shapes matter only to a convention, which sees the extents that are 1."""
-    shape = tuple([1 if extent == 1 else 2 for extent in info.shape]) if options.convention else ()
-    return shape, info.data_type, info.quantization
-
-
-@lru_cache(maxsize=512)
-def _expression(operation: Elementwise, typed: tuple[Any, ...], options: Options, spelled: object) -> Expression:
-    """The last of `typed` is the result's."""
-    *sources, result = [TensorInfo.checked(*each) if isinstance(each, tuple) else each for each in typed]
-    return Expression([operation._value(loaded(sources), result, options)])
-
-
 def is_per_axis(info: TensorInfo) -> bool:
     return info.quantization is not None and info.quantization.axis is not None
+
+
+def traced(name: str, *sources: OperandLike, dst: TensorInfo | None = None, **options: Any) -> Operand:
+    """The result of a declared elementwise operation, as a step of another."""
+    operation = OPERATIONS[name]
+    assert isinstance(operation, Elementwise)
+    return operation.trace(sources, dst, Options(**options))

@@ -8,20 +8,21 @@ from typing import Any, NamedTuple, TypeAlias
 from fastk.arithmetic import floating, listed, quantized
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.integer import Number
-from fastk.arithmetic.operand import Operand, Source, arrays_of, numbers_of
+from fastk.arithmetic.operand import Operand, OperandLike, arrays_of, numbers_of
 from fastk.arithmetic.rounding import IntegerResult, from_float
 from fastk.core.data_type import ElementType, Kind
-from fastk.core.scalars import Real, Scalar, as_fraction
+from fastk.core.scalars import Real, Scalar, ValueNeededError, Variable, as_fraction, is_complex
 from fastk.core.tensor_info import TensorInfo
 from fastk.formats import codec
-from fastk.jit.lane import F64, Lane, storage_lane
-from fastk.jit.vec import Vec
+from fastk.ir.lane import F64, Lane, storage_lane
+from fastk.ir.vec import Vec
 from fastk.kernels.options import Options
 from fastk.kernels.results import as_integer_type
 
 #: What an operation computes for each kind of result. `parameters` are its options scale, min and max.
 #:
-#: - INTEGER: `f(IntegerResult, *Number, **parameters)` gives stored lanes. Without it, floats stand in.
+#: - INTEGER: `f(IntegerResult, *Number, **parameters)` gives stored lanes; see `arithmetic.integer`. Without it,
+#:   floats stand in.
 #: - FLOAT and COMPLEX: `f(*Vec, **parameters)` gives values in the same precision.
 #: - QUANTIZED: `f(TensorInfo, *Operand, **parameters)` gives codes. Without it, float64 values stand in.
 FunctionTable: TypeAlias = Mapping[Kind, Callable[..., Vec]]
@@ -32,7 +33,7 @@ _BEYOND_EVERY_INTEGER = Fraction(1 << 80)
 class Request(NamedTuple):
     """One checked application of an operation."""
 
-    sources: Sequence[Source]
+    sources: Sequence[OperandLike]
     result: TensorInfo
     options: Options
     parameters: Mapping[str, Real]
@@ -46,14 +47,18 @@ class Request(NamedTuple):
         return [number for source in self.sources for number in numbers_of(source)]
 
     @property
+    def has_complex_operand(self) -> bool:
+        return any(element.kind is Kind.COMPLEX for element in self.types) or any(map(is_complex, self.numbers))
+
+    @property
     def integer_result(self) -> IntegerResult:
         return IntegerResult(as_integer_type(self.result.data_type), self.options.overflow, self.options.rounding)
 
 
-def exact_value(source: Any, *, is_bound: bool = False) -> Number | listed.Ratio:
+def exact_value(source: Any, *, is_bound: bool = False) -> Number:
     """A bound may be infinite."""
     if not isinstance(source, Operand):
-        return _fraction(source, is_bound)
+        return source if isinstance(source, Variable) else _fraction(source, is_bound)
     if numbers := numbers_of(source):
         return listed.exact(source.stored, [_fraction(each, is_bound) for each in numbers])
     return Exact.of(source.stored, as_integer_type(source.info.data_type))
@@ -65,12 +70,10 @@ def _fraction(number: Any, is_bound: bool) -> Fraction:
     return as_fraction(number)
 
 
-def float_value(source: Source, lane: Lane) -> Vec:
+def float_value(source: OperandLike, lane: Lane) -> Vec:
     """The real or complex values of any operand, with the precision of `lane`."""
-    if isinstance(source, complex):
-        return floating.parameter(source.real, lane).with_imag(floating.parameter(source.imag, lane))
     if not isinstance(source, Operand):
-        return floating.parameter(source, lane)
+        return floating.in_lanes(source, lane)
     if numbers := numbers_of(source):
         return listed.floats(source.stored, numbers, lane)
     element = source.info.data_type
@@ -103,9 +106,7 @@ def float_lane(request: Request) -> Lane:
 
 def in_integers(function: Callable[..., Vec], request: Request, *, selects: bool) -> Vec:
     operands = [exact_value(source, is_bound=selects) for source in request.sources]
-    parameters = {name: _fraction(value, selects) for name, value in request.parameters.items()}
-    if any(isinstance(each, listed.Ratio) for each in operands):
-        return listed.of_ratios(function, request.integer_result, *operands, **parameters)
+    parameters = {name: exact_value(value, is_bound=selects) for name, value in request.parameters.items()}
     return function(request.integer_result, *operands, **parameters)
 
 
@@ -119,7 +120,8 @@ def in_own_format(name: str, request: Request) -> Vec | None:
     """A format's own version of the operation, if it has one and nothing else is involved."""
     element = request.result.data_type
     function = codec.own_arithmetic(name, element)
-    if function is None or request.options.scale != 1 or any(each is not element for each in request.types):
+    if function is None or request.types != [element] * len(request.sources):
         return None
-    stored = [source.stored for source in arrays_of(request.sources)]
-    return function(*stored) if len(stored) == len(request.sources) else None
+    if isinstance(scale := request.options.scale, Variable):
+        raise ValueNeededError(scale.position)
+    return function(*[source.stored for source in arrays_of(request.sources)]) if scale == 1 else None

@@ -1,23 +1,38 @@
 """`Kernel`: Arm Compute's interface to any operation."""
 
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any, ClassVar
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeAlias
 
 from fastk.core.cpu_info import CPUInfo
+from fastk.core.policies import ConvertPolicy, RoundingPolicy
 from fastk.core.scalars import SCALAR_TYPES, Scalar, as_index, as_scalar
 from fastk.core.status import Status, ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensor_pack import TensorPack, ThreadInfo
-from fastk.kernels.configuration import Configuration, part_of, source_names
-from fastk.kernels.operation import Operation
+from fastk.jit.records import Part
+from fastk.kernels.configuration import Configuration
+from fastk.kernels.operation import OPERATIONS, Described, Operation
 from fastk.kernels.options import Options, read_options
-from fastk.runtime import scheduler, threads
-from fastk.runtime.scheduler import Hints
+from fastk.kernels.runners import source_names
+from fastk.runtime import profile, threads
+from fastk.runtime.scheduler import Hints, packed, packed_window
 from fastk.window.window import Window
 
+Arguments = ParamSpec("Arguments")
+Src: TypeAlias = TensorInfo | Scalar
+Dst: TypeAlias = TensorInfo | None
+Dsts: TypeAlias = Sequence[TensorInfo | None] | None
 
-@lru_cache(maxsize=256)
+#: Operation name -> its kernel. Tests, benchmarks and the tuner go through this.
+KERNELS: dict[str, type["Kernel"]] = {}
+HOOKS = ("get_split_dimension_hint", "get_mws")
+_ANY_SHAPE, _EXACT_SHAPE = Part(), Part(is_exact=True)
+
+
+@functools.lru_cache(maxsize=256)
 def _configuration(
     operation: Operation, sources: tuple[Any, ...], dsts: tuple[Any, ...], options: Options, spelled: object
 ) -> Configuration:
@@ -25,12 +40,12 @@ def _configuration(
 
 
 def configuration_of(
-    operation: Operation, sources: Sequence[TensorInfo | Scalar], dsts: Sequence[TensorInfo | None], options: Options
+    operation: Operation, sources: Sequence[Described], dsts: Sequence[Dst], options: Options
 ) -> Configuration:
     return _configuration(operation, tuple(sources), tuple(dsts), options, options.spelled(sources))
 
 
-def described_source(value: object, argument: str) -> TensorInfo | Scalar:
+def _described_source(value: object, argument: str) -> Src:
     if isinstance(value, TensorInfo):
         return value
     if not isinstance(value, SCALAR_TYPES):
@@ -50,31 +65,60 @@ def described_results(dst: object, count: int) -> tuple[TensorInfo | None, ...]:
     return tuple(dsts)
 
 
-def named_arguments(names: Sequence[str], arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    given = dict(zip(names, arguments, strict=False))
-    if len(arguments) > len(names) or any(name in given or name not in names for name in keywords):
-        raise ValidationError(
-            f"got {len(arguments)} arguments and the keywords {list(keywords)}, but the kernel takes "
-            f"({', '.join(names)})"
-        )
-    return given | keywords
+def configuring(signature: Callable[Concatenate[Any, Arguments], None]) -> Callable[Concatenate[Any, Arguments], None]:
+    """Give a kernel's `configure`, which has only a signature, its body. It takes sources, `dst` and then options."""
+
+    @functools.wraps(signature)
+    def configure(self: "Kernel", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> None:
+        self._adopt(self._checked(arguments, keywords))
+
+    configure.__doc__ = signature.__doc__ or Kernel.configure.__doc__
+    vars(configure)["parameter_names"] = list(inspect.signature(signature).parameters)[1:]
+    return configure
+
+
+class validating(Generic[Arguments]):
+    """The `validate` that takes the arguments of this `configure`."""
+
+    def __init__(self, configure: Callable[Concatenate[Any, Arguments], None]) -> None:
+        def validate(cls: type, /, *arguments: Any, **keywords: Any) -> Status:
+            return vars(Kernel)["validate"].__func__(cls, *arguments, **keywords)  # type: ignore[no-any-return]
+
+        vars(validate)["__signature__"] = inspect.signature(configure).replace(return_annotation=Status)
+        validate.__doc__ = Kernel.validate.__doc__
+        self._method: Any = classmethod(validate)
+
+    def __get__(self, instance: object, owner: type) -> Callable[Arguments, Status]:
+        return self._method.__get__(instance, owner)  # type: ignore[no-any-return]
 
 
 class Kernel:
     """Configure once, then run many times, from any number of threads. A kernel holds no buffers."""
 
     operation: ClassVar[Operation]
+    _parameter_names: ClassVar[Sequence[str]] = ()
     _configured: Configuration | None = None
+
+    def __init_subclass__(cls, function: Callable[..., Any] | None = None) -> None:
+        """A kernel names the declared `function` whose operation it runs."""
+        cls._parameter_names = getattr(vars(cls).get("configure"), "parameter_names", cls._parameter_names)
+        if function is not None:
+            cls.operation, KERNELS[function.__name__] = OPERATIONS[function.__name__], cls
 
     @classmethod
     def _checked(cls, arguments: Sequence[Any], keywords: dict[str, Any]) -> Configuration:
-        operation, names = cls.operation, source_names(cls.operation)
-        given = named_arguments((*names, "dst", *operation.options), arguments, keywords)
-        sources = [described_source(given.pop(name, None), name) for name in names]
+        names, given = cls._parameter_names, dict(zip(cls._parameter_names, arguments, strict=False))
+        if len(arguments) > len(names) or any(name in given or name not in names for name in keywords):
+            raise ValidationError(
+                f"got {len(arguments)} arguments and the keywords {list(keywords)}, but the kernel takes "
+                f"({', '.join(names)})"
+            )
+        given |= keywords
+        sources = [_described_source(given.pop(name, None), name) for name in source_names(cls.operation)]
         if not any(isinstance(source, TensorInfo) for source in sources):
             raise ValidationError(f"{names[0]} is a number; at least one source must be a TensorInfo")
-        dsts = described_results(given.pop("dst", None), operation.result_count)
-        return configuration_of(operation, sources, dsts, read_options(given.items()))
+        dsts = described_results(given.pop("dst", None), cls.operation.result_count)
+        return configuration_of(cls.operation, sources, dsts, read_options(given.items()))
 
     @classmethod
     def validate(cls, *arguments: Any, **keywords: Any) -> Status:
@@ -88,14 +132,24 @@ class Kernel:
     def configure(self, *arguments: Any, **keywords: Any) -> None:
         """Fix the types, quantization and options, and compile for the described layout.
 
-        The arguments are the sources (`TensorInfo`s or numbers), `dst` (`None` infers it) and the options.
+        A source is a `TensorInfo` or a number, and `dst=None` infers the result. The options are the function's.
         """
         self._adopt(self._checked(arguments, keywords))
 
     def _adopt(self, configuration: Configuration) -> None:
-        configuration.compile()
-        # The native entry itself stands in for the method, which saves a Python frame on every run.
-        vars(self).update(_configured=configuration, run=configuration.whole.call)
+        run = configuration.run
+        vars(self)["_configured"] = configuration
+        if not self._overridden("run", *HOOKS):  # The native entry stands in for the method, which saves a frame.
+            vars(self)["run"] = vars(self)["_native_run"] = run
+
+    def _overridden(self, *names: str) -> list[str]:
+        own = {name: value for name, value in vars(self).items() if value is not vars(self).get("_native_run")}
+        return [name for name in names if name in own or getattr(type(self), name) is not getattr(Kernel, name)]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in HOOKS and not self._overridden("run"):
+            vars(self).pop("run", None)
+        super().__setattr__(name, value)
 
     @property
     def _configuration(self) -> Configuration:
@@ -103,27 +157,46 @@ class Kernel:
             raise ValidationError(f"this {self.name()} is not configured; call configure first")
         return self._configured
 
+    def _split(self, part: Part) -> Part:
+        """Native code applies the rules of the two hooks itself, unless they are overridden."""
+        overridden = self._overridden(*HOOKS)
+        if "get_split_dimension_hint" in overridden:
+            part = Hints(self.get_split_dimension_hint()).applied_to(part)
+        if "get_mws" in overridden:
+            workload = as_index(self.get_mws(CPUInfo.get(), threads.get_num_threads()), "the result of get_mws")
+            part = part._replace(workload=min(max(workload, 1), 1 << 62))
+        return part
+
     def run(self, *tensors: Any, **out: Any) -> Any:
         """`run(*sources, out)` on any shape and layout of the configured types, on as many threads as pay.
 
         Returns `out`, or a new result if that is left out.
         """
-        return self._configuration.whole.call(*tensors, **out)
+        return self._run(self._configuration, tensors, out)
+
+    def _run(self, configuration: Configuration, tensors: Sequence[Any], out: dict[str, Any]) -> Any:
+        if out.keys() - {"out"} and out.keys() - {"dst"}:
+            return configuration.run(*tensors, **out)
+        return configuration.run(*tensors, *out.values(), packed(self._split(_ANY_SHAPE)))
 
     def run_op(self, tensors: TensorPack, window: Window, info: ThreadInfo | None = None) -> None:
         """Write exactly the elements of `window`, on this thread. The tensors must be as configured."""
         try:
-            call, operands, part = self._configured.part.call, tensors.tensors, part_of(window.dimensions)  # type: ignore[union-attr]
+            call, operands, dimensions = self._configured.exact_shape.call, tensors.tensors, window.dimensions  # type: ignore[union-attr]
         except AttributeError:
             raise self._misuse(tensors, window, "window", Window) from None
-        call(*operands, part)
+        call(*(operands + (packed_window(dimensions),)))  # noqa: RUF005 (this is faster)
 
     def schedule(self, tensors: TensorPack, hints: Hints | None = None) -> None:
-        """Run the whole window, split as `hints` say. The tensors must be as configured."""
+        """Run the whole window, split as `hints` say, or else as the hooks do. The tensors must be as configured."""
         hints = Hints() if hints is None else hints
         if not isinstance(tensors, TensorPack) or not isinstance(hints, Hints):
             raise self._misuse(tensors, hints, "hints", Hints)
-        self._configuration.part.call(*tensors.tensors, hints)
+        configuration, operands = self._unpacked(tensors)
+        configuration.exact_shape.call(*operands, packed(hints.applied_to(self._split(_EXACT_SHAPE))))
+
+    def _unpacked(self, tensors: TensorPack) -> tuple[Configuration, Sequence[Any]]:
+        return self._configuration, tensors.tensors
 
     def _misuse(self, tensors: object, other: object, name: str, wanted: type) -> ValidationError:
         return ValidationError(
@@ -137,37 +210,46 @@ class Kernel:
     @property
     def window(self) -> Window:
         """The whole work, in merged and reordered dimensions."""
-        return self._configuration.work.space.window
+        return self._configuration.rehearsal().window.copy()
 
     @property
     def dst(self) -> Any:
         """The result's `TensorInfo`, or a tuple of them."""
         dsts = self._configuration.dsts
-        return dsts[0] if len(dsts) == 1 else dsts
+        return dsts[0] if len(dsts) == 1 else tuple(dsts)
 
     @property
     def estimated_cost(self) -> float:
         """The rough nanoseconds of a run on one thread, from which the minimum workload size follows."""
-        return self._configuration.work.cost
+        return self._configuration.rehearsal().cost
 
     def get_split_dimension_hint(self) -> int:
-        return self._configuration.work.space.split_dimension(threads.get_num_threads())
+        """The dimension of the window along which threads divide the work. Override it to choose another."""
+        return self._configuration.rehearsal().dimension
 
     def get_mws(self, platform: CPUInfo | None = None, thread_count: int | None = None) -> int:
-        """The minimum workload size: the fewest iterations of the split dimension that repay a thread."""
+        """The minimum workload size: the fewest iterations of the split dimension that repay a thread.
+
+        Override it to use more or fewer threads.
+        """
         count = threads.get_num_threads() if thread_count is None else as_index(thread_count, "thread_count")
         if count < 1:
             raise ValidationError(f"thread_count is {count}; use 1 or more")
-        return scheduler.minimum_workload(self._configuration.work, self.get_split_dimension_hint(), count)
+        share = profile.thread_cost(self._configuration.work.family, count) / max(self.estimated_cost, 1e-3)
+        return max(math.ceil(self.window.num_iterations(self.get_split_dimension_hint()) * share), 1)
 
     def explain(self) -> str:
-        """The chosen function, window, threads and assembly, as text."""
-        work = self._configuration.work
-        windows, workers = scheduler.split(work, Hints())
-        return (
-            f"{self!r}\nwindow: {self.window}, split over dimension {self.get_split_dimension_hint()}\n"
-            f"threads: {min(workers, len(windows))} of {threads.get_num_threads()}\n{work.explain()}"
-        )
+        """The window, the threads, the program after each stage, and each pass's layout and assembly, as text."""
+        rehearsed = self._configuration.rehearsed(self._split(_ANY_SHAPE))
+        lines = [
+            repr(self),
+            f"window: {rehearsed.window}, split over dimension {rehearsed.dimension}",
+            f"threads: {rehearsed.workers} of {threads.get_num_threads()}",
+            *[f"{stage}: {steps}" for stage, steps in rehearsed.stages()],
+        ]
+        for note, code in dict(rehearsed.layouts).items():
+            lines += [note, code().assembly()] if code else [note]
+        return "\n".join(lines)
 
     def __repr__(self) -> str:
         if self._configured is None:
@@ -182,3 +264,31 @@ class Kernel:
 
     def __setstate__(self, state: Any) -> None:
         self._adopt(configuration_of(self.operation, *state))
+
+
+class UnaryKernel(Kernel):
+    @configuring
+    def configure(self, src: TensorInfo, dst: Dst = None) -> None: ...
+
+    validate = validating(configure)
+
+
+class BinaryKernel(Kernel):
+    @configuring
+    def configure(self, src1: Src, src2: Src, dst: Dst = None) -> None: ...
+
+    validate = validating(configure)
+
+
+class PolicyKernel(Kernel):
+    @configuring
+    def configure(
+        self,
+        src1: Src,
+        src2: Src,
+        dst: Dst = None,
+        overflow: ConvertPolicy | str = "saturate",
+        rounding: RoundingPolicy | str = "to_nearest_even",
+    ) -> None: ...
+
+    validate = validating(configure)

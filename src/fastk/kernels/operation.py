@@ -2,43 +2,86 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-from fastk.core.scalars import Scalar
-from fastk.core.tensor_info import TensorInfo
+import numpy as np
+
+from fastk.arithmetic.operand import Operand, infos_of
+from fastk.core.data_type import Kind
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.scalars import SCALAR_TYPES, Real, Scalar
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
+from fastk.ir.lane import storage_lane
+from fastk.ir.vec import Source, Vec
 from fastk.kernels.options import Options
 from fastk.runtime.work import Work
 
+#: What an operation learns of a source. Only a fused function has quantizations among them.
+Described: TypeAlias = TensorInfo | Scalar | QuantizationInfo
 
+#: Every declared operation, by name.
+OPERATIONS: dict[str, "Operation"] = {}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Operation(ABC):
-    """A kernel is configured with `(*sources, dst, *options)`."""
+    """`declared` takes the name, the sources and the options from the public function."""
 
-    name: str
-    #: Argument names, as the function and its errors spell them.
-    sources: tuple[str, ...]
-    #: Option names, in the order that `configure` takes them.
+    name: str = ""
+    sources: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
     result_count: int = 1
+    #: The places of the sources that are not expected to change from call to call.
+    constants: frozenset[int] = frozenset()
 
     @abstractmethod
-    def describe(
-        self, sources: Sequence[TensorInfo | Scalar], dsts: Sequence[TensorInfo | None], options: Options
-    ) -> Work:
-        """Check a call, raising only `ValidationError`, and infer each result whose `dst` is `None`.
+    def describe(self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options) -> Work:
+        """Check a call, raising `ValidationError` if it is wrong, and infer each result whose `dst` is `None`.
 
-        A `dst` that is not quantized may come back quantized, when the options or the operation give it
-        parameters.
+        A `dst` that is not quantized may come back quantized, when the options or the operation give it parameters.
         """
 
-    def __post_init__(self) -> None:
-        _OPERATIONS[self.name] = self
+    def stand_ins(self, sources: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
+        """What a function's sources mean, where that is not what NumPy would make of them."""
+        if all(isinstance(each, SCALAR_TYPES) for each in sources):
+            return [np.asarray(float(each) if np.asarray(each).dtype == object else each) for each in sources]
+        return sources
+
+    def result_shapes(self, sources: Sequence[Described], first: TensorInfo, options: Options) -> list[Shape]:
+        """The shapes of the results, of which the first has the type of `first`."""
+        options = options._replace(dtype=first.data_type, quantization=first.quantization)
+        return [info.shape for info in self.describe(sources, [None] * self.result_count, options).results]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self.name,)
 
 
-_OPERATIONS: dict[str, Operation] = {}
-
-
 def _named(name: str) -> Operation:
-    return _OPERATIONS[name]
+    return OPERATIONS[name]
+
+
+def loaded(sources: Sequence[Described]) -> list[Any]:
+    """The sources, with each tensor as an `Operand`."""
+    places = map(Source, range(len(sources)))
+    return [
+        Operand(each, Vec.load(next(places), storage_lane(each.data_type))) if isinstance(each, TensorInfo) else each
+        for each in sources
+    ]
+
+
+def elementwise_work(sources: Sequence[Any], results: Sequence[Operand], ordered: Sequence[tuple[Real, Real]]) -> Work:
+    """A result of a smaller shape than the others is written again and again."""
+    tensors, infos = infos_of(sources), infos_of(results)
+    family = Kind.QUANTIZED if any(info.is_quantized for info in (*tensors, *infos)) else infos[-1].data_type.kind
+    values = [result.stored for result in results]
+    return Work(tensors, infos, _common_shape([info.shape for info in infos]), values, family, ordered=ordered)
+
+
+def _common_shape(shapes: Sequence[Shape]) -> Shape:
+    with suppress(ValidationError):
+        if len({tuple([axis for axis, extent in enumerate(reversed(shape)) if not extent]) for shape in shapes}) == 1:
+            return broadcast_shape(shapes)
+    raise ValidationError(f"results of the shapes {shapes} do not fit one loop; compute them in separate calls")

@@ -12,7 +12,7 @@ from fastk.core.data_type import ElementType, element_type
 from fastk.core.float_mode import in_ieee_mode
 from fastk.core.policies import Convention, ConvertPolicy, RoundingPolicy, member_of
 from fastk.core.quantization import QuantizationInfo
-from fastk.core.scalars import Real, as_index, as_real, is_finite
+from fastk.core.scalars import Real, Variable, as_index, as_real, is_finite
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import codes_of
@@ -41,11 +41,17 @@ class Options(NamedTuple):
     stable: bool = True
     k: int | None = None
     largest: bool = True
+    symmetric: bool = False
     #: What a function takes in place of a `dst` description.
     dtype: ElementType | None = None
     quantization: QuantizationInfo | None = None
     #: Whether an inferred result may follow its sources' layout instead of C order.
     keeps_order: bool = False
+
+    @property
+    def ordered(self) -> list[tuple[Real, Real]]:
+        """See `Work.ordered`."""
+        return [(0, self.scale), (self.min, self.max)]
 
     def spelled(self, operands: Iterable[object]) -> object:
         """What a key needs besides equality to tell the values here and among `operands` apart."""
@@ -53,9 +59,13 @@ class Options(NamedTuple):
         return tuple(map(spelling, (self.scale, self.min, self.max, self.quantization, *numbers)))
 
 
+#: The options whose values may come with each call. The others select a plan.
+VARIABLE_OPTIONS = ("scale", "min", "max", "quantization")
+
+
 def _scale(value: object, argument: str) -> Real:
     scale = as_real(value, argument)
-    if not (is_finite(scale) and scale > 0):
+    if not isinstance(scale, Variable) and not (is_finite(scale) and scale > 0):
         raise ValidationError(f"{argument} is {scale}; use a positive, finite number")
     return scale
 
@@ -122,17 +132,18 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "k": as_index,
     "dtype": element_type,
     "quantization": _quantization,
-    **dict.fromkeys(("saturate", "keepdims", "descending", "stable", "largest", "keeps_order"), _flag),
+    **dict.fromkeys(("saturate", "keepdims", "descending", "stable", "largest", "symmetric", "keeps_order"), _flag),
 }
 _MAY_BE_NONE = {"min", "max"} | {name for name, value in Options._field_defaults.items() if value is None}
 
 
 @in_ieee_mode
-def read_options(given: Iterable[tuple[str, Any]]) -> Options:
-    options = Options(
+def read_options(given: Iterable[tuple[str, Any]], base: Options = Options()) -> Options:  # noqa: B008 (immutable)
+    options = base._replace(
         **{name: _READERS[name](value, name) for name, value in given if value is not None or name not in _MAY_BE_NONE}
     )
-    low, high = (x if isinstance(x, int | Fraction) else float(x) for x in (options.min, options.max))
-    if low > high:
-        raise ValidationError(f"min is {low} and max is {high}; they need min <= max")
+    if not isinstance(options.min, Variable) and not isinstance(options.max, Variable):
+        low, high = (x if isinstance(x, int | Fraction) else float(x) for x in (options.min, options.max))
+        if low > high:
+            raise ValidationError(f"min is {low} and max is {high}; they need min <= max")
     return options

@@ -6,21 +6,17 @@ import numpy as np
 
 from fastk.core.data_type import DataType, ElementType, Kind
 from fastk.core.quantization import QuantizationInfo
-from fastk.core.scalars import Scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.kernels import results
 from fastk.kernels.options import Options
 
 
-def ordered_source(name: str, sources: Sequence[TensorInfo | Scalar]) -> TensorInfo:
-    (source,) = sources
-    assert isinstance(source, TensorInfo)
+def check_ordered(name: str, source: TensorInfo) -> None:
     if source.data_type.kind is Kind.COMPLEX:
         raise ValidationError(f"x is {source.data_type}, which has no order; {name} needs real values")
     if source.is_quantized and source.quantization is None:
         raise ValidationError(f"x is {source.data_type} without parameters; give its quantization")
-    return source
 
 
 def checked_axes(axis: int | tuple[int, ...] | None, shape: Shape) -> list[int]:
@@ -39,7 +35,7 @@ def checked_axes(axis: int | tuple[int, ...] | None, shape: Shape) -> list[int]:
 def parameters_vary(source: TensorInfo, axes: Sequence[int]) -> bool:
     """Whether elements along `axes` may differ in scale or zero point, or have codes out of their order."""
     q = source.quantization
-    return q is not None and (q.axis in axes or q.block_size is not None or not q.has_positive_scales)
+    return q is not None and (q.axis in axes or q.block_size is not None or not q.form.has_positive_scales)
 
 
 def _check_shape(dst: TensorInfo | None, shape: Shape) -> None:

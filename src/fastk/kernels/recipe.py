@@ -3,18 +3,14 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from fastk.arithmetic.operand import Operand, Source
+from fastk.arithmetic.operand import Operand
+from fastk.core.numbers import is_value, with_numbers
 from fastk.core.scalars import Scalar
 from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
-from fastk.kernels import table
-from fastk.kernels.elementwise import Elementwise, infos_of, loaded
-from fastk.kernels.operation import Operation
-from fastk.kernels.options import Options
-from fastk.runtime.elementwise import ElementwiseWork
-from fastk.runtime.expression import Expression
+from fastk.kernels.elementwise import Elementwise, traced
+from fastk.kernels.operation import Described, Operation, elementwise_work, loaded
+from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
 from fastk.runtime.work import Work
-
-MAX_STEPS, MAX_TENSORS = 256, 64
 
 
 class Slot(NamedTuple):
@@ -24,6 +20,8 @@ class Slot(NamedTuple):
 
 
 class Step(NamedTuple):
+    """The `VARIABLE_OPTIONS` among its options may be slots too."""
+
     operation: Elementwise
     operands: tuple[Slot | Scalar, ...]
     options: Options
@@ -32,16 +30,30 @@ class Step(NamedTuple):
     def key(self) -> Hashable:
         return self.operation, self.options, self.options.spelled(self.operands)
 
+    @property
+    def slots(self) -> list[Slot]:
+        return [each for each in (*self.operands, *self.options) if type(each) is Slot]
+
+    def filled(self, values: Any) -> "Step":
+        """This step with `values[place]` in the place of each slot."""
+        operands = tuple([values[each.place] if type(each) is Slot else each for each in self.operands])
+        slots = [(name, getattr(self.options, name)) for name in VARIABLE_OPTIONS]
+        given = {name: values[each.place] for name, each in slots if type(each) is Slot}
+        if any(type(each) is Slot for each in given.values()):
+            return Step(self.operation, operands, self.options._replace(**given))
+        return Step(self.operation, operands, read_options(given.items(), self.options) if given else self.options)
+
 
 class Recipe(Operation):
     """Each value is a source's index or a step. Recipes that compute the same are equal."""
 
-    name = "fused"
-
-    def __init__(self, values: tuple[int | Step, ...], outputs: tuple[Slot, ...]) -> None:
-        self.values, self.outputs, self.result_count = values, outputs, len(outputs)
-        self.sources = tuple([f"array {value}" for value in values if isinstance(value, int)])
-        self._key = tuple([value if isinstance(value, int) else value.key for value in values]), outputs
+    def __init__(
+        self, values: tuple[int | Step, ...], outputs: tuple[Slot, ...], constants: frozenset[int] = frozenset()
+    ) -> None:
+        sources = tuple([f"operand {value}" for value in values if isinstance(value, int)])
+        super().__init__(name="fused", sources=sources, result_count=len(outputs), constants=constants)
+        self.values, self.outputs = values, outputs
+        self._key = tuple([value if isinstance(value, int) else value.key for value in values]), outputs, constants
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -51,38 +63,48 @@ class Recipe(Operation):
         return isinstance(other, Recipe) and self._key == other._key
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recipe, (self.values, self.outputs)
+        return Recipe, (self.values, self.outputs, self.constants)
 
-    def describe(
-        self, sources: Sequence[TensorInfo | Scalar], dsts: Sequence[TensorInfo | None], options: Options
-    ) -> Work:
-        results, values = zip(*self.traced(sources, dsts, options), strict=True)
-        return ElementwiseWork(infos_of(loaded(sources)), results, Expression(values))
+    def stand_ins(self, sources: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
+        return with_numbers(sources, self.sources)
 
-    def result_shapes(self, sources: Sequence[TensorInfo]) -> list[Shape]:
+    def describe(self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options) -> Work:
+        numbers = {place: sources[value] for place, value in enumerate(self.values) if isinstance(value, int)}
+        steps = [value._replace(operands=()).filled(numbers) for value in self.values if isinstance(value, Step)]
+        ordered = [pair for step in steps for pair in step.options.ordered]
+        return elementwise_work(loaded(sources), self.traced(sources, dsts, options), ordered)
+
+    def result_shapes(self, sources: Sequence[Described], first: TensorInfo, options: Options) -> list[Shape]:
         """Unlike `describe`, this holds whatever the types of the results are."""
-        return [broadcast_shape([sources[at].shape for at in self.only(output)[1]]) for output in self.outputs]
+        used = [[sources[at] for at in self.only(output)[1]] for output in self.outputs]
+        return [broadcast_shape([each.shape for each in some if isinstance(each, TensorInfo)]) for some in used]
 
     def only(self, output: Slot) -> tuple["Recipe", list[int]]:
         """The recipe of one value, and the sources that it needs."""
         needed = {output.place}
         for place in range(output.place, -1, -1):
             if place in needed and isinstance(step := self.values[place], Step):
-                needed.update([each.place for each in step.operands if isinstance(each, Slot)])
-        slots = {place: Slot(at) for at, place in enumerate(sorted(needed))}
-        kept = [self.values[place] for place in slots]
-        sources = [value for value in kept if isinstance(value, int)]
-        values = [
-            sources.index(value)
-            if isinstance(value, int)
-            else value._replace(operands=tuple([slots[x.place] if isinstance(x, Slot) else x for x in value.operands]))
-            for value in kept
-        ]
-        return Recipe(tuple(values), (slots[output.place],)), sources
+                needed.update([each.place for each in step.slots])
+        return self._keeping(sorted(needed), {}, (output,))
+
+    def with_values(self, sources: Sequence[Any]) -> "Recipe":
+        """This recipe with the numbers and quantizations among `sources` in its steps, and only tensors as sources."""
+        known = {
+            place: sources[at] for place, at in enumerate(self.values) if isinstance(at, int) and is_value(sources[at])
+        }
+        return self._keeping([place for place in range(len(self.values)) if place not in known], known, self.outputs)[0]
+
+    def _keeping(
+        self, places: Sequence[int], known: dict[int, Any], outputs: Sequence[Slot]
+    ) -> tuple["Recipe", list[int]]:
+        slots, kept = {place: Slot(at) for at, place in enumerate(places)}, [self.values[place] for place in places]
+        sources, moved = [value for value in kept if isinstance(value, int)], known | slots
+        values = [sources.index(value) if isinstance(value, int) else value.filled(moved) for value in kept]
+        return Recipe(tuple(values), tuple([slots[each.place] for each in outputs])), sources
 
     def all_values(
-        self, sources: Sequence[TensorInfo | Scalar], dsts: Sequence[TensorInfo | None], options: Options
-    ) -> list[Operand]:
+        self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options
+    ) -> list[Any]:
         """Each `dst` is the `out` of the step that makes its result."""
         inputs, outs = loaded(sources), dict(reversed(list(zip(self.outputs, dsts, strict=True))))
         values: list[Any] = []
@@ -93,21 +115,20 @@ class Recipe(Operation):
         return values
 
     def traced(
-        self, sources: Sequence[TensorInfo | Scalar], dsts: Sequence[TensorInfo | None], options: Options
+        self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options
     ) -> list[Operand]:
-        values = self.all_values(sources, dsts, options)
-        results = []
+        values, results = self.all_values(sources, dsts, options), []
         for at, (slot, dst) in enumerate(zip(self.outputs, dsts, strict=True)):
             value, result = self.values[slot.place], values[slot.place]
             if isinstance(value, int):
-                same = Options(dtype=None if dst else result.info.data_type, quantization=result.info.quantization)
-                result = _applied(Step(table.CAST, (slot,), same), values, dst, options)
+                element, q = None if dst else result.info.data_type, result.info.quantization
+                result = traced("cast", result, dst=dst, dtype=element, quantization=q, keeps_order=options.keeps_order)
             elif self.outputs.index(slot) != at:
                 result = _applied(value, values, dst, options)
             results.append(result)
         return results
 
 
-def _applied(step: Step, values: Sequence[Source], dst: TensorInfo | None, outer: Options) -> Operand:
-    operands = [values[each.place] if isinstance(each, Slot) else each for each in step.operands]
-    return step.operation.trace(operands, dst, step.options._replace(keeps_order=outer.keeps_order))
+def _applied(step: Step, values: Sequence[Any], dst: TensorInfo | None, outer: Options) -> Operand:
+    operation, operands, options = step.filled(values)
+    return operation.trace(operands, dst, options._replace(keeps_order=outer.keeps_order))  # type: ignore[arg-type]

@@ -1,24 +1,38 @@
-"""Elementwise arithmetic, NumPy style. docs/arithmetic.md defines every bit of the results."""
+"""Elementwise arithmetic. docs/arithmetic.md defines every bit of the results."""
 
+import operator
 from typing import Any
 
-from fastk.core.data_type import TypeLike
+from fastk.arithmetic import conventions, floating, integer, quantized
+from fastk.arithmetic.exact import Exact
+from fastk.core.data_type import DataType, TypeLike
 from fastk.core.policies import Convention, ConvertPolicy, RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real
-from fastk.kernels import table
-from fastk.ops.function import Arithmetic, Function
-
-_POLICIES, _RESULT = ("overflow", "rounding"), ("dtype", "quantization")
-_mul = Arithmetic(table.MUL, "scale", *_POLICIES, *_RESULT, "convention")
-_add = Arithmetic(table.ADD, *_POLICIES, *_RESULT, "convention")
-_sub = Arithmetic(table.SUB, *_POLICIES, *_RESULT, "convention")
-_div = Arithmetic(table.DIV, "scale", *_POLICIES, *_RESULT)
-_minimum = Arithmetic(table.MINIMUM, *_POLICIES, *_RESULT)
-_maximum = Arithmetic(table.MAXIMUM, *_POLICIES, *_RESULT)
-_clamp = Function(table.CLAMP, "min", "max")
+from fastk.core.tensor_info import TensorInfo
+from fastk.ir.vec import Vec
+from fastk.kernels import evaluation
+from fastk.kernels.elementwise import COMPLEX, FLOAT, INTEGER, QUANTIZED, Elementwise
+from fastk.kernels.evaluation import Request
+from fastk.kernels.function import declared
+from fastk.kernels.kernel import Dst, Kernel, PolicyKernel, Src, configuring, validating
 
 
+class Product(Elementwise):
+    def integers_from_codes(self, request: Request) -> Vec:
+        """As in Arm Compute, two QSYMM16 tensors give the int32 product of their codes."""
+        if [*request.types, request.result.data_type] != [DataType.QSYMM16, DataType.QSYMM16, DataType.S32]:
+            return super().integers_from_codes(request)
+        self.check_saturates(request)
+        return evaluation.in_integers(self.functions[INTEGER], request, selects=False)
+
+
+@declared(
+    Product(
+        {INTEGER: integer.mul, FLOAT: floating.mul, COMPLEX: floating.complex_mul, QUANTIZED: quantized.mul},
+        conventions.MUL,
+    )
+)
 def mul(
     a: Any,
     b: Any,
@@ -40,9 +54,47 @@ def mul(
     >>> mul(np.uint8([255, 128]), np.uint8([200, 128]), scale=1 / 255)
     array([200,  64], dtype=uint8)
     """
-    return _mul.call(a, b, out, scale, overflow, rounding, dtype, quantization, convention)
 
 
+class CpuMulKernel(Kernel, function=mul):
+    @configuring
+    def configure(
+        self,
+        src1: Src,
+        src2: Src,
+        dst: Dst = None,
+        scale: Real = 1,
+        overflow: ConvertPolicy | str = "saturate",
+        rounding: RoundingPolicy | str = "to_nearest_even",
+        convention: Convention | str | None = None,
+    ) -> None: ...
+
+    validate = validating(configure)
+
+
+@declared(Elementwise({COMPLEX: floating.complex_mul}))
+def complex_mul(a: Any, b: Any, *, scale: Real = 1, out: Any = None) -> Any:
+    """`mul` for complex results alone. Only its kernel is public."""
+
+
+class CpuComplexMulKernel(Kernel, function=complex_mul):
+    @configuring
+    def configure(self, src1: Src, src2: Src, dst: Dst = None, scale: Real = 1) -> None: ...
+
+    validate = validating(configure)
+
+
+@declared(
+    Elementwise(
+        {
+            INTEGER: integer.additive(operator.add),
+            FLOAT: operator.add,
+            COMPLEX: floating.complex_add,
+            QUANTIZED: quantized.add,
+        },
+        conventions.ADD,
+    )
+)
 def add(
     a: Any,
     b: Any,
@@ -59,9 +111,33 @@ def add(
     >>> add(np.uint8([10, 250]), 20)
     array([ 30, 255], dtype=uint8)
     """
-    return _add.call(a, b, out, overflow, rounding, dtype, quantization, convention)
 
 
+class CpuAddKernel(Kernel, function=add):
+    @configuring
+    def configure(
+        self,
+        src1: Src,
+        src2: Src,
+        dst: Dst = None,
+        overflow: ConvertPolicy | str = "saturate",
+        rounding: RoundingPolicy | str = "to_nearest_even",
+        convention: Convention | str | None = None,
+    ) -> None: ...
+
+    validate = validating(configure)
+
+
+@declared(
+    Elementwise(
+        {
+            INTEGER: integer.additive(operator.sub),
+            FLOAT: operator.sub,
+            COMPLEX: floating.complex_sub,
+            QUANTIZED: quantized.sub,
+        }
+    )
+)
 def sub(
     a: Any,
     b: Any,
@@ -78,9 +154,24 @@ def sub(
     >>> sub(np.uint8([10, 250]), 20)
     array([  0, 230], dtype=uint8)
     """
-    return _sub.call(a, b, out, overflow, rounding, dtype, quantization, convention)
 
 
+class CpuSubKernel(Kernel, function=sub):
+    @configuring
+    def configure(
+        self,
+        src1: Src,
+        src2: Src,
+        dst: Dst = None,
+        overflow: ConvertPolicy | str = "saturate",
+        rounding: RoundingPolicy | str = "to_nearest_even",
+        convention: Convention | str | None = None,
+    ) -> None: ...
+
+    validate = validating(configure)
+
+
+@declared(Elementwise({INTEGER: integer.div, FLOAT: floating.div}))
 def div(
     a: Any,
     b: Any,
@@ -97,9 +188,26 @@ def div(
     >>> div(np.int8([7, -7, 0]), np.int8([2, 0, 0]))
     array([   4, -128,    0], dtype=int8)
     """
-    return _div.call(a, b, out, scale, overflow, rounding, dtype, quantization)
 
 
+class CpuDivKernel(Kernel, function=div):
+    @configuring
+    def configure(
+        self,
+        src1: Src,
+        src2: Src,
+        dst: Dst = None,
+        scale: Real = 1,
+        overflow: ConvertPolicy | str = "saturate",
+        rounding: RoundingPolicy | str = "to_nearest_even",
+    ) -> None: ...
+
+    validate = validating(configure)
+
+
+@declared(
+    Elementwise({INTEGER: integer.selecting(Exact.min), FLOAT: Vec.minimum, QUANTIZED: quantized.minimum}, selects=True)
+)
 def minimum(
     a: Any,
     b: Any,
@@ -115,9 +223,15 @@ def minimum(
     >>> minimum(np.float32([1, 3, np.nan]), 2)
     array([ 1.,  2., nan], dtype=float32)
     """
-    return _minimum.call(a, b, out, overflow, rounding, dtype, quantization)
 
 
+class CpuMinimumKernel(PolicyKernel, function=minimum):
+    pass
+
+
+@declared(
+    Elementwise({INTEGER: integer.selecting(Exact.max), FLOAT: Vec.maximum, QUANTIZED: quantized.maximum}, selects=True)
+)
 def maximum(
     a: Any,
     b: Any,
@@ -133,13 +247,33 @@ def maximum(
     >>> maximum(np.float32([1, 3, np.nan]), 2)
     array([ 2.,  3., nan], dtype=float32)
     """
-    return _maximum.call(a, b, out, overflow, rounding, dtype, quantization)
 
 
+class CpuMaximumKernel(PolicyKernel, function=maximum):
+    pass
+
+
+@declared(
+    Elementwise(
+        {
+            INTEGER: integer.selecting(lambda x, low, high: x.max(low).min(high)),
+            FLOAT: floating.clamp,
+            QUANTIZED: quantized.clamp,
+        },
+        selects=True,
+        keeps_quantization=True,
+    )
+)
 def clamp(x: Any, min: Real | None = None, max: Real | None = None, *, out: Any = None) -> Any:
     """`x` within `[min, max]`. NaN stays. For a `QTensor` the bounds are real values.
 
     >>> clamp(np.uint8([0, 77, 255]), 20, 300)
     array([ 20,  77, 255], dtype=uint8)
     """
-    return _clamp.call(x, out, min, max)
+
+
+class CpuClampKernel(Kernel, function=clamp):
+    @configuring
+    def configure(self, src: TensorInfo, dst: Dst = None, min: Real | None = None, max: Real | None = None) -> None: ...
+
+    validate = validating(configure)

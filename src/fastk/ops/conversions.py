@@ -1,41 +1,67 @@
-"""Changing an array's type: casts and quantization."""
+"""Between real values and codes: `quantize`, `dequantize` and `requantize`."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from fastk.core.data_type import TypeLike
-from fastk.core.policies import Convention, ConvertPolicy, RoundingPolicy
+from fastk.arithmetic import conventions, quantized
+from fastk.arithmetic.operand import Operand, OperandLike, infos_of
+from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
+from fastk.core.policies import Convention, RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real
-from fastk.kernels import table
-from fastk.ops.function import Function
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import TensorInfo
+from fastk.formats.codec import compute_lane, encode
+from fastk.ir.vec import Vec
+from fastk.kernels import evaluation
+from fastk.kernels.elementwise import Elementwise, is_per_axis
+from fastk.kernels.evaluation import Request
+from fastk.kernels.function import declared
+from fastk.kernels.kernel import Dst, Kernel, UnaryKernel, configuring, validating
+from fastk.kernels.options import Options
 
-_cast = Function(table.CAST, "dtype", "overflow", "rounding", "saturate")
-_quantize = Function(table.QUANTIZE, "quantization", "dtype", "rounding", "convention")
-_dequantize = Function(table.DEQUANTIZE, "dtype")
-_requantize = Function(table.REQUANTIZE, "quantization", "dtype", "scale", "convention")
-
-
-def cast(
-    x: Any,
-    dtype_or_format: TypeLike | None = None,
-    *,
-    overflow: ConvertPolicy | str = "saturate",
-    rounding: RoundingPolicy | str = "to_nearest_even",
-    saturate: bool | None = None,
-    out: Any = None,
-) -> Any:
-    """`x` in another type or number format, rounded once.
-
-    `overflow` is for integer results, where NaN gives 0, and `saturate` for floats. A float that overflows becomes
-    infinite, or the largest finite value in a format without infinity; `saturate=True` always gives the latter,
-    and `saturate=False` overflows as ml_dtypes does.
-
-    >>> cast(np.float32([-3, 2.5, 999]), np.uint8)
-    array([  0,   2, 255], dtype=uint8)
-    """
-    return _cast.call(x, out, dtype_or_format, overflow, rounding, saturate)
+_BYTE_CODES = (DataType.QASYMM8, DataType.QASYMM8_SIGNED)
+_EVEN = RoundingPolicy.TO_NEAREST_EVEN
 
 
+def _only_source(request: Request) -> Operand:
+    (source,) = request.sources
+    assert isinstance(source, Operand)
+    return source
+
+
+def _check_quantized_result(request: Request) -> None:
+    if not request.result.is_quantized:
+        raise ValidationError(f"the result is a plain {request.result.data_type}; give q, a QuantizationInfo")
+
+
+class Quantize(Elementwise):
+    def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
+        return DataType.U8
+
+    def evaluate(self, request: Request) -> Vec:
+        source = _only_source(request)
+        _check_quantized_result(request)
+        if source.info.data_type.kind is Kind.COMPLEX:
+            raise ValidationError(f"x is {source.info.data_type}; quantize its .real and .imag parts separately")
+        convention, rounding = request.options.convention, request.options.rounding
+        if convention:
+            if rounding is not _EVEN:
+                raise ValidationError(f"rounding is '{rounding}', but convention '{convention}' has its own; give one")
+            return self.by_convention(request, source.stored)
+        if source.info.is_quantized:
+            return quantized.requantize(request.result, source, rounding=rounding)
+        value = evaluation.float_value(source, compute_lane(source.info.data_type))
+        return quantized.quantize(value, request.result, rounding)
+
+    def convention_needs(self, request: Request) -> str | None:
+        if request.types != [DataType.F32] or request.result.data_type not in _BYTE_CODES:
+            return "float32 values and 8-bit codes"
+        takes_axes = request.options.convention is Convention.ONNXRUNTIME
+        return "per-tensor parameters" if is_per_axis(request.result) and not takes_axes else None
+
+
+@declared(Quantize(conventions=conventions.QUANTIZE))
 def quantize(
     x: Any,
     q: QuantizationInfo | None = None,
@@ -52,18 +78,76 @@ def quantize(
     >>> quantize(np.float32([-1, 0.3, 99]), QuantizationInfo(0.25, 7)).data
     array([  3,   8, 255], dtype=uint8)
     """
-    return _quantize.call(x, out, q, dtype, rounding, convention)
 
 
+class CpuQuantizeKernel(Kernel, function=quantize):
+    @configuring
+    def configure(
+        self,
+        src: TensorInfo,
+        dst: Dst,
+        convention: Convention | str | None = None,
+        rounding: RoundingPolicy | str = "to_nearest_even",
+    ) -> None: ...
+
+    validate = validating(configure)
+
+
+class Dequantize(Elementwise):
+    def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
+        return DataType.F32
+
+    def evaluate(self, request: Request) -> Vec:
+        source, element = _only_source(request), request.result.data_type
+        if not source.info.is_quantized:
+            raise ValidationError(f"t is a plain {source.info.data_type} array; use QTensor(codes, quantization)")
+        if element.kind is not Kind.FLOAT:
+            raise ValidationError(f"the result is {element}, but real values need a float dtype or a format")
+        # The values are finite, so only a type whose range is narrower can overflow.
+        is_wide = element in (DataType.F32, DataType.F64)
+        is_safe = is_wide or (element is DataType.BF16 and quantized.has_modest_scales(source.info))
+        saturates = isinstance(element, DataType) and not is_safe
+        return encode(quantized.dequantize(source), element, saturates or None)
+
+
+@declared(Dequantize())
 def dequantize(t: Any, dtype: TypeLike | None = None, *, out: Any = None) -> Any:
     """The real values of a `QTensor`: `(code - zero_point) * scale` in float32, then cast to `dtype`. Both saturate.
 
     >>> dequantize(QTensor(np.int8([120, -128]), QuantizationInfo(0.5, -100)))
     array([110., -14.], dtype=float32)
     """
-    return _dequantize.call(t, out, dtype)
 
 
+class CpuDequantizeKernel(UnaryKernel, function=dequantize):
+    pass
+
+
+class Requantize(Elementwise):
+    def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
+        return infos_of(sources)[0].data_type.plain
+
+    def evaluate(self, request: Request) -> Vec:
+        source = _only_source(request)
+        if not source.info.is_quantized:
+            if source.info.data_type.kind is not Kind.INTEGER:
+                raise ValidationError(f"t is {source.info.data_type}; use a QTensor, or fastk.quantize")
+            accumulators = TensorInfo.checked(source.info.shape, source.info.data_type, QuantizationInfo(1))
+            source = source._replace(info=accumulators)
+        _check_quantized_result(request)
+        if request.options.convention:
+            return self.by_convention(request._replace(sources=[source]), source)
+        return quantized.requantize(request.result, source, request.options.scale)
+
+    def convention_needs(self, request: Request) -> str | None:
+        if request.types[0] not in (*_BYTE_CODES, DataType.QASYMM32_SIGNED):
+            return "8-bit codes or int32 accumulators"
+        if request.result.data_type not in _BYTE_CODES or is_per_axis(request.result):
+            return "an 8-bit result with per-tensor parameters"
+        return None
+
+
+@declared(Requantize(conventions=conventions.REQUANTIZE))
 def requantize(
     t: Any,
     q: QuantizationInfo | None = None,
@@ -82,4 +166,12 @@ def requantize(
     >>> requantize(accumulators, QuantizationInfo(0.125), np.int8).data
     array([   8, -128], dtype=int8)
     """
-    return _requantize.call(t, out, q, dtype, scale, convention)
+
+
+class CpuRequantizeKernel(Kernel, function=requantize):
+    @configuring
+    def configure(
+        self, src: TensorInfo, dst: Dst, scale: Real = 1, convention: Convention | str | None = None
+    ) -> None: ...
+
+    validate = validating(configure)

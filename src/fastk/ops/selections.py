@@ -1,32 +1,53 @@
-"""Comparisons, which look at real values and give bool arrays, and choosing by them or from a table."""
+"""Choosing each element by a condition or from a table."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from fastk.core.data_type import TypeLike
+import numpy as np
+
+from fastk.arithmetic.operand import Operand, OperandLike, arrays_of
+from fastk.core.data_type import DataType, ElementType, TypeLike
+from fastk.core.numbers import numpy_type, with_numbers
 from fastk.core.quantization import QuantizationInfo
-from fastk.kernels import table as operations
-from fastk.kernels.options import as_table
-from fastk.ops.function import Function
-
-_lut = Function(operations.LUT, "table")
-_where = Function(operations.WHERE, "dtype", "quantization")
-_less = Function(operations.LESS)
-_less_equal = Function(operations.LESS_EQUAL)
-_greater = Function(operations.GREATER)
-_greater_equal = Function(operations.GREATER_EQUAL)
-_equal = Function(operations.EQUAL)
-_not_equal = Function(operations.NOT_EQUAL)
-
-
-def lut(x: Any, table: Any, *, out: Any = None) -> Any:
-    """`table[x - minimum of x's type]` for uint8 or int8 values or codes. The result has the table's type.
-
-    >>> lut(np.uint8([0, 200]), np.arange(256, dtype=np.uint8)[::-1])
-    array([255,  55], dtype=uint8)
-    """
-    return _lut.call(x, out, as_table(table))
+from fastk.core.scalars import SCALAR_TYPES
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import TensorInfo
+from fastk.ir.lane import U8, Lane, storage_lane
+from fastk.ir.vec import Vec
+from fastk.kernels.elementwise import Elementwise
+from fastk.kernels.evaluation import Request
+from fastk.kernels.function import declared
+from fastk.kernels.kernel import Dst, Kernel, Src, configuring, validating
+from fastk.kernels.operation import Operation
+from fastk.kernels.options import Options, Table, as_table
+from fastk.ops.casts import converted, is_nonzero
 
 
+class Where(Elementwise):
+    """The condition has no say in the result's type."""
+
+    def stand_ins(self, sources: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
+        condition, *choices = sources
+        if all(isinstance(each, SCALAR_TYPES) for each in sources):
+            return [*Operation.stand_ins(self, [condition], options), *choices]
+        return [condition, *with_numbers(choices, self.sources[1:])]
+
+    def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
+        choices = sources[1:]
+        return super().default_type(choices, options) if arrays_of(choices) else numpy_type(choices)
+
+    def default_quantization(
+        self, sources: Sequence[OperandLike], shape: tuple[int, ...], options: Options
+    ) -> QuantizationInfo | None:
+        return super().default_quantization(sources[1:], shape, options)
+
+    def evaluate(self, request: Request) -> Vec:
+        condition, *choices = request.sources
+        self.check_not_mixed([each.info.data_type for each in arrays_of(choices)])
+        return is_nonzero(condition).select(*[converted(choice, request) for choice in choices])
+
+
+@declared(Where(keeps_quantization=True))
 def where(
     condition: Any,
     x: Any,
@@ -41,58 +62,60 @@ def where(
     >>> where([True, False], np.uint8([1, 2]), 300)
     array([  1, 255], dtype=uint8)
     """
-    return _where.call(condition, x, y, out, dtype, quantization)
 
 
-def less(a: Any, b: Any, *, out: Any = None) -> Any:
-    """`a < b`.
+class CpuWhereKernel(Kernel, function=where):
+    @configuring
+    def configure(self, condition: Src, x: Src, y: Src, dst: Dst = None) -> None: ...
 
-    >>> less([1, 2, 3], 2)
-    array([ True, False, False])
+    validate = validating(configure)
+
+
+def _table_of(options: Options) -> Table:
+    if options.table is None:
+        raise ValidationError("table is missing; use an array of 256 entries")
+    return options.table
+
+
+class Lookup(Elementwise):
+    def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
+        return _table_of(options).data_type
+
+    def default_quantization(
+        self, sources: Sequence[OperandLike], shape: tuple[int, ...], options: Options
+    ) -> QuantizationInfo | None:
+        return _table_of(options).quantization
+
+    def evaluate(self, request: Request) -> Vec:
+        (source,), table = request.sources, _table_of(request.options)
+        assert isinstance(source, Operand)
+        codes, lane = source.info.data_type.plain, storage_lane(table.data_type)
+        if codes is not DataType.U8 and codes is not DataType.S8:
+            raise ValidationError(f"x is {source.info.data_type}; lut takes uint8 or int8 values or codes")
+        index = source.stored.view(U8)
+        entries = np.roll(np.frombuffer(table.entries, f"{lane.kind}{lane.itemsize}"), codes.min)
+        if lane.kind == "c":
+            part = Lane("f", lane.bits // 2)
+            found = index.lookup(entries.real.copy(), part).with_imag(index.lookup(entries.imag.copy(), part))
+        else:
+            found = index.lookup(entries, lane)
+        if table.quantization is None and table.data_type is request.result.data_type.plain:
+            return found  # For a quantized result, the entries are its codes.
+        info = TensorInfo.checked(source.info.shape, table.data_type, table.quantization)
+        return converted(Operand(info, found), request)
+
+
+@declared(Lookup(), table=as_table)
+def lut(x: Any, table: Any, *, out: Any = None) -> Any:
+    """`table[x - minimum of x's type]` for uint8 or int8 values or codes. The result has the table's type.
+
+    >>> lut(np.uint8([0, 200]), np.arange(256, dtype=np.uint8)[::-1])
+    array([255,  55], dtype=uint8)
     """
-    return _less.call(a, b, out)
 
 
-def less_equal(a: Any, b: Any, *, out: Any = None) -> Any:
-    """`a <= b`.
+class CpuLutKernel(Kernel, function=lut):
+    @configuring
+    def configure(self, src: TensorInfo, dst: Dst, table: Any) -> None: ...
 
-    >>> less_equal([1, 2, 3], 2)
-    array([ True,  True, False])
-    """
-    return _less_equal.call(a, b, out)
-
-
-def greater(a: Any, b: Any, *, out: Any = None) -> Any:
-    """`a > b`.
-
-    >>> greater([1, 2, 3], 2)
-    array([False, False,  True])
-    """
-    return _greater.call(a, b, out)
-
-
-def greater_equal(a: Any, b: Any, *, out: Any = None) -> Any:
-    """`a >= b`.
-
-    >>> greater_equal([1, 2, 3], 2)
-    array([False,  True,  True])
-    """
-    return _greater_equal.call(a, b, out)
-
-
-def equal(a: Any, b: Any, *, out: Any = None) -> Any:
-    """`a == b`.
-
-    >>> equal([1, 2, 3], 2)
-    array([False,  True, False])
-    """
-    return _equal.call(a, b, out)
-
-
-def not_equal(a: Any, b: Any, *, out: Any = None) -> Any:
-    """`a != b`.
-
-    >>> not_equal([1, 2, 3], 2)
-    array([ True, False,  True])
-    """
-    return _not_equal.call(a, b, out)
+    validate = validating(configure)

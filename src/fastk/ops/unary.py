@@ -1,30 +1,46 @@
 """Functions of one array. `dtype`, `quantization` and `out` describe the result, as for `mul`."""
 
+import operator
 from typing import Any
 
-from fastk.core.data_type import TypeLike
+from fastk.arithmetic import floating, integer, transcendental
+from fastk.core.data_type import DataType, TypeLike
 from fastk.core.quantization import QuantizationInfo
-from fastk.kernels import table
-from fastk.ops.function import Function
-
-_abs = Function(table.ABS, "dtype", "quantization")
-_conj = Function(table.CONJ, "dtype", "quantization")
-_sqrt = Function(table.SQRT, "dtype", "quantization")
-_exp = Function(table.EXP, "dtype", "quantization")
-_log = Function(table.LOG, "dtype", "quantization")
-_sigmoid = Function(table.SIGMOID, "dtype", "quantization")
-_tanh = Function(table.TANH, "dtype", "quantization")
+from fastk.formats.codec import compute_lane
+from fastk.ir.lane import F32, F64, Lane
+from fastk.ir.vec import Vec
+from fastk.kernels.elementwise import COMPLEX, FLOAT, INTEGER, Elementwise
+from fastk.kernels.evaluation import Request, float_lane
+from fastk.kernels.function import declared
+from fastk.kernels.kernel import UnaryKernel
 
 
+def _lane_of_approximation(request: Request) -> Lane:
+    """Only a float32 result has a bound in ulp. Narrower ones are the float64 result, rounded once."""
+    return float_lane(request) if request.result.data_type is DataType.F32 else F64
+
+
+def _lane_of_root(request: Request) -> Lane:
+    """float32 has over twice the precision of every narrower float, so its root rounds as the exact one does."""
+    element = request.result.data_type
+    is_narrow = element.kind is FLOAT and request.types == [element] and compute_lane(element) == F32
+    return F32 if is_narrow else _lane_of_approximation(request)
+
+
+@declared(Elementwise({INTEGER: integer.additive(operator.abs), FLOAT: operator.abs}))
 def abs(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
     """`|x|`. The most negative integer saturates.
 
     >>> abs(np.int8([-128, -3]))
     array([127,   3], dtype=int8)
     """
-    return _abs.call(x, out, dtype, quantization)
 
 
+class CpuAbsKernel(UnaryKernel, function=abs):
+    pass
+
+
+@declared(Elementwise({INTEGER: integer.identity, FLOAT: floating.identity, COMPLEX: floating.conj}))
 def conj(
     x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
 ) -> Any:
@@ -33,9 +49,13 @@ def conj(
     >>> conj(np.complex64([1 + 2j]))
     array([1.-2.j], dtype=complex64)
     """
-    return _conj.call(x, out, dtype, quantization)
 
 
+class CpuConjKernel(UnaryKernel, function=conj):
+    pass
+
+
+@declared(Elementwise({FLOAT: Vec.sqrt}, float_lane=_lane_of_root))
 def sqrt(
     x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
 ) -> Any:
@@ -44,27 +64,39 @@ def sqrt(
     >>> sqrt(np.uint8([4, 9]))
     array([2., 3.], dtype=float32)
     """
-    return _sqrt.call(x, out, dtype, quantization)
 
 
+class CpuSqrtKernel(UnaryKernel, function=sqrt):
+    pass
+
+
+@declared(Elementwise({FLOAT: transcendental.exp}, float_lane=_lane_of_approximation))
 def exp(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
     """`e**x`, within 2 ulp in float32 and 4 in float64.
 
     >>> exp(np.float32([0, -np.inf]))
     array([1., 0.], dtype=float32)
     """
-    return _exp.call(x, out, dtype, quantization)
 
 
+class CpuExpKernel(UnaryKernel, function=exp):
+    pass
+
+
+@declared(Elementwise({FLOAT: transcendental.log}, float_lane=_lane_of_approximation))
 def log(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
     """The natural logarithm, within 2 ulp in float32 and 4 in float64.
 
     >>> log(np.float32([1, 0]))
     array([  0., -inf], dtype=float32)
     """
-    return _log.call(x, out, dtype, quantization)
 
 
+class CpuLogKernel(UnaryKernel, function=log):
+    pass
+
+
+@declared(Elementwise({FLOAT: transcendental.sigmoid}, float_lane=_lane_of_approximation))
 def sigmoid(
     x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
 ) -> Any:
@@ -73,9 +105,13 @@ def sigmoid(
     >>> sigmoid(np.float32([0, 100]))
     array([0.5, 1. ], dtype=float32)
     """
-    return _sigmoid.call(x, out, dtype, quantization)
 
 
+class CpuSigmoidKernel(UnaryKernel, function=sigmoid):
+    pass
+
+
+@declared(Elementwise({FLOAT: transcendental.tanh}, float_lane=_lane_of_approximation))
 def tanh(
     x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
 ) -> Any:
@@ -84,4 +120,7 @@ def tanh(
     >>> tanh(np.float32([0, -20]))
     array([ 0., -1.], dtype=float32)
     """
-    return _tanh.call(x, out, dtype, quantization)
+
+
+class CpuTanhKernel(UnaryKernel, function=tanh):
+    pass

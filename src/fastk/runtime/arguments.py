@@ -1,5 +1,6 @@
 """Bringing a call's arguments into the forms that the native entry recognises."""
 
+import ctypes
 from enum import Enum
 from fractions import Fraction
 from functools import lru_cache
@@ -9,11 +10,11 @@ import numpy as np
 
 from fastk.core.arrays import Array
 from fastk.core.data_type import Format, element_type, is_torch_dtype
+from fastk.core.numbers import is_value
 from fastk.core.quantization import QuantizationInfo
-from fastk.core.scalars import SCALAR_TYPES
+from fastk.core.scalars import is_readable
 from fastk.core.status import ValidationError
 from fastk.core.tensors import CodedTensor, Tensor, as_tensor, codes_of
-from fastk.runtime.scheduler import Hints
 
 _OVERLAP_SEARCH_LIMIT: Any = 100_000
 
@@ -22,9 +23,9 @@ class Constant:
     """An immutable option of fastk's own, which a plan may therefore know by its identity."""
 
 
-_AS_THEY_ARE = frozenset({type(None), bool, float, np.float64, np.float32, np.int64, QuantizationInfo, type})
+_AS_THEY_ARE = frozenset({type(None), bool, QuantizationInfo, type})
 _INEXACT = (float, complex, np.generic)
-_IMMUTABLE = (int, str, tuple, Fraction, Enum, type, np.dtype, Format, Hints, Constant)
+_IMMUTABLE = (int, str, tuple, Fraction, Enum, type, np.dtype, Format, Constant)
 
 
 @lru_cache(maxsize=4096, typed=True)
@@ -34,7 +35,7 @@ def _first_equal(value: Any, spelling: object = None) -> Any:
 
 def canonical_option(value: Any) -> Any:
     """One lasting object for all that equal `value`. Raises `TypeError` if `value` could change."""
-    if type(value) in _AS_THEY_ARE:
+    if type(value) in _AS_THEY_ARE or is_readable(value):
         return value
     if isinstance(value, float | complex | np.generic):
         return _first_equal(value, repr(value))  # The zeros are equal, but differ.
@@ -78,7 +79,13 @@ def canonical_tensor(value: object, argument: str, *, writable: bool = False) ->
 
 
 def canonical_source(value: object, argument: str) -> Any:
-    return canonical_option(value) if isinstance(value, SCALAR_TYPES) else canonical_tensor(value, argument)
+    return canonical_option(value) if is_value(value) else canonical_tensor(value, argument)
+
+
+def array_at(address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An array over memory that something else owns."""
+    first = np.frombuffer(memoryview((ctypes.c_char * dtype.itemsize).from_address(address)), f"V{dtype.itemsize}")
+    return np.lib.stride_tricks.as_strided(first, shape, strides).view(dtype)
 
 
 def check_writable(out: Array, argument: str) -> None:

@@ -1,145 +1,295 @@
-"""How a block walks a box of strided operands: the order of its loops, its lanes, and what needs staging."""
+"""Choosing how a pass walks its two innermost loops: its block, what is staged, and what is prefetched.
 
-import math
-from collections.abc import Sequence
-from functools import lru_cache
-from itertools import compress
+Native code sorts each box into a class, and asks here only the first time that it meets one.
+"""
 
-from fastk.core.loading import backend
-from fastk.jit.program import Structure
-from fastk.window.space import Loop, Space
+import ctypes
+import struct
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple, TypeAlias
 
-#: Rows are joined up to these lengths: in any layout, under a column of sources, and beside a repeated row.
-_LONGEST_FLAT_ROW, _LONGEST_SPREAD_ROW, _LONGEST_REPEATED_ROW = 16, 48, 600
-_MOST_SPREAD_BYTES = 135
-#: What shuffles still gather well: so many separate planes, or elements so far apart.
-_MOST_PLANES, _LONGEST_NEAR_STEP = 4, 4
-_SMALL_BLOCK = 48
+from fastk.core.thresholds import FITTED
+from fastk.ir.lane import INDEX
+from fastk.ir.program import Structure
+from fastk.jit import blocks, movers, staging
+from fastk.jit.blocks import Block
+from fastk.jit.code import Code
+from fastk.jit.layout_records import FAR, Geometry, Layout, Side, Staged, Staging
+from fastk.jit.packing import Packed
+from fastk.jit.records import LAYOUT_BUCKETS
+from fastk.jit.target import TARGET
 
-
-def arranged(box: Space, sizes: Sequence[int], keeps_row: bool) -> Space:
-    """`box` with two loops or more: the result ascending, and beside its row the loop that suits the others."""
-    given, offsets = box.ascending(-1)
-    loops = [loop for index, loop in enumerate(given) if loop.extent > 1 or (keeps_row and not index)]
-    if len(loops) > 2:
-        far = [at for at, size in enumerate(sizes) if abs(loops[0].strides[at]) > _LONGEST_NEAR_STEP * size]
-        if far:
-            second = min(loops[1:], key=lambda loop: abs(loop.strides[far[0]]) or float("inf"))
-        else:
-            second = max(loops[1:], key=_extent) if loops[0].extent * loops[1].extent < _SMALL_BLOCK else loops[1]
-        loops.insert(1, loops.pop(loops.index(second, 1)))
-    loops = loops or [Loop(1, tuple(sizes))]
-    return Space((*loops, *[Loop(1, (0,) * len(sizes))] * (2 - len(loops))), offsets)
+_ANYWHERE, _CACHE_LINE = movers.Side(None, None), 64
+_FEW_ROWS, _MANY_ROWS, _MOST_ROWS = 1, 2, 3
 
 
-def _extent(loop: Loop) -> int:
-    return loop.extent
+class Box(NamedTuple):
+    """A class of boxes: those with `least` to `most` columns, and such steps."""
+
+    geometry: Geometry
+    least: int
+    most: int
+    sides: Sequence[Side]
 
 
-def near(step: int, size: int, limit: int = _LONGEST_NEAR_STEP) -> int | None:
-    """`step` in elements, if it is short enough for shuffles."""
-    return step // size if step % size == 0 and abs(step) <= limit * size else None
+#: A description of a layout, and its code.
+Note: TypeAlias = tuple[str, Callable[[], Code] | None]
 
 
-def _row_side(x: int, y: int, size: int) -> tuple[int | None, int | None]:
-    near_x = near(x, size)
-    return near_x, 1 if near_x is None and y == size else None
+class _Rehearsed(threading.local):
+    #: Those that this thread's last rehearsal chose.
+    layouts: list[Note]
 
 
-def _flat_side(x: int, y: int, size: int, columns: int) -> tuple[int | None, int | None]:
-    near_x, near_y = near(x, size), near(y, size, max(2 * columns, _LONGEST_NEAR_STEP))
-    if near_y is None or (near_x is None and (columns > _MOST_PLANES or abs(near_y) > 2)):
-        return None, None
-    return near_x, near_y
+rehearsed = _Rehearsed()
 
 
-class Layout:
-    """How a block walks the two innermost loops of operands with these element sizes.
+class Layouts(ABC):
+    """The layouts of one pass. They live as long as the process, like its code."""
 
-    The block itself takes rows that are dense or broadcast, and reads those at step 2. Other operands are staged,
-    and short rows are `flat`: joined into long ones, by staging the operands that do not run on from row to row.
-    The operands from index `direct` on are never staged. Outer loops repeat the two `planes` times.
-    """
+    def __init__(self) -> None:
+        self.buckets, self._known = Packed((0,) * LAYOUT_BUCKETS), list[Packed]()
 
-    def __init__(
-        self,
-        row: Loop,
-        column: Loop,
-        sizes: Sequence[int],
-        loads: int,
-        lanes: int,
-        *,
-        joins_rows: bool = True,
-        planes: int = 1,
-        direct: int | None = None,
-    ) -> None:
-        self.columns, self.rows, self.sizes, self.loads = row.extent, column.extent, sizes, loads
-        self.steps = list(zip(row.strides, column.strides, sizes, strict=True))
-        spreads_column = joins_rows and self._spreads_column(lanes)
-        self.flat = spreads_column or (joins_rows and self._is_short(lanes))
-        #: The columns for which movers are compiled, or 0 for any number.
-        self.period = row.extent if spreads_column or (self.flat and row.extent <= _LONGEST_FLAT_ROW) else 0
-        self.sides = [_flat_side(*step, self.period) if self.period else _row_side(*step) for step in self.steps]
-        #: Which operands are staged.
-        self.awkward = self._do_not_run_on() if self.flat else self._have_other_steps((0, 1, 2))
-        if direct is not None:
-            self.awkward[direct:] = [False] * (len(sizes) - direct)
-        staged = list(zip(self.awkward, self.steps, self.sides, strict=True))
-        #: The step in elements at which the block itself reads each load.
-        self.load_steps = tuple([1 if is_staged else x // size for is_staged, (x, _, size), _ in staged[:loads]])
-        self.transposed_sizes = [
-            size for is_staged, (_, _, size), side in staged if is_staged and side == (None, 1) and not self.flat
-        ]
-        # Many short rows would leave most lanes idle. Few rows are not worth another compilation.
-        self.lanes = lanes if self.flat or self.rows * planes < 16 else min(lanes, self._lanes_of_row())
+    def choose(self, request: bytes) -> int:
+        """Called by `jit.walk` with a bucket, whether it is rehearsing, and the key."""
+        bucket, is_rehearsal, *key = memoryview(request).cast("q")
+        sides = [Side(*struct.unpack_from("bb??", request, at)) for at in range(40, len(request), 8)]
+        box = Box(Geometry(*request[16 : 16 + len(Geometry._fields)]), key[1], key[2], sides)
+        if is_rehearsal:
+            rehearsed.layouts.append(self.rehearse(box))
+            return 1
+        head = ctypes.c_int64.from_address(bucket)
+        layout = Packed(self.layout(box)._replace(next=head.value, key=key))
+        self._known.append(layout)
+        head.value = layout.address
+        return layout.address
 
-    def _lanes_of_row(self) -> int:
-        if not _has_masks():
-            return max(1 << (self.columns // 2).bit_length(), 4)
-        one_register = min(1 << (self.columns - 1).bit_length(), 64 // max(self.sizes))
-        return max(1 << (self.columns * 2 // 3).bit_length(), one_register, 4)
+    @abstractmethod
+    def layout(self, box: Box) -> Layout:
+        """For a frozen box, it uses only code that exists."""
 
-    def _have_other_steps(self, of_loads: tuple[int, ...]) -> list[bool]:
-        """Than these, in elements along a row, or than 1 for results."""
-        return [
-            all(x != step * size for step in (of_loads if at < self.loads else (1,)))
-            for at, (x, _, size) in enumerate(self.steps)
-        ]
+    @abstractmethod
+    def rehearse(self, box: Box) -> Note:
+        """Compile what suits boxes of these steps and any extents, and describe what suits this one."""
 
-    def _do_not_run_on(self) -> list[bool]:
-        return [
-            (x, y) != (size, size * self.columns) and (x != 0 or y != 0 or at >= self.loads)
-            for at, (x, y, size) in enumerate(self.steps)
+    @abstractmethod
+    def compile_fallbacks(self) -> None:
+        """Compile code that serves any box."""
+
+
+class _Choice(NamedTuple):
+    block: Block
+    #: For each pointer that is staged, its steps outside the buffer.
+    staged: Sequence[movers.Side | None]
+    #: Whether short rows are joined into long ones, and their length if movers are compiled for it.
+    is_flat: bool = False
+    period: int = 0
+
+
+def _near(step: int) -> int | None:
+    return None if step == FAR else step
+
+
+class ProgramLayouts(Layouts):
+    """A block takes rows that are dense or broadcast, and reads those at step 2. Other operands are staged."""
+
+    def __init__(self, structure: Structure, weight: float, *, only_across: bool) -> None:
+        super().__init__()
+        self.structure, self.weight, self.loads = structure, weight, structure.load_count
+        self.sizes = [1 if lane == INDEX else lane.itemsize for lane in structure.pointer_lanes]
+        self.directions = (False, True) if structure.reducers and not only_across else (False,)
+        #: Neither indices nor states are ever staged.
+        self.are_direct = [
+            lane == INDEX or (at >= self.loads and bool(structure.reducers))
+            for at, lane in enumerate(structure.pointer_lanes)
         ]
 
-    def _spreads_column(self, lanes: int) -> bool:
-        """Whether one narrow source with a value for each row is all that keeps many short rows apart."""
-        if not _LONGEST_FLAT_ROW < self.columns <= _LONGEST_SPREAD_ROW or self.rows < 512 or self.columns % lanes == 0:
-            return False
-        size = min(self.sizes)
-        is_only_one = list(compress(self.steps, self._do_not_run_on())) == [(0, size, size)]
-        return is_only_one and self.columns * size <= _MOST_SPREAD_BYTES
+    def layout(self, box: Box) -> Layout:
+        choice = self._best(box)
+        if box.geometry.is_frozen and not self._is_compiled(choice):
+            plain = self._row_by_row(box)
+            has_short_rows = choice.is_flat and box.most <= FITTED.longest_flat_row
+            choice = plain if self._is_compiled(plain) and not has_short_rows else self._fallback(box, has_short_rows)
+        return self._built(choice, box)
 
-    def _is_short(self, lanes: int) -> bool:
-        if self.columns > _LONGEST_REPEATED_ROW or self.rows < 64:
-            return False
-        if self.columns > _LONGEST_FLAT_ROW:  # Worth it only for rows that are staged once for all tiles.
-            staged = [at for at, is_staged in enumerate(self._do_not_run_on()) if is_staged]
-            are_repeated = all(at < self.loads and not self.steps[at][1] for at in staged)
-            return are_repeated and self.columns % lanes != 0 and len(staged) <= _MOST_PLANES
-        shuffled = all(_flat_side(*step, self.columns) != (None, None) for step in self.steps)
-        if any(self._have_other_steps((0, 1))):
-            return True
-        return self.columns % lanes != 0 and (shuffled or (self.columns < 4 and not _has_masks()))
+    def rehearse(self, box: Box) -> Note:
+        best, tall = self._best(box), box._replace(geometry=box.geometry._replace(row_class=_MOST_ROWS))
+        for choice in best, self._row_by_row(box), self._best(tall):
+            self._built(choice, box)
+        notes = [f"lanes: {best.block.lane_count}", f"staged operands: {sum(map(bool, best.staged))}"]
+        notes += ["short rows joined"] * best.is_flat
+        notes += ["along rows" if best.block.is_along else "across rows"] * bool(self.structure.reducers)
+        return ", ".join(notes), best.block.code
+
+    def compile_fallbacks(self) -> None:
+        staging.staged()
+        for is_along in self.directions:
+            blocks.compiled(blocks.universal(self.structure, is_along=is_along))
+        for size in self.sizes:
+            movers.compiled(size, _ANYWHERE, _ANYWHERE, 0)
+
+    def _best(self, box: Box) -> _Choice:
+        if not any(self.are_direct) and (joined := self._joined(box)):
+            return joined
+        choice = self._row_by_row(box)
+        if box.geometry.row_class < _FEW_ROWS or box.most > FITTED.longest_repeated_row:
+            return choice
+        # Many short rows would leave most lanes idle.
+        lanes = 1 << (box.least // 2).bit_length()
+        if TARGET.has_masks:
+            one_register = min(1 << (box.most - 1).bit_length(), 1 << (64 // max(self.sizes)).bit_length() >> 1)
+            lanes = max(1 << ((box.least + box.most) // 3).bit_length(), one_register)
+        return choice._replace(block=choice.block._replace(lane_count=min(choice.block.lane_count, max(lanes, 4))))
+
+    def _row_by_row(self, box: Box) -> _Choice:
+        staged = [
+            None
+            if self.are_direct[at] or x in ((0, 1, 2) if at < self.loads else (1,))
+            else movers.Side(_near(x), 1 if (x, y) == (FAR, 1) else None)
+            for at, (x, y, *_) in enumerate(box.sides)
+        ]
+        return _Choice(self._block(box, staged), staged)
+
+    def _joined(self, box: Box) -> _Choice | None:
+        """Short rows as long ones, where that pays. Operands that do not run on from row to row are staged."""
+        geometry, columns = box.geometry, box.most
+        if geometry.row_class < _MANY_ROWS or columns > FITTED.longest_repeated_row:
+            return None
+        apart = [at for at, side in enumerate(box.sides) if not self._runs_on(at, side)]
+        is_exact, are_whole = box.least == columns, geometry.is_whole
+        if columns <= FITTED.longest_flat_row:
+            are_shuffled = all(self._flat_side(side, columns) != _ANYWHERE for side in box.sides)
+            has_steps = any(side.x not in ((0, 1) if at < self.loads else (1,)) for at, side in enumerate(box.sides))
+            pays = has_steps or (not are_whole and (are_shuffled or (columns < 4 and not TARGET.has_masks)))
+            period = columns
+        elif is_exact and geometry.row_class == _MOST_ROWS and self._is_under_a_column(box, apart):
+            pays, period = not are_whole, columns
+        else:  # Worth it only for rows that are staged once for all tiles.
+            are_repeated = all(at < self.loads and not box.sides[at].y for at in apart)
+            pays, period = are_repeated and not are_whole and len(apart) <= FITTED.most_planes, 0
+        staged = [
+            None if at not in apart else self._flat_side(side, period) if period else movers.Side(_near(side.x), None)
+            for at, side in enumerate(box.sides)
+        ]
+        choice = _Choice(self._block(box, staged), staged, True, period)
+        return choice if pays and columns <= self._tile_elements(choice) else None
+
+    def _fallback(self, box: Box, joins_rows: bool) -> _Choice:
+        staged = [
+            None if self.are_direct[at] or (side.x == 1 and (side.runs_on or not joins_rows)) else _ANYWHERE
+            for at, side in enumerate(box.sides)
+        ]
+        choice = _Choice(blocks.universal(self.structure, is_along=box.geometry.is_along), staged, joins_rows)
+        return self._fallback(box, False) if joins_rows and box.most > self._tile_elements(choice) else choice
+
+    def _runs_on(self, at: int, side: Side) -> bool:
+        return side.runs_on and (side.x == 1 or (side.x == 0 and at < self.loads))
+
+    def _is_under_a_column(self, box: Box, apart: Sequence[int]) -> bool:
+        """Whether one narrow source with a value for each row is all that keeps the rows apart."""
+        is_column = len(apart) == 1 and box.sides[apart[0]][:2] == (0, 1) and self.sizes[apart[0]] == min(self.sizes)
+        return (
+            is_column
+            and box.most <= FITTED.longest_spread_row
+            and box.most * min(self.sizes) <= FITTED.most_spread_bytes
+        )
+
+    def _flat_side(self, side: Side, columns: int) -> movers.Side:
+        if side.y == FAR or (side.x == FAR and (columns > FITTED.most_planes or abs(side.y) > 2)):
+            return _ANYWHERE
+        return movers.Side(_near(side.x), side.y)
+
+    def _block(self, box: Box, staged: Sequence[movers.Side | None]) -> Block:
+        steps = [
+            1 if staged[at] else int(side.x != 0) if self.are_direct[at] else side.x
+            for at, side in enumerate(box.sides[: self.loads])
+        ]
+        return blocks.universal(self.structure, is_along=box.geometry.is_along)._replace(steps=tuple(steps))
+
+    def _movers(self, choice: _Choice) -> list[tuple[int, movers.Side, movers.Side, int] | None]:
+        def mover(at: int, outside: movers.Side) -> tuple[int, movers.Side, movers.Side, int]:
+            inside, size = movers.Side(1, choice.period or None), self.sizes[at]
+            if outside == _ANYWHERE and not choice.period:
+                return size, _ANYWHERE, _ANYWHERE, 0
+            return (size, outside, inside, choice.period) if at < self.loads else (size, inside, outside, choice.period)
+
+        return [side and mover(at, side) for at, side in enumerate(choice.staged)]
+
+    def _is_compiled(self, choice: _Choice) -> bool:
+        are_ready = [movers.compiled.is_ready(*mover) for mover in self._movers(choice) if mover]
+        return blocks.compiled.is_ready(choice.block) and all(are_ready)
+
+    def _built(self, choice: _Choice, box: Box) -> Layout:
+        ahead, ahead_if_split = self._prefetch_distances(box)
+        streams = box.geometry.streams and not choice.staged[-1]
+        layout = Layout(0, [], blocks.compiled(choice.block), ahead, ahead_if_split, streams)
+        if not choice.is_flat and not any(choice.staged):
+            return layout
+        pointers = [
+            Staged(movers.compiled(*mover) if mover else 0, size)
+            for mover, size in zip(self._movers(choice), self.sizes, strict=True)
+        ]
+        tile = Staging(
+            staging.staged(),
+            pointers,
+            self.loads,
+            choice.is_flat,
+            self._tile_elements(choice),
+            0,
+            False,
+            ahead_if_split,
+        )
+        transposed = [size for side, size in zip(choice.staged, self.sizes, strict=True) if side == (None, 1)]
+        return layout._replace(
+            staging=self._transposing(tile, transposed, box) if transposed and not choice.is_flat else tile
+        )
+
+    def _tile_elements(self, choice: _Choice) -> int:
+        """As many as keep the buffers, the result and the gaps of stepped operands in the first-level cache."""
+        sizes = [size for side, size in zip(choice.staged, self.sizes, strict=True) if side]
+        pairs = zip(choice.staged, choice.block.steps, self.sizes, strict=False)
+        gaps = sum([max(abs(side.x or 0) if side else step, 1) * size - size for side, step, size in pairs])
+        return _in_vectors(FITTED.tile_bytes // (self.sizes[-1] + (sum(sizes) or 1) + 2 * gaps * (not choice.is_flat)))
+
+    def _transposing(self, tile: Staging, transposed: Sequence[int], box: Box) -> Staging:
+        """Tiles that take whole cache lines of a transposed operand."""
+        sizes = [pointer.itemsize for pointer in tile.pointers if pointer.mover]
+        is_large = (1 << box.geometry.size_class >> 1 << 16) * sum(transposed) >= FITTED.bytes_worth_bands
+        in_bands = is_large and len(self.sizes) <= 8
+        capacity = (FITTED.band_bytes if in_bands else FITTED.transposed_tile_bytes) // sum(sizes)
+        rows = min(max(_CACHE_LINE * (1 if in_bands else 2) // min(transposed), 16), capacity)
+        padding = 2 * _CACHE_LINE * len(sizes) // sum(sizes) + 1 if in_bands else 0
+        return tile._replace(
+            tile_columns=_in_vectors(capacity // rows - padding),
+            tile_rows=rows,
+            is_padded=in_bands,
+            ahead=tile.ahead or FITTED.ahead_in_cache * is_large,
+        )
+
+    def _prefetch_distances(self, box: Box) -> tuple[int, int]:
+        distance = box.geometry.distance
+        moving = [side for at, side in enumerate(box.sides[: self.loads]) if side.x and not self.are_direct[at]]
+        advancing = sum([side.y != 0 for side in moving]) or len(moving)
+        # Past the end of a short row with a long gap after it, nothing is worth fetching.
+        if not distance or any(side.has_gaps and side.x != FAR for side in moving):
+            return 0, 0
+        furthest = FITTED.most_prefetched // max(advancing, 1)
+        if distance == 1:  # Beside a repeated row it is a loss.
+            return (min(FITTED.ahead_in_cache, furthest) * (advancing == len(moving)),) * 2
+        # A copy that runs at the speed of memory is faster when left to the CPU's own prefetcher.
+        size = sum([size for size, side in zip(self.sizes, box.sides, strict=True) if side.x])
+        pays = bool(self.structure.reducers) or self.weight * FITTED.ns_per_weight >= size * FITTED.ns_per_byte
+        ahead = min(FITTED.ahead_in_memory, furthest)
+        return ahead * pays, ahead * (pays or distance == 3)
 
 
-def _has_masks() -> bool:
-    return bool(backend("target").TARGET.has_masks)
+def _in_vectors(count: int) -> int:
+    return count // 64 * 64 or count
 
 
-@lru_cache(maxsize=256)
-def chosen_layout(structure: Structure, box: Space, keeps_row: bool = False) -> tuple[Layout, Space]:
-    sizes, lanes = backend("emitter").pointer_sizes_and_lanes(structure)
-    box, loads = arranged(box, sizes, keeps_row), len(sizes) - len(structure.results)
-    planes = math.prod(map(_extent, box.loops[2:]))
-    return Layout(box.loops[0], box.loops[1], sizes, loads, lanes, joins_rows=not keeps_row, planes=planes), box
+@cache
+def layouts_of(structure: Structure, weight: float, *, only_across: bool) -> ProgramLayouts:
+    return ProgramLayouts(structure, weight, only_across=only_across)

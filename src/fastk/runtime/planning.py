@@ -1,101 +1,256 @@
-"""From checked work to the plan that the native entry repeats."""
+"""From checked work to the plan that the native entry serves calls with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastk.core.data_type import Format
-from fastk.core.tensor_info import TensorInfo
+from fastk.core.scalars import ValueNeededError
 from fastk.core.tensors import CustomTensor, QTensor
-from fastk.jit.plan import ABSOLUTE, SCRATCH_BASE, Overlap, Plan, Result, packed_plan
-from fastk.runtime import scheduler, threads
-from fastk.runtime.scheduler import Hints
+from fastk.core.thresholds import FITTED
+from fastk.ir import tabulation
+from fastk.ir.graph import ordered, rewritten, total_weight
+from fastk.ir.lane import Lane, storage_lane
+from fastk.ir.passes import Pass, Result, State, merger_of, passes_of
+from fastk.ir.program import Program
+from fastk.ir.vec import Parameters, Source, Vec
+from fastk.jit import blocks, fractions, row_program, walk
+from fastk.jit.measuring import in_cost_units
+from fastk.jit.packing import Object, Packed
+from fastk.jit.records import (
+    RECENT_WINDOW_RANK,
+    USAGE_ENTRIES,
+    Guard,
+    Logged,
+    Loops,
+    Output,
+    Pair,
+    PassPlan,
+    Plan,
+    Recent,
+    StateColumns,
+)
+from fastk.jit.space import words_of_space
+from fastk.runtime import settings, sorting, tables
+from fastk.runtime.columns import Channels, Columns, Positions
+from fastk.runtime.layout import Layouts, layouts_of
 from fastk.runtime.work import Work
-from fastk.window.window import Window
 
-# Taking the GIL back can cost a whole switch interval, so brief work keeps it.
-_NS_WORTH_RELEASING_GIL = 1_000
+_MOST_FOLDED_CHANNELS, _LOGGED_CALLS = 1 << 16, 4
 
 
-class Call(NamedTuple):
-    """Work, and the argument at which each of its sources and results is found.
+class Conditions(NamedTuple):
+    """The calls that a plan serves, and how."""
 
-    A result whose argument is `None`, or beyond the last, is allocated.
-    """
-
-    work: Work
-    sources: Sequence[int]
-    results: Sequence[int]
-    #: A window to run on the calling thread, or how to schedule the whole.
-    part: Window | Hints = Hints()
-    #: Whether a plain `out` that holds quantized codes comes back as a `QTensor`.
-    wraps: bool = True
+    signature: list[int]
+    guards: list[Guard]
+    ordered: list[Pair]
+    #: Whether a plain `out` that holds codes comes back as a coded tensor.
+    wraps: bool
+    is_frozen: bool
+    #: Whether to ask for a plan of their own for values that recur.
+    counts_usage: bool
 
 
-def _byte_range(info: TensorInfo) -> tuple[int, int]:
-    if info.strides is None:
-        return 0, info.size * info.data_type.itemsize
-    reaches = [step * (extent - 1) for step, extent in zip(info.strides, info.shape, strict=True)]
-    return sum([min(r, 0) for r in reaches]), sum([max(r, 0) for r in reaches]) + info.data_type.itemsize
+class Planned(NamedTuple):
+    """The native entry reads the first item."""
+
+    address: bytes
+    memory: Packed
+    layouts: list[Layouts]
+    #: The bytes of its own tables and arrays.
+    size: int
+    #: The name of each stage, and the steps of the program after it.
+    stages: Callable[[], list[tuple[str, str]]]
+    #: The objects that the signature knows by their identity.
+    held: Sequence[object]
 
 
-def same_layout(source: TensorInfo, result: TensorInfo) -> bool:
-    """Whether, at one address, each element of `source` would be the element of `result` that it gives."""
-    return (
-        source.data_type.itemsize == result.data_type.itemsize
-        and source.size == result.size
-        and source.ndim <= result.ndim
-        and source.broadcast_strides(result.ndim) == result.broadcast_strides(result.ndim)
+def lowered(work: Work, columns: Columns) -> tuple[list[tuple[str, Sequence[Vec]]], list[Pass], list[State]]:
+    """The way from a work's values to its passes, with the values after each stage."""
+    values: Sequence[Vec] = _without_notes(work.values)
+    stages = [("arithmetic", values)]
+    stages.append(("tables", values := tabulation.tabulated(values, tables.MACHINE)))
+    stages.append(("channels", values := _with_channels_folded(values, columns)))
+    targets = work.targets or [Result(place) for place in range(len(values))]
+    passes, states = passes_of(values, targets, columns.varies_along_row) if values else ([], [])
+    return stages, passes, states
+
+
+def gains_from_values(work: Work) -> bool:
+    """Whether work on variables would be faster if their values were known."""
+    nodes = ordered(work.values)
+    has_channels = any(isinstance(node.attribute, Parameters) and len(node.attribute.axes) == 1 for node in nodes)
+    return has_channels or any(node.op == "general" for node in nodes) or misses_tables(work)
+
+
+def misses_tables(work: Work) -> bool:
+    return tabulation.misses_tables(work.values, tables.MACHINE)
+
+
+def _without_notes(values: Sequence[Vec]) -> list[Vec]:
+    return rewritten(values, lambda node, new: new[0] if node.op in ("general", "in_multiples") else None)
+
+
+def _with_channels_folded(values: Sequence[Vec], columns: Columns) -> Sequence[Vec]:
+    """Known parameters along an axis are combined once, instead of on every call."""
+    folded: dict[Vec, Vec] = {}
+    for axis in columns.loops:
+        for node in tabulation.of_channels(values, axis):
+            reads = list(dict.fromkeys(each.attribute for each in ordered([node]) if each.op == "load"))
+            arrays = [read.quantization.arrays[read.part] for read in reads]
+            if 0 < arrays[0].size <= _MOST_FOLDED_CHANNELS and all(
+                read.quantization.position is None for read in reads
+            ):
+                (value,) = rewritten([node], partial(_numbered, reads))
+                folded[node] = Vec.load(Channels(tables.evaluated(value, *arrays), axis), node.lane)
+    return rewritten(values, lambda node, _: folded.get(node)) if folded else values
+
+
+def _numbered(reads: Sequence[Parameters], node: Vec, _: object) -> Vec | None:
+    return Vec.load(reads.index(node.attribute), node.lane) if node.op == "load" else None
+
+
+class _Passes:
+    """Turns passes into their plans, and gathers what those need."""
+
+    def __init__(self, columns: Columns) -> None:
+        self.columns, self.work = columns, columns.work
+        self.layouts: list[Layouts] = []
+        self.data: list[Any] = []
+
+    def planned(self, step: Pass, *, is_merger: bool = False) -> PassPlan:
+        program, work = Program.of(step.values, step.reducers), self.work
+        structure = program.structure
+        reached = [Result(each.place) if work.sort and isinstance(each, Source) else each for each in program.loads]
+        reached += step.targets
+        layouts = layouts_of(structure, total_weight(step.values), only_across=is_merger)
+        self.data += [*program.data, *[each.values for each in reached if isinstance(each, Channels)]]
+        pointers = self._pointers(reached, structure.pointer_lanes, layouts.sizes)
+        # A fold follows its widest-ranging source, and a store its widest-ranging result.
+        candidates = (
+            range(structure.load_count) if step.reducers else reversed(range(structure.load_count, len(reached)))
+        )
+        leader = max(candidates, key=lambda at: self._reach(reached[at]), default=0)
+        return self._plan(
+            layouts,
+            Loops.ACROSS if is_merger else Loops.FOLD if step.reducers else Loops.ANY,
+            pointers,
+            leader=leader,
+            may_reverse=not structure.finds_first,  # Only the first of equal keys depends on the direction.
+            row_length=1 if step.is_per_row else (work.sort and work.sort.k) or 0,
+            lane_count=blocks.universal(structure, is_along=False).lane_count,
+            data=tables.packed_data(program),
+            merger=self.planned(merger_of(step), is_merger=True) if step.reducers and not is_merger else None,
+        )
+
+    def sorting(self) -> PassPlan:
+        assert self.work.sort
+        infos = [*self.work.sources, *self.work.results]
+        layouts, data = sorting.sorter(self.work.sort, infos)
+        lanes = [storage_lane(info.data_type) for info in infos]
+        pointers = self._pointers([Source(0), Result(0), Result(1)], lanes, [lane.itemsize for lane in lanes])
+        return self._plan(
+            layouts, Loops.ALONG, pointers, leader=0, may_reverse=False, row_length=0, lane_count=1, data=data
+        )
+
+    def _reach(self, reached: Any) -> tuple[bool, int]:
+        is_tensor = isinstance(reached, Source | Result)
+        return is_tensor, len(self.columns.moving_axes(reached)) if is_tensor else 0
+
+    def _pointers(self, reached: Sequence[Any], lanes: Sequence[Lane], sizes: Sequence[int]) -> list[Pair]:
+        return list(map(Pair, map(self.columns.column_of, reached, lanes), sizes))
+
+    def _plan(self, layouts: Layouts, loops: Loops, pointers: list[Pair], **fields: Any) -> PassPlan:
+        self.layouts.append(layouts)
+        return PassPlan(loops, pointers, layouts=layouts.buckets, choose_layout=Object(layouts.choose), **fields)
+
+
+def _state_columns(state: State, columns: Columns) -> StateColumns:
+    whole, partial = (columns.column_of(state._replace(is_partial=each), state.lane) for each in (False, True))
+    identity = int.from_bytes((state.lane.pack(state.identity) * 8)[:8], "little", signed=True)
+    return StateColumns(whole, partial, state.lane.itemsize, identity)
+
+
+def _output(columns: Columns, place: int, out: object, wraps: bool) -> Output:
+    info, positions = columns.work.results[place], columns.positions
+    coding = info.quantization or (info.data_type if isinstance(info.data_type, Format) else None)
+    is_wrapped = coding is not None and (out is None or (wraps and type(out) is np.ndarray))
+    position = positions.of(info.quantization, info.ndim) if info.quantization else None
+    if is_wrapped and position is None and info.quantization and info.quantization.position is not None:
+        raise ValueNeededError(info.quantization.position)
+    channel = next((each.channel for each in columns.work.targets if each.place == place), None)
+    return Output(
+        positions.results[place],
+        Object(info.data_type.dtype) if out is None else None,
+        info.data_type.itemsize,
+        columns.own_axes(Result(place, channel)),
+        Object(QTensor if info.quantization else CustomTensor) if is_wrapped else None,
+        Object(coding) if is_wrapped and position is None else None,
+        position or 0,
     )
 
 
-def _overlaps(call: Call, given: Sequence[bool]) -> list[Overlap]:
-    work, overlaps = call.work, []
-    others = [(at, info, work.in_place) for at, info in zip(call.sources, work.sources, strict=True)]
-    for position, result, is_given in zip(call.results, work.results, given, strict=True):
-        if not is_given or not result.size:
-            continue
-        low, high = _byte_range(result)
-        for other, info, in_place in others:
-            start, stop = _byte_range(info)
-            overlaps.append(Overlap(position, other, start - high, stop - low, in_place and same_layout(info, result)))
-        others.append((position, result, False))
-    return overlaps
-
-
-def _result(info: TensorInfo, position: int, argument: object, wraps: bool) -> Result:
-    wrapper: type | None = None
-    coding: object = None
-    if argument is None or (wraps and type(argument) is np.ndarray):
-        if info.quantization is not None:
-            wrapper, coding = QTensor, info.quantization
-        elif isinstance(info.data_type, Format):
-            wrapper, coding = CustomTensor, info.data_type
-    dtype = info.data_type.dtype if argument is None else None
-    return Result(position, dtype, info.shape, info.byte_strides, wrapper, coding)
-
-
-def planned(call: Call, arguments: Sequence[Any], key: bytes, held: object) -> Plan:
-    work = call.work
-    outs = [arguments[position] if position < len(arguments) else None for position in call.results]
-    work.may_stream = all(out is not None for out in outs)
-    if isinstance(call.part, Window):
-        phases, workers = [[work.tasks(call.part)]], 1
-    else:
-        windows, workers = scheduler.split(work, call.part)
-        phases = work.phases(windows, workers)  # type: ignore[assignment]
-    places = [(position, 0) for position in (*call.sources, *call.results)]
-    places += [*[(ABSOLUTE, array.ctypes.data) for array in work.constants], (ABSOLUTE, 0), (SCRATCH_BASE, 0)]
-    results = [_result(*each, call.wraps) for each in zip(work.results, call.results, outs, strict=True)]
-    words = packed_plan(
-        phases,
-        places,
-        _overlaps(call, [out is not None for out in outs]),
-        results,
-        releases_gil=work.cost >= _NS_WORTH_RELEASING_GIL,
-        workers=min(workers, max(map(len, phases), default=1)),
-        threads=threads.get_num_threads(),
-        scratch_size=work.scratch_size,
+def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditions: Conditions) -> Planned:
+    columns = Columns(work, positions)
+    (*_, (_, values)), passes, states = lowered(work, columns)
+    builder = _Passes(columns)
+    plans = [*([builder.sorting()] if work.sort else []), *map(builder.planned, passes)]
+    state_columns = [_state_columns(state, columns) for state in states]
+    outs = [arguments[position] if position < len(arguments) else None for position in positions.results]
+    given, axes = [out is not None for out in outs], columns.axes()
+    costs = sorting.costs(work.sort) if work.sort else (total_weight(values) * FITTED.ns_per_weight, 0)
+    numbers = {
+        node.attribute.position
+        for node in ordered(values)
+        if node.op == "variable" and node.attribute.name == "numerator"
+    }
+    family = settings.of_family(work.family)
+    operands, pointer_count = columns.operands(), max([len(each.pointers) for each in plans], default=0)
+    key_length = 2 * sum([len(each.axes) for each in operands]) + 1 + 3 * RECENT_WINDOW_RANK
+    recent_words = (
+        len(Recent._fields) + key_length + 2 * len(columns) + len(axes) + words_of_space(len(axes), len(columns))
     )
-    return Plan(words, key, work.raise_failure, (held, results, work.held))
+    recent_words += _LOGGED_CALLS * (len(Logged._fields) + 3 * pointer_count)
+    memory = Packed(
+        Plan(
+            *conditions[:3],
+            fractions=[Pair(position, isinstance(arguments[position], np.float32)) for position in numbers],
+            axes=axes,
+            operands=operands,
+            column_count=len(columns),
+            outputs=[_output(columns, place, out, conditions.wraps) for place, out in enumerate(outs)],
+            overlaps=columns.overlaps(given),
+            states=state_columns,
+            passes=[] if work.sort and work.sort.k == 0 else plans,
+            run=(row_program.run_passes if states else row_program.run_without_states)(),
+            run_pass=(walk.walk_blocks if any(axis.blocks for axis in axes) else walk.walk)(),
+            find_fraction=fractions.find_fraction() if numbers else 0,
+            element_cost=in_cost_units(costs[0]),
+            row_cost=in_cost_units(costs[1]),
+            settings=family.record,
+            get_driver=Object(family.driver_for),
+            raise_failure=Object(partial(tables.raise_failure, builder.data)),
+            may_stream=all(given),  # Fresh memory is in the cache, having just been zeroed.
+            is_frozen=conditions.is_frozen,
+            usage=Packed((0, 0) * USAGE_ENTRIES) if conditions.counts_usage else None,
+            recent=bytes(8 * recent_words),
+            recent_bytes=8 * recent_words,
+            key_length=key_length,
+            pointer_count=pointer_count,
+            misses_tables=conditions.counts_usage and misses_tables(work),
+        )
+    )
+    size = sum([each.nbytes for each in builder.data if isinstance(each, np.ndarray)])
+    size += sum([array.nbytes for q in positions.quantizations.values() for array in q.arrays])
+    held = [getattr(each, "_coding", each) for each in arguments if type(each) is not np.ndarray]
+    stages = partial(_explained, work, positions)
+    return Planned(memory.address.to_bytes(8, "little"), memory, builder.layouts, size, stages, held)
+
+
+def _explained(work: Work, positions: Positions) -> list[tuple[str, str]]:
+    stages, passes, _ = lowered(work, Columns(work, positions))
+    stages = [(f"after {name}", values) for name, values in stages] + [("steps", each.values) for each in passes]
+    return [(name, str(Program.of(values).structure)) for name, values in stages]

@@ -14,14 +14,11 @@ from typing import Any
 from fastk.core.atomic import replacing
 from fastk.core.cpu_info import CPUInfo
 from fastk.core.loading import imported
+from fastk.core.thresholds import FITTED
 from fastk.runtime import threads
 
 VERSION = 1
 _MAX_FILE_BYTES = 1 << 20
-#: Threading layer -> the estimated nanoseconds of work that repay one more thread.
-_DEFAULT_THREAD_COSTS = {"omp": 6_300.0, "tbb": 15_000.0, "workqueue": 300_000.0}
-#: The estimates for these families run high, since so many of their steps cost little or nothing.
-_DEFAULT_FACTORS = {"integer": 1.2, "quantized": 1.55}
 
 
 @dataclass(frozen=True)
@@ -117,15 +114,14 @@ def overridden(settings: Settings) -> Iterator[None]:
         threads.settings_changed()
 
 
-def least_thread_cost() -> float:
-    """A bound under which no thread pays, so that small calls read no file and start no pool."""
-    return 1.0 if _override else 1_000.0
+def least_thread_cost() -> int:
+    return 0 if _override else FITTED.least_thread_ns
 
 
 def thread_cost(family: str, thread_count: int) -> float:
     tuned = active(thread_count).thread_cost.get(family)
     layer = threads.threading_layer() if thread_count > 1 else "omp"
-    return tuned or _DEFAULT_THREAD_COSTS[layer] * _DEFAULT_FACTORS.get(family, 1)
+    return tuned or dict(FITTED.thread_ns)[layer] * dict(FITTED.thread_factors).get(family, 1)
 
 
 def usable_cache(thread_count: int) -> int:
@@ -133,10 +129,7 @@ def usable_cache(thread_count: int) -> int:
     return CPUInfo.get().last_level_cache_size * (7 if thread_count == 1 else 8) // 8
 
 
-def streams(family: str, size: int) -> bool:
-    """Whether work on `size` bytes in all should write past the cache."""
-    cpu = CPUInfo.get()
-    if size < cpu.l2_cache_size and not _override:
-        return False
-    count = threads.get_num_threads()
-    return size >= active(count).streaming_bytes.get(family, usable_cache(count))
+def streaming_bytes(family: str, thread_count: int) -> int:
+    """The size of all operands from which results bypass the cache."""
+    size = active(thread_count).streaming_bytes.get(family, usable_cache(thread_count))
+    return int(size if _override else max(size, CPUInfo.get().l2_cache_size))

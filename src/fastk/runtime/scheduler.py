@@ -1,19 +1,18 @@
-"""Splitting a window among threads."""
+"""How a caller says which part of the work to do, and how to split it among threads."""
 
-import math
+from array import array
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import lru_cache
+from typing import Any
 
 from fastk.core.policies import member_of
 from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
-from fastk.runtime import profile, threads
-from fastk.runtime.work import Work
-from fastk.window.window import Window
+from fastk.jit.records import Part, PartBytes
+from fastk.window.window import Dimension, Window
 
 _WINDOWS_PER_THREAD, _MAX_WINDOWS = 4, 4096
-# Threads that write to one cache line slow each other down.
-_ROW_GRANULE = 64
 
 
 class Strategy(StrEnum):
@@ -38,35 +37,37 @@ class Hints:
             raise ValidationError(f"threshold is {self.threshold}; use 0 to {_MAX_WINDOWS} windows")
         object.__setattr__(self, "strategy", member_of(Strategy, self.strategy, "strategy"))
 
+    def applied_to(self, part: Part) -> Part:
+        if self.split_dimension is not None:
+            part = part._replace(dimension=int(self.split_dimension))
+        is_dynamic = self.strategy is Strategy.DYNAMIC
+        return part._replace(windows=int(self.threshold) or -_WINDOWS_PER_THREAD) if is_dynamic else part
 
-def minimum_workload(work: Work, dimension: int, thread_count: int) -> int:
-    """The fewest iterations of `dimension` that repay a thread."""
-    iterations = work.space.window.num_iterations(dimension)
-    share = profile.thread_cost(work.family, thread_count) / max(work.cost, 1e-3)
-    return max(math.ceil(iterations * share), 1)
+
+@lru_cache(maxsize=4096)
+def packed(part: Part, window: tuple[Dimension, ...] | None = None) -> PartBytes:
+    """The last argument of a native entry."""
+    if window is None:
+        return PartBytes(array("q", part))
+    Window(*window).validate()
+    for index, (start, end, step) in enumerate(window):
+        if start < 0 or not step or max(end, step) >= 1 << 62:
+            raise ValidationError(
+                f"window dimension {index} is {(start, end, step)}; it must lie within the kernel's and have a "
+                "positive step"
+            )
+    return PartBytes(
+        array("q", [*part._replace(window_rank=len(window)), *[each for three in window for each in three]])
+    )
 
 
-def split(work: Work, hints: Hints) -> tuple[list[Window | None], int]:
-    """The windows of one run (`None` is the whole), and how many threads its cost justifies."""
-    available = threads.get_num_threads()
-    if available == 1 or work.cost < 2 * profile.least_thread_cost():
-        return [None], 1
-    affordable = max(int(work.cost / profile.thread_cost(work.family, available)), 1)
-    wanted = available
-    if hints.strategy is Strategy.DYNAMIC:
-        wanted = hints.threshold or _WINDOWS_PER_THREAD * available
-    whole = work.space.window
-    dimension = hints.split_dimension
-    if dimension is None:
-        dimension = work.space.split_dimension(available)
-    length = whole.num_iterations(dimension)
-    count = min(wanted, affordable, length)
-    if count < 2:
-        return [None], min(available, affordable)
-    granule = _ROW_GRANULE if dimension == Window.DimX and length >= 8 * _ROW_GRANULE * count else 1
-    granules = whole.copy().set(dimension, (0, -(-length // granule)))
-    parts = [granules.split_window(dimension, index, count)[dimension] for index in range(count)]
-    windows: list[Window | None] = [
-        whole.copy().set(dimension, (part.start * granule, min(part.end * granule, length))) for part in parts
-    ]
-    return windows, min(available, affordable)
+@lru_cache(maxsize=4096)
+def packed_window(window: tuple[Dimension, ...]) -> PartBytes:
+    return packed(Part(is_exact=True), window)
+
+
+def unpacked(argument: PartBytes) -> tuple[Part, tuple[Dimension, ...] | None]:
+    words: list[Any] = memoryview(argument).cast("q").tolist()
+    part, bounds = Part(*words[: len(Part._fields)]), words[len(Part._fields) :]
+    window = tuple([Dimension(*bounds[at : at + 3]) for at in range(0, len(bounds), 3)])
+    return part, window if part.window_rank >= 0 else None

@@ -8,18 +8,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastk.core.cpu_info import CPUInfo
-from fastk.core.loading import FORK_HOOKS, LOADING, backend, imported
+from fastk.core.loading import FORK_HOOKS, LazyModule, imported, loading
 from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
 
+if TYPE_CHECKING:
+    from fastk.jit import internals, parallel
+else:
+    internals, parallel = LazyModule("fastk.jit.internals"), LazyModule("fastk.jit.parallel")
+
 MAX_THREADS = 1024
 _FORKED_WITHOUT_EXEC = 0x40
-_OMP_LAYER, _OMP_PAUSE_SOFT = "numba.np.ufunc.omppool", 1
+_OMP_PAUSE_SOFT = 1
 
-#: Called when plans that were made for the old settings must go.
+#: Called when the thread count or the profile has changed.
 on_change: list[Callable[[], None]] = []
 
 
@@ -35,7 +40,7 @@ def _was_forked() -> bool:
     return False
 
 
-_this_thread, _forked, _requested, _driver = _ThisThread(), _was_forked(), 0, None
+_this_thread, _forked, _requested, _driver = _ThisThread(), _was_forked(), 0, 0
 
 
 @cache
@@ -82,17 +87,14 @@ def serial() -> Iterator[None]:
 @cache
 def threading_layer() -> str:
     """Start Numba's pool, undo what that does to the rest of the process, and name the layer."""
-    with LOADING:
-        import multiprocessing
-
-        from numba.np.ufunc import parallel
-
+    multiprocessing, start_pool = imported("multiprocessing"), internals.start_pool
+    imported("multiprocessing.synchronize")  # Numba would import it on the caller's stack, which may be small.
+    with loading():  # TBB wants its pool started from the caller's own thread.
         unset = multiprocessing.get_start_method(allow_none=True) is None
         counts = [(runtime, runtime.omp_get_max_threads()) for runtime in _openmp_runtimes()]
-        parallel._launch_threads()
+        layer = start_pool()
         if unset:
             multiprocessing.set_start_method(None, force=True)
-        layer = str(parallel.threading_layer())
         if layer == "omp":
             for runtime, count in counts:
                 runtime.omp_set_num_threads(count)  # PyTorch reads its thread count from here.
@@ -103,8 +105,8 @@ def threading_layer() -> str:
 def _openmp_runtimes() -> list[Any]:
     """The runtime that Numba links to, and any that has taken its place for the whole process, as PyTorch's does."""
     libraries = [ctypes.CDLL(None)] if os.name == "posix" else []
-    with suppress(ImportError):
-        libraries.append(ctypes.CDLL(imported(_OMP_LAYER).__file__))
+    if path := internals.openmp_library():
+        libraries.append(ctypes.CDLL(path))
     return [library for library in libraries if hasattr(library, "omp_pause_resource_all")]
 
 
@@ -115,9 +117,9 @@ def _stop_openmp_team() -> None:
 
 
 def _adopt_openmp() -> None:
-    """Numba kills a process other than the one that started its pool. With the team stopped, it need not."""
+    """With the team stopped, a child can start one of its own."""
     if _openmp_runtimes():
-        ctypes.CFUNCTYPE(None, ctypes.c_int)(imported(_OMP_LAYER).launch_threads)(0)
+        internals.adopt_openmp_pool()
 
 
 def parallel_driver() -> int:
@@ -128,15 +130,14 @@ def parallel_driver() -> int:
     # workqueue aborts when two threads enter it, and any other Python thread might.
     if threading_layer() == "workqueue" and len(sys._current_frames()) > 1:
         return 0
-    if _driver is None:
-        with LOADING:
-            _driver = _driver or backend("parallel").compile_driver()
-    return _driver.address  # type: ignore[no-any-return]
+    _driver = _driver or parallel.driver().address
+    return _driver
 
 
 def _note_fork() -> None:
     global _forked
     _forked = True
+    settings_changed()
 
 
 def _nothing() -> None:

@@ -1,66 +1,64 @@
-"""`Work`: one checked call of a kernel, ready to be split and compiled."""
+"""`Work`: what one checked call computes. Making it compiles nothing."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from fastk.core.arrays import Array
-from fastk.core.tensor_info import TensorInfo
-from fastk.jit.task import Phase, Task
-from fastk.window.space import Space
-from fastk.window.window import Window
+from fastk.core.scalars import Real
+from fastk.core.tensor_info import Shape, TensorInfo
+from fastk.ir.passes import Result
+from fastk.ir.vec import Vec
 
 
-class Work(ABC):
-    """Making one compiles nothing; asking for its tasks does.
+class Sort(NamedTuple):
+    """Each row's first `k` elements in order, or all of them, and their indices."""
 
-    Tasks number their operands: `sources`, then `results`, then `constants`.
+    k: int | None
+    #: For codes of up to 16 bits: the bits to flip for them to sort as unsigned numbers, or a maker of a table of
+    #: such numbers.
+    keys: int | Callable[[], Array] | None
+    #: For others: `order(rows, k)` gives the indices for each row of a matrix.
+    order: Callable[[Array, int], Array] | None = None
+
+
+class Work(NamedTuple):
+    """A row program over `shape`, whose rows lie along the `reduced` axes. Axes count from the end.
+
+    It serves every call of the same signature, so it may depend on which extents are 1, but on no others.
     """
 
-    sources: tuple[TensorInfo, ...]
-    results: tuple[TensorInfo, ...]
-    #: The loops that `kernel.window` indexes.
-    space: Space
+    sources: Sequence[TensorInfo]
+    results: Sequence[TensorInfo]
+    shape: Shape
+    #: What to store in each of `targets`, or else in each result. A sort then only converts its sorted codes.
+    values: Sequence[Vec]
     #: The kernel family under which the tuner measures this work.
     family: str
-    #: A rough single-thread time in nanoseconds, from which the minimum workload size follows.
-    cost: float
-    #: Whether a result may be exactly the same memory as a source.
-    in_place: bool = False
-    #: Whether results may be written past the cache. Fresh memory is in the cache, having just been zeroed.
-    may_stream: bool = True
-    #: Arrays that the tasks read, looked at after the tasks are made.
-    constants: Sequence[Array] = ()
-    #: Bytes behind `SCRATCH`, fresh for each run, looked at after the tasks are made.
-    scratch_size: int = 0
+    targets: Sequence[Result] = ()
+    reduced: tuple[int, ...] = ()
+    #: Whether the results lack the reduced axes, instead of having one element along them.
+    drops_reduced: bool = False
+    #: The fewest elements that a reduced axis may have.
+    least_extent: int = 0
+    #: Whether seeing an element again changes nothing.
+    is_idempotent: bool = False
+    sort: Sort | None = None
+    #: Pairs of numbers of which the first lies below the second, which variables among them must keep to.
+    ordered: Sequence[tuple[Real, Real]] = ()
 
-    @abstractmethod
-    def tasks(self, window: Window | None) -> list[Task]:
-        """The tasks that write exactly the results of `window`, in order. `None` is the whole window."""
-
-    def phases(self, windows: Sequence[Window | None], threads: int) -> list[Phase]:
-        """The whole work, given the scheduler's split of it. A phase ends before the next starts.
-
-        `threads` is how many the cost would justify, even if the window has too few iterations.
-        """
-        return [[self.tasks(window) for window in windows]]
-
-    @property
-    def held(self) -> object:
-        """Whatever the tasks point to, looked at after they are made."""
-        return self.constants
-
-    @abstractmethod
-    def explain(self) -> str:
-        """The chosen function, and its assembly where there is any."""
-
-    def raise_failure(self, failure: int) -> NoReturn:
-        """Raise the exception behind a block's non-zero return value."""
-        raise RuntimeError(f"a kernel failed with status {failure}")
+    def axes_of(self, result: TensorInfo) -> list[int]:
+        """The axes along which a result's own lie."""
+        axes = [axis for axis in range(-len(self.shape), 0) if not (self.drops_reduced and axis in self.reduced)]
+        return axes[max(len(axes) - result.ndim, 0) :]
 
 
-def raise_scalar_failure(held: Sequence[object], failure: int) -> NoReturn:
-    """A block that calls scalar functions returns the address of the one that failed."""
-    functions: Sequence[Any] = held
-    next(each for each in functions if getattr(each, "address", 0) == failure).raise_failure()
-    raise AssertionError("raise_failure returned")
+class Bound(NamedTuple):
+    """A call's work, and the positions of its sources and its results among the arguments."""
+
+    work: Work
+    sources: Sequence[int]
+    results: Sequence[int]
+    #: Whether a plain `out` that holds codes comes back as a coded tensor.
+    wraps: bool = True
+    #: Whether only code that exists may be used.
+    is_frozen: bool = False

@@ -1,20 +1,25 @@
 """`NumbaOp`: a custom operator whose body is ordinary Numba code."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fastk.core.arrays import writing
 from fastk.core.data_type import ElementType
-from fastk.core.loading import backend
+from fastk.core.loading import LazyModule
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import as_tensor, codes_of
-from fastk.ops.captures import FrozenByNumba
 from fastk.ops.custom.operator import CustomOp
 from fastk.ops.custom.schema import Schema
+from fastk.ops.fusion.captures import FrozenByNumba
 from fastk.runtime.arguments import canonical_tensor, check_writable, shares_memory
+
+if TYPE_CHECKING:
+    from fastk.jit import scalar
+else:
+    scalar = LazyModule("fastk.jit.scalar")
 
 
 class NumbaOp(CustomOp):
@@ -34,7 +39,7 @@ class NumbaOp(CustomOp):
         latest = self._latest
         if latest is None or not latest[0].are_unchanged():
             frozen = FrozenByNumba(getattr(self._body, "py_func", self._body))
-            jitted = backend("scalar").lazily_jitted(self._body, f"the body of {self.schema.full_name}")
+            jitted = scalar.lazily_jitted(self._body, f"the body of {self.schema.full_name}")
             latest = self._latest = frozen, jitted
         return latest[1]
 

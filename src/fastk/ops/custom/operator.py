@@ -6,7 +6,7 @@ from typing import Any
 
 from fastk.core.arrays import check_aligned
 from fastk.core.data_type import ElementType
-from fastk.core.loading import interop
+from fastk.core.loading import imported
 from fastk.core.status import Status, ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.ops.custom.schema import Schema
@@ -88,7 +88,7 @@ class CustomOp:
 
     def register_torch(self) -> None:
         """Define the functional, out and fake forms under `torch.ops`. Needs the `torch` extra."""
-        interop("torch_operators").register(self.schema.full_name)
+        imported("fastk.interop.torch_operators").register(self.schema.full_name)
         _in_torch.add(self.schema.full_name)
 
     def __repr__(self) -> str:

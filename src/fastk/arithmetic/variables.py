@@ -1,0 +1,122 @@
+"""Integer arithmetic with numbers that come with each call. One form has to serve every value."""
+
+from fractions import Fraction
+
+from fastk.arithmetic import estimates
+from fastk.arithmetic.exact import Exact, lane_for
+from fastk.arithmetic.rounding import IntegerResult, from_float, whole
+from fastk.arithmetic.scaling import by_zero, stored_quotient
+from fastk.core.scalars import ValueNeededError, Variable
+from fastk.ir.lane import F32, F64, I64, Lane
+from fastk.ir.vec import Vec
+
+#: Under this size, float64 holds an integer, and estimates a quotient to within an eighth.
+_EXACT, _NEAR = 2.0**52, 2.0**47
+
+
+def as_exact(value: Vec, bound: int) -> Exact:
+    """A whole float64 whose size is at most `bound`, which is under 2**94."""
+    lane = lane_for(-bound, bound)
+    if lane.bits <= 64:
+        return Exact(value.to(I64).to(lane), -bound, bound)
+    high = (value * 2.0**-32).floor()
+    return Exact((high.to(I64).to(lane) << 32) + (value - high * 2.0**32).to(I64).to(lane), -bound, bound)
+
+
+def fixed_point(value: Vec, reach: int, fraction_bits: int) -> Exact:
+    """`value` rounded to odd. Beyond `reach`, only its sign and its residue are kept."""
+    size = abs(value)
+    size = size.min(size - (size * (1 / reach)).floor() * reach + reach)
+    scaled = size.copysign(value) * 2.0**fraction_bits
+    floor = as_exact(scaled.floor(), 2 * reach << fraction_bits)
+    return Exact(floor.vec | scaled.floor().not_equal(scaled).to(floor.vec.lane), floor.low, floor.high + 1)
+
+
+def scaled(
+    result: IntegerResult, x: Exact, y: Exact | None, factor: Fraction, number: Variable, *, divides: bool = False
+) -> Vec:
+    """`x / y * factor`, times `number` or divided by it.
+
+    It is estimated in float64. Near a tie, exact products tell the side; and where float64 is too narrow, integers do.
+    """
+    element, operands = result.element, [x] if y is None else [x, y]
+    # A wrapped quotient depends on all digits of a huge number.
+    is_open = not result.saturates and (divides or y is not None or factor.denominator.bit_count() > 1)
+    if (
+        is_open
+        or max(abs(factor.numerator), factor.denominator) > _EXACT
+        or any(each.vec.lane.bits > 64 for each in operands)
+    ):
+        raise ValueNeededError(number.position)
+    n, d = (Vec.variable(number.position, field) for field in ("numerator", "denominator"))
+    n, d = ((n < 0).select(-d, d), abs(n)) if divides else (n, d)
+    exact_top, exact_bottom = x * Exact.any_parameter(factor.numerator), Exact.any_parameter(factor.denominator)
+    above, below = (Vec.parameter(term, F64) for term in factor.as_integer_ratio())
+    ratio = (n / d * (above / below)).bounded(2.0**200)
+    value, top, bottom = x.to_float(F64) * ratio, x.to_float(F64) * above, below
+    if y is not None:
+        exact_top, exact_bottom = exact_top * y.sign(), exact_bottom * abs(y).max(Exact.constant(1))
+        value, top, bottom = value / y.to_float(F64), top * y.sign().to_float(F64), bottom * abs(y.to_float(F64))
+    limit = min(2.0 ** (element.bits + 1), _NEAR) if result.saturates else _NEAR
+    value = value.max(-limit).min(limit)
+
+    def stored(value: Vec) -> Vec:
+        if limit == _NEAR:
+            return from_float(value, result)
+        return stored_quotient(
+            value.max(element.min).min(element.max) if element.bits == 32 else value, element.max, result
+        )
+
+    half = (value + value).rint() * 0.5
+    product = half * bottom * d
+    side = top.fma(n, -product) + (-(half * bottom)).fma(d, product)  # Kahan's determinant, whose sign is right.
+    codes = stored(side.equal(0).select(half, half + Vec.constant(0.25, F64).copysign(side)))
+    is_huge = abs(value) >= _NEAR
+    if limit == _NEAR or exact_top.magnitude >= _EXACT or exact_bottom.high * limit >= _EXACT:
+        doubt = is_huge | (abs(top) >= _EXACT) | (abs(half * bottom) >= _EXACT)
+        codes = _in_integers(result, exact_top, exact_bottom, n, d).or_estimate(codes, doubt)
+    if result.rounding.is_nearest and limit < _NEAR:
+        if element.bits <= 8 and y is None and x.magnitude < 1 << 31:
+            term = x.to_float(F32), ratio.bounded(2.0**10).to(F32)
+            codes = estimates.floored(codes, element, Vec.constant(0.5, F32), term)
+        else:
+            codes = codes.or_estimate(stored(value.rint()), abs(value - value.rint()) > 0.5 - 2.0**-16)
+    if y is not None or divides:
+        is_zero = d.equal(0) if y is None else y.vec.equal(0)
+        sign = x.sign() * Exact.any_parameter((factor > 0) - (factor < 0)) * as_exact(_sign(n), 1)
+        codes = is_zero.select(by_zero(sign, element), codes)
+    return codes.general()
+
+
+def _sign(value: Vec) -> Vec:
+    return value.equal(0).select(0, Vec.constant(1, F64).copysign(value))
+
+
+def _split(value: Vec) -> tuple[Exact, Vec]:
+    """A mantissa of 53 bits unless it is zero, and the exponent that goes with it, plus a constant."""
+    is_tiny = abs(value) < 2.0**-900
+    bits = is_tiny.select(value * 2.0**100, value).view(I64)
+    size = value.equal(0).select(0, bits & (1 << 52) - 1 | 1 << 52)
+    exponent = bits >> 52 & 0x7FF
+    return Exact((bits < 0).select(-size, size), -1 << 53, 1 << 53), is_tiny.select(exponent - 100, exponent)
+
+
+def _in_integers(result: IntegerResult, top: Exact, bottom: Exact, n: Vec, d: Vec) -> Vec:
+    """Past these shifts, every quotient but zero is under a quarter; or else saturates, and wraps to zero."""
+    (n_bits, n_exponent), (d_bits, d_exponent) = _split(n), _split(d)
+    up, down = bottom.high.bit_length() + 118, top.magnitude.bit_length() + 4
+
+    def shifted(value: Exact, count: Vec, most: int) -> Exact:
+        lane = Lane("i", lane_for(-value.magnitude << most, value.magnitude << most).bits)
+        return Exact(
+            value.vec.to(lane) << count.max(0).min(most).to(lane), -value.magnitude << most, value.magnitude << most
+        )
+
+    numerator = top * shifted(n_bits, n_exponent - d_exponent, up)
+    divisor = abs(bottom * shifted(d_bits.max(Exact.constant(1)), d_exponent - n_exponent, down))
+    return result.store(numerator.divided(divisor, result.rounding))
+
+
+def rounded(number: Variable, result: IntegerResult) -> Vec:
+    """A float lies on the same side of every half as the fraction that it stands for."""
+    return whole(Vec.variable(number.position), result.rounding)

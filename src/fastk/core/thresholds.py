@@ -1,0 +1,79 @@
+"""Every fitted cost and threshold of the scheduler and the layouts. They change speed, never a result."""
+
+from typing import NamedTuple
+
+
+class Thresholds(NamedTuple):
+    # The estimated cost of a call, in nanoseconds.
+    ns_per_byte: float = 0.010
+    ns_per_byte_past_l2: float = 0.015
+    ns_per_transposed_byte: float = 0.04
+    ns_per_weight: float = 0.0025
+    ns_per_row: int = 2
+    sort_ns_per_row: float = 20.0
+    ns_per_sorted: float = 1.5
+    ns_per_scanned: float = 0.05
+    #: Taking the GIL back can cost a whole switch interval, so brief work keeps it.
+    ns_worth_releasing_gil: int = 1_000
+    #: After this long with the same numbers or scales, a plan for them alone has repaid its making.
+    ns_worth_planning: int = 500_000
+    ns_per_call: int = 200
+    #: Under this cost, finding the blocks to call is a noticeable share, so a repeated call replays them.
+    ns_worth_replaying: int = 4_000
+
+    # Threads.
+    #: No thread pays under this cost, so small calls read no profile and start no pool.
+    least_thread_ns: int = 1_000
+    #: The work that repays one more thread, by threading layer.
+    thread_ns: tuple[tuple[str, float], ...] = ("omp", 6_300), ("tbb", 15_000), ("workqueue", 300_000)
+    #: The estimates for these families run high, since so many of their steps cost little or nothing.
+    thread_factors: tuple[tuple[str, float], ...] = ("integer", 1.2), ("quantized", 1.55)
+    #: With fewer rows than this for each thread, whole rows do not divide evenly.
+    rows_per_thread: int = 8
+    long_row: int = 1024
+    large_plane: int = 16384
+    #: Windows along a row start at multiples of this, since threads that share a cache line slow each other.
+    row_granule: int = 64
+
+    # Reductions.
+    #: Up to so many results, threads may each take a share of every row and merge their states afterwards.
+    few_results: int = 8192
+    state_bytes: int = 32 << 10
+    #: The elements that stay in the cache from one pass to the next.
+    tile_elements: int = 8192
+    #: Shorter rows are reduced side by side.
+    shortest_folded_row: int = 5
+    #: Rows of up to so many results, such as pixels, are reduced so many at a time.
+    widest_short_row: int = 64
+    widening: int = 64
+
+    # Layouts.
+    #: Rows are joined up to these lengths: in any layout, under a column of sources, and beside a repeated row.
+    longest_flat_row: int = 16
+    longest_spread_row: int = 48
+    longest_repeated_row: int = 511
+    most_spread_bytes: int = 135
+    #: The fewest rows that repay narrower vectors, joining, and joining under a column.
+    row_classes: tuple[int, int, int] = 16, 64, 512
+    #: What shuffles still gather well: so many separate planes, or elements so far apart.
+    most_planes: int = 4
+    longest_near_step: int = 4
+    small_block: int = 48
+    #: The bytes of a tile of all operands, which stays in the first-level cache, and of a transposed one.
+    tile_bytes: int = 16 << 10
+    transposed_tile_bytes: int = 64 << 10
+    #: Large operands are transposed in bands of whole rows, which keeps the other operands' runs long.
+    band_bytes: int = 316 << 10
+    bytes_worth_bands: int = 512 << 10
+
+    # Prefetching.
+    #: The bytes to fetch ahead from the last-level cache, from memory, and in all.
+    ahead_in_cache: int = 1024
+    ahead_in_memory: int = 8192
+    most_prefetched: int = 16 << 10
+    #: Prefetching starts at this share of each thread's L2, and reaches further from this share of the last level.
+    share_of_l2: float = 1.5
+    share_of_last_level: float = 0.4
+
+
+FITTED = Thresholds()

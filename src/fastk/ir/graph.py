@@ -1,0 +1,63 @@
+"""Walking, rewriting and weighing the graph of `Vec`s behind some results."""
+
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+
+from fastk.ir.vec import Vec
+
+#: Rough time of an operation on one byte of lanes, relative to an addition.
+_WEIGHTS = {
+    **dict.fromkeys(("constant", "parameter", "variable", "view", "load", "or_estimate", "general", "state"), 0),
+    **dict.fromkeys(("minimum", "maximum", "saturate_to"), 3),
+    "div": 8,
+    "sqrt": 10,
+    "lookup": 5,
+    "call": 400,
+}
+_GATHER_WEIGHT, _INTEGER_DIVISION_WEIGHT, _SCALARIZED_WEIGHT = 100, 60, 8
+
+
+def ordered(results: Iterable[Vec], *, usual: bool = False) -> list[Vec]:
+    """Every node behind `results`, in the order of creation. `usual` leaves out what only a doubt needs."""
+    pending = list(results)
+    found = set(pending)
+    for node in pending:
+        for argument in node.args[1:] if usual and node.op == "or_estimate" else node.args:
+            if argument not in found:
+                found.add(argument)
+                pending.append(argument)
+    return sorted(found, key=attrgetter("serial"))
+
+
+def rewritten(results: Sequence[Vec], replace: Callable[[Vec, tuple[Vec, ...]], Vec | None]) -> list[Vec]:
+    """`results` with `replace(node, its new arguments)` in the place of each node, unless that is `None`."""
+    new: dict[Vec, Vec] = {}
+    for node in ordered(results):
+        arguments = tuple([new[argument] for argument in node.args])
+        other = replace(node, arguments)
+        new[node] = with_arguments(node, arguments) if other is None else other
+    return [new[result] for result in results]
+
+
+def with_arguments(node: Vec, arguments: tuple[Vec, ...]) -> Vec:
+    return node if arguments == node.args else Vec(node.op, node.lane, arguments, node.attribute)
+
+
+def weight(node: Vec) -> float:
+    """The rough time of one lane of `node`, in additions of one byte."""
+    if node.op == "lookup" and len(node.attribute) > 256:
+        return _GATHER_WEIGHT
+    size = max(node.lane.itemsize, node.args[0].lane.itemsize if node.args else 0)
+    if node.op == "div" and not node.lane.is_float:
+        return _INTEGER_DIVISION_WEIGHT * size * (size if size > 8 else 1)
+    is_scalarized = node.lane.bits > 64 and not node.lane.is_float
+    return _WEIGHTS.get(node.op, 1) * size * (_SCALARIZED_WEIGHT if is_scalarized else 1)
+
+
+def total_weight(results: Sequence[Vec]) -> float:
+    """The weight of all that is usually computed for each element."""
+    varying: dict[Vec, float] = {}
+    for node in ordered(results, usual=True):
+        if node.op == "load" or not varying.keys().isdisjoint(node.args):
+            varying[node] = weight(node)
+    return sum(varying.values())

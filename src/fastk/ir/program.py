@@ -1,0 +1,109 @@
+"""`Program`: what one loop computes, as a `Structure` that selects code and the data that the code reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+from fastk.core.caching import cached_property
+from fastk.ir.graph import ordered
+from fastk.ir.lane import Lane
+from fastk.ir.vec import Reducer, Vec
+
+_WITH_DATA = ("parameter", "call", "lookup")
+
+
+class Step(NamedTuple):
+    """A `Vec` whose arguments are earlier steps.
+
+    The attribute of a load is its pointer's index. That of a step with data is the data's index, and for a
+    look-up also the table's length.
+    """
+
+    op: str
+    lane: Lane
+    args: tuple[int, ...]
+    attribute: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """All that selects code. Its pointers are one for each load, then one for each result.
+
+    With `reducers`, each takes the next few results, and folds them into the states behind their pointers.
+    Equal structures are one object, which is quick to look up.
+    """
+
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+    reducers: tuple[tuple[Reducer, int], ...]
+
+    def __str__(self) -> str:
+        return " ".join(f"{step.op}:{step.lane}" for step in self.steps)
+
+    @cached_property
+    def pointer_lanes(self) -> list[Lane]:
+        loads = [step.lane for step in self.steps if step.op == "load"]
+        return loads + [self.steps[result].lane for result in self.results]
+
+    @cached_property
+    def load_count(self) -> int:
+        return len(self.pointer_lanes) - len(self.results)
+
+    @property
+    def finds_first(self) -> bool:
+        """Whether it only looks for the first index of the best key. See `Reducer.best`."""
+        return len(self.reducers) == 1 and self.reducers[0][0].best is not None
+
+    @cached_property
+    def are_usual(self) -> list[bool]:
+        """For each pointer, whether more than a fallback needs it."""
+        loads = [index not in self.fallbacks for index, step in enumerate(self.steps) if step.op == "load"]
+        return loads + [True] * len(self.results)
+
+    @cached_property
+    def fallbacks(self) -> dict[int, int]:
+        """The steps that only an `or_estimate` in doubt needs, each with that step."""
+        owners: dict[int, int | None] = dict.fromkeys(self.results)
+        for index in reversed(range(len(self.steps))):
+            step = self.steps[index]
+            for position, argument in enumerate(step.args):
+                owner = index if step.op == "or_estimate" and not position else owners[index]
+                owners[argument] = owner if owners.get(argument, owner) == owner else None
+        return {index: owner for index, owner in owners.items() if owner is not None}
+
+
+@cache
+def _structure(
+    steps: tuple[tuple[Any, ...], ...], results: tuple[int, ...], reducers: tuple[tuple[Reducer, int], ...]
+) -> Structure:
+    return Structure(tuple([Step(*step) for step in steps]), results, reducers)
+
+
+class Program(NamedTuple):
+    structure: Structure
+    #: What each load reads.
+    loads: tuple[Any, ...]
+    #: The bytes of parameters, the places of variables, the tables of look-ups, and the scalar functions of calls.
+    data: tuple[Any, ...]
+
+    @staticmethod
+    def of(results: Sequence[Vec], reducers: Sequence[tuple[Reducer, int]] = ()) -> "Program":
+        loads: dict[tuple[Any, Lane], int] = {}
+        data: dict[object, tuple[int, Any]] = {}
+        steps: dict[tuple[Any, ...], int] = {}
+        places: dict[Vec, int] = {}
+        for node in ordered(results):
+            op, attribute = node.op, node.attribute
+            if op == "load":
+                attribute = loads.setdefault((attribute, node.lane), len(loads))
+            elif op == "variable":
+                attribute, _ = data.setdefault(attribute, (len(data), attribute))
+            elif op in _WITH_DATA:
+                # Parameters that happen to be equal stay apart, so that their values do not select code.
+                place, _ = data.setdefault(id(node if op == "parameter" else attribute), (len(data), attribute))
+                attribute = (place, len(attribute)) if op == "lookup" else place
+            arguments = tuple([places[argument] for argument in node.args])
+            places[node] = steps.setdefault((op, node.lane, arguments, attribute), len(steps))
+        structure = _structure(tuple(steps), tuple([places[result] for result in results]), tuple(reducers))
+        return Program(structure, tuple([each for each, _ in loads]), tuple([each for _, each in data.values()]))

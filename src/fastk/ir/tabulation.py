@@ -1,0 +1,133 @@
+"""Working out ahead what depends on few values: arithmetic on at most 16 bits, and on a channel's parameters.
+
+The same arithmetic fills each table, so the bits stay the same.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fastk.core.arrays import Array
+from fastk.ir.graph import ordered, rewritten, total_weight, weight, with_arguments
+from fastk.ir.lane import BOOL, U8, U16, Lane
+from fastk.ir.vec import Parameters, Vec
+
+#: The weight of the arithmetic from which a gather from 65,536 entries is faster.
+_GATHER_PAYS = 400
+_MOST_PATCHES = 24
+_STORABLE_BITS = 8, 16, 32, 64
+
+
+class Machine(NamedTuple):
+    """What tabulation needs of the compiler."""
+
+    #: A value's bits for each number of so many bits, which is its only load. `None` if a user's function fails.
+    table_of: Callable[[Vec, int], Array | None]
+    #: The weight of reading one of 256 entries of this size.
+    lookup_weight: Callable[[int], int]
+
+
+class _Dependence(NamedTuple):
+    """The narrow nodes that alone decide a node's value, and the weight of each node between."""
+
+    roots: tuple[Vec, ...]
+    weights: dict[Vec, float]
+
+    @property
+    def bits(self) -> int:
+        return sum([root.lane.bits for root in self.roots])
+
+
+def _dependences(nodes: Sequence[Vec], *, with_variables: bool) -> dict[Vec, _Dependence | None]:
+    found: dict[Vec, _Dependence | None] = {}
+    unknown = ("load", "member", "reduce", "state", "group", *["variable"] * (not with_variables))
+    for node in nodes:
+        known = [part for argument in node.args if (part := found[argument])]
+        roots = tuple(dict.fromkeys(root for part in known for root in part.roots))
+        dependence = _Dependence(roots, {node: weight(node)} if roots else {})
+        if node.op in unknown or len(known) < len(node.args) or dependence.bits > 16:
+            widths = (8, 16) if node.op in ("load", "member") else (8,)
+            is_root = node.lane.bits in widths and node.lane.members == 1 and node.op != "reduce"
+            found[node] = _Dependence((node,), {}) if is_root else None
+            continue
+        for part in known:
+            dependence.weights.update(part.weights)
+        found[node] = dependence
+    return found
+
+
+def _pays(node: Vec, dependence: _Dependence | None, machine: Machine) -> bool:
+    if not dependence or not dependence.weights or node.lane.kind == "c" or node.lane.bits not in _STORABLE_BITS:
+        return False
+    if node.op == "lookup" and len(dependence.weights) == 1:
+        return False
+    limit = _GATHER_PAYS if dependence.bits > 8 else machine.lookup_weight(node.lane.itemsize)
+    return sum(dependence.weights.values()) > limit
+
+
+def _table(node: Vec, roots: Sequence[Vec], machine: Machine) -> Array | None:
+    lane = Lane("u", sum([root.lane.bits for root in roots]))
+    code = Vec.load(0, lane)
+    fields = [code] if len(roots) == 1 else [code.to(U8), (code >> 8).to(U8)]
+    inputs = {root: field.view(root.lane) for root, field in zip(roots, fields, strict=True)}
+    (value,) = rewritten([node], lambda each, _: inputs.get(each))
+    return None if any(each.op == "variable" for each in ordered([value])) else machine.table_of(value, lane.bits)
+
+
+def _patched(arguments: Sequence[Vec], machine: Machine) -> Vec:
+    exact, approximation, source = arguments
+    right, near = (_table(each, [source], machine) for each in (exact, approximation))
+    if right is None or near is None or len(wrong := np.flatnonzero(right != near).tolist()) > _MOST_PATCHES:
+        return exact
+    for code in wrong:
+        approximation = source.equal(code).select(int(right[code]), approximation)
+    return approximation
+
+
+def tabulated(results: Sequence[Vec], machine: Machine) -> list[Vec]:
+    """`results` with the same bits, and look-ups wherever those are faster."""
+    results = rewritten(results, lambda node, new: _patched(new, machine) if node.op == "or_patched" else None)
+    nodes = ordered(results)
+    dependences, needed = _dependences(nodes, with_variables=False), set(results)
+    tables: dict[Vec, tuple[tuple[Vec, ...], Array]] = {}
+    for node in filter(needed.__contains__, reversed(nodes)):
+        dependence = dependences[node]
+        pays = dependence and _pays(node, dependence, machine)
+        if dependence and pays and (table := _table(node, dependence.roots, machine)) is not None:
+            tables[node] = dependence.roots, table
+        needed.update(tables[node][0] if node in tables else node.args)
+    new: dict[Vec, Vec] = {}
+
+    def looked_up(node: Vec, arguments: tuple[Vec, ...]) -> Vec:
+        if node not in tables:
+            return new.setdefault(node, with_arguments(node, arguments))
+        roots, table = tables[node]
+        low, *high = [new[root].view(Lane("u", root.lane.bits)) for root in roots]
+        return new.setdefault(node, (low.to(U16) | high[0].to(U16) << 8 if high else low).lookup(table, node.lane))
+
+    return rewritten(results, looked_up) if tables else list(results)
+
+
+def misses_tables(results: Sequence[Vec], machine: Machine) -> bool:
+    """Whether tabulated `results` would have more tables if their variables were known."""
+    nodes = ordered(results)
+    hoped, actual = (_dependences(nodes, with_variables=each) for each in (True, False))
+    return any(_pays(node, hoped[node], machine) and not _pays(node, actual[node], machine) for node in nodes)
+
+
+def of_channels(results: Sequence[Vec], axis: int) -> list[Vec]:
+    """The largest costly parts of `results` that depend on nothing but per-axis parameters along `axis`."""
+    nodes, fixed, loading = ordered(results, usual=True), set[Vec](), set[Vec]()
+    for node in ordered(results):
+        read = node.attribute
+        if node.op == "load":
+            if isinstance(read, Parameters) and read.axes == (axis,) and not read.quantization.block_size:
+                fixed.add(node)
+                loading.add(node)
+        elif node.op not in ("variable", "reduce", "call") and fixed.issuperset(node.args):
+            fixed.add(node)
+            if not loading.isdisjoint(node.args):
+                loading.add(node)
+    used = dict.fromkeys(argument for node in nodes if node not in fixed for argument in node.args)
+    return [node for node in used if node in loading and node.lane != BOOL and total_weight([node]) > 0]

@@ -1,0 +1,34 @@
+"""`Block`: one compiled form of a pass's loop."""
+
+from typing import NamedTuple
+
+from fastk.ir.program import Structure
+from fastk.jit import emitter, fold, store
+from fastk.jit.code import Code
+from fastk.jit.engine import compiled_once
+
+
+class Block(NamedTuple):
+    structure: Structure
+    #: Each load's step along a row, in elements: 0, 1 or 2.
+    steps: tuple[int, ...]
+    lane_count: int
+    #: For a reduction, whether vectors lie along its rows.
+    is_along: bool
+
+    def code(self) -> Code:
+        build = store.build if not self.structure.reducers else fold.Along if self.is_along else fold.Across
+        return build(self.structure, self.steps, self.lane_count)
+
+
+def universal(structure: Structure, *, is_along: bool) -> Block:
+    """The one for dense rows, to which staging can bring any operands."""
+    lane_count = (
+        fold.lane_count_along if is_along else fold.lane_count_across if structure.reducers else emitter.lane_count
+    )
+    return Block(structure, (1,) * structure.load_count, lane_count(structure), is_along)
+
+
+@compiled_once
+def compiled(block: Block) -> int:
+    return block.code().compile()

@@ -1,0 +1,81 @@
+"""The records of a pass's layout, and of the key by which native code finds it."""
+
+from typing import Any, NamedTuple
+
+
+class Staged(NamedTuple):
+    """How one pointer reaches the block: directly, or with a `mover` through a buffer."""
+
+    mover: int
+    itemsize: int
+
+
+class Staging(NamedTuple):
+    routine: int
+    pointers: list[Staged]
+    load_count: int
+    #: Whether the block sees each tile as one row.
+    is_flat: bool
+    #: A tile's most columns and rows. Without the latter, the former counts its elements.
+    tile_columns: int
+    tile_rows: int
+    #: Whether the buffers' rows are padded so that they do not evict each other.
+    is_padded: bool
+    ahead: int
+
+
+class Layout(NamedTuple):
+    """How a pass walks the two innermost loops of every box that has this `key`."""
+
+    next: int
+    key: list[int]
+    block: int
+    #: How many bytes ahead to prefetch, or 0 not to. The second is for rows whose vectors straddle cache lines,
+    #: which hides them from the CPU's own prefetcher.
+    ahead: int = 0
+    ahead_if_split: int = 0
+    #: Whether the last result bypasses the cache.
+    streams: bool = False
+    staging: Staging | None = None
+
+
+class Context(NamedTuple):
+    """The last argument of `failure = block(pointers, strides, columns, rows, context)`.
+
+    `strides` has each pointer's step in bytes along a row, and then each one's step between rows.
+    """
+
+    layout: Layout
+    data: tuple[Any, ...]
+    values: int = 0
+    call: int = 0
+
+
+class Geometry(NamedTuple):
+    """The first word of a layout's key, a byte for each field. The least and most columns and the `Side`s follow."""
+
+    #: 0 for operands within the nearest caches, then 1 to 3 as they outgrow the last one.
+    distance: int
+    streams: bool
+    is_frozen: bool
+    is_along: bool
+    #: How many of `Thresholds.row_classes` the rows reach.
+    row_class: int
+    #: Whether the rows are a whole number of vectors.
+    is_whole: bool
+    #: The bit length of the elements' count in units of 64K, where an operand may be transposed.
+    size_class: int
+
+
+class Side(NamedTuple):
+    """A pointer's word in a layout's key, a byte for each field. Steps count elements, and are `FAR` unless near."""
+
+    x: int
+    y: int
+    #: Whether each row starts where the one before ends.
+    runs_on: bool
+    #: Whether rows are short, with a long gap after each.
+    has_gaps: bool
+
+
+FAR = 127

@@ -1,0 +1,195 @@
+"""The geometry of one call: whether its arrays fit a plan, its merged loops, their overlap and their cost."""
+
+from fastk.core.cpu_info import CPUInfo
+from fastk.core.thresholds import FITTED
+from fastk.jit import internals as py
+from fastk.jit import replay
+from fastk.jit.code import Code, View, Word, WordLike
+from fastk.jit.records import (
+    RECENT_WINDOW_RANK,
+    Arguments,
+    Axis,
+    Mode,
+    Operand,
+    OperandAxis,
+    Output,
+    Overlap,
+    Part,
+    Plan,
+    Recent,
+    Refusal,
+)
+from fastk.jit.space import Space
+
+_CACHE_LINE, _MOST_COUNTED = 64, 1 << 40
+
+
+def in_cost_units(nanoseconds: float) -> int:
+    return round(nanoseconds * 1024)
+
+
+class Measuring:
+    """Its `recent` record holds what it finds."""
+
+    def __init__(self, code: Code, arguments: Word, plan: Word) -> None:
+        self.code, self.arguments, self.plan = code, View(arguments, Arguments), View(plan, Plan)
+        self.part, self.arrays = View(self.arguments.part, Part), self.arguments.arrays
+        self.recent, columns = View(code.words(self.plan.recent_bytes >> 3), Recent), self.plan.column_count
+        self.key = self.recent.end
+        self.lows = self.key + 8 * self.plan.key_length
+        self.highs, self.extents = self.lows + 8 * columns, self.lows + 16 * columns
+        self.space = Space(self.extents + 8 * self.plan.axes[0], columns)
+        self.bases, self.starts, self.pointers = map(code.words, (columns, columns, self.plan.pointer_count))
+        #: What the call returns once that is known: a `Refusal`, or 0 for an exception.
+        self.outcome = code.variable(-1)
+
+    def stop(self, condition: Word, outcome: WordLike) -> None:
+        self.outcome.set((condition.not_equal(0) & (self.outcome < 0)).select(outcome, self.outcome))
+
+    def array_of(self, operand: View) -> Word:
+        return (operand.source < 0).select(operand.constant, self.arrays[operand.source.max(0)])
+
+    def recall(self) -> Word:
+        """Whether the plan's recent call had this geometry. The key is this call's either way."""
+        code, part, place = self.code, self.part, self.code.variable(self.key)
+        differs = code.variable(replay.recall(self.plan.recent, self.recent) ^ 1)
+
+        def note(word: Word) -> None:
+            differs.set(differs | place[0] ^ word)
+            place[0] = word
+            place.set(place + 8)
+
+        with code.each(self.plan.outputs, Output) as (_, output), code.when(output.dtype):
+            self.arrays[3 * output.position] = 0
+        with code.each(self.plan.operands, Operand) as (_, operand), code.when(array := self.array_of(operand)):
+            shape, strides = array.at(py.SHAPE), array.at(py.STRIDES)
+            with code.each(operand.axes, OperandAxis) as (_, own):
+                note(shape[own.axis])
+                note(strides[own.axis])
+        note(part.window_rank)
+        with code.range(0, 3 * part.window_rank.min(RECENT_WINDOW_RANK)) as at:
+            note(part.end[at])
+        return differs.equal(0) & (part.window_rank <= RECENT_WINDOW_RANK) & part.mode.not_equal(Mode.REHEARSE)
+
+    def measure(self) -> None:
+        """Each loop takes its extent from the first array along it, and all others must agree."""
+        code, space, plan, differs = self.code, self.space, self.plan, self.code.variable(0)
+        space.clear()
+        with code.each(plan.axes, Axis) as (_, axis):
+            loop = space.append(-1, axis.is_reduced, axis.blocks)
+            with code.range(0, space.columns) as column:
+                loop.end[column] = 0
+        with code.each(plan.operands, Operand) as (_, operand), code.when(self.array_of(operand)):
+            shape, strides = (self.array_of(operand).at(field) for field in (py.SHAPE, py.STRIDES))
+            with code.each(operand.axes, OperandAxis) as (_, own):
+                extent, wanted = shape[own.axis], code.variable(own.extent)
+                with code.when(own.extent < 0):
+                    loop = space.loop(own.loop)
+                    loop.extent = (loop.extent < 0).select(extent, loop.extent)
+                    wanted.set(loop.extent)
+                    with code.when(own.block_size > 1):
+                        wanted.set(loop.extent.divided_up(own.block_size))
+                differs.set(differs | extent ^ wanted | own.stride * own.stride.not_equal(strides[own.axis]))
+        with code.each(plan.axes, Axis) as (index, axis):
+            self.extents[index] = space.loop(index).extent
+            differs.set(differs | (self.extents[index] < axis.least_extent) | self.extents[index] & axis.multiple - 1)
+        code.leave_if(differs, Refusal.MISS)
+
+    def find_bases(self) -> None:
+        code = self.code
+        with code.each(self.plan.operands, Operand) as (_, operand), code.when(operand.column >= 0):
+            self.bases[operand.column] = 0
+            with code.when(array := self.array_of(operand)):
+                self.bases[operand.column] = array.at(py.DATA)
+
+    def fill_columns(self) -> None:
+        """With their strides, and with their starts and ranges as offsets from their bases."""
+        code, space, is_suspect, traffic = self.code, self.space, self.code.variable(0), self.code.variable(0)
+        with code.each(self.plan.operands, Operand) as (_, operand), code.when(operand.column >= 0):
+            array, column, itemsize = self.array_of(operand), operand.column, operand.itemsize
+            start, low, high = code.variable(0), code.variable(0), code.variable(itemsize)
+            with code.either(array) as (in_memory, index):
+                with index, code.each(operand.axes, OperandAxis) as (_, own):
+                    space.loop(own.loop).end[column] = high
+                    high.set(high * space.loop(own.loop).extent)
+                with in_memory:
+                    shape, strides = array.at(py.SHAPE), array.at(py.STRIDES)
+                    # What passes through the cache: the gaps between close elements do, and repeats do not.
+                    count, pitch = code.variable(1), code.variable(0)
+                    with code.each(operand.axes, OperandAxis) as (_, own):
+                        extent, stride = shape[own.axis], strides[own.axis]
+                        is_suspect.set(is_suspect | operand.is_result & (extent > 1) & (abs(stride) < high - low))
+                        reach = stride * (extent - 1)
+                        low.set(low + reach.min(0))
+                        high.set(high + reach.max(0))
+                        start.set(start + stride * own.start)
+                        with code.when(own.loop >= 0):
+                            space.loop(own.loop).end[column] = stride
+                            count.set(count * stride.select(extent, 1))
+                            pitch.set(pitch.select(pitch, abs(stride)))
+                    traffic.set(traffic + count.min(_MOST_COUNTED) * pitch.min(_CACHE_LINE).max(itemsize))
+                    self.lows[column], self.highs[column] = low, high
+            space.addresses[column] = start
+        self.recent.is_suspect, self.recent.traffic = is_suspect, traffic
+
+    def work_out_geometry(self) -> None:
+        code, space, recent = self.code, self.space, self.recent
+        self.fill_columns()
+        recent.is_empty, recent.has_work = space.size().equal(0), 1
+        with code.each(self.plan.axes, Axis) as (index, axis), code.when(axis.is_skipped):
+            space.loop(index).extent = 1
+        space.merge()
+        with code.when(self.part.window_rank >= 0):
+            recent.has_work = self.narrow_to_window(space.kept_count())
+        recent.cost, recent.log = self.estimated_cost(space.kept_count()), 0
+        recent.size = space.loop(space.count).address - recent.address
+
+    def overlaps(self) -> Word:
+        code, space, found = self.code, self.space, self.code.variable(0)
+        with code.each(self.plan.overlaps, Overlap) as (_, pair):
+            a, b = pair.first, pair.second
+            apart = self.bases[a] - self.bases[b]
+            with code.when((apart + self.lows[a] < self.highs[b]) & (self.lows[b] < apart + self.highs[a])):
+                ranges = apart + self.lows[a] ^ self.lows[b] | apart + self.highs[a] ^ self.highs[b]
+                differs = code.variable(pair.may_be_same ^ 1 | ranges)
+                with space.loops() as (_, loop):
+                    differs.set(differs | loop.end[a] ^ loop.end[b])
+                found.set(found | differs)
+        return found.not_equal(0)
+
+    def estimated_cost(self, kept: Word) -> Word:
+        """In nanoseconds on one thread."""
+        code, space, plan = self.code, self.space, self.plan
+        elements, size = space.size().min(_MOST_COUNTED), self.recent.traffic
+        per_byte = [in_cost_units(each) for each in (FITTED.ns_per_byte, FITTED.ns_per_byte_past_l2)]
+        memory = size * (size <= CPUInfo.get().l2_cache_size).select(*per_byte)
+        cost = code.variable(memory.max(elements * plan.element_cost) >> 10)
+        with code.when(space.count > 1):
+            first = space.loop(0)
+            length = first.extent.max(space.loop(kept.min(space.count - 1)).extent * (kept < space.count))
+            cost.set(cost + FITTED.ns_per_row * elements // (length > FITTED.longest_flat_row).select(length, 128))
+            with (
+                code.each(plan.operands, Operand) as (_, operand),
+                code.when((operand.column >= 0) & kept.equal(space.count)),
+            ):
+                transposed = (abs(first.end[operand.column]) > _CACHE_LINE) * operand.itemsize * elements
+                cost.set(cost + (transposed * in_cost_units(FITTED.ns_per_transposed_byte) >> 10))
+        with code.when(plan.row_cost):
+            cost.set(cost + (space.size(0, kept).min(_MOST_COUNTED) * plan.row_cost >> 10))
+        return cost.get()
+
+    def narrow_to_window(self, kept: Word) -> Word:
+        """Returns whether the window has any iterations."""
+        code, space, part, iterations = self.code, self.space, self.part, self.code.variable(1)
+        with code.range(0, kept.max(part.window_rank)) as index:
+            bounds, is_given = part.end + 24 * index, index < part.window_rank
+            start, end, step = (code.variable(each) for each in (0, 1, 1))
+            with code.when(is_given):
+                for at, bound in enumerate((start, end, step)):
+                    bound.set(bounds[at])
+            iterations.set(iterations & (end > start))
+            self.stop((index >= kept) & (end > 1), Refusal.MISS)
+            with code.when(index < kept):
+                self.stop((end > space.loop(index).extent) & iterations, Refusal.MISS)
+                space.narrow(space.loop(index), start, (end - start) // step, step)
+        return iterations.get()

@@ -1,0 +1,337 @@
+"""What Python and native code share. Each record is a `NamedTuple`, which `Packed` writes and a `View` reads."""
+
+from enum import IntEnum, auto
+from typing import Any, NamedTuple
+
+from fastk.jit.packing import Object, Packed
+
+#: The most arguments and results of one call, and the most words in its signature.
+MAX_ARGUMENTS, MAX_RESULTS, MAX_SIGNATURE = 512, 32, 1536
+#: The most dimensions of a window that a `Recent` holds.
+RECENT_WINDOW_RANK = 3
+PLAN_BUCKETS, LAYOUT_BUCKETS, USAGE_ENTRIES = 64, 16, 64
+
+
+class Value(NamedTuple):
+    """What a call gives at one position: a number as float64s, or the two words of a `QuantizationInfo`."""
+
+    value: int
+    second: int
+    #: The fraction that a number stands for in integer arithmetic, if the plan asks for it.
+    numerator: int
+    denominator: int
+
+
+class Guard(NamedTuple):
+    """A word among the call's `Value`s must lie in `[low, high]`, as `in_order` gives them."""
+
+    word: int
+    low: int
+    high: int
+
+
+def in_order(bits: Any) -> Any:
+    """The signed bits of a float64 as an integer that compares as the float does, with -0 below +0."""
+    return bits ^ (bits < 0) * ((1 << 63) - 1)
+
+
+class Pair(NamedTuple):
+    first: int
+    second: int
+
+
+class Blocks(NamedTuple):
+    """Along a loop, some operands have one element for each block of iterations."""
+
+    #: The largest block, and the length after which all blocks start together again.
+    largest: int
+    period: int
+    #: Each operand's block size, or 0.
+    sizes: list[int]
+    #: The same without the largest.
+    smaller: "Blocks | None"
+
+
+class Axis(NamedTuple):
+    """One of a plan's loops."""
+
+    least_extent: int
+    #: A power of two of which the extent must be a multiple.
+    multiple: int
+    is_reduced: bool
+    #: Whether one iteration will do, since all see the same elements.
+    is_skipped: bool
+    blocks: Blocks | None
+
+
+class OperandAxis(NamedTuple):
+    """An axis of an operand's own, and the loop that steps along it, or -1."""
+
+    axis: int
+    loop: int
+    #: The extent that it must have, or -1 for the loop's, divided by `block_size`.
+    extent: int = -1
+    block_size: int = 1
+    #: The stride that it must have, or 0 for any.
+    stride: int = 0
+    #: The index at which the operand starts.
+    start: int = 0
+
+
+class Operand(NamedTuple):
+    """An array that a plan checks, and steps through if it has a `column`. Its axes ascend by stride.
+
+    Without an array it is an index, which steps as if through gapless bytes from address 0.
+    """
+
+    column: int
+    #: Three times an argument's position, plus 1 for its scales or 2 for its zero points; or -1.
+    source: int
+    #: The array, where it is the plan's own.
+    constant: Object | None
+    itemsize: int
+    axes: list[OperandAxis]
+    is_result: bool = False
+
+
+class Output(NamedTuple):
+    """What a call returns: the argument at `position`, or with a `dtype` a new array, perhaps in a `wrapper`."""
+
+    position: int
+    dtype: Object | None
+    itemsize: int
+    axes: list[OperandAxis]
+    wrapper: Object | None
+    #: The wrapper's quantization or format, or else the position of the argument that has it.
+    coding: Object | None
+    coding_position: int
+
+
+class Overlap(NamedTuple):
+    """Two columns that must not share memory, unless they `may_be_same` and are the very same elements."""
+
+    first: int
+    second: int
+    may_be_same: bool
+
+
+class StateColumns(NamedTuple):
+    """A value that each row keeps between passes. `identity` fills eight bytes."""
+
+    whole: int
+    partial: int
+    itemsize: int
+    identity: int
+
+
+class Loops(IntEnum):
+    """Which loops a pass puts innermost."""
+
+    ANY = auto()
+    FOLD = auto()  # A reduced loop and a kept one, in whichever order suits the strides.
+    ALONG = auto()  # A reduced loop, and then a kept one.
+    ACROSS = auto()  # A kept loop, and then a reduced one.
+
+
+class PassPlan(NamedTuple):
+    loops: Loops
+    #: The column behind each of the block's pointers, and the size of its elements.
+    pointers: list[Pair]
+    #: The pointer whose strides order the loops, and whether the loops may be reversed to make it ascend.
+    leader: int
+    may_reverse: bool
+    #: What stands in for the extent of the reduced loops, or 0.
+    row_length: int
+    lane_count: int
+    data: tuple[Any, ...]
+    #: The buckets of known `Layout`s, and the Python function that adds one.
+    layouts: Packed
+    choose_layout: Object
+    merger: "PassPlan | None" = None
+
+
+class Settings(NamedTuple):
+    """The thresholds of one kernel family. They change in place."""
+
+    #: The cost from which the entry asks Python for the `prange` driver, which also brings these up to date.
+    ask_from: int
+    threads: int
+    thread_cost: int
+    streaming_bytes: int
+    usable_cache: int
+
+
+class Plan(NamedTuple):
+    """How to serve every call of one signature whose values pass the guards."""
+
+    signature: list[int]
+    guards: list[Guard]
+    #: Positions of numbers of which the first must not exceed the second.
+    ordered: list[Pair]
+    #: Positions of numbers whose fractions are needed, each with whether it is a float32.
+    fractions: list[Pair]
+    #: Kept loops and then reduced ones, each innermost first.
+    axes: list[Axis]
+    #: Those with blocks come last, since their extents follow from the others'.
+    operands: list[Operand]
+    column_count: int
+    outputs: list[Output]
+    overlaps: list[Overlap]
+    states: list[StateColumns]
+    passes: list[PassPlan]
+    #: The routines `run(job, space, window)`, `run_pass(call, pass, space)` and `find_fraction(value, is_single)`.
+    #: Each is compiled only for a plan that needs it.
+    run: int
+    run_pass: int
+    find_fraction: int
+    #: The estimated time for each element and each row, in 1/1024 ns.
+    element_cost: int
+    row_cost: int
+    settings: Packed
+    get_driver: Object
+    raise_failure: Object
+    may_stream: bool
+    #: Whether only code that exists may be used.
+    is_frozen: bool
+    #: Where to add up the time spent on each set of values, if a plan for those alone would be faster.
+    usage: Packed | None
+    #: Whether such a plan is so much faster that it may pay within one call.
+    misses_tables: bool
+    #: Room for a `Recent`, and its bytes.
+    recent: bytes
+    recent_bytes: int
+    #: The words of its key, and the most pointers of a pass.
+    key_length: int
+    pointer_count: int
+
+
+class Recent(NamedTuple):
+    """What follows from the extents and strides of a call's arrays, and from its window.
+
+    After it come those as a key, each column's lowest and highest offset, each loop's extent, the merged space,
+    and the log.
+    """
+
+    version: int
+    #: The bytes of it all, and the offset of the log: 0 for none yet, and -1 if there can be none.
+    size: int
+    log: int
+    #: The estimated nanoseconds, and the bytes that pass through the cache.
+    cost: int
+    traffic: int
+    has_work: bool
+    is_empty: bool
+    #: Whether a result may overlap itself.
+    is_suspect: bool
+    state_rows: int
+
+
+class Logged(NamedTuple):
+    """One call of a block. Each pointer's offset from its column's base follows, and then the block's strides."""
+
+    step: int
+    block: int
+    layout: int
+    columns: int
+    rows: int
+
+
+class Mode(IntEnum):
+    RUN = 0
+    TRUST = auto()  # Python has found that the operands do not overlap.
+    REHEARSE = auto()  # Choose every layout, run nothing, and return a `Rehearsal`.
+    SIGN = auto()  # Return the hash of it all, the `Value`s and the signature.
+
+
+class Part(NamedTuple):
+    """An optional last argument: which part of the work to do, and how to split it."""
+
+    mode: Mode = Mode.RUN
+    #: Whether the signature includes every extent and stride.
+    is_exact: bool = False
+    dimension: int = -1
+    #: The fewest iterations of that dimension for a window, or 0 to go by the cost.
+    workload: int = 0
+    #: How many windows to make, or minus so many for each thread.
+    windows: int = -1
+    #: The number of (start, end, step) that follow, to run on the calling thread alone; or -1.
+    window_rank: int = -1
+
+
+class Rehearsal(NamedTuple):
+    """The extents of the kept loops follow."""
+
+    cost: int
+    dimension: int
+    workers: int
+
+
+class PartBytes(bytes):
+    """A packed `Part`, which the entry knows by this type."""
+
+    __slots__ = ()
+
+
+class Arguments(NamedTuple):
+    """A call's arguments, as the entry has sorted them."""
+
+    objects: int
+    #: Three words for each position: its array, its scales and its zero points.
+    arrays: int
+    values: int
+    part: int
+    #: The hash of the signature and the values.
+    digest: int
+
+
+class Refusal(IntEnum):
+    """Why native code leaves a call to Python. Each is also the place of its callback in the entry's state."""
+
+    MISS = 1
+    OVERLAP = 2
+    HOT = 3
+
+
+class Call(NamedTuple):
+    """What all threads of one call share."""
+
+    plan: int
+    values: int
+    #: The `Geometry` flags that hold for the whole call.
+    flags: int
+    is_rehearsal: bool
+    #: The `prange` loop, the size of its team, and the threads among which each reduced row is shared.
+    driver: int
+    threads: int
+    sharers: int
+    #: The address of each column's array or state, and the `Recent` to log into with the bytes that it may take, or 0.
+    bases: int
+    recent: int
+    room: int
+    #: What stopped the call: the address of a user's function that failed, or a `Failure`.
+    failure: int
+    #: The exception behind `Failure.PYTHON`, as `PyErr_Fetch` gives it.
+    error_type: int
+    error: int
+    traceback: int
+
+
+class Failure(IntEnum):
+    PYTHON = auto()
+    MEMORY = auto()
+
+
+class Job(NamedTuple):
+    """A space that is split into windows, for each of which a worker calls `run(job, its space, its number)`."""
+
+    call: int
+    run: int
+    space: int
+    loop: int
+    windows: int
+    workers: int
+    #: For a shared pass: the pass, the states of all threads that lie between two windows', and the widening.
+    shared_pass: int
+    span: int
+    width: int
+    claimed: int

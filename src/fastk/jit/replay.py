@@ -1,0 +1,83 @@
+"""A plan's `Recent` call: its geometry, and a log of its blocks. A call with the same geometry only repeats those.
+
+Each call works on a copy. Another thread may be replacing the original, which the `version` then shows.
+"""
+
+from fastk.jit.code import WORD, Code, View, Word, item, size_of
+from fastk.jit.layout_records import Context
+from fastk.jit.records import Logged, Pair, PassPlan, Recent, StateColumns
+from fastk.jit.shuffles import splat
+
+STATE_BYTES_ON_STACK = 4096
+
+
+def _version(shared: Word) -> tuple[Word, object]:
+    builder = shared.code.builder
+    pointer = builder.inttoptr(shared.value, WORD.as_pointer())
+    return Word(shared.code, builder.load_atomic(pointer, "acquire", 8)), pointer
+
+
+def recall(shared: Word, copy: View) -> Word:
+    """Returns whether `copy` now holds a whole record."""
+    code, (version, _) = shared.code, _version(shared)
+    code.copy(copy.address, shared, View(shared, Recent).size)
+    code.builder.fence("acquire")
+    return version.equal(_version(shared)[0]) & version.not_equal(0) & (version ^ 1)
+
+
+def publish(shared: Word, copy: View) -> None:
+    """The version is odd while the record is written. Of two writers, one gives up."""
+    code, (version, pointer) = shared.code, _version(shared)
+    exchanged = code.builder.cmpxchg(pointer, (version & -2).value, (version | 1).value, "acq_rel", "monotonic")
+    with code.when(code.word(code.builder.extract_value(exchanged, 1))):
+        code.copy(shared + 8, copy.address + 8, copy.size - 8)
+        code.builder.store_atomic(((version | 1) + 1).value, pointer, "release", 8)
+
+
+def abandon(call: View) -> None:
+    """This call cannot be repeated from a log."""
+    with call.address.code.when(call.recent):
+        View(call.recent, Recent).log = -1
+        call.recent = 0
+
+
+def log(call: View, step: View, pointers: Word, strides: Word, **fields: Word) -> None:
+    code, count = call.address.code, step.pointers[0]
+    with code.when(call.recent):
+        recent = View(call.recent, Recent)
+        entry, size = View(recent.address + recent.size, Logged), recent.size + size_of(Logged) + 24 * count
+        with code.either(size > call.room) as (full, free):
+            with full:
+                abandon(call)
+            with free:
+                recent.size = size
+                for name, value in {"step": step.address, **fields}.items():
+                    setattr(entry, name, value)
+                with code.each(step.pointers, Pair) as (at, pointer):
+                    entry.end[at] = pointers[at] - call.bases[pointer.first]
+                code.copy(entry.end + 8 * count, strides, 16 * count)
+
+
+def fill_state(state: View, start: Word, rows: Word) -> None:
+    identity = splat(start.code.builder, state.identity.value, 8)
+    with start.code.range(0, rows * state.itemsize, 64) as offset:
+        start.store(identity, offset)
+
+
+def replay(code: Code, recent: View, plan: View, call: View, pointers: Word) -> None:
+    start = code.variable(code.buffer(STATE_BYTES_ON_STACK))
+    with code.each(plan.states, StateColumns) as (_, state):
+        call.bases[state.whole] = call.bases[state.partial] = start
+        fill_state(state, start.get(), recent.state_rows)
+        start.set(start + (recent.state_rows + 63 & -64) * state.itemsize)
+    place = code.variable(recent.address + recent.log)
+    with code.repeat(lambda: (place < recent.address + recent.size) & call.failure.equal(0)):
+        entry = View(place, Logged)
+        step = View(entry.step, PassPlan)
+        count = step.pointers[0]
+        with code.range(0, count) as at:
+            pointers[at] = call.bases[item(step.pointers, Pair, at).first] + entry.end[at]
+        context = code.new(Context, layout=entry.layout, data=step.data, values=call.values, call=call.address)
+        failure = code.call(entry.block, pointers, entry.end + 8 * count, entry.columns, entry.rows, context.address)
+        call.failure = failure.select(failure, call.failure)
+        place.set(entry.end + 24 * count)

@@ -1,0 +1,145 @@
+"""Running a plan's passes: one after the other, on tiles of rows whose states and elements stay in the cache."""
+
+from fastk.core.thresholds import FITTED
+from fastk.jit import replay
+from fastk.jit.code import Code, View, Word, WordLike, routine
+from fastk.jit.records import Call, Failure, Job, PassPlan, Plan, Recent, StateColumns
+from fastk.jit.space import Space
+from fastk.jit.workers import launch, split_dimension
+
+
+def _plan_of(job: View) -> View:
+    return View(View(job.call, Call).plan, Plan)
+
+
+@routine
+def run_without_states(code: Code, address: Word, space: Word, _: Word) -> Word:
+    """For a plan without states."""
+    job = View(address, Job)
+    plan = _plan_of(job)
+    with code.each(plan.passes, PassPlan) as (_, step):
+        code.call(plan.run_pass, job.call, step.address, space)
+    return job.call
+
+
+def _add_copies(space: Space, plan: View, count: WordLike, apart: Word, is_reduced: int) -> View:
+    """A loop over `count` copies of the partial states, `apart` rows from each other, that moves nothing else."""
+    code, loop = space.code, space.append(count, is_reduced)
+    with code.range(0, space.columns) as column:
+        loop.end[column] = 0
+    with code.each(plan.states, StateColumns) as (_, state):
+        loop.end[state.partial] = apart * state.itemsize
+    return loop
+
+
+@routine
+def _run_share(code: Code, address: Word, given: Word, number: Word) -> int:
+    """One thread's share of the reduced loops, with partial states of its own.
+
+    With a `width`, that many short rows at a time count as one long one, each with its own copy of the states.
+    """
+    job, whole = View(address, Job), Space(given)
+    plan, space = _plan_of(job), Space.with_room(code, whole.count + 1, whole.columns)
+    with code.each(plan.states, StateColumns) as (_, state):
+        whole.addresses[state.partial] += number * job.span * state.itemsize
+    with code.when(job.width.equal(1)):
+        code.leave(code.call(plan.run_pass, job.call, job.shared_pass, given))
+    rows = whole.loop(1)
+    groups = rows.extent // job.width
+    for start, count, width in (0, groups, job.width), (groups * job.width, 1, rows.extent % job.width):
+        space.assign(whole)
+        space.narrow(space.loop(1), start, count, job.width)
+        copies = _add_copies(space, plan, width, whole.loop(0).extent, 0)
+        with code.range(0, whole.columns) as column:
+            copies.end[column] += rows.end[column]
+        code.call(plan.run_pass, job.call, job.shared_pass, space.address)
+    return 0
+
+
+def _width(plan: View, space: Space, kept: Word) -> Word:
+    """How many short rows of results to reduce side by side: they must run on in every operand."""
+    code, width = space.code, space.code.variable(1)
+    with code.when(kept.equal(1) & (space.count > 1)):
+        results, rows = space.loop(0), space.loop(1)
+        differs = code.variable(results.blocks | rows.blocks)
+        with code.range(0, space.columns) as column, code.when(rows.end[column]):
+            differs.set(differs | rows.end[column] ^ results.end[column] * results.extent)
+        suits = (results.extent <= FITTED.widest_short_row) & (rows.extent >= 4 * FITTED.widening)
+        width.set((suits & differs.equal(0)).select(FITTED.widening, 1))
+    return width.get()
+
+
+@routine
+def run_passes(code: Code, address: Word, given: Word, _: Word) -> int:
+    outer, whole = View(address, Job), Space(given)
+    call, plan, kept = View(outer.call, Call), _plan_of(outer), whole.kept_count()
+    tile, merged = (Space.with_room(code, whole.count + extra, whole.columns) for extra in (0, 2))
+    code.leave_if(whole.size(0, kept).equal(0), 0)
+
+    # A tile takes whole kept loops while its states fit, and then a part of the next.
+    row_bytes, visits = code.variable(0), code.variable(0)
+    with code.each(plan.states, StateColumns) as (_, state):
+        row_bytes.set(row_bytes + state.itemsize)
+    with code.each(plan.passes, PassPlan) as (_, step):
+        visits.set(visits + step.row_length.equal(0))
+    room = code.variable((FITTED.state_bytes // row_bytes & -64).max(64))
+    with code.when((visits > 1) & call.sharers.equal(1)):
+        room.set(room.min((FITTED.tile_elements // whole.size(kept).max(1)).max(1)))
+    takes, rows, tiles = code.words(kept), code.variable(1), code.variable(1)
+    with whole.loops(0, kept) as (index, loop):
+        takes[index] = loop.extent.min(room)
+        with code.each(plan.states, StateColumns) as (_, state):
+            loop.end[state.whole] = loop.end[state.partial] = rows * state.itemsize
+        room.set(room // takes[index])
+        rows.set(rows * takes[index])
+        tiles.set(tiles * loop.extent.divided_up(takes[index]))
+
+    # Where rows are shared or widened, each state has partial copies after the whole one.
+    job = code.new(Job, call=call.address, run=_run_share(), space=tile.address, windows=1, width=1)
+    with code.when(tiles.equal(1)):
+        job.width = _width(plan, whole, kept)
+    with code.when(call.sharers > 1):
+        job.loop = split_dimension(whole, kept, whole.count, call.sharers)
+        job.windows = job.workers = call.sharers.min(whole.loop(job.loop).extent)
+    job.span = rows * job.width + 63 & -64
+    has_copies = job.windows * job.width > 1
+    length = job.span * (1 + has_copies * job.windows)
+    with code.when(has_copies | (tiles > 1) | (length * row_bytes > replay.STATE_BYTES_ON_STACK)):
+        replay.abandon(call)
+
+    with code.memory(length * row_bytes, replay.STATE_BYTES_ON_STACK) as memory:
+        with code.when(memory.equal(0)):
+            call.failure = Failure.MEMORY
+        with code.range(0, call.is_rehearsal.select(1, tiles)) as number, code.when(call.failure.equal(0)):
+            tile.assign(whole)
+            rest, start = code.variable(number), code.variable(memory)
+            with code.when(tiles > 1), tile.loops(0, kept) as (index, loop):
+                count = loop.extent.divided_up(takes[index])
+                first = rest % count * takes[index]
+                tile.narrow(loop, first, takes[index].min(loop.extent - first))
+                rest.set(rest // count)
+            with code.each(plan.states, StateColumns) as (_, state):
+                tile.addresses[state.whole] = start
+                tile.addresses[state.partial] = start + has_copies * job.span * state.itemsize
+                replay.fill_state(state, start.get(), has_copies.select(length, rows))
+                with code.when(call.recent):
+                    call.bases[state.whole] = call.bases[state.partial] = start
+                    View(call.recent, Recent).state_rows = rows
+                start.set(start + length * state.itemsize)
+            with (
+                code.each(plan.passes, PassPlan) as (_, step),
+                code.when(call.failure.equal(0)),
+                code.either(has_copies & step.row_length.equal(0)) as (shared, alone),
+            ):
+                with alone:
+                    code.call(plan.run_pass, call.address, step.address, tile.address)
+                with shared:
+                    job.shared_pass = step.address
+                    launch(job)
+                    with code.when(step.merger):
+                        merged.assign(tile)
+                        merged.address[0] = kept
+                        _add_copies(merged, plan, job.width, rows, 1)
+                        _add_copies(merged, plan, job.windows, job.span, 1)
+                        code.call(plan.run_pass, call.address, step.merger, merged.address)
+    return 0

@@ -1,0 +1,230 @@
+"""Serving one call with a plan: measure its arrays, make its results, decide on threads, and run."""
+
+from fastk.core.cpu_info import CPUInfo
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.thresholds import FITTED
+from fastk.jit import internals as py
+from fastk.jit import replay
+from fastk.jit.code import Code, View, Word, item, routine, size_of
+from fastk.jit.emitter import TargetLowering
+from fastk.jit.layout_records import Geometry
+from fastk.jit.measuring import Measuring
+from fastk.jit.records import (
+    MAX_RESULTS,
+    USAGE_ENTRIES,
+    Call,
+    Failure,
+    Job,
+    Mode,
+    Operand,
+    OperandAxis,
+    Output,
+    Pair,
+    Refusal,
+    Rehearsal,
+    Settings,
+    Value,
+)
+from fastk.jit.walk import NO_LIMIT, as_bytes
+from fastk.jit.workers import launch, split_dimension
+
+
+class _Serving(Measuring):
+    def __init__(self, code: Code, arguments: Word, plan: Word) -> None:
+        super().__init__(code, arguments, plan)
+        self.results, self.made = code.buffer(8 * MAX_RESULTS), code.variable(0)
+
+    def extent_of(self, own: View) -> Word:
+        extent = self.code.variable(own.extent)
+        with self.code.when(extent < 0):
+            extent.set(self.extents[own.loop])
+        return extent.get()
+
+    def make_results(self) -> None:
+        code, shape, strides = self.code, self.code.buffer(8 * 64), self.code.buffer(8 * 64)
+        with code.each(self.plan.outputs, Output) as (_, output), code.when(self.outcome < 0):
+            result = code.variable(0)
+            with code.either(output.dtype) as (new, given):
+                with given:
+                    result.set(self.arguments.objects[output.position])
+                    code.api("Py_IncRef", result)
+                with new:
+                    stride = code.variable(output.itemsize)
+                    with code.each(output.axes, OperandAxis) as (_, own):
+                        shape[own.axis], strides[own.axis] = self.extent_of(own), stride
+                        stride.set(stride * shape[own.axis].max(1))
+                    code.api("Py_IncRef", output.dtype)  # NumPy takes this reference.
+                    result.set(
+                        code.call(py.NEW_ARRAY, py.ARRAY_TYPE, output.dtype, output.axes[0], shape, strides, 0, 0, 0)
+                    )
+                    self.arrays[3 * output.position] = result
+            with code.when(result.select(output.wrapper, 0)):
+                result.set(self.wrapped(result.get(), output))
+            self.stop(result.equal(0), 0)
+            self.results[self.made] = result
+            self.made.set(self.made + result.not_equal(0))
+
+    def wrapped(self, codes: Word, output: View) -> Word:
+        code, coding = self.code, self.code.variable(output.coding)
+        with code.when(coding.equal(0)):
+            coding.set(self.arguments.objects[output.coding_position])
+            with code.when(coding.at(py.TYPE).not_equal(id(QuantizationInfo))):
+                coding.set(coding.at(py.CODING))
+        tensor = code.api("PyType_GenericAlloc", output.wrapper, 0)
+        with code.either(tensor) as (made, failed):
+            with made:
+                code.api("Py_IncRef", coding)
+                (tensor + py.CODING)[0], (tensor + py.CODES)[0] = coding, codes
+            with failed:
+                code.api("Py_DecRef", codes)
+        return tensor
+
+    def note_usage(self, cost: Word) -> None:
+        digest = self.arguments.digest
+        entry = View(self.plan.usage + size_of(Pair) * (digest >> 16 & USAGE_ENTRIES - 1), Pair)
+        spent = entry.first.equal(digest).select(entry.second, 0)
+        is_hot = spent + self.plan.misses_tables * cost >= FITTED.ns_worth_planning
+        entry.first, entry.second = digest, is_hot.select(0, spent + cost + FITTED.ns_per_call)
+        self.stop(is_hot & self.part.mode.equal(Mode.RUN), Refusal.HOT)
+
+    def split(self, job: View, call: View, kept: Word, cost: Word) -> None:
+        """Among as many threads as the cost, or the given workload, justifies."""
+        code, space, part, settings = self.code, self.space, self.part, View(self.plan.settings, Settings)
+        asked = code.api("PyLong_FromLongLong", call.is_rehearsal.select(0, part.workload.select(NO_LIMIT, cost)))
+        driver = code.api("PyObject_CallOneArg", self.plan.get_driver, asked)
+        code.api("Py_DecRef", asked)
+        self.stop(driver.equal(0), 0)
+        with code.when(driver):
+            call.driver, call.threads = code.api("PyLong_AsLongLong", driver), settings.threads
+            code.api("Py_DecRef", driver)
+        job.loop = (part.dimension < 0).select(split_dimension(space, 0, kept, call.threads), part.dimension)
+        with code.when(call.driver | call.is_rehearsal):
+            length = code.variable(1)
+            with code.when(job.loop < kept):
+                length.set(space.loop(job.loop).extent)
+            affordable = part.workload.select(length // part.workload.max(1), cost // settings.thread_cost).max(1)
+            wanted = (part.windows < 0).select(-part.windows * call.threads, part.windows)
+            job.windows, available = wanted.min(affordable).min(length).max(1), call.threads.min(affordable)
+            with code.when(
+                (self.plan.states[0] > 0) & (kept < space.count) & (space.size(0, kept) <= FITTED.few_results)
+            ):
+                leader = item(self.plan.operands, Operand, 0).column
+                is_across = abs(space.loop(0).end[leader]) < abs(space.loop(kept).end[leader])
+                with code.when((job.windows < available) | is_across & (space.size(kept) >= 256)):
+                    call.sharers, job.windows = available, 1
+            job.workers = job.windows.min(available)
+
+    def run(self, job: View, call: View, cost: Word, is_replayed: Word) -> None:
+        code, plan, cpu = self.code, self.plan, CPUInfo.get()
+        settings, threads = View(plan.settings, Settings), job.workers.max(call.sharers)
+        beyond_l2 = self.recent.traffic > int(FITTED.share_of_l2 * cpu.l2_cache_size) * threads
+        further = (self.recent.traffic > int(FITTED.share_of_last_level * cpu.last_level_cache_size)) + (
+            self.recent.traffic > settings.usable_cache
+        )
+        call.flags = as_bytes(
+            Geometry,
+            distance=beyond_l2 * (1 + further),
+            streams=plan.may_stream & (self.recent.traffic >= settings.streaming_bytes),
+            is_frozen=plan.is_frozen,
+        )
+        target, thread = TargetLowering(code, 1, cost), code.variable(0)
+        with target.in_ieee_mode():
+            with code.each(plan.fractions, Pair) as (_, number):
+                code.call(plan.find_fraction, self.arguments.values + number.first * size_of(Value), number.second)
+            with code.when(threads.equal(1) & (cost >= FITTED.ns_worth_releasing_gil)):
+                thread.set(code.api("PyEval_SaveThread"))
+            with code.either(is_replayed) as (replayed, launched):
+                with replayed:
+                    replay.replay(code, self.recent, plan, call, self.pointers)
+                with launched:
+                    with code.range(0, self.space.columns) as column:
+                        self.starts[column] = self.space.addresses[column]
+                        self.space.addresses[column] += self.bases[column]
+                    launch(job)
+                    code.copy(self.space.addresses, self.starts, 8 * self.space.columns)
+            with code.when(call.flags):
+                target.finish_streaming()
+        with code.when(thread):
+            code.api("PyEval_RestoreThread", thread)
+        with code.when(call.failure):
+            self.outcome.set(0)
+            with code.either(call.failure.equal(Failure.PYTHON)) as (in_python, elsewhere):
+                with in_python:
+                    code.api("PyErr_Restore", call.error_type, call.error, call.traceback)
+                with elsewhere:
+                    failure = code.api("PyLong_FromLongLong", call.failure)
+                    code.api("PyObject_CallOneArg", plan.raise_failure, failure)
+                    code.api("Py_DecRef", failure)
+
+    def rehearsal(self, job: View, call: View, kept: Word, cost: Word) -> tuple[Word, Word]:
+        """The address and size of the report. The run that follows stays on this thread."""
+        code, size = self.code, size_of(Rehearsal) + 8 * kept
+        report = View(code.words(size // 8), Rehearsal)
+        report.cost, report.dimension, report.workers = cost, job.loop, job.workers.max(call.sharers)
+        with self.space.loops(0, kept) as (index, loop):
+            report.end[index] = loop.extent
+        job.workers = call.sharers = 1
+        return report.address, size
+
+    def returned(self) -> Word:
+        code, together = self.code, self.code.variable(0)
+        code.leave_if((self.outcome < 0) & self.made.equal(1), self.results[0])
+        with code.when(self.outcome < 0):
+            together.set(code.api("PyTuple_New", self.made))
+            self.outcome.set(together)
+        with code.range(0, self.made) as index, code.either(together) as (keep, drop):
+            with keep:
+                (together + py.TUPLE_ITEMS)[index] = self.results[index]
+            with drop:
+                code.api("Py_DecRef", self.results[index])
+        return self.outcome.get()
+
+
+@routine
+def serve(code: Code, arguments: Word, plan: Word) -> Word:
+    """The call's result, a `Refusal` with nothing written, or 0 with an exception set."""
+    self = _Serving(code, arguments, plan)
+    recent, part, is_known = self.recent, self.part, self.recall()
+    with code.when(is_known.equal(0)):
+        self.measure()
+    self.make_results()
+    with code.when(self.outcome < 0):
+        self.find_bases()
+        with code.when(is_known.equal(0)):
+            self.work_out_geometry()
+        with code.when(part.mode.equal(Mode.RUN) & recent.is_empty.equal(0)):
+            self.stop(recent.is_suspect | self.overlaps(), Refusal.OVERLAP)
+        cost, is_rehearsal = recent.cost, part.mode.equal(Mode.REHEARSE)
+        with code.when(self.plan.usage):
+            self.note_usage(cost)
+        call = code.new(
+            Call,
+            plan=plan,
+            values=self.arguments.values,
+            is_rehearsal=is_rehearsal,
+            threads=1,
+            sharers=1,
+            bases=self.bases,
+        )
+        job = code.new(Job, call=call.address, run=self.plan.run, space=self.space.address, windows=1, workers=1)
+        may_pay = (cost >= View(self.plan.settings, Settings).ask_from) | part.workload.not_equal(0) | is_rehearsal
+        with code.when((self.outcome < 0) & (part.window_rank < 0) & may_pay):
+            self.split(job, call, self.space.kept_count(), cost)
+        report, size = code.variable(0), code.variable(0)
+        with code.when(is_rehearsal):
+            for variable, word in zip(
+                (report, size), self.rehearsal(job, call, self.space.kept_count(), cost), strict=True
+            ):
+                variable.set(word)
+        # A brief call is logged when it comes a second time, and repeated from the third on.
+        is_brief = is_known & (cost < FITTED.ns_worth_replaying) & (job.workers * call.sharers).equal(1)
+        is_replayed, is_logged = is_brief & (recent.log > 0), is_brief & recent.log.equal(0)
+        with code.when(is_logged):
+            recent.log, call.recent, call.room = recent.size, recent.address, self.plan.recent_bytes
+        with code.when((self.outcome < 0) & recent.has_work):
+            self.run(job, call, cost, is_replayed)
+        with code.when((self.outcome < 0) & (is_logged | is_known.equal(0))):
+            replay.publish(self.plan.recent, recent)
+        with code.when((self.outcome < 0) & is_rehearsal):
+            self.outcome.set(code.api("PyBytes_FromStringAndSize", report, size))
+    return self.returned()

@@ -1,0 +1,116 @@
+"""`Space`: the nested loops of a call, in native memory. Each of its columns is an operand that they step through."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from fastk.jit.code import Code, View, Word, WordLike, size_of
+from fastk.jit.records import Blocks
+
+
+class Loop(NamedTuple):
+    """Each column's stride in bytes follows. A blocked column's stride is from one block to the next."""
+
+    extent: int
+    is_reduced: bool
+    blocks: int
+    #: Where the first iteration lies among the blocks, and how far each one goes.
+    first: int
+    step: int
+
+
+def words_of_space(loops: Any, columns: Any) -> Any:
+    return 2 + columns + (len(Loop._fields) + columns) * loops
+
+
+class Space:
+    """In memory: the number of loops, the number of columns, each column's address, and the loops."""
+
+    def __init__(self, address: Word, columns: Word | None = None) -> None:
+        self.code, self.address = address.code, address
+        self.columns, self.addresses = address[1] if columns is None else columns, address + 16
+        self._pitch = size_of(Loop) + 8 * self.columns
+
+    @staticmethod
+    def with_room(code: Code, loops: WordLike, columns: Word) -> Space:
+        """One without loops yet, on the stack."""
+        space = Space(code.words(words_of_space(loops, columns)), columns)
+        space.clear()
+        return space
+
+    def clear(self) -> None:
+        self.address[0], self.address[1] = 0, self.columns
+
+    @property
+    def count(self) -> Word:
+        return self.address[0]
+
+    def loop(self, index: WordLike) -> View:
+        return View(self.addresses + 8 * self.columns + self._pitch * index, Loop)
+
+    @contextmanager
+    def loops(self, start: WordLike = 0, stop: WordLike | None = None) -> Iterator[tuple[Word, View]]:
+        with self.code.range(start, self.count if stop is None else stop) as index:
+            yield index, self.loop(index)
+
+    def append(self, extent: WordLike, is_reduced: WordLike = 0, blocks: WordLike = 0) -> View:
+        """A new outermost loop, whose strides are yet to be set."""
+        loop = self.loop(self.count)
+        loop.extent, loop.is_reduced, loop.blocks, loop.first, loop.step = extent, is_reduced, blocks, 0, 1
+        self.address[0] += 1
+        return loop
+
+    def assign(self, other: Space) -> None:
+        self.code.copy(self.address, other.address, other.loop(other.count).address - other.address)
+
+    def move(self, target: View, source: View) -> None:
+        with self.code.range(0, len(Loop._fields) + self.columns) as at:
+            target.address[at] = source.address[at]
+
+    def kept_count(self) -> Word:
+        """Kept loops come before reduced ones."""
+        count = self.code.variable(0)
+        with self.loops() as (_, loop):
+            count.set(count + loop.is_reduced.equal(0))
+        return count.get()
+
+    def size(self, start: WordLike = 0, stop: WordLike | None = None) -> Word:
+        size = self.code.variable(1)
+        with self.loops(start, stop) as (_, loop):
+            size.set(size * loop.extent)
+        return size.get()
+
+    def narrow(self, loop: View, start: WordLike, count: WordLike, step: WordLike = 1) -> None:
+        """Keep `count` iterations of `loop`, which are `step` apart."""
+        code, strides = self.code, loop.end
+        with code.range(0, self.columns) as column, code.when(block_size(loop, column).equal(0)):
+            self.addresses[column] += strides[column] * start
+            strides[column] *= step
+        loop.extent, loop.first, loop.step = count, loop.first + loop.step * start, loop.step * step
+
+    def merge(self) -> None:
+        """Make one loop of each run in which every loop steps exactly over the one before."""
+        code, count = self.code, self.code.variable(self.count.min(1))
+        with self.loops(1) as (index, outer):
+            inner = self.loop(count - 1)
+            differs = code.variable(inner.is_reduced ^ outer.is_reduced | inner.blocks | outer.blocks)
+            with code.range(0, self.columns) as column:
+                differs.set(differs | outer.end[column] ^ inner.end[column] * inner.extent)
+            with code.either(differs) as (apart, together):
+                with apart:
+                    with code.when(count < index):
+                        self.move(self.loop(count), outer)
+                    count.set(count + 1)
+                with together:
+                    inner.extent *= outer.extent
+        self.address[0] = count
+
+
+def block_size(loop: View, column: Word) -> Word:
+    """The size of a column's blocks along `loop`, or 0."""
+    size = column.code.variable(0)
+    with column.code.when(loop.blocks):
+        size.set(View(loop.blocks, Blocks).sizes[column + 1])
+    return size.get()

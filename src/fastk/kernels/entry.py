@@ -1,0 +1,244 @@
+"""`Entry`: a native entry, and the Python path for the calls that it cannot serve yet."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from fastk.core.arrays import VIEWERS, check_aligned, writing
+from fastk.core.caching import cached_property
+from fastk.core.float_mode import in_ieee_mode
+from fastk.core.loading import LazyModule
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensors import CodedTensor, as_tensor, codes_of
+from fastk.jit.records import PLAN_BUCKETS, Mode, Part, PartBytes
+from fastk.kernels.operation import Operation
+from fastk.kernels.options import VARIABLE_OPTIONS
+from fastk.runtime.arguments import (
+    canonical_option,
+    canonical_source,
+    canonical_tensor,
+    check_writable,
+    shares_memory,
+    with_codes,
+)
+from fastk.runtime.scheduler import packed, unpacked
+from fastk.runtime.work import Bound
+
+if TYPE_CHECKING:
+    from fastk.jit import entry as native
+    from fastk.runtime import layout, plans
+    from fastk.runtime.planning import Planned
+else:
+    native, plans = LazyModule("fastk.jit.entry"), LazyModule("fastk.runtime.plans")
+    layout = LazyModule("fastk.runtime.layout")
+
+_TENSORS: Any = (np.ndarray, CodedTensor)
+
+
+class Names(NamedTuple):
+    sources: Sequence[str]
+    outs: Sequence[str]
+    options: Sequence[str] = ()
+
+
+def _without_part(given: Sequence[Any]) -> tuple[Sequence[Any], Sequence[PartBytes]]:
+    count = len(given) - (bool(given) and type(given[-1]) is PartBytes)
+    return given[:count], given[count:]
+
+
+def _described(arguments: Sequence[Any], names: Names) -> list[Any]:
+    pairs = zip(arguments, (*names.sources, *names.outs), strict=False)
+    tensors = [TensorInfo.of(each, name) if isinstance(each, _TENSORS) else each for each, name in pairs]
+    return [*tensors, *arguments[len(tensors) :]]
+
+
+def _decline(*arguments: object, **keywords: object) -> Any:
+    return NotImplemented
+
+
+class Entry(ABC):
+    """`call(*sources, *outs, *options)`, and perhaps a packed `Part`, runs natively once it has a plan."""
+
+    #: Whether a source that overlaps a result is copied first. Otherwise the call is refused.
+    copies_on_overlap = True
+    #: Whether the last argument may be given as `out=`.
+    takes_out = False
+    operation: Operation
+
+    @abstractmethod
+    def names(self, arguments: Sequence[Any]) -> Names:
+        """The name of each argument."""
+
+    @abstractmethod
+    def bind(self, described: Sequence[Any]) -> Bound:
+        """Check a call, and say what it does. Tensors come as `TensorInfo`s, and some values as variables."""
+
+    @abstractmethod
+    def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any], part: Sequence[PartBytes]) -> Any:
+        """The result of a call that has to take another way, or else `NotImplemented`."""
+
+    def changed(self, described: Sequence[Any]) -> Collection[int] | None:
+        """The positions of the values that should not get a plan of their own. `None` goes by earlier calls."""
+        return None
+
+    @cached_property
+    def _plans(self) -> plans.Plans:
+        return plans.Plans()
+
+    def _native(
+        self, buckets: list[Any], on_miss: Callable[..., Any], *others: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        return native.native_entry(
+            buckets, on_miss, *(others or (self._on_overlap, self._on_hot)), takes_out=self.takes_out
+        )
+
+    def call(self, *arguments: Any, **keywords: Any) -> Any:
+        """The first call puts the native entry in this method's place."""
+        return self.prepared()(*arguments, **keywords)
+
+    def prepared(self) -> Callable[..., Any]:
+        call: Callable[..., Any] = vars(self).setdefault("call", self._native(self._plans.buckets, self._on_miss))
+        return call
+
+    @cached_property
+    def call_if_planned(self) -> Callable[..., Any]:
+        """Like `call` where there is a plan. Otherwise it does nothing and returns `NotImplemented`."""
+        return self._native(self._plans.buckets, _decline)
+
+    def _on_miss(self, *given: Any, **keywords: Any) -> Any:
+        given, part = _without_part(given)  # type: ignore[assignment]
+        if not (keywords or VIEWERS.keys().isdisjoint(map(type, given))) and (
+            viewed := self._through_views(given, part)
+        ):
+            return viewed[0]
+        check_aligned(given)
+        intercepted = self.intercept(given, keywords, part)
+        if intercepted is not NotImplemented:
+            return intercepted
+        names = self.names(given)
+        arguments, outs = self._canonical(given, names), slice(len(names.sources), len(names.sources) + len(names.outs))
+        if all(map(operator.is_, arguments, given)):
+            first, *others = self.plan(given, part)
+            for plan in others:  # So that the first other value does not have to wait.
+                self.rehearse(plan, given, unpacked(part[0])[0] if part else Part())
+            return self.serving(first)(*given, *part)
+        results = writing(given[outs], self.call, *arguments, *part)
+        return _with_given_outs(results, given[outs], arguments[outs])
+
+    def _on_hot(self, *given: Any, **keywords: Any) -> Any:
+        """These values have taken so much time that a plan of their own will pay."""
+        given, part = _without_part((*given, *keywords.values()))  # type: ignore[assignment]
+        return self.serving(self.plan(given, part, is_hot=True)[0])(*given, *part)
+
+    def serving(self, plan: Planned) -> Callable[..., Any]:
+        """An entry with this plan alone, which other threads cannot take away."""
+        return self._native([(plan,)] * PLAN_BUCKETS, self._on_misfit)
+
+    def rehearse(self, plan: Planned, arguments: Sequence[Any], part: Part) -> tuple[bytes, list[layout.Note]]:
+        """Compile what a call needs, and run nothing. Returns a `Rehearsal`, and the layouts that it chose."""
+        notes = layout.rehearsed.layouts = []
+        return self.serving(plan)(*arguments, packed(part._replace(mode=Mode.REHEARSE, window_rank=-1))), notes
+
+    def _on_misfit(self, *given: Any) -> Any:
+        raise ValidationError(
+            "an array changed its shape or type during the call; do not change it from another thread"
+        )
+
+    def _canonical(self, given: Sequence[Any], names: Names) -> list[Any]:
+        arguments = [canonical_source(*pair) for pair in zip(given, names.sources, strict=False)]
+        for out, name in zip(given[len(arguments) :], names.outs, strict=False):
+            arguments.append(None if out is None else canonical_tensor(out, name, writable=True))
+        for value, name in zip(given[len(arguments) :], names.options, strict=True):
+            try:
+                arguments.append(canonical_option(value))
+            except TypeError:
+                self.bind(_described([*arguments, *given[len(arguments) :]], names))
+                raise ValidationError(f"{name} is a {type(value).__name__}; use a number or a name") from None
+        return arguments
+
+    def _through_views(self, given: Sequence[Any], part: Sequence[PartBytes]) -> tuple[Any] | None:
+        """A short way for other libraries' tensors, which can never have a plan of their own."""
+        (sources, outs, _), arguments, viewed = self.names(given), list(given), None
+        for at, name in enumerate((*sources, *outs)):
+            if view := VIEWERS.get(type(given[at])):
+                viewed = arguments[at] = view(given[at], name, writable=at >= len(sources))
+        if viewed is None or len(outs) > 1:
+            return None
+        if not outs or (out := given[len(sources)]) is (stand_in := arguments[len(sources)]):
+            return (self.call(*arguments, *part),)
+        result = writing((out,), self.call, *arguments, *part)
+        return (out if result is stand_in else result,)
+
+    @in_ieee_mode
+    def plan(self, arguments: Sequence[Any], part: Sequence[PartBytes], *, is_hot: bool = False) -> list[Planned]:
+        """Check a call, and make and file its plans. The first is the best for it."""
+        # The signature and the plan come from views, which no other thread can reshape in between.
+        views = [with_codes(each, codes_of(each).view()) if isinstance(each, _TENSORS) else each for each in arguments]
+        names, wanted = self.names(views), unpacked(part[0])[0] if part else Part()
+        for out, name in zip(views[len(names.sources) :], names.outs, strict=False):
+            if out is not None and wanted.mode != Mode.REHEARSE:
+                check_writable(codes_of(out), name)
+        described, tensors = _described(views, names), len(names.sources) + len(names.outs)
+        # The default scale takes less arithmetic than any other.
+        options = [
+            at
+            for at, name in enumerate(names.options, tensors)
+            if name in VARIABLE_OPTIONS and (name, views[at]) != ("scale", 1)
+        ]
+        may_vary = [] if is_hot else [*range(tensors), *options]
+        call = plans.Signed(views, described, wanted)
+        return self._plans.make(call, self.bind, may_vary, self.operation.constants, self.changed(described))
+
+    def _on_overlap(self, *given: Any, **keywords: Any) -> Any:
+        """Some operands' ranges of addresses meet, though their elements may not."""
+        given, part = _without_part((*given, *keywords.values()))  # type: ignore[assignment]
+        sources, outs, _ = names = self.names(given)
+        arguments, labels = list(given), [*sources, *outs]
+        tensors = [at for at in range(len(labels)) if isinstance(given[at], _TENSORS)]
+        for out in (at for at in tensors if at >= len(sources)):
+            check_writable(codes_of(given[out]), labels[out])
+            for other in (at for at in tensors if at < out):
+                source, result = codes_of(arguments[other]), codes_of(given[out])
+                if not shares_memory(source, result):
+                    continue
+                if other < len(sources) and _are_same_elements(source, result):
+                    work = self.bind(_described(given, names)).work
+                    if result.shape == work.shape and not work.sort:
+                        continue
+                if other >= len(sources) or not self.copies_on_overlap:
+                    raise ValidationError(f"{labels[out]} overlaps {labels[other]}; use separate memory")
+                # A broadcast source is copied once, not once for each repeat.
+                once = source[tuple([slice(None if step else 1) for step in source.strides]) or ...].copy("K")
+                arguments[other] = with_codes(given[other], np.broadcast_to(once, source.shape))
+        wanted, window = unpacked(part[0]) if part else (Part(), None)
+        return self.call(*arguments, packed(wanted._replace(mode=Mode.TRUST), window))
+
+
+def _are_same_elements(source: Any, result: Any) -> bool:
+    a, b = TensorInfo.of(source), TensorInfo.of(result)
+    same_layout = (a.shape, source.itemsize, a.broadcast_strides(a.ndim)) == (
+        b.shape,
+        result.itemsize,
+        b.broadcast_strides(b.ndim),
+    )
+    return same_layout and source.ctypes.data == result.ctypes.data
+
+
+def _with_given_outs(results: Any, given: Sequence[Any], used: Sequence[Any]) -> Any:
+    """`results` with the caller's own objects where stand-ins were written."""
+    returned = list(results) if isinstance(results, tuple) else [results]
+    for index, (out, stand_in) in enumerate(zip(given, used, strict=True)):
+        if out is stand_in:
+            continue
+        if isinstance(out, _TENSORS) and not (codes := codes_of(as_tensor(out, "out"))).dtype.isnative:
+            codes[...] = codes_of(stand_in)
+            returned[index] = with_codes(returned[index], codes)
+        if type(returned[index]) is type(stand_in):
+            returned[index] = out
+    return tuple(returned) if isinstance(results, tuple) else returned[0]

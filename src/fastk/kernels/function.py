@@ -1,0 +1,122 @@
+"""`declared`, which makes a typed function the public face of an operation, and the `Function` behind it."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fastk.core.arrays import adapter_for, is_lazy
+from fastk.core.operators import FUNCTIONS
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.scalars import SCALAR_TYPES, as_scalar
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensors import CodedTensor
+from fastk.jit.records import PartBytes
+from fastk.kernels.entry import Entry, Names
+from fastk.kernels.operation import OPERATIONS, Described, Operation
+from fastk.kernels.options import Options, read_options
+from fastk.runtime.work import Bound
+
+Declared = TypeVar("Declared", bound=Callable[..., Any])
+
+_OPTION_NAMES = {"q": "quantization", "dtype_or_format": "dtype"} | {name: name for name in Options._fields}
+
+
+class Symbolic:
+    """Stands for an argument while a fused body runs. Its tape records each call that it is given to."""
+
+    __slots__ = ("tape",)
+    tape: Any
+
+
+def as_described(source: Any, argument: str) -> Described:
+    return source if isinstance(source, TensorInfo | QuantizationInfo) else as_scalar(source, argument)
+
+
+class Function(Entry):
+    """`call(*sources, *outs, *options)`, where an `out` may be `None`."""
+
+    def __init__(self, operation: Operation, outs: Sequence[str] = ()) -> None:
+        count = operation.result_count
+        outs = outs or (["out"] if count == 1 else [f"out[{at}]" for at in range(count)])
+        self.operation, self._names = operation, Names(operation.sources, outs, operation.options)
+
+    def names(self, arguments: Sequence[Any]) -> Names:
+        return self._names
+
+    def _parts(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], dict[str, Any]]:
+        first = len(self._names.sources)
+        stop = first + len(self._names.outs)
+        return arguments[:first], arguments[first:stop], dict(zip(self._names.options, arguments[stop:], strict=True))
+
+    def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any], part: Sequence[PartBytes]) -> Any:
+        given, outs, options = self._parts(arguments)
+        for each in arguments:
+            if isinstance(each, Symbolic):
+                return each.tape.record(self.operation, given, outs, options)
+        sources = self.operation.stand_ins(given, options)
+        if any(a is not b for a, b in zip(sources, given, strict=True)):
+            result = self.call(*sources, *arguments[len(given) :])
+            # Numbers give a number again, so that it widens nothing later, as in `mul(image, sub(255, alpha))`.
+            are_numbers = all(isinstance(each, SCALAR_TYPES) for each in given) and outs[0] is None
+            return result[()] if are_numbers and type(result) is np.ndarray else result
+        for source in sources:
+            data: Any = source.data if isinstance(source, CodedTensor) else source
+            if is_lazy(data):
+                return adapter_for(data).apply(self.operation, sources, outs, read_options(options.items()))
+        return NotImplemented
+
+    def bind(self, described: Sequence[Any]) -> Bound:
+        given, dsts, options = self._parts(described)
+        sources = list(map(as_described, given, self._names.sources))
+        work = self.operation.describe(sources, dsts, read_options(options.items(), _KEEPING_ORDER))
+        positions = [at for at, source in enumerate(sources) if isinstance(source, TensorInfo)]
+        return Bound(work, positions, range(len(sources), len(sources) + len(dsts)))
+
+
+_KEEPING_ORDER = Options(keeps_order=True)
+
+
+def outs_of(out: Any, count: int) -> Sequence[Any]:
+    if out is None:
+        return (None,) * count
+    if not isinstance(out, tuple | list) or len(out) != count:
+        raise ValidationError(f"out is a {type(out).__name__}; use a tuple of {count} arrays")
+    return out
+
+
+def declared(operation: Operation, **readers: Callable[[Any], Any]) -> Callable[[Declared], Declared]:
+    """Give a function that has only a signature and a docstring the body that runs `operation`.
+
+    Its parameters are `out`, options by their names in `Options`, and otherwise sources. Each of `readers` turns
+    an argument that may change in place into one that cannot.
+    """
+
+    def declare(function: Declared) -> Declared:
+        signature, name, count = inspect.signature(function), function.__name__, operation.result_count
+        sources = [each for each in signature.parameters if each not in _OPTION_NAMES and each != "out"]
+        options = [each for each in signature.parameters if each in _OPTION_NAMES]
+        OPERATIONS[name] = dataclasses.replace(
+            operation, name=name, sources=tuple(sources), options=tuple([_OPTION_NAMES[each] for each in options])
+        )
+        outs = (
+            ["None"] * count
+            if "out" not in signature.parameters
+            else ["out" if count == 1 else f"*outs_of(out, {count})"]
+        )
+        passed = [f"read_{each}({each})" if each in readers else each for each in (*sources, *outs, *options)]
+        bare = [inspect.Parameter(each.name, each.kind) for each in signature.parameters.values()]
+        # Generated as `dataclasses` does it, since `*arguments` would take longer than a small call's whole work.
+        namespace: dict[str, Any] = {f"read_{each}": reader for each, reader in readers.items()}
+        namespace |= {"entry": Function(OPERATIONS[name]), "outs_of": outs_of}
+        exec(f"def {name}{inspect.Signature(bare)}: return entry.call({', '.join(passed)})", namespace)
+        body = FUNCTIONS[name] = namespace[name]
+        functools.update_wrapper(body, function)
+        body.__defaults__, body.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+        return body  # type: ignore[no-any-return]
+
+    return declare

@@ -1,0 +1,157 @@
+"""`cast`: an array in another type or number format."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastk.arithmetic import floating, integer, quantized
+from fastk.arithmetic.exact import Exact
+from fastk.arithmetic.operand import Operand, OperandLike
+from fastk.arithmetic.rounding import to_float64
+from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
+from fastk.core.policies import ConvertPolicy, RoundingPolicy
+from fastk.core.scalars import Variable
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import TensorInfo
+from fastk.formats.codec import compute_lane, encode
+from fastk.ir.lane import F32, F64, U8, Lane
+from fastk.ir.vec import Vec
+from fastk.kernels import evaluation
+from fastk.kernels.elementwise import COMPLEX, FLOAT, INTEGER, QUANTIZED, Elementwise
+from fastk.kernels.evaluation import Request
+from fastk.kernels.function import declared
+from fastk.kernels.kernel import Dst, Kernel, configuring, validating
+from fastk.kernels.operation import OPERATIONS
+from fastk.kernels.options import Options
+
+_EVEN = RoundingPolicy.TO_NEAREST_EVEN
+
+
+def exact_lane(request: Request) -> Lane:
+    """The narrowest lane that holds the source, so that the only rounding is to the result."""
+    if not request.types or request.result.is_quantized:
+        return F64
+    source = request.types[0]
+    is_direct = source.kind is Kind.INTEGER and request.result.data_type in (DataType.F32, DataType.C64)
+    return (
+        F32
+        if (is_direct and request.options.rounding is _EVEN) or source.kind is Kind.QUANTIZED
+        else compute_lane(source)
+    )
+
+
+class Cast(Elementwise):
+    def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
+        raise ValidationError("cast needs the result's type; give dtype, out or dst")
+
+    def integers_from_codes(self, request: Request) -> Vec:
+        raise ValidationError("x is a QTensor; cast it to a float, use fastk.requantize, or take its codes from .data")
+
+    def evaluate(self, request: Request) -> Vec:
+        (source,), element = request.sources, request.result.data_type
+        options, own = request.options, next(iter(request.types), None)
+        _check_policies(element, options)
+        if isinstance(source, Operand) and own is not None:
+            if own.kind is Kind.QUANTIZED and element.kind is Kind.QUANTIZED:
+                return quantized.requantize(request.result, source, rounding=options.rounding)
+            if own is element and not options.saturate:
+                return source.stored
+            if element is DataType.BOOL and own.kind is not Kind.QUANTIZED:
+                return is_nonzero(source).to(U8)
+        if element.kind not in (Kind.FLOAT, Kind.COMPLEX):
+            return super().evaluate(request)
+        value = _castable(source, request)
+        if element.kind is Kind.FLOAT:
+            is_real = value.lane.kind != "c"
+            return encode(value, element, options.saturate, options.rounding) if is_real else super().evaluate(request)
+        if options.saturate is None and options.rounding is _EVEN:
+            return evaluation.stored_value(value, request)
+        value, part = floating.promoted(value), DataType.F32 if element is DataType.C64 else DataType.F64
+        real, imag = (encode(each, part, options.saturate, options.rounding) for each in (value.real(), value.imag()))
+        return real.with_imag(imag)
+
+
+def _check_policies(element: ElementType, options: Options) -> None:
+    if options.overflow is ConvertPolicy.WRAP and (element.kind is not Kind.INTEGER or element is DataType.BOOL):
+        raise ValidationError(f"overflow is 'wrap', but {element} does not wrap; leave it at 'saturate'")
+    if options.saturate is not None and element.kind not in (Kind.FLOAT, Kind.COMPLEX):
+        raise ValidationError(f"saturate is for floats, but the result is {element}; integers take overflow=")
+    if options.rounding is not _EVEN and element is DataType.BOOL:
+        raise ValidationError(f"rounding is '{options.rounding}', but a cast to bool tests for zero; leave it out")
+
+
+def _castable(source: OperandLike, request: Request) -> Vec:
+    """Floats that round to the result as the source does."""
+    element, rounding, lane = request.result.data_type, request.options.rounding, exact_lane(request)
+    if isinstance(source, Operand) and source.info.data_type in (DataType.S64, DataType.U64) and lane == F64:
+        if element.bits <= (64 if element.kind is Kind.COMPLEX else 32):
+            return floating.rounded_to_odd(source.stored)
+        if rounding is not _EVEN:
+            return to_float64(source.stored, rounding)
+    return evaluation.float_value(source, lane)
+
+
+def converted(source: OperandLike, request: Request) -> Vec:
+    """What `cast` would store in the result, for operations that only choose values."""
+    operation = OPERATIONS["cast"]
+    assert isinstance(operation, Cast)
+    return operation.evaluate(request._replace(sources=[source]))
+
+
+def is_nonzero(source: OperandLike) -> Vec:
+    if isinstance(source, Variable):
+        return Vec.variable(source.position).not_equal(0) | Vec.variable(source.position, "second").not_equal(0)
+    if not isinstance(source, Operand):
+        return Vec.parameter(bool(source), U8) > 0
+    element = source.info.data_type
+    if element.kind is Kind.INTEGER:
+        exact = evaluation.exact_value(source)
+        assert isinstance(exact, Exact)
+        return (source.stored if element is DataType.BOOL else exact.vec).not_equal(0)
+    value = evaluation.float_value(source, compute_lane(element))
+    return value.real().not_equal(0) | value.imag().not_equal(0) if value.lane.kind == "c" else value.not_equal(0)
+
+
+@declared(
+    Cast(
+        {
+            INTEGER: integer.identity,
+            FLOAT: floating.identity,
+            COMPLEX: floating.identity,
+            QUANTIZED: quantized.requantize,
+        },
+        selects=True,
+        float_lane=exact_lane,
+    )
+)
+def cast(
+    x: Any,
+    dtype_or_format: TypeLike | None = None,
+    *,
+    overflow: ConvertPolicy | str = "saturate",
+    rounding: RoundingPolicy | str = "to_nearest_even",
+    saturate: bool | None = None,
+    out: Any = None,
+) -> Any:
+    """`x` in another type or number format, rounded once.
+
+    `overflow` is for integer results, where NaN gives 0, and `saturate` for floats. A float that overflows becomes
+    infinite, or the largest finite value in a format without infinity; `saturate=True` always gives the latter,
+    and `saturate=False` overflows as ml_dtypes does.
+
+    >>> cast(np.float32([-3, 2.5, 999]), np.uint8)
+    array([  0,   2, 255], dtype=uint8)
+    """
+
+
+class CpuCastKernel(Kernel, function=cast):
+    @configuring
+    def configure(
+        self,
+        src: TensorInfo,
+        dst: Dst,
+        overflow: ConvertPolicy | str = "saturate",
+        rounding: RoundingPolicy | str = "to_nearest_even",
+        saturate: bool | None = None,
+    ) -> None: ...
+
+    validate = validating(configure)

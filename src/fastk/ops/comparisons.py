@@ -1,0 +1,137 @@
+"""Comparisons, which look at the values that the user sees and give bool arrays."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from fastk.arithmetic import floating, integer
+from fastk.arithmetic.operand import Operand, OperandLike, numbers_of
+from fastk.core.data_type import DataType, ElementType, Kind
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import TensorInfo
+from fastk.formats.codec import compute_lane, nearest
+from fastk.ir.lane import F32, F64, U8, Lane
+from fastk.ir.vec import Vec
+from fastk.kernels import evaluation
+from fastk.kernels.elementwise import COMPLEX, FLOAT, Elementwise
+from fastk.kernels.evaluation import Request
+from fastk.kernels.function import declared
+from fastk.kernels.kernel import BinaryKernel
+from fastk.kernels.options import Options
+from fastk.ops.casts import converted
+
+
+class Comparison(Elementwise):
+    """Its table has the relation on lanes as its FLOAT entry, which serves integers too."""
+
+    def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
+        return DataType.BOOL
+
+    def evaluate(self, request: Request) -> Vec:
+        self.check_not_mixed(request.types)
+        truth = TensorInfo.checked(request.result.shape, DataType.BOOL)
+        return converted(Operand(truth, self._mask(request).to(U8)), request)
+
+    def _mask(self, request: Request) -> Vec:
+        kinds, relation = {element.kind for element in request.types}, self.functions[Kind.FLOAT]
+        is_real = not request.has_complex_operand
+        if is_real and kinds == {Kind.INTEGER} and all(each == each for each in request.numbers):
+            return integer.compared(
+                relation, *[evaluation.exact_value(each, is_bound=True) for each in request.sources]
+            )
+        lane = F32 if Kind.QUANTIZED in kinds else compute_lane(*request.types)
+        values = [_as_seen(source, request.types, lane) for source in request.sources]
+        if is_real:
+            return relation(*values)
+        if Kind.COMPLEX not in self.functions:
+            raise ValidationError(f"complex numbers have no order, so {self.name} needs real operands")
+        return self.functions[Kind.COMPLEX](*map(floating.promoted, values))
+
+
+def _as_seen(source: OperandLike, types: Sequence[ElementType], lane: Lane) -> Vec:
+    """An operand's values. Numbers are rounded to the type of a float array, even one narrower than `lane`."""
+    narrow = [each for each in types if isinstance(each, DataType) and each.kind is Kind.FLOAT and each.bits < 32]
+    if not narrow or not numbers_of(source):
+        return evaluation.float_value(source, lane)
+    value = evaluation.float_value(source, F64)
+    if value.lane.kind == "c":
+        return nearest(value.real(), narrow[0]).to(lane).with_imag(nearest(value.imag(), narrow[0]).to(lane))
+    return nearest(value, narrow[0]).to(lane)
+
+
+@declared(Comparison({FLOAT: operator.lt}))
+def less(a: Any, b: Any, *, out: Any = None) -> Any:
+    """`a < b`.
+
+    >>> less([1, 2, 3], 2)
+    array([ True, False, False])
+    """
+
+
+class CpuLessKernel(BinaryKernel, function=less):
+    pass
+
+
+@declared(Comparison({FLOAT: operator.le}))
+def less_equal(a: Any, b: Any, *, out: Any = None) -> Any:
+    """`a <= b`.
+
+    >>> less_equal([1, 2, 3], 2)
+    array([ True,  True, False])
+    """
+
+
+class CpuLessEqualKernel(BinaryKernel, function=less_equal):
+    pass
+
+
+@declared(Comparison({FLOAT: operator.gt}))
+def greater(a: Any, b: Any, *, out: Any = None) -> Any:
+    """`a > b`.
+
+    >>> greater([1, 2, 3], 2)
+    array([False, False,  True])
+    """
+
+
+class CpuGreaterKernel(BinaryKernel, function=greater):
+    pass
+
+
+@declared(Comparison({FLOAT: operator.ge}))
+def greater_equal(a: Any, b: Any, *, out: Any = None) -> Any:
+    """`a >= b`.
+
+    >>> greater_equal([1, 2, 3], 2)
+    array([False,  True,  True])
+    """
+
+
+class CpuGreaterEqualKernel(BinaryKernel, function=greater_equal):
+    pass
+
+
+@declared(Comparison({FLOAT: Vec.equal, COMPLEX: floating.complex_equal}))
+def equal(a: Any, b: Any, *, out: Any = None) -> Any:
+    """`a == b`.
+
+    >>> equal([1, 2, 3], 2)
+    array([False,  True, False])
+    """
+
+
+class CpuEqualKernel(BinaryKernel, function=equal):
+    pass
+
+
+@declared(Comparison({FLOAT: Vec.not_equal, COMPLEX: lambda a, b: ~floating.complex_equal(a, b)}))
+def not_equal(a: Any, b: Any, *, out: Any = None) -> Any:
+    """`a != b`.
+
+    >>> not_equal([1, 2, 3], 2)
+    array([ True, False,  True])
+    """
+
+
+class CpuNotEqualKernel(BinaryKernel, function=not_equal):
+    pass

@@ -1,0 +1,1 @@
+"""`fuse`: tracing a Python function into one operation."""

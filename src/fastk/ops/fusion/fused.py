@@ -1,0 +1,242 @@
+"""`fuse`: a Python function of elementwise operations as one pass over memory."""
+
+import functools
+import operator
+import pickle
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from types import MethodType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from fastk.core.caching import cached_property
+from fastk.core.loading import LazyModule
+from fastk.core.numbers import is_value
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.scalars import VARIABLE_TYPES
+from fastk.core.status import ValidationError
+from fastk.core.tensors import CodedTensor
+from fastk.jit.records import MAX_RESULTS
+from fastk.kernels.function import Function
+from fastk.kernels.recipe import Recipe
+from fastk.ops.fusion.captures import MISSING, Captures, is_constant
+from fastk.ops.fusion.kernel import FusedKernel
+from fastk.ops.fusion.placeholder import Placeholder
+from fastk.ops.fusion.tape import Tape, is_tensor
+from fastk.ops.fusion.traced import Traced
+from fastk.runtime.arguments import spelling
+
+if TYPE_CHECKING:
+    from fastk.jit import internals
+    from fastk.jit import shortcut as native
+else:
+    internals, native = LazyModule("fastk.jit.internals"), LazyModule("fastk.jit.shortcut")
+
+_MAX_TRACES = 64
+_PLACEHOLDER_TYPES = frozenset({*VARIABLE_TYPES, Fraction, QuantizationInfo})
+
+
+class Trace(NamedTuple):
+    """What a body does. Its function takes the arguments at `places`, then the `extras`, and then outs."""
+
+    recipe: Recipe
+    function: Function
+    places: Sequence[int]
+    #: What the body captured or worked out, and how the latter follows from the arguments.
+    known: tuple[Any, ...]
+    derived: Sequence[tuple[int, Callable[[Sequence[Any]], Any]]]
+    returns_tuple: bool
+    #: Without them, the trace holds for one call only.
+    captures: Captures | None
+
+    def extras(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        if not self.derived:
+            return self.known
+        extras = list(self.known)
+        for place, derive in self.derived:
+            extras[place] = derive(arguments)
+        return tuple(extras)
+
+    def sources(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        return *[arguments[at] for at in self.places], *self.extras(arguments)
+
+
+@functools.lru_cache(maxsize=256)
+def function_of(recipe: Recipe, are_values: tuple[bool, ...] = ()) -> Function:
+    """Calls that have numbers in other places get another, so that no trace meets a plan for those."""
+    return Function(recipe)
+
+
+class Fused:
+    """The result of `fuse`."""
+
+    _fused_body: Any = None
+
+    def __init__(self, body: Callable[..., Any]) -> None:
+        if not callable(body):
+            raise ValidationError(f"fuse got a {type(body).__name__}; use it on a function")
+        functools.update_wrapper(self, body, updated=())
+        self._fused_body = body
+        self._traces: dict[object, Trace] = {}
+        self._captures: Captures | None = None
+        #: The positions of the numbers and quantizations whose values the body looks at.
+        self._demanded: frozenset[int] = frozenset()
+        self._current: Callable[..., Any] = self._call
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *arguments: Any, out: Any = None, **keywords: Any) -> Any: ...
+
+    else:
+        __call__ = property(operator.attrgetter("_current"))
+
+    def _shortcut(self, trace: Trace, captures: Captures) -> Callable[..., Any]:
+        """For a trace that passes all arguments on and has one result. Only such arguments match its plans."""
+
+        def extras(*arguments: Any) -> tuple[Any, ...]:
+            if captures.arrays and not captures.are_unchanged():
+                raise LookupError
+            return trace.extras(arguments)
+
+        known = extras if trace.derived or captures.arrays else trace.known
+        return native.shortcut(
+            captures.names, captures.attributes, MISSING, known, trace.function.call_if_planned, self._call
+        )
+
+    def _call(self, /, *arguments: Any, out: Any = None, **keywords: Any) -> Any:
+        values = (*arguments, *keywords.values())
+        trace = None if keywords else self._traces.get(tuple(map(type, arguments)))
+        if not (trace and trace.captures and trace.captures.are_unchanged()):
+            self._current = self._call
+            if out is None and Traced in map(type, values):
+                return self._fused_body(*arguments, **keywords)
+            trace = self.traced(arguments, keywords)
+        function, sources = trace.function, trace.sources(values)
+        if not trace.returns_tuple and type(out) is not tuple:
+            result = function.call(*sources, out)
+            if trace.captures and not keywords and trace is self._traces.get(tuple(map(type, arguments))):
+                self._current = self._shortcut(trace, trace.captures)
+            return result
+        count = function.operation.result_count
+        outs = (None,) * count if out is None else out if isinstance(out, tuple | list) else (out,)
+        if len(outs) != count:
+            raise ValidationError(
+                f"out has {len(outs)} arrays, but the function has {count} results; use a tuple of {count}"
+            )
+        results = function.call(*sources, *outs)
+        return (results,) if trace.returns_tuple and count == 1 else results
+
+    def _key_parts(self, values: Sequence[Any]) -> list[object]:
+        """The class of each argument that becomes a source, the spelling of each other constant, and else `None`."""
+        parts: list[object] = []
+        for position, value in enumerate(values):
+            cls = type(value)
+            if cls in _PLACEHOLDER_TYPES:
+                parts.append(spelling(value) if position in self._demanded else cls)
+            elif cls is np.ndarray or is_tensor(value):
+                parts.append(cls)
+            else:
+                parts.append(spelling(value) if cls is not tuple and is_constant(value) else None)
+        return parts
+
+    def traced(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Trace:
+        values = [*arguments, *keywords.values()]
+        parts = self._key_parts(values)
+        trace = self._traces.get((*parts, *keywords))
+        if trace and trace.captures and trace.captures.are_unchanged():
+            return trace
+        captures = self._captures
+        if captures is None or (captures.are_known and not captures.are_unchanged()):
+            captures = self._captures = Captures(self._fused_body)
+        # A body whose captures are known has no side effects, so it may be tried with placeholders first.
+        is_kept = captures.are_known and None not in parts
+        places = [
+            at for at, part in enumerate(parts) if isinstance(part, type) and (is_kept or not is_value(values[at]))
+        ]
+        tape, held = Tape(), {at for at in places if is_value(values[at])}
+        for at in places:
+            slot = tape.source(values[at])
+            values[at] = Placeholder.of_argument(tape, at, values[at], slot) if at in held else Traced(tape, slot)
+        try:
+            returned = self._fused_body(
+                *values[: len(arguments)], **dict(zip(keywords, values[len(arguments) :], strict=True))
+            )
+            recipe = _recipe_of(tape, returned)
+        except Exception:
+            if not held:
+                raise
+            tape.demanded = tape.demanded or held
+        finally:
+            tape.is_open = False
+        if tape.demanded:
+            return self._traced_with_values(tape.demanded, arguments, keywords)
+        trace = Trace(
+            recipe,
+            function_of(recipe, tuple(map(is_value, tape.sources))),
+            places,
+            tuple(tape.sources[len(places) :]),
+            [(place - len(places), derive) for place, derive in tape.derived],
+            isinstance(returned, tuple | list),
+            captures if is_kept and not tape.was_inspected else None,
+        )
+        if trace.captures:
+            if len(self._traces) >= _MAX_TRACES:
+                self._traces.clear()
+            self._traces[(*parts, *keywords)] = trace
+        return trace
+
+    def _traced_with_values(self, demanded: set[int], arguments: Sequence[Any], keywords: dict[str, Any]) -> Trace:
+        """A call that is wrong with any values says nothing about what the body needs."""
+        before, self._demanded = self._demanded, self._demanded | demanded
+        try:
+            return self.traced(arguments, keywords)
+        except Exception:
+            self._demanded = before
+            raise
+
+    @cached_property
+    def kernel(self) -> type[FusedKernel]:
+        """This function as a kernel class, with `configure(*arguments, dst=None)`."""
+        return type("FusedKernel", (FusedKernel,), {"fused": staticmethod(self)})
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<fused function {getattr(self, '__qualname__', self._fused_body)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (internals.pickled_by_value(self._fused_body),)
+
+
+def _unpickled(body: bytes) -> Fused:
+    return Fused(pickle.loads(body))
+
+
+def _recipe_of(tape: Tape, returned: Any) -> Recipe:
+    results = returned if isinstance(returned, tuple | list) else (returned,)
+    if not 1 <= len(results) <= MAX_RESULTS or not all(
+        isinstance(each, Traced | np.ndarray | CodedTensor) for each in results
+    ):
+        raise ValidationError(
+            f"the fused function returned a {type(returned).__name__}; return a value computed from an array "
+            f"argument, or a tuple of up to {MAX_RESULTS}"
+        )
+    outputs = tuple([tape.slot_of(each) for each in results])
+    return Recipe(tuple(tape.values), outputs, frozenset(tape.constants))
+
+
+def fuse(body: Callable[..., Any]) -> Fused:
+    """Turn a function of fastk's elementwise functions and operators into one pass with no temporaries.
+
+    The result has the bits of the unfused calls. It takes `out=`, which is the `out` of the last call,
+    or a tuple of them for several results.
+
+    >>> @fuse
+    ... def brighten(image, gain):
+    ...     return image * gain + 10
+    >>> brighten(np.array([10, 200], np.uint8), 1.5)
+    array([ 25, 255], dtype=uint8)
+    """
+    return Fused(body)

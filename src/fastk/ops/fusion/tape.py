@@ -1,0 +1,139 @@
+"""`Tape`, which notes what a fused body does with its arguments."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from fastk.core.arrays import adapter_for, is_lazy
+from fastk.core.numbers import is_value
+from fastk.core.scalars import as_scalar
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensors import CodedTensor
+from fastk.kernels.elementwise import Elementwise
+from fastk.kernels.operation import Described, Operation
+from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
+from fastk.kernels.recipe import Recipe, Slot, Step
+from fastk.ops.fusion.captures import is_constant
+from fastk.ops.fusion.placeholder import Placeholder
+from fastk.ops.fusion.traced import Traced
+
+MAX_STEPS, MAX_TENSORS = 256, 64
+#: Further constants stay in their steps, where another value makes another recipe.
+_MOST_SOURCES = 256
+_DEFAULTS = Options()
+
+
+class Tape:
+    """Numbers and quantizations become sources like arrays, so that a recipe serves all their values."""
+
+    def __init__(self) -> None:
+        #: The arguments, and then what the body captured or worked out.
+        self.sources: list[Any] = []
+        self.values: list[int | Step] = []
+        #: The place of each source that follows from the arguments, and how.
+        self.derived: list[tuple[int, Callable[[Sequence[Any]], Any]]] = []
+        #: The places of the numbers and quantizations among the others.
+        self.constants: list[int] = []
+        #: The positions of the arguments whose values the body has asked for.
+        self.demanded: set[int] = set()
+        #: Whether the body asked about its arrays, so that other arrays might take another course.
+        self.was_inspected = False
+        self.is_open = True
+        #: By identity. An argument is never among them: the next call may pass another array in its place.
+        self._captured: dict[int, Slot] = {}
+        self._tensor_count = 0
+
+    def _append(self, value: int | Step) -> Slot:
+        if self._tensor_count > MAX_TENSORS or len(self.values) - len(self.sources) >= MAX_STEPS:
+            raise ValidationError(
+                f"a fused function has at most {MAX_STEPS} operations on {MAX_TENSORS} arrays; split it in two"
+            )
+        self.values.append(value)
+        return Slot(len(self.values) - 1)
+
+    def source(self, value: object) -> Slot:
+        self.sources.append(value)
+        self._tensor_count += not is_value(value)
+        return self._append(len(self.sources) - 1)
+
+    def slot_of(self, value: object) -> Slot:
+        if not isinstance(value, Traced | Placeholder):
+            if id(value) not in self._captured:
+                self._captured[id(value)] = self.source(value)
+            return self._captured[id(value)]
+        if value.tape is not self or not self.is_open:
+            raise ValidationError("a traced value has left its fused function; return it, or pass it as an argument")
+        if value.slot is None:
+            assert isinstance(value, Placeholder)
+            self.derived.append((len(self.sources), value.derive))
+            value.slot = self.source(value.value)
+        return value.slot
+
+    def _operand(self, value: Any) -> Any:
+        if not is_value(value):
+            return self.slot_of(value)
+        if len(self.sources) >= _MOST_SOURCES:
+            return value
+        self.constants.append(len(self.sources))
+        return self.source(value)
+
+    def record(self, operation: Operation, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Any:
+        is_traced = any(isinstance(each, Traced) for each in sources)
+        for name, value in (*zip(operation.sources, sources, strict=True), *options.items()):
+            if isinstance(value, Placeholder) and not (is_traced and name in (*operation.sources, *VARIABLE_OPTIONS)):
+                value.demand()
+        if not isinstance(operation, Elementwise):
+            raise ValidationError(
+                f"{operation.name} is not elementwise, so it does not fuse; call it outside the fused function "
+                "and pass its result in (fastk.minimum and fastk.maximum do fuse)"
+            )
+        if any(out is not None for out in outs):
+            raise ValidationError(
+                "out= has no place inside a fused function; return the value, and give out= to the call"
+            )
+        checked = read_options([(name, _real(value)) for name, value in options.items()])
+        lifted = {
+            name: self._operand(value if isinstance(value, Placeholder) else getattr(checked, name))
+            for name, value in options.items()
+            if name in VARIABLE_OPTIONS
+            and (isinstance(value, Placeholder) or getattr(checked, name) != getattr(_DEFAULTS, name))
+        }
+        real = [_real(each) for each in sources]
+        operands = []
+        for given, value, stand_in, name in zip(
+            sources, real, operation.stand_ins(real, options), operation.sources, strict=True
+        ):
+            if is_value(value):
+                as_scalar(value, name)
+            operands.append(self._operand(given if stand_in is value else stand_in))
+        return Traced(self, self._append(Step(operation, tuple(operands), checked._replace(**lifted))))
+
+    def described(self, slot: Slot) -> TensorInfo:
+        self.was_inspected = True
+        recipe, used = Recipe(tuple(self.values), (slot,)).only(slot)
+        return recipe.traced([description(self.sources[at]) for at in used], [None], _DEFAULTS)[0].info
+
+
+def _real(value: Any) -> Any:
+    return value.value if isinstance(value, Placeholder) else value
+
+
+def description(source: Any) -> Described:
+    if is_value(source) or isinstance(source, TensorInfo):
+        return source  # type: ignore[no-any-return]
+    codes: Any = source.data if isinstance(source, CodedTensor) else source
+    return adapter_for(codes).described(source, "an array") if is_lazy(codes) else TensorInfo.of(source)
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether a body receives `value` as a traced array. It receives anything else as it is."""
+    if isinstance(value, np.ndarray | CodedTensor | TensorInfo | list):
+        return True
+    if is_constant(value) or isinstance(value, type | np.generic):
+        return False
+    with suppress(TypeError):
+        return memoryview(value) is not None
+    return hasattr(value, "__array__") or hasattr(value, "__dlpack__") or is_lazy(value)

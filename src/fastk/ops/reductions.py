@@ -1,0 +1,158 @@
+"""The least and greatest values, and their positions. They compare real values, and the first occurrence wins."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastk.arithmetic import extremes, quantized
+from fastk.arithmetic.exact import Exact
+from fastk.arithmetic.extremes import GREATEST, LEAST, Extreme
+from fastk.arithmetic.operand import Operand
+from fastk.core.data_type import DataType, ElementType, Kind
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.tensor_info import TensorInfo
+from fastk.formats import codec
+from fastk.ir.lane import F32, Lane
+from fastk.ir.vec import Vec
+from fastk.kernels import order
+from fastk.kernels.elementwise import traced
+from fastk.kernels.function import declared
+from fastk.kernels.options import Options
+from fastk.kernels.reduction import Axes, Reduction, ReductionKernel, Rows
+from fastk.kernels.results import as_integer_type
+
+_INFINITIES: dict[ElementType, int] = {
+    DataType.F16: 0x7C00,
+    DataType.BF16: 0x7F80,
+    DataType.F32: 0x7F80 << 16,
+    DataType.F64: 0x7FF0 << 48,
+}
+
+
+def _keys(x: Operand, rows: Rows) -> tuple[Vec, ElementType]:
+    """The values as the stored elements of an integer or IEEE type, and that type."""
+    element = x.info.data_type
+    if order.parameters_vary(x.info, rows.axes):
+        return quantized.dequantize(x), DataType.F32
+    if element.kind is Kind.FLOAT and element not in _INFINITIES:
+        lane = codec.compute_lane(element)
+        return codec.decode(x.stored, element, lane), DataType.F32 if lane == F32 else DataType.F64
+    if element.bits >= 8:
+        return x.stored, element
+    key = Exact.of(x.stored, as_integer_type(element)).vec
+    return key, DataType.S8 if key.lane.signed else DataType.U8
+
+
+def extreme_of(x: Operand, rows: Rows, extreme: Extreme) -> Operand:
+    """Each row's, in the type of its keys."""
+    key, element = _keys(x, rows)
+    if infinity := _INFINITIES.get(element):
+        (state,) = extremes.ordinal(key.view(Lane("i", key.lane.bits)), infinity, extreme).reduce(extreme.of_keys)
+        found = extremes.from_ordinal(state, infinity, extreme).view(key.lane)
+    else:
+        (found,) = key.reduce(extreme.of_keys)
+    q = None if infinity else x.info.quantization
+    if q is not None and q.axis is not None and q.axis != rows.kept.index(q.axis):
+        q = QuantizationInfo(q.scale, q.zero_point, rows.kept.index(q.axis), dtype=q.code_type)
+    return Operand(TensorInfo.checked(rows.shape, element, q), found)
+
+
+@dataclass(frozen=True, eq=False)
+class Extremes(Reduction):
+    extremes: tuple[Extreme, ...]
+
+    def reduced(self, x: Operand, rows: Rows, dsts: Sequence[TensorInfo | None], options: Options) -> list[Operand]:
+        order.check_ordered(self.name, x.info)
+        is_real, results = order.parameters_vary(x.info, rows.axes), []
+        for extreme, dst in zip(self.extremes, dsts, strict=True):
+            found, element = extreme_of(x, rows, extreme), DataType.F32 if is_real else x.info.data_type
+            result = order.values_info(rows.shape, element, found.info.quantization, dst, options, is_real=is_real)
+            results.append(Operand(result, _stored(found, result)))
+        return results
+
+
+def _stored(found: Operand, result: TensorInfo) -> Vec:
+    lane = found.stored.lane
+    if result.data_type.bits == 4 and result.quantization == found.info.quantization and lane.bits == 8:
+        return Exact(found.stored, lane.min, lane.max).stored(as_integer_type(result.data_type))
+    return traced("quantize" if result.is_quantized else "cast", found, dst=result).stored
+
+
+@dataclass(frozen=True, eq=False)
+class Position(Reduction):
+    extreme: Extreme
+
+    def reduced(self, x: Operand, rows: Rows, dsts: Sequence[TensorInfo | None], options: Options) -> list[Operand]:
+        order.check_ordered(self.name, x.info)
+        key, element = _keys(x, rows)
+        if infinity := _INFINITIES.get(element):
+            key = extremes.rank(key.view(Lane("i", key.lane.bits)), infinity, self.extreme)
+        _, index = key.reduce(self.extreme.with_index, Vec.index(rows.from_end))
+        return [Operand(order.indices_info(rows.shape, dsts[0]), index)]
+
+
+@declared(Extremes((LEAST,)))
+def min(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None) -> Any:
+    """The least value of `x`, or along `axis`. NaN propagates.
+
+    A `QTensor` keeps its quantization, except that across a per-channel axis the result is float32.
+
+    >>> min(np.uint8([[4, 9], [1, 7]]), axis=1)
+    array([4, 1], dtype=uint8)
+    """
+
+
+class CpuMinKernel(ReductionKernel, function=min):
+    pass
+
+
+@declared(Extremes((GREATEST,)))
+def max(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None) -> Any:
+    """The greatest value, like `min`.
+
+    >>> max(np.uint8([[4, 9], [1, 7]]))
+    array(9, dtype=uint8)
+    """
+
+
+class CpuMaxKernel(ReductionKernel, function=max):
+    pass
+
+
+@declared(Extremes((LEAST, GREATEST), result_count=2))
+def minmax(x: Any, axis: Axes = None, *, keepdims: bool = False, out: tuple[Any, Any] | None = None) -> Any:
+    """`(min(x), max(x))` in one pass.
+
+    >>> minmax(np.int8([4, -9, 1]))
+    (array(-9, dtype=int8), array(4, dtype=int8))
+    """
+
+
+class CpuMinMaxKernel(ReductionKernel, function=minmax):
+    pass
+
+
+@declared(Position(LEAST))
+def argmin(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None) -> Any:
+    """The int64 index of the first least value, or of the first NaN. Over several axes it is flat, in C order.
+
+    >>> argmin([4, 9, 9, 1, 1])
+    array(3)
+    """
+
+
+class CpuArgMinKernel(ReductionKernel, function=argmin):
+    pass
+
+
+@declared(Position(GREATEST))
+def argmax(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None) -> Any:
+    """The index of the first greatest value, like `argmin`.
+
+    >>> argmax([4, 9, 9, 1, 1])
+    array(1)
+    """
+
+
+class CpuArgMaxKernel(ReductionKernel, function=argmax):
+    pass

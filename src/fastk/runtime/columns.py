@@ -1,0 +1,200 @@
+"""`Columns`: the loops of a work, and the arrays, indices and states that they step through."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fastk.core.arrays import Array
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.tensor_info import TensorInfo
+from fastk.ir.graph import ordered
+from fastk.ir.lane import Lane
+from fastk.ir.passes import Result, State
+from fastk.ir.vec import Parameters, Source
+from fastk.jit.packing import Object
+from fastk.jit.records import Axis, Blocks, Operand, OperandAxis, Overlap
+from fastk.runtime.work import Work
+
+
+class Positions(NamedTuple):
+    """Where among a call's arguments each source, each result and each quantization is found."""
+
+    sources: Sequence[int]
+    results: Sequence[int]
+    quantizations: dict[int, QuantizationInfo]
+
+    def of(self, q: QuantizationInfo, ndim: int | None = None) -> int | None:
+        """That of an argument with the same values, and for a tensor of `ndim` dimensions also the same meaning."""
+        wanted = q.values, q.position, q.form._replace(axis=None)
+        for position, given in self.quantizations.items():
+            suits = not ndim or given.axis is None or given.axis % ndim == q.axis
+            if suits and (given.values, given.position, given.form._replace(axis=None)) == wanted:
+                return position
+        return None
+
+
+class Channels:
+    """What a load reads: the plan's own array of a value for each index along `axis`."""
+
+    def __init__(self, values: Array, axis: int) -> None:
+        self.values, self.axis = values, axis
+
+
+class Columns:
+    """Whatever a pass loads or stores gets a column the first time that it is asked for."""
+
+    def __init__(self, work: Work, positions: Positions) -> None:
+        self.work, self.positions = work, positions
+        self._operands: dict[object, Operand | None] = {}
+        self._tensors: list[tuple[Source | Result, int]] = []
+        # The loops follow the strides of the source of a reduction, or else of the largest result.
+        largest = max(reversed(range(len(work.results))), key=lambda at: _rank(work.results[at]))
+        self.leader: Source | Result = Source(0) if work.reduced else Result(largest)
+        strides = self._strides(self.leader)
+        moving = [axis for axis in range(-1, -len(work.shape) - 1, -1) if work.shape[axis] != 1]
+        #: The axis of each loop.
+        self.loops = sorted(moving, key=lambda axis: (axis in work.reduced, abs(strides.get(axis, 0))))
+
+    def info_of(self, tensor: Source | Result) -> TensorInfo:
+        return (self.work.sources if isinstance(tensor, Source) else self.work.results)[tensor.place]
+
+    def _axes_of(self, tensor: Source | Result) -> Sequence[int]:
+        """The work's axis for each of a tensor's own, but for that of its channels."""
+        info, has_channels = self.info_of(tensor), tensor.channel is not None
+        if isinstance(tensor, Result) and not has_channels:
+            return self.work.axes_of(info)
+        return range(has_channels - info.ndim, 0)
+
+    def _strides(self, tensor: Source | Result) -> dict[int, int]:
+        info = self.info_of(tensor)
+        steps = zip(self._axes_of(tensor), info.shape, info.byte_strides, strict=False)
+        return {axis: stride for axis, extent, stride in steps if extent != 1}
+
+    def moving_axes(self, reached: Any) -> set[int | None]:
+        if isinstance(reached, Source | Result):
+            return set(self._strides(reached))
+        if isinstance(reached, Channels):
+            return {reached.axis}
+        return set(reached.axes if isinstance(reached, Parameters) else reached)
+
+    def varies_along_row(self, reached: Any) -> bool:
+        return not self.moving_axes(reached).isdisjoint(self.work.reduced)
+
+    def column_of(self, reached: Any, lane: Lane) -> int:
+        key = type(reached), reached, lane.members
+        if key not in self._operands:
+            column = len(self._operands)
+            self._operands[key] = None if isinstance(reached, State) else self._operand(reached, column, lane)
+            if isinstance(reached, Source | Result):
+                self._tensors.append((reached, column))
+        return list(self._operands).index(key)
+
+    def __len__(self) -> int:
+        return len(self._operands)
+
+    def _operand(self, reached: Any, column: int, lane: Lane) -> Operand:
+        if isinstance(reached, Source | Result):
+            is_result = isinstance(reached, Result)
+            position = (self.positions.results if is_result else self.positions.sources)[reached.place]
+            axes = [own for own in self.own_axes(reached, lane.members > 1) if own.extent != 1]
+            return Operand(column, 3 * position, None, self.info_of(reached).data_type.itemsize, axes, is_result)
+        if isinstance(reached, Parameters):
+            return self._parameters(reached, column)
+        if isinstance(reached, Channels):
+            return Operand(column, -1, Object(reached.values), lane.itemsize, [self._along(0, reached.axis)])
+        return Operand(column, -1, None, 1, [self._along(0, axis) for axis in reversed(reached) if axis in self.loops])
+
+    def _along(self, own: int, axis: int | None) -> OperandAxis:
+        return OperandAxis(own, self.loops.index(axis)) if axis in self.loops else OperandAxis(own, -1, 1)
+
+    def own_axes(self, tensor: Source | Result, is_group: bool = False) -> list[OperandAxis]:
+        """All of them, by ascending stride."""
+        info, work = self.info_of(tensor), self.work
+        axes = [
+            self._along(own, axis if info.shape[own] != 1 else None) for own, axis in enumerate(self._axes_of(tensor))
+        ]
+        if work.sort and work.sort.k is not None and isinstance(tensor, Result) and work.reduced:
+            axes[work.reduced[0]] = axes[work.reduced[0]]._replace(extent=work.sort.k)
+        if tensor.channel is not None:
+            stride = info.data_type.itemsize * is_group
+            axes.append(OperandAxis(info.ndim - 1, -1, info.shape[-1], stride=stride, start=tensor.channel))
+        axes.reverse()
+        return sorted(axes, key=lambda own: abs(info.byte_strides[own.axis]))
+
+    def _parameters(self, read: Parameters, column: int) -> Operand:
+        q, axes = read.quantization, [self._along(*pair) for pair in enumerate(read.axes)]
+        if q.axis is not None and q.block_size:
+            axes[q.axis] = axes[q.axis]._replace(block_size=q.block_size)
+        position = self.positions.of(q)
+        source, constant = (
+            (-1, Object(q.arrays[read.part])) if position is None else (3 * position + 1 + read.part, None)
+        )
+        return Operand(column, source, constant, 4, axes[::-1])
+
+    def operands(self) -> list[Operand]:
+        """Also the scales that are not read, since they must fit their tensor all the same."""
+        operands = [operand for operand in self._operands.values() if operand]
+        for tensor in dict.fromkeys((type(each), each) for each, _ in self._tensors):
+            info = self.info_of(tensor[1])
+            if info.quantization and info.quantization.axis is not None:
+                operands.append(self._parameters(Parameters.of(info, 0, self._axes_of(tensor[1])), -1))
+        return sorted(operands, key=lambda operand: any(own.block_size > 1 for own in operand.axes))
+
+    def axes(self) -> list[Axis]:
+        work, operands = self.work, [operand for operand in self._operands.values() if operand]
+        spanned = set.intersection(
+            *[self.moving_axes(each) for each, _ in self._tensors if isinstance(each, Result)] or [set()]
+        )
+        read = [key[1] for key in self._operands if key[0] in (Parameters, Channels)]  # type: ignore[index]
+        axes, multiples = [], dict([node.attribute for node in ordered(work.values) if node.op == "in_multiples"])
+        for loop, axis in enumerate(self.loops):
+            sizes = [0] * len(self)
+            for operand in operands:
+                sizes[operand.column] = sum(
+                    [own.block_size for own in operand.axes if own.loop == loop and own.block_size > 1]
+                )
+            is_reduced = axis in work.reduced
+            is_repeated = not self._strides(Source(0)).get(axis) and all(
+                axis not in self.moving_axes(each) for each in read
+            )
+            # An empty loop would skip a result that does not lie along it.
+            least = work.least_extent if is_reduced else int(axis not in spanned and not work.sort)
+            axes.append(
+                Axis(
+                    least,
+                    multiples.get(axis, 1),
+                    is_reduced,
+                    is_reduced and work.is_idempotent and is_repeated,
+                    _blocks(sizes),
+                )
+            )
+        return axes
+
+    def overlaps(self, given: Sequence[bool]) -> list[Overlap]:
+        """Each given result with each source and each earlier result."""
+        overlaps = []
+        for result, column in self._tensors:
+            if not isinstance(result, Result) or not given[result.place]:
+                continue
+            for other, second in self._tensors:
+                if isinstance(other, Source) or other.place < result.place:
+                    overlaps.append(
+                        Overlap(column, second, isinstance(other, Source) and self._may_be_same(other, result))
+                    )
+        return overlaps
+
+    def _may_be_same(self, source: Source, result: Result) -> bool:
+        same_size = self.info_of(source).data_type.itemsize == self.info_of(result).data_type.itemsize
+        visits_once = all(self.moving_axes(each) == set(self.loops) for each in (source, result))
+        return same_size and visits_once and not self.work.sort and (source.channel is None) == (result.channel is None)
+
+
+def _rank(info: TensorInfo) -> int:
+    return sum([extent != 1 for extent in info.shape])
+
+
+def _blocks(sizes: list[int]) -> Blocks | None:
+    if not (largest := max(sizes, default=0)):
+        return None
+    period = min(math.lcm(*filter(None, sizes)), 1 << 62)
+    return Blocks(largest, period, sizes, _blocks([size * (size < largest) for size in sizes]))

@@ -1,0 +1,192 @@
+"""`Plans`: those of one native entry, and the choice between a plan for any values and one for just these."""
+
+import math
+import struct
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.scalars import Real, ValueNeededError, Variable, as_float, is_readable
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import TensorInfo
+from fastk.jit.entry import native_entry
+from fastk.jit.records import PLAN_BUCKETS, Guard, Mode, Pair, Part, Value, in_order
+from fastk.runtime.columns import Positions
+from fastk.runtime.planning import Conditions, Planned, gains_from_values, planned
+from fastk.runtime.scheduler import packed
+from fastk.runtime.work import Bound
+
+MAX_PLANS, _MAX_BYTES = 256, 4 << 20
+_WORDS, _ANY = len(Value._fields), (1 << 63) - 1
+
+
+def _refuse_long_call(*arguments: object) -> None:
+    raise ValidationError(f"the call has {len(arguments) - 1} arguments of too many dimensions in all; use fewer")
+
+
+@cache
+def _signer() -> Callable[..., bytes]:
+    return native_entry([], _refuse_long_call, _refuse_long_call, _refuse_long_call)
+
+
+def _quantization_of(described: object) -> QuantizationInfo | None:
+    found = described.quantization if isinstance(described, TensorInfo) else described
+    return found if isinstance(found, QuantizationInfo) else None
+
+
+class Signed:
+    """One call as the native entry sees it."""
+
+    def __init__(self, arguments: Sequence[Any], described: Sequence[Any], part: Part) -> None:
+        self.arguments, self.described = arguments, described
+        words = memoryview(_signer()(*arguments, packed(Part(Mode.SIGN, part.is_exact)))).cast("q").tolist()
+        self.digest, self.signature = words[0], words[1 + _WORDS * len(arguments) :]
+        self.quantizations: dict[int, QuantizationInfo] = {}
+        #: The two words of each number and quantization.
+        self.values: dict[int, tuple[int, int]] = {}
+        for at, argument in enumerate(arguments):
+            if (q := _quantization_of(getattr(argument, "_coding", argument))) is not None:
+                self.quantizations[at] = q
+            if q is not None or is_readable(argument):
+                self.values[at] = in_order(words[1 + _WORDS * at]), in_order(words[2 + _WORDS * at])
+
+    def leader(self, position: int) -> int:
+        """Equal quantizations are one variable, at the first of their positions."""
+        q = self.quantizations.get(position)
+        return next(at for at, each in self.quantizations.items() if each.words == q.words) if q else position
+
+    def can_vary(self, position: int) -> bool:
+        if q := self.quantizations.get(position):
+            return q.form.has_positive_scales
+        return position in self.values and math.isfinite(abs(complex(self.arguments[position]) / 2))
+
+    def with_variables(self, positions: Collection[int]) -> tuple[list[Any], dict[int, QuantizationInfo]]:
+        """The described arguments, and the quantizations among them."""
+        described, quantizations = list(self.described), dict(self.quantizations)
+        for at in (each for each in self.values if self.leader(each) in positions):
+            if at not in quantizations:
+                described[at] = Variable(at, type(described[at]))
+                continue
+            info, q = described[at], quantizations[at].as_variable(self.leader(at))
+            quantizations[at] = q
+            described[at] = (
+                TensorInfo.checked(info.shape, info.data_type, q, info.strides) if isinstance(info, TensorInfo) else q
+            )
+        return described, quantizations
+
+    def guards(
+        self, variables: Collection[int], ordered: Sequence[tuple[Real, Real]]
+    ) -> tuple[list[Guard], list[Pair]]:
+        """What other calls' values must satisfy to share a plan with this one."""
+        pinned = [(at, words) for at, words in self.values.items() if self.leader(at) not in variables]
+        guards = [Guard(_WORDS * at + second, word, word) for at, words in pinned for second, word in enumerate(words)]
+        pairs = []
+        for low, high in ordered:
+            if isinstance(low, Variable) and isinstance(high, Variable):
+                pairs.append(Pair(low.position, high.position))
+            elif isinstance(low, Variable):
+                guards.append(Guard(_WORDS * low.position, -_ANY, _ordinal(high) - 1))
+            elif isinstance(high, Variable):
+                guards.append(Guard(_WORDS * high.position, _ordinal(low) + 1, _ANY))
+        for word, least, most in guards:
+            if not least <= self.values[word // _WORDS][word % _WORDS] <= most:
+                raise ValueNeededError(word // _WORDS)
+        for first, second in pairs:
+            if self.values[first] > self.values[second]:
+                raise ValueNeededError(first)
+        return guards, pairs
+
+
+def _ordinal(number: Real) -> int:
+    return in_order(struct.unpack("q", struct.pack("d", as_float(number)))[0])  # type: ignore[no-any-return]
+
+
+class _Draft(NamedTuple):
+    bound: Bound
+    variables: set[int]
+    quantizations: dict[int, QuantizationInfo]
+    guards: tuple[list[Guard], list[Pair]]
+    #: Whether it would be faster with the values of its variables.
+    gains: bool
+
+
+class Plans:
+    """Threads change `buckets` without a lock. A race can only lose a plan, which is then made again."""
+
+    def __init__(self) -> None:
+        self.buckets: list[tuple[Any, ...]] = [()] * PLAN_BUCKETS
+        self._filed: deque[tuple[int, Planned]] = deque()
+        self._bytes = 0
+        #: For each signature, the values of its first plan, and the positions at which others have come since.
+        self._history: dict[int, tuple[dict[int, tuple[int, int]], set[int]]] = {}
+
+    def make(
+        self,
+        call: Signed,
+        bind: Callable[[Sequence[Any]], Bound],
+        may_vary: Collection[int],
+        constants: Collection[int],
+        changed: Collection[int] | None,
+    ) -> list[Planned]:
+        """File a plan for any values at the positions that `may_vary`, and before it one for just these if that gains.
+
+        `constants` vary only where that costs nothing, or once they have `changed`. That is by default wherever calls
+        of this signature have differed, and it rules out the plan for just these values.
+        """
+        candidates = {call.leader(at) for at in may_vary if call.can_vary(at)}
+        changed = candidates & set(map(call.leader, self._changes(call) if changed is None else changed))
+        draft = _drafted(call, bind, candidates)
+        if draft.gains and (likely := candidates - set(constants) | changed) != candidates:
+            draft = _drafted(call, bind, likely)
+        if not changed <= draft.variables:
+            draft = _drafted(call, bind, changed)
+        drafts = [_drafted(call, bind, set()), draft] if draft.gains and not changed else [draft]
+        try:
+            return [self._filed_plan(call, each) for each in drafts]
+        except ValueNeededError:
+            return [self._filed_plan(call, _drafted(call, bind, set()))]
+
+    def _changes(self, call: Signed) -> set[int]:
+        if len(self._history) > MAX_PLANS:
+            self._history.clear()
+        first, changed = self._history.setdefault(call.signature[0], (call.values, set()))
+        changed.update([at for at, words in call.values.items() if first.get(at) != words])
+        return set(changed)
+
+    def _filed_plan(self, call: Signed, draft: _Draft) -> Planned:
+        work, sources, results, wraps, is_frozen = draft.bound
+        conditions = Conditions(call.signature, *draft.guards, wraps, is_frozen, draft.gains and not is_frozen)
+        plan = planned(work, Positions(sources, results, draft.quantizations), call.arguments, conditions)
+        with suppress(IndexError):
+            while len(self._filed) >= MAX_PLANS or self._bytes > _MAX_BYTES:
+                at, oldest = self._filed.popleft()
+                self.buckets[at] = tuple([each for each in self.buckets[at] if each is not oldest])
+                self._bytes = self._bytes - oldest.size if self._filed else 0
+        at = (call.signature[0] if draft.variables else call.digest) >> 1 & PLAN_BUCKETS - 1
+        self.buckets[at] = (*self.buckets[at], plan) if draft.variables else (plan, *self.buckets[at])
+        self._filed.append((at, plan))
+        self._bytes += plan.size
+        return plan
+
+
+def _drafted(call: Signed, bind: Callable[[Sequence[Any]], Bound], variables: set[int]) -> _Draft:
+    """With as many of `variables` as the arithmetic allows. Only known values give errors that name them."""
+    while True:
+        try:
+            described, quantizations = call.with_variables(variables)
+            bound = bind(described)
+            guards, gains = (
+                call.guards(variables, bound.work.ordered),
+                bool(variables) and gains_from_values(bound.work),
+            )
+            return _Draft(bound, variables, quantizations, guards, gains)
+        except ValueNeededError as needed:
+            assert needed.position in variables
+            variables = variables - {needed.position}
+        except ValidationError:
+            if not variables:
+                raise
+            variables = set()

@@ -1,0 +1,43 @@
+"""The thread count and the profile's thresholds, in the records that native code reads."""
+
+from functools import cache
+
+from fastk.jit.packing import Packed
+from fastk.jit.records import Settings
+from fastk.runtime import profile, threads
+
+_NEVER = 1 << 62
+
+
+class Family:
+    """Reading the profile may start the pool, so it waits for a call that is large enough to care."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._threads_from: int | None = None
+        self.record = Packed(self._defaults())
+        threads.on_change.append(self._forget)
+
+    def _defaults(self) -> Settings:
+        return Settings(2 * profile.least_thread_cost(), 1, _NEVER, _NEVER, _NEVER)
+
+    def _write(self, settings: Settings) -> None:
+        for place, word in enumerate(settings):
+            self.record.words[place] = min(int(word), _NEVER)
+
+    def _forget(self) -> None:
+        self._threads_from = None
+        self._write(self._defaults())
+
+    def driver_for(self, cost: int) -> int:
+        """Brings the record up to date. Returns the address of the `prange` loop, or 0 for one thread."""
+        if (threads_from := self._threads_from) is None:
+            count = threads.get_num_threads()
+            thread_cost = int(profile.thread_cost(self._name, count))
+            threads_from = self._threads_from = 2 * thread_cost if count > 1 else _NEVER + 1
+            streaming_bytes = profile.streaming_bytes(self._name, count)
+            self._write(Settings(threads_from, count, thread_cost, streaming_bytes, profile.usable_cache(count)))
+        return threads.parallel_driver() if cost >= threads_from else 0
+
+
+of_family = cache(Family)

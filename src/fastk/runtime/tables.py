@@ -1,0 +1,88 @@
+"""Running arithmetic ahead of a call, to fill tables, and packing the data that a program's code reads."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import numpy as np
+
+from fastk.core.arrays import Array
+from fastk.ir.program import Program
+from fastk.ir.tabulation import Machine
+from fastk.ir.vec import Field, Vec
+from fastk.jit import blocks, workers
+from fastk.jit.layout_records import Context, Layout
+from fastk.jit.packing import Elements, Packed
+from fastk.jit.records import Failure, Value
+from fastk.jit.target import TARGET
+
+_RUN_ROW = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
+
+
+def packed_data(program: Program) -> tuple[Any, ...]:
+    """A word for each datum: a parameter that fits, the offset of a variable, or else an address."""
+    return tuple(map(_field, program.data))
+
+
+def _field(datum: Any) -> Any:
+    if isinstance(datum, bytes):
+        return datum if len(datum) > 8 else int.from_bytes(datum.ljust(8, b"\0"), "little", signed=True)
+    if isinstance(datum, Field):
+        return 8 * (datum.position * len(Value._fields) + Value._fields.index(datum.name))
+    if not isinstance(datum, np.ndarray):
+        return datum
+    if TARGET.planes_suit(len(datum), datum.itemsize):
+        return np.resize(datum, max(len(datum), 64)).view(np.uint8).reshape(-1, datum.itemsize).T.tobytes()
+    return Elements(np.ascontiguousarray(datum if len(datum) >= 4 else np.resize(datum, 4)))
+
+
+def raise_failure(data: Sequence[Any], failure: int) -> NoReturn:
+    """A block that calls users' functions returns the address of the one that failed."""
+    if failure != Failure.MEMORY:
+        next(each for each in data if getattr(each, "address", 0) == failure).raise_failure()
+    raise MemoryError("fastk found no memory for its buffers")
+
+
+def _mapped(program: Program, arrays: Sequence[Array]) -> tuple[Array, int]:
+    structure, sources = program.structure, [np.ascontiguousarray(arrays[at]) for at in program.loads]
+    result = np.empty(arrays[0].shape, f"u{structure.pointer_lanes[-1].itemsize}")
+    block = blocks.compiled(blocks.universal(structure, is_along=False))
+    pointers = Packed([Elements(each) for each in (*sources, result)] * 2)
+    context = Packed(Context(Layout(0, [], block), packed_data(program)))
+    return result, _RUN_ROW(workers.run_row())(block, pointers.address + 8, result.size, context.address)
+
+
+def evaluated(value: Vec, *arrays: Array) -> Array:
+    """The bits of `value`, whose loads number `arrays` of one non-empty shape."""
+    program = Program.of([value])
+    result, failure = _mapped(program, arrays)
+    if failure:
+        raise_failure(program.data, failure)
+    return result
+
+
+class _Filler:
+    """A program that compares by what it computes."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.key = (
+            program.structure,
+            *[each.tobytes() if isinstance(each, np.ndarray) else each for each in program.data],
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Filler) and self.key == other.key
+
+
+@lru_cache(maxsize=32)
+def _table(filler: _Filler, bits: int) -> Array | None:
+    table, failure = _mapped(filler.program, [np.arange(1 << bits, dtype=f"u{bits // 8}")])
+    return None if failure else table
+
+
+MACHINE = Machine(lambda value, bits: _table(_Filler(Program.of([value])), bits), TARGET.lookup_weight)

@@ -1,1 +1,0 @@
-"""The workload-size tuner and the command line."""
