@@ -27,7 +27,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.option.avx2:
         machine.hold_to_avx2()
-    config.stash[RESULTS] = {"cases": {}, "costs": {}, "changing": {}}
+    config.stash[RESULTS] = {"cases": {}, "costs": {}, "changing": {}, "formulas": {}}
     for peer in "torch", "numba":
         config.addinivalue_line("filterwarnings", f"ignore:::{peer}")
     config.addinivalue_line("filterwarnings", "ignore:.*quantize_per_tensor.*deprecated")
@@ -69,9 +69,13 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.section("costs")
         for description, measured, target, met in saved.cost_rows(results):
             write(f"{description:66}{measured:>12}   {target}{'' if met else '  MISS'}", red=not met)
-    if results["changing"]:
-        terminalreporter.section("calls that change: peer, target, function, run, fused")
-        for description, *cells in saved.changing_rows(results):
+    for title, rows in (
+        ("calls that change: peer, target, function, run, fused", saved.changing_rows(results)),
+        ("formulas: peer, target, and each size with one thread and all", saved.formula_rows(results)),
+    ):
+        for at, (description, *cells) in enumerate(rows):
+            if not at:
+                terminalreporter.section(title)
             write(f"{description:66}" + "".join(f"{cell:>9}" for cell in cells))
     if any(results.values()):
         path = option.results or saved.default_path(option.avx2)

@@ -104,6 +104,11 @@ def changing(results):
     return table(["Work, one thread", "Peer", "Target", "function", "`run`", "fused"], saved.changing_rows(results))
 
 
+def formulas(results):
+    sizes = next(iter(results["formulas"].values()))["ratios"]
+    return table(["Work", "Peer", "Target", *sizes], saved.formula_rows(results))
+
+
 def chart(scores, path):
     workloads = sorted(natural(scores).items(), key=lambda item: item[1]["64K"].ratio)
     drawing = Figure((13, 5.5), layout="constrained")
@@ -120,16 +125,16 @@ def chart(scores, path):
 
 
 def main():
-    results, avx2 = (saved.load(saved.default_path(each)) for each in (False, True))
-    scores, avx2_scores = saved.scores(results), saved.scores(avx2)
+    results = saved.load(saved.default_path())
+    scores = saved.scores(results)
     parts = {
         "setup": setup(results),
         "sizes": by_size(scores),
         "interfaces": by_interface(scores),
         "losses": losses(scores),
         "changing": changing(results),
+        "formulas": formulas(results),
         "costs": costs(results),
-        "avx2": f"`{avx2['command']}`\n\n{by_size(avx2_scores)}",
         "workloads": by_workload(scores),
     }
     page = DOCS / "performance.md"

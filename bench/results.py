@@ -115,3 +115,13 @@ def changing_rows(results):
             for name in ("function", "run", "fused")
         ]
         yield description, peer, row["target"], *[f"{x:.2f}" + "†" * (x < row["target"]) if x else "" for x in ratios]
+
+
+def formula_rows(results):
+    for description, row in results["formulas"].items():
+        yield (
+            description,
+            row["peer"],
+            row["target"],
+            *[f"{x:.2f}" + "†" * (x < row["target"]) for x in row["ratios"].values()],
+        )

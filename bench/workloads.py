@@ -118,6 +118,17 @@ for function, name in ("add", "add"), ("sub", "subtract"), ("div", "divide"):
 _add("abs_f32", "abs", (F32,), F32, _ufunc("abs", "a"))
 _add("conj_c64", "conj", (C64,), C64, _ufunc("conj", "a", torch="conj_physical"))
 
+_add("abs_c64", "abs", (C64,), F32, _ufunc("abs", "a"), light=False)
+_add("neg_f32", "neg", (F32,), F32, _ufunc("negative", "a"))
+_add("absdiff_u8", "absdiff", (U8, U8), U8, _each(opencv="cv2.absdiff(a, b, out)"))
+
+# Bits. NumPy's and PyTorch's left shifts wrap.
+_add("shift_left_s16", "shift_left", (S16, 2), S16, _each(opencv="cv2.multiply(a, 4, out)"))
+_add("shift_right_s16", "shift_right", (S16, 3), S16, _ufunc("right_shift", torch="bitwise_right_shift"))
+for name in "bitwise_and", "bitwise_or", "bitwise_xor":
+    _add(f"{name}_u8", name, (U8, U8), U8, _ufunc(name, opencv=name))
+_add("bitwise_not_u8", "bitwise_not", (U8,), U8, _ufunc("bitwise_not", "a", opencv="bitwise_not"))
+
 # Selection. OpenCV's float minimum and maximum drop NaNs.
 _add("minimum_u8", "minimum", (U8, U8), U8, _ufunc("minimum", opencv="min"))
 _add("maximum_f32", "maximum", (F32, F32), F32, _ufunc("maximum"))

@@ -108,6 +108,13 @@ def _calls():
                 Call("sort", (type,), None, {"axis": axis}),
                 Call("topk", (type,), None, {"axis": axis, "k": 1}),
             )
+    yield from (Call("absdiff", (each, each)) for each in ("uint8", "int16", "float32"))
+    yield from (Call("neg", (each,)) for each in ("int8", "float16", "complex64"))
+    yield from (Call("abs", (each,)) for each in ("complex64", "complex128"))
+    yield from (Call(name, ("int16", "uint8")) for name in ("shift_left", "shift_right"))
+    yield from (Call(f"bitwise_{name}", ("uint8", "uint8")) for name in ("and", "or", "xor"))
+    yield Call("bitwise_not", ("int32",))
+    yield Call("lut", ("uint16",), None, {"table": drawn(np.random.default_rng(0), "uint8", 40000)})
 
 
 CALLS = list(_calls())

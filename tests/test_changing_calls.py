@@ -21,8 +21,7 @@ INTEGERS = [
     "uint8",
     "int16",
     "int32",
-    "uint64",
-    *[pytest.param(each, marks=pytest.mark.full) for each in ("int8", "uint16", "uint32", "int64")],
+    *[pytest.param(each, marks=pytest.mark.full) for each in ("int8", "uint16", "uint32", "int64", "uint64")],
 ]
 EDGES = [
     0.0,

@@ -94,7 +94,7 @@ def fused_equals_unfused(seed):
 
 
 seeds = given(st.integers(0, 2**32))
-test_random_expressions = settings(max_examples=150)(seeds(fused_equals_unfused))
+test_random_expressions = settings(max_examples=50)(seeds(fused_equals_unfused))
 test_random_expressions_at_length = pytest.mark.full(settings(max_examples=4000)(seeds(fused_equals_unfused)))
 
 
@@ -385,7 +385,7 @@ def too_long(x):
         (lambda x: fk.calibrate(x), "traced"),
         (lambda x: x[0], "slice the array first"),
         (lambda x: x**2, r"x \* x"),
-        (lambda x: x & 1, "bool"),
+        (lambda x: ~x, "mask"),
         (lambda x: fk.abs(x, out=A), "return the value"),
         (lambda x: None, "returned a NoneType"),
         (too_long, "at most 256 operations"),

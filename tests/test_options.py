@@ -14,8 +14,8 @@ Info = fk.QuantizationInfo
 INTS, FLOATS = np.int8([[100, -7, 5], [-128, 3, 9]]), np.float32([[1.124, -2.5, 1e6], [0.5, -0.3, 2.5]])
 CODES = fk.QTensor(np.arange(-128, 128, dtype=np.int8), Info(0.1, 3))
 PAIRS = [fk.QTensor(each.copy(), Info(0.1, 3)) for each in np.broadcast_arrays(CODES.data[:, None], CODES.data)]
-UNARY = ("abs", "conj", "sqrt", "exp", "log", "sigmoid", "tanh")
-BINARY = ("mul", "add", "sub", "div", "minimum", "maximum")
+UNARY = ("abs", "neg", "conj", "sqrt", "exp", "log", "sigmoid", "tanh")
+BINARY = ("mul", "add", "sub", "div", "absdiff", "minimum", "maximum")
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 
 #: Each function's operands and fixed options, in calls that between them give every option something to do.
@@ -28,6 +28,9 @@ CALLS = {
     },
     **{name: [((INTS, 5), {})] for name in COMPARISONS},
     **{name: [((INTS,), {})] for name in ("clamp", "min", "max", "minmax", "argmin", "argmax", "sort")},
+    **{name: [((INTS, 2), {})] for name in ("shift_left", "shift_right", "bitwise_and", "bitwise_or", "bitwise_xor")},
+    "bitwise_not": [((INTS,), {})],
+    "stack": [(([INTS, -INTS],), {})],
     "topk": [((INTS,), {"k": 2})],
     "where": [((INTS > 0, INTS, 3), {}), ((True, CODES, 3), {})],
     "lut": [((INTS,), {"table": np.arange(256)})],
@@ -54,7 +57,7 @@ OTHER_VALUES = {
     "largest": False,
 }
 #: `out` has a test of its own, and `stable=False` permits any order of ties, so also the stable one.
-NO_OPTIONS = {"a", "b", "x", "y", "t", "condition", "out", "stable"}
+NO_OPTIONS = {"a", "b", "x", "y", "t", "condition", "count", "values", "out", "stable"}
 
 
 def outcome(function, *operands, **options):

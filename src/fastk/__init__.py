@@ -13,6 +13,7 @@ from fastk.formats.registry import get_format, register_format
 from fastk.interop import from_torch, load, save, to_torch
 from fastk.kernels.kernel import Kernel
 from fastk.ops.arithmetic import (
+    CpuAbsDiffKernel,
     CpuAddKernel,
     CpuClampKernel,
     CpuComplexMulKernel,
@@ -21,6 +22,7 @@ from fastk.ops.arithmetic import (
     CpuMinimumKernel,
     CpuMulKernel,
     CpuSubKernel,
+    absdiff,
     add,
     clamp,
     div,
@@ -28,6 +30,20 @@ from fastk.ops.arithmetic import (
     minimum,
     mul,
     sub,
+)
+from fastk.ops.bitwise import (
+    CpuBitwiseAndKernel,
+    CpuBitwiseNotKernel,
+    CpuBitwiseOrKernel,
+    CpuBitwiseXorKernel,
+    CpuShiftLeftKernel,
+    CpuShiftRightKernel,
+    bitwise_and,
+    bitwise_not,
+    bitwise_or,
+    bitwise_xor,
+    shift_left,
+    shift_right,
 )
 from fastk.ops.calibration import calibrate
 from fastk.ops.casts import CpuCastKernel, cast
@@ -56,6 +72,7 @@ from fastk.ops.conversions import (
 from fastk.ops.custom.decorator import custom_op
 from fastk.ops.custom.operator import KernelContext, get_op
 from fastk.ops.fusion.fused import fuse
+from fastk.ops.fusion.stacking import stack
 from fastk.ops.reductions import (
     CpuArgMaxKernel,
     CpuArgMinKernel,
@@ -75,6 +92,7 @@ from fastk.ops.unary import (
     CpuConjKernel,
     CpuExpKernel,
     CpuLogKernel,
+    CpuNegKernel,
     CpuSigmoidKernel,
     CpuSqrtKernel,
     CpuTanhKernel,
@@ -82,10 +100,12 @@ from fastk.ops.unary import (
     conj,
     exp,
     log,
+    neg,
     sigmoid,
     sqrt,
     tanh,
 )
+from fastk.ops.vectorized import vectorize
 from fastk.runtime.scheduler import Hints, Strategy
 from fastk.runtime.threads import get_num_threads, set_num_threads
 from fastk.window.window import Dimension, Window
@@ -96,10 +116,15 @@ __all__ = [
     "CPUInfo",
     "Convention",
     "ConvertPolicy",
+    "CpuAbsDiffKernel",
     "CpuAbsKernel",
     "CpuAddKernel",
     "CpuArgMaxKernel",
     "CpuArgMinKernel",
+    "CpuBitwiseAndKernel",
+    "CpuBitwiseNotKernel",
+    "CpuBitwiseOrKernel",
+    "CpuBitwiseXorKernel",
     "CpuCastKernel",
     "CpuClampKernel",
     "CpuComplexMulKernel",
@@ -120,9 +145,12 @@ __all__ = [
     "CpuMinMaxKernel",
     "CpuMinimumKernel",
     "CpuMulKernel",
+    "CpuNegKernel",
     "CpuNotEqualKernel",
     "CpuQuantizeKernel",
     "CpuRequantizeKernel",
+    "CpuShiftLeftKernel",
+    "CpuShiftRightKernel",
     "CpuSigmoidKernel",
     "CpuSortKernel",
     "CpuSqrtKernel",
@@ -149,9 +177,14 @@ __all__ = [
     "ValidationError",
     "Window",
     "abs",
+    "absdiff",
     "add",
     "argmax",
     "argmin",
+    "bitwise_and",
+    "bitwise_not",
+    "bitwise_or",
+    "bitwise_xor",
     "calibrate",
     "cast",
     "clamp",
@@ -179,6 +212,7 @@ __all__ = [
     "minimum",
     "minmax",
     "mul",
+    "neg",
     "not_equal",
     "posit",
     "quantize",
@@ -186,12 +220,16 @@ __all__ = [
     "requantize",
     "save",
     "set_num_threads",
+    "shift_left",
+    "shift_right",
     "sigmoid",
     "sort",
     "sqrt",
+    "stack",
     "sub",
     "tanh",
     "to_torch",
     "topk",
+    "vectorize",
     "where",
 ]

@@ -288,7 +288,7 @@ def test_a_small_stack_is_enough():
     )
 
 
-@pytest.mark.parametrize("delay", [0.03, 0.3, 0.7])
+@pytest.mark.parametrize("delay", [0.3, *[pytest.param(each, marks=pytest.mark.full) for each in (0.03, 0.7)]])
 def test_ctrl_c_during_the_first_call(delay):
     script(
         f"""

@@ -14,7 +14,7 @@ from tests import digest, processes
 from tests.catalogue import CALLS, QS8, QU8, Call
 
 #: Changes only with the catalogue, or with a definition in docs/arithmetic.md.
-EXPECTED = "7aa0ac76825ede97"
+EXPECTED = "6098d0bb74570eda"
 #: A CPU, what the host needs to run its code, and the bytes of its integer vectors.
 X86_TARGETS = {
     "skylake-avx512": ("avx512bw", 64),
@@ -66,7 +66,7 @@ def older_cpus(quick=()):
     )
 
 
-@older_cpus(quick=("haswell", "x86-64"))
+@older_cpus(quick=("x86-64", *["haswell"] * TARGET.has_masks))
 def test_older_cpus_give_the_same_bits(native, cpu):
     assert json.loads(processes.python("-m", "tests.digest", NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="")) == native
 

@@ -21,7 +21,7 @@ def lane_for(low: int, high: int) -> Lane:
 
 @dataclass(slots=True)
 class Exact:
-    """The bounds select code, so they come from types and never from values."""
+    """The bounds select code. The lanes hold every value between them, and may be wider."""
 
     vec: Vec
     low: int
@@ -82,7 +82,12 @@ class Exact:
         return Exact(self.vec.to(lane) << count, self.low << count, self.high << count)
 
     def __abs__(self) -> Exact:
-        return Exact(abs(self.vec).view(Lane("u", self.vec.lane.bits)), 0, self.magnitude)
+        if self.low >= 0:
+            return self
+        if self.terms and self.terms[2]:  # A distance needs no wider lanes than its ends.
+            a, b = self.terms[0].common(self.terms[1])
+            return Exact((a.max(b) - a.min(b)).view(Lane("u", a.lane.bits)), 0, self.magnitude)
+        return Exact(abs(self.vec).view(Lane("u", self.vec.lane.bits)), max(-self.high, 0), self.magnitude)
 
     def min(self, other: Exact) -> Exact:
         return Exact(Vec.min(*self.common(other)), min(self.low, other.low), min(self.high, other.high))

@@ -1,12 +1,18 @@
 """Real and complex results in float32 or float64 lanes: IEEE, one rounding for each operation."""
 
-from fastk.core.scalars import Real, Scalar, Variable, as_float, is_complex
+import math
+
+from fastk.arithmetic import listed
+from fastk.arithmetic.operand import Operand, OperandLike, numbers_of
+from fastk.core.scalars import Real, Variable, as_float, is_complex
 from fastk.ir.lane import F64, U64, Lane
 from fastk.ir.vec import Vec
 
 
-def in_lanes(number: Scalar, lane: Lane) -> Vec:
-    """A real or complex number, rounded once."""
+def in_lanes(number: OperandLike, lane: Lane) -> Vec:
+    """A real or complex number, or a list of them, rounded once."""
+    if isinstance(number, Operand):
+        return listed.floats(number.stored, numbers_of(number), lane)
     if isinstance(number, Variable):
         real = Vec.variable(number.position).to(lane)
         return real.with_imag(Vec.variable(number.position, "second").to(lane)) if is_complex(number) else real
@@ -74,6 +80,20 @@ def complex_sub(a: Vec, b: Vec) -> Vec:
 
 def conj(x: Vec) -> Vec:
     return x.shuffle_parts(0, 3, -x) if x.lane.kind == "c" else x
+
+
+def magnitude(x: Vec) -> Vec:
+    """`sqrt(re**2 + im**2)` in float64, scaled so that only the result can overflow. Infinity wins over NaN."""
+    if x.lane.kind != "c":
+        return abs(x)
+    real, imag, part = abs(x.real()).to(F64), abs(x.imag()).to(F64), Lane("f", x.lane.bits // 2)
+    is_infinite = real.equal(math.inf) | imag.equal(math.inf)
+    if part == F64:
+        larger = real.max(imag)
+        unit = (larger > 2.0**400).select(2.0**-600, (larger < 2.0**-400).select(2.0**600, Vec.constant(1, F64)))
+        real, imag = real * unit, imag * unit
+    root = (real * real + imag * imag).sqrt()
+    return is_infinite.select(math.inf, root / unit if part == F64 else root).to(part)
 
 
 def complex_equal(a: Vec, b: Vec) -> Vec:

@@ -34,9 +34,20 @@ def scaled(x: Exact, factor: Fraction, result: IntegerResult) -> Vec:
     if through_floats is not None:
         return through_floats
     if shift is not None and n.bit_length() <= 64:
-        return result.store((x * Exact.any_parameter(n, 32)).shifted_right(shift, result.rounding))
-    product = x * Exact.any_parameter(simple.numerator, 32) if simple.numerator != 1 else x
-    return result.store(product.divided(Exact.any_parameter(simple.denominator, 32), result.rounding))
+        product = (x * Exact.any_parameter(n, 32)).shifted_right(shift, result.rounding)
+    else:
+        product = x * Exact.any_parameter(simple.numerator, 32) if simple.numerator != 1 else x
+        product = product.divided(Exact.any_parameter(simple.denominator, 32), result.rounding)
+    if (
+        (product.vec.lane.bits <= 64 and shift is not None)
+        or x.magnitude * abs(simple) > 2**40
+        or simple.denominator < 1 << 16
+    ):
+        return result.store(product)
+    estimate = (
+        estimates.Estimate.of_integer(x) * estimates.Estimate.of_fraction(simple) if x.vec.lane.bits <= 64 else None
+    )
+    return estimate._replace(grain=None).rounded(result.store(product), result) if estimate else result.store(product)
 
 
 def equivalent(factor: Fraction, magnitude: int, result: IntegerResult, divisor: int = 1) -> Fraction:
@@ -49,7 +60,7 @@ def equivalent(factor: Fraction, magnitude: int, result: IntegerResult, divisor:
     period = 2 << result.element.bits
     if size > period * divisor and (result.saturates or divisor == 1):
         size = Fraction(period * divisor) if result.saturates else period + size % period
-    order = 2 * magnitude
+    order = 2 * max(magnitude, 1)
     if size.denominator > order:
         n, d = size.as_integer_ratio()
         p0, q0, p1, q1 = 0, 1, 1, 0

@@ -2,16 +2,20 @@
 
 from fractions import Fraction
 
+import numpy as np
+
 from fastk.arithmetic import estimates
 from fastk.arithmetic.exact import Exact, lane_for
 from fastk.arithmetic.rounding import IntegerResult, from_float, whole
 from fastk.arithmetic.scaling import by_zero, stored_quotient
-from fastk.core.scalars import ValueNeededError, Variable
-from fastk.ir.lane import F32, F64, I64, Lane
+from fastk.core.scalars import MAX_DENOMINATOR, ValueNeededError, Variable
+from fastk.ir.lane import F32, F64, I64, U32, Lane
 from fastk.ir.vec import Vec
 
 #: Under this size, float64 holds an integer, and estimates a quotient to within an eighth.
 _EXACT, _NEAR = 2.0**52, 2.0**47
+#: The sizes of the numbers that a formula takes with each call. Others get a plan of their own.
+_SMALLEST_BITS, _LARGEST = 64, 1 << 32
 
 
 def as_exact(value: Vec, bound: int) -> Exact:
@@ -120,3 +124,24 @@ def _in_integers(result: IntegerResult, top: Exact, bottom: Exact, n: Vec, d: Ve
 def rounded(number: Variable, result: IntegerResult) -> Vec:
     """A float lies on the same side of every half as the fraction that it stands for."""
     return whole(Vec.variable(number.position), result.rounding)
+
+
+def is_whole(number: Variable) -> bool:
+    return issubclass(number.type, int | np.integer)
+
+
+def as_ratio(number: Variable) -> tuple[Exact, Fraction, Exact | None, estimates.Estimate | None]:
+    """A numerator, its unit, a denominator and an estimate, for a number that is 0 or of moderate size."""
+    if is_whole(number):
+        value = Vec.variable(number.position).within(number.position, -_LARGEST, _LARGEST)
+        return as_exact(value.general(), _LARGEST), Fraction(1), None, None
+    n, d = (Vec.variable(number.position, field) for field in ("numerator", "denominator"))
+    n = n.within(number.position, 2.0**-_SMALLEST_BITS, _LARGEST, of_size=True).general()
+    # A number that is no simple fraction is its own numerator, whose last bit is worth at least the unit.
+    (mantissa, exponent), bits = _split(n), _SMALLEST_BITS + 52
+    bound = _LARGEST * MAX_DENOMINATOR << bits
+    lane = lane_for(-bound, bound)
+    numerator = Exact(mantissa.vec.to(lane) << (exponent + (bits - 1075)).max(0).to(lane), -bound, bound)
+    value, grain = n / d, n.rint().equal(n).select(d, 2.0**bits)
+    estimate = estimates.Estimate(value, abs(value), abs(value), 1, grain)
+    return numerator, Fraction(1, 1 << bits), Exact(d.to(I64).to(U32), 1, MAX_DENOMINATOR), estimate

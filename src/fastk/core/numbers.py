@@ -42,10 +42,10 @@ def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
             yield item
 
 
-def as_numbers(sequence: Any, argument: str) -> Any:
+def as_numbers(sequence: Any, argument: str, *, any_type: bool = False) -> Any:
     """A list or tuple as a tensor of `Numbers`, or as it is if it is ragged or holds anything else."""
     leaves = list(_leaves(sequence))
-    if not _PYTHON_TYPES.issuperset(map(type, leaves)):
+    if not any_type and not _PYTHON_TYPES.issuperset(map(type, leaves)):
         return sequence
     try:
         shape = np.shape(sequence)

@@ -240,8 +240,11 @@ class QuantizationInfo:
         if (form.negative_bits >= 0 and -1 << form.negative_bits < low) or (1 << form.positive_bits) - 1 > high:
             point = next(each for each in _ends(np.asarray(self.zero_point), 0) if not low <= each <= high)
             raise ValidationError(f"zero_point {point} is outside [{low}, {high}] of {data_type.name}")
-        if form.axis is None:
-            return self.for_codes(data_type)
+        return self.for_shape(shape).for_codes(data_type)
+
+    def for_shape(self, shape: tuple[int, ...]) -> QuantizationInfo:
+        if (form := self._state[0]).axis is None:
+            return self
         if not -len(shape) <= form.axis < len(shape):
             raise ValidationError(f"quantization axis {form.axis} is out of range for shape {shape}")
         axis = form.axis % len(shape)
@@ -253,7 +256,7 @@ class QuantizationInfo:
                 f"scale has shape {self.arrays[0].shape}, but a tensor of shape {shape} needs {needed} "
                 f"for axis={form.axis}, block_size={form.block_size}"
             )
-        return (self if axis == form.axis else self._reformed(axis=axis)).for_codes(data_type)
+        return self if axis == form.axis else self._reformed(axis=axis)
 
     def aligned(self, values: Any, ndim: int) -> Any:
         """`scale` or `zero_point` with a tensor's `ndim` dimensions; a blocked axis counts blocks."""

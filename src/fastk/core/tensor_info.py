@@ -143,3 +143,11 @@ def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
                     "extents must be equal or 1"
                 )
     return tuple(result)
+
+
+def pixel_axes(info: TensorInfo) -> list[int]:
+    """Where the last axis has the least stride: that axis, and the one with the next, if there is one."""
+    axes = sorted(
+        [axis for axis in range(info.ndim) if info.shape[axis] > 1], key=lambda at: abs(info.byte_strides[at])
+    )
+    return axes[:2] if info.size and axes[:1] == [info.ndim - 1] else []

@@ -108,13 +108,13 @@ def register_format(
 
 def _defined(name: str, bits: int, edition: str, parts: tuple[Any, ...], pickled: bytes | None) -> Format:
     to_float, from_float, min_value, overrides = parts
-    compiled = scalar.CompiledScalar
+    compiled, code = scalar.CompiledScalar, "u" if bits == 64 else "i"
     format = _editions[name, edition] = UserFormat(
         name,
         bits,
-        compiled(to_float, "to_float", 1, bits, False, True),
-        compiled(from_float, "from_float", 1, bits, True, False),
-        {key: compiled(each, f"ops[{key!r}]", OVERRIDABLE[key], bits, False, False) for key, each in overrides.items()},
+        compiled(to_float, "to_float", code, True),
+        compiled(from_float, "from_float", "f", False),
+        {key: compiled(each, f"ops[{key!r}]", code * OVERRIDABLE[key], False) for key, each in overrides.items()},
         None if min_value is None else as_float(min_value),
         lambda: (_unpickled, (name, bits, pickled or internals.pickled_by_value(parts), edition)),
     )

@@ -22,13 +22,16 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.core.tensors import CodedTensor, CustomTensor, QTensor, as_tensor, codes_of
+from fastk.ir.passes import Result
+from fastk.kernels.channels import Split, has_channels, key_of
 from fastk.kernels.elementwise import Elementwise
 from fastk.kernels.function import as_described
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import Options
 from fastk.kernels.order import checked_axes, parameters_vary
-from fastk.kernels.recipe import Recipe, Slot, Step
+from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction
+from fastk.kernels.steps import Slot, Step
 from fastk.ops import sorting
 from fastk.ops.casts import cast
 from fastk.ops.conversions import dequantize
@@ -67,7 +70,7 @@ def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], opt
         operation = operation.with_values(given)
     infos = operation.describe([info for _, info in tensors], outs, options).results
     if isinstance(operation, Recipe):
-        results = [_mapped(operation, output, tensors) for output in operation.outputs]
+        results = _stacked(operation, tensors)
     elif isinstance(operation, Reduction):
         results = _reduced(operation, *tensors[0], options)
     else:
@@ -158,13 +161,40 @@ def _meta(info: TensorInfo) -> Array:
     return np.zeros((0,) * info.ndim, info.data_type.dtype)
 
 
+def _stacked(recipe: Recipe, tensors: Sequence[tuple[Any, TensorInfo]]) -> list[Any]:
+    """Dask itself takes the channels of the sources, and stacks those of the results."""
+    if not has_channels(recipe.values):
+        return [_mapped(recipe, output, tensors) for output in recipe.outputs]
+    split = Split(recipe.values, recipe.outputs, [info for _, info in tensors], [None] * recipe.result_count)
+    codes = [tensors[place][0][key_of(picks, tensors[place][1].ndim)] for place, picks in split.sources]
+    plain, parts = Recipe(tuple(split.values), split.outputs), list(zip(codes, split.described()[0], strict=True))
+    found = {target: _mapped(plain, output, parts) for target, output in zip(split.targets, split.outputs, strict=True)}
+
+    def joined(place: int, picks: Any) -> Any:
+        own = [each.picks for each in found if each.place == place and each.picks[: len(picks)] == picks]
+        if own == [picks]:
+            return found[Result(place, picks)]
+        following = dict.fromkeys(each[len(picks)] for each in own)
+        return da.stack([joined(place, (*picks, pick)) for pick in following], own[0][len(picks)][0])
+
+    return [joined(place, ()) for place in range(recipe.result_count)]
+
+
 def _mapped(recipe: Recipe, output: Slot, tensors: Sequence[tuple[Any, TensorInfo]]) -> Any:
     recipe, used = recipe.only(output)
     codes, infos = zip(*[tensors[at] for at in used], strict=True)
-    values = [value.info for value in recipe.all_values(infos, [None], Options())]
+    values = [
+        value.info
+        for value in (*recipe.all_values(infos, [None], Options())[:-1], *recipe.traced(infos, [None], Options()))
+    ]
     # A convention's formula may depend on which operand is broadcast, and on the rows' length.
     has_convention = any(isinstance(value, Step) and value.options.convention for value in recipe.values)
     arrays = _with_common_chunks(codes, values[-1].shape, TORCH_VECTOR if has_convention else 1)
+    if any(
+        isinstance(value, Step) and tuple in (type(value.options.min), type(value.options.max))
+        for value in recipe.values
+    ):
+        arrays = [each.rechunk({each.ndim - 1: -1}) if each.ndim else each for each in arrays]
     task = partial(_on_chunks, recipe, values)
     return da.map_blocks(task, *arrays, dtype=values[-1].data_type.dtype, meta=_meta(values[-1]))
 

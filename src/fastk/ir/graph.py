@@ -5,9 +5,11 @@ from operator import attrgetter
 
 from fastk.ir.vec import Vec
 
+#: Operations that only tell the planner something about their argument.
+NOTES = "general", "within", "in_multiples"
 #: Rough time of an operation on one byte of lanes, relative to an addition.
 _WEIGHTS = {
-    **dict.fromkeys(("constant", "parameter", "variable", "view", "load", "or_estimate", "general", "state"), 0),
+    **dict.fromkeys(("constant", "parameter", "variable", "view", "load", "or_estimate", "state", *NOTES), 0),
     **dict.fromkeys(("minimum", "maximum", "saturate_to"), 3),
     "div": 8,
     "sqrt": 10,
@@ -50,8 +52,7 @@ def weight(node: Vec) -> float:
     size = max(node.lane.itemsize, node.args[0].lane.itemsize if node.args else 0)
     if node.op == "div" and not node.lane.is_float:
         return _INTEGER_DIVISION_WEIGHT * size * (size if size > 8 else 1)
-    is_scalarized = node.lane.bits > 64 and not node.lane.is_float
-    return _WEIGHTS.get(node.op, 1) * size * (_SCALARIZED_WEIGHT if is_scalarized else 1)
+    return _WEIGHTS.get(node.op, 1) * size * (_SCALARIZED_WEIGHT if node.lane.is_wide else 1)
 
 
 def total_weight(results: Sequence[Vec]) -> float:

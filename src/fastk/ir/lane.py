@@ -27,6 +27,11 @@ class Lane(NamedTuple):
         return self.kind in "fc"
 
     @property
+    def is_wide(self) -> bool:
+        """Whether it is an integer that no vector holds, for which LLVM writes scalar code."""
+        return self.bits > 64 and not self.is_float
+
+    @property
     def signed(self) -> bool:
         return self.kind != "u"
 

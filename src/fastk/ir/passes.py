@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fastk.ir.graph import ordered, rewritten
 from fastk.ir.lane import BOOL, Lane
-from fastk.ir.vec import Reducer, Vec
+from fastk.ir.vec import Picks, Reducer, Vec
 
 
 class State(NamedTuple):
@@ -21,10 +21,10 @@ class State(NamedTuple):
 
 
 class Result(NamedTuple):
-    """What a store reaches: a tensor among the results, or one channel of it."""
+    """What a store reaches: a tensor among the results, or a part of it."""
 
     place: int
-    channel: int | None = None
+    picks: Picks = ()
 
 
 class Pass(NamedTuple):

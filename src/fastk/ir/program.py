@@ -1,6 +1,6 @@
 """`Program`: what one loop computes, as a `Structure` that selects code and the data that the code reads."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -62,15 +62,21 @@ class Structure:
         return loads + [True] * len(self.results)
 
     @cached_property
-    def fallbacks(self) -> dict[int, int]:
-        """The steps that only an `or_estimate` in doubt needs, each with that step."""
-        owners: dict[int, int | None] = dict.fromkeys(self.results)
-        for index in reversed(range(len(self.steps))):
+    def fallbacks(self) -> set[int]:
+        """The steps that only an `or_estimate` in doubt needs."""
+        return set(range(len(self.steps))).difference(self.needed(self.results, ()))
+
+    def needed(self, results: Sequence[int], known: Container[int]) -> list[int]:
+        """The steps between the `known` ones and `results`, in order, where there is no doubt."""
+        pending = [each for each in results if each not in known]
+        found = set(pending)
+        for index in pending:
             step = self.steps[index]
-            for position, argument in enumerate(step.args):
-                owner = index if step.op == "or_estimate" and not position else owners[index]
-                owners[argument] = owner if owners.get(argument, owner) == owner else None
-        return {index: owner for index, owner in owners.items() if owner is not None}
+            for argument in step.args[step.op == "or_estimate" :]:
+                if argument not in found and argument not in known:
+                    found.add(argument)
+                    pending.append(argument)
+        return sorted(found)
 
 
 @cache

@@ -62,8 +62,11 @@ def _pays(node: Vec, dependence: _Dependence | None, machine: Machine) -> bool:
         return False
     if node.op == "lookup" and len(dependence.weights) == 1:
         return False
-    limit = _GATHER_PAYS if dependence.bits > 8 else machine.lookup_weight(node.lane.itemsize)
-    return sum(dependence.weights.values()) > limit
+    if dependence.bits <= 8:
+        return sum(dependence.weights.values()) > machine.lookup_weight(node.lane.itemsize)
+    if sum(dependence.weights.values()) <= _GATHER_PAYS:
+        return False
+    return sum([dependence.weights.get(each, 0) for each in ordered([node], usual=True)]) > _GATHER_PAYS
 
 
 def _table(node: Vec, roots: Sequence[Vec], machine: Machine) -> Array | None:

@@ -19,13 +19,15 @@ from fastk.ir.lane import BOOL, F32, F64, I32, I64, INDEX, U16, Lane
 _serials = itertools.count()
 
 VecLike: TypeAlias = "Vec | float"
+#: Axes that count from the end, each with the one index that is taken along it.
+Picks: TypeAlias = tuple[tuple[int, int], ...]
 
 
 class Source(NamedTuple):
-    """What a load reads: a tensor among the sources, or one channel of its last axis."""
+    """What a load reads: a tensor among the sources, or a part of it."""
 
     place: int
-    channel: int | None = None
+    picks: Picks = ()
 
 
 class Parameters(NamedTuple):
@@ -45,6 +47,13 @@ class Parameters(NamedTuple):
         return Parameters(q, part, moving if q.block_size else (moving[q.axis],))
 
 
+class Channels:
+    """What a load reads: the plan's own array of a value for each index along `axis`."""
+
+    def __init__(self, values: npt.NDArray[Any], axis: int) -> None:
+        self.values, self.axis = values, axis
+
+
 class Field(NamedTuple):
     """What a variable reads: a field of the `Value` that the call has at a position."""
 
@@ -53,7 +62,7 @@ class Field(NamedTuple):
 
 
 class ScalarFunction(Protocol):
-    """Compiled code `uint64 f(uint64 a, uint64 b, int64 *failed)` that works on one element's bits."""
+    """Compiled code `uint64 f(uint64 *arguments, int64 *failed)` that works on one element's bits."""
 
     @property
     def address(self) -> int: ...
@@ -232,6 +241,14 @@ class Vec:
     def mul_wide(self, other: VecLike) -> Vec:
         return Vec("mul_wide", Lane(self.lane.kind, 2 * self.lane.bits), (self, self._like(other)))
 
+    def add_products(self, other: Vec, weights: Vec) -> Vec:
+        """Signed 16-bit lanes: these times the low halves of 32-bit `weights`, plus `other` times the high ones."""
+        return Vec("add_products", I32, (self, self._like(other), weights))
+
+    def average(self, other: VecLike) -> Vec:
+        """The mean of unsigned integers, rounded up."""
+        return self._apply("average", other)
+
     def mul_fractions(self, other: VecLike) -> Vec:
         """The Q15 or Q31 product, with ties rounded up. One of the two is not the most negative number."""
         return self._apply("mul_fractions", other)
@@ -354,6 +371,10 @@ class Vec:
         """These lanes, with a note that arithmetic for known numbers and scales would be faster."""
         return Vec("general", self.lane, (self,))
 
+    def within(self, position: int, low: float, high: float, *, of_size: bool = False) -> Vec:
+        """These lanes, with a note that they hold only for such a number at `position`. Its size may also be 0."""
+        return Vec("within", self.lane, (self,), (position, low, high, of_size))
+
     def in_multiples(self, axis: int, count: int) -> Vec:
         """These lanes, with a note that they hold only where the extent of `axis` is a multiple of `count`."""
         return Vec("in_multiples", self.lane, (self,), (axis, count))
@@ -371,6 +392,10 @@ class Vec:
         """These lanes. `estimate` is equal where there is no `doubt`, so only a vector with some computes them."""
         return Vec("or_estimate", self.lane, (self, self._like(estimate), doubt))
 
+    def roughly(self, factor: Vec, addend: Vec) -> Vec:
+        """`self * factor + addend`, rounded once or twice, for estimates alone: CPUs differ."""
+        return self._apply("fmuladd", factor, addend)
+
     def estimated(self, factor: Vec, addend: Vec) -> Vec:
         """Float32's `self * factor + addend` as a 32-bit integer next to it, for `or_estimate` alone: CPUs differ.
 
@@ -378,6 +403,6 @@ class Vec:
         """
         return Vec("estimated", I32, (self, self._like(factor), self._like(addend)))
 
-    def call(self, function: ScalarFunction, lane: Lane, other: Vec | None = None) -> Vec:
+    def call(self, function: ScalarFunction, lane: Lane, *others: Vec) -> Vec:
         """`function` of each lane's bits, zero-extended; the low bits of its result make a `lane`."""
-        return Vec("call", lane, (self, self if other is None else other), function)
+        return Vec("call", lane, (self, *others), function)

@@ -29,13 +29,18 @@ class Level(IntEnum):
 @cache
 def lane_count(structure: Structure) -> int:
     """Enough lanes to fill a register with the narrowest operand, within four registers of the widest."""
-    narrowest = min(lane.itemsize // lane.members for lane in structure.pointer_lanes)
+    parts = [structure.steps[result] for result in structure.results]
+    for step in parts:  # A pixel that is stored as one word counts as its channels.
+        parts += [structure.steps[argument] for argument in step.args if step.op == "join"]
+    narrowest = min(
+        lane.itemsize // lane.members for lane in (*structure.pointer_lanes, *[each.lane for each in parts])
+    )
     dense = [lane != INDEX or not structure.finds_first for lane in structure.pointer_lanes]
     varying = [level == Level.EACH_ELEMENT for level in _levels(structure, dense)]
     fallbacks = structure.fallbacks
     lanes = [step.lane for at, step in enumerate(structure.steps) if varying[at] and at not in fallbacks]
     sizes = [lane.itemsize // lane.members for lane in lanes]
-    if any(varying[at] and step.lane.bits > 64 and not step.lane.is_float for at, step in enumerate(structure.steps)):
+    if any(lane.is_wide for lane in lanes):
         return 2  # These are scalar code anyway, and slow to compile.
     registers = 4 if len(sizes) < 150 else 2
     count = min(TARGET.vector_bytes // narrowest, registers * TARGET.vector_bytes // max(sizes, default=1))
@@ -112,6 +117,7 @@ class Emitter:
     def _emit(self, level: Level, load: Callable[[int, Lane], Value]) -> None:
         wanted = [index for index, each in enumerate(self.levels) if each == level]
         if level == Level.EACH_ELEMENT:
+            wanted = [index for index in wanted if index not in self.structure.fallbacks]
             return self.vectors.evaluate(self.structure, wanted, self._wide, load)
         self._scalars.evaluate(self.structure, wanted, self._narrow, load)
         for index in filter(self._spread.__contains__, wanted):

@@ -196,7 +196,9 @@ class _Signing:
             with code.range(1, self.length) as index:
                 differs.set(differs | known[index + 1] ^ self.signature[index])
             with code.each(plan.guards, Guard) as (_, guard):
-                word = in_order(self.values[guard.word])
+                bits = self.values[guard.word]
+                size = bits & (1 << 63) - 1
+                word = guard.of_size.select(size.select(size, guard.low), in_order(bits))
                 differs.set(differs | (word < guard.low) | (word > guard.high))
             with code.each(plan.ordered, Pair) as (_, pair):
                 low, high = (in_order(self.value(at).value) for at in (pair.first, pair.second))

@@ -7,15 +7,17 @@ about the order, so each width gets its own, and only loads and stores that are 
 from collections.abc import Sequence
 from functools import cache
 
-from fastk.ir.lane import BOOL, Lane
+from fastk.ir.lane import BOOL, U32, Lane
 from fastk.ir.program import Step, Structure
+from fastk.jit import pixels
 from fastk.jit.code import Code, Value, Word
 from fastk.jit.shuffles import filled, joined, pieces, shuffle, vector_type
 from fastk.jit.target import TARGET
 from fastk.jit.x86 import X86
 
 _REGISTER_BITS = 8 * TARGET.vector_bytes
-_RESIZING = ("convert", "saturate_to", "join", "mul_wide", "high_half")
+_RESIZING = ("convert", "saturate_to", "join", "mul_wide", "add_products", "high_half")
+_RGB = Lane("u", 8, 3)
 _PACKS = {(32, True): "packssdw", (32, False): "packusdw", (16, True): "packsswb", (16, False): "packuswb"}
 
 
@@ -84,11 +86,13 @@ class Interleaved(X86):
 
     def __init__(self, code: Code, count: int, context: Word, natural_bits: int) -> None:
         super().__init__(code, count, context)
-        self._natural_bits = natural_bits
+        self._natural_bits, self._suits_pixels = natural_bits, (count, natural_bits, _REGISTER_BITS) == (32, 8, 256)
+        #: The values that are a channel of three-byte pixels, as bytes or widened to 16 bits: the pixels, and which.
+        self._channels: dict[Value, tuple[Value, int]] = {}
 
     def from_memory(self, value: Value, lane: Lane) -> Value:
         if lane.members > 1:  # Its members are put in order one by one.
-            return value
+            return pixels.windows(self.code, value) if lane == _RGB and self._suits_pixels else value
         return shuffle(self.builder, value, None, _order(lane.bits, self._natural_bits, self.count))
 
     def to_memory(self, value: Value, lane: Lane) -> Value:
@@ -107,6 +111,9 @@ class Interleaved(X86):
 
     def paired(self, low: Value, high: Value) -> Value:
         bits, builder = low.type.element.width, self.builder
+        (groups, first), (others, second) = (self._channels.get(each, (each, -1)) for each in (low, high))
+        if bits == 16 and groups is others and min(first, second) >= 0:
+            return builder.bitcast(pixels.widened(self.code, groups, first, second), self.type_of(U32))
         lanes = _REGISTER_BITS // bits
         picks = [lane + side for lane in _unpacked(bits, lanes) for side in (0, lanes)]
         wide = vector_type(Lane("u", 2 * bits), lanes // 2)
@@ -115,6 +122,17 @@ class Interleaved(X86):
         return joined(
             builder, [builder.bitcast(shuffle(builder, a, b, half), wide) for a, b in pairs for half in halves]
         )
+
+    def _member(self, step: Step, source: Lane, groups: Value) -> Value:
+        if not isinstance(groups, list):
+            return super()._member(step, source, groups)
+        self._channels[value := pixels.channel(self.code, groups, step.attribute)] = groups, step.attribute
+        return value
+
+    def _group(self, step: Step, source: Lane, *members: Value) -> Value:
+        if step.lane != _RGB or not self._suits_pixels:
+            return super()._group(step, source, *members)
+        return pixels.grouped(self.code, members)
 
     def _packed(self, value: Value, *, signed: bool) -> Value:
         """Signed lanes, saturated to half their width."""
@@ -144,6 +162,10 @@ class Interleaved(X86):
         bits, builder = step.lane.bits, self.builder
         if source == BOOL or source.is_float or step.lane.is_float:
             return super()._convert(step, source, value)
+        if (known := self._channels.get(value)) and bits == 32:
+            return builder.bitcast(pixels.widened(self.code, *known, None), self.type_of(step.lane))
+        if known and bits == 16 > source.bits:
+            self._channels[value := self.paired(value, filled(value.type, 0))] = known
         while (width := value.type.element.width) < bits:
             is_negative = builder.icmp_signed("<", value, filled(value.type, 0))
             value = self.paired(

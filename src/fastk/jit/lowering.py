@@ -1,7 +1,6 @@
 """What each `Vec` operation is in portable LLVM. The instruction sets' subclasses give the same bits."""
 
 import struct
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +12,7 @@ from fastk.ir.lane import BOOL, U8, U32, U64, Lane
 from fastk.ir.program import Program, Step, Structure
 from fastk.ir.vec import Vec
 from fastk.jit import expansions
-from fastk.jit.code import BYTE, POINTER, WORD, Code, Value, View, Word, WordLike
+from fastk.jit.code import BYTE, INT, POINTER, WORD, Code, Value, View, Word, WordLike
 from fastk.jit.layout_records import Context
 from fastk.jit.shuffles import (
     filled,
@@ -49,11 +48,15 @@ _DIRECT = {
     "negate": ("", "", "fneg"),
     **{
         name: ("", "", f"@{name}")
-        for name in ("minimum", "maximum", "sqrt", "fma", "roundeven", "floor", "trunc", "copysign")
+        for name in ("minimum", "maximum", "sqrt", "fma", "fmuladd", "roundeven", "floor", "trunc", "copysign")
     },
 }
 _ROUNDINGS = "roundeven", "floor", "trunc"
 _FALSE = ir.IntType(1)(0)
+
+
+def _bits_of(vector: Value) -> int:
+    return int(vector.type.element.intrinsic_name[1:])
 
 
 class Lowering:
@@ -110,30 +113,50 @@ class Lowering:
     def evaluate(
         self, structure: Structure, wanted: Sequence[int], values: dict[int, Value], load: Callable[[int, Lane], Value]
     ) -> None:
-        """Add the `wanted` steps to `values`, which has their other arguments. Fallbacks go behind their branches."""
-        steps, owners = structure.steps, structure.fallbacks
-        groups: dict[int | None, list[int]] = defaultdict(list)
+        """Add the `wanted` steps to `values`, which has their other arguments but for those that only doubt needs."""
         for index in wanted:
-            groups[owners[index] if owners.get(index) in wanted else None].append(index)
+            step = structure.steps[index]
+            if step.op == "load":
+                values[index] = load(step.attribute, step.lane)
+            elif step.op == "or_estimate":
+                exact, estimate, doubt = step.args
+                result = self.code.slot(self.type_of(step.lane))
+                self.builder.store(values[estimate], result)
+                with self.builder.if_then(self.any(values[doubt]), likely=False):
+                    self._resolve(structure, exact, dict(values), load, values[doubt], result)
+                values[index] = self.builder.load(result)
+            else:
+                source = structure.steps[step.args[0]].lane if step.args else step.lane
+                values[index] = self.emit(step, source, [values[argument] for argument in step.args])
 
-        def evaluate_group(owner: int | None) -> None:
-            for index in groups[owner]:
-                step = steps[index]
-                if step.op == "load":
-                    values[index] = load(step.attribute, step.lane)
-                elif step.op == "or_estimate":
-                    exact, estimate, doubt = step.args
-                    result = self.code.slot(self.type_of(step.lane))
-                    self.builder.store(values[estimate], result)
-                    with self.builder.if_then(self.any(values[doubt]), likely=False):
-                        evaluate_group(index)
-                        self.builder.store(values[exact], result)
-                    values[index] = self.builder.load(result)
-                else:
-                    source = steps[step.args[0]].lane if step.args else step.lane
-                    values[index] = self.emit(step, source, [values[argument] for argument in step.args])
-
-        evaluate_group(None)
+    def _resolve(
+        self, structure: Structure, exact: int, values: dict[int, Value], load: Any, doubt: Value, result: Value
+    ) -> None:
+        """Store step `exact` in `result`. What is too wide for vectors is computed only for the lanes in doubt."""
+        code, builder, steps, needed = self.code, self.builder, structure.steps, structure.needed([exact], values)
+        by_lane: list[int] = []
+        for index in needed:
+            is_wide = any(steps[each].lane.is_wide or each in by_lane for each in (index, *steps[index].args))
+            by_lane += [index] * is_wide
+        self.evaluate(structure, [index for index in needed if index not in by_lane], values, load)
+        if not by_lane:
+            builder.store(values[exact], result)
+            return
+        one, left = (
+            type(self)(code, 1, self.context.address),
+            code.variable(code.word(builder.bitcast(doubt, ir.IntType(self.count)))),
+        )
+        one.tables = self.tables
+        with code.repeat(lambda: left.not_equal(0)):
+            lane = left.trailing_zeros().value
+            inputs = {at for index in by_lane for at in steps[index].args if at in values}
+            single = {at: splat(builder, builder.extract_element(values[at], lane), 1) for at in inputs}
+            one.evaluate(structure, by_lane, single, load)
+            builder.store(
+                builder.insert_element(builder.load(result), builder.extract_element(single[exact], INT(0)), lane),
+                result,
+            )
+            left.set(left & left - 1)
 
     def any(self, mask: Value) -> Value:
         return self.code.intrinsic(f"vector.reduce.or.{suffix(mask.type)}", mask.type.element, mask)
@@ -252,6 +275,18 @@ class Lowering:
     def _mul_wide(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
         return self.builder.mul(self._extended(source, a), self._extended(source, b))
 
+    def _average(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
+        total = self.builder.add(self._extended(source, a), self._extended(source, b))
+        return self.builder.trunc(
+            self.builder.lshr(self.builder.add(total, filled(total.type, 1)), filled(total.type, 1)), a.type
+        )
+
+    def _add_products(self, step: Step, source: Lane, a: Value, b: Value, weights: Value) -> Value:
+        p, q = (
+            self.builder.trunc(each, a.type) for each in (weights, self.builder.lshr(weights, filled(weights.type, 16)))
+        )
+        return self.builder.add(self._mul_wide(step, source, a, p), self._mul_wide(step, source, b, q))
+
     def _mul_high(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
         product = Lowering._mul_wide(self, step, source, a, b)
         return self.builder.trunc(self.builder.lshr(product, filled(product.type, source.bits)), a.type)
@@ -306,16 +341,31 @@ class Lowering:
     def _lookup(self, step: Step, source: Lane, index: Value) -> Value:
         (place, entries), builder, lane = step.attribute, self.builder, step.lane
         by_planes = TARGET.planes_suit(entries, lane.itemsize)
-        index = self._convert(
-            step._replace(lane=U8 if by_planes else Lane("u", max(lane.bits, 32))), Lane("u", source.bits), index
-        )
-        index = builder.and_(index, filled(index.type, entries - 1))
+        is_picked = not by_planes and not TARGET.has("gather")
+        index_lane = U8 if by_planes else Lane("u", source.bits if is_picked else max(lane.bits, 32))
+        index = self._convert(step._replace(lane=index_lane), Lane("u", source.bits), index)
+        index = builder.and_(index, filled(index.type, min(entries - 1, index_lane.max)))
+        if is_picked:
+            return self.from_memory(self._picked(self.tables[place], self.to_memory(index, index_lane), step), lane)
         if not by_planes:
             return self._gathered(self.tables[place], index, step)
         parts = [self.byte_lookup(plane, index) for plane in self.tables[place]]
         while len(parts) > 1:
             parts = list(map(self.paired, parts[::2], parts[1::2]))
         return builder.bitcast(parts[0], self.type_of(lane))
+
+    def _picked(self, table: Value, index: Value, step: Step) -> Value:
+        """One load for each entry. The indices go through memory, which is faster than taking them out of a vector."""
+        builder, element, indices = self.builder, index.type.element, self.code.buffer(8 * self.count)
+        indices.store(index)
+        found, start = ir.Constant(self.type_of(step.lane), ir.Undefined), self.code.opaque(indices)
+        for lane in range(self.count):
+            place = builder.zext(start.load(element, lane * element.width // 8), WORD)
+            entry = builder.load(
+                builder.gep(table, [place], source_etype=found.type.element), typ=found.type.element, align=1
+            )
+            found = builder.insert_element(found, entry, INT(lane))
+        return found
 
     def _gathered(self, table: Value, index: Value, step: Step) -> Value:
         """Gathers exist for whole words only, so a narrower entry is shifted out of the word that holds it."""
@@ -331,15 +381,21 @@ class Lowering:
         shift = builder.mul(builder.and_(index, filled(word, shared - 1)), filled(word, lane.bits))
         return self._convert(step, U32, builder.lshr(found, shift))
 
-    def _call(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
+    def _call(self, step: Step, source: Lane, *arguments: Value) -> Value:
         code, builder, words = self.code, self.builder, self.type_of(U64)
-        first, second, failed = code.buffer(8 * self.count), code.buffer(8 * self.count), code.buffer(8)
-        for memory, value in (first, a), (second, b):
-            memory.store(builder.zext(builder.bitcast(value, self.type_of(Lane("u", source.bits))), words))
-        function = self.context.data[step.attribute]
+        columns, row, failed = (
+            [code.buffer(8 * self.count) for _ in arguments],
+            code.buffer(8 * len(arguments)),
+            code.buffer(8),
+        )
+        for memory, value in zip(columns, arguments, strict=True):
+            memory.store(builder.zext(builder.bitcast(value, self.type_of(Lane("u", _bits_of(value)))), words))
+        first, function = columns[0], self.context.data[step.attribute]
         failed[0] = 0
         with code.range(*self.active) as lane:
-            first[lane] = code.call(function, first[lane], second[lane], failed)
+            for at, memory in enumerate(columns):
+                row[at] = memory[lane]
+            first[lane] = code.call(function, row, failed)
             code.leave_if(failed[0], function)
         bits = builder.trunc(first.load(words), self.type_of(Lane("u", step.lane.bits)))
         return builder.bitcast(bits, self.type_of(step.lane))

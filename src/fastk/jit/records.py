@@ -28,6 +28,8 @@ class Guard(NamedTuple):
     word: int
     low: int
     high: int
+    #: Whether it is the number's size that must, unless that is 0.
+    of_size: bool = False
 
 
 def in_order(bits: Any) -> Any:

@@ -114,6 +114,11 @@ class PartialVector:
         address, lane, builder = row.at(self.start), row.lane, self.lowering.builder
         if TARGET.has_masks:
             return self.lowering.masked_store(value, address.pointer(), self.mask)
+        if lane.members > 1:  # LLVM would pass such a vector over the branches below in single lanes.
+            buffer = self.code.buffer(self.lowering.count * lane.itemsize)
+            buffer.store(value)
+            skipped = self.first * lane.itemsize
+            return self.code.copy(address + skipped, buffer + skipped, self.count * lane.itemsize)
         with self.code.either(self.short) as (short, long):
             with short:
                 buffer = self.code.buffer(self.lowering.count * lane.itemsize)

@@ -1,6 +1,7 @@
 """A user's function of one element, compiled by Numba so that a block can call it."""
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, NoReturn
 
 import numba
@@ -11,7 +12,7 @@ from numba.extending import intrinsic
 from fastk.core.status import ValidationError
 from fastk.jit import engine, internals
 
-_SIGNATURE = types.uint64(types.uint64, types.uint64, types.CPointer(types.int64))
+_SIGNATURE = types.uint64(types.CPointer(types.uint64), types.CPointer(types.int64))
 
 
 def _compiled(decorator: Callable[[Any], Any], function: Callable[..., Any]) -> Any:
@@ -61,42 +62,47 @@ def _words_at(typing_context: Any, address: Any) -> Any:
     )
 
 
-def _adapter(function: Any, arity: int, takes: Any, gives_float: bool) -> Any:
-    """`function` from and to words. The conditions are constants, so Numba drops the other branches."""
-    is_float, is_unsigned = takes == types.float64, takes == types.uint64
+#: How a word is read as each kind of number.
+_READ = {"f": "np.uint64(words[{}]).view(np.float64)", "i": "np.int64(words[{}])", "u": "words[{}]"}
+_TYPES = {"f": types.float64, "i": types.int64, "u": types.uint64}
 
-    def value_of(word: Any) -> Any:
-        return np.uint64(word).view(np.float64) if is_float else word if is_unsigned else np.int64(word)
 
-    def word_of(value: Any) -> Any:
-        return np.float64(value).view(np.uint64) if gives_float else np.uint64(np.int64(value))
-
-    read, written = (_jitted(each, None, "") for each in (value_of, word_of))
-    call = (lambda a, b: written(function(read(a)))) if arity == 1 else lambda a, b: written(function(read(a), read(b)))
-    return _jitted(call, (types.uint64, types.uint64), "")
+def _adapter(function: Any, takes: str, gives_float: bool) -> Any:
+    """`function` of the words at an address, as a word."""
+    called = f"function({', '.join([_READ[kind].format(at) for at, kind in enumerate(takes)])})"
+    word = f"np.float64({called}).view(np.uint64)" if gives_float else f"np.uint64(np.int64({called}))"
+    return _jitted(eval(f"lambda words: {word}", {"np": np, "function": function}), None, "")
 
 
 class CompiledScalar:
-    """A `ScalarFunction`. `takes_float` and `gives_float` tell float64 from raw bits."""
+    """A `ScalarFunction`. `takes` has "f", "i" or "u" for each argument, which is a float64, an int64 or a uint64.
 
-    def __init__(
-        self, function: Callable[..., Any], argument: str, arity: int, bits: int, takes_float: bool, gives_float: bool
-    ) -> None:
-        takes = types.float64 if takes_float else types.uint64 if bits == 64 else types.int64
-        self.call = _jitted(function, (takes,) * arity, argument)
+    The result is a float64 or an integer, as `gives_float` says or else as the function's own is.
+    """
+
+    def __init__(self, function: Callable[..., Any], argument: str, takes: str, gives_float: bool | None) -> None:
+        if not isinstance(
+            getattr(function, "py_func", function), FunctionType
+        ):  # Numba can call it, but not compile it.
+            names = ", ".join([f"x{at}" for at in range(len(takes))])
+            function = eval(f"lambda {names}: function({names})", {"function": function})
+        self.call = _jitted(function, tuple(map(_TYPES.__getitem__, takes)), argument)
         returned = self.call.nopython_signatures[0].return_type
         if not isinstance(returned, types.Integer | types.Float | types.Boolean):
-            raise ValidationError(f"{argument} returns {returned}; it must return a number on every path")
-        self._argument, self._failed_on = argument, np.zeros(2, np.uint64)
-        adapted = self._adapted = _adapter(self.call, arity, takes, gives_float)
-        failed_on = self._failed_on.ctypes.data
+            raise ValidationError(f"{argument} returns {returned}; it must return a real number on every path")
+        #: NumPy's letter for the kind of the function's own result.
+        self.gives: str = np.dtype(str(getattr(returned, "literal_type", returned))).kind
+        self._argument, self._failed_on = argument, np.zeros(len(takes), np.uint64)
+        adapted = self._adapted = _adapter(self.call, takes, self.gives == "f" if gives_float is None else gives_float)
+        failed_on, count = self._failed_on.ctypes.data, len(takes)
 
-        def guarded(a: Any, b: Any, failed: Any) -> Any:
+        def guarded(words: Any, failed: Any) -> Any:
             try:
-                return adapted(a, b)
+                return adapted(words)
             except Exception:
-                arguments = _words_at(failed_on)
-                arguments[0], arguments[1], failed[0] = a, b, 1
+                for at in range(count):
+                    _words_at(failed_on)[at] = words[at]
+                failed[0] = 1
                 return np.uint64(0)
 
         self._native = _compiled(numba.cfunc(_SIGNATURE), guarded)
@@ -104,5 +110,6 @@ class CompiledScalar:
 
     def raise_failure(self) -> NoReturn:
         """Native code cannot carry the exception, so the call that failed is repeated from Python."""
-        self._adapted(*self._failed_on)
+        engine.compiling(lambda: self._adapted.compile((numba.typeof(self._failed_on),)))
+        self._adapted(self._failed_on)
         raise RuntimeError(f"{self._argument} raised an exception")

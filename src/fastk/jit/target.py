@@ -20,6 +20,12 @@ _PROBES = {
         "call <4 x float> @llvm.fma.v4f32(<4 x float> %a, <4 x float> %b, <4 x float> %a)",
     ),
     "f16c": ("vcvtph2ps|vaddsh", "half", "fadd half %a, %b"),
+    # Where its gathers are slow, LLVM does not use them.
+    "gather": (
+        "vpgather",
+        "<8 x i32>",
+        "call <8 x i32> @llvm.masked.gather.v8i32.v8p0(<8 x ptr> %p, <8 x i1> splat (i1 1), <8 x i32> %b)",
+    ),
     "avx512bw": (r"vpaddw.*zmm", "<32 x i16>", "add <32 x i16> %a, %b"),
     "avx512dq": ("vpmullq|vorps.*zmm", "<8 x i64>", "mul <8 x i64> %a, %b"),
     "avx512vl": ("vpmaxsq.*xmm", "<2 x i64>", "call <2 x i64> @llvm.smax.v2i64(<2 x i64> %a, <2 x i64> %b)"),
@@ -44,7 +50,8 @@ class Target:
             return frozenset()
         scattered = ", ".join(f"i32 {lane * lane % 61}" for lane in range(64))
         source = "\n".join(
-            f'define {type} @f{at}({type} %a, {type} %b) "min-legal-vector-width"="512" {{ %c = {code} ret {type} %c }}'
+            f'define {type} @f{at}({type} %a, {type} %b, <8 x ptr> %p) "min-legal-vector-width"="512" '
+            f"{{ %c = {code} ret {type} %c }}"
             for at, (_, type, code) in enumerate(_PROBES.values())
         )
         source = source.replace("SCATTERED", scattered)

@@ -19,6 +19,7 @@ _ROUND = {
     (64, 64): "avx512.mask.cvtpd2dq.512",
 }
 _SHUFFLE_BYTES = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
+_MULTIPLY_PAIRS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 _MULTIPLY_Q15 = {16: "ssse3.pmul.hr.sw.128", 32: "avx2.pmul.hr.sw", 64: "avx512.pmul.hr.sw.512"}
 _MXCSR_FLAGS, _CURRENT_ROUNDING = 0x3F, 4
 # Modes of vrange, and of vgetmant.
@@ -77,6 +78,13 @@ class X86(Lowering):
 
     def _exponent_512(self, value: Value, mantissa: Value) -> Value:
         return self.builder.fsub(self._masked("getexp", value), self._masked("getexp", mantissa))
+
+    def _add_products(self, step: Step, source: Lane, a: Value, b: Value, weights: Value) -> Value:
+        def multiply(*pairs: Value) -> Value:
+            halves = [self.builder.bitcast(each, vector_type(source, _BYTES // 2)) for each in pairs]
+            return self.code.intrinsic(f"x86.{_MULTIPLY_PAIRS[_BYTES]}", pairs[0].type, *halves)
+
+        return self.by_register(_BYTES // 4, multiply, self.paired(a, b), weights)
 
     def _mul_fractions(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
         """pmuldq multiplies the even lanes, so the odd ones take their turn instead of all being widened."""

@@ -4,18 +4,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from fastk.arithmetic.computed import types_of, typing_numbers
 from fastk.arithmetic.conventions import TAKE_SCALE, Formulas
-from fastk.arithmetic.operand import Operand, OperandLike, arrays_of, infos_of, numbers_of
+from fastk.arithmetic.operand import Operand, OperandLike, arrays_of, infos_of
 from fastk.arithmetic.quantized import have_positive_scales
 from fastk.core.data_type import DataType, ElementType, Kind
-from fastk.core.numbers import numpy_type, with_numbers
+from fastk.core.numbers import as_numbers, numpy_type, with_numbers
 from fastk.core.policies import ConvertPolicy
 from fastk.core.quantization import QuantizationInfo
-from fastk.core.scalars import ValueNeededError, Variable, plain
+from fastk.core.scalars import Real, ValueNeededError, Variable, plain
 from fastk.core.status import ValidationError
-from fastk.core.tensor_info import TensorInfo
-from fastk.ir.lane import F32, F64, Lane
-from fastk.ir.vec import Vec
+from fastk.core.tensor_info import Shape, TensorInfo
+from fastk.ir.lane import F32, F64, Lane, storage_lane
+from fastk.ir.vec import Channels, Vec
 from fastk.kernels import evaluation, results
 from fastk.kernels.evaluation import FunctionTable, Request
 from fastk.kernels.operation import OPERATIONS, Described, Operation, elementwise_work, loaded
@@ -48,7 +49,9 @@ class Elementwise(Operation):
     def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
         """The result in terms of the sources, which may be results themselves: fusion needs no more."""
         result = self._result(sources, dst, options)
-        parameters = {name: getattr(options, name) for name in _PARAMETERS if name in self.options}
+        parameters = {
+            name: _parameter(getattr(options, name), name, result.shape) for name in _PARAMETERS if name in self.options
+        }
         sources = [each if isinstance(each, Operand) else plain(each) for each in sources]
         return Operand(result, self.evaluate(Request(sources, result, options, parameters)))
 
@@ -57,7 +60,7 @@ class Elementwise(Operation):
             if isinstance(source, Operand) and source.info.is_quantized and source.info.quantization is None:
                 raise ValidationError(f"{name} is {source.info.data_type} without parameters; give its quantization")
         tensors = infos_of(sources)
-        shape = results.broadcast_into(tensors, dst)
+        shape = results.broadcast_into([info.shape for info in tensors], dst)
         element = results.requested_type(dst, options) or self.default_type(sources, options)
         quantization = results.requested_quantization(dst, options)
         if quantization is None and element.kind in (Kind.INTEGER, Kind.QUANTIZED):
@@ -65,11 +68,11 @@ class Elementwise(Operation):
         return results.result_info(shape, element, quantization, dst, tensors if options.keeps_order else ())
 
     def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
-        types = [each.info.data_type for each in arrays_of(sources)]
+        types = types_of(sources)
         self.check_not_mixed(types)
         if self.functions and Kind.INTEGER not in self.functions and all(each.kind is Kind.INTEGER for each in types):
             return DataType.F32
-        common, numbers = results.common_type(*types), [number for each in sources for number in numbers_of(each)]
+        common, numbers = results.common_type(*types or [DataType.BOOL]), typing_numbers(sources)
         return numpy_type(numbers) if common is DataType.BOOL and numbers else common
 
     def default_quantization(
@@ -180,3 +183,26 @@ def traced(name: str, *sources: OperandLike, dst: TensorInfo | None = None, **op
     operation = OPERATIONS[name]
     assert isinstance(operation, Elementwise)
     return operation.trace(sources, dst, Options(**options))
+
+
+def converted(source: OperandLike, request: Request) -> Vec:
+    """What `cast` would store in the result, for operations that only choose values."""
+    operation = OPERATIONS["cast"]
+    assert isinstance(operation, Elementwise)
+    return operation.evaluate(request._replace(sources=[source]))
+
+
+def for_channels(bounds: tuple[Real, ...], name: str, shape: Shape) -> tuple[Real, ...]:
+    if shape[-1:] != (len(bounds),):
+        raise ValidationError(
+            f"{name} has {len(bounds)} bounds, but x has shape {shape}; give one for each channel of the last axis"
+        )
+    return bounds
+
+
+def _parameter(value: Any, name: str, shape: Shape) -> Any:
+    """A bound for each channel is a list of numbers whose indices are the plan's own."""
+    if type(value) is not tuple:
+        return value
+    indices = as_numbers(for_channels(value, name, shape), name, any_type=True)
+    return Operand(TensorInfo.of(indices), Vec.load(Channels(indices.data, -1), storage_lane(indices.format)))

@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
 
-from fastk.arithmetic import floating, listed, quantized
+from fastk.arithmetic import floating, formula_rounding, listed, quantized
+from fastk.arithmetic.computed import Computed
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.integer import Number
 from fastk.arithmetic.operand import Operand, OperandLike, arrays_of, numbers_of
 from fastk.arithmetic.rounding import IntegerResult, from_float
 from fastk.core.data_type import ElementType, Kind
-from fastk.core.scalars import Real, Scalar, ValueNeededError, Variable, as_fraction, is_complex
+from fastk.core.scalars import Scalar, ValueNeededError, Variable, as_fraction, is_complex
 from fastk.core.tensor_info import TensorInfo
 from fastk.formats import codec
 from fastk.ir.lane import F64, Lane, storage_lane
@@ -36,7 +37,7 @@ class Request(NamedTuple):
     sources: Sequence[OperandLike]
     result: TensorInfo
     options: Options
-    parameters: Mapping[str, Real]
+    parameters: Mapping[str, Any]
 
     @property
     def types(self) -> list[ElementType]:
@@ -59,6 +60,8 @@ def exact_value(source: Any, *, is_bound: bool = False) -> Number:
     """A bound may be infinite."""
     if not isinstance(source, Operand):
         return source if isinstance(source, Variable) else _fraction(source, is_bound)
+    if isinstance(source, Computed):
+        return source.formula
     if numbers := numbers_of(source):
         return listed.exact(source.stored, [_fraction(each, is_bound) for each in numbers])
     return Exact.of(source.stored, as_integer_type(source.info.data_type))
@@ -72,10 +75,10 @@ def _fraction(number: Any, is_bound: bool) -> Fraction:
 
 def float_value(source: OperandLike, lane: Lane) -> Vec:
     """The real or complex values of any operand, with the precision of `lane`."""
-    if not isinstance(source, Operand):
+    if not isinstance(source, Operand) or numbers_of(source):
         return floating.in_lanes(source, lane)
-    if numbers := numbers_of(source):
-        return listed.floats(source.stored, numbers, lane)
+    if isinstance(source, Computed):
+        return formula_rounding.to_float(source.formula, lane)
     element = source.info.data_type
     if element.kind is Kind.FLOAT:
         return codec.decode(source.stored, element, lane)

@@ -97,6 +97,7 @@ class Kernel:
 
     operation: ClassVar[Operation]
     _parameter_names: ClassVar[Sequence[str]] = ()
+    _defaults: ClassVar[dict[str, Any]] = {}
     _configured: Configuration | None = None
 
     def __init_subclass__(cls, function: Callable[..., Any] | None = None) -> None:
@@ -104,6 +105,11 @@ class Kernel:
         cls._parameter_names = getattr(vars(cls).get("configure"), "parameter_names", cls._parameter_names)
         if function is not None:
             cls.operation, KERNELS[function.__name__] = OPERATIONS[function.__name__], cls
+            # The function's defaults, where they are not those of most.
+            defaults = (function.__kwdefaults__ or {}).items()
+            cls._defaults = {
+                name: value for name, value in defaults if value != Options._field_defaults.get(name, value)
+            }
 
     @classmethod
     def _checked(cls, arguments: Sequence[Any], keywords: dict[str, Any]) -> Configuration:
@@ -113,7 +119,7 @@ class Kernel:
                 f"got {len(arguments)} arguments and the keywords {list(keywords)}, but the kernel takes "
                 f"({', '.join(names)})"
             )
-        given |= keywords
+        given = cls._defaults | given | keywords
         sources = [_described_source(given.pop(name, None), name) for name in source_names(cls.operation)]
         if not any(isinstance(source, TensorInfo) for source in sources):
             raise ValidationError(f"{names[0]} is a number; at least one source must be a TensorInfo")

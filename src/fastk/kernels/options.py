@@ -1,5 +1,6 @@
 """Every operation's options: their defaults, and how what a user passes is read."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from fractions import Fraction
@@ -20,7 +21,7 @@ from fastk.runtime.arguments import Constant, canonical_tensor, spelling
 
 
 class Table(Constant):
-    """A copy of the 256 entries of a look-up table."""
+    """A copy of the entries of a look-up table."""
 
     def __init__(self, data_type: ElementType, quantization: QuantizationInfo | None, entries: bytes) -> None:
         self.data_type, self.quantization, self.entries = data_type, quantization, entries
@@ -32,8 +33,9 @@ class Options(NamedTuple):
     rounding: RoundingPolicy = RoundingPolicy.TO_NEAREST_EVEN
     convention: Convention | None = None
     saturate: bool | None = None
-    min: Real = -math.inf
-    max: Real = math.inf
+    #: A number, or a tuple with one for each channel.
+    min: Any = -math.inf
+    max: Any = math.inf
     table: Table | None = None
     axis: int | tuple[int, ...] | None = None
     keepdims: bool = False
@@ -51,7 +53,9 @@ class Options(NamedTuple):
     @property
     def ordered(self) -> list[tuple[Real, Real]]:
         """See `Work.ordered`."""
-        return [(0, self.scale), (self.min, self.max)]
+        lows, highs = (each if type(each) is tuple else (each,) for each in (self.min, self.max))
+        pairs = zip(lows, highs, strict=False) if len(lows) == len(highs) else itertools.product(lows, highs)
+        return [(0, self.scale), *pairs]
 
     def spelled(self, operands: Iterable[object]) -> object:
         """What a key needs besides equality to tell the values here and among `operands` apart."""
@@ -68,6 +72,12 @@ def _scale(value: object, argument: str) -> Real:
     if not isinstance(scale, Variable) and not (is_finite(scale) and scale > 0):
         raise ValidationError(f"{argument} is {scale}; use a positive, finite number")
     return scale
+
+
+def _bounds(value: Any, argument: str) -> Real | tuple[Real, ...]:
+    if isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1:
+        return tuple([_bound(each, argument) for each in value])
+    return _bound(value, argument)
 
 
 def _bound(value: object, argument: str) -> Real:
@@ -95,29 +105,33 @@ def _quantization(value: object, argument: str) -> QuantizationInfo:
     return value
 
 
-_interned_table = lru_cache(maxsize=256)(Table)
-
-
-@lru_cache(maxsize=256)
-def _plain_table(dtype: np.dtype[Any], entries: bytes) -> Table:
-    return _checked_table(np.frombuffer(entries, dtype), "table")
-
-
-def _checked_table(value: object, argument: str) -> Table:
-    tensor = canonical_tensor(value, argument)
-    info = TensorInfo.of(tensor, argument)
-    if info.shape != (256,) or (info.quantization and info.quantization.axis is not None):
-        raise ValidationError(
-            f"{argument} has shape {info.shape}; use 256 entries, with one scale if they are quantized"
-        )
-    return _interned_table(info.data_type, info.quantization, codes_of(tensor).tobytes())
+_MOST_ENTRIES = 1 << 16
+_interned_table = lru_cache(maxsize=32)(Table)
+#: The table that an array at some address last held. Comparing with it is quicker than hashing the entries.
+_seen_at = lru_cache(maxsize=32)(lambda *array: [None])
 
 
 def as_table(value: Any, argument: str = "table") -> Table:
     """The one `Table` with these entries, so that changing the array later can never give stale results."""
-    if type(value) is np.ndarray and value.shape == (256,) and value.dtype.kind in "iuf":
-        return _plain_table(value.dtype, value.tobytes())
-    return value if isinstance(value, Table) else _checked_table(value, argument)
+    if isinstance(value, Table):
+        return value
+    is_plain = type(value) is np.ndarray and value.dtype.kind in "iuf" and value.flags.c_contiguous
+    seen: list[Any] = _seen_at(id(value), value.dtype, value.shape) if is_plain else [None]
+    if (table := seen[0]) and table.entries.startswith(value):
+        return table  # type: ignore[no-any-return]
+    tensor = canonical_tensor(value, argument)
+    info = TensorInfo.of(tensor, argument)
+    if (
+        info.ndim != 1
+        or not 1 <= info.size <= _MOST_ENTRIES
+        or (info.quantization and info.quantization.axis is not None)
+    ):
+        raise ValidationError(
+            f"{argument} has shape {info.shape}; use 1 to {_MOST_ENTRIES} entries, with one scale if they are quantized"
+        )
+    table = _interned_table(info.data_type, info.quantization, codes_of(tensor).tobytes())
+    seen[0] = table if is_plain and value.dtype.isnative else None
+    return table
 
 
 _READERS: dict[str, Callable[[Any, str], Any]] = {
@@ -125,8 +139,8 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "overflow": partial(member_of, ConvertPolicy),
     "rounding": partial(member_of, RoundingPolicy),
     "convention": partial(member_of, Convention),
-    "min": _bound,
-    "max": _bound,
+    "min": _bounds,
+    "max": _bounds,
     "table": as_table,
     "axis": _axis,
     "k": as_index,
@@ -142,8 +156,9 @@ def read_options(given: Iterable[tuple[str, Any]], base: Options = Options()) ->
     options = base._replace(
         **{name: _READERS[name](value, name) for name, value in given if value is not None or name not in _MAY_BE_NONE}
     )
-    if not isinstance(options.min, Variable) and not isinstance(options.max, Variable):
-        low, high = (x if isinstance(x, int | Fraction) else float(x) for x in (options.min, options.max))
-        if low > high:
-            raise ValidationError(f"min is {low} and max is {high}; they need min <= max")
+    for pair in options.ordered[1:]:
+        if not any(isinstance(each, Variable) for each in pair):
+            low, high = (x if isinstance(x, int | Fraction) else float(x) for x in pair)
+            if low > high:
+                raise ValidationError(f"min is {low} and max is {high}; they need min <= max")
     return options

@@ -1,47 +1,20 @@
 """`Recipe`: elementwise operations composed into one."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
+from fastk.arithmetic.computed import Computed
 from fastk.arithmetic.operand import Operand
 from fastk.core.numbers import is_value, with_numbers
-from fastk.core.scalars import Scalar
-from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
+from fastk.core.tensor_info import Shape, TensorInfo
+from fastk.kernels.channels import Split, has_channels
 from fastk.kernels.elementwise import Elementwise, traced
 from fastk.kernels.operation import Described, Operation, elementwise_work, loaded
-from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
+from fastk.kernels.options import Options
+from fastk.kernels.steps import Slot, Step
 from fastk.runtime.work import Work
 
-
-class Slot(NamedTuple):
-    """An earlier value of a recipe."""
-
-    place: int
-
-
-class Step(NamedTuple):
-    """The `VARIABLE_OPTIONS` among its options may be slots too."""
-
-    operation: Elementwise
-    operands: tuple[Slot | Scalar, ...]
-    options: Options
-
-    @property
-    def key(self) -> Hashable:
-        return self.operation, self.options, self.options.spelled(self.operands)
-
-    @property
-    def slots(self) -> list[Slot]:
-        return [each for each in (*self.operands, *self.options) if type(each) is Slot]
-
-    def filled(self, values: Any) -> "Step":
-        """This step with `values[place]` in the place of each slot."""
-        operands = tuple([values[each.place] if type(each) is Slot else each for each in self.operands])
-        slots = [(name, getattr(self.options, name)) for name in VARIABLE_OPTIONS]
-        given = {name: values[each.place] for name, each in slots if type(each) is Slot}
-        if any(type(each) is Slot for each in given.values()):
-            return Step(self.operation, operands, self.options._replace(**given))
-        return Step(self.operation, operands, read_options(given.items(), self.options) if given else self.options)
+_ANY_OPERATION = Elementwise()
 
 
 class Recipe(Operation):
@@ -69,6 +42,11 @@ class Recipe(Operation):
         return with_numbers(sources, self.sources)
 
     def describe(self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options) -> Work:
+        if has_channels(self.values):
+            split = Split(self.values, self.outputs, sources, dsts)
+            parts, dsts = split.described()
+            plain, parts = Recipe(tuple(split.values), split.outputs), split.with_known_entries(parts)
+            return split.work(plain.describe(parts, dsts, options))
         numbers = {place: sources[value] for place, value in enumerate(self.values) if isinstance(value, int)}
         steps = [value._replace(operands=()).filled(numbers) for value in self.values if isinstance(value, Step)]
         ordered = [pair for step in steps for pair in step.options.ordered]
@@ -76,8 +54,7 @@ class Recipe(Operation):
 
     def result_shapes(self, sources: Sequence[Described], first: TensorInfo, options: Options) -> list[Shape]:
         """Unlike `describe`, this holds whatever the types of the results are."""
-        used = [[sources[at] for at in self.only(output)[1]] for output in self.outputs]
-        return [broadcast_shape([each.shape for each in some if isinstance(each, TensorInfo)]) for some in used]
+        return Split(self.values, self.outputs, sources, [None] * self.result_count).shapes
 
     def only(self, output: Slot) -> tuple["Recipe", list[int]]:
         """The recipe of one value, and the sources that it needs."""
@@ -120,7 +97,10 @@ class Recipe(Operation):
         values, results = self.all_values(sources, dsts, options), []
         for at, (slot, dst) in enumerate(zip(self.outputs, dsts, strict=True)):
             value, result = self.values[slot.place], values[slot.place]
-            if isinstance(value, int):
+            if isinstance(result, Computed):
+                element = None if dst else _ANY_OPERATION.default_type([result], options)
+                result = traced("cast", result, dst=dst, dtype=element, keeps_order=options.keeps_order)
+            elif isinstance(value, int):
                 element, q = None if dst else result.info.data_type, result.info.quantization
                 result = traced("cast", result, dst=dst, dtype=element, quantization=q, keeps_order=options.keeps_order)
             elif self.outputs.index(slot) != at:

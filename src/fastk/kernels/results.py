@@ -5,6 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
+from fastk.arithmetic.computed import types_of
+from fastk.arithmetic.operand import OperandLike, infos_of
 from fastk.core.data_type import DataType, ElementType, Format, Kind, element_type, quantized_type
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
@@ -48,8 +50,8 @@ def requested_quantization(dst: TensorInfo | None, options: Options) -> Quantiza
     return dst.quantization
 
 
-def broadcast_into(tensors: Sequence[TensorInfo], dst: TensorInfo | None) -> Shape:
-    shape = broadcast_shape([info.shape for info in tensors])
+def broadcast_into(shapes: Sequence[Shape], dst: TensorInfo | None) -> Shape:
+    shape = broadcast_shape(shapes)
     if dst is None or dst.shape == shape:
         return shape
     trailing = zip(reversed(shape), reversed(dst.shape), strict=False)
@@ -76,6 +78,15 @@ def result_info(
     orders = {_axis_order(info) for info in models if info.shape == shape}
     order = orders.pop() if len(orders) == 1 else None
     return TensorInfo.checked(shape, element, quantization, order and dense_strides(shape, element.itemsize, order))
+
+
+def computed_info(sources: Sequence[OperandLike], models: Sequence[TensorInfo]) -> TensorInfo:
+    """For an exact value. Beside floats, its type decides the precision, which masks leave at float32."""
+    try:
+        element = common_type(*[each for each in types_of(sources) if each is not DataType.BOOL] or [DataType.S8])
+    except ValidationError:
+        element = DataType.S64
+    return result_info(broadcast_into([info.shape for info in infos_of(sources)], None), element, None, None, models)
 
 
 def _axis_order(info: TensorInfo) -> Shape | None:

@@ -1,10 +1,12 @@
 """Elementwise arithmetic. docs/arithmetic.md defines every bit of the results."""
 
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 from fastk.arithmetic import conventions, floating, integer, quantized
 from fastk.arithmetic.exact import Exact
+from fastk.core.arrays import Array
 from fastk.core.data_type import DataType, TypeLike
 from fastk.core.policies import Convention, ConvertPolicy, RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
@@ -16,6 +18,8 @@ from fastk.kernels.elementwise import COMPLEX, FLOAT, INTEGER, QUANTIZED, Elemen
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
 from fastk.kernels.kernel import Dst, Kernel, PolicyKernel, Src, configuring, validating
+
+Bound: TypeAlias = Real | Sequence[Real] | Array | None
 
 
 class Product(Elementwise):
@@ -171,6 +175,28 @@ class CpuSubKernel(Kernel, function=sub):
     validate = validating(configure)
 
 
+@declared(Elementwise({INTEGER: integer.additive(lambda a, b: abs(a - b)), FLOAT: lambda a, b: abs(a - b)}))
+def absdiff(
+    a: Any,
+    b: Any,
+    *,
+    overflow: ConvertPolicy | str = "saturate",
+    rounding: RoundingPolicy | str = "to_nearest_even",
+    dtype: TypeLike | None = None,
+    quantization: QuantizationInfo | None = None,
+    out: Any = None,
+) -> Any:
+    """`|a - b|`, with the options of `mul`.
+
+    >>> absdiff(np.uint8([10, 250]), 200)
+    array([190,  50], dtype=uint8)
+    """
+
+
+class CpuAbsDiffKernel(PolicyKernel, function=absdiff):
+    pass
+
+
 @declared(Elementwise({INTEGER: integer.div, FLOAT: floating.div}))
 def div(
     a: Any,
@@ -264,8 +290,10 @@ class CpuMaximumKernel(PolicyKernel, function=maximum):
         keeps_quantization=True,
     )
 )
-def clamp(x: Any, min: Real | None = None, max: Real | None = None, *, out: Any = None) -> Any:
+def clamp(x: Any, min: Bound = None, max: Bound = None, *, out: Any = None) -> Any:
     """`x` within `[min, max]`. NaN stays. For a `QTensor` the bounds are real values.
+
+    A bound may also be a sequence, with one for each channel of the last axis.
 
     >>> clamp(np.uint8([0, 77, 255]), 20, 300)
     array([ 20,  77, 255], dtype=uint8)
@@ -274,6 +302,6 @@ def clamp(x: Any, min: Real | None = None, max: Real | None = None, *, out: Any 
 
 class CpuClampKernel(Kernel, function=clamp):
     @configuring
-    def configure(self, src: TensorInfo, dst: Dst = None, min: Real | None = None, max: Real | None = None) -> None: ...
+    def configure(self, src: TensorInfo, dst: Dst = None, min: Bound = None, max: Bound = None) -> None: ...
 
     validate = validating(configure)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fastk.arithmetic import floating, integer, quantized
+from fastk.arithmetic import floating, formula_rounding, integer, quantized
+from fastk.arithmetic.computed import Computed
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.operand import Operand, OperandLike
 from fastk.arithmetic.rounding import to_float64
@@ -20,7 +21,6 @@ from fastk.kernels.elementwise import COMPLEX, FLOAT, INTEGER, QUANTIZED, Elemen
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
 from fastk.kernels.kernel import Dst, Kernel, configuring, validating
-from fastk.kernels.operation import OPERATIONS
 from fastk.kernels.options import Options
 
 _EVEN = RoundingPolicy.TO_NEAREST_EVEN
@@ -53,7 +53,7 @@ class Cast(Elementwise):
         if isinstance(source, Operand) and own is not None:
             if own.kind is Kind.QUANTIZED and element.kind is Kind.QUANTIZED:
                 return quantized.requantize(request.result, source, rounding=options.rounding)
-            if own is element and not options.saturate:
+            if own is element and not options.saturate and not isinstance(source, Computed):
                 return source.stored
             if element is DataType.BOOL and own.kind is not Kind.QUANTIZED:
                 return is_nonzero(source).to(U8)
@@ -82,6 +82,12 @@ def _check_policies(element: ElementType, options: Options) -> None:
 def _castable(source: OperandLike, request: Request) -> Vec:
     """Floats that round to the result as the source does."""
     element, rounding, lane = request.result.data_type, request.options.rounding, exact_lane(request)
+    if isinstance(source, Computed):
+        bits = element.bits // (1 + (element.kind is Kind.COMPLEX)) if isinstance(element, DataType) else 0
+        if bits == 64 and rounding is not _EVEN:
+            raise ValidationError(f"an exact value becomes {element} only by 'to_nearest_even'; leave rounding out")
+        is_direct = bits in (32, 64) and rounding is _EVEN
+        return formula_rounding.to_float(source.formula, Lane("f", bits) if is_direct else F64, odd=not is_direct)
     if isinstance(source, Operand) and source.info.data_type in (DataType.S64, DataType.U64) and lane == F64:
         if element.bits <= (64 if element.kind is Kind.COMPLEX else 32):
             return floating.rounded_to_odd(source.stored)
@@ -90,19 +96,14 @@ def _castable(source: OperandLike, request: Request) -> Vec:
     return evaluation.float_value(source, lane)
 
 
-def converted(source: OperandLike, request: Request) -> Vec:
-    """What `cast` would store in the result, for operations that only choose values."""
-    operation = OPERATIONS["cast"]
-    assert isinstance(operation, Cast)
-    return operation.evaluate(request._replace(sources=[source]))
-
-
 def is_nonzero(source: OperandLike) -> Vec:
     if isinstance(source, Variable):
         return Vec.variable(source.position).not_equal(0) | Vec.variable(source.position, "second").not_equal(0)
     if not isinstance(source, Operand):
         return Vec.parameter(bool(source), U8) > 0
     element = source.info.data_type
+    if isinstance(source, Computed):
+        return source.formula.numerator.vec.not_equal(0)
     if element.kind is Kind.INTEGER:
         exact = evaluation.exact_value(source)
         assert isinstance(exact, Exact)

@@ -13,12 +13,11 @@ from fastk.formats.codec import compute_lane, nearest
 from fastk.ir.lane import F32, F64, U8, Lane
 from fastk.ir.vec import Vec
 from fastk.kernels import evaluation
-from fastk.kernels.elementwise import COMPLEX, FLOAT, Elementwise
+from fastk.kernels.elementwise import COMPLEX, FLOAT, Elementwise, converted
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
 from fastk.kernels.kernel import BinaryKernel
 from fastk.kernels.options import Options
-from fastk.ops.casts import converted
 
 
 class Comparison(Elementwise):

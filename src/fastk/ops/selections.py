@@ -5,6 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fastk.arithmetic.computed import Computed
+from fastk.arithmetic.exact import Exact, lane_for
+from fastk.arithmetic.formula_rounding import whole
 from fastk.arithmetic.operand import Operand, OperandLike, arrays_of
 from fastk.core.data_type import DataType, ElementType, TypeLike
 from fastk.core.numbers import numpy_type, with_numbers
@@ -12,15 +15,15 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import SCALAR_TYPES
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.ir.lane import U8, Lane, storage_lane
+from fastk.ir.lane import Lane, storage_lane
 from fastk.ir.vec import Vec
-from fastk.kernels.elementwise import Elementwise
+from fastk.kernels.elementwise import Elementwise, converted
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
 from fastk.kernels.kernel import Dst, Kernel, Src, configuring, validating
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import Options, Table, as_table
-from fastk.ops.casts import converted, is_nonzero
+from fastk.ops.casts import is_nonzero
 
 
 class Where(Elementwise):
@@ -71,9 +74,12 @@ class CpuWhereKernel(Kernel, function=where):
     validate = validating(configure)
 
 
+_INDEX_TYPES = DataType.U8, DataType.S8, DataType.U16, DataType.S16
+
+
 def _table_of(options: Options) -> Table:
     if options.table is None:
-        raise ValidationError("table is missing; use an array of 256 entries")
+        raise ValidationError("table is missing; use an array of entries")
     return options.table
 
 
@@ -90,10 +96,21 @@ class Lookup(Elementwise):
         (source,), table = request.sources, _table_of(request.options)
         assert isinstance(source, Operand)
         codes, lane = source.info.data_type.plain, storage_lane(table.data_type)
-        if codes is not DataType.U8 and codes is not DataType.S8:
-            raise ValidationError(f"x is {source.info.data_type}; lut takes uint8 or int8 values or codes")
-        index = source.stored.view(U8)
-        entries = np.roll(np.frombuffer(table.entries, f"{lane.kind}{lane.itemsize}"), codes.min)
+        if not isinstance(codes, DataType) or codes not in _INDEX_TYPES:
+            raise ValidationError(f"x is {source.info.data_type}; lut takes integers or codes of 8 or 16 bits")
+        entries = np.frombuffer(table.entries, f"{lane.kind}{lane.itemsize}")
+        value = (
+            whole(source.formula, request.options.rounding)
+            if isinstance(source, Computed)
+            else Exact.of(source.stored, codes)
+        )
+        last = min(len(entries) - 1, max(value.high - codes.min, 0))
+        if value.low >= codes.min and value.high - codes.min == last and (last + 1).bit_count() == 1:
+            index, turn = value.vec.to(lane_for(0, last)), codes.min  # Indices wrap, so the table can turn instead.
+        else:
+            place = (value - Exact.constant(codes.min) if codes.min else value).max(Exact.constant(0))
+            index, turn = place.min(Exact.parameter(last, lane_for(0, last))).vec.to(lane_for(0, last)), 0
+        entries = np.roll(np.resize(entries[: last + 1], max(1 << last.bit_length(), 16)), turn)
         if lane.kind == "c":
             part = Lane("f", lane.bits // 2)
             found = index.lookup(entries.real.copy(), part).with_imag(index.lookup(entries.imag.copy(), part))
@@ -107,7 +124,9 @@ class Lookup(Elementwise):
 
 @declared(Lookup(), table=as_table)
 def lut(x: Any, table: Any, *, out: Any = None) -> Any:
-    """`table[x - minimum of x's type]` for uint8 or int8 values or codes. The result has the table's type.
+    """`table[x - minimum of x's type]` for values or codes of 8 or 16 bits. Past its end, the last entry.
+
+    The table has up to 65,536 entries, and the result has the table's type.
 
     >>> lut(np.uint8([0, 200]), np.arange(256, dtype=np.uint8)[::-1])
     array([255,  55], dtype=uint8)

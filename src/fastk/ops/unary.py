@@ -1,18 +1,21 @@
 """Functions of one array. `dtype`, `quantization` and `out` describe the result, as for `mul`."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from fastk.arithmetic import floating, integer, transcendental
-from fastk.core.data_type import DataType, TypeLike
+from fastk.arithmetic.operand import OperandLike
+from fastk.core.data_type import DataType, ElementType, TypeLike
 from fastk.core.quantization import QuantizationInfo
 from fastk.formats.codec import compute_lane
 from fastk.ir.lane import F32, F64, Lane
 from fastk.ir.vec import Vec
 from fastk.kernels.elementwise import COMPLEX, FLOAT, INTEGER, Elementwise
-from fastk.kernels.evaluation import Request, float_lane
+from fastk.kernels.evaluation import Request, float_lane, float_value, stored_value
 from fastk.kernels.function import declared
 from fastk.kernels.kernel import UnaryKernel
+from fastk.kernels.options import Options
 
 
 def _lane_of_approximation(request: Request) -> Lane:
@@ -27,9 +30,35 @@ def _lane_of_root(request: Request) -> Lane:
     return F32 if is_narrow else _lane_of_approximation(request)
 
 
-@declared(Elementwise({INTEGER: integer.additive(operator.abs), FLOAT: operator.abs}))
+class Magnitude(Elementwise):
+    """Complex values have real magnitudes."""
+
+    def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
+        element = super().default_type(sources, options)
+        return {DataType.C64: DataType.F32, DataType.C128: DataType.F64}.get(element, element)  # type: ignore[arg-type]
+
+    def evaluate(self, request: Request) -> Vec:
+        if not request.has_complex_operand:
+            return super().evaluate(request)
+        return stored_value(floating.magnitude(float_value(request.sources[0], float_lane(request))), request)
+
+
+@declared(Elementwise({INTEGER: integer.additive(operator.neg), FLOAT: operator.neg, COMPLEX: operator.neg}))
+def neg(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
+    """`-x`, saturated.
+
+    >>> neg(np.int8([-128, 3]))
+    array([127,  -3], dtype=int8)
+    """
+
+
+class CpuNegKernel(UnaryKernel, function=neg):
+    pass
+
+
+@declared(Magnitude({INTEGER: integer.additive(operator.abs), FLOAT: operator.abs}))
 def abs(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
-    """`|x|`. The most negative integer saturates.
+    """`|x|`. The most negative integer saturates, and complex values give real ones.
 
     >>> abs(np.int8([-128, -3]))
     array([127,   3], dtype=int8)

@@ -24,7 +24,7 @@ class Constant:
 
 
 _AS_THEY_ARE = frozenset({type(None), bool, QuantizationInfo, type})
-_INEXACT = (float, complex, np.generic)
+_INEXACT = (float, complex, np.generic, tuple)
 _IMMUTABLE = (int, str, tuple, Fraction, Enum, type, np.dtype, Format, Constant)
 
 
@@ -47,6 +47,8 @@ def canonical_option(value: Any) -> Any:
         return element_type(value)
     if getattr(value, "shape", None) == () and not isinstance(value, CodedTensor):
         return canonical_option(as_tensor(value, "an option")[()])
+    if type(value) is np.ndarray and value.ndim == 1 and value.size <= 64:
+        return canonical_option(list(value))
     raise TypeError
 
 

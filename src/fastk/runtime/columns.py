@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fastk.core.arrays import Array
 from fastk.core.quantization import QuantizationInfo
-from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensor_info import TensorInfo, pixel_axes
 from fastk.ir.graph import ordered
-from fastk.ir.lane import Lane
+from fastk.ir.lane import INDEX, Lane
 from fastk.ir.passes import Result, State
-from fastk.ir.vec import Parameters, Source
+from fastk.ir.vec import Channels, Parameters, Source
 from fastk.jit.packing import Object
 from fastk.jit.records import Axis, Blocks, Operand, OperandAxis, Overlap
 from fastk.runtime.work import Work
@@ -33,13 +32,6 @@ class Positions(NamedTuple):
         return None
 
 
-class Channels:
-    """What a load reads: the plan's own array of a value for each index along `axis`."""
-
-    def __init__(self, values: Array, axis: int) -> None:
-        self.values, self.axis = values, axis
-
-
 class Columns:
     """Whatever a pass loads or stores gets a column the first time that it is asked for."""
 
@@ -48,8 +40,9 @@ class Columns:
         self._operands: dict[object, Operand | None] = {}
         self._tensors: list[tuple[Source | Result, int]] = []
         # The loops follow the strides of the source of a reduction, or else of the largest result.
-        largest = max(reversed(range(len(work.results))), key=lambda at: _rank(work.results[at]))
-        self.leader: Source | Result = Source(0) if work.reduced else Result(largest)
+        targets = work.targets or list(map(Result, range(len(work.results))))
+        largest = max(reversed(targets), key=lambda each: len(self._strides(each)))
+        self.leader: Source | Result = Source(0) if work.reduced else largest
         strides = self._strides(self.leader)
         moving = [axis for axis in range(-1, -len(work.shape) - 1, -1) if work.shape[axis] != 1]
         #: The axis of each loop.
@@ -58,17 +51,18 @@ class Columns:
     def info_of(self, tensor: Source | Result) -> TensorInfo:
         return (self.work.sources if isinstance(tensor, Source) else self.work.results)[tensor.place]
 
-    def _axes_of(self, tensor: Source | Result) -> Sequence[int]:
-        """The work's axis for each of a tensor's own, but for that of its channels."""
-        info, has_channels = self.info_of(tensor), tensor.channel is not None
-        if isinstance(tensor, Result) and not has_channels:
+    def _axes_of(self, tensor: Source | Result) -> Sequence[Any]:
+        """The work's axis for each of a tensor's own, or `None` for one that is picked."""
+        info, picks = self.info_of(tensor), dict(tensor.picks)
+        if isinstance(tensor, Result) and not picks:
             return self.work.axes_of(info)
-        return range(has_channels - info.ndim, 0)
+        left = iter(range(len(picks) - info.ndim, 0))
+        return [None if axis in picks else next(left) for axis in range(-info.ndim, 0)]
 
     def _strides(self, tensor: Source | Result) -> dict[int, int]:
         info = self.info_of(tensor)
-        steps = zip(self._axes_of(tensor), info.shape, info.byte_strides, strict=False)
-        return {axis: stride for axis, extent, stride in steps if extent != 1}
+        steps = zip(self._axes_of(tensor), info.shape, info.byte_strides, strict=True)
+        return {axis: stride for axis, extent, stride in steps if extent != 1 and axis is not None}
 
     def moving_axes(self, reached: Any) -> set[int | None]:
         if isinstance(reached, Source | Result):
@@ -96,7 +90,7 @@ class Columns:
         if isinstance(reached, Source | Result):
             is_result = isinstance(reached, Result)
             position = (self.positions.results if is_result else self.positions.sources)[reached.place]
-            axes = [own for own in self.own_axes(reached, lane.members > 1) if own.extent != 1]
+            axes = [own for own in self.own_axes(reached) if own.extent != 1]
             return Operand(column, 3 * position, None, self.info_of(reached).data_type.itemsize, axes, is_result)
         if isinstance(reached, Parameters):
             return self._parameters(reached, column)
@@ -107,7 +101,7 @@ class Columns:
     def _along(self, own: int, axis: int | None) -> OperandAxis:
         return OperandAxis(own, self.loops.index(axis)) if axis in self.loops else OperandAxis(own, -1, 1)
 
-    def own_axes(self, tensor: Source | Result, is_group: bool = False) -> list[OperandAxis]:
+    def own_axes(self, tensor: Source | Result) -> list[OperandAxis]:
         """All of them, by ascending stride."""
         info, work = self.info_of(tensor), self.work
         axes = [
@@ -115,9 +109,12 @@ class Columns:
         ]
         if work.sort and work.sort.k is not None and isinstance(tensor, Result) and work.reduced:
             axes[work.reduced[0]] = axes[work.reduced[0]]._replace(extent=work.sort.k)
-        if tensor.channel is not None:
-            stride = info.data_type.itemsize * is_group
-            axes.append(OperandAxis(info.ndim - 1, -1, info.shape[-1], stride=stride, start=tensor.channel))
+        for axis, index in tensor.picks:
+            axes[axis] = OperandAxis(info.ndim + axis, -1, info.shape[axis], start=index)
+        # Whether channels are read as groups depends on the distance between them, and between their pixels.
+        if tensor.picks and tensor.picks[-1][0] == -1:
+            for own in pixel_axes(info):
+                axes[own] = axes[own]._replace(stride=info.byte_strides[own])
         axes.reverse()
         return sorted(axes, key=lambda own: abs(info.byte_strides[own.axis]))
 
@@ -134,9 +131,11 @@ class Columns:
     def operands(self) -> list[Operand]:
         """Also the scales that are not read, since they must fit their tensor all the same."""
         operands = [operand for operand in self._operands.values() if operand]
+        read = [each for each, _ in self._tensors if isinstance(each, Source)]
+        operands += [self._operand(each, -1, INDEX) for each in self.work.measured if each not in read]
         for tensor in dict.fromkeys((type(each), each) for each, _ in self._tensors):
             info = self.info_of(tensor[1])
-            if info.quantization and info.quantization.axis is not None:
+            if info.quantization and info.quantization.axis is not None and not tensor[1].picks:
                 operands.append(self._parameters(Parameters.of(info, 0, self._axes_of(tensor[1])), -1))
         return sorted(operands, key=lambda operand: any(own.block_size > 1 for own in operand.axes))
 
@@ -185,12 +184,10 @@ class Columns:
 
     def _may_be_same(self, source: Source, result: Result) -> bool:
         same_size = self.info_of(source).data_type.itemsize == self.info_of(result).data_type.itemsize
+        if [axis for axis, _ in source.picks] != [axis for axis, _ in result.picks]:
+            return False
         visits_once = all(self.moving_axes(each) == set(self.loops) for each in (source, result))
-        return same_size and visits_once and not self.work.sort and (source.channel is None) == (result.channel is None)
-
-
-def _rank(info: TensorInfo) -> int:
-    return sum([extent != 1 for extent in info.shape])
+        return same_size and visits_once and not self.work.sort
 
 
 def _blocks(sizes: list[int]) -> Blocks | None:

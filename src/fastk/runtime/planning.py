@@ -11,11 +11,11 @@ from fastk.core.scalars import ValueNeededError
 from fastk.core.tensors import CustomTensor, QTensor
 from fastk.core.thresholds import FITTED
 from fastk.ir import tabulation
-from fastk.ir.graph import ordered, rewritten, total_weight
+from fastk.ir.graph import NOTES, ordered, rewritten, total_weight
 from fastk.ir.lane import Lane, storage_lane
 from fastk.ir.passes import Pass, Result, State, merger_of, passes_of
 from fastk.ir.program import Program
-from fastk.ir.vec import Parameters, Source, Vec
+from fastk.ir.vec import Channels, Parameters, Source, Vec
 from fastk.jit import blocks, fractions, row_program, walk
 from fastk.jit.measuring import in_cost_units
 from fastk.jit.packing import Object, Packed
@@ -34,7 +34,7 @@ from fastk.jit.records import (
 )
 from fastk.jit.space import words_of_space
 from fastk.runtime import settings, sorting, tables
-from fastk.runtime.columns import Channels, Columns, Positions
+from fastk.runtime.columns import Columns, Positions
 from fastk.runtime.layout import Layouts, layouts_of
 from fastk.runtime.work import Work
 
@@ -91,7 +91,7 @@ def misses_tables(work: Work) -> bool:
 
 
 def _without_notes(values: Sequence[Vec]) -> list[Vec]:
-    return rewritten(values, lambda node, new: new[0] if node.op in ("general", "in_multiples") else None)
+    return rewritten(values, lambda node, new: new[0] if node.op in NOTES else None)
 
 
 def _with_channels_folded(values: Sequence[Vec], columns: Columns) -> Sequence[Vec]:
@@ -181,12 +181,12 @@ def _output(columns: Columns, place: int, out: object, wraps: bool) -> Output:
     position = positions.of(info.quantization, info.ndim) if info.quantization else None
     if is_wrapped and position is None and info.quantization and info.quantization.position is not None:
         raise ValueNeededError(info.quantization.position)
-    channel = next((each.channel for each in columns.work.targets if each.place == place), None)
+    target = next((each for each in columns.work.targets if each.place == place), Result(place))
     return Output(
         positions.results[place],
         Object(info.data_type.dtype) if out is None else None,
         info.data_type.itemsize,
-        columns.own_axes(Result(place, channel)),
+        columns.own_axes(target),
         Object(QTensor if info.quantization else CustomTensor) if is_wrapped else None,
         Object(coding) if is_wrapped and position is None else None,
         position or 0,

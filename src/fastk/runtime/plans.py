@@ -12,12 +12,13 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real, ValueNeededError, Variable, as_float, is_readable
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
+from fastk.ir import graph
 from fastk.jit.entry import native_entry
 from fastk.jit.records import PLAN_BUCKETS, Guard, Mode, Pair, Part, Value, in_order
 from fastk.runtime.columns import Positions
 from fastk.runtime.planning import Conditions, Planned, gains_from_values, planned
 from fastk.runtime.scheduler import packed
-from fastk.runtime.work import Bound
+from fastk.runtime.work import Bound, Work
 
 MAX_PLANS, _MAX_BYTES = 256, 4 << 20
 _WORDS, _ANY = len(Value._fields), (1 << 63) - 1
@@ -77,22 +78,23 @@ class Signed:
             )
         return described, quantizations
 
-    def guards(
-        self, variables: Collection[int], ordered: Sequence[tuple[Real, Real]]
-    ) -> tuple[list[Guard], list[Pair]]:
+    def guards(self, variables: Collection[int], work: Work) -> tuple[list[Guard], list[Pair]]:
         """What other calls' values must satisfy to share a plan with this one."""
         pinned = [(at, words) for at, words in self.values.items() if self.leader(at) not in variables]
         guards = [Guard(_WORDS * at + second, word, word) for at, words in pinned for second, word in enumerate(words)]
         pairs = []
-        for low, high in ordered:
+        for low, high in work.ordered:
             if isinstance(low, Variable) and isinstance(high, Variable):
                 pairs.append(Pair(low.position, high.position))
             elif isinstance(low, Variable):
                 guards.append(Guard(_WORDS * low.position, -_ANY, _ordinal(high) - 1))
             elif isinstance(high, Variable):
                 guards.append(Guard(_WORDS * high.position, _ordinal(low) + 1, _ANY))
-        for word, least, most in guards:
-            if not least <= self.values[word // _WORDS][word % _WORDS] <= most:
+        for at, least, most, of_size in {node.attribute for node in graph.ordered(work.values) if node.op == "within"}:
+            guards.append(Guard(_WORDS * at, _ordinal(least), _ordinal(most), of_size))
+        for word, least, most, of_size in guards:
+            value = self.values[word // _WORDS][word % _WORDS]
+            if not least <= (max(value, ~value) or least if of_size else value) <= most:
                 raise ValueNeededError(word // _WORDS)
         for first, second in pairs:
             if self.values[first] > self.values[second]:
@@ -139,7 +141,9 @@ class Plans:
         candidates = {call.leader(at) for at in may_vary if call.can_vary(at)}
         changed = candidates & set(map(call.leader, self._changes(call) if changed is None else changed))
         draft = _drafted(call, bind, candidates)
-        if draft.gains and (likely := candidates - set(constants) | changed) != candidates:
+        if (draft.gains or draft.variables != candidates) and (
+            likely := candidates - set(constants) | changed
+        ) != candidates:
             draft = _drafted(call, bind, likely)
         if not changed <= draft.variables:
             draft = _drafted(call, bind, changed)
@@ -178,10 +182,7 @@ def _drafted(call: Signed, bind: Callable[[Sequence[Any]], Bound], variables: se
         try:
             described, quantizations = call.with_variables(variables)
             bound = bind(described)
-            guards, gains = (
-                call.guards(variables, bound.work.ordered),
-                bool(variables) and gains_from_values(bound.work),
-            )
+            guards, gains = (call.guards(variables, bound.work), bool(variables) and gains_from_values(bound.work))
             return _Draft(bound, variables, quantizations, guards, gains)
         except ValueNeededError as needed:
             assert needed.position in variables

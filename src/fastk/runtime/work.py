@@ -7,7 +7,7 @@ from fastk.core.arrays import Array
 from fastk.core.scalars import Real
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.ir.passes import Result
-from fastk.ir.vec import Vec
+from fastk.ir.vec import Source, Vec
 
 
 class Sort(NamedTuple):
@@ -43,6 +43,8 @@ class Work(NamedTuple):
     #: Whether seeing an element again changes nothing.
     is_idempotent: bool = False
     sort: Sort | None = None
+    #: Sources that give the work its shape, whether or not the values read them.
+    measured: Sequence[Source] = ()
     #: Pairs of numbers of which the first lies below the second, which variables among them must keep to.
     ordered: Sequence[tuple[Real, Real]] = ()
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from fastk.core.scalars import SCALAR_TYPES
 from fastk.kernels.function import Symbolic
-from fastk.kernels.recipe import Slot
+from fastk.kernels.steps import Slot
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow lshift rshift and or xor"
 _LOOKS = (

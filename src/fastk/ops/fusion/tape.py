@@ -15,7 +15,8 @@ from fastk.core.tensors import CodedTensor
 from fastk.kernels.elementwise import Elementwise
 from fastk.kernels.operation import Described, Operation
 from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
-from fastk.kernels.recipe import Recipe, Slot, Step
+from fastk.kernels.recipe import Recipe
+from fastk.kernels.steps import CHANNEL, Slot, Step
 from fastk.ops.fusion.captures import is_constant
 from fastk.ops.fusion.placeholder import Placeholder
 from fastk.ops.fusion.traced import Traced
@@ -99,6 +100,7 @@ class Tape:
             name: self._operand(value if isinstance(value, Placeholder) else getattr(checked, name))
             for name, value in options.items()
             if name in VARIABLE_OPTIONS
+            and type(getattr(checked, name)) is not tuple
             and (isinstance(value, Placeholder) or getattr(checked, name) != getattr(_DEFAULTS, name))
         }
         real = [_real(each) for each in sources]
@@ -111,10 +113,14 @@ class Tape:
             operands.append(self._operand(given if stand_in is value else stand_in))
         return Traced(self, self._append(Step(operation, tuple(operands), checked._replace(**lifted))))
 
+    def channel(self, value: Traced, key: Any) -> Traced:
+        """`key` is an index into the last axis, or the start, stop and step of a slice."""
+        return Traced(self, self._append(Step(CHANNEL, (self.slot_of(value),), Options(axis=key))))
+
     def described(self, slot: Slot) -> TensorInfo:
         self.was_inspected = True
         recipe, used = Recipe(tuple(self.values), (slot,)).only(slot)
-        return recipe.traced([description(self.sources[at]) for at in used], [None], _DEFAULTS)[0].info
+        return recipe.describe([description(self.sources[at]) for at in used], [None], _DEFAULTS).results[0]
 
 
 def _real(value: Any) -> Any:

@@ -7,15 +7,25 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from fastk.core.operators import FUNCTIONS, Operators
+from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
 from fastk.kernels.function import Symbolic
-from fastk.kernels.recipe import Slot
+from fastk.kernels.operation import Operation
+from fastk.kernels.steps import Slot
+from fastk.ops.fusion.operators import OPERATORS
 
 if TYPE_CHECKING:
     from fastk.ops.fusion.tape import Tape
 
-#: NumPy's operators on an array or a NumPy scalar reach a traced value as these ufuncs.
-_OPERATOR_UFUNCS = {"multiply": "mul", "add": "add", "subtract": "sub", "divide": "div"}
+#: NumPy's operators on an array or a NumPy scalar reach a traced value as these ufuncs, which mean these methods.
+_REFLECTED = {"add": "radd", "subtract": "rsub", "multiply": "rmul", "divide": "rtruediv", "floor_divide": "rfloordiv"}
+_REFLECTED |= {"remainder": "rmod", "left_shift": "rlshift", "right_shift": "rrshift"}
+_REFLECTED |= {"bitwise_and": "rand", "bitwise_or": "ror", "bitwise_xor": "rxor", "equal": "eq", "not_equal": "ne"}
+_REFLECTED |= {"less": "gt", "less_equal": "ge", "greater": "lt", "greater_equal": "le"}
+
+
+class _MissingError(ValidationError, AttributeError):
+    pass
 
 
 def _refusal(what: str, advice: str) -> Any:
@@ -25,7 +35,9 @@ def _refusal(what: str, advice: str) -> Any:
     return refuse
 
 
-_NUMPY_ADVICE = "use fastk's elementwise functions and operators, such as fastk.clamp, fastk.exp or fastk.where"
+_NUMPY_ADVICE = (
+    "use fastk's elementwise functions and operators, such as fastk.clamp, fastk.exp, fastk.where or fastk.vectorize"
+)
 
 
 class Traced(Symbolic, Operators):
@@ -56,21 +68,32 @@ class Traced(Symbolic, Operators):
     def quantization(self) -> Any:
         return self.tape.described(self.slot).quantization
 
-    def _logical(self, name: str, other: object) -> Any:
-        if not all(getattr(each, "dtype", type(each)) == np.dtype(bool) for each in (self, other)):
-            raise ValidationError("&, | and ~ combine the results of comparisons; use them on bool values only")
-        return FUNCTIONS[name](self, other)
+    def __neg__(self) -> Any:
+        return self * -1  # Unlike 0 - x, this turns 0.0 into -0.0.
 
-    def __and__(self, other: object) -> Any:
-        return self._logical("minimum", other)
+    def __getitem__(self, key: Any) -> Any:
+        last = key[1] if type(key) is tuple and len(key) == 2 and key[0] is ... else False
+        if last is None:
+            return FUNCTIONS["stack"]([self])
+        if isinstance(last, slice) and last.step != 0:
+            parts = last.start, last.stop, last.step
+            return self.tape.channel(
+                self, tuple([each if each is None else as_index(each, "a slice") for each in parts])
+            )
+        if isinstance(last, bool) or not hasattr(type(last), "__index__") or bool(getattr(last, "shape", ())):
+            raise ValidationError(
+                "a traced value stands for a whole array, so it can be indexed only along its last axis, as x[..., 0], "
+                "x[..., :3] or x[..., None]; slice the array first and pass that in, or use fastk.lut"
+            )
+        return self.tape.channel(self, as_index(last, "a channel"))
 
-    def __or__(self, other: object) -> Any:
-        return self._logical("maximum", other)
-
-    def __invert__(self) -> Any:
-        return self._logical("equal", False)
-
-    __rand__, __ror__ = __and__, __or__
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise _MissingError(
+            f"a traced value has a shape, a dtype and a quantization, but no {name}; {_NUMPY_ADVICE}, and reshape, "
+            "transpose or view the array before the call"
+        )
 
     __bool__ = _refusal(
         "if, while, and, or, min() and max() cannot test it",
@@ -78,11 +101,19 @@ class Traced(Symbolic, Operators):
     )
     __float__ = __int__ = __index__ = __complex__ = _refusal("it is no Python number", _NUMPY_ADVICE)
     __array__ = __array_function__ = _refusal("NumPy cannot compute with it", _NUMPY_ADVICE)
-    __getitem__ = __iter__ = __len__ = _refusal("it cannot be indexed", "slice the array first and pass that in")
-    __pow__ = __rpow__ = _refusal("** is not defined", "use x * x, fastk.sqrt, fastk.exp and fastk.log")
-    __floordiv__ = __rfloordiv__ = __mod__ = __rshift__ = __lshift__ = _refusal(
-        "//, %, >> and << are not defined", "use fastk.div or fastk.mul with scale= and rounding='floor'"
+    __iter__ = __len__ = __reversed__ = __contains__ = _refusal(
+        "it cannot be unpacked or searched", "take channels as x[..., 0], and other slices before the call"
     )
+    __setitem__ = __delitem__ = _refusal("it cannot be written to", "build the result with fastk.where or fastk.stack")
+    __pow__ = __rpow__ = _refusal("** is not defined", "use x * x, fastk.sqrt, fastk.exp, fastk.log or fastk.vectorize")
+    __matmul__ = __rmatmul__ = _refusal(
+        "@ is not defined", "add up the channels times their weights, and fastk.stack the sums"
+    )
+    __divmod__ = __rdivmod__ = _refusal("divmod is not defined", "use // and %")
+    __round__ = __floor__ = __ceil__ = __trunc__ = _refusal(
+        "Python cannot round it", "use // 1, or fastk.cast(x, dtype, rounding=)"
+    )
+    __call__ = _refusal("it cannot be called", "write * for a product")
     astype = _refusal("it has no astype", "use fastk.cast(x, dtype)")
     clip = _refusal("it has no clip", "use fastk.clamp(x, min, max)")
     min = max = sum = mean = argmin = argmax = any = all = _refusal(
@@ -90,11 +121,20 @@ class Traced(Symbolic, Operators):
     )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        name = _OPERATOR_UFUNCS.get(ufunc.__name__, ufunc.__name__)
         is_reflected = isinstance(inputs[0], np.ndarray | np.generic) and len(inputs) == 2
-        if method != "__call__" or keywords or not is_reflected or name not in _REFLECTED:
+        if method != "__call__" or keywords or not is_reflected or ufunc.__name__ not in _REFLECTED:
             self.__array__()
-        return FUNCTIONS[name](*inputs)
+        return getattr(self, f"__{_REFLECTED[ufunc.__name__]}__")(inputs[0])
 
 
-_REFLECTED = {*_OPERATOR_UFUNCS.values(), "less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
+def _add_operators() -> None:
+    def method(operation: Operation, order: int) -> Any:
+        return lambda *operands: operands[0].tape.record(operation, operands[::order], [], {})
+
+    for name, operation in OPERATORS.items():
+        setattr(Traced, f"__{name}__", method(operation, 1))
+        if len(operation.sources) == 2:
+            setattr(Traced, f"__r{name}__", method(operation, -1))
+
+
+_add_operators()

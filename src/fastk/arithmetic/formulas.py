@@ -1,0 +1,251 @@
+"""`Formula`: an exact rational value that has not been rounded yet.
+
+It is a weighted sum of integers, perhaps over a denominator that differs between elements. Where that is 0 the
+value is infinite, with the sum's sign, and 0/0 is 0.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import cache, reduce
+from typing import Any, TypeAlias
+
+from fastk.arithmetic import variables
+from fastk.arithmetic.estimates import Estimate
+from fastk.arithmetic.exact import Exact, lane_for
+from fastk.arithmetic.rounding import IntegerResult
+from fastk.arithmetic.sums import weighted_sum
+from fastk.core.caching import cached_property
+from fastk.core.scalars import Variable
+from fastk.core.status import ValidationError
+from fastk.ir.lane import F64, I8, U8
+from fastk.ir.vec import Vec
+
+MAX_BITS = 512
+_MOST_CORNER_FACTORS = 8
+_ONE = Fraction(1)
+
+#: Each product of distinct integers, which are named by their lanes and bounds, and its weight.
+_Polynomial: TypeAlias = dict[frozenset[tuple[Vec, int, int]], Fraction]
+
+
+def check_width(magnitude: int) -> None:
+    if magnitude.bit_length() >= MAX_BITS:
+        raise ValidationError(
+            f"the exact value needs {magnitude.bit_length() + 1} bits, and the limit is {MAX_BITS}; round a part of it "
+            "with fastk.cast(part, dtype), limit a count of shifts with & or %, or cast an operand to a float"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    #: Each integer and its weight, by its lanes.
+    terms: dict[Vec, tuple[Exact, Fraction]]
+    constant: Fraction = Fraction(0)
+    denominator: Exact | None = None
+    #: The sum multiplied out, if no integer is squared. It then has its extremes where the integers have theirs.
+    polynomial: _Polynomial | None = None
+    #: Where the terms are too wide for float64: the estimate from those of the operands.
+    composed: Callable[[], Estimate | None] = field(default=lambda: None)
+    #: For a single operation, the function that has been tuned for it.
+    direct: Callable[[IntegerResult], Vec] | None = None
+
+    @staticmethod
+    def of(value: Any) -> Formula:
+        if isinstance(value, Formula):
+            return value
+        if isinstance(value, Exact):
+            check_width(value.magnitude)
+            return Formula(
+                {value.vec: (value, _ONE)}, polynomial={frozenset({(value.vec, value.low, value.high)}): _ONE}
+            )
+        if not isinstance(value, Variable):
+            return Formula({}, Fraction(value), polynomial={frozenset(): Fraction(value)})
+        numerator, unit, denominator, estimate = variables.as_ratio(value)
+        return replace(Formula.of(numerator) * unit, denominator=denominator, composed=lambda: estimate)
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.terms and self.denominator is None
+
+    @property
+    def may_be_infinite(self) -> bool:
+        return self.denominator is not None and not self.denominator.low
+
+    @cached_property
+    def sum_bounds(self) -> tuple[Fraction, Fraction]:
+        ends = [sorted((weight * term.low, weight * term.high)) for term, weight in self.terms.values()]
+        low, high = (self.constant + sum([each[side] for each in ends]) for side in (0, 1))
+        factors = list(set().union(*self.polynomial or ()))
+        if not self.polynomial or len(factors) > _MOST_CORNER_FACTORS or max(map(len, self.polynomial)) < 2:
+            return low, high
+        scale = math.lcm(*[weight.denominator for weight in self.polynomial.values()])
+        products = [(int(weight * scale), list(map(factors.index, each))) for each, weight in self.polynomial.items()]
+        corners = [
+            sum([weight * math.prod([corner[at] for at in places]) for weight, places in products])
+            for corner in itertools.product(*[factor[1:] for factor in factors])
+        ]
+        return max(low, Fraction(min(corners), scale)), min(high, Fraction(max(corners), scale))
+
+    @property
+    def bounds(self) -> tuple[Fraction, Fraction]:
+        """Of the finite values."""
+        low, high = self.sum_bounds
+        least = 1 if self.denominator is None else max(self.denominator.low, 1)
+        return (low, high) if self.denominator is None else (min(low / least, 0 * low), max(high / least, 0 * high))
+
+    @property
+    def magnitude(self) -> Fraction:
+        return max(-self.bounds[0], self.bounds[1])
+
+    @cached_property
+    def unit(self) -> Fraction:
+        """The largest fraction of which the sum is always a whole multiple."""
+        weights = [self.constant, *[weight for _, weight in self.terms.values()]]
+        above, below = zip(*[each.as_integer_ratio() for each in weights], strict=True)
+        return Fraction(math.gcd(*above) or 1, math.lcm(*below))
+
+    def in_units(self, unit: Fraction, offset: int = 0, *, is_for_floats: bool = False) -> Exact:
+        """The sum as a multiple of `unit`, less `offset`."""
+        low, high = (end / unit - offset for end in self.sum_bounds)
+        check_width(int(max(-low, high)))
+        terms = [(term, int(weight / unit)) for term, weight in self.terms.values()]
+        return weighted_sum(
+            terms, int(self.constant / unit) - offset, math.floor(low), math.ceil(high), is_for_floats=is_for_floats
+        )
+
+    @cached_property
+    def numerator(self) -> Exact:
+        """The sum as a multiple of its own `unit`."""
+        return self.in_units(self.unit)
+
+    @property
+    def sum(self) -> Formula:
+        return self if self.denominator is None else Formula(self.terms, self.constant, None, self.polynomial)
+
+    @cached_property
+    def estimate(self) -> Estimate | None:
+        integers = [term for term, _ in self.terms.values()] + ([self.denominator] if self.denominator else [])
+        weights = [abs(each) for each in (self.constant, *[weight for _, weight in self.terms.values()]) if each]
+        if any(each.vec.lane.bits > 64 for each in integers) or not all(
+            2.0**-200 < each < 2.0**200 for each in weights
+        ):
+            return self.composed()
+        total = Estimate.of_fraction(self.constant)
+        for term, weight in self.terms.values():
+            total = total + Estimate.of_integer(term) * Estimate.of_fraction(weight)
+        total = total._replace(grain=Vec.parameter(min(self.unit.denominator, 2**200), F64))
+        return total / Estimate.of_integer(self.denominator) if self.denominator else total
+
+    def _from(self, combine: Callable[..., Estimate | None], *operands: Formula) -> Formula:
+        def composed() -> Estimate | None:
+            estimates = [each.estimate for each in operands]
+            return None if any(each is None for each in estimates) else combine(*estimates)
+
+        return replace(self, composed=cache(composed), direct=None)
+
+    def _over(self, *denominators: Exact | None) -> Formula:
+        factors = [each for each in denominators if each]
+        product = reduce(operator.mul, factors) if factors else None
+        check_width(product.high if product else 0)
+        return replace(self, denominator=product)
+
+    def _scaled(self, factor: Fraction) -> Formula:
+        """A term stays even if its weight is 0, since its array gives the result its shape."""
+        terms = {lanes: (term, weight * factor) for lanes, (term, weight) in self.terms.items()}
+        polynomial = self.polynomial and {product: weight * factor for product, weight in self.polynomial.items()}
+        return Formula(terms, self.constant * factor, None, polynomial)
+
+    def _plus(self, other: Formula) -> Formula:
+        terms, polynomial = dict(self.terms), self.polynomial and other.polynomial and dict(self.polynomial)
+        for lanes, (term, weight) in other.terms.items():
+            terms[lanes] = term, weight + terms.get(lanes, (term, 0))[1]
+        if polynomial and other.polynomial:
+            polynomial |= {product: weight + polynomial.get(product, 0) for product, weight in other.polynomial.items()}
+        return Formula(terms, self.constant + other.constant, None, polynomial)
+
+    def _times(self, other: Formula | Exact | None) -> Formula:
+        """The product of the sums."""
+        other = Formula.of(other or 1)
+        if not self.terms or not other.terms:
+            return other._scaled(self.constant) if other.terms else self._scaled(other.constant)
+        product = self.numerator * other.numerator
+        if self.numerator.vec is other.numerator.vec:
+            product = Exact(product.vec, 0, product.high)
+        result = Formula.of(product)._scaled(self.unit * other.unit)
+        if (
+            not self.polynomial
+            or not other.polynomial
+            or set().union(*self.polynomial) & set().union(*other.polynomial)
+        ):
+            return result
+        pairs = list(itertools.product(self.polynomial.items(), other.polynomial.items()))
+        return replace(result, polynomial={a | b: p * q for (a, p), (b, q) in pairs}) if len(pairs) <= 64 else result
+
+    def __add__(self, value: Any) -> Formula:
+        other = Formula.of(value)
+        if self.denominator is other.denominator and not self.may_be_infinite:
+            return self._plus(other)._over(self.denominator)._from(operator.add, self, other)
+        a, b = (each._nonzero_under_zero() for each in (self, other))
+        total = self._times(b)._plus(other._times(a))
+        if a and b and not a.low and not b.low:  # Opposite infinities cancel.
+            both = Exact((a.vec.equal(0) & b.vec.equal(0)).to(U8), 0, 1)
+            total = total._plus(Formula.of((self.numerator.sign() + other.numerator.sign()) * both)._scaled(total.unit))
+        return total._over(a, b)._from(operator.add, self, other)
+
+    def _nonzero_under_zero(self) -> Exact | None:
+        if not (below := self.denominator) or below.low:
+            return below
+        return Exact((self.numerator.vec.equal(0) & below.vec.equal(0)).select(1, below.vec), 0, max(below.high, 1))
+
+    def __neg__(self) -> Formula:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Formula:
+        return self + -Formula.of(other)
+
+    def __mul__(self, value: Any) -> Formula:
+        other = Formula.of(value)
+        return self._times(other)._over(self.denominator, other.denominator)._from(operator.mul, self, other)
+
+    def __truediv__(self, value: Any) -> Formula:
+        other = Formula.of(value)
+        if other.is_constant and other.constant:
+            return self * (1 / other.constant)
+        below, above = other.numerator, self._times(other.denominator)._scaled(1 / other.unit)
+        if below.low < 0:
+            above = above._times(Exact((below.vec < 0).select(-1, Vec.constant(1, I8)), -1, 1))
+        return above._over(self.denominator, abs(below))._from(operator.truediv, self, other)
+
+    def __abs__(self) -> Formula:
+        if self.sum_bounds[0] >= 0:
+            return replace(self, direct=None)
+        return Formula.of(abs(self.numerator))._scaled(self.unit)._over(self.denominator)._from(abs, self)
+
+    def max(self, value: Any) -> Formula:
+        other = Formula.of(value)
+        return self._chosen((self - other).sign().vec > 0, other)._from(Estimate.max, self, other)
+
+    def min(self, value: Any) -> Formula:
+        return -(-self).max(-Formula.of(value))
+
+    def _chosen(self, mask: Vec, other: Formula) -> Formula:
+        def either(a: Exact, b: Exact) -> Exact:
+            return Exact(mask.select(*a.common(b)), min(a.low, b.low), max(a.high, b.high))
+
+        unit = Formula({}, self.unit)._plus(Formula({mask: (Exact.constant(1), other.unit)})).unit
+        above = Formula.of(either(self.in_units(unit), other.in_units(unit)))._scaled(unit)
+        denominators = [each.denominator or Exact.constant(1) for each in (self, other)]
+        return above._over(either(*denominators)) if self.denominator or other.denominator else above
+
+    def sign(self) -> Exact:
+        return self.numerator.sign()
+
+    def with_bounds(self, low: int, high: int) -> Formula:
+        """For whole values that are known to lie within these."""
+        return Formula.of(Exact(self.in_units(_ONE).vec.to(lane_for(low, high)), low, high))

@@ -1,0 +1,93 @@
+"""The steps of a recipe, and the two operations that only a recipe can have: taking and stacking channels."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from fastk.arithmetic.computed import Computed, is_exact, types_of
+from fastk.arithmetic.formulas import Formula
+from fastk.arithmetic.operand import Operand, OperandLike
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.scalars import Scalar, plain
+from fastk.core.tensor_info import Shape, TensorInfo
+from fastk.ir.vec import Picks, Vec
+from fastk.kernels import evaluation, results
+from fastk.kernels.elementwise import Elementwise, converted, for_channels
+from fastk.kernels.evaluation import Request
+from fastk.kernels.operation import OPERATIONS
+from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
+
+MAX_CHANNELS = 16
+
+
+class Slot(NamedTuple):
+    """An earlier value of a recipe."""
+
+    place: int
+
+
+class Step(NamedTuple):
+    """The `VARIABLE_OPTIONS` among its options may be slots too."""
+
+    operation: Elementwise
+    operands: tuple[Slot | Scalar, ...]
+    options: Options
+
+    @property
+    def key(self) -> Hashable:
+        return self.operation, self.options, self.options.spelled(self.operands)
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [each for each in (*self.operands, *self.options) if type(each) is Slot]
+
+    def filled(self, values: Any) -> "Step":
+        """This step with `values[place]` in the place of each slot."""
+        operands = tuple([values[each.place] if type(each) is Slot else each for each in self.operands])
+        slots = [(name, getattr(self.options, name)) for name in VARIABLE_OPTIONS]
+        given = {name: values[each.place] for name, each in slots if type(each) is Slot}
+        if any(type(each) is Slot for each in given.values()):
+            return Step(self.operation, operands, self.options._replace(**given))
+        return Step(self.operation, operands, read_options(given.items(), self.options) if given else self.options)
+
+    def picked(self, shape: Shape, picks: Picks, of_quantization: Callable[..., Any]) -> "Step":
+        """This step for a part of its result, which has `shape`."""
+        options, index = self.options, dict(picks)
+        if isinstance(self.operation, Stack):
+            options = options._replace(k=index[-len(shape) if options.axis == 0 else -1])
+        if -1 in index:
+            bounds = {name: getattr(options, name) for name in ("min", "max")}
+            listed: dict[str, Any] = {
+                name: for_channels(each, name, shape) for name, each in bounds.items() if type(each) is tuple
+            }
+            options = options._replace(**{name: each[index[-1]] for name, each in listed.items()})
+        if isinstance(options.quantization, QuantizationInfo):
+            options = options._replace(quantization=of_quantization(options.quantization, shape, picks))
+        return self._replace(options=options)
+
+
+class Stack(Elementwise):
+    """Value `k` of those that are stacked along `axis`, in the type of them all."""
+
+    def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
+        is_plain = all(type(each) is Operand for each in sources) and len(set(types_of(sources))) == 1
+        if is_plain or not all(map(is_exact, sources)):
+            return super().trace(sources, dst, options)
+        chosen = sources[options.k or 0]
+        formula = Formula.of(evaluation.exact_value(chosen if isinstance(chosen, Operand) else plain(chosen)))
+        return Computed.of(formula, sources, results.computed_info(sources, ()))
+
+    def evaluate(self, request: Request) -> Vec:
+        self.check_not_mixed(request.types)
+        return converted(request.sources[request.options.k or 0], request)
+
+
+#: By their number of values.
+STACKS = {
+    count: Stack(
+        keeps_quantization=True, name=f"stack of {count}", sources=tuple([f"value {at}" for at in range(count)])
+    )
+    for count in range(1, MAX_CHANNELS + 1)
+}
+#: Its `axis` is an index into the last axis, or the start, stop and step of a slice.
+CHANNEL = Elementwise(name="channel", sources=("x",))
+OPERATIONS.update({each.name: each for each in (CHANNEL, *STACKS.values())})

@@ -1,0 +1,146 @@
+"""Shifts and bitwise logic. They take plain integers and masks, and give those."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fastk.arithmetic import bits
+from fastk.arithmetic.computed import types_of
+from fastk.arithmetic.formula_rounding import stored
+from fastk.arithmetic.formulas import Formula
+from fastk.arithmetic.integer import Number
+from fastk.arithmetic.operand import OperandLike
+from fastk.arithmetic.rounding import IntegerResult
+from fastk.core.data_type import DataType, ElementType, TypeLike
+from fastk.core.policies import ConvertPolicy, RoundingPolicy
+from fastk.core.status import ValidationError
+from fastk.ir.vec import Vec
+from fastk.kernels.elementwise import INTEGER, Elementwise
+from fastk.kernels.evaluation import Request
+from fastk.kernels.function import declared
+from fastk.kernels.kernel import BinaryKernel, Dst, Kernel, Src, UnaryKernel, configuring, validating
+from fastk.kernels.options import Options
+
+
+class OnIntegers(Elementwise):
+    def evaluate(self, request: Request) -> Vec:
+        for element in (*request.types, request.result.data_type):
+            if element.kind is not INTEGER or request.has_complex_operand:
+                raise ValidationError(
+                    f"{self.name} is for plain integers, but got {element}; cast it, or take a QTensor's .data"
+                )
+        return super().evaluate(request)
+
+
+class Shift(OnIntegers):
+    def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
+        """Counts have no say in it, unless a number is shifted."""
+        return super().default_type(sources[:1] if set(types_of(sources[:1])) - {DataType.BOOL} else sources, options)
+
+
+def _shifted_left(result: IntegerResult, x: Number, count: Number) -> Vec:
+    formula = Formula.of(x)
+    spare = (
+        formula.unit.denominator.bit_length()
+        - 1
+        + (formula.denominator.high.bit_length() if formula.denominator else 0)
+    )
+    return stored(bits.shift_left(formula, count, result.element.bits + 2 * spare), result)
+
+
+@declared(Shift({INTEGER: _shifted_left}))
+def shift_left(
+    x: Any, count: Any, *, overflow: ConvertPolicy | str = "saturate", dtype: TypeLike | None = None, out: Any = None
+) -> Any:
+    """`x * 2**count`, saturated. A negative count is refused, or in an array is taken as 0.
+
+    >>> shift_left(np.int8([3, -40, 40]), 2)
+    array([  12, -128,  127], dtype=int8)
+    """
+
+
+class CpuShiftLeftKernel(Kernel, function=shift_left):
+    @configuring
+    def configure(self, src1: Src, src2: Src, dst: Dst = None, overflow: ConvertPolicy | str = "saturate") -> None: ...
+
+    validate = validating(configure)
+
+
+@declared(Shift({INTEGER: lambda result, x, count: stored(bits.shift_right(x, count, result.rounding), result)}))
+def shift_right(
+    x: Any, count: Any, *, rounding: RoundingPolicy | str = "floor", dtype: TypeLike | None = None, out: Any = None
+) -> Any:
+    """`x / 2**count`, rounded down by default, and saturated to a narrower `dtype`.
+
+    >>> shift_right(np.int16([7, -7]), 1), shift_right(np.int16([7, -7]), 1, rounding="to_nearest_up")
+    (array([ 3, -4], dtype=int16), array([ 4, -3], dtype=int16))
+    """
+
+
+class CpuShiftRightKernel(Kernel, function=shift_right):
+    @configuring
+    def configure(self, src1: Src, src2: Src, dst: Dst = None, rounding: RoundingPolicy | str = "floor") -> None: ...
+
+    validate = validating(configure)
+
+
+def _low_bits(function: Callable[[Vec, Vec], Vec]) -> Callable[..., Vec]:
+    return lambda result, a, b: stored(bits.bitwise(function)(a, b), result._replace(overflow=ConvertPolicy.WRAP))
+
+
+@declared(OnIntegers({INTEGER: _low_bits(Vec.__and__)}))
+def bitwise_and(a: Any, b: Any, *, out: Any = None) -> Any:
+    """`a & b` in two's complement, of which the result keeps the low bits.
+
+    >>> bitwise_and(np.uint8([7, 255]), -2)
+    array([  6, 254], dtype=uint8)
+    """
+
+
+class CpuBitwiseAndKernel(BinaryKernel, function=bitwise_and):
+    pass
+
+
+@declared(OnIntegers({INTEGER: _low_bits(Vec.__or__)}))
+def bitwise_or(a: Any, b: Any, *, out: Any = None) -> Any:
+    """`a | b`, like `bitwise_and`.
+
+    >>> bitwise_or(np.uint8([6, 16]), 1)
+    array([ 7, 17], dtype=uint8)
+    """
+
+
+class CpuBitwiseOrKernel(BinaryKernel, function=bitwise_or):
+    pass
+
+
+@declared(OnIntegers({INTEGER: _low_bits(Vec.__xor__)}))
+def bitwise_xor(a: Any, b: Any, *, out: Any = None) -> Any:
+    """`a ^ b`, like `bitwise_and`.
+
+    >>> bitwise_xor(np.uint8([6, 17]), 1)
+    array([ 7, 16], dtype=uint8)
+    """
+
+
+class CpuBitwiseXorKernel(BinaryKernel, function=bitwise_xor):
+    pass
+
+
+class Inversion(OnIntegers):
+    def evaluate(self, request: Request) -> Vec:
+        (element,) = request.types
+        ones = element.min + element.max if isinstance(element, DataType) and element.kind is INTEGER else 0
+        return super().evaluate(request._replace(parameters={"b": ones}))
+
+
+@declared(Inversion({INTEGER: _low_bits(Vec.__xor__)}))
+def bitwise_not(x: Any, *, out: Any = None) -> Any:
+    """`x` with each bit of its type inverted. For a mask that is `not x`.
+
+    >>> bitwise_not(np.uint8([0, 200]))
+    array([255,  55], dtype=uint8)
+    """
+
+
+class CpuBitwiseNotKernel(UnaryKernel, function=bitwise_not):
+    pass

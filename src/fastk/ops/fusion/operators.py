@@ -1,0 +1,91 @@
+"""Python's operators in a fused body: exact on integers and masks, and fastk's functions on everything else."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fastk.arithmetic import bits
+from fastk.arithmetic.computed import Computed, is_exact
+from fastk.arithmetic.formulas import Formula
+from fastk.arithmetic.operand import Operand, OperandLike, infos_of
+from fastk.core.data_type import DataType
+from fastk.core.scalars import plain
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import TensorInfo
+from fastk.ir.vec import Vec
+from fastk.kernels import evaluation, results
+from fastk.kernels.elementwise import INTEGER, Elementwise, traced
+from fastk.kernels.operation import OPERATIONS
+from fastk.kernels.options import Options
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Operator(Elementwise):
+    exact: Callable[..., Formula]
+    #: The function that it means on other types, and on masks alone.
+    function: str = ""
+    of_masks: str = ""
+
+    def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
+        if self.of_masks and all(map(_is_mask, sources)):
+            masks = [each if isinstance(each, Operand) else int(plain(each)) for each in sources]  # type: ignore[arg-type]
+            return traced(
+                self.of_masks, *masks, dst=dst, dtype=None if dst else DataType.BOOL, keeps_order=options.keeps_order
+            )
+        if not all(map(is_exact, sources)):
+            if self.function:
+                return traced(self.function, *sources, dst=dst, keeps_order=options.keeps_order)
+            got = " and ".join([str(each.info.data_type if isinstance(each, Operand) else each) for each in sources])
+            raise ValidationError(
+                f"{self.name} takes integers, but got {got}; round with fastk.cast(x, dtype, rounding=)"
+            )
+        numbers = [evaluation.exact_value(each if isinstance(each, Operand) else plain(each)) for each in sources]
+        formula = self.exact(*numbers)
+        if self.function and not any(isinstance(each, Formula) for each in numbers):
+            tuned = getattr(OPERATIONS[self.function], "functions", {})[INTEGER]
+            formula = replace(formula, direct=lambda result: tuned(result, *numbers))
+        return Computed.of(
+            formula, sources, results.computed_info(sources, infos_of(sources) if options.keeps_order else ())
+        )
+
+
+def _is_mask(source: OperandLike) -> bool:
+    return (
+        isinstance(source, bool | np.bool_)
+        if not isinstance(source, Operand)
+        else source.info.data_type is DataType.BOOL
+    )
+
+
+def _on_formulas(function: Callable[..., Formula]) -> Callable[..., Formula]:
+    return lambda *numbers: function(*map(Formula.of, numbers))
+
+
+def _inverted(value: Any) -> Formula:
+    raise ValidationError("~ inverts a mask, but got integers; use fastk.bitwise_not(x), or write 255 - x")
+
+
+def _operator(symbol: str, exact: Callable[..., Formula], *, count: int = 2, **fields: str) -> Operator:
+    made = OPERATIONS[symbol] = Operator(name=symbol, sources=("a", "b")[:count], exact=exact, **fields)  # type: ignore[arg-type]
+    return made
+
+
+#: By the names of their methods.
+OPERATORS = {
+    "add": _operator("+", _on_formulas(operator.add), function="add"),
+    "sub": _operator("-", _on_formulas(operator.sub), function="sub"),
+    "mul": _operator("*", _on_formulas(operator.mul), function="mul"),
+    "truediv": _operator("/", _on_formulas(operator.truediv), function="div"),
+    "floordiv": _operator("//", bits.floor_divide),
+    "mod": _operator("%", bits.remainder),
+    "lshift": _operator("<<", bits.shift_left),
+    "rshift": _operator(">>", bits.shift_right),
+    "and": _operator("&", bits.bitwise(Vec.__and__), of_masks="bitwise_and"),
+    "or": _operator("|", bits.bitwise(Vec.__or__), of_masks="bitwise_or"),
+    "xor": _operator("^", bits.bitwise(Vec.__xor__), of_masks="bitwise_xor"),
+    "abs": _operator("abs()", _on_formulas(operator.abs), count=1, function="abs"),
+    "invert": _operator("~", _inverted, count=1, of_masks="bitwise_not"),
+}
