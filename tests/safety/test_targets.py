@@ -97,11 +97,27 @@ def test_the_suite_on_older_cpus(cpu):
         "tests/elementwise",
         "tests/test_order.py",
         "tests/test_formats.py",
+        "tests/test_formulas.py",
+        "tests/test_channels.py",
         "tests/safety/test_memory.py",
         f"{__file__}::test_hot_loops",
     )
     process = processes.start("-m", "pytest", "-qx", *tests, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="")
     assert " passed" in processes.finish(process, 1800)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(TARGET.has_masks or not TARGET.has("avx2"), reason="for CPUs with AVX2 only")
+def test_the_loops_for_avx512_in_halves():
+    tests = (
+        f"{__file__}::test_the_digest",
+        "tests/test_channels.py",
+        "tests/test_order.py",
+        "tests/safety/test_memory.py",
+    )
+    assert " passed" in processes.finish(
+        processes.start("-m", "pytest", "-qx", "-p", "tests.halved_avx512", *tests), 1800
+    )
 
 
 @pytest.mark.skipif(not (TARGET.is_arm or TARGET.has("avx2")), reason="needs AVX2 or NEON")
