@@ -174,7 +174,7 @@ def test_with_query_planning():
 def threads_in_use():
     from fastk.runtime import threads
 
-    return threads._driver is not None
+    return bool(threads._driver)
 
 
 @pytest.mark.full
