@@ -125,3 +125,27 @@ def test_dask(rng, axis):
     lazy = da.from_array(p := samples.noise(rng, "uint8", (9, 8, 3)), (4, 5, 2))
     assert_same(fused(lazy, fk.stack, axis).compute(), expected_of(p, axis))
     assert_same(fk.clamp(lazy, (1, 50, 99)).compute(), np.maximum(p, np.uint8([1, 50, 99])))
+
+
+def test_dask_broadcasts_stacked_values():
+    da = pytest.importorskip("dask.array")
+    x = np.uint8([[1, 2, 3], [40, 50, 60]])
+    for others in [255], [x[0]]:
+        assert_same(fk.stack([da.from_array(x, 2), *others]).compute(), fk.stack([x, *others]))
+    bounded = fk.fuse(lambda a, b: fk.clamp(a, (3,), 50) + b)(da.from_array(x[:, :1], 1), da.from_array(x, 1))
+    assert bounded.shape == (2, 3) and bounded.compute().tolist() == [[4, 5, 6], [80, 90, 100]]
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (3, 3), (3, 3, 3)])
+def test_in_place_where_a_channel_broadcasts_along_another_axis(shape):
+    x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    expected = x - x[..., 1]
+    assert_same(fk.fuse(lambda x: x - x[..., 1])(x, out=x), expected)
+
+
+def test_results_with_and_without_channels(rng):
+    p = samples.noise(rng, "uint8", (5, 3))
+    for result, expected in zip(
+        fk.fuse(lambda p: (p, p[..., ::-1], p[..., 0]))(p), (p, p[:, ::-1], p[:, 0]), strict=True
+    ):
+        assert_same(result, expected)

@@ -7,7 +7,7 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastk as fk
@@ -18,7 +18,7 @@ from tests.reference import integer
 
 TYPES = ["uint8", "uint8", "int8", "uint16", "int16", "int16", "int32", "uint32", "int64", "bool"]
 NUMBERS = [0, 1, 2, 3, -1, 7, 255, 256, -300, 70000, 0.5, 0.25, -0.75, 0.299, 0.2126, 1 / 255, 1 / 3, 1 - 0.7, math.pi]
-NUMBERS += [0.168736, 2.0**-15, 1e-9, 10 ** (-3 / 20), Fraction(2, 7)]
+NUMBERS += [0.168736, 2.0**-15, 1e-9, 10 ** (-3 / 20), Fraction(2, 7), 2**31, -(2**32) - 1, 2**40 + 0.5]
 ARITHMETIC = [operator.add, operator.sub, operator.mul] * 3 + [operator.truediv, operator.floordiv, operator.mod]
 BYTES = samples.every_pair("uint8", "uint8")
 
@@ -120,7 +120,7 @@ def nearest(value, dtype):
 
 
 seeds = given(st.integers(0, 2**32))
-test_random_trees = settings(max_examples=30)(example(896)(example(78473)(seeds(tree_equals_python))))
+test_random_trees = settings(max_examples=30)(seeds(tree_equals_python))
 test_random_trees_at_length = pytest.mark.full(settings(max_examples=600)(seeds(tree_equals_python)))
 
 EVERYDAY = [
@@ -277,3 +277,52 @@ def test_complex_q15_equals_cmsis_dsp(rng):
 
     a, b = (rng.choice(samples.values(rng, "int16", 20), (20000, 2)) for _ in range(2))
     assert_same(multiplied(a, b), np.int16(cmsisdsp.arm_cmplx_mult_cmplx_q15(a.ravel(), b.ravel())).reshape(-1, 2))
+
+
+A, ZERO, ENTRIES = np.uint8([200, 10, 0]), np.zeros(3, np.uint8), np.arange(256, dtype=np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (lambda a, z: (a + 2**31) / 2, [255] * 3),
+        (lambda a, z: fk.cast((a + 2**40) >> 1, np.int64), [2**39 + 100, 2**39 + 5, 2**39]),
+        (lambda a, z: fk.cast((a - 2**32 - 1) * 1.5, np.int64), [round((x - 2**32 - 1) * 1.5) for x in (200, 10, 0)]),
+        (lambda a, z: (a + 1) / 0, [255] * 3),
+        (lambda a, z: (a - a) / (z + 3), [0] * 3),
+        (lambda a, z: fk.cast((a - a) / (z + 3**90), np.float64), [0] * 3),
+        (lambda a, z: a // 0, [255, 255, 0]),
+        (lambda a, z: a / (z * 0), [255, 255, 0]),
+        (lambda a, z: a / z % 7, [0, 0, 0]),
+        (lambda a, z: fk.lut(a / z, ENTRIES), [255, 255, 0]),
+        (lambda a, z: fk.shift_right(a / z, 1, rounding="ceil"), [255, 255, 0]),
+        (lambda a, z: fk.lut((a > 5) + (a > 100), ENTRIES), [2, 1, 0]),
+        (lambda a, z: a * 2**90 < math.inf, [True] * 3),
+        (lambda a, z: a / z == math.inf, [True, True, False]),
+        (lambda a, z: a + 1 > 1e300, [False] * 3),
+        (lambda a, z: fk.shift_left(a / 7, 20, overflow="wrap"), [146, 110, 0]),
+        (lambda a, z: fk.shift_left(a / 999, 9999), [255, 255, 0]),
+        (lambda a, z: fk.add(a, (1e-300, 2, 1e300), rounding="ceil"), [201, 12, 255]),
+        (lambda a, z: fk.clamp(a, None, (2, 2.5, 1e300)), [2, 2, 0]),
+        (lambda a, z: fk.stack([a > 5, True])[..., 0] & (True, False, True), [True, False, False]),
+    ],
+)
+def test_extreme_values(body, expected):
+    result = fk.fuse(body)(A, ZERO)
+    assert result.tolist() == expected and (result.dtype == bool) == isinstance(expected[0], bool)
+
+
+def test_numbers_that_change_reach_other_functions_and_tuples():
+    x, indexed = np.int8([9, -9, 0]), fk.fuse(lambda x, g: fk.lut(x * g, ENTRIES))
+    for gain, expected in (1.0, [137, 119, 128]), (2.0, [146, 110, 128]), (1e20, [255, 0, 128]):
+        assert indexed(x, gain).tolist() == expected
+        assert fk.fuse(lambda x, g: x * (g, 1, g))(x, gain).tolist() == [min(9 * gain, 127), -9, 0]
+
+
+def test_masks_and_lists_as_results():
+    assert fk.fuse(lambda a: (a > 3) & ~(a > 99))(A, out=np.empty(3, np.float32)).tolist() == [0, 1, 0]
+    assert fk.fuse(lambda a, w: (a, w))(A, [1, 2.5, 3])[1].tolist() == [1, 2.5, 3]
+    assert fk.stack([(1, 2), (3, 4)]).tolist() == [[1, 3], [2, 4]]
+    for function in fk.add, fk.less, lambda a, q: fk.max(q), lambda a, q: fk.stack([a, q]):
+        with pytest.raises(fk.ValidationError, match="QuantizationInfo"):
+            function(A, fk.QuantizationInfo(1.0))

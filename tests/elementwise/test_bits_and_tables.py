@@ -110,6 +110,7 @@ def test_vectorize(rng):
     kernel.configure(fk.TensorInfo.of(x))
     assert " call:" not in kernel.explain().partition("steps:")[2]
     assert kernel.run(np.int16([157, -52])).tolist() == [100, -50]
+    assert fk.vectorize(lambda x, y: x + y)(np.uint8([1]), np.int32(3)).tolist() == [4]
     between = fk.vectorize(lambda a, b, t: a + (b - a) * t)
     assert between(np.uint8([10]), np.uint8([0]), 0.25, dtype=np.uint8).tolist() == [8]
     assert_same(fk.vectorize(lambda a, b: math.gcd(a, b) * 9)(np.uint8([12, 200]), 100), np.uint8([36, 255]))

@@ -18,16 +18,16 @@ from fastk.ir.vec import Vec
 _FLOOR = RoundingPolicy.FLOOR
 
 
-def floored(value: Formula) -> Formula:
+def rounded(value: Formula, rounding: RoundingPolicy = _FLOOR) -> Formula:
     """An infinite value stays infinite."""
-    result = Formula.of(whole(value, _FLOOR))
+    result = Formula.of(whole(value, rounding))
     if not value.may_be_infinite or not value.denominator:
         return result
     return replace(result, denominator=Exact(value.denominator.vec.not_equal(0).to(U8), 0, 1))
 
 
 def floor_divide(a: Any, b: Any) -> Formula:
-    return floored(Formula.of(a) / b)
+    return rounded(Formula.of(a) / b)
 
 
 def remainder(a: Any, b: Any) -> Formula:
@@ -36,7 +36,7 @@ def remainder(a: Any, b: Any) -> Formula:
     are_whole = all(map(_is_whole, (a, b)))
     if are_whole and b.is_constant and b.constant > 0 and int(b.constant).bit_count() == 1:
         return bitwise(Vec.__and__)(a, b.constant - 1)
-    rest: Formula = a - b * whole(a / b, _FLOOR)
+    rest: Formula = a - b * (rounded(a / b) if a.may_be_infinite else whole(a / b, _FLOOR))
     if b.sum_bounds[0] <= 0 <= b.sum_bounds[1]:
         rest = rest * abs(b.sign())
     return rest.with_bounds(min(int(b.bounds[0]) + 1, 0), max(int(b.bounds[1]) - 1, 0)) if are_whole else rest
@@ -82,9 +82,9 @@ def _count(value: Any, most: int) -> Exact | int:
 
 
 def _power(count: Exact | int) -> Exact | int:
+    check_width(1 << (count if isinstance(count, int) else count.high) >> 64)
     if isinstance(count, int):
         return 1 << count
-    check_width(1 << count.high)
     lane = lane_for(0, 1 << count.high)
     return Exact(Vec.constant(1, lane) << count.vec.to(lane), 1 << count.low, 1 << count.high)
 
@@ -98,10 +98,8 @@ def shift_right(value: Any, count: Any, rounding: RoundingPolicy = _FLOOR) -> Fo
     formula = Formula.of(value)
     low, high = map(int, formula.bounds)
     steps = _count(count, max(-low, high).bit_length() + 2)
-    if rounding is not _FLOOR:
-        return Formula.of(whole(formula / _power(steps), rounding))
-    if isinstance(steps, int) or not _is_whole(formula):
-        return floored(formula / _power(steps))
+    if rounding is not _FLOOR or isinstance(steps, int) or not _is_whole(formula):
+        return rounded(formula / _power(steps), rounding)
     x = whole(formula, _FLOOR).vec.to(lane := lane_for(low, high))
     shifted = x >> steps.vec.to(Lane("u", max(lane.bits, 16))).min(lane.bits - 1).to(lane)
     return Formula.of(

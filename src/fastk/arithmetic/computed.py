@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from fastk.arithmetic.formula_rounding import stored
 from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand, OperandLike, arrays_of, numbers_of
@@ -50,3 +52,9 @@ def is_exact(source: OperandLike) -> bool:
     if numbers := numbers_of(source):
         return not any(is_complex(each) or not is_finite(each) for each in map(plain, numbers))  # type: ignore[arg-type]
     return isinstance(source, Operand) and source.info.data_type.kind is Kind.INTEGER
+
+
+def is_mask(source: OperandLike) -> bool:
+    if numbers := numbers_of(source):
+        return all(isinstance(each, bool | np.bool_) for each in numbers)
+    return isinstance(source, Operand) and source.info.data_type is DataType.BOOL

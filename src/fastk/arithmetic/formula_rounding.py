@@ -1,6 +1,7 @@
 """Rounding a `Formula` once, by the cheapest method that is exact for it."""
 
 import math
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
@@ -54,13 +55,21 @@ def whole(formula: Formula, rounding: RoundingPolicy) -> Exact:
     if formula.may_be_infinite:
         low, high = -max(-low, high, 1) * (low < 0), max(-low, high, 1)
     if element := next((each for each in (DataType.S32, DataType.S64) if each.min <= low and high <= each.max), None):
-        value = stored(formula, IntegerResult(element, rounding=rounding))
+        # The bounds hold for the numbers that the formula itself takes, and a tuned function takes any.
+        value = stored(replace(formula, direct=None), IntegerResult(element, rounding=rounding))
         return Exact(value.max(low).min(high) if formula.may_be_infinite else value, low, high)
     above, below = _ratio(formula)
     value = above.divided(below, rounding).vec
     if formula.may_be_infinite and formula.denominator:
         value = formula.denominator.vec.equal(0).select(above.sign().vec.to(value.lane) * high, value)
     return Exact(value, low, high)
+
+
+def check_size(formula: Formula) -> None:
+    formula = _simplified(formula) if formula.denominator is None else formula
+    below = formula.unit.denominator * (formula.denominator.high if formula.denominator else 1)
+    above = int(max(map(abs, formula.sum_bounds)) * formula.unit.denominator)
+    check_width(max([above, below, *[term.magnitude for term, _ in formula.terms.values()]]))
 
 
 def _bits(formula: Formula) -> int:
@@ -74,7 +83,6 @@ def _ratio(formula: Formula) -> tuple[Exact, Exact]:
     above, below = formula.in_units(Fraction(1, scale)), Exact.any_parameter(scale)
     if formula.denominator:
         below = below * formula.denominator.max(Exact.constant(1))
-    check_width(below.high // 2)
     return above, below
 
 
@@ -111,7 +119,9 @@ def _without_division(formula: Formula, rounding: RoundingPolicy) -> Exact | Non
         offset = 0
     value = formula.in_units(Fraction(1, scale), offset).shifted_right(scale.bit_length() - 1, rounding).vec
     top = high // scale if rounding is RoundingPolicy.FLOOR else -(-high // scale)
-    return Exact(value + offset // scale if offset else value, low // scale, top)
+    if offset:
+        value = value.to(lane := lane_for(low // scale, top)) + Vec.parameter(offset // scale, lane)
+    return Exact(value, low // scale, top)
 
 
 def _average(formula: Formula, rounding: RoundingPolicy) -> Exact | None:
@@ -207,6 +217,7 @@ def _made_odd(value: Vec, excess: Vec) -> Vec:
 
 def _wide_quotient(above: Exact, below: Exact, *, odd: bool) -> Vec:
     """The leading 63 bits of the quotient, of which the last says whether any others follow."""
+    check_width(max(above.magnitude, below.high) >> 64)
     spare = below.high.bit_length() + 63
     lane = Lane("u", max(lane_for(0, max(above.magnitude, 1) << spare).bits, 192))
     top, bottom = abs(above).vec.to(lane) << spare, below.vec.to(lane)

@@ -60,7 +60,6 @@ class Formula:
         if isinstance(value, Formula):
             return value
         if isinstance(value, Exact):
-            check_width(value.magnitude)
             return Formula(
                 {value.vec: (value, _ONE)}, polynomial={frozenset({(value.vec, value.low, value.high)}): _ONE}
             )
@@ -113,7 +112,6 @@ class Formula:
     def in_units(self, unit: Fraction, offset: int = 0, *, is_for_floats: bool = False) -> Exact:
         """The sum as a multiple of `unit`, less `offset`."""
         low, high = (end / unit - offset for end in self.sum_bounds)
-        check_width(int(max(-low, high)))
         terms = [(term, int(weight / unit)) for term, weight in self.terms.values()]
         return weighted_sum(
             terms, int(self.constant / unit) - offset, math.floor(low), math.ceil(high), is_for_floats=is_for_floats
@@ -152,7 +150,6 @@ class Formula:
     def _over(self, *denominators: Exact | None) -> Formula:
         factors = [each for each in denominators if each]
         product = reduce(operator.mul, factors) if factors else None
-        check_width(product.high if product else 0)
         return replace(self, denominator=product)
 
     def _scaled(self, factor: Fraction) -> Formula:

@@ -19,6 +19,7 @@ from fastk.arithmetic.rounding import IntegerResult
 from fastk.core.data_type import DataType
 from fastk.core.policies import RoundingPolicy
 from fastk.core.scalars import Variable
+from fastk.core.status import ValidationError
 from fastk.ir.lane import I32
 from fastk.ir.vec import Vec
 
@@ -82,6 +83,10 @@ def compared(relation: Callable[[Vec, Vec], Vec], a: Number, b: Number) -> Vec:
 def _rounded(formula: Formula, result: IntegerResult) -> Exact:
     if result.saturates:
         return Exact.of(stored(formula, result), result.element)
+    if formula.may_be_infinite:
+        raise ValidationError(
+            "a quotient that may be infinite has no order once it wraps; round it with fastk.cast first"
+        )
     return whole(formula, result.rounding)
 
 

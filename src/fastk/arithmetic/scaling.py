@@ -56,7 +56,7 @@ def equivalent(factor: Fraction, magnitude: int, result: IntegerResult, divisor:
     A result changes only where the factor crosses m / 2x, so any fraction between the same two of those
     will do. The simplest is the mediant of the factor's neighbours in the Farey sequence of order 2x.
     """
-    size = abs(factor)
+    size, divisor = abs(factor), max(divisor, 1)
     period = 2 << result.element.bits
     if size > period * divisor and (result.saturates or divisor == 1):
         size = Fraction(period * divisor) if result.saturates else period + size % period

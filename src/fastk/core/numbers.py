@@ -34,17 +34,17 @@ def _numbers(values: tuple[Scalar, ...], spelled: str) -> Numbers:
     return Numbers("numbers", max(len(values) - 1, 1).bit_length(), values or (0,))
 
 
-def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+def leaves_of(value: Any, depth: int = 0) -> Iterator[Any]:
     for item in value:
         if type(item) in (list, tuple) and depth < _DEEPEST:
-            yield from _leaves(item, depth + 1)
+            yield from leaves_of(item, depth + 1)
         else:
             yield item
 
 
 def as_numbers(sequence: Any, argument: str, *, any_type: bool = False) -> Any:
     """A list or tuple as a tensor of `Numbers`, or as it is if it is ragged or holds anything else."""
-    leaves = list(_leaves(sequence))
+    leaves = list(leaves_of(sequence))
     if not any_type and not _PYTHON_TYPES.issuperset(map(type, leaves)):
         return sequence
     try:

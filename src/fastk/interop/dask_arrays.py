@@ -25,7 +25,6 @@ from fastk.core.tensors import CodedTensor, CustomTensor, QTensor, as_tensor, co
 from fastk.ir.passes import Result
 from fastk.kernels.channels import Split, has_channels, key_of
 from fastk.kernels.elementwise import Elementwise
-from fastk.kernels.function import as_described
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import Options
 from fastk.kernels.order import checked_axes, parameters_vary
@@ -56,15 +55,11 @@ def as_array(array: Any, argument: str, *, writable: bool | None = None) -> Arra
 def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], options: Options) -> Any:
     if any(out is not None for out in outs):
         raise ValidationError("out= cannot take a lazy result; use the returned Dask array, or dask.array.store")
+    named = zip(sources, operation.sources, strict=True)
+    given = [operation.checked(each, name) if is_value(each) else _lazy(each, name) for each, name in named]
     if isinstance(operation, Elementwise):
         step = Step(operation, tuple(map(Slot, range(len(sources)))), options)
-        names, operation = operation.sources, Recipe((*range(len(sources)), step), (Slot(len(sources)),))
-    else:
-        names = operation.sources
-    given = [
-        as_described(each, name) if is_value(each) else _lazy(each, name)
-        for each, name in zip(sources, names, strict=True)
-    ]
+        operation = Recipe((*range(len(sources)), step), (Slot(len(sources)),))
     tensors = [each for each in given if isinstance(each, tuple)]
     if isinstance(operation, Recipe):
         operation = operation.with_values(given)
@@ -195,8 +190,12 @@ def _mapped(recipe: Recipe, output: Slot, tensors: Sequence[tuple[Any, TensorInf
         for value in recipe.values
     ):
         arrays = [each.rechunk({each.ndim - 1: -1}) if each.ndim else each for each in arrays]
-    task = partial(_on_chunks, recipe, values)
-    return da.map_blocks(task, *arrays, dtype=values[-1].data_type.dtype, meta=_meta(values[-1]))
+    task, result = partial(_on_chunks, recipe, values), values[-1]
+    chunks = [
+        next(x.chunks[axis] for x in arrays if -axis <= x.ndim and x.shape[axis] == extent)
+        for axis, extent in enumerate(result.shape, -result.ndim)
+    ]
+    return da.map_blocks(task, *arrays, chunks=chunks, dtype=result.data_type.dtype, meta=_meta(result))
 
 
 def _local(info: TensorInfo, location: Sequence[tuple[int, int]]) -> Any:

@@ -101,7 +101,14 @@ class Split:
         self.shapes: list[Shape] = []
         self._slots: dict[tuple[Slot, Picks], Slot] = {}
         for place, (output, dst) in enumerate(zip(outputs, dsts, strict=True)):
-            shape, stacked = self._extents[output.place]
+            # Results of one shape are split alike, so that their parts fit one loop.
+            shape = self._extents[output.place].shape
+            stacked = {
+                axis
+                for each in outputs
+                for axis in self._extents[each.place].stacked
+                if self._extents[each.place].shape == shape
+            }
             self.shapes.append(shape := results.broadcast_into([shape], dst))
             indices = [[(axis, index) for index in range(shape[axis])] for axis in sorted(stacked)]
             if not all(0 < len(each) <= MAX_CHANNELS for each in indices):

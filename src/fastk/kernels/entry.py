@@ -209,7 +209,7 @@ class Entry(ABC):
                     continue
                 if other < len(sources) and _are_same_elements(source, result):
                     work = self.bind(_described(given, names)).work
-                    if result.shape == work.shape and not work.sort:
+                    if result.shape == work.shape and not work.sort and not any(each.picks for each in work.measured):
                         continue
                 if other >= len(sources) or not self.copies_on_overlap:
                     raise ValidationError(f"{labels[out]} overlaps {labels[other]}; use separate memory")

@@ -10,14 +10,13 @@ import numpy as np
 
 from fastk.core.arrays import adapter_for, is_lazy
 from fastk.core.operators import FUNCTIONS
-from fastk.core.quantization import QuantizationInfo
-from fastk.core.scalars import SCALAR_TYPES, as_scalar
+from fastk.core.scalars import SCALAR_TYPES
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import CodedTensor
 from fastk.jit.records import PartBytes
 from fastk.kernels.entry import Entry, Names
-from fastk.kernels.operation import OPERATIONS, Described, Operation
+from fastk.kernels.operation import OPERATIONS, Operation
 from fastk.kernels.options import Options, read_options
 from fastk.runtime.work import Bound
 
@@ -31,10 +30,6 @@ class Symbolic:
 
     __slots__ = ("tape",)
     tape: Any
-
-
-def as_described(source: Any, argument: str) -> Described:
-    return source if isinstance(source, TensorInfo | QuantizationInfo) else as_scalar(source, argument)
 
 
 class Function(Entry):
@@ -72,7 +67,7 @@ class Function(Entry):
 
     def bind(self, described: Sequence[Any]) -> Bound:
         given, dsts, options = self._parts(described)
-        sources = list(map(as_described, given, self._names.sources))
+        sources = list(map(self.operation.checked, given, self._names.sources))
         work = self.operation.describe(sources, dsts, read_options(options.items(), _KEEPING_ORDER))
         positions = [at for at, source in enumerate(sources) if isinstance(source, TensorInfo)]
         return Bound(work, positions, range(len(sources), len(sources) + len(dsts)))

@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from fastk.arithmetic.operand import Operand, infos_of
 from fastk.core.data_type import Kind
 from fastk.core.quantization import QuantizationInfo
-from fastk.core.scalars import SCALAR_TYPES, Real, Scalar
+from fastk.core.scalars import SCALAR_TYPES, Real, Scalar, as_scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from fastk.ir.lane import storage_lane
@@ -36,6 +36,8 @@ class Operation(ABC):
     result_count: int = 1
     #: The places of the sources that are not expected to change from call to call.
     constants: frozenset[int] = frozenset()
+    #: Whether a source may be a quantization, as an argument of a fused function may.
+    takes_quantizations: ClassVar[bool] = False
 
     @abstractmethod
     def describe(self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options) -> Work:
@@ -43,6 +45,10 @@ class Operation(ABC):
 
         A `dst` that is not quantized may come back quantized, when the options or the operation give it parameters.
         """
+
+    def checked(self, source: Any, argument: str) -> Described:
+        is_known = isinstance(source, TensorInfo) or (self.takes_quantizations and isinstance(source, QuantizationInfo))
+        return source if is_known else as_scalar(source, argument)
 
     def stand_ins(self, sources: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
         """What a function's sources mean, where that is not what NumPy would make of them."""

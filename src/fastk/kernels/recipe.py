@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastk.arithmetic.computed import Computed
-from fastk.arithmetic.operand import Operand
+from fastk.arithmetic.operand import Operand, numbers_of
 from fastk.core.numbers import is_value, with_numbers
 from fastk.core.tensor_info import Shape, TensorInfo
+from fastk.ir.vec import Source
 from fastk.kernels.channels import Split, has_channels
 from fastk.kernels.elementwise import Elementwise, traced
 from fastk.kernels.operation import Described, Operation, elementwise_work, loaded
 from fastk.kernels.options import Options
-from fastk.kernels.steps import Slot, Step
+from fastk.kernels.steps import Slot, Stack, Step
 from fastk.runtime.work import Work
 
 _ANY_OPERATION = Elementwise()
@@ -19,6 +20,8 @@ _ANY_OPERATION = Elementwise()
 
 class Recipe(Operation):
     """Each value is a source's index or a step. Recipes that compute the same are equal."""
+
+    takes_quantizations = True
 
     def __init__(
         self, values: tuple[int | Step, ...], outputs: tuple[Slot, ...], constants: frozenset[int] = frozenset()
@@ -50,7 +53,13 @@ class Recipe(Operation):
         numbers = {place: sources[value] for place, value in enumerate(self.values) if isinstance(value, int)}
         steps = [value._replace(operands=()).filled(numbers) for value in self.values if isinstance(value, Step)]
         ordered = [pair for step in steps for pair in step.options.ordered]
-        return elementwise_work(loaded(sources), self.traced(sources, dsts, options), ordered)
+        work = elementwise_work(loaded(sources), self.traced(sources, dsts, options), ordered)
+        if not any(isinstance(step.operation, Stack) for step in steps):
+            return work
+        # One of the stacked values has the shape of them all, but reads only its own sources.
+        tensors = [at for at, each in enumerate(sources) if isinstance(each, TensorInfo)]
+        used = {at for output in self.outputs for at in self.only(output)[1]}
+        return work._replace(measured=[Source(place) for place, at in enumerate(tensors) if at in used])
 
     def result_shapes(self, sources: Sequence[Described], first: TensorInfo, options: Options) -> list[Shape]:
         """Unlike `describe`, this holds whatever the types of the results are."""
@@ -97,7 +106,7 @@ class Recipe(Operation):
         values, results = self.all_values(sources, dsts, options), []
         for at, (slot, dst) in enumerate(zip(self.outputs, dsts, strict=True)):
             value, result = self.values[slot.place], values[slot.place]
-            if isinstance(result, Computed):
+            if isinstance(result, Computed) or numbers_of(result):
                 element = None if dst else _ANY_OPERATION.default_type([result], options)
                 result = traced("cast", result, dst=dst, dtype=element, keeps_order=options.keeps_order)
             elif isinstance(value, int):

@@ -17,7 +17,6 @@ from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.core.tensors import CodedTensor
 from fastk.jit.records import PartBytes
 from fastk.kernels.entry import Entry, Names
-from fastk.kernels.function import as_described
 from fastk.kernels.operation import Described, Operation
 from fastk.kernels.options import Options
 from fastk.kernels.results import result_info
@@ -124,7 +123,9 @@ class AnyShape(Entry):
                 wanted = getattr(configured, "data_type", configured)
                 raise ValidationError(f"{name} is a {_kind_of(given)}, but the kernel was configured for {wanted}")
             sources[at] = (
-                as_configured(given, configured, name) if isinstance(given, TensorInfo) else as_described(given, name)
+                as_configured(given, configured, name)
+                if isinstance(given, TensorInfo)
+                else self.operation.checked(given, name)
             )
             positions += [position] * isinstance(given, TensorInfo)
         outs = zip(described[len(names.sources) :], self.dsts, names.outs, strict=False)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from fastk.arithmetic.computed import Computed, is_exact, types_of
+from fastk.arithmetic.computed import Computed, is_exact, is_mask, types_of
 from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand, OperandLike
 from fastk.core.quantization import QuantizationInfo
@@ -70,7 +70,7 @@ class Stack(Elementwise):
 
     def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
         is_plain = all(type(each) is Operand for each in sources) and len(set(types_of(sources))) == 1
-        if is_plain or not all(map(is_exact, sources)):
+        if is_plain or all(map(is_mask, sources)) or not all(map(is_exact, sources)):
             return super().trace(sources, dst, options)
         chosen = sources[options.k or 0]
         formula = Formula.of(evaluation.exact_value(chosen if isinstance(chosen, Operand) else plain(chosen)))

@@ -39,12 +39,12 @@ class Shift(OnIntegers):
 
 def _shifted_left(result: IntegerResult, x: Number, count: Number) -> Vec:
     formula = Formula.of(x)
-    spare = (
-        formula.unit.denominator.bit_length()
-        - 1
-        + (formula.denominator.high.bit_length() if formula.denominator else 0)
+    below = formula.unit.denominator * (formula.denominator.high if formula.denominator else 1)
+    if not result.saturates and (formula.denominator or below.bit_count() > 1):  # Every count leaves another residue.
+        return stored(bits.shift_left(formula, count), result)
+    return stored(
+        bits.shift_left(formula, count, result.element.bits + below.bit_length() - (below.bit_count() == 1)), result
     )
-    return stored(bits.shift_left(formula, count, result.element.bits + 2 * spare), result)
 
 
 @declared(Shift({INTEGER: _shifted_left}))

@@ -1,10 +1,13 @@
 """Comparisons, which look at the values that the user sees and give bool arrays."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 from fastk.arithmetic import floating, integer
+from fastk.arithmetic.computed import Computed
+from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand, OperandLike, numbers_of
 from fastk.core.data_type import DataType, ElementType, Kind
 from fastk.core.status import ValidationError
@@ -35,9 +38,7 @@ class Comparison(Elementwise):
         kinds, relation = {element.kind for element in request.types}, self.functions[Kind.FLOAT]
         is_real = not request.has_complex_operand
         if is_real and kinds == {Kind.INTEGER} and all(each == each for each in request.numbers):
-            return integer.compared(
-                relation, *[evaluation.exact_value(each, is_bound=True) for each in request.sources]
-            )
+            return integer.compared(relation, *[_exactly(each, request.sources) for each in request.sources])
         lane = F32 if Kind.QUANTIZED in kinds else compute_lane(*request.types)
         values = [_as_seen(source, request.types, lane) for source in request.sources]
         if is_real:
@@ -45,6 +46,13 @@ class Comparison(Elementwise):
         if Kind.COMPLEX not in self.functions:
             raise ValidationError(f"complex numbers have no order, so {self.name} needs real operands")
         return self.functions[Kind.COMPLEX](*map(floating.promoted, values))
+
+
+def _exactly(source: OperandLike, sources: Sequence[OperandLike]) -> integer.Number:
+    """A formula may itself be infinite."""
+    if source in (math.inf, -math.inf) and any(isinstance(each, Computed) for each in sources):
+        return Formula.of(1 if source == math.inf else -1) / 0
+    return evaluation.exact_value(source, is_bound=True)
 
 
 def _as_seen(source: OperandLike, types: Sequence[ElementType], lane: Lane) -> Vec:

@@ -7,8 +7,9 @@ import numpy as np
 
 from fastk.arithmetic.computed import Computed
 from fastk.arithmetic.exact import Exact, lane_for
-from fastk.arithmetic.formula_rounding import whole
+from fastk.arithmetic.formula_rounding import stored, whole
 from fastk.arithmetic.operand import Operand, OperandLike, arrays_of
+from fastk.arithmetic.rounding import IntegerResult
 from fastk.core.data_type import DataType, ElementType, TypeLike
 from fastk.core.numbers import numpy_type, with_numbers
 from fastk.core.quantization import QuantizationInfo
@@ -96,14 +97,17 @@ class Lookup(Elementwise):
         (source,), table = request.sources, _table_of(request.options)
         assert isinstance(source, Operand)
         codes, lane = source.info.data_type.plain, storage_lane(table.data_type)
+        if isinstance(source, Computed) and source.types == (DataType.BOOL,):
+            codes = DataType.U8  # Counts of masks start at 0.
         if not isinstance(codes, DataType) or codes not in _INDEX_TYPES:
             raise ValidationError(f"x is {source.info.data_type}; lut takes integers or codes of 8 or 16 bits")
         entries = np.frombuffer(table.entries, f"{lane.kind}{lane.itemsize}")
-        value = (
-            whole(source.formula, request.options.rounding)
-            if isinstance(source, Computed)
-            else Exact.of(source.stored, codes)
-        )
+        if not isinstance(source, Computed):
+            value = Exact.of(source.stored, codes)
+        elif source.formula.may_be_infinite:
+            value = Exact.of(stored(source.formula, IntegerResult(DataType.S32)), DataType.S32)
+        else:
+            value = whole(source.formula, request.options.rounding)
         last = min(len(entries) - 1, max(value.high - codes.min, 0))
         if value.low >= codes.min and value.high - codes.min == last and (last + 1).bit_count() == 1:
             index, turn = value.vec.to(lane_for(0, last)), codes.min  # Indices wrap, so the table can turn instead.

@@ -36,6 +36,7 @@ _RESULTS = {"f": (F64, DataType.F64), "i": (I64, DataType.S64), "u": (U64, DataT
 
 def _argument(source: OperandLike) -> Vec:
     """Whole numbers as 64-bit integers, and all else as float64."""
+    source = source if isinstance(source, Operand) else plain(source)
     kinds = [each.type if isinstance(each, Variable) else type(plain(each)) for each in numbers_of(source)]
     if isinstance(source, Variable) and source.type.__name__.startswith(("int", "uint")):
         return Vec.variable(source.position).to(I64)

@@ -26,6 +26,8 @@ from fastk.runtime.work import Work
 class _Checked(Operation):
     """A recipe behind an operator's preconditions. Its first sources are the operator's inputs."""
 
+    takes_quantizations = True
+
     def __init__(self, op: CustomOp, recipe: Recipe, names: tuple[str, ...]) -> None:
         sources, count = (*names, *recipe.sources[len(names) :]), recipe.result_count
         super().__init__(name=op.schema.full_name, sources=sources, result_count=count, constants=recipe.constants)

@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from fastk.arithmetic import bits
-from fastk.arithmetic.computed import Computed, is_exact
+from fastk.arithmetic.computed import Computed, is_exact, is_mask
+from fastk.arithmetic.formula_rounding import check_size
 from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand, OperandLike, infos_of
 from fastk.core.data_type import DataType
@@ -30,11 +29,10 @@ class Operator(Elementwise):
     of_masks: str = ""
 
     def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
-        if self.of_masks and all(map(_is_mask, sources)):
-            masks = [each if isinstance(each, Operand) else int(plain(each)) for each in sources]  # type: ignore[arg-type]
-            return traced(
-                self.of_masks, *masks, dst=dst, dtype=None if dst else DataType.BOOL, keeps_order=options.keeps_order
-            )
+        if self.of_masks and all(map(is_mask, sources)):
+            masks = [each if isinstance(each, Operand) else int(bool(each)) for each in sources]
+            mask = traced(self.of_masks, *masks, dtype=DataType.BOOL, keeps_order=options.keeps_order)
+            return traced("cast", mask, dst=dst) if dst else mask
         if not all(map(is_exact, sources)):
             if self.function:
                 return traced(self.function, *sources, dst=dst, keeps_order=options.keeps_order)
@@ -47,17 +45,11 @@ class Operator(Elementwise):
         if self.function and not any(isinstance(each, Formula) for each in numbers):
             tuned = getattr(OPERATIONS[self.function], "functions", {})[INTEGER]
             formula = replace(formula, direct=lambda result: tuned(result, *numbers))
+        else:
+            check_size(formula)
         return Computed.of(
             formula, sources, results.computed_info(sources, infos_of(sources) if options.keeps_order else ())
         )
-
-
-def _is_mask(source: OperandLike) -> bool:
-    return (
-        isinstance(source, bool | np.bool_)
-        if not isinstance(source, Operand)
-        else source.info.data_type is DataType.BOOL
-    )
 
 
 def _on_formulas(function: Callable[..., Formula]) -> Callable[..., Formula]:

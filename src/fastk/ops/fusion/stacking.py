@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fastk.core.numbers import is_value
 from fastk.core.operators import FUNCTIONS
 from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
 from fastk.kernels.function import Symbolic
 from fastk.kernels.steps import MAX_CHANNELS, STACKS
 from fastk.ops.fusion.fused import fuse
+from fastk.ops.fusion.tape import is_tensor
 
 
 def stack(values: Sequence[Any], axis: int = -1, *, out: Any = None) -> Any:
@@ -30,9 +30,9 @@ def stack(values: Sequence[Any], axis: int = -1, *, out: Any = None) -> Any:
     for each in values:
         if isinstance(each, Symbolic):
             return each.tape.record(STACKS[len(values)], values, [out], {"axis": axis})
-    if all(map(is_value, values)):
-        raise ValidationError("values has only numbers; give at least one array, or use np.array")
-    return _STACKED[axis](*values, out=out)
+    if not any(is_tensor(each) or isinstance(each, tuple) for each in values):
+        raise ValidationError("values has no array; give at least one array, or use np.array")
+    return _STACKED[axis](*[list(each) if isinstance(each, tuple) else each for each in values], out=out)
 
 
 FUNCTIONS["stack"] = stack

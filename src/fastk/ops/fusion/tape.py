@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastk.core.arrays import adapter_for, is_lazy
-from fastk.core.numbers import is_value
+from fastk.core.numbers import is_value, leaves_of
 from fastk.core.scalars import as_scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
@@ -86,6 +86,9 @@ class Tape:
         for name, value in (*zip(operation.sources, sources, strict=True), *options.items()):
             if isinstance(value, Placeholder) and not (is_traced and name in (*operation.sources, *VARIABLE_OPTIONS)):
                 value.demand()
+        for each in leaves_of([source for source in sources if type(source) in (list, tuple)]):
+            if isinstance(each, Placeholder):
+                each.demand()
         if not isinstance(operation, Elementwise):
             raise ValidationError(
                 f"{operation.name} is not elementwise, so it does not fuse; call it outside the fused function "
