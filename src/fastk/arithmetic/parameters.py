@@ -8,7 +8,8 @@ from fastk.core.data_type import DataType
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.tensor_info import TensorInfo
 from fastk.ir.lane import F32, I32, I64, U16, U32, Lane
-from fastk.ir.vec import Parameters, Vec
+from fastk.ir.reads import Parameters
+from fastk.ir.vec import Vec
 
 
 def quantization_of(info: TensorInfo) -> QuantizationInfo:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from fastk.ir.graph import ordered, rewritten
 from fastk.ir.lane import BOOL, Lane
-from fastk.ir.vec import Picks, Reducer, Vec
+from fastk.ir.reads import Picks
+from fastk.ir.vec import Reducer, Vec
 
 
 class State(NamedTuple):

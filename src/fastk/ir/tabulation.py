@@ -11,7 +11,8 @@ import numpy as np
 from fastk.core.arrays import Array
 from fastk.ir.graph import ordered, rewritten, total_weight, weight, with_arguments
 from fastk.ir.lane import BOOL, U8, U16, Lane
-from fastk.ir.vec import Parameters, Vec
+from fastk.ir.reads import Parameters
+from fastk.ir.vec import Vec
 
 #: The weight of the arithmetic from which a gather from 65,536 entries is faster.
 _GATHER_PAYS = 400

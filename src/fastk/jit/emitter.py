@@ -9,13 +9,13 @@ from fastk.ir.lane import INDEX, Lane
 from fastk.ir.program import Structure
 from fastk.jit import interleaving
 from fastk.jit.code import Code, Value, Word
-from fastk.jit.lowering import Lowering
+from fastk.jit.lookups import Portable
 from fastk.jit.neon import Neon
 from fastk.jit.shuffles import resized, splat
 from fastk.jit.target import TARGET
 from fastk.jit.x86 import X86
 
-TargetLowering = X86 if TARGET.is_x86 else Neon if TARGET.is_arm else Lowering
+TargetLowering = X86 if TARGET.is_x86 else Neon if TARGET.is_arm else Portable
 
 
 class Level(IntEnum):

@@ -25,6 +25,8 @@ _LARGEST_GROUP, _VECTORS_WORTH_ALIGNING, _GROUPS_WORTH_SEARCHING = 4, 24, 8
 _VECTORS_IN_CHUNK = 252
 #: The rows that are folded in registers for each visit to the states. An index makes a visit costly.
 _BAND_ROWS, _BAND_ROWS_WITH_INDEX = 8, 16
+#: So many rows cannot each fetch further ahead without crowding the cache.
+_AHEAD_IN_BAND = 256
 
 
 def lane_count_along(structure: Structure) -> int:
@@ -268,7 +270,7 @@ class Across(_Fold):
                     row = [each._replace(start=start.get()) for each, start in zip(row, starts, strict=True)]
                     self.emitter.start_row([each.start for each in row])
                     for each in (each for each in row[: self.loads] if each.step and each.lane != INDEX):
-                        each.at(x).prefetch(self.ahead >> 2, self.count * each.step * each.lane.itemsize)
+                        each.at(x).prefetch(self.ahead.min(_AHEAD_IN_BAND), self.count * each.step * each.lane.itemsize)
                     yield row
                     for start, step in zip(starts, self.band_steps, strict=True):
                         start.set(start + step)

@@ -5,11 +5,11 @@ from llvmlite import ir
 from fastk.ir.lane import Lane
 from fastk.ir.program import Step
 from fastk.jit.code import WORD, Value, Word, WordLike
-from fastk.jit.lowering import Lowering
+from fastk.jit.lookups import Portable
 from fastk.jit.shuffles import filled, suffix, vector_type
 
 
-class Neon(Lowering):
+class Neon(Portable):
     def _round_to(self, step: Step, source: Lane, value: Value) -> Value:
         if not step.lane.signed or step.lane.bits > source.bits:  # fcvtns keeps the width.
             return super()._round_to(step, source, value)

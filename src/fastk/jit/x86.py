@@ -6,7 +6,7 @@ from fastk.core.caching import cached_property
 from fastk.ir.lane import I32, I64, Lane
 from fastk.ir.program import Step
 from fastk.jit.code import INT, Value, Word, WordLike
-from fastk.jit.lowering import Lowering
+from fastk.jit.lookups import Portable
 from fastk.jit.shuffles import filled, resized, shuffle, vector_type
 from fastk.jit.target import TARGET
 
@@ -26,7 +26,7 @@ _MXCSR_FLAGS, _CURRENT_ROUNDING = 0x3F, 4
 _LEAST_MAGNITUDE, _LEAST, _GREATEST, _POSITIVE_FROM_THREE_QUARTERS = 2, 4, 5, 0b1111
 
 
-class X86(Lowering):
+class X86(Portable):
     def _round_to(self, step: Step, source: Lane, value: Value) -> Value:
         size = min(max(self.count * source.itemsize, 16), _BYTES)
         if step.lane != I32 or (source.bits, size) not in _ROUND:

@@ -12,7 +12,8 @@ from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape, pixel_axe
 from fastk.ir.graph import rewritten
 from fastk.ir.lane import U8, U16, Lane
 from fastk.ir.passes import Result
-from fastk.ir.vec import Picks, Source, Vec
+from fastk.ir.reads import Picks, Source
+from fastk.ir.vec import Vec
 from fastk.kernels import results
 from fastk.kernels.steps import CHANNEL, MAX_CHANNELS, Slot, Stack, Step
 from fastk.runtime.work import Work

@@ -16,7 +16,8 @@ from fastk.core.scalars import Real, ValueNeededError, Variable, plain
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.ir.lane import F32, F64, Lane, storage_lane
-from fastk.ir.vec import Channels, Vec
+from fastk.ir.reads import Channels
+from fastk.ir.vec import Vec
 from fastk.kernels import evaluation, results
 from fastk.kernels.evaluation import FunctionTable, Request
 from fastk.kernels.operation import OPERATIONS, Described, Operation, elementwise_work, loaded

@@ -15,7 +15,8 @@ from fastk.core.scalars import SCALAR_TYPES, Real, Scalar, as_scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from fastk.ir.lane import storage_lane
-from fastk.ir.vec import Source, Vec
+from fastk.ir.reads import Source
+from fastk.ir.vec import Vec
 from fastk.kernels.options import Options
 from fastk.runtime.work import Work
 

@@ -113,12 +113,13 @@ _seen_at = lru_cache(maxsize=32)(lambda *array: [None])
 
 def as_table(value: Any, argument: str = "table") -> Table:
     """The one `Table` with these entries, so that changing the array later can never give stale results."""
-    if isinstance(value, Table):
-        return value
-    is_plain = type(value) is np.ndarray and value.dtype.kind in "iuf" and value.flags.c_contiguous
-    seen: list[Any] = _seen_at(id(value), value.dtype, value.shape) if is_plain else [None]
+    seen: list[Any] = (
+        _seen_at(id(value), value.dtype, value.shape, value.strides) if type(value) is np.ndarray else [None]
+    )
     if (table := seen[0]) and table.entries.startswith(value):
         return table  # type: ignore[no-any-return]
+    if isinstance(value, Table):
+        return value
     tensor = canonical_tensor(value, argument)
     info = TensorInfo.of(tensor, argument)
     if (
@@ -130,7 +131,8 @@ def as_table(value: Any, argument: str = "table") -> Table:
             f"{argument} has shape {info.shape}; use 1 to {_MOST_ENTRIES} entries, with one scale if they are quantized"
         )
     table = _interned_table(info.data_type, info.quantization, codes_of(tensor).tobytes())
-    seen[0] = table if is_plain and value.dtype.isnative else None
+    if type(value) is np.ndarray and value.dtype.kind in "iuf" and value.dtype.isnative and value.flags.c_contiguous:
+        seen[0] = table
     return table
 
 

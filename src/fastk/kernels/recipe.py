@@ -7,7 +7,7 @@ from fastk.arithmetic.computed import Computed
 from fastk.arithmetic.operand import Operand, numbers_of
 from fastk.core.numbers import is_value, with_numbers
 from fastk.core.tensor_info import Shape, TensorInfo
-from fastk.ir.vec import Source
+from fastk.ir.reads import Source
 from fastk.kernels.channels import Split, has_channels
 from fastk.kernels.elementwise import Elementwise, traced
 from fastk.kernels.operation import Described, Operation, elementwise_work, loaded

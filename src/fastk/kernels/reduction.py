@@ -8,7 +8,8 @@ from fastk.arithmetic.operand import Operand, infos_of
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.ir.graph import ordered, rewritten
-from fastk.ir.vec import Parameters, Vec
+from fastk.ir.reads import Parameters
+from fastk.ir.vec import Vec
 from fastk.kernels.kernel import Dst, Dsts, Kernel, configuring, validating
 from fastk.kernels.operation import Described, Operation, loaded
 from fastk.kernels.options import Options

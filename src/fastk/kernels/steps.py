@@ -9,7 +9,8 @@ from fastk.arithmetic.operand import Operand, OperandLike
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Scalar, plain
 from fastk.core.tensor_info import Shape, TensorInfo
-from fastk.ir.vec import Picks, Vec
+from fastk.ir.reads import Picks
+from fastk.ir.vec import Vec
 from fastk.kernels import evaluation, results
 from fastk.kernels.elementwise import Elementwise, converted, for_channels
 from fastk.kernels.evaluation import Request

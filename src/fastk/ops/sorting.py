@@ -18,7 +18,8 @@ from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import as_tensor
 from fastk.formats import codec
 from fastk.ir.lane import F64, storage_lane
-from fastk.ir.vec import Source, Vec
+from fastk.ir.reads import Source
+from fastk.ir.vec import Vec
 from fastk.kernels import order
 from fastk.kernels.elementwise import is_per_axis
 from fastk.kernels.function import declared

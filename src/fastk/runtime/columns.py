@@ -9,7 +9,7 @@ from fastk.core.tensor_info import TensorInfo, pixel_axes
 from fastk.ir.graph import ordered
 from fastk.ir.lane import INDEX, Lane
 from fastk.ir.passes import Result, State
-from fastk.ir.vec import Channels, Parameters, Source
+from fastk.ir.reads import Channels, Parameters, Source
 from fastk.jit.packing import Object
 from fastk.jit.records import Axis, Blocks, Operand, OperandAxis, Overlap
 from fastk.runtime.work import Work

@@ -15,7 +15,8 @@ from fastk.ir.graph import NOTES, ordered, rewritten, total_weight
 from fastk.ir.lane import Lane, storage_lane
 from fastk.ir.passes import Pass, Result, State, merger_of, passes_of
 from fastk.ir.program import Program
-from fastk.ir.vec import Channels, Parameters, Source, Vec
+from fastk.ir.reads import Channels, Parameters, Source
+from fastk.ir.vec import Vec
 from fastk.jit import blocks, fractions, row_program, walk
 from fastk.jit.measuring import in_cost_units
 from fastk.jit.packing import Object, Packed

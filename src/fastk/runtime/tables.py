@@ -9,8 +9,9 @@ import numpy as np
 
 from fastk.core.arrays import Array
 from fastk.ir.program import Program
+from fastk.ir.reads import Field
 from fastk.ir.tabulation import Machine
-from fastk.ir.vec import Field, Vec
+from fastk.ir.vec import Vec
 from fastk.jit import blocks, workers
 from fastk.jit.layout_records import Context, Layout
 from fastk.jit.packing import Elements, Packed

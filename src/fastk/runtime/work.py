@@ -7,7 +7,8 @@ from fastk.core.arrays import Array
 from fastk.core.scalars import Real
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.ir.passes import Result
-from fastk.ir.vec import Source, Vec
+from fastk.ir.reads import Source
+from fastk.ir.vec import Vec
 
 
 class Sort(NamedTuple):
