@@ -10,7 +10,8 @@ import pytest
 import fastk as fk
 from fastk.core.operators import FUNCTIONS
 from fastk.ir.lane import I64
-from fastk.ir.vec import Reducer, Vec
+from fastk.ir.reducer import Reducer
+from fastk.ir.vec import Vec
 from fastk.kernels.function import Function
 from fastk.kernels.kernel import KERNELS
 from fastk.kernels.operation import OPERATIONS, Operation, loaded

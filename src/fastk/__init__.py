@@ -61,14 +61,7 @@ from fastk.ops.comparisons import (
     less_equal,
     not_equal,
 )
-from fastk.ops.conversions import (
-    CpuDequantizeKernel,
-    CpuQuantizeKernel,
-    CpuRequantizeKernel,
-    dequantize,
-    quantize,
-    requantize,
-)
+from fastk.ops.conversions import CpuDequantizeKernel, CpuQuantizeKernel, dequantize, quantize
 from fastk.ops.custom.decorator import custom_op
 from fastk.ops.custom.operator import KernelContext, get_op
 from fastk.ops.fusion.fused import fuse
@@ -85,6 +78,7 @@ from fastk.ops.reductions import (
     min,
     minmax,
 )
+from fastk.ops.requantization import CpuRequantizeKernel, requantize
 from fastk.ops.selections import CpuLutKernel, CpuWhereKernel, lut, where
 from fastk.ops.sorting import CpuSortKernel, CpuTopKKernel, sort, topk
 from fastk.ops.unary import (

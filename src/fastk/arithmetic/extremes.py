@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fastk.ir.lane import I64, Lane
-from fastk.ir.vec import Reducer, Vec
+from fastk.ir.reducer import Reducer
+from fastk.ir.vec import Vec
 
 
 class Extreme(NamedTuple):

@@ -35,7 +35,9 @@ class Convention(StrEnum):
 
     LITERT = auto()
     XNNPACK = auto()
+    XNNPACK_ARM64 = auto()
     ONNXRUNTIME = auto()
+    ONNXRUNTIME_ARM64 = auto()
     TORCH = auto()
     ACL = auto()
 

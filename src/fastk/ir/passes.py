@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from fastk.ir.graph import ordered, rewritten
 from fastk.ir.lane import BOOL, Lane
 from fastk.ir.reads import Picks
-from fastk.ir.vec import Reducer, Vec
+from fastk.ir.reducer import Reducer
+from fastk.ir.vec import Vec
 
 
 class State(NamedTuple):

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from fastk.core.caching import cached_property
 from fastk.ir.graph import ordered
 from fastk.ir.lane import Lane
-from fastk.ir.vec import Reducer, Vec
+from fastk.ir.reducer import Reducer
+from fastk.ir.vec import Vec
 
 _WITH_DATA = ("parameter", "call", "lookup")
 

@@ -7,13 +7,13 @@ compiles nothing. Every result has the same bits on every target.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 import numpy.typing as npt
 
 from fastk.ir.lane import BOOL, F32, F64, I32, I64, INDEX, U16, Lane
 from fastk.ir.reads import Field
+from fastk.ir.reducer import Reducer
 
 _serials = itertools.count()
 
@@ -28,17 +28,6 @@ class ScalarFunction(Protocol):
 
     def raise_failure(self) -> NoReturn:
         """Raise the exception that made the function set `*failed`."""
-
-
-class Reducer(NamedTuple):
-    """How a row becomes a state of one or more values. The order in which states are combined is not defined."""
-
-    combine: Callable[[Sequence[Vec], Sequence[Vec]], Sequence[Vec]]
-    #: The state of no elements, given its lanes.
-    identity: Callable[[Sequence[Lane]], Sequence[float]]
-    #: For a state of a key and the first index that has it: `Vec.min` or `Vec.max`, by which keys are chosen.
-    #: Loops then count vectors in the key's narrow lanes instead of carrying each element's index.
-    best: Callable[[Vec, Vec], Vec] | None = None
 
 
 class Vec:
@@ -322,9 +311,9 @@ class Vec:
 
         It is one value for the row, and whatever uses it runs in a later pass.
         """
-        states = (self, *others)
-        whole = Vec("reduce", self.lane, states, reducer)
-        return [Vec("state", each.lane, (whole,), place) for place, each in enumerate(states)]
+        whole = Vec("reduce", self.lane, (self, *others), reducer)
+        lanes = reducer.state_lanes([each.lane for each in whole.args])
+        return [Vec("state", lane, (whole,), place) for place, lane in enumerate(lanes)]
 
     def general(self) -> Vec:
         """These lanes, with a note that arithmetic for known numbers and scales would be faster."""

@@ -1,14 +1,13 @@
-"""Between real values and codes: `quantize`, `dequantize` and `requantize`."""
+"""Between real values and codes: `quantize` and `dequantize`."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from fastk.arithmetic import conventions, quantized
-from fastk.arithmetic.operand import Operand, OperandLike, infos_of
+from fastk.arithmetic.operand import Operand, OperandLike
 from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
 from fastk.core.policies import Convention, RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
-from fastk.core.scalars import Real
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.formats.codec import compute_lane, encode
@@ -20,17 +19,17 @@ from fastk.kernels.function import declared
 from fastk.kernels.kernel import Dst, Kernel, UnaryKernel, configuring, validating
 from fastk.kernels.options import Options
 
-_BYTE_CODES = (DataType.QASYMM8, DataType.QASYMM8_SIGNED)
+BYTE_CODES = (DataType.QASYMM8, DataType.QASYMM8_SIGNED)
 _EVEN = RoundingPolicy.TO_NEAREST_EVEN
 
 
-def _only_source(request: Request) -> Operand:
+def only_source(request: Request) -> Operand:
     (source,) = request.sources
     assert isinstance(source, Operand)
     return source
 
 
-def _check_quantized_result(request: Request) -> None:
+def check_quantized_result(request: Request) -> None:
     if not request.result.is_quantized:
         raise ValidationError(f"the result is a plain {request.result.data_type}; give q, a QuantizationInfo")
 
@@ -40,8 +39,8 @@ class Quantize(Elementwise):
         return DataType.U8
 
     def evaluate(self, request: Request) -> Vec:
-        source = _only_source(request)
-        _check_quantized_result(request)
+        source = only_source(request)
+        check_quantized_result(request)
         if source.info.data_type.kind is Kind.COMPLEX:
             raise ValidationError(f"x is {source.info.data_type}; quantize its .real and .imag parts separately")
         convention, rounding = request.options.convention, request.options.rounding
@@ -55,7 +54,7 @@ class Quantize(Elementwise):
         return quantized.quantize(value, request.result, rounding)
 
     def convention_needs(self, request: Request) -> str | None:
-        if request.types != [DataType.F32] or request.result.data_type not in _BYTE_CODES:
+        if request.types != [DataType.F32] or request.result.data_type not in BYTE_CODES:
             return "float32 values and 8-bit codes"
         takes_axes = request.options.convention is Convention.ONNXRUNTIME
         return "per-tensor parameters" if is_per_axis(request.result) and not takes_axes else None
@@ -98,7 +97,7 @@ class Dequantize(Elementwise):
         return DataType.F32
 
     def evaluate(self, request: Request) -> Vec:
-        source, element = _only_source(request), request.result.data_type
+        source, element = only_source(request), request.result.data_type
         if not source.info.is_quantized:
             raise ValidationError(f"t is a plain {source.info.data_type} array; use QTensor(codes, quantization)")
         if element.kind is not Kind.FLOAT:
@@ -121,57 +120,3 @@ def dequantize(t: Any, dtype: TypeLike | None = None, *, out: Any = None) -> Any
 
 class CpuDequantizeKernel(UnaryKernel, function=dequantize):
     pass
-
-
-class Requantize(Elementwise):
-    def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
-        return infos_of(sources)[0].data_type.plain
-
-    def evaluate(self, request: Request) -> Vec:
-        source = _only_source(request)
-        if not source.info.is_quantized:
-            if source.info.data_type.kind is not Kind.INTEGER:
-                raise ValidationError(f"t is {source.info.data_type}; use a QTensor, or fastk.quantize")
-            accumulators = TensorInfo.checked(source.info.shape, source.info.data_type, QuantizationInfo(1))
-            source = source._replace(info=accumulators)
-        _check_quantized_result(request)
-        if request.options.convention:
-            return self.by_convention(request._replace(sources=[source]), source)
-        return quantized.requantize(request.result, source, request.options.scale)
-
-    def convention_needs(self, request: Request) -> str | None:
-        if request.types[0] not in (*_BYTE_CODES, DataType.QASYMM32_SIGNED):
-            return "8-bit codes or int32 accumulators"
-        if request.result.data_type not in _BYTE_CODES or is_per_axis(request.result):
-            return "an 8-bit result with per-tensor parameters"
-        return None
-
-
-@declared(Requantize(conventions=conventions.REQUANTIZE))
-def requantize(
-    t: Any,
-    q: QuantizationInfo | None = None,
-    dtype: TypeLike | None = None,
-    *,
-    scale: Real = 1,
-    convention: Convention | str | None = None,
-    out: Any = None,
-) -> Any:
-    """The real values of `t`, times `scale`, with the parameters `q`.
-
-    By default the codes have the type that `q` was calibrated for, or else keep theirs. A plain integer array
-    counts as accumulators of scale 1.
-
-    >>> accumulators = QTensor(np.int32([1000, -50000]), QuantizationInfo(0.001))
-    >>> requantize(accumulators, QuantizationInfo(0.125), np.int8).data
-    array([   8, -128], dtype=int8)
-    """
-
-
-class CpuRequantizeKernel(Kernel, function=requantize):
-    @configuring
-    def configure(
-        self, src: TensorInfo, dst: Dst, scale: Real = 1, convention: Convention | str | None = None
-    ) -> None: ...
-
-    validate = validating(configure)

@@ -1,0 +1,74 @@
+"""`requantize`: codes or accumulators with other parameters."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastk.arithmetic import conventions, quantized
+from fastk.arithmetic.operand import OperandLike, infos_of
+from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
+from fastk.core.policies import Convention
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.scalars import Real
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import TensorInfo
+from fastk.ir.vec import Vec
+from fastk.kernels.elementwise import Elementwise, is_per_axis
+from fastk.kernels.evaluation import Request
+from fastk.kernels.function import declared
+from fastk.kernels.kernel import Dst, Kernel, configuring, validating
+from fastk.kernels.options import Options
+from fastk.ops.conversions import BYTE_CODES, check_quantized_result, only_source
+
+
+class Requantize(Elementwise):
+    def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
+        return infos_of(sources)[0].data_type.plain
+
+    def evaluate(self, request: Request) -> Vec:
+        source = only_source(request)
+        if not source.info.is_quantized:
+            if source.info.data_type.kind is not Kind.INTEGER:
+                raise ValidationError(f"t is {source.info.data_type}; use a QTensor, or fastk.quantize")
+            accumulators = TensorInfo.checked(source.info.shape, source.info.data_type, QuantizationInfo(1))
+            source = source._replace(info=accumulators)
+        check_quantized_result(request)
+        if request.options.convention:
+            return self.by_convention(request._replace(sources=[source]), source)
+        return quantized.requantize(request.result, source, request.options.scale)
+
+    def convention_needs(self, request: Request) -> str | None:
+        if request.types[0] not in (*BYTE_CODES, DataType.QASYMM32_SIGNED):
+            return "8-bit codes or int32 accumulators"
+        if request.result.data_type not in BYTE_CODES or is_per_axis(request.result):
+            return "an 8-bit result with per-tensor parameters"
+        return None
+
+
+@declared(Requantize(conventions=conventions.REQUANTIZE))
+def requantize(
+    t: Any,
+    q: QuantizationInfo | None = None,
+    dtype: TypeLike | None = None,
+    *,
+    scale: Real = 1,
+    convention: Convention | str | None = None,
+    out: Any = None,
+) -> Any:
+    """The real values of `t`, times `scale`, with the parameters `q`.
+
+    By default the codes have the type that `q` was calibrated for, or else keep theirs. A plain integer array
+    counts as accumulators of scale 1.
+
+    >>> accumulators = QTensor(np.int32([1000, -50000]), QuantizationInfo(0.001))
+    >>> requantize(accumulators, QuantizationInfo(0.125), np.int8).data
+    array([   8, -128], dtype=int8)
+    """
+
+
+class CpuRequantizeKernel(Kernel, function=requantize):
+    @configuring
+    def configure(
+        self, src: TensorInfo, dst: Dst, scale: Real = 1, convention: Convention | str | None = None
+    ) -> None: ...
+
+    validate = validating(configure)
