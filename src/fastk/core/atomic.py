@@ -1,29 +1,94 @@
-"""Replacing a file in one step."""
+"""Replacing a file or a folder in one step.
+
+A result is made in a hidden folder beside its target. The writer holds a lock for as long as it lives, so the next
+writer in that place can tell what a killed one left, and clears it.
+"""
 
 import os
+import re
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from fastk.core.status import ValidationError
+
+_LEFTOVER = re.compile(r"(\.fastk-[0-9a-f]{16})\.(?:tmp|lock)")
 
 
 @contextmanager
 def replacing(target: str | os.PathLike[str]) -> Iterator[str]:
     """A temporary path that takes the place of `target` once it is whole and on the disk."""
-    path = os.path.realpath(target)
-    if os.path.exists(path) and not os.path.isfile(path):
+    path = Path(os.path.realpath(target))
+    if path.exists() and not path.is_file():
         raise ValidationError(f"path {path} is a directory or a special file; name an ordinary file")
-    temporary = os.path.join(os.path.dirname(path), f".fastk-{secrets.token_hex(8)}.tmp")
+    with _workspace(path) as workspace:
+        new = workspace / "new"
+        new.touch()
+        # A writer may make its file private; the result has the mode that `open` would leave.
+        mode = (path if path.exists() else new).stat().st_mode
+        yield str(new)
+        _flush(new)
+        new.chmod(mode)
+        new.replace(path)
+
+
+@contextmanager
+def replacing_folder(target: str | os.PathLike[str]) -> Iterator[Path]:
+    """An empty folder that takes the place of `target` once its files are whole and on the disk."""
+    path = Path(os.path.realpath(target))
+    with _workspace(path) as workspace:
+        new, old = workspace / "new", workspace / "old"
+        new.mkdir()
+        yield new
+        for file in filter(Path.is_file, new.rglob("*")):
+            _flush(file)
+        try:
+            with suppress(FileNotFoundError):
+                path.rename(old)
+            new.rename(path)
+        finally:
+            if old.exists() and not path.exists():
+                old.rename(path)
+
+
+@contextmanager
+def _workspace(target: Path) -> Iterator[Path]:
+    target.parent.stat()  # The lock would make a missing folder.
+    _clear_leftovers(target)
+    with _owning(target.with_name(f".fastk-{secrets.token_hex(8)}"), wait=True) as workspace:
+        workspace.mkdir()
+        yield workspace
+
+
+def _clear_leftovers(target: Path) -> None:
     try:
-        with open(temporary, "xb"):
-            # A writer may make its file private; the result has the mode that `open` would leave.
-            mode = os.stat(path if os.path.exists(path) else temporary).st_mode
-        yield temporary
-        with open(temporary, "r+b") as file:
-            os.fsync(file.fileno())
-        os.chmod(temporary, mode)
-        os.replace(temporary, path)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(temporary)
+        names = os.listdir(target.parent)
+    except PermissionError:  # A drop box can be written to, but not listed.
+        return
+    for stem in {match[1] for match in map(_LEFTOVER.fullmatch, names) if match}:
+        # A living writer's workspace raises TimeoutError, and another user's PermissionError.
+        with suppress(OSError), _owning(target.with_name(stem), wait=False):
+            pass
+
+
+@contextmanager
+def _owning(stem: Path, *, wait: bool) -> Iterator[Path]:
+    """Lock a workspace, and remove it afterwards."""
+    from filelock import FileLock  # It takes longer to import than a small file takes to write.
+
+    workspace, lock = stem.with_suffix(".tmp"), stem.with_suffix(".lock")
+    with FileLock(lock, blocking=wait):
+        try:
+            yield workspace
+        finally:
+            shutil.rmtree(workspace, ignore_errors=True)
+            workspace.unlink(missing_ok=True)
+            with suppress(OSError):  # Windows keeps an open file, which filelock then removes.
+                lock.unlink()
+
+
+def _flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
