@@ -40,6 +40,19 @@ class Rehearsed(NamedTuple):
     stages: Callable[[], list[tuple[str, str]]]
 
 
+class Resolved(NamedTuple):
+    """What a kernel does with one run's arguments: it gives these sources to this configuration."""
+
+    configuration: Configuration
+    sources: Sequence[Any]
+    #: Which of the arguments the first sources are.
+    places: Sequence[int]
+    #: Whether other sources were computed from the arguments' numbers.
+    has_derived: bool = False
+    #: Tells whether other arrays would still be treated alike. `None` if that may depend on their shapes.
+    still_holds: Callable[[], bool] | None = lambda: True
+
+
 class Configuration:
     """Immutable, so kernels share it, and a run that has begun is safe from a new `configure`."""
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeAlias
 
 from fastk.core.cpu_info import CPUInfo
-from fastk.core.policies import ConvertPolicy, RoundingPolicy
+from fastk.core.policies import Convention, ConvertPolicy, RoundingPolicy
 from fastk.core.scalars import SCALAR_TYPES, Scalar, as_index, as_scalar
 from fastk.core.status import Status, ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensor_pack import TensorPack, ThreadInfo
 from fastk.jit.records import Part
-from fastk.kernels.configuration import Configuration
+from fastk.kernels.configuration import Configuration, Resolved
 from fastk.kernels.operation import OPERATIONS, Described, Operation
 from fastk.kernels.options import Options, read_options
 from fastk.kernels.runners import source_names
@@ -204,6 +204,14 @@ class Kernel:
     def _unpacked(self, tensors: TensorPack) -> tuple[Configuration, Sequence[Any]]:
         return self._configuration, tensors.tensors
 
+    @property
+    def _arguments(self) -> Sequence[Any]:
+        """What `configure` was given before `dst`."""
+        return self._configuration.sources
+
+    def _resolved(self, arguments: Sequence[Any]) -> Resolved:
+        return Resolved(self._configuration, arguments, range(len(arguments)))
+
     def _misuse(self, tensors: object, other: object, name: str, wanted: type) -> ValidationError:
         return ValidationError(
             f"the {self._configuration.operation.name} kernel got a {type(tensors).__name__} as tensors and a "
@@ -295,6 +303,21 @@ class PolicyKernel(Kernel):
         dst: Dst = None,
         overflow: ConvertPolicy | str = "saturate",
         rounding: RoundingPolicy | str = "to_nearest_even",
+    ) -> None: ...
+
+    validate = validating(configure)
+
+
+class ConventionKernel(Kernel):
+    @configuring
+    def configure(
+        self,
+        src1: Src,
+        src2: Src,
+        dst: Dst = None,
+        overflow: ConvertPolicy | str = "saturate",
+        rounding: RoundingPolicy | str = "to_nearest_even",
+        convention: Convention | str | None = None,
     ) -> None: ...
 
     validate = validating(configure)

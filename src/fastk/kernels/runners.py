@@ -31,6 +31,10 @@ def source_names(operation: Operation) -> tuple[str, ...]:
     return {1: ("src",), 2: ("src1", "src2")}.get(len(operation.sources), operation.sources)
 
 
+def result_names(count: int) -> list[str]:
+    return ["dst"] if count == 1 else [f"dst[{index}]" for index in range(count)]
+
+
 def readable(value: Any) -> Any:
     """A number in a form that the native entry reads, if one means the same in all arithmetic."""
     if isinstance(value, Fraction) and abs(value.numerator) < 1 << 24 and value.denominator <= MAX_DENOMINATOR:
@@ -93,7 +97,7 @@ class AnyShape(Entry):
 
     def names(self, arguments: Sequence[Any]) -> Names:
         sources = [source_names(self.operation)[at] for at in self._given(arguments)]
-        dsts = ["dst"] if len(self.dsts) == 1 else [f"dst[{index}]" for index in range(len(self.dsts))]
+        dsts = result_names(len(self.dsts))
         if len(arguments) not in (len(sources), len(sources) + len(dsts)):
             raise ValidationError(f"the kernel got {len(arguments)} tensors, but it takes {', '.join(sources + dsts)}")
         return Names(sources, dsts[: len(arguments) - len(sources)])
