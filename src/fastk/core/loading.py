@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 #: that was given to `os.register_at_fork` during another thread's fork would run only its second half.
 FORK_HOOKS: list[tuple[Callable[[], object], Callable[[], object], Callable[[], object]]] = []
 #: Optional package -> the extra that installs it.
-_EXTRAS = {"torch": "torch", "safetensors": "files", "dask": "dask"}
+_EXTRAS = {"torch": "torch", "safetensors": "files", "gguf": "files", "rich": "files", "dask": "dask"}
 _STACK_BYTES = 16 << 20
 _LOCK, _SPAWNING = threading.RLock(), threading.RLock()
 
