@@ -243,6 +243,7 @@ class Mode(IntEnum):
     TRUST = auto()  # Python has found that the operands do not overlap.
     REHEARSE = auto()  # Choose every layout, run nothing, and return a `Rehearsal`.
     SIGN = auto()  # Return the hash of it all, the `Value`s and the signature.
+    FIND = auto()  # Run nothing, and return the plan that would serve, with the bytes of the `Value`s and arrays.
 
 
 class Part(NamedTuple):

@@ -17,7 +17,7 @@ from fastk.kernels import evaluation
 from fastk.kernels.elementwise import COMPLEX, FLOAT, INTEGER, QUANTIZED, Elementwise
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
-from fastk.kernels.kernel import Dst, Kernel, PolicyKernel, Src, configuring, validating
+from fastk.kernels.kernel import ConventionKernel, Dst, Kernel, PolicyKernel, Src, configuring, validating
 
 Bound: TypeAlias = Real | Sequence[Real] | Array | None
 
@@ -117,19 +117,8 @@ def add(
     """
 
 
-class CpuAddKernel(Kernel, function=add):
-    @configuring
-    def configure(
-        self,
-        src1: Src,
-        src2: Src,
-        dst: Dst = None,
-        overflow: ConvertPolicy | str = "saturate",
-        rounding: RoundingPolicy | str = "to_nearest_even",
-        convention: Convention | str | None = None,
-    ) -> None: ...
-
-    validate = validating(configure)
+class CpuAddKernel(ConventionKernel, function=add):
+    pass
 
 
 @declared(
@@ -160,19 +149,8 @@ def sub(
     """
 
 
-class CpuSubKernel(Kernel, function=sub):
-    @configuring
-    def configure(
-        self,
-        src1: Src,
-        src2: Src,
-        dst: Dst = None,
-        overflow: ConvertPolicy | str = "saturate",
-        rounding: RoundingPolicy | str = "to_nearest_even",
-        convention: Convention | str | None = None,
-    ) -> None: ...
-
-    validate = validating(configure)
+class CpuSubKernel(ConventionKernel, function=sub):
+    pass
 
 
 @declared(Elementwise({INTEGER: integer.additive(lambda a, b: abs(a - b)), FLOAT: lambda a, b: abs(a - b)}))

@@ -10,7 +10,7 @@ from fastk.core.numbers import is_value
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensor_pack import TensorPack, ThreadInfo
-from fastk.kernels.configuration import Configuration
+from fastk.kernels.configuration import Configuration, Resolved
 from fastk.kernels.kernel import HOOKS, Kernel, configuration_of, described_results
 from fastk.kernels.options import Options
 from fastk.kernels.runners import as_configured, with_shape
@@ -29,6 +29,7 @@ class _Route(NamedTuple):
     operands: Callable[[tuple[Any, ...]], tuple[Any, ...]]
     still_holds: Callable[[], bool]
     has_hooks: bool
+    trace: Trace
 
 
 class FusedKernel(Kernel):
@@ -111,6 +112,7 @@ class FusedKernel(Kernel):
             in_order if count == len(configured) == len(trace.places) else rearranged,
             trace.captures.are_unchanged if trace.captures else bool,
             bool(self._overridden(*HOOKS)),
+            trace,
         )
         if set(places) <= set(trace.places):
             routes[key] = route
@@ -140,11 +142,23 @@ class FusedKernel(Kernel):
         route = self._state[1].get((True, *map(type, tensors)))
         if not (route and route.still_holds()):
             route = self._route(tensors, any_shape=True)
-        configuration, operands, _, has_hooks = route
+        configuration, operands, _, has_hooks, _ = route
         return (
             self._run(configuration, operands(tensors), out)
             if has_hooks
             else configuration.run(*operands(tensors), **out)
+        )
+
+    @property
+    def _arguments(self) -> Sequence[Any]:
+        return self._state[0]
+
+    def _resolved(self, arguments: Sequence[Any]) -> Resolved:
+        has_values = any(map(is_value, arguments))
+        given = tuple([each for each in arguments if has_values or is_tensor(each)])
+        configuration, operands, still_holds, _, trace = self._route(given, any_shape=True)
+        return Resolved(
+            configuration, operands(given), trace.places, bool(trace.derived), still_holds if trace.captures else None
         )
 
     def _unpacked(self, tensors: TensorPack) -> tuple[Configuration, Sequence[Any]]:
