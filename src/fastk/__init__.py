@@ -66,6 +66,7 @@ from fastk.ops.custom.decorator import custom_op
 from fastk.ops.custom.operator import KernelContext, get_op
 from fastk.ops.fusion.fused import fuse
 from fastk.ops.fusion.stacking import stack
+from fastk.ops.normalization import layer_norm, rms_norm, softmax
 from fastk.ops.reductions import (
     CpuArgMaxKernel,
     CpuArgMinKernel,
@@ -81,6 +82,7 @@ from fastk.ops.reductions import (
 from fastk.ops.requantization import CpuRequantizeKernel, requantize
 from fastk.ops.selections import CpuLutKernel, CpuWhereKernel, lut, where
 from fastk.ops.sorting import CpuSortKernel, CpuTopKKernel, sort, topk
+from fastk.ops.sums import CpuDotKernel, CpuMeanKernel, CpuSumKernel, dot, mean, sum
 from fastk.ops.unary import (
     CpuAbsKernel,
     CpuConjKernel,
@@ -125,6 +127,7 @@ __all__ = [
     "CpuConjKernel",
     "CpuDequantizeKernel",
     "CpuDivKernel",
+    "CpuDotKernel",
     "CpuEqualKernel",
     "CpuExpKernel",
     "CpuGreaterEqualKernel",
@@ -135,6 +138,7 @@ __all__ = [
     "CpuLutKernel",
     "CpuMaxKernel",
     "CpuMaximumKernel",
+    "CpuMeanKernel",
     "CpuMinKernel",
     "CpuMinMaxKernel",
     "CpuMinimumKernel",
@@ -149,6 +153,7 @@ __all__ = [
     "CpuSortKernel",
     "CpuSqrtKernel",
     "CpuSubKernel",
+    "CpuSumKernel",
     "CpuTanhKernel",
     "CpuTopKKernel",
     "CpuWhereKernel",
@@ -186,6 +191,7 @@ __all__ = [
     "custom_op",
     "dequantize",
     "div",
+    "dot",
     "equal",
     "exp",
     "from_torch",
@@ -195,6 +201,7 @@ __all__ = [
     "get_op",
     "greater",
     "greater_equal",
+    "layer_norm",
     "less",
     "less_equal",
     "load",
@@ -202,6 +209,7 @@ __all__ = [
     "lut",
     "max",
     "maximum",
+    "mean",
     "min",
     "minimum",
     "minmax",
@@ -212,15 +220,18 @@ __all__ = [
     "quantize",
     "register_format",
     "requantize",
+    "rms_norm",
     "save",
     "set_num_threads",
     "shift_left",
     "shift_right",
     "sigmoid",
+    "softmax",
     "sort",
     "sqrt",
     "stack",
     "sub",
+    "sum",
     "tanh",
     "to_torch",
     "topk",

@@ -5,7 +5,7 @@ import math
 from fastk.arithmetic import listed
 from fastk.arithmetic.operand import Operand, OperandLike, numbers_of
 from fastk.core.scalars import Real, Variable, as_float, is_complex
-from fastk.ir.lane import F64, U64, Lane
+from fastk.ir.lane import F64, I64, U64, Lane
 from fastk.ir.vec import Vec
 
 
@@ -98,6 +98,13 @@ def magnitude(x: Vec) -> Vec:
 
 def complex_equal(a: Vec, b: Vec) -> Vec:
     return a.real().equal(b.real()) & a.imag().equal(b.imag())
+
+
+def made_odd(value: Vec, excess: Vec) -> Vec:
+    """A float64 that rounds to every narrower float as the exact value does. `excess` has the sign of what it lacks."""
+    bits = value.view(I64)
+    toward_zero = ((bits ^ excess.view(I64)) < 0).select(bits - 1, bits)
+    return excess.equal(0).select(value, (toward_zero | 1).view(F64))
 
 
 def rounded_to_odd(integers: Vec) -> Vec:

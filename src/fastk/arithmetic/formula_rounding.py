@@ -192,7 +192,7 @@ def to_float(formula: Formula, lane: Lane, *, odd: bool = False) -> Vec:
     elif largest <= 1 << 53:
         top, bottom = above.to_float(F64), _narrow(below, largest).to_float(F64)
         value = top / bottom
-        value = (value if lane == F64 and not odd else _made_odd(value, (-value).fma(bottom, top))).to(lane)
+        value = (value if lane == F64 and not odd else floating.made_odd(value, (-value).fma(bottom, top))).to(lane)
     else:
         value = _wide_quotient(above, below, odd=odd or lane == F32).to(lane)
         if lane == F32 and (estimate := formula.estimate):
@@ -206,13 +206,6 @@ def to_float(formula: Formula, lane: Lane, *, odd: bool = False) -> Vec:
 
 def _narrow(positive: Exact, high: int) -> Exact:
     return Exact(positive.vec.to(lane_for(0, high)), 1, high)
-
-
-def _made_odd(value: Vec, excess: Vec) -> Vec:
-    """`excess` has the sign of what `value` lacks."""
-    bits = value.view(I64)
-    toward_zero = ((bits ^ excess.view(I64)) < 0).select(bits - 1, bits)
-    return excess.equal(0).select(value, (toward_zero | 1).view(F64))
 
 
 def _wide_quotient(above: Exact, below: Exact, *, odd: bool) -> Vec:

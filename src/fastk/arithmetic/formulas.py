@@ -19,7 +19,7 @@ from fastk.arithmetic import variables
 from fastk.arithmetic.estimates import Estimate
 from fastk.arithmetic.exact import Exact, lane_for
 from fastk.arithmetic.rounding import IntegerResult
-from fastk.arithmetic.sums import weighted_sum
+from fastk.arithmetic.weighted import weighted_sum
 from fastk.core.caching import cached_property
 from fastk.core.scalars import Variable
 from fastk.core.status import ValidationError

@@ -41,6 +41,8 @@ class Thresholds(NamedTuple):
     state_bytes: int = 32 << 10
     #: The elements that stay in the cache from one pass to the next.
     tile_elements: int = 8192
+    #: Rows that lie side by side are taken at least so many at a time, or cache lines would be half used.
+    narrowest_tile: int = 256
     #: Shorter rows are reduced side by side.
     shortest_folded_row: int = 5
     #: Rows of up to so many results, such as pixels, are reduced so many at a time.

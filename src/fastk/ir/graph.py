@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 
+from fastk.ir.reducer import ESTIMATE_LENGTH, ExactSum
 from fastk.ir.vec import Vec
 
 #: Operations that only tell the planner something about their argument.
@@ -24,11 +25,17 @@ def ordered(results: Iterable[Vec], *, usual: bool = False) -> list[Vec]:
     pending = list(results)
     found = set(pending)
     for node in pending:
-        for argument in node.args[1:] if usual and node.op == "or_estimate" else node.args:
+        for argument in _usual_arguments(node) if usual else node.args:
             if argument not in found:
                 found.add(argument)
                 pending.append(argument)
     return sorted(found, key=attrgetter("serial"))
+
+
+def _usual_arguments(node: Vec) -> tuple[Vec, ...]:
+    if isinstance(node.attribute, ExactSum):
+        return node.args[:ESTIMATE_LENGTH]
+    return node.args[node.op == "or_estimate" :]
 
 
 def rewritten(results: Sequence[Vec], replace: Callable[[Vec, tuple[Vec, ...]], Vec | None]) -> list[Vec]:
@@ -49,6 +56,8 @@ def weight(node: Vec) -> float:
     """The rough time of one lane of `node`, in additions of one byte."""
     if node.op == "lookup" and len(node.attribute) > 256:
         return _GATHER_WEIGHT
+    if node.op == "reduce":
+        return sum([each.lane.itemsize for each in node.args])
     size = max(node.lane.itemsize, node.args[0].lane.itemsize if node.args else 0)
     if node.op == "div" and not node.lane.is_float:
         return _INTEGER_DIVISION_WEIGHT * size * (size if size > 8 else 1)
@@ -59,6 +68,6 @@ def total_weight(results: Sequence[Vec]) -> float:
     """The weight of all that is usually computed for each element."""
     varying: dict[Vec, float] = {}
     for node in ordered(results, usual=True):
-        if node.op == "load" or not varying.keys().isdisjoint(node.args):
+        if node.op == "load" or (node.op != "state" and not varying.keys().isdisjoint(node.args)):
             varying[node] = weight(node)
     return sum(varying.values())

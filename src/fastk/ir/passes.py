@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fastk.ir.graph import ordered, rewritten
-from fastk.ir.lane import BOOL, Lane
+from fastk.ir.lane import BOOL, U8, Lane
 from fastk.ir.reads import Picks
-from fastk.ir.reducer import Reducer
+from fastk.ir.reducer import ESTIMATE_LENGTH, ExactSum, Reducer, Tally
 from fastk.ir.vec import Vec
 
 
@@ -27,78 +27,125 @@ class Result(NamedTuple):
 
     place: int
     picks: Picks = ()
+    #: As for a `Source`.
+    lacks_reduced: bool = False
+
+
+class Scratch(NamedTuple):
+    """What a tally reaches: the counters of the one row that is being settled."""
+
+
+class Settling(NamedTuple):
+    """A pass that runs only for the rows whose `doubt` is set, and replaces their `high` and `low`."""
+
+    exact: ExactSum
+    high: State
+    low: State
+    doubt: State
 
 
 class Pass(NamedTuple):
-    """One loop. It stores `values` in `targets`, or with `reducers` folds them into those."""
+    """One loop. It stores `values` in `targets`, or with `reducers` or a `tally` adds them to those."""
 
     values: Sequence[Vec]
-    targets: Sequence[State | Result]
+    targets: Sequence[State | Result | Scratch]
     reducers: Sequence[tuple[Reducer, int]] = ()
     #: Whether it visits each row once, instead of each element.
     is_per_row: bool = False
+    tally: Tally | None = None
+    settling: Settling | None = None
 
 
 def passes_of(
     values: Sequence[Vec], targets: Sequence[Result], varies_along_row: Callable[[Any], bool]
 ) -> tuple[list[Pass], list[State]]:
     """The passes that store `values` in `targets`, and their states. `varies_along_row` judges a load or a target."""
-    nodes = ordered(values)
-    if all(node.op != "reduce" for node in nodes):
+    if all(node.op != "reduce" for node in ordered(values)):
         return [Pass(values, targets)], []
-    depth: dict[Vec, int] = {}  # How many reductions, one after the other, lie behind a node.
-    per_row: set[Vec] = set()
-    for node in nodes:
-        depth[node] = max([depth[each] for each in node.args], default=0) + (node.op == "reduce")
-        if node.op == "reduce" or (
-            not varies_along_row(node.attribute) if node.op == "load" else per_row.issuperset(node.args)
-        ):
-            per_row.add(node)
-
-    states: list[State] = []
-
-    def new_state(lane: Lane, identity: float = 0) -> State:
-        states.append(State(len(states), lane, identity))
-        return states[-1]
-
-    folded: dict[Vec, list[State]] = {}
-    for node in (each for each in nodes if each.op == "reduce"):
-        lanes = [each.lane for each in node.args]
-        folded[node] = list(map(new_state, lanes, node.attribute.identity(lanes)))
-
-    # What elements need of a row's values is computed once, for many rows side by side, and kept.
     of_elements = [pair for pair in zip(values, targets, strict=True) if varies_along_row(pair[1])]
-    used = [each for node in nodes if node not in per_row or node in folded for each in node.args]
-    needed = dict.fromkeys([*used, *[value for value, _ in of_elements]])
-    kept = {
-        node: new_state(node.lane)
-        for node in needed
-        if node in per_row and depth[node] and node.op != "state" and node.lane != BOOL
-    }
+    of_rows = [pair for pair in zip(values, targets, strict=True) if not varies_along_row(pair[1])]
+    cut, passes = _Cut(values, [value for value, _ in of_elements], varies_along_row), list[Pass]()
+    last = max(cut.depth.values())
+    for level in range(last + 1):
+        passes += cut.reducing(level)
+        if stores := [*cut.kept_after(level), *of_rows * (level == last)]:
+            stored, places = zip(*stores, strict=True)
+            passes.append(Pass(cut.reading_states(stored, {}), places, is_per_row=True))
+    if of_elements:
+        stored, places = zip(*of_elements, strict=True)
+        passes.append(Pass(cut.reading_states(stored, cut.kept), places))
+    return passes, cut.states
 
-    def reading_states(results: Sequence[Vec], ready: dict[Vec, State]) -> list[Vec]:
+
+def _of_elements(node: Vec) -> tuple[Vec, ...]:
+    return node.args[ESTIMATE_LENGTH:] if isinstance(node.attribute, ExactSum) else node.args
+
+
+class _Cut:
+    """Which values belong to a row, and the states in which they wait."""
+
+    def __init__(self, values: Sequence[Vec], stored: Sequence[Vec], varies_along_row: Callable[[Any], bool]) -> None:
+        nodes, per_row = ordered(values), set[Vec]()
+        #: How many reductions, one after the other, lie behind a node.
+        self.depth: dict[Vec, int] = {}
+        for node in nodes:
+            self.depth[node] = max([self.depth[each] for each in node.args], default=0) + (node.op == "reduce")
+            is_fixed = not varies_along_row(node.attribute) if node.op == "load" else per_row.issuperset(node.args)
+            if is_fixed or node.op == "reduce":
+                per_row.add(node)
+        self.states: list[State] = []
+        self.folded = {node: self._states_of(node) for node in nodes if node.op == "reduce"}
+        # What elements need of a row's values is computed once, for many rows side by side, and kept.
+        used = [each for node in nodes if node not in per_row or node in self.folded for each in _of_elements(node)]
+        self.kept = {
+            node: self._new_state(node.lane)
+            for node in dict.fromkeys([*used, *stored])
+            if node in per_row and self.depth[node] and node.op != "state" and node.lane != BOOL
+        }
+
+    def _new_state(self, lane: Lane, identity: float = 0) -> State:
+        self.states.append(State(len(self.states), lane, identity))
+        return self.states[-1]
+
+    def _states_of(self, node: Vec) -> list[State]:
+        lanes = node.attribute.state_lanes([each.lane for each in node.args])
+        if isinstance(node.attribute, ExactSum):
+            return list(map(self._new_state, (*lanes, U8)))
+        return list(map(self._new_state, lanes, node.attribute.identity(lanes)))
+
+    def _reductions(self, level: int, kind: type) -> list[Vec]:
+        return [node for node in self.folded if self.depth[node] == level and isinstance(node.attribute, kind)]
+
+    def reading_states(self, results: Sequence[Vec], ready: dict[Vec, State]) -> list[Vec]:
         def load(node: Vec, _: object) -> Vec | None:
-            state = folded[node.args[0]][node.attribute] if node.op == "state" else ready.get(node)
+            state = self.folded[node.args[0]][node.attribute] if node.op == "state" else ready.get(node)
             return state and Vec.load(state, node.lane)
 
         return rewritten(results, load)
 
-    last, passes = max(depth.values()), []
-    for level in range(1, last + 1):
-        reductions = [node for node in folded if depth[node] == level]
-        elements = reading_states([each for node in reductions for each in node.args], kept)
-        partials = [state._replace(is_partial=True) for node in reductions for state in folded[node]]
-        passes.append(Pass(elements, partials, [(node.attribute, len(node.args)) for node in reductions]))
-        stores: list[tuple[Vec, State | Result]] = [pair for pair in kept.items() if depth[pair[0]] == level]
-        if level == last:
-            stores += [pair for pair in zip(values, targets, strict=True) if not varies_along_row(pair[1])]
-        if stores:
-            of_rows, places = zip(*stores, strict=True)
-            passes.append(Pass(reading_states(of_rows, {}), places, is_per_row=True))
-    if of_elements:
-        last_values, places = zip(*of_elements, strict=True)
-        passes.append(Pass(reading_states(last_values, kept), places))
-    return passes, states
+    def reducing(self, level: int) -> list[Pass]:
+        """One pass for each exact sum, and one for all folds."""
+        passes = [
+            Pass(
+                self.reading_states(_of_elements(node), self.kept),
+                [Scratch()],
+                tally=Tally.AMOUNTS,
+                settling=Settling(node.attribute, *self.folded[node]),
+            )
+            for node in self._reductions(level, ExactSum)
+        ]
+        if folds := self._reductions(level, Reducer):
+            elements = self.reading_states([each for node in folds for each in node.args], self.kept)
+            partials = [state._replace(is_partial=True) for node in folds for state in self.folded[node]]
+            passes.append(Pass(elements, partials, [(node.attribute, len(node.args)) for node in folds]))
+        return passes
+
+    def kept_after(self, level: int) -> list[tuple[Vec, State]]:
+        """The values of rows that later passes read, among them the estimates that the next ones settle."""
+        stores = [pair for pair in self.kept.items() if self.depth[pair[0]] == level]
+        for node in self._reductions(level + 1, ExactSum):
+            stores += [(each.to(state.lane), state) for each, state in zip(node.args, self.folded[node], strict=False)]
+        return stores
 
 
 def merger_of(fold: Pass) -> Pass:
@@ -107,5 +154,8 @@ def merger_of(fold: Pass) -> Pass:
     return Pass(
         [Vec.load(state, state.lane) for state in partials],
         [state._replace(is_partial=False) for state in partials],
-        [(reducer._replace(best=None), count) for reducer, count in fold.reducers],
+        [
+            (Reducer(reducer.combine, reducer.identity), len(reducer.batch.row_lanes) if reducer.batch else count)
+            for reducer, count in fold.reducers
+        ],
     )

@@ -3,12 +3,13 @@
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 from fastk.core.caching import cached_property
 from fastk.ir.graph import ordered
-from fastk.ir.lane import Lane
-from fastk.ir.reducer import Reducer
+from fastk.ir.lane import INDEX, Lane
+from fastk.ir.reducer import Reducer, Tally
 from fastk.ir.vec import Vec
 
 _WITH_DATA = ("parameter", "call", "lookup")
@@ -31,13 +32,15 @@ class Step(NamedTuple):
 class Structure:
     """All that selects code. Its pointers are one for each load, then one for each result.
 
-    With `reducers`, each takes the next few results, and folds them into the states behind their pointers.
+    With `reducers`, each takes the next few results, and folds them into the states behind its pointers instead.
+    With a `tally`, one pointer to the counters follows those of the loads.
     Equal structures are one object, which is quick to look up.
     """
 
     steps: tuple[Step, ...]
     results: tuple[int, ...]
     reducers: tuple[tuple[Reducer, int], ...]
+    tally: Tally | None
 
     def __str__(self) -> str:
         return " ".join(f"{step.op}:{step.lane}" for step in self.steps)
@@ -45,11 +48,19 @@ class Structure:
     @cached_property
     def pointer_lanes(self) -> list[Lane]:
         loads = [step.lane for step in self.steps if step.op == "load"]
-        return loads + [self.steps[result].lane for result in self.results]
+        if self.reducers:
+            return loads + [lane for reducer, lanes in self.folds for lane in reducer.state_lanes(lanes)]
+        return loads + ([INDEX] if self.tally else [self.steps[result].lane for result in self.results])
+
+    @cached_property
+    def folds(self) -> list[tuple[Reducer, list[Lane]]]:
+        """Each reducer, and the lanes of what an element gives it."""
+        lanes = iter([self.steps[result].lane for result in self.results])
+        return [(reducer, list(islice(lanes, count))) for reducer, count in self.reducers]
 
     @cached_property
     def load_count(self) -> int:
-        return len(self.pointer_lanes) - len(self.results)
+        return sum([step.op == "load" for step in self.steps])
 
     @property
     def finds_first(self) -> bool:
@@ -60,7 +71,7 @@ class Structure:
     def are_usual(self) -> list[bool]:
         """For each pointer, whether more than a fallback needs it."""
         loads = [index not in self.fallbacks for index, step in enumerate(self.steps) if step.op == "load"]
-        return loads + [True] * len(self.results)
+        return loads + [True] * (len(self.pointer_lanes) - len(loads))
 
     @cached_property
     def fallbacks(self) -> set[int]:
@@ -81,10 +92,8 @@ class Structure:
 
 
 @cache
-def _structure(
-    steps: tuple[tuple[Any, ...], ...], results: tuple[int, ...], reducers: tuple[tuple[Reducer, int], ...]
-) -> Structure:
-    return Structure(tuple([Step(*step) for step in steps]), results, reducers)
+def _structure(steps: tuple[tuple[Any, ...], ...], *fields: Any) -> Structure:
+    return Structure(tuple([Step(*step) for step in steps]), *fields)
 
 
 class Program(NamedTuple):
@@ -95,7 +104,9 @@ class Program(NamedTuple):
     data: tuple[Any, ...]
 
     @staticmethod
-    def of(results: Sequence[Vec], reducers: Sequence[tuple[Reducer, int]] = ()) -> "Program":
+    def of(
+        results: Sequence[Vec], reducers: Sequence[tuple[Reducer, int]] = (), tally: Tally | None = None
+    ) -> "Program":
         loads: dict[tuple[Any, Lane], int] = {}
         data: dict[object, tuple[int, Any]] = {}
         steps: dict[tuple[Any, ...], int] = {}
@@ -112,5 +123,5 @@ class Program(NamedTuple):
                 attribute = (place, len(attribute)) if op == "lookup" else place
             arguments = tuple([places[argument] for argument in node.args])
             places[node] = steps.setdefault((op, node.lane, arguments, attribute), len(steps))
-        structure = _structure(tuple(steps), tuple([places[result] for result in results]), tuple(reducers))
+        structure = _structure(tuple(steps), tuple([places[result] for result in results]), tuple(reducers), tally)
         return Program(structure, tuple([each for each, _ in loads]), tuple([each for _, each in data.values()]))

@@ -19,6 +19,14 @@ class Source(NamedTuple):
 
     place: int
     picks: Picks = ()
+    #: Whether its axes are those that a reduction keeps, instead of the work's last ones.
+    lacks_reduced: bool = False
+
+
+class Count(NamedTuple):
+    """What a load of an `INDEX` reads: the number of elements along these axes."""
+
+    axes: tuple[int, ...]
 
 
 class Parameters(NamedTuple):

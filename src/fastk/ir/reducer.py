@@ -1,26 +1,82 @@
-"""`Reducer`: how the elements of a row become a few values."""
+"""How the elements of a row become a few values: by a `Reducer`, or by a `Tally` in memory."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from enum import Enum, auto
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from fastk.ir.lane import Lane
+from fastk.ir.lane import F64, Lane
 
 if TYPE_CHECKING:
     from fastk.ir.vec import Vec
+
+Combine: TypeAlias = "Callable[[Sequence[Vec], Sequence[Vec]], Sequence[Vec]]"
+#: The state of no elements, given its lanes.
+Identity: TypeAlias = Callable[[Sequence[Lane]], Sequence[float]]
+
+#: A batch has at most so many elements, and none of them goes through more than so many combinations.
+BATCH_ELEMENTS, BATCH_DEPTH = 1 << 14, 48
+
+
+class Batch(NamedTuple):
+    """A cheaper state for a few elements. Loops fold a batch in registers, and then widen it into the row's state."""
+
+    combine: Combine
+    identity: Identity
+    widen: Callable[[Sequence[Vec]], Sequence[Vec]]
+    row_lanes: tuple[Lane, ...]
+    #: Whether an element is an integer of up to 16 bits, or two signed ones of 16 that stand for their product, and
+    #: the state is their sum in 32 bits. CPUs add neighbouring lanes of those in one instruction.
+    adds_short_integers: bool = False
 
 
 class Reducer(NamedTuple):
     """How a row becomes a state of one or more values. The order in which states are combined is not defined."""
 
-    combine: Callable[[Sequence[Vec], Sequence[Vec]], Sequence[Vec]]
-    #: The state of no elements, given its lanes.
-    identity: Callable[[Sequence[Lane]], Sequence[float]]
+    combine: Combine
+    identity: Identity
     #: For a state of a key and the first index that has it: `Vec.min` or `Vec.max`, by which keys are chosen.
     #: Loops then count vectors in the key's narrow lanes instead of carrying each element's index.
     best: Callable[[Vec, Vec], Vec] | None = None
+    #: With one, what an element gives is the state of a batch.
+    batch: Batch | None = None
 
     def state_lanes(self, lanes: Sequence[Lane]) -> Sequence[Lane]:
         """Those of a row's state, given those of an element's."""
-        return lanes
+        return self.batch.row_lanes if self.batch else lanes
+
+
+class Tally(Enum):
+    """What each element adds to its row's counters, which lie in memory."""
+
+    #: It gives the place of a 64-bit counter, which goes up by one.
+    COUNTS = auto()
+    #: It gives pairs of a signed amount and a bit's number. Counter `i` has 128 bits, of which the lowest is number
+    #: `32 * i`, so together the counters hold an integer of any length.
+    AMOUNTS = auto()
+
+
+#: The first counters of an `ExactSum` count the terms that are +inf, -inf and NaN.
+SPECIAL_COUNTERS = 3
+
+
+class ExactSum(NamedTuple):
+    """A reduction that runs only for rows in doubt. Its state is the nearest float64, and roughly what that lacks.
+
+    Its arguments are an estimate of that state and the doubt, and then each element's `Tally.AMOUNTS`.
+    """
+
+    counters: int
+    #: The power of two that the lowest bit after the special counters stands for.
+    lowest: int
+    #: The sum is divided by both. A `length` of `None` is the number of the row's elements.
+    denominator: int = 1
+    length: int | None = 1
+
+    def state_lanes(self, lanes: Sequence[Lane]) -> Sequence[Lane]:
+        return F64, F64
+
+
+#: How many of an `ExactSum`'s arguments are values of the row.
+ESTIMATE_LENGTH = 3

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from fastk.ir.program import Structure
-from fastk.jit import emitter, fold, store
+from fastk.jit import emitter, fold, search, store, tally
 from fastk.jit.code import Code
 from fastk.jit.engine import compiled_once
 
@@ -17,8 +17,12 @@ class Block(NamedTuple):
     is_along: bool
 
     def code(self) -> Code:
-        build = store.build if not self.structure.reducers else fold.Along if self.is_along else fold.Across
-        return build(self.structure, self.steps, self.lane_count)
+        structure = self.structure
+        if not structure.reducers:
+            return (tally.build if structure.tally else store.build)(structure, self.steps, self.lane_count)
+        loops = search if structure.finds_first else fold
+        block: Code = (loops.Along if self.is_along else loops.Across)(structure, self.steps, self.lane_count)
+        return block
 
 
 def universal(structure: Structure, *, is_along: bool) -> Block:

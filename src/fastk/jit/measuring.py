@@ -110,7 +110,7 @@ class Measuring:
             start, low, high = code.variable(0), code.variable(0), code.variable(itemsize)
             with code.either(array) as (in_memory, index):
                 with index, code.each(operand.axes, OperandAxis) as (_, own):
-                    space.loop(own.loop).end[column] = high
+                    space.loop(own.loop).end[column] = operand.is_count.select(0, high)
                     high.set(high * space.loop(own.loop).extent)
                 with in_memory:
                     shape, strides = array.at(py.SHAPE), array.at(py.STRIDES)
@@ -129,7 +129,7 @@ class Measuring:
                             pitch.set(pitch.select(pitch, abs(stride)))
                     traffic.set(traffic + count.min(_MOST_COUNTED) * pitch.min(_CACHE_LINE).max(itemsize))
                     self.lows[column], self.highs[column] = low, high
-            space.addresses[column] = start
+            space.addresses[column] = operand.is_count.select(high, start)
         self.recent.is_suspect, self.recent.traffic = is_suspect, traffic
 
     def work_out_geometry(self) -> None:

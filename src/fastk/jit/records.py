@@ -94,6 +94,8 @@ class Operand(NamedTuple):
     itemsize: int
     axes: list[OperandAxis]
     is_result: bool = False
+    #: Whether an index stays at its end instead, which is the number of elements.
+    is_count: bool = False
 
 
 class Output(NamedTuple):
@@ -135,6 +137,21 @@ class Loops(IntEnum):
     ACROSS = auto()  # A kept loop, and then a reduced one.
 
 
+class SettlingPlan(NamedTuple):
+    """The fields of an `ExactSum`, whose `length` is 0 for the row's own, and the columns that it works on."""
+
+    counters: int
+    lowest: int
+    denominator: int
+    length: int
+    high: int
+    low: int
+    doubt: int
+    scratch: int
+    #: `routine(call, pass, tile)` runs in the place of the pass.
+    routine: int
+
+
 class PassPlan(NamedTuple):
     loops: Loops
     #: The column behind each of the block's pointers, and the size of its elements.
@@ -150,6 +167,7 @@ class PassPlan(NamedTuple):
     layouts: Packed
     choose_layout: Object
     merger: "PassPlan | None" = None
+    settling: SettlingPlan | None = None
 
 
 class Settings(NamedTuple):

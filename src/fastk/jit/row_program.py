@@ -2,8 +2,8 @@
 
 from fastk.core.thresholds import FITTED
 from fastk.jit import replay
-from fastk.jit.code import Code, View, Word, WordLike, routine
-from fastk.jit.records import Call, Failure, Job, PassPlan, Plan, Recent, StateColumns
+from fastk.jit.code import Code, View, Word, WordLike, item, routine
+from fastk.jit.records import Call, Failure, Job, Operand, PassPlan, Plan, Recent, SettlingPlan, StateColumns
 from fastk.jit.space import Space
 from fastk.jit.workers import launch, split_dimension
 
@@ -69,6 +69,14 @@ def _width(plan: View, space: Space, kept: Word) -> Word:
     return width.get()
 
 
+def _lies_across(plan: View, space: Space, kept: Word) -> Word:
+    """Whether neighbours in the first operand belong to different rows."""
+    is_across, column = space.code.variable(0), item(plan.operands, Operand, 0).column.max(0)
+    with space.code.when((kept > 0) & (kept < space.count)):
+        is_across.set(abs(space.loop(0).end[column]) < abs(space.loop(kept).end[column]))
+    return is_across.get()
+
+
 @routine
 def run_passes(code: Code, address: Word, given: Word, _: Word) -> int:
     outer, whole = View(address, Job), Space(given)
@@ -81,10 +89,11 @@ def run_passes(code: Code, address: Word, given: Word, _: Word) -> int:
     with code.each(plan.states, StateColumns) as (_, state):
         row_bytes.set(row_bytes + state.itemsize)
     with code.each(plan.passes, PassPlan) as (_, step):
-        visits.set(visits + step.row_length.equal(0))
+        visits.set(visits + (step.row_length | step.settling).equal(0))
     room = code.variable((FITTED.state_bytes // row_bytes & -64).max(64))
     with code.when((visits > 1) & call.sharers.equal(1)):
-        room.set(room.min((FITTED.tile_elements // whole.size(kept).max(1)).max(1)))
+        fewest = _lies_across(plan, whole, kept).select(FITTED.narrowest_tile, 1)
+        room.set(room.min((FITTED.tile_elements // whole.size(kept).max(1)).max(fewest)))
     takes, rows, tiles = code.words(kept), code.variable(1), code.variable(1)
     with whole.loops(0, kept) as (index, loop):
         takes[index] = loop.extent.min(room)
@@ -129,10 +138,13 @@ def run_passes(code: Code, address: Word, given: Word, _: Word) -> int:
             with (
                 code.each(plan.passes, PassPlan) as (_, step),
                 code.when(call.failure.equal(0)),
-                code.either(has_copies & step.row_length.equal(0)) as (shared, alone),
+                code.either(has_copies & (step.row_length | step.settling).equal(0)) as (shared, alone),
             ):
                 with alone:
-                    code.call(plan.run_pass, call.address, step.address, tile.address)
+                    run = code.variable(plan.run_pass)
+                    with code.when(step.settling):
+                        run.set(View(step.settling, SettlingPlan).routine)
+                    code.call(run, call.address, step.address, tile.address)
                 with shared:
                     job.shared_pass = step.address
                     launch(job)

@@ -15,7 +15,8 @@ from fastk.ir.passes import Result
 from fastk.ir.reads import Picks, Source
 from fastk.ir.vec import Vec
 from fastk.kernels import results
-from fastk.kernels.steps import CHANNEL, MAX_CHANNELS, Slot, Stack, Step
+from fastk.kernels.reduction import Reduction
+from fastk.kernels.steps import CHANNEL, MAX_CHANNELS, NeedsStagesError, Slot, Stack, Step
 from fastk.runtime.work import Work
 
 _LARGEST_GROUP, _MOST_PARTS = 4, 64
@@ -61,6 +62,8 @@ def _taken(step: Step, count: int) -> Any:
 
 
 def _extent(step: Step, operands: Sequence[_Extent]) -> _Extent:
+    if isinstance(step.operation, Reduction):
+        return _Extent(step.operation.rows([each.shape for each in operands], step.options).shape)
     shape, stacked = (
         broadcast_shape([each.shape for each in operands]),
         frozenset[int]().union(*[each.stacked for each in operands]),
@@ -122,7 +125,7 @@ class Split:
             ]
         if len(self.targets) > _MOST_PARTS:
             raise ValidationError(f"the results have over {_MOST_PARTS} channels in all; split the function in two")
-        self.outputs = tuple([self._slot(outputs[place], picks) for place, picks in self.targets])
+        self.outputs = tuple([self._slot(outputs[place], picks) for place, picks, _ in self.targets])
 
     def _within(self, slot: Slot, picks: Picks) -> tuple[Slot, Picks]:
         """The picks that remain for a value that is broadcast."""
@@ -143,6 +146,10 @@ class Split:
         if isinstance(step := self._values[slot.place], int):
             return []
         inner = dict(picks)
+        if isinstance(step.operation, Reduction) and (
+            picks or any(self._extents[each.place].stacked for each in step.slots)
+        ):
+            raise NeedsStagesError("it reduces stacked channels, or takes channels of a reduction")
         if isinstance(step.operation, Stack):
             own = -len(self._extents[slot.place].shape) if step.options.axis == 0 else -1
             inner = {axis + (axis < own): index for axis, index in picks if axis != own}
@@ -172,11 +179,11 @@ class Split:
 
     def described(self) -> tuple[list[Any], list[TensorInfo | None]]:
         """The plain recipe's sources and `dst`s."""
-        sources = [self._given[place] for place, _ in self.sources]
+        sources = [self._given[place] for place, *_ in self.sources]
         parts = [
-            part_of(each, picks) if picks else each for each, (_, picks) in zip(sources, self.sources, strict=True)
+            part_of(each, picks) if picks else each for each, (_, picks, _) in zip(sources, self.sources, strict=True)
         ]
-        return parts, [dst and part_of(dst, picks) for place, picks in self.targets for dst in [self._dsts[place]]]
+        return parts, [dst and part_of(dst, picks) for place, picks, _ in self.targets for dst in [self._dsts[place]]]
 
     def with_known_entries(self, parts: list[Any]) -> list[Any]:
         """One entry of a list of numbers is a constant."""
@@ -188,7 +195,7 @@ class Split:
                 (), Numbers("numbers", part.data_type.bits, (part.data_type.values[picks[0][1]],))
             )
 
-        return [entry(part, *source) for part, source in zip(parts, self.sources, strict=True)]
+        return [entry(part, source.place, source.picks) for part, source in zip(parts, self.sources, strict=True)]
 
     def results(self, parts: Sequence[TensorInfo]) -> list[TensorInfo]:
         """The whole results, given their parts."""
@@ -208,27 +215,34 @@ class Split:
         """`plain`, the work on the parts, in terms of the whole tensors."""
         tensors = [at for at, each in enumerate(self._given) if isinstance(each, TensorInfo)]
         infos, wholes = [self._given[at] for at in tensors], self.results(plain.results)
-        sources = [Source(tensors.index(place), picks) for place, picks in self.sources if place in tensors]
+        sources = [Source(tensors.index(place), picks) for place, picks, _ in self.sources if place in tensors]
 
         widened: dict[Vec, Vec] = {}
+
+        def whole(part: Source) -> Source:
+            return sources[part.place]._replace(lacks_reduced=part.lacks_reduced)
 
         def load(node: Vec, arguments: tuple[Vec, ...]) -> Vec | None:
             if node.op == "convert" and arguments[0] in widened and node.lane.bits > 8:
                 return widened[arguments[0]].to(node.lane)
             if not isinstance(node.attribute, Source):
                 return None
-            place, picks = source = sources[node.attribute.place]
+            place, picks, lacks_reduced = source = whole(node.attribute)
             if not (count := _group_size(infos[place], picks, node.lane)):
                 return Vec.load(source, node.lane)
-            return _member(Source(place, (*picks[:-1], (-1, 0))), node.lane, count, picks[-1][1], widened)
+            return _member(
+                Source(place, (*picks[:-1], (-1, 0)), lacks_reduced), node.lane, count, picks[-1][1], widened
+            )
 
         values, stores = rewritten(plain.values, load), dict[Result, Vec]()
-        for at, (place, picks) in enumerate(self.targets):
+        for at, (place, picks, _) in enumerate(self.targets):
             count = _group_size(wholes[place], picks, values[at].lane)
             if not count or not picks[-1][1]:
-                stores[self.targets[at]] = _grouped(values[at : at + max(count, 1)])
+                lacks_reduced = bool(plain.targets) and plain.targets[at].lacks_reduced
+                stores[Result(place, picks, lacks_reduced)] = _grouped(values[at : at + max(count, 1)])
+        measured = list(map(whole, plain.measured)) if plain.reduced else sources
         return plain._replace(
-            sources=infos, results=wholes, values=[*stores.values()], targets=[*stores], measured=sources
+            sources=infos, results=wholes, values=[*stores.values()], targets=[*stores], measured=measured
         )
 
 

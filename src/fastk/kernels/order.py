@@ -38,13 +38,13 @@ def parameters_vary(source: TensorInfo, axes: Sequence[int]) -> bool:
     return q is not None and (q.axis in axes or q.block_size is not None or not q.form.has_positive_scales)
 
 
-def _check_shape(dst: TensorInfo | None, shape: Shape) -> None:
+def check_shape(dst: TensorInfo | None, shape: Shape) -> None:
     if dst is not None and dst.shape != shape:
         raise ValidationError(f"out has shape {dst.shape}, but the result has shape {shape}")
 
 
 def indices_info(shape: Shape, dst: TensorInfo | None) -> TensorInfo:
-    _check_shape(dst, shape)
+    check_shape(dst, shape)
     if dst is not None and dst.data_type is not DataType.S64:
         raise ValidationError(f"out is {dst.data_type}, but indices are int64")
     return results.result_info(shape, DataType.S64, None, dst)
@@ -63,7 +63,7 @@ def values_info(
 
     With `is_real` they are the float32 values of quantized elements.
     """
-    _check_shape(dst, shape)
+    check_shape(dst, shape)
     wanted = options.dtype or element if dst is None else dst.data_type
     own = results.requested_quantization(dst, options)
     if own is not None and (q is not None or is_real):

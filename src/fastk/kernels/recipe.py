@@ -1,21 +1,22 @@
-"""`Recipe`: elementwise operations composed into one."""
+"""`Recipe`: elementwise operations and reductions composed into one."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from fastk.arithmetic.computed import Computed
 from fastk.arithmetic.operand import Operand, numbers_of
+from fastk.core.caching import cached_property
 from fastk.core.numbers import is_value, with_numbers
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.ir.reads import Source
 from fastk.kernels.channels import Split, has_channels
-from fastk.kernels.elementwise import Elementwise, traced
+from fastk.kernels.elementwise import traced
+from fastk.kernels.fused_rows import row_work
 from fastk.kernels.operation import Described, Operation, elementwise_work, loaded
 from fastk.kernels.options import Options
+from fastk.kernels.reduction import Reduction, rounded
 from fastk.kernels.steps import Slot, Stack, Step
 from fastk.runtime.work import Work
-
-_ANY_OPERATION = Elementwise()
 
 
 class Recipe(Operation):
@@ -41,6 +42,14 @@ class Recipe(Operation):
     def __reduce__(self) -> tuple[Any, ...]:
         return Recipe, (self.values, self.outputs, self.constants)
 
+    @cached_property
+    def reductions(self) -> list[tuple[Slot, Step]]:
+        """Those that the outputs need, in order."""
+        steps = [(Slot(place), self.values[place]) for place in self._needed(self.outputs)]
+        return [
+            (slot, step) for slot, step in steps if isinstance(step, Step) and isinstance(step.operation, Reduction)
+        ]
+
     def stand_ins(self, sources: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
         return with_numbers(sources, self.sources)
 
@@ -53,25 +62,32 @@ class Recipe(Operation):
         numbers = {place: sources[value] for place, value in enumerate(self.values) if isinstance(value, int)}
         steps = [value._replace(operands=()).filled(numbers) for value in self.values if isinstance(value, Step)]
         ordered = [pair for step in steps for pair in step.options.ordered]
-        work = elementwise_work(loaded(sources), self.traced(sources, dsts, options), ordered)
+        operands, values = loaded(sources), self.all_values(sources, dsts, options)
+        results = self.results(values, dsts, options)
+        if self.reductions and (work := row_work(self.values, self.outputs, values, operands, results)):
+            return work._replace(ordered=ordered)
+        work = elementwise_work(operands, results, ordered)
         if not any(isinstance(step.operation, Stack) for step in steps):
             return work
         # One of the stacked values has the shape of them all, but reads only its own sources.
         tensors = [at for at, each in enumerate(sources) if isinstance(each, TensorInfo)]
-        used = {at for output in self.outputs for at in self.only(output)[1]}
+        used = self.only(*self.outputs)[1]
         return work._replace(measured=[Source(place) for place, at in enumerate(tensors) if at in used])
 
     def result_shapes(self, sources: Sequence[Described], first: TensorInfo, options: Options) -> list[Shape]:
         """Unlike `describe`, this holds whatever the types of the results are."""
         return Split(self.values, self.outputs, sources, [None] * self.result_count).shapes
 
-    def only(self, output: Slot) -> tuple["Recipe", list[int]]:
-        """The recipe of one value, and the sources that it needs."""
-        needed = {output.place}
-        for place in range(output.place, -1, -1):
+    def _needed(self, outputs: Sequence[Slot]) -> list[int]:
+        needed = {each.place for each in outputs}
+        for place in range(max(needed), -1, -1):
             if place in needed and isinstance(step := self.values[place], Step):
                 needed.update([each.place for each in step.slots])
-        return self._keeping(sorted(needed), {}, (output,))
+        return sorted(needed)
+
+    def only(self, *outputs: Slot) -> tuple["Recipe", list[int]]:
+        """The recipe of these values, and the sources that it needs."""
+        return self._keeping(self._needed(outputs), {}, outputs)
 
     def with_values(self, sources: Sequence[Any]) -> "Recipe":
         """This recipe with the numbers and quantizations among `sources` in its steps, and only tensors as sources."""
@@ -86,7 +102,8 @@ class Recipe(Operation):
         slots, kept = {place: Slot(at) for at, place in enumerate(places)}, [self.values[place] for place in places]
         sources, moved = [value for value in kept if isinstance(value, int)], known | slots
         values = [sources.index(value) if isinstance(value, int) else value.filled(moved) for value in kept]
-        return Recipe(tuple(values), tuple([slots[each.place] for each in outputs])), sources
+        constants = frozenset([at for at, source in enumerate(sources) if source in self.constants])
+        return Recipe(tuple(values), tuple([slots[each.place] for each in outputs]), constants), sources
 
     def all_values(
         self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options
@@ -100,15 +117,12 @@ class Recipe(Operation):
             )
         return values
 
-    def traced(
-        self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options
-    ) -> list[Operand]:
-        values, results = self.all_values(sources, dsts, options), []
+    def results(self, values: Sequence[Any], dsts: Sequence[TensorInfo | None], options: Options) -> list[Operand]:
+        results = []
         for at, (slot, dst) in enumerate(zip(self.outputs, dsts, strict=True)):
             value, result = self.values[slot.place], values[slot.place]
             if isinstance(result, Computed) or numbers_of(result):
-                element = None if dst else _ANY_OPERATION.default_type([result], options)
-                result = traced("cast", result, dst=dst, dtype=element, keeps_order=options.keeps_order)
+                result = rounded(result, dst, options)
             elif isinstance(value, int):
                 element, q = None if dst else result.info.data_type, result.info.quantization
                 result = traced("cast", result, dst=dst, dtype=element, quantization=q, keeps_order=options.keeps_order)

@@ -2,14 +2,17 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from fastk.arithmetic.operand import Operand, infos_of
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
-from fastk.ir.graph import ordered, rewritten
-from fastk.ir.reads import Parameters
+from fastk.ir.graph import rewritten
+from fastk.ir.lane import INDEX
+from fastk.ir.passes import Result
+from fastk.ir.reads import Channels, Count, Parameters, Source
 from fastk.ir.vec import Vec
+from fastk.kernels.elementwise import Elementwise, traced
 from fastk.kernels.kernel import Dst, Dsts, Kernel, configuring, validating
 from fastk.kernels.operation import Described, Operation, loaded
 from fastk.kernels.options import Options
@@ -20,61 +23,106 @@ Axes: TypeAlias = int | Sequence[int] | None
 
 
 class Rows(NamedTuple):
-    """A tensor as rows that lie along `axes`."""
+    """A tensor of the shape `whole`, as rows that lie along `axes`."""
 
-    ndim: int
+    whole: Shape
     axes: Sequence[int]
     #: The tensor's axis for each of a result's, and the result's shape.
     kept: Sequence[int]
     shape: Shape
 
     @staticmethod
-    def of(shape: Shape, options: Options) -> "Rows":
-        axes = checked_axes(options.axis, shape)
-        kept = [axis for axis in range(len(shape)) if options.keepdims or axis not in axes]
-        return Rows(len(shape), axes, kept, tuple([1 if axis in axes else shape[axis] for axis in kept]))
+    def of(whole: Shape, axis: Any, keepdims: bool) -> "Rows":
+        axes = checked_axes(axis, whole)
+        kept = [axis for axis in range(len(whole)) if keepdims or axis not in axes]
+        return Rows(whole, axes, kept, tuple([1 if axis in axes else whole[axis] for axis in kept]))
 
     @property
     def from_end(self) -> tuple[int, ...]:
-        return tuple([axis - self.ndim for axis in self.axes])
+        return tuple([axis - len(self.whole) for axis in self.axes])
 
-    def aligned(self, values: Sequence[Vec]) -> list[Vec]:
-        """Values that were written for the result's axes, with their scales stepping along the tensor's."""
-        before = set(ordered([node for node in ordered(values) if node.op == "reduce"]))
+    @property
+    def lacks_reduced(self) -> bool:
+        """Whether a result's axes do not line up with the tensor's by broadcasting."""
+        return bool(self.kept) and self.kept[0] != len(self.whole) - len(self.kept)
 
-        def moved(node: Vec, _: object) -> Vec | None:
-            if node in before or not isinstance(read := node.attribute, Parameters):
-                return None
-            axes = tuple([None if axis is None else self.kept[axis] - self.ndim for axis in read.axes])
-            return Vec.load(read._replace(axes=axes), node.lane)
+    def aligned(self, value: Vec) -> Vec:
+        """A value that was written for a result's axes, with what it reads stepping along the tensor's."""
 
-        return rewritten(values, moved)
+        def moved(axis: Any) -> Any:
+            return None if axis is None or -axis > len(self.kept) else self.kept[axis] - len(self.whole)
+
+        def load(node: Vec, arguments: tuple[Vec, ...]) -> Vec | None:
+            read = node.attribute
+            if node.op == "in_multiples":
+                return arguments[0].in_multiples(moved(read[0]), read[1])
+            if node.op != "load":
+                return node if node.op == "reduce" else None
+            if isinstance(read, Source):
+                return Vec.load(read._replace(lacks_reduced=True), node.lane)
+            if isinstance(read, Parameters):
+                return Vec.load(read._replace(axes=tuple(map(moved, read.axes))), node.lane)
+            if isinstance(read, Channels):
+                return Vec.load(Channels(read.values, moved(read.axis)), node.lane)
+            return None if isinstance(read, Count) else Vec.load(tuple(map(moved, read)), INDEX)
+
+        return rewritten([value], load)[0]
+
+    def work(self, sources: Sequence[Any], results: Sequence[Operand], lacking: Sequence[bool], **fields: Any) -> Work:
+        """`lacking` tells for each result whether it lacks the reduced axes."""
+        values = [
+            self.aligned(each.stored) if lacks else each.stored for each, lacks in zip(results, lacking, strict=True)
+        ]
+        targets = [Result(place, (), lacks) for place, lacks in enumerate(lacking)]
+        return Work(
+            infos_of(sources), infos_of(results), self.whole, values, "reduction", targets, self.from_end, **fields
+        )
+
+
+def rounded(value: Operand, dst: TensorInfo | None, options: Options) -> Operand:
+    """An exact value in the type of `dst`, or else in the common type of the arrays that it reads."""
+    element = None if dst else Elementwise().default_type([value], options)
+    return traced("cast", value, dst=dst, dtype=element, keeps_order=options.keeps_order)
 
 
 class Reduction(Operation):
-    """It needs at least one element in each row, and seeing an element again changes nothing."""
+    #: Whether it picks among a row's elements. It then needs one, and seeing one again changes nothing.
+    picks: ClassVar[bool] = True
 
     @abstractmethod
-    def reduced(self, x: Operand, rows: Rows, dsts: Sequence[TensorInfo | None], options: Options) -> list[Operand]:
+    def reduced(
+        self, sources: Sequence[Operand], rows: Rows, dsts: Sequence[TensorInfo | None], options: Options
+    ) -> list[Operand]:
         """The results, by way of `Vec.reduce`."""
 
+    def rows(self, shapes: Sequence[Shape], options: Options) -> Rows:
+        return Rows.of(shapes[0], options.axis, options.keepdims)
+
+    def taken(self, source: Operand) -> Operand:
+        """What a temporary array would have to hold in the place of `source`, which may be an exact value."""
+        return source
+
+    def _checked(
+        self, sources: Sequence[Any], dsts: Sequence[TensorInfo | None], options: Options
+    ) -> tuple[Rows, list[Operand]]:
+        for source, name in zip(sources, self.sources, strict=True):
+            if not isinstance(source, Operand):
+                raise ValidationError(f"{name} is a number, but {self.name} takes an array")
+            if source.info.is_quantized and source.info.quantization is None:
+                raise ValidationError(f"{name} is {source.info.data_type} without parameters; give its quantization")
+        rows = self.rows([each.info.shape for each in sources], options)
+        if self.picks and not all(rows.whole[axis] for axis in rows.axes):
+            raise ValidationError(f"x has shape {rows.whole}, and an empty axis has no {self.name}; reduce others")
+        return rows, self.reduced(sources, rows, dsts, options)
+
+    def trace(self, sources: Sequence[Any], dst: TensorInfo | None, options: Options) -> Operand:
+        """The one result, as a step of a recipe."""
+        return self._checked(sources, [dst], options)[1][0]
+
     def describe(self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options) -> Work:
-        (x,) = loaded(sources)
-        shape, rows = x.info.shape, Rows.of(x.info.shape, options)
-        if not all(shape[axis] for axis in rows.axes):
-            raise ValidationError(f"x has shape {shape}, and an empty axis has no {self.name}; reduce others")
-        results = self.reduced(x, rows, dsts, options)
-        return Work(
-            [x.info],
-            infos_of(results),
-            shape,
-            rows.aligned([result.stored for result in results]),
-            "reduction",
-            reduced=rows.from_end,
-            drops_reduced=not options.keepdims,
-            least_extent=1,
-            is_idempotent=True,
-        )
+        rows, results = self._checked(operands := loaded(sources), dsts, options)
+        lacking = [rows.lacks_reduced] * len(results)
+        return rows.work(operands, results, lacking, least_extent=int(self.picks), is_idempotent=self.picks)
 
 
 class ReductionKernel(Kernel):

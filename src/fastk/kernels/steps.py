@@ -8,6 +8,7 @@ from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand, OperandLike
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Scalar, plain
+from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.ir.reads import Picks
 from fastk.ir.vec import Vec
@@ -16,8 +17,16 @@ from fastk.kernels.elementwise import Elementwise, converted, for_channels
 from fastk.kernels.evaluation import Request
 from fastk.kernels.operation import OPERATIONS
 from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
+from fastk.kernels.reduction import Reduction
 
 MAX_CHANNELS = 16
+
+
+class NeedsStagesError(ValidationError):
+    """No one row program fits a recipe. A function then runs it in stages, so only a kernel's user sees this."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"the body is no single kernel, since {reason}; call the fused function, or split the body")
 
 
 class Slot(NamedTuple):
@@ -29,7 +38,7 @@ class Slot(NamedTuple):
 class Step(NamedTuple):
     """The `VARIABLE_OPTIONS` among its options may be slots too."""
 
-    operation: Elementwise
+    operation: Elementwise | Reduction
     operands: tuple[Slot | Scalar, ...]
     options: Options
 

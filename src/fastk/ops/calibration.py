@@ -33,7 +33,10 @@ _SMALLEST_SCALE = 2.0**-126
 class Calibration(Reduction):
     """Each row's scale and zero point."""
 
-    def reduced(self, x: Operand, rows: Rows, dsts: Sequence[TensorInfo | None], options: Options) -> list[Operand]:
+    def reduced(
+        self, sources: Sequence[Operand], rows: Rows, dsts: Sequence[TensorInfo | None], options: Options
+    ) -> list[Operand]:
+        (x,) = sources
         check_ordered(self.name, x.info)
         low, high = (traced("cast", extreme_of(x, rows, end), dtype=DataType.F64).stored for end in (LEAST, GREATEST))
         codes = as_integer_type(options.dtype or DataType.U8)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastk.arithmetic import extremes, quantized
+from fastk.arithmetic.computed import Computed
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.extremes import GREATEST, LEAST, Extreme
 from fastk.arithmetic.operand import Operand
@@ -18,7 +19,7 @@ from fastk.kernels import order
 from fastk.kernels.elementwise import traced
 from fastk.kernels.function import declared
 from fastk.kernels.options import Options
-from fastk.kernels.reduction import Axes, Reduction, ReductionKernel, Rows
+from fastk.kernels.reduction import Axes, Reduction, ReductionKernel, Rows, rounded
 from fastk.kernels.results import as_integer_type
 
 _INFINITIES: dict[ElementType, int] = {
@@ -61,7 +62,15 @@ def extreme_of(x: Operand, rows: Rows, extreme: Extreme) -> Operand:
 class Extremes(Reduction):
     extremes: tuple[Extreme, ...]
 
-    def reduced(self, x: Operand, rows: Rows, dsts: Sequence[TensorInfo | None], options: Options) -> list[Operand]:
+    def taken(self, source: Operand) -> Operand:
+        return rounded(source, None, Options()) if isinstance(source, Computed) else source
+
+    def reduced(
+        self, sources: Sequence[Operand], rows: Rows, dsts: Sequence[TensorInfo | None], options: Options
+    ) -> list[Operand]:
+        (x,) = sources
+        if isinstance(x, Computed):  # Rounding keeps the order, so it can come first.
+            x = traced("cast", x, dtype=dsts[0].data_type) if dsts[0] and not dsts[0].is_quantized else self.taken(x)
         order.check_ordered(self.name, x.info)
         is_real, results = order.parameters_vary(x.info, rows.axes), []
         for extreme, dst in zip(self.extremes, dsts, strict=True):
@@ -82,11 +91,20 @@ def _stored(found: Operand, result: TensorInfo) -> Vec:
 class Position(Reduction):
     extreme: Extreme
 
-    def reduced(self, x: Operand, rows: Rows, dsts: Sequence[TensorInfo | None], options: Options) -> list[Operand]:
+    def taken(self, source: Operand) -> Operand:
+        return traced("cast", source, dtype=DataType.F64) if isinstance(source, Computed) else source
+
+    def reduced(
+        self, sources: Sequence[Operand], rows: Rows, dsts: Sequence[TensorInfo | None], options: Options
+    ) -> list[Operand]:
+        (x,) = sources
         order.check_ordered(self.name, x.info)
-        key, element = _keys(x, rows)
-        if infinity := _INFINITIES.get(element):
-            key = extremes.rank(key.view(Lane("i", key.lane.bits)), infinity, self.extreme)
+        if isinstance(x, Computed) and not x.formula.denominator and not x.formula.numerator.magnitude >> 50:
+            key = x.formula.numerator.vec  # They have the order of their float64 values, in narrower lanes.
+        else:
+            key, element = _keys(self.taken(x), rows)
+            if infinity := _INFINITIES.get(element):
+                key = extremes.rank(key.view(Lane("i", key.lane.bits)), infinity, self.extreme)
         _, index = key.reduce(self.extreme.with_index, Vec.index(rows.from_end))
         return [Operand(order.indices_info(rows.shape, dsts[0]), index)]
 

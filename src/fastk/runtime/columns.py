@@ -1,5 +1,6 @@
 """`Columns`: the loops of a work, and the arrays, indices and states that they step through."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,8 +9,8 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.tensor_info import TensorInfo, pixel_axes
 from fastk.ir.graph import ordered
 from fastk.ir.lane import INDEX, Lane
-from fastk.ir.passes import Result, State
-from fastk.ir.reads import Channels, Parameters, Source
+from fastk.ir.passes import Result, Scratch, State
+from fastk.ir.reads import Channels, Count, Parameters, Source
 from fastk.jit.packing import Object
 from fastk.jit.records import Axis, Blocks, Operand, OperandAxis, Overlap
 from fastk.runtime.work import Work
@@ -39,11 +40,11 @@ class Columns:
         self.work, self.positions = work, positions
         self._operands: dict[object, Operand | None] = {}
         self._tensors: list[tuple[Source | Result, int]] = []
-        # The loops follow the strides of the source of a reduction, or else of the largest result.
-        targets = work.targets or list(map(Result, range(len(work.results))))
-        largest = max(reversed(targets), key=lambda each: len(self._strides(each)))
-        self.leader: Source | Result = Source(0) if work.reduced else largest
-        strides = self._strides(self.leader)
+        # The loops follow the strides of the largest source of a reduction, or else of the largest result.
+        tensors: Sequence[Source | Result] = [*reversed(work.targets or list(map(Result, range(len(work.results)))))]
+        if work.reduced:
+            tensors = work.measured or list(map(Source, range(len(work.sources))))
+        strides = max(map(self._strides, tensors), key=len)
         moving = [axis for axis in range(-1, -len(work.shape) - 1, -1) if work.shape[axis] != 1]
         #: The axis of each loop.
         self.loops = sorted(moving, key=lambda axis: (axis in work.reduced, abs(strides.get(axis, 0))))
@@ -54,10 +55,9 @@ class Columns:
     def _axes_of(self, tensor: Source | Result) -> Sequence[Any]:
         """The work's axis for each of a tensor's own, or `None` for one that is picked."""
         info, picks = self.info_of(tensor), dict(tensor.picks)
-        if isinstance(tensor, Result) and not picks:
-            return self.work.axes_of(info)
-        left = iter(range(len(picks) - info.ndim, 0))
-        return [None if axis in picks else next(left) for axis in range(-info.ndim, 0)]
+        skipped = self.work.reduced if tensor.lacks_reduced else ()
+        left = (axis for axis in itertools.count(-1, -1) if axis not in skipped)
+        return [None if axis in picks else next(left) for axis in range(-1, -info.ndim - 1, -1)][::-1]
 
     def _strides(self, tensor: Source | Result) -> dict[int, int]:
         info = self.info_of(tensor)
@@ -69,6 +69,8 @@ class Columns:
             return set(self._strides(reached))
         if isinstance(reached, Channels):
             return {reached.axis}
+        if isinstance(reached, Count):
+            return set()
         return set(reached.axes if isinstance(reached, Parameters) else reached)
 
     def varies_along_row(self, reached: Any) -> bool:
@@ -78,7 +80,7 @@ class Columns:
         key = type(reached), reached, lane.members
         if key not in self._operands:
             column = len(self._operands)
-            self._operands[key] = None if isinstance(reached, State) else self._operand(reached, column, lane)
+            self._operands[key] = None if isinstance(reached, State | Scratch) else self._operand(reached, column, lane)
             if isinstance(reached, Source | Result):
                 self._tensors.append((reached, column))
         return list(self._operands).index(key)
@@ -96,7 +98,9 @@ class Columns:
             return self._parameters(reached, column)
         if isinstance(reached, Channels):
             return Operand(column, -1, Object(reached.values), lane.itemsize, [self._along(0, reached.axis)])
-        return Operand(column, -1, None, 1, [self._along(0, axis) for axis in reversed(reached) if axis in self.loops])
+        is_count = isinstance(reached, Count)
+        along = [axis for axis in reversed(reached.axes if is_count else reached) if axis in self.loops]
+        return Operand(column, -1, None, 1, [self._along(0, axis) for axis in along], is_count=is_count)
 
     def _along(self, own: int, axis: int | None) -> OperandAxis:
         return OperandAxis(own, self.loops.index(axis)) if axis in self.loops else OperandAxis(own, -1, 1)
@@ -153,20 +157,15 @@ class Columns:
                     [own.block_size for own in operand.axes if own.loop == loop and own.block_size > 1]
                 )
             is_reduced = axis in work.reduced
-            is_repeated = not self._strides(Source(0)).get(axis) and all(
-                axis not in self.moving_axes(each) for each in read
+            is_skipped = (
+                is_reduced
+                and work.is_idempotent
+                and not self._strides(Source(0)).get(axis)
+                and all(axis not in self.moving_axes(each) for each in read)
             )
             # An empty loop would skip a result that does not lie along it.
             least = work.least_extent if is_reduced else int(axis not in spanned and not work.sort)
-            axes.append(
-                Axis(
-                    least,
-                    multiples.get(axis, 1),
-                    is_reduced,
-                    is_reduced and work.is_idempotent and is_repeated,
-                    _blocks(sizes),
-                )
-            )
+            axes.append(Axis(least, multiples.get(axis, 1), is_reduced, is_skipped, _blocks(sizes)))
         return axes
 
     def overlaps(self, given: Sequence[bool]) -> list[Overlap]:

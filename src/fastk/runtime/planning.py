@@ -12,8 +12,8 @@ from fastk.core.tensors import CustomTensor, QTensor
 from fastk.core.thresholds import FITTED
 from fastk.ir import tabulation
 from fastk.ir.graph import NOTES, ordered, rewritten, total_weight
-from fastk.ir.lane import Lane, storage_lane
-from fastk.ir.passes import Pass, Result, State, merger_of, passes_of
+from fastk.ir.lane import INDEX, Lane, storage_lane
+from fastk.ir.passes import Pass, Result, Scratch, Settling, State, merger_of, passes_of
 from fastk.ir.program import Program
 from fastk.ir.reads import Channels, Parameters, Source
 from fastk.ir.vec import Vec
@@ -31,8 +31,10 @@ from fastk.jit.records import (
     PassPlan,
     Plan,
     Recent,
+    SettlingPlan,
     StateColumns,
 )
+from fastk.jit.settling import settle
 from fastk.jit.space import words_of_space
 from fastk.runtime import settings, sorting, tables
 from fastk.runtime.columns import Columns, Positions
@@ -76,6 +78,8 @@ def lowered(work: Work, columns: Columns) -> tuple[list[tuple[str, Sequence[Vec]
     stages.append(("tables", values := tabulation.tabulated(values, tables.MACHINE)))
     stages.append(("channels", values := _with_channels_folded(values, columns)))
     targets = work.targets or [Result(place) for place in range(len(values))]
+    if work.tally:
+        return stages, [Pass(values, targets, tally=work.tally)], []
     passes, states = passes_of(values, targets, columns.varies_along_row) if values else ([], [])
     return stages, passes, states
 
@@ -123,7 +127,7 @@ class _Passes:
         self.data: list[Any] = []
 
     def planned(self, step: Pass, *, is_merger: bool = False) -> PassPlan:
-        program, work = Program.of(step.values, step.reducers), self.work
+        program, work = Program.of(step.values, step.reducers, step.tally), self.work
         structure = program.structure
         reached = [Result(each.place) if work.sort and isinstance(each, Source) else each for each in program.loads]
         reached += step.targets
@@ -132,7 +136,9 @@ class _Passes:
         pointers = self._pointers(reached, structure.pointer_lanes, layouts.sizes)
         # A fold follows its widest-ranging source, and a store its widest-ranging result.
         candidates = (
-            range(structure.load_count) if step.reducers else reversed(range(structure.load_count, len(reached)))
+            range(structure.load_count)
+            if step.reducers or step.tally
+            else reversed(range(structure.load_count, len(reached)))
         )
         leader = max(candidates, key=lambda at: self._reach(reached[at]), default=0)
         return self._plan(
@@ -145,7 +151,14 @@ class _Passes:
             lane_count=blocks.universal(structure, is_along=False).lane_count,
             data=tables.packed_data(program),
             merger=self.planned(merger_of(step), is_merger=True) if step.reducers and not is_merger else None,
+            settling=step.settling and self._settling(step.settling),
         )
+
+    def _settling(self, settling: Settling) -> SettlingPlan:
+        exact, states = settling.exact, settling[1:]
+        high, low, doubt = (self.columns.column_of(state, state.lane) for state in states)
+        scratch = self.columns.column_of(Scratch(), INDEX)
+        return SettlingPlan(*exact[:3], exact.length or 0, high, low, doubt, scratch, settle())
 
     def sorting(self) -> PassPlan:
         assert self.work.sort

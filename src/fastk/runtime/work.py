@@ -8,6 +8,7 @@ from fastk.core.scalars import Real
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.ir.passes import Result
 from fastk.ir.reads import Source
+from fastk.ir.reducer import Tally
 from fastk.ir.vec import Vec
 
 
@@ -37,8 +38,8 @@ class Work(NamedTuple):
     family: str
     targets: Sequence[Result] = ()
     reduced: tuple[int, ...] = ()
-    #: Whether the results lack the reduced axes, instead of having one element along them.
-    drops_reduced: bool = False
+    #: With one, the values go to counters that start at the one result's elements, and go on beyond them.
+    tally: Tally | None = None
     #: The fewest elements that a reduced axis may have.
     least_extent: int = 0
     #: Whether seeing an element again changes nothing.
@@ -48,11 +49,6 @@ class Work(NamedTuple):
     measured: Sequence[Source] = ()
     #: Pairs of numbers of which the first lies below the second, which variables among them must keep to.
     ordered: Sequence[tuple[Real, Real]] = ()
-
-    def axes_of(self, result: TensorInfo) -> list[int]:
-        """The axes along which a result's own lie."""
-        axes = [axis for axis in range(-len(self.shape), 0) if not (self.drops_reduced and axis in self.reduced)]
-        return axes[max(len(axes) - result.ndim, 0) :]
 
 
 class Bound(NamedTuple):

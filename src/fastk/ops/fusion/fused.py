@@ -1,4 +1,4 @@
-"""`fuse`: a Python function of elementwise operations as one pass over memory."""
+"""`fuse`: a Python function of elementwise operations and reductions as one kernel."""
 
 import functools
 import operator
@@ -20,6 +20,7 @@ from fastk.core.tensors import CodedTensor
 from fastk.jit.records import MAX_RESULTS
 from fastk.kernels.function import Function
 from fastk.kernels.recipe import Recipe
+from fastk.kernels.stages import function_of
 from fastk.ops.fusion.captures import MISSING, Captures, is_constant
 from fastk.ops.fusion.kernel import FusedKernel
 from fastk.ops.fusion.placeholder import Placeholder
@@ -60,12 +61,6 @@ class Trace(NamedTuple):
 
     def sources(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         return *[arguments[at] for at in self.places], *self.extras(arguments)
-
-
-@functools.lru_cache(maxsize=256)
-def function_of(recipe: Recipe, are_values: tuple[bool, ...] = ()) -> Function:
-    """Calls that have numbers in other places get another, so that no trace meets a plan for those."""
-    return Function(recipe)
 
 
 class Fused:
@@ -228,7 +223,7 @@ def _recipe_of(tape: Tape, returned: Any) -> Recipe:
 
 
 def fuse(body: Callable[..., Any]) -> Fused:
-    """Turn a function of fastk's elementwise functions and operators into one pass with no temporaries.
+    """Turn a function of fastk's elementwise functions, operators and reductions into one pass over memory.
 
     The result has the bits of the unfused calls. It takes `out=`, which is the `out` of the last call,
     or a tuple of them for several results.

@@ -13,9 +13,11 @@ from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import CodedTensor
 from fastk.kernels.elementwise import Elementwise
-from fastk.kernels.operation import Described, Operation
+from fastk.kernels.operation import OPERATIONS, Described, Operation
 from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
 from fastk.kernels.recipe import Recipe
+from fastk.kernels.reduction import Reduction
+from fastk.kernels.stages import inferred
 from fastk.kernels.steps import CHANNEL, Slot, Step
 from fastk.ops.fusion.captures import is_constant
 from fastk.ops.fusion.placeholder import Placeholder
@@ -89,15 +91,16 @@ class Tape:
         for each in leaves_of([source for source in sources if type(source) in (list, tuple)]):
             if isinstance(each, Placeholder):
                 each.demand()
-        if not isinstance(operation, Elementwise):
+        if not isinstance(operation, Elementwise | Reduction):
             raise ValidationError(
-                f"{operation.name} is not elementwise, so it does not fuse; call it outside the fused function "
-                "and pass its result in (fastk.minimum and fastk.maximum do fuse)"
+                f"{operation.name} does not fuse; call it outside the fused function and pass its result in"
             )
         if any(out is not None for out in outs):
             raise ValidationError(
                 "out= has no place inside a fused function; return the value, and give out= to the call"
             )
+        if operation.name == "minmax":
+            return tuple([self.record(OPERATIONS[name], sources, [], options) for name in ("min", "max")])
         checked = read_options([(name, _real(value)) for name, value in options.items()])
         lifted = {
             name: self._operand(value if isinstance(value, Placeholder) else getattr(checked, name))
@@ -123,7 +126,7 @@ class Tape:
     def described(self, slot: Slot) -> TensorInfo:
         self.was_inspected = True
         recipe, used = Recipe(tuple(self.values), (slot,)).only(slot)
-        return recipe.describe([description(self.sources[at]) for at in used], [None], _DEFAULTS).results[0]
+        return inferred(recipe, [description(self.sources[at]) for at in used])
 
 
 def _real(value: Any) -> Any:

@@ -35,9 +35,7 @@ def _refusal(what: str, advice: str) -> Any:
     return refuse
 
 
-_NUMPY_ADVICE = (
-    "use fastk's elementwise functions and operators, such as fastk.clamp, fastk.exp, fastk.where or fastk.vectorize"
-)
+_NUMPY_ADVICE = "use fastk's functions and operators, such as fastk.clamp, fastk.exp, fastk.where or fastk.vectorize"
 
 
 class Traced(Symbolic, Operators):
@@ -107,7 +105,7 @@ class Traced(Symbolic, Operators):
     __setitem__ = __delitem__ = _refusal("it cannot be written to", "build the result with fastk.where or fastk.stack")
     __pow__ = __rpow__ = _refusal("** is not defined", "use x * x, fastk.sqrt, fastk.exp, fastk.log or fastk.vectorize")
     __matmul__ = __rmatmul__ = _refusal(
-        "@ is not defined", "add up the channels times their weights, and fastk.stack the sums"
+        "@ is not defined", "use fastk.dot, or add up the channels times their weights and fastk.stack the sums"
     )
     __divmod__ = __rdivmod__ = _refusal("divmod is not defined", "use // and %")
     __round__ = __floor__ = __ceil__ = __trunc__ = _refusal(
@@ -116,9 +114,7 @@ class Traced(Symbolic, Operators):
     __call__ = _refusal("it cannot be called", "write * for a product")
     astype = _refusal("it has no astype", "use fastk.cast(x, dtype)")
     clip = _refusal("it has no clip", "use fastk.clamp(x, min, max)")
-    min = max = sum = mean = argmin = argmax = any = all = _refusal(
-        "it cannot be reduced", "reduce the array outside the fused function and pass the result in"
-    )
+    any = all = _refusal("it has no any or all", "use fastk.max or fastk.min of a mask")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         is_reflected = isinstance(inputs[0], np.ndarray | np.generic) and len(inputs) == 2
@@ -131,6 +127,11 @@ def _add_operators() -> None:
     def method(operation: Operation, order: int) -> Any:
         return lambda *operands: operands[0].tape.record(operation, operands[::order], [], {})
 
+    def reduction(name: str) -> Any:
+        return lambda *arguments, **options: FUNCTIONS[name](*arguments, **options)
+
+    for name in "sum", "mean", "min", "max", "argmin", "argmax":
+        setattr(Traced, name, reduction(name))
     for name, operation in OPERATORS.items():
         setattr(Traced, f"__{name}__", method(operation, 1))
         if len(operation.sources) == 2:

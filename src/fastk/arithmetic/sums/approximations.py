@@ -1,0 +1,70 @@
+"""`Approximation`: a real number as the sum of two float64s, with a bound on what they miss."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from fastk.ir.lane import F64
+from fastk.ir.vec import Vec
+
+#: Twice the most that one rounding adds to a result, relative to it. The rest covers the bounds' own roundings.
+ROUNDING = 2.0**-52
+#: Stands in for an error that may have underflowed.
+_TINY = 2.0**-1000
+
+
+def two_sum(a: Vec, b: Vec) -> tuple[Vec, Vec]:
+    """The rounded sum and exactly what it lacks, unless it overflows (Knuth)."""
+    total = a + b
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
+def two_product(a: Vec, b: Vec) -> tuple[Vec, Vec]:
+    """The same for a product that is not near underflow."""
+    product = a * b
+    return product, a.fma(b, -product)
+
+
+class Approximation(NamedTuple):
+    """An `error` of 0 means that it is exact."""
+
+    high: Vec
+    low: Vec
+    error: Vec
+
+    @staticmethod
+    def of_sum(parts: Sequence[Vec]) -> Approximation:
+        zero = Vec.constant(0, F64)
+        return reduce(Approximation.plus, [Approximation(each, zero, zero) for each in parts])
+
+    def plus(self, other: Approximation) -> Approximation:
+        high, lacking = two_sum(self.high, other.high)
+        lows = self.low + other.low
+        low = lows + lacking
+        return Approximation(high, low, self.error + other.error + (abs(lows) + abs(low)) * ROUNDING)
+
+    def in_multiples(self, quantum: Vec) -> Approximation:
+        """For a sum of multiples of a power of two above `quantum`. Its error is one too, so a smaller one is none."""
+        return self._replace(error=(self.error < quantum).select(0, self.error))
+
+    def normalized(self) -> Approximation:
+        """With `high` as the float64 that is nearest to it."""
+        return Approximation(*two_sum(self.high, self.low), self.error)
+
+    def times(self, factor: Vec) -> Approximation:
+        high, lacking = two_product(self.high, factor)
+        low = self.low * factor + lacking
+        error = self.error * abs(factor) + (abs(self.low * factor) + abs(low)) * ROUNDING + _TINY
+        is_exact = self.error.equal(0) & self.low.equal(0)
+        return Approximation(high, low, is_exact.select(0, error)).normalized()
+
+    def over(self, divisor: Vec) -> Approximation:
+        """For a positive, whole divisor."""
+        high = self.high / divisor
+        rest, dropped = two_sum((-high).fma(divisor, self.high), self.low)
+        low = rest / divisor
+        missed = self.error + (abs(dropped) + abs((-low).fma(divisor, rest))) * 2
+        return Approximation(high, low, missed.equal(0).select(0, missed / divisor + _TINY)).normalized()

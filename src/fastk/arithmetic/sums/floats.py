@@ -1,0 +1,125 @@
+"""The sum of a row of floats or their products, estimated in one float64 or in two.
+
+Beside the sum go the sum of the sizes, which bounds the error, and the least size that is not zero. Every term is a
+multiple of that one's last place, which often shows that the estimate is exact: short rows land on ties all the time.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import cache, reduce
+
+from fastk.arithmetic.sums.approximations import ROUNDING, Approximation, two_product, two_sum
+from fastk.arithmetic.sums.terms import Factor, Term, digits_of, float_digits
+from fastk.ir.lane import F32, F64, U32, U64, Lane
+from fastk.ir.reducer import BATCH_DEPTH, Batch, Reducer
+from fastk.ir.vec import Vec
+
+#: The roundings that a term of the widest formula meets before it is added.
+_IN_A_TERM = 24
+_DEPTH = BATCH_DEPTH + _IN_A_TERM
+#: A batch's error, relative to the sum of its sizes, by its number of float64s. With two, each step's exact error goes
+#: to the second, where it meets two roundings for each later step.
+_BATCH_ERROR = {1: _DEPTH * ROUNDING, 2: _DEPTH**2 * ROUNDING**2}
+#: Products of more bits seldom use them all, so it pays to see how many they do use.
+_MOST_ASSUMED_BITS = 30
+_NEAR_UNDERFLOW = 2.0**-900
+
+
+@cache
+def _reducer(parts: int, watched: tuple[Lane, ...]) -> Reducer:
+    """An element gives its `parts`, its size, its `_least_key`, and the bits of the `watched` factors."""
+
+    def notes(a: Sequence[Vec], b: Sequence[Vec]) -> list[Vec]:
+        return [a[0].min(b[0]), *map(Vec.__or__, a[1:], b[1:])]
+
+    def in_batch(a: Sequence[Vec], b: Sequence[Vec]) -> list[Vec]:
+        high, lacking = two_sum(a[0], b[0])
+        sums = [high, a[1] + b[1] + lacking] if parts == 2 else [high]
+        return [*sums, a[parts] + b[parts], *notes(a[parts + 1 :], b[parts + 1 :])]
+
+    def widened(batch: Sequence[Vec]) -> list[Vec]:
+        low = batch[1] if parts == 2 else Vec.constant(-0.0, F64)
+        return [batch[0], low, batch[parts].to(F64) * _BATCH_ERROR[parts], *batch[parts + 1 :]]
+
+    def in_row(a: Sequence[Vec], b: Sequence[Vec]) -> list[Vec]:
+        return [*Approximation(*a[:3]).plus(Approximation(*b[:3])), *notes(a[3:], b[3:])]
+
+    def identity(lanes: Sequence[Lane]) -> list[int]:
+        return [0] * (len(lanes) - len(watched) - 1) + [U32.max] + [0] * len(watched)
+
+    return Reducer(in_row, identity, batch=Batch(in_batch, identity, widened, (F64, F64, F64, U32, *watched)))
+
+
+def _bits(value: Vec) -> Vec:
+    return value.view(Lane("u", value.lane.bits))
+
+
+def _least_key(size: Vec) -> Vec:
+    """The leading 32 bits of the float just below. For zero they wrap around to the greatest key."""
+    below = _bits(size) - 1
+    return below if size.lane == F32 else below.high_half()
+
+
+def _size_of(key: Vec, lane: Lane) -> Vec:
+    return key.view(F32).to(F64) if lane == F32 else (key.to(U64) << 32).view(F64)
+
+
+def _last_place(bits: Vec) -> Vec:
+    """`2**-n`, where `n` counts the significant bits that floats use whose bits are all among these."""
+    fraction = bits.lane.bits - (9 if bits.lane == U32 else 12)
+    bits = bits.to(U64) | 1 << fraction
+    lowest = ((bits & -bits) - 1 | _bits(Vec.constant(2.0**52, F64))).view(F64) - (2.0**52 - 1)
+    return lowest * 2.0 ** -(fraction + 1)
+
+
+def _product(term: Term, parts: int) -> list[Vec]:
+    """In one float64, or in two whose second is small."""
+    factors, low = list(term.factors), Vec.constant(-0.0, F64)
+    if term.integer and term.integer.magnitude >> 53:
+        high, low, _ = Approximation.of_sum(float_digits(digits_of(term.integer, 32), 32)).normalized()
+        precision = 106
+    elif term.integer:
+        high, precision = term.integer.to_float(F64), term.integer.magnitude.bit_length()
+    else:
+        high, precision = factors[0].value.to(F64), factors.pop(0).precision
+    for factor in factors:
+        value, had_low, precision = factor.value.to(F64), precision > 53, precision + factor.precision
+        high, lacking = two_product(high, value)
+        if precision > 53:
+            low = low * value + lacking if had_low else lacking
+    return [high, low][:parts]
+
+
+def _may_underflow(term: Term) -> bool:
+    return len(term.factors) > 1 and any(each.value.lane == F64 for each in term.factors)
+
+
+def _size(term: Term, product: Vec) -> Vec:
+    """Infinite where the product may have lost bits to underflow, which leaves the row in doubt."""
+    if len(term.factors) == 1 and not term.integer:
+        return abs(term.factors[0].value)
+    if not _may_underflow(term):
+        return abs(product)
+    are_nonzero = reduce(operator.and_, [each.value.not_equal(0) for each in term.factors])
+    if term.integer:
+        are_nonzero &= term.integer.vec.not_equal(0)
+    return (are_nonzero & (abs(product) < _NEAR_UNDERFLOW)).select(math.inf, abs(product))
+
+
+def _is_watched(factor: Factor, precision: int, term: Term) -> bool:
+    is_alone = len(term.factors) == 1 and not term.integer
+    return precision > _MOST_ASSUMED_BITS and factor.precision > 11 and not (is_alone and factor.precision == 53)
+
+
+def total(term: Term, parts: int) -> Approximation:
+    """Without the scales and the denominator. Where a term is not finite, `high` is their IEEE sum."""
+    integer_bits = term.integer.magnitude.bit_length() if term.integer else 0
+    precision = integer_bits + sum([each.precision for each in term.factors])
+    watched = [each for each in term.factors if _is_watched(each, precision, term)]
+    product, seen = _product(term, parts), [_bits(each.value) for each in watched]
+    size, reducer = _size(term, product[0]), _reducer(parts, tuple([each.lane for each in seen]))
+    high, low, error, least, *used = product[0].reduce(reducer, *product[1:], size, _least_key(size), *seen)
+    assumed = precision - sum([each.precision for each in watched])
+    quantum = reduce(operator.mul, map(_last_place, used), _size_of(least, size.lane) * 2.0**-assumed)
+    return Approximation(high, low, error).in_multiples(quantum)

@@ -1,0 +1,109 @@
+"""A row's exact sum, or its mean, rounded once."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from fastk.arithmetic import variables
+from fastk.arithmetic.exact import Exact
+from fastk.arithmetic.floating import made_odd
+from fastk.arithmetic.rounding import IntegerResult, from_float
+from fastk.arithmetic.sums import floats, integers
+from fastk.arithmetic.sums.approximations import ROUNDING, Approximation, two_sum
+from fastk.arithmetic.sums.terms import Term, amounts_of, float_digits
+from fastk.core.data_type import DataType
+from fastk.ir.lane import BOOL, F64, Lane
+from fastk.ir.reducer import ExactSum
+from fastk.ir.vec import Vec
+
+#: Under this size, a product or a quotient may have lost what it lacks to underflow.
+_NEAR_UNDERFLOW = 2.0**-800
+
+
+class Rounding(NamedTuple):
+    """How a value becomes a result, given the nearest float64 and what that lacks."""
+
+    #: Lanes that are equal wherever the results are, and the result from those.
+    key: Callable[[Vec, Vec], Vec]
+    #: Whether a float64 alone is too coarse to estimate the result.
+    is_fine: bool
+    stored: Callable[[Vec], Vec] = lambda key: key
+    integer_type: DataType | None = None
+
+    @staticmethod
+    def to_integers(element: DataType) -> "Rounding":
+        if element.bits > 32:
+            return Rounding(lambda high, low: _whole(high, low).stored(element), True, integer_type=element)
+        result = IntegerResult(element)
+        return Rounding(lambda high, low: from_float(made_odd(high, low), result), False, integer_type=element)
+
+
+def _whole(high: Vec, low: Vec) -> Exact:
+    """Ties go to even. Where `low` reaches 1/2, `high` is even already."""
+    high, bound = high.bounded(Vec.constant(2.0**65, F64)), 1 << 65
+    nearest, step = high.rint(), Vec.constant(0.5, F64).copysign(low)
+    nearest = ((high - nearest).equal(step) & low.not_equal(0)).select(high + step, nearest)
+    return variables.as_exact(nearest, bound) + variables.as_exact(
+        low.bounded(Vec.constant(2.0**13, F64)).rint(), 1 << 13
+    )
+
+
+def _is_undecided(value: Approximation, rounding: Rounding) -> Vec:
+    """Whether the two ends of what the value may be have different results."""
+    high, low, error = value
+    if rounding.is_fine:
+        margin = error + abs(low) * ROUNDING
+        ends = [rounding.key(*two_sum(high, each)) for each in (low - margin, low + margin)]
+    else:
+        margin, zero = error + abs(high) * (2 * ROUNDING), Vec.constant(0, F64)
+        ends = [rounding.key(each, zero) for each in (high - margin, high + margin)]
+    lane = Lane("u", ends[0].lane.bits)
+    return error.not_equal(0) & ends[0].view(lane).not_equal(ends[1].view(lane)) | ~(abs(high) + error < math.inf)
+
+
+def _of_digits(digits: Sequence[Vec]) -> Approximation:
+    *lower, top = digits
+    parts = float_digits([*lower, top & 0xFFFFFFFF, top >> 32], 32)
+    return Approximation.of_sum(parts[::-1]).in_multiples(Vec.constant(1, F64))
+
+
+def total(term: Term, count: Vec | None, rounding: Rounding) -> Vec:
+    """The stored sum of each row, divided by its `count` of elements if there is one."""
+    if term.factors:
+        estimate = floats.total(term, 1 + rounding.is_fine)
+    else:
+        assert term.integer
+        digits = integers.total(term.integer)
+        if rounding.integer_type and count is None and not term.scales and term.denominator == 1:
+            return integers.stored(digits, rounding.integer_type)
+        estimate = _of_digits(digits)
+
+    value, plain = estimate.normalized(), estimate.high
+    if term.scales:
+        scale = reduce(operator.mul, [each.to(F64) for each in term.scales])
+        value, plain = value.times(scale), plain * scale
+    divisors = [Vec.parameter(term.denominator, F64)] * (term.denominator > 1) + ([] if count is None else [count])
+    value = reduce(Approximation.over, divisors, value)
+    doubt = _is_undecided(value, rounding)
+    if (term.scales or divisors) and any(each.value.lane == F64 for each in term.factors):
+        size = abs(estimate.high + estimate.low)
+        doubt |= (size > 0) & (size.min(abs(value.high)) < _NEAR_UNDERFLOW)
+
+    # Float64 holds any sum of narrower floats, so an estimate of one that is not finite is the result.
+    is_special = Vec.constant(0, BOOL)
+    if all(each.value.lane != F64 for each in term.factors):
+        is_special = ~(abs(plain) < math.inf)
+    if count is not None:
+        is_special, plain = is_special | count.equal(0), plain / count
+    high, low = is_special.select(plain, value.high), is_special.select(0, value.low)
+    amounts, exact = amounts_of(term)
+    return settled(
+        high, low, doubt & ~is_special, amounts, exact._replace(length=1 if count is None else None), rounding
+    )
+
+
+def settled(high: Vec, low: Vec, doubt: Vec, amounts: Sequence[Vec], exact: ExactSum, rounding: Rounding) -> Vec:
+    """The stored sum of the `amounts`, which is that of the estimate where there is no `doubt`."""
+    return rounding.stored(rounding.key(*high.reduce(exact, low, doubt, *amounts)))  # type: ignore[arg-type]

@@ -1,0 +1,82 @@
+"""Sums of Dask arrays. Each chunk's exact sum is a long integer, those are added, and only the total is rounded."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from fastk.core.arrays import Array
+from fastk.core.data_type import ElementType
+from fastk.core.tensor_info import Shape
+from fastk.core.tensors import codes_of
+from fastk.interop.dask_arrays.chunks import Lazy
+from fastk.interop.dask_arrays.elementwise import Chunked, on_chunks, without_channels
+from fastk.kernels.recipe import Recipe
+from fastk.kernels.reduction import Rows
+from fastk.ops.partial_sums import PartialSums
+from fastk.runtime.threads import serial
+
+#: The most bytes of digits that one task makes.
+_DIGIT_BYTES = 4 << 20
+
+
+def summed(recipe: Recipe, tensors: Sequence[Lazy]) -> tuple[Any, Rows]:
+    """The codes of a recipe that ends in a sum, with the reduced axes kept."""
+    recipe, parts, _ = without_channels(recipe, tensors)
+    recipe, used = recipe.only(*recipe.outputs)
+    parts = [parts[at] for at in used]
+    chunked, arrays = Chunked.of(recipe, parts)
+    sums, element = PartialSums.of(recipe, [info for _, info in parts]), chunked.infos[-1].data_type
+    axes, ndim = tuple(sums.rows.axes), len(chunked.chunks)
+    meta = np.zeros((0,) * ndim, element.dtype)
+    if all(len(chunked.chunks[axis]) == 1 for axis in axes):
+        task = partial(_whole_rows, chunked, axes)
+        return da.map_blocks(task, *arrays, chunks=_reduced(chunked, axes), dtype=meta.dtype, meta=meta), sums.rows
+
+    cuts = _finer(chunked.chunks, axes, _DIGIT_BYTES // sums.record.itemsize)
+    finer = [
+        x.rechunk({axis % x.ndim: size for axis, size in cuts.items() if -axis <= x.ndim and x.shape[axis] > 1})
+        for x in arrays
+    ]
+    chunked, arrays = Chunked.of(recipe, [(x, info) for x, (_, info) in zip(finer, parts, strict=True)])
+    as_records = {"dtype": sums.record, "meta": np.zeros((0,) * ndim, sums.record)}
+    digits = da.map_blocks(partial(_digits, chunked, sums), *arrays, chunks=_reduced(chunked, axes), **as_records)
+    total = da.reduction(digits, _added, _added, axis=axes, keepdims=True, **as_records)
+    return da.map_blocks(partial(_rounded, sums, element), total, dtype=meta.dtype, meta=meta), sums.rows
+
+
+def _reduced(chunked: Chunked, axes: Shape) -> list[Shape]:
+    return [(1,) * len(sizes) if axis in axes else sizes for axis, sizes in enumerate(chunked.chunks)]
+
+
+def _finer(chunks: Sequence[Shape], reduced: Shape, most_rows: int) -> dict[int, Shape]:
+    """Pieces of the chunks along kept axes, which count from the end, so that none has over `most_rows` rows."""
+    cuts = {}
+    for axis in (axis for axis in reversed(range(len(chunks))) if axis not in reduced):
+        if (longest := max(chunks[axis])) > most_rows:
+            pieces = [min(most_rows, size - start) for size in chunks[axis] for start in range(0, size, most_rows)]
+            cuts[axis - len(chunks)] = tuple(pieces)
+        most_rows = max(most_rows // max(longest, 1), 1)
+    return cuts
+
+
+def _whole_rows(chunked: Chunked, axes: Shape, *chunks: Any, block_id: Any = None) -> Array:
+    shape = [sizes[at] for sizes, at in zip(_reduced(chunked, axes), block_id, strict=True)]
+    return on_chunks(chunked, *chunks, block_id=block_id).reshape(shape)
+
+
+def _digits(chunked: Chunked, sums: PartialSums, *chunks: Any, block_id: Any = None) -> Array:
+    shape = tuple([sizes[at] for sizes, at in zip(_reduced(chunked, tuple(sums.rows.axes)), block_id, strict=True)])
+    with serial():
+        return sums.of_part(*chunked.at(block_id, chunks), shape)
+
+
+def _added(records: Any, axis: Shape, keepdims: bool, computing_meta: bool = False) -> Any:
+    return records if computing_meta else PartialSums.added(records, axis)
+
+
+def _rounded(sums: PartialSums, element: ElementType, records: Array) -> Array:
+    with serial():
+        return codes_of(sums.rounded(records, element))

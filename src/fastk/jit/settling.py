@@ -1,0 +1,141 @@
+"""Settling the sums that are in doubt: each such row is tallied exactly, and its counters are rounded."""
+
+import math
+import struct
+
+from llvmlite import ir
+
+from fastk.ir.lane import F64, I64, Lane
+from fastk.ir.reducer import SPECIAL_COUNTERS
+from fastk.ir.vec import Vec
+from fastk.jit import replay
+from fastk.jit.code import BYTE, INT, Code, Value, View, Word, routine
+from fastk.jit.emitter import TargetLowering
+from fastk.jit.records import Call, PassPlan, Plan, SettlingPlan
+from fastk.jit.shuffles import splat
+from fastk.jit.space import Space
+from fastk.jit.tally import COUNTER
+
+#: The leading digits of 32 bits that are kept of a sum. They leave a quotient by 115 bits with over 75.
+_WINDOW_DIGITS = 8
+_WINDOW = Lane("i", 32 * _WINDOW_DIGITS)
+#: The bits that are kept of what the nearest float64 lacks: enough to round to a 64-bit integer.
+_LOW_BITS = 16
+_LEAST_EXPONENT = -1074
+
+
+def _scaled(whole: Vec, exponent: Vec) -> Vec:
+    """In two steps, since the power of two may lie outside float64."""
+    exponent = exponent.min(1100)
+    halves = exponent >> 1, exponent - (exponent >> 1)
+    first, second = ((each + 1023 << 52).view(F64) for each in halves)
+    return whole.to(I64).to(F64) * first * second
+
+
+def _nearest(size: Vec, exponent: Vec) -> list[Vec]:
+    """The float64 nearest to `size * 2**exponent`, and what it lacks. The last bit of `size` is sticky."""
+    length = _WINDOW.bits - size.leading_zeros().to(I64)
+    dropped = (length - 53).max(_LEAST_EXPONENT - exponent)
+    shift = dropped.min(_WINDOW.bits - 2).to(_WINDOW)
+    one = Vec.constant(1, _WINDOW)
+    kept = size + (one << shift - 1) - 1 + (size >> shift & 1) >> shift
+    rest = size - (kept << shift)
+    leading = rest >> shift - _LOW_BITS
+    leading = (leading << shift - _LOW_BITS).equal(rest).select(leading, leading | 1)
+    high = _scaled(kept, exponent + dropped)
+    low = _scaled(leading, (exponent + dropped - _LOW_BITS).max(_LEAST_EXPONENT))
+    return [high, (high < math.inf).select(low, -1)]
+
+
+def _bits(value: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", value))[0])
+
+
+def _carried(counters: Word, count: Word, digits: Word) -> Word:
+    """Write the counters' sum as digits in two's complement, clear them, and return -1 if it is negative."""
+    code, builder = counters.code, counters.code.builder
+    carry = code.slot(COUNTER)
+    builder.store(COUNTER(0), carry)
+    with code.range(0, count) as at:
+        total = builder.add(builder.load(carry), counters.load(COUNTER, 16 * at))
+        counters.store(COUNTER(0), 16 * at)
+        digits.store(builder.trunc(total, INT), 4 * at)
+        builder.store(builder.ashr(total, COUNTER(32)), carry)
+    return Word(code, builder.trunc(builder.load(carry), ir.IntType(64)))
+
+
+def _divided(code: Code, size: Value, first: Word, second: Word) -> Value:
+    builder, quotient = code.builder, code.slot(size.type)
+    builder.store(size, quotient)
+    with code.when((first > 1) | (second > 1)):
+        divisor = builder.mul(*[builder.zext(each.value, size.type) for each in (first, second)])
+        whole = builder.udiv(size, divisor)
+        is_inexact = builder.icmp_unsigned("!=", builder.mul(whole, divisor), size)
+        builder.store(builder.or_(whole, builder.zext(is_inexact, size.type)), quotient)
+    return builder.load(quotient)
+
+
+def _round(plan: View, counters: Word, digits: Word, count: Word, high: Word, low: Word) -> None:
+    """Store the state of an `ExactSum`, and clear its counters. Zeros lie before `digits`."""
+    code, builder, window = counters.code, counters.code.builder, ir.IntType(_WINDOW.bits)
+    length = plan.counters - SPECIAL_COUNTERS
+    sign = _carried(counters + 16 * SPECIAL_COUNTERS, length, digits)
+
+    def digit(at: Word) -> Word:
+        return code.word(digits.load(INT, 4 * at))
+
+    # The window's top digit holds only the sign, and its last bit tells whether any digits below it are set.
+    top, below = code.variable(length - 1), code.variable(0)
+    with code.repeat(lambda: (top > 0) & digit(top - 1).equal(sign & 0xFFFFFFFF)):
+        top.set(top - 1)
+    top.set(top.max(1))
+    first = top + 1 - _WINDOW_DIGITS
+    with code.range(0, first) as at:
+        below.set(below | digit(at))
+    value = builder.or_(digits.load(window, 4 * first), builder.zext(code.truth(below), window))
+    high[0], low[0] = 0, 0
+    with builder.if_then(builder.icmp_unsigned("!=", value, window(0))):
+        size = _divided(code, builder.select(code.truth(sign), builder.neg(value), value), count, plan.denominator)
+        inputs = [splat(builder, each, 1) for each in (size, (plan.lowest + 32 * first).value)]
+        for place, part in zip(
+            (high, low), TargetLowering(code, 1, high).expand_all(_nearest, [_WINDOW, I64], inputs), strict=True
+        ):
+            place.store(part)
+            place[0] ^= sign << 63
+    above, under, invalid = (counters[2 * at].not_equal(0) for at in range(SPECIAL_COUNTERS))
+    with code.when(above | under | invalid):
+        infinity = above.select(_bits(math.inf), _bits(-math.inf))
+        high[0], low[0] = (invalid | above & under).select(_bits(math.nan), infinity), 0
+        for special in range(SPECIAL_COUNTERS):
+            counters[2 * special] = 0
+
+
+@routine
+def settle(code: Code, address: Word, step: Word, given: Word) -> int:
+    """A rehearsal takes the first row, so that it meets the pass's layout."""
+    call, tile, plan = View(address, Call), Space(given), View(View(step, PassPlan).settling, SettlingPlan)
+    replay.abandon(call)
+    kept, doubts, any_doubt = tile.kept_count(), tile.addresses[plan.doubt], code.variable(call.is_rehearsal)
+    rows = call.is_rehearsal.select(1, tile.size(0, kept))
+    with code.range(0, rows, 8) as row:  # States are padded with their identity.
+        any_doubt.set(any_doubt | doubts.at(row))
+    code.leave_if(any_doubt.equal(0), 0)
+
+    one, words = Space.with_room(code, tile.count, tile.columns), 3 * plan.counters + _WINDOW_DIGITS
+    counters = code.words(words)
+    with code.range(0, words) as at:
+        counters[at] = 0
+    digits = counters + 16 * plan.counters + 4 * _WINDOW_DIGITS
+    with code.range(0, rows) as row, code.when(call.is_rehearsal | code.word(doubts.load(BYTE, row))):
+        one.assign(tile)
+        rest = code.variable(row)
+        with one.loops(0, kept) as (_, loop):
+            extent = loop.extent
+            one.narrow(loop, rest % extent, 1)
+            rest.set(rest // extent)
+        one.addresses[plan.scratch] = counters
+        code.call(View(call.plan, Plan).run_pass, address, step, one.address)
+        code.leave_if(call.failure, 0)
+        count = plan.length.select(plan.length, tile.size(kept))
+        _round(plan, counters, digits, count, one.addresses[plan.high], one.addresses[plan.low])
+    return 0

@@ -1,0 +1,121 @@
+"""A recipe that no one row program fits runs in stages. Only the results of its reductions wait between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastk.arithmetic.operand import Operand, OperandLike
+from fastk.core.numbers import is_value
+from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensors import as_tensor, codes_of
+from fastk.kernels.elementwise import Elementwise, traced
+from fastk.kernels.function import Function
+from fastk.kernels.operation import Described
+from fastk.kernels.options import Options
+from fastk.kernels.recipe import Recipe
+from fastk.kernels.reduction import Reduction
+from fastk.kernels.steps import NeedsStagesError, Slot, Step
+from fastk.runtime.arguments import with_codes
+
+_MOST_PATTERNS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class _Taken(Elementwise):
+    """An operand of a reduction, to be stored for it."""
+
+    reduction: Any = None
+
+    def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
+        taken = self.reduction.taken(sources[0])
+        return traced("cast", taken, dtype=taken.info.data_type, quantization=taken.info.quantization)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _taken_by, (self.reduction,)
+
+
+@cache
+def _taken_by(reduction: Reduction) -> _Taken:
+    return _Taken(name=f"operand of {reduction.name}", sources=("x",), reduction=reduction)
+
+
+def operand_of(recipe: Recipe, step: Step, slot: Slot) -> tuple[Recipe, list[int]]:
+    """The recipe that stores one operand of a reducing `step`, and the sources that it needs."""
+    values = (*recipe.values, Step(_taken_by(step.operation), (slot,), Options()))
+    return Recipe(values, recipe.outputs, recipe.constants).only(Slot(len(recipe.values)))
+
+
+class Stages(NamedTuple):
+    """The `first` recipe gives the value at `slot`. For the `rest`, that is one more source after the others."""
+
+    slot: Slot
+    first: Recipe
+    first_sources: list[int]
+    rest: Recipe
+    rest_sources: list[int]
+
+
+@lru_cache(maxsize=256)
+def stages_of(recipe: Recipe) -> Stages:
+    """Cut after the first reduction. If that is all there is, its operand is stacked, and has to be stored."""
+    slot, step = recipe.reductions[0]
+    if recipe.outputs == (slot,):
+        slot = next(each for each in step.slots if isinstance(recipe.values[each.place], Step))
+        first = operand_of(recipe, step, slot)
+    else:
+        first = recipe.only(slot)
+    values = (*recipe.values[: slot.place], len(recipe.sources), *recipe.values[slot.place + 1 :])
+    return Stages(slot, *first, *Recipe(values, recipe.outputs, recipe.constants).only(*recipe.outputs))
+
+
+def inferred(recipe: Recipe, sources: Sequence[Described]) -> TensorInfo:
+    """The result of a recipe that has one."""
+    try:
+        return recipe.describe(sources, [None], Options()).results[0]
+    except NeedsStagesError:
+        _, first, first_sources, rest, rest_sources = stages_of(recipe)
+    sources = [*sources, inferred(first, [sources[at] for at in first_sources])]
+    return inferred(rest, [sources[at] for at in rest_sources])
+
+
+class _StagedFunction(Function):
+    """Stages are right for any call, so it is enough to remember roughly which calls have needed them."""
+
+    operation: Recipe
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self._staged: set[object] = set()
+
+    def _on_miss(self, *given: Any, **keywords: Any) -> Any:
+        extents = [extent for each in given for extent in (*getattr(each, "shape", ()), None)]
+        pattern = *map(type, given), *map([1, *extents].index, extents)
+        if pattern not in self._staged:
+            try:
+                return super()._on_miss(*given, **keywords)
+            except NeedsStagesError:
+                self._staged = self._staged | {pattern} if len(self._staged) < _MOST_PATTERNS else {pattern}
+        count = len(self.operation.sources)
+        return self._in_stages(list(given[:count]), given[count : count + self.operation.result_count])
+
+    def _in_stages(self, sources: list[Any], outs: Sequence[Any]) -> Any:
+        slot, first, first_sources, rest, rest_sources = stages_of(self.operation)
+        # A reduction that is also a result has the type of its `out`, which nothing may write to yet.
+        out = outs[self.operation.outputs.index(slot)] if slot in self.operation.outputs else None
+        if out is not None:
+            out = with_codes(out := as_tensor(out, "out"), np.empty_like(codes_of(out)))
+        sources.append(run(first, [sources[at] for at in first_sources], [out]))
+        return run(rest, [sources[at] for at in rest_sources], outs)
+
+
+@lru_cache(maxsize=256)
+def function_of(recipe: Recipe, are_values: tuple[bool, ...] = ()) -> Function:
+    """Calls that have numbers in other places get another, so that no trace meets a plan for those."""
+    return _StagedFunction(recipe) if recipe.reductions else Function(recipe)
+
+
+def run(recipe: Recipe, sources: Sequence[Any], outs: Sequence[Any]) -> Any:
+    return function_of(recipe, tuple(map(is_value, sources))).call(*sources, *outs)

@@ -1,0 +1,83 @@
+"""Operands of any real type as the terms of a sum, and any real type as the way to round one."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import reduce
+
+from fastk.arithmetic import formula_rounding
+from fastk.arithmetic.computed import is_exact, types_of
+from fastk.arithmetic.floating import made_odd
+from fastk.arithmetic.formulas import Formula
+from fastk.arithmetic.operand import Operand, numbers_of
+from fastk.arithmetic.parameters import centred, scale_of
+from fastk.arithmetic.sums.rounding import Rounding
+from fastk.arithmetic.sums.terms import Factor, Term
+from fastk.core.data_type import DataType, ElementType, Kind
+from fastk.core.scalars import ValueNeededError
+from fastk.formats import codec
+from fastk.formats.user import UserFormat
+from fastk.ir.graph import ordered
+from fastk.ir.lane import F32, F64, Lane
+from fastk.ir.vec import Vec
+from fastk.kernels import evaluation
+from fastk.kernels.reduction import Rows
+
+_PRECISIONS: dict[ElementType, int] = {DataType.BF16: 8, DataType.F16: 11, DataType.F32: 24, DataType.F64: 53}
+#: Rounding to odd in float64 first changes nothing for a format of up to so many bits.
+_WIDEST_ROUNDED_ONCE = 50
+
+
+def of_floats(value: Vec, precision: int | None = None) -> Term:
+    return Term(factors=(Factor(value, precision or value.lane.fraction_bits + 1),))
+
+
+def _of_formula(formula: Formula) -> Term:
+    """Fractions with ever new denominators have no sum of bounded length, so each is rounded to float64."""
+    if formula.denominator:
+        for node in (each for each in ordered([formula.denominator.vec]) if each.op == "variable"):
+            raise ValueNeededError(node.attribute.position)
+    below = formula.unit.denominator
+    if formula.denominator or below // (below & -below) >> 53:
+        return of_floats(formula_rounding.to_float(formula, F64))
+    return Term(formula.in_units(Fraction(1, below)), denominator=below)
+
+
+def _of_operand(x: Operand, rows: Rows, lane: Lane | None) -> Term:
+    """`lane` is the one in which the floats beside it are computed, if there are any."""
+    element, q = x.info.data_type, x.info.quantization
+    if is_exact(x) and not (lane and numbers_of(x)):
+        return _of_formula(Formula.of(evaluation.exact_value(x)))
+    if numbers_of(x):
+        return of_floats(evaluation.float_value(x, lane or F64))
+    if q is None:
+        precision = 53 if isinstance(element, UserFormat) else _PRECISIONS.get(element, element.bits)
+        return of_floats(evaluation.float_value(x, codec.compute_lane(element)), precision)
+    scale = scale_of(x.info, F32)
+    varies = q.axis is not None and (q.block_size or q.axis - x.info.ndim in rows.from_end)
+    return Term(centred(x, 16), (Factor(scale, 24),)) if varies else Term(centred(x, 16), scales=(scale,))
+
+
+def product_of(sources: Sequence[Operand], rows: Rows) -> Term:
+    """Of real operands. A list of numbers means what it would in `mul`."""
+    floats = [each for each in types_of(sources) if each.kind is not Kind.INTEGER]
+    lane = codec.compute_lane(*floats) if floats else None
+    return reduce(Term.times, [_of_operand(each, rows, lane) for each in sources])
+
+
+def parts_of(sources: Sequence[Operand], rows: Rows) -> list[Term]:
+    """The real part, and for a complex operand the imaginary one."""
+    if sources[0].info.data_type.kind is Kind.COMPLEX:
+        return [of_floats(sources[0].stored.real()), of_floats(sources[0].stored.imag())]
+    return [product_of(sources, rows)]
+
+
+def rounding_to(element: ElementType) -> Rounding:
+    """For a complex type, to that of its parts."""
+    element = {DataType.C64: DataType.F32, DataType.C128: DataType.F64}.get(element, element)  # type: ignore[arg-type]
+    if isinstance(element, DataType) and element.kind is Kind.INTEGER:
+        return Rounding.to_integers(element)
+    if element.bits > _WIDEST_ROUNDED_ONCE:
+        return Rounding(lambda high, _: high, True, lambda value: codec.encode(value, element))
+    if isinstance(element, UserFormat):  # Its function sees only final values, since it may refuse others.
+        return Rounding(made_odd, True, lambda value: codec.encode(value, element))
+    return Rounding(lambda high, low: codec.encode(made_odd(high, low), element), False)

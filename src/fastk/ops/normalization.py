@@ -1,0 +1,190 @@
+"""`softmax`, `layer_norm` and `rms_norm`. Each is a fused body, and has the bits of the calls that it is made of."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from fastk.arithmetic.computed import Computed
+from fastk.arithmetic.exact import Exact
+from fastk.arithmetic.operand import Operand, OperandLike, infos_of
+from fastk.arithmetic.parameters import scale_of
+from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.scalars import SCALAR_TYPES, Real, as_real
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensors import as_tensor
+from fastk.formats.codec import compute_lane
+from fastk.ir.lane import F32
+from fastk.ir.vec import Vec
+from fastk.kernels import results
+from fastk.kernels.elementwise import Elementwise, is_per_axis, traced
+from fastk.kernels.evaluation import Request
+from fastk.kernels.function import declared
+from fastk.kernels.options import Options, read_options
+from fastk.kernels.reduction import Axes
+from fastk.ops.fusion.fused import fuse
+from fastk.ops.fusion.placeholder import Placeholder
+from fastk.ops.reductions import max
+from fastk.ops.sums import mean, sum
+from fastk.ops.unary import exp, sqrt
+
+_CONSTANTS = (tuple, range, str, bytes, type(None), *SCALAR_TYPES)
+
+
+def _has_few_codes(x: OperandLike) -> bool:
+    """Whether it holds integers or evenly spaced codes of up to 8 bits, in the order of their values."""
+    (info,) = infos_of([x])
+    q = info.quantization
+    is_ordered = q is None or (q.form.has_positive_scales and not is_per_axis(info))
+    is_whole = info.data_type.kind in (Kind.INTEGER, Kind.QUANTIZED) and not isinstance(x, Computed)
+    return is_whole and info.data_type.bits <= 8 and is_ordered
+
+
+class _Real(Elementwise):
+    """With `keeps_codes`, few codes stay as they are."""
+
+    keeps_codes = False
+
+    def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
+        (x,) = sources
+        assert isinstance(x, Operand)
+        if x.info.data_type.kind is Kind.COMPLEX:
+            raise ValidationError(f"x is {x.info.data_type}, but only real values can be normalized")
+        if self.keeps_codes and _has_few_codes(x):
+            return x
+        element = DataType.F32 if compute_lane(x.info.data_type) == F32 else DataType.F64
+        return traced("cast", x, dtype=element, keeps_order=options.keeps_order)
+
+
+class _RealOrCodes(_Real):
+    keeps_codes = True
+
+
+class _Below(Elementwise):
+    def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
+        return DataType.F32 if _has_few_codes(sources[0]) else super().default_type(sources, options)
+
+    def evaluate(self, request: Request) -> Vec:
+        x, peak = request.sources
+        assert isinstance(x, Operand) and isinstance(peak, Operand)
+        if not _has_few_codes(x):
+            return x.stored - peak.stored
+        # All that follows depends on this one byte, so it comes from a table.
+        low, high = (Exact.of(each.stored, results.as_integer_type(x.info.data_type)) for each in (x, peak))
+        steps = abs(high - low).to_float(F32)
+        return -(steps * scale_of(x.info, F32) if x.info.is_quantized else steps)
+
+
+class _Like(Elementwise):
+    def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
+        value, model = sources
+        assert isinstance(model, Operand)
+        if dst is None and options.dtype is None and options.quantization is None:
+            element = model.info.data_type
+            options = options._replace(dtype=element if element.kind is Kind.FLOAT else DataType.F32)
+        name = "quantize" if results.requested_quantization(dst, options) else "cast"
+        shape = results.broadcast_into([info.shape for info in infos_of(sources)], dst)
+        if not isinstance(value, Operand):
+            dst = TensorInfo.checked(shape, options.dtype or DataType.F32)
+        return traced(name, value, dst=dst, **options._asdict())
+
+
+@declared(_Real())
+def _real(x: Any, *, out: Any = None) -> Any:
+    """`x` in the float type that arithmetic on it uses."""
+
+
+@declared(_RealOrCodes())
+def _real_or_codes(x: Any, *, out: Any = None) -> Any:
+    """What `_below` takes."""
+
+
+@declared(_Below())
+def _below(x: Any, peak: Any, *, out: Any = None) -> Any:
+    """`x - peak` as floats. For few codes it is the product of their distance and the scale."""
+
+
+@declared(_Like())
+def _like(
+    value: Any, x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
+) -> Any:
+    """`value` in the float type of `x`, or else in float32, unless the options say otherwise."""
+
+
+@lru_cache(maxsize=256)
+def _softmax(axis: Axes, dtype: ElementType | None) -> Callable[..., Any]:
+    def body(x: Any, quantization: QuantizationInfo | None = None) -> Any:
+        values = _real_or_codes(x)
+        powers = exp(_below(values, max(values, axis, keepdims=True)))
+        return _like(powers / sum(powers, axis, keepdims=True), x, dtype=dtype, quantization=quantization)
+
+    return fuse(body)
+
+
+@fuse
+def _layer_norm(x: Any, weight: Any, bias: Any, eps: Real) -> Any:
+    values = _real(x)
+    centred = values - mean(values, -1, keepdims=True)
+    normalized = centred * (1 / sqrt(mean(centred * centred, -1, keepdims=True) + eps))
+    return _like(normalized * _like(weight, values) + _like(bias, values), x)
+
+
+@fuse
+def _rms_norm(x: Any, weight: Any, eps: Real) -> Any:
+    values = _real(x)
+    normalized = values * (1 / sqrt(mean(values * values, -1, keepdims=True) + eps))
+    return _like(normalized * _like(weight, values), x)
+
+
+def _tensor(x: Any, argument: str) -> Any:
+    """A fused body would take a number or a tuple for a constant."""
+    return as_tensor(x, argument) if isinstance(x, _CONSTANTS) else x
+
+
+def _checked_eps(eps: Any) -> Any:
+    if not isinstance(eps, Placeholder) and not 0 <= as_real(eps, "eps") < math.inf:  # type: ignore[operator]
+        raise ValidationError(f"eps is {eps}; use a finite number that is not negative")
+    return eps
+
+
+def softmax(
+    x: Any,
+    axis: Axes = -1,
+    *,
+    dtype: TypeLike | None = None,
+    quantization: QuantizationInfo | None = None,
+    out: Any = None,
+) -> Any:
+    """`e / sum(e)` along `axis`, for `e = exp(x - max(x))`.
+
+    The result has the float type of `x`, or else float32. With `quantization` it is a `QTensor`.
+
+    >>> softmax(np.float32([0, 0, -np.inf]))
+    array([0.5, 0.5, 0. ], dtype=float32)
+    """
+    if type(axis) is not int or dtype is not None:
+        options = read_options([("axis", axis), ("dtype", dtype)])
+        axis, dtype = options.axis, options.dtype
+    body, x = _softmax(axis, dtype), _tensor(x, "x")
+    return body(x, out=out) if quantization is None else body(x, quantization, out=out)
+
+
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: Real = 1e-5, out: Any = None) -> Any:
+    """`c * (1 / sqrt(mean(c * c) + eps)) * weight + bias` along the last axis, for `c = x - mean(x)`.
+
+    >>> layer_norm(np.float32([1, 3]), eps=0)
+    array([-1.,  1.], dtype=float32)
+    """
+    weight, bias = 1.0 if weight is None else _tensor(weight, "weight"), -0.0 if bias is None else _tensor(bias, "bias")
+    return _layer_norm(_tensor(x, "x"), weight, bias, _checked_eps(eps), out=out)
+
+
+def rms_norm(x: Any, weight: Any = None, *, eps: Real = 1e-5, out: Any = None) -> Any:
+    """`x * (1 / sqrt(mean(x * x) + eps)) * weight` along the last axis.
+
+    >>> rms_norm(np.float32([2, -2]), eps=0)
+    array([ 1., -1.], dtype=float32)
+    """
+    return _rms_norm(_tensor(x, "x"), 1.0 if weight is None else _tensor(weight, "weight"), _checked_eps(eps), out=out)

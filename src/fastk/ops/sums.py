@@ -1,0 +1,164 @@
+"""`sum`, `mean` and `dot`: the exact real value, rounded once. So no order, layout or split can change a bit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastk.arithmetic.computed import Computed, types_of
+from fastk.arithmetic.operand import Operand, numbers_of
+from fastk.arithmetic.sums.rounding import total
+from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
+from fastk.core.numbers import with_numbers
+from fastk.core.scalars import is_complex
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
+from fastk.core.tensors import as_tensor
+from fastk.ir.lane import F64, I64, INDEX
+from fastk.ir.reads import Count
+from fastk.ir.vec import Vec
+from fastk.kernels import order, results, terms
+from fastk.kernels.elementwise import traced
+from fastk.kernels.function import Symbolic, declared
+from fastk.kernels.kernel import Dst, Kernel, configuring, validating
+from fastk.kernels.options import Options
+from fastk.kernels.reduction import Axes, Reduction, ReductionKernel, Rows
+
+
+@dataclass(frozen=True, eq=False)
+class Sum(Reduction):
+    """Of the product of its sources."""
+
+    is_mean: bool = False
+    picks = False
+
+    def reduced(
+        self, sources: Sequence[Operand], rows: Rows, dsts: Sequence[TensorInfo | None], options: Options
+    ) -> list[Operand]:
+        result = self._result(sources, rows, dsts[0], options)
+        count = Vec.load(Count(rows.from_end), INDEX).view(I64).to(F64) if self.is_mean else None
+        parts = [total(term, count, terms.rounding_to(result.data_type)) for term in terms.parts_of(sources, rows)]
+        return [Operand(result, joined(parts, result.data_type))]
+
+    def _result(self, sources: Sequence[Operand], rows: Rows, dst: TensorInfo | None, options: Options) -> TensorInfo:
+        order.check_shape(dst, rows.shape)
+        types = types_of(sources)
+        element = results.requested_type(dst, options) or self._default_type(types)
+        if element.kind is Kind.QUANTIZED or element is DataType.BOOL:
+            raise ValidationError(
+                f"the result is {element}, but {self.name} gives plain numbers; use those, and quantize or compare "
+                "them, perhaps in a fused function"
+            )
+        if types[0].kind is Kind.COMPLEX and element.kind is not Kind.COMPLEX:
+            raise ValidationError(f"x is complex, but the result is {element}; use a complex dtype, or the .real part")
+        return results.result_info(rows.shape, element, None, dst)
+
+    def _default_type(self, types: Sequence[ElementType]) -> ElementType:
+        if all(each.kind is Kind.INTEGER for each in types):
+            is_unsigned = DataType.U64 in types and not any(getattr(each, "signed", True) for each in types)
+            return DataType.F64 if self.is_mean else DataType.U64 if is_unsigned else DataType.S64
+        return results.common_type(*map(_widened, types))
+
+    def taken(self, source: Operand) -> Operand:
+        if not isinstance(source, Computed):
+            return source
+        formula = source.formula
+        if formula.denominator or formula.unit.denominator > 1 or formula.magnitude > DataType.S64.max:
+            raise ValidationError(
+                f"{self.name} of stacked or sliced channels takes exact values that int64 holds; round them with "
+                "fastk.cast, or add the channels with +"
+            )
+        return traced("cast", source, dtype=DataType.S64)
+
+
+def _widened(element: ElementType) -> ElementType:
+    is_narrow = isinstance(element, DataType) and element.kind is Kind.FLOAT and element.bits < 32
+    return DataType.F32 if is_narrow or element.kind is Kind.QUANTIZED else element
+
+
+def joined(parts: Sequence[Vec], element: ElementType) -> Vec:
+    """A stored real part, and perhaps an imaginary one, as stored elements."""
+    return parts[0].with_imag(parts[1] if parts[1:] else 0) if element.kind is Kind.COMPLEX else parts[0]
+
+
+@declared(Sum())
+def sum(x: Any, axis: Axes = None, *, dtype: TypeLike | None = None, keepdims: bool = False, out: Any = None) -> Any:
+    """The exact sum of `x`, or along `axis`, rounded once to nearest even. An empty sum is 0.
+
+    By default integers give int64 (uint64 for uint64), saturated. Floats under 32 bits and quantized tensors give
+    float32, and other floats and formats keep their type.
+
+    >>> sum(np.float32([1e30, 1, -1e30]))
+    array(1., dtype=float32)
+    """
+
+
+class CpuSumKernel(ReductionKernel, function=sum):
+    pass
+
+
+@declared(Sum(is_mean=True))
+def mean(x: Any, axis: Axes = None, *, dtype: TypeLike | None = None, keepdims: bool = False, out: Any = None) -> Any:
+    """The exact sum over the number of elements, rounded once. Integers give float64, and no elements give NaN.
+
+    >>> mean(np.float16([40000, 40000]))
+    array(40000., dtype=float32)
+    """
+
+
+class CpuMeanKernel(ReductionKernel, function=mean):
+    pass
+
+
+class Dot(Sum):
+    def stand_ins(self, sources: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
+        """An axis that counts from the start is each operand's own, so the shorter one gains axes before it."""
+        sources, axis = with_numbers(super().stand_ins(sources, options), self.sources), options["axis"]
+        if type(axis) is not int or axis < 0 or any(isinstance(each, Symbolic) for each in sources):
+            return sources
+        tensors = [each if hasattr(each, "transpose") else as_tensor(each, "an operand") for each in sources]
+        ndim = max(each.ndim for each in tensors)
+        if not axis < min(each.ndim for each in tensors) < ndim:
+            return sources
+        return [
+            _with_axes(as_tensor(each, "an operand") if hasattr(each, "detach") else each, ndim, axis)
+            for each in tensors
+        ]
+
+    def rows(self, shapes: Sequence[Shape], options: Options) -> Rows:
+        axis = options.axis
+        if not isinstance(axis, int) or not all(-len(shape) <= axis < len(shape) for shape in shapes):
+            raise ValidationError(f"axis is {axis}, but a and b have the shapes {shapes}; use one axis that both have")
+        if axis >= 0 and len(shapes[0]) != len(shapes[1]):
+            raise ValidationError(f"axis is {axis}, but a and b have the shapes {shapes}; count it from the end")
+        if shapes[0][axis] != shapes[1][axis]:
+            raise ValidationError(f"a and b have the shapes {shapes}, which differ along axis {axis}")
+        return Rows.of(broadcast_shape(shapes), axis, False)
+
+    def _result(self, sources: Sequence[Operand], rows: Rows, dst: TensorInfo | None, options: Options) -> TensorInfo:
+        if any(each.info.data_type.kind is Kind.COMPLEX or any(map(is_complex, numbers_of(each))) for each in sources):
+            raise ValidationError("dot takes real operands; use fastk.sum(fastk.conj(a) * b) in a fused function")
+        return super()._result(sources, rows, dst, options)
+
+
+def _with_axes(x: Any, ndim: int, axis: int) -> Any:
+    """`x` with `ndim` axes, of which `axis` stays where it is and the others line up from the end."""
+    others = [each for each in range(ndim) if each != axis + ndim - x.ndim]
+    return x[(None,) * (ndim - x.ndim)].transpose(*others[:axis], axis + ndim - x.ndim, *others[axis:])
+
+
+@declared(Dot())
+def dot(a: Any, b: Any, axis: int = -1, *, dtype: TypeLike | None = None, out: Any = None) -> Any:
+    """The exact sum of the products along `axis`, rounded once. The other axes broadcast, as in `np.vecdot`.
+
+    The operands may have different real types. The result's type follows from those that `sum` would give.
+
+    >>> dot(np.uint8([250, 250]), np.int8([120, 120]))
+    array(60000)
+    """
+
+
+class CpuDotKernel(Kernel, function=dot):
+    @configuring
+    def configure(self, src1: TensorInfo, src2: TensorInfo, dst: Dst = None, axis: int = -1) -> None: ...
+
+    validate = validating(configure)
