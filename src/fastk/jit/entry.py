@@ -40,7 +40,7 @@ from fastk.jit.records import (
     Value,
     in_order,
 )
-from fastk.jit.serving import serve
+from fastk.jit.serving import SERVED, serve
 
 #: The items of an entry's state, beside the callbacks.
 _PLANS, _TAKES_OUT = 0, 4
@@ -60,6 +60,45 @@ def _added(digest: Word, word: WordLike) -> Word:
 
 def _mixed(digest: Word) -> Word:
     return (digest ^ digest >> 32) * 0x2545F4914F6CDD1D >> 24 << 1
+
+
+def sign_array(array: Word, add: Callable[[WordLike], None], is_exact: Word) -> None:
+    """With `is_exact`, every extent and stride is part of the signature."""
+    code, shape, strides = array.code, array.at(py.SHAPE), array.at(py.STRIDES)
+    ndim, flags = code.word(array.load(INT, py.NDIM)), code.word(array.load(INT, py.FLAGS))
+    ones = code.variable(0)
+    with code.range(0, ndim) as axis:
+        ones.set(2 * ones + shape[axis].equal(1))
+    add(array.at(py.DTYPE) + 3)
+    add(ones << 24 | ndim << 16 | flags & (py.C_CONTIGUOUS | py.WRITEABLE))
+    with code.when(ndim > 40):
+        add(ones)
+    is_plain = flags & py.C_CONTIGUOUS & is_exact.equal(0)
+    with code.range(0, is_plain.select(0, ndim)) as axis, code.when(shape[axis].not_equal(1)):
+        stride, rank = strides[axis], code.variable(0)
+        with code.range(0, ndim) as other:
+            rank.set(rank + (shape[other].not_equal(1) & (abs(strides[other]) < abs(stride))))
+        add(4 * rank + 2 * (stride > 0) + (stride < 0))
+        with code.when(is_exact):
+            add(shape[axis])
+            add(stride)
+
+
+def fails_guards(plan: View, values: Word) -> Word:
+    code, fails = values.code, values.code.variable(0)
+    with code.each(plan.guards, Guard) as (_, guard):
+        bits = values[guard.word]
+        size = bits & (1 << 63) - 1
+        word = guard.of_size.select(size.select(size, guard.low), in_order(bits))
+        fails.set(fails | (word < guard.low) | (word > guard.high))
+    with code.each(plan.ordered, Pair) as (_, pair):
+        low, high = (in_order(View(values + at * size_of(Value), Value).value) for at in (pair.first, pair.second))
+        fails.set(fails | (low > high))
+    return fails.get()
+
+
+def is_finite(bits: Word) -> Word:
+    return (bits & _EXPONENT).not_equal(_EXPONENT)
 
 
 class _Signing:
@@ -104,27 +143,7 @@ class _Signing:
                         self.add_other(position, coding.get())
         with code.when(argument.at(py.TYPE).equal(id(np.ndarray))):
             self.arrays[3 * position] = argument
-            self.add_array(argument.get())
-
-    def add_array(self, array: Word) -> None:
-        code, shape, strides = self.code, array.at(py.SHAPE), array.at(py.STRIDES)
-        ndim, flags = code.word(array.load(INT, py.NDIM)), code.word(array.load(INT, py.FLAGS))
-        ones = code.variable(0)
-        with code.range(0, ndim) as axis:
-            ones.set(2 * ones + shape[axis].equal(1))
-        self.add(array.at(py.DTYPE) + 3)
-        self.add(ones << 24 | ndim << 16 | flags & (py.C_CONTIGUOUS | py.WRITEABLE))
-        with code.when(ndim > 40):
-            self.add(ones)
-        is_plain = flags & py.C_CONTIGUOUS & self.part.is_exact.equal(0)
-        with code.range(0, is_plain.select(0, ndim)) as axis, code.when(shape[axis].not_equal(1)):
-            stride, rank = strides[axis], code.variable(0)
-            with code.range(0, ndim) as other:
-                rank.set(rank + (shape[other].not_equal(1) & (abs(strides[other]) < abs(stride))))
-            self.add(4 * rank + 2 * (stride > 0) + (stride < 0))
-            with code.when(self.part.is_exact):
-                self.add(shape[axis])
-                self.add(stride)
+            sign_array(argument.get(), self.add, self.part.is_exact)
 
     def add_quantization(self, position: Word, quantization: Word) -> None:
         code, words = self.code, quantization.at(py.QUANTIZATION_WORDS) + py.BYTES_DATA
@@ -147,9 +166,8 @@ class _Signing:
             value, second, is_exact = self.read_number(argument, kind)
             with code.when(is_exact):
                 identity.set(kind + 2)
-                is_finite = (value & _EXPONENT).not_equal(_EXPONENT) & (second & _EXPONENT).not_equal(_EXPONENT)
                 self.add_value(position, value, second)
-                with code.when(is_finite.equal(0)):
+                with code.when((is_finite(value) & is_finite(second)).equal(0)):
                     for word in kind + 4, value, second:
                         self.add(word)
         with code.when(kind.equal(id(tuple))), code.when(argument.at(py.LENGTH) <= _LONGEST_TUPLE):
@@ -195,15 +213,22 @@ class _Signing:
         with code.when(differs.equal(0)):
             with code.range(1, self.length) as index:
                 differs.set(differs | known[index + 1] ^ self.signature[index])
-            with code.each(plan.guards, Guard) as (_, guard):
-                bits = self.values[guard.word]
-                size = bits & (1 << 63) - 1
-                word = guard.of_size.select(size.select(size, guard.low), in_order(bits))
-                differs.set(differs | (word < guard.low) | (word > guard.high))
-            with code.each(plan.ordered, Pair) as (_, pair):
-                low, high = (in_order(self.value(at).value) for at in (pair.first, pair.second))
-                differs.set(differs | (low > high))
+            differs.set(differs | fails_guards(plan, self.values))
         return differs.equal(0)
+
+    def found(self, planned: Word, count: Word) -> Word:
+        """What `Mode.FIND` returns."""
+        code, size = self.code, count * size_of(Value)
+        words, pair = code.api("PyBytes_FromStringAndSize", 0, size + 24 * count), code.variable(0)
+        with code.when(words):
+            code.copy(words + py.BYTES_DATA, self.values, size)
+            code.copy(words + py.BYTES_DATA + size, self.arrays, 24 * count)
+            pair.set(code.api("PyTuple_New", 2))
+        with code.when(pair), code.range(0, 2) as at:
+            (pair + py.TUPLE_ITEMS)[at] = at.select(words, planned)
+            code.api("Py_IncRef", at.select(words, planned))
+        code.api("Py_DecRef", words)
+        return pair.get()
 
 
 @routine
@@ -248,9 +273,12 @@ def _entry(code: Code, state: Word, objects: Word, given: Word, keywords: Word) 
         with code.when(is_held := bucket.not_equal(id(()))):
             bucket.set(code.api("PySequence_GetItem", state[_PLANS], place))
         with code.repeat(lambda: outcome.equal(Refusal.MISS) & (at < bucket.at(py.LENGTH))):
-            plan = View((bucket + py.TUPLE_ITEMS)[at].at(py.TUPLE_ITEMS).at(py.BYTES_DATA), Plan)
+            planned = (bucket + py.TUPLE_ITEMS)[at]
+            plan = View(planned.at(py.TUPLE_ITEMS).at(py.BYTES_DATA), Plan)
             with code.when(signing.suits(plan)):
-                outcome.set(code.call(serve(), arguments.address, plan.address))
+                outcome.set(code.call(serve(), arguments.address, plan.address, 0))
+                with code.when(outcome.equal(SERVED)):
+                    outcome.set(signing.found(planned, count.get()))
             at.set(at + 1)
         with code.when(is_held):  # It has kept the plan alive, whatever other threads did meanwhile.
             code.api("Py_DecRef", bucket)

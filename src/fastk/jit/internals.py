@@ -15,6 +15,8 @@ from numba import cloudpickle
 from numba.core import caching, config, errors, types
 from numba.core.codegen import get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.np import arrayobj
 from numba.np.ufunc import parallel
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
@@ -172,3 +174,14 @@ def openmp_library() -> str | None:
 def adopt_openmp_pool() -> None:
     """Numba kills any process that uses its OpenMP layer but the one that started it. This makes it that one."""
     ctypes.CFUNCTYPE(None, ctypes.c_int)(imported(_OPENMP_LAYER).launch_threads)(0)
+
+
+def refresh_registries() -> None:
+    """A compilation that has begun would not see the types and methods that were registered since."""
+    cpu_target.typing_context.refresh()
+    cpu_target.target_context.refresh()
+
+
+def empty_array(context: Any, builder: Any, array_type: Any, extents: Any) -> Any:
+    """Emits `np.empty`."""
+    return arrayobj._empty_nd_impl(context, builder, array_type, extents)._getvalue()

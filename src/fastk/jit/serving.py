@@ -20,6 +20,7 @@ from fastk.jit.records import (
     OperandAxis,
     Output,
     Pair,
+    Plan,
     Refusal,
     Rehearsal,
     Settings,
@@ -28,10 +29,26 @@ from fastk.jit.records import (
 from fastk.jit.walk import NO_LIMIT, as_bytes
 from fastk.jit.workers import launch, split_dimension
 
+#: What `serve` returns where it has no Python object to give.
+SERVED = -1
+
+
+def set_exception(call: View) -> None:
+    """For a call that has failed. It needs the GIL."""
+    code = call.address.code
+    with code.either(call.failure.equal(Failure.PYTHON)) as (in_python, elsewhere):
+        with in_python:
+            code.api("PyErr_Restore", call.error_type, call.error, call.traceback)
+        with elsewhere:
+            failure = code.api("PyLong_FromLongLong", call.failure)
+            code.api("PyObject_CallOneArg", View(call.plan, Plan).raise_failure, failure)
+            code.api("Py_DecRef", failure)
+
 
 class _Serving(Measuring):
-    def __init__(self, code: Code, arguments: Word, plan: Word) -> None:
+    def __init__(self, code: Code, arguments: Word, plan: Word, detached: Word) -> None:
         super().__init__(code, arguments, plan)
+        self.detached, self.has_gil = detached, detached.equal(0)
         self.results, self.made = code.buffer(8 * MAX_RESULTS), code.variable(0)
 
     def extent_of(self, own: View) -> Word:
@@ -131,7 +148,7 @@ class _Serving(Measuring):
         with target.in_ieee_mode():
             with code.each(plan.fractions, Pair) as (_, number):
                 code.call(plan.find_fraction, self.arguments.values + number.first * size_of(Value), number.second)
-            with code.when(threads.equal(1) & (cost >= FITTED.ns_worth_releasing_gil)):
+            with code.when(self.has_gil & threads.equal(1) & (cost >= FITTED.ns_worth_releasing_gil)):
                 thread.set(code.api("PyEval_SaveThread"))
             with code.either(is_replayed) as (replayed, launched):
                 with replayed:
@@ -148,13 +165,11 @@ class _Serving(Measuring):
             code.api("PyEval_RestoreThread", thread)
         with code.when(call.failure):
             self.outcome.set(0)
-            with code.either(call.failure.equal(Failure.PYTHON)) as (in_python, elsewhere):
-                with in_python:
-                    code.api("PyErr_Restore", call.error_type, call.error, call.traceback)
-                with elsewhere:
-                    failure = code.api("PyLong_FromLongLong", call.failure)
-                    code.api("PyObject_CallOneArg", plan.raise_failure, failure)
-                    code.api("Py_DecRef", failure)
+            with code.either(self.has_gil) as (now, later):
+                with now:
+                    set_exception(call)
+                with later:
+                    code.copy(self.detached, call.address, size_of(Call))
 
     def rehearsal(self, job: View, call: View, kept: Word, cost: Word) -> tuple[Word, Word]:
         """The address and size of the report. The run that follows stays on this thread."""
@@ -168,6 +183,7 @@ class _Serving(Measuring):
 
     def returned(self) -> Word:
         code, together = self.code, self.code.variable(0)
+        code.leave_if(self.detached, self.outcome)
         code.leave_if((self.outcome < 0) & self.made.equal(1), self.results[0])
         with code.when(self.outcome < 0):
             together.set(code.api("PyTuple_New", self.made))
@@ -181,13 +197,19 @@ class _Serving(Measuring):
 
 
 @routine
-def serve(code: Code, arguments: Word, plan: Word) -> Word:
-    """The call's result, a `Refusal` with nothing written, or 0 with an exception set."""
-    self = _Serving(code, arguments, plan)
+def serve(code: Code, arguments: Word, plan: Word, detached: Word) -> Word:
+    """The call's result, a `Refusal` with nothing written, or 0 with an exception set.
+
+    A caller without the GIL gives all results, and as `detached` the room for a `Call` that fails. Its work stays on
+    its thread, and it gets `SERVED` for a result.
+    """
+    self = _Serving(code, arguments, plan, detached)
     recent, part, is_known = self.recent, self.part, self.recall()
     with code.when(is_known.equal(0)):
         self.measure()
-    self.make_results()
+    code.leave_if(part.mode.equal(Mode.FIND), SERVED)
+    with code.when(self.has_gil):
+        self.make_results()
     with code.when(self.outcome < 0):
         self.find_bases()
         with code.when(is_known.equal(0)):
@@ -195,7 +217,7 @@ def serve(code: Code, arguments: Word, plan: Word) -> Word:
         with code.when(part.mode.equal(Mode.RUN) & recent.is_empty.equal(0)):
             self.stop(recent.is_suspect | self.overlaps(), Refusal.OVERLAP)
         cost, is_rehearsal = recent.cost, part.mode.equal(Mode.REHEARSE)
-        with code.when(self.plan.usage):
+        with code.when(self.plan.usage * self.has_gil):
             self.note_usage(cost)
         call = code.new(
             Call,
@@ -207,8 +229,11 @@ def serve(code: Code, arguments: Word, plan: Word) -> Word:
             bases=self.bases,
         )
         job = code.new(Job, call=call.address, run=self.plan.run, space=self.space.address, windows=1, workers=1)
-        may_pay = (cost >= View(self.plan.settings, Settings).ask_from) | part.workload.not_equal(0) | is_rehearsal
-        with code.when((self.outcome < 0) & (part.window_rank < 0) & may_pay):
+        settings = View(self.plan.settings, Settings)
+        may_pay = (cost >= settings.ask_from) | part.workload.not_equal(0) | is_rehearsal
+        # Only Python can read the profile, which a call of this size needs.
+        self.stop(detached * (may_pay & settings.thread_cost.equal(NO_LIMIT)), Refusal.HOT)
+        with code.when((self.outcome < 0) & (part.window_rank < 0) & may_pay & self.has_gil):
             self.split(job, call, self.space.kept_count(), cost)
         report, size = code.variable(0), code.variable(0)
         with code.when(is_rehearsal):

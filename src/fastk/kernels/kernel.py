@@ -4,9 +4,10 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, ParamSpec, TypeAlias
 
 from fastk.core.cpu_info import CPUInfo
+from fastk.core.loading import LazyModule
 from fastk.core.policies import Convention, ConvertPolicy, RoundingPolicy
 from fastk.core.scalars import SCALAR_TYPES, Scalar, as_index, as_scalar
 from fastk.core.status import Status, ValidationError
@@ -20,6 +21,11 @@ from fastk.kernels.runners import source_names
 from fastk.runtime import profile, threads
 from fastk.runtime.scheduler import Hints, packed, packed_window
 from fastk.window.window import Window
+
+if TYPE_CHECKING:
+    from fastk.kernels import jitted
+else:
+    jitted = LazyModule("fastk.kernels.jitted")
 
 Arguments = ParamSpec("Arguments")
 Src: TypeAlias = TensorInfo | Scalar
@@ -99,6 +105,7 @@ class Kernel:
     _parameter_names: ClassVar[Sequence[str]] = ()
     _defaults: ClassVar[dict[str, Any]] = {}
     _configured: Configuration | None = None
+    _jitted: "jitted.JittedKernel | None" = None
 
     def __init_subclass__(cls, function: Callable[..., Any] | None = None) -> None:
         """A kernel names the declared `function` whose operation it runs."""
@@ -211,6 +218,20 @@ class Kernel:
 
     def _resolved(self, arguments: Sequence[Any]) -> Resolved:
         return Resolved(self._configuration, arguments, range(len(arguments)))
+
+    @property
+    def _numba_type_(self) -> Any:
+        """Numba asks any object for this, and a kernel for `_enter_numba` whenever it is passed to a function."""
+        known = self._jitted
+        return (known if known and known.stands_for(self) else self._new_jitted()).type
+
+    def _enter_numba(self) -> Any:
+        known = self._jitted
+        return (known if known and known.stands_for(self) and known.is_current() else self._new_jitted()).visit(self)
+
+    def _new_jitted(self) -> "jitted.JittedKernel":
+        new = vars(self)["_jitted"] = jitted.JittedKernel(self, self._jitted)
+        return new
 
     def _misuse(self, tensors: object, other: object, name: str, wanted: type) -> ValidationError:
         return ValidationError(

@@ -1,0 +1,208 @@
+"""The entry for compiled callers, which have no Python objects and may not hold the GIL.
+
+They describe each operand in a `Given`. Python serves the first call of each signature, and leaves a `Binding`: the
+plan that it used, with all else that the plan reads. Later calls put their operands into a copy of that for `serve`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fastk.jit import internals as py
+from fastk.jit.code import Code, View, Word, WordLike, routine, size_of
+from fastk.jit.entry import fails_guards, is_finite, sign_array
+from fastk.jit.measuring import Measuring
+from fastk.jit.packing import Packed
+from fastk.jit.records import Arguments, Call, OperandAxis, Output, Pair, Part, Plan, Refusal, Value
+from fastk.jit.serving import SERVED, serve, set_exception
+
+_WHOLE = Packed(Part())
+_BITS_OF_2_TO_53 = 1023 + 53 << 52
+
+
+class Given(NamedTuple):
+    """An array, with its fields where NumPy has them, or a number."""
+
+    data: int
+    ndim: int
+    shape: int
+    strides: int
+    #: NumPy's character for a number's type, or 0.
+    kind: int
+    #: In the place of the type, which the caller has checked.
+    itemsize: int
+    flags: int
+    #: A number as two float64s, and as an integer if it is one.
+    value: int
+    second: int
+    whole: int
+
+
+class Binding(NamedTuple):
+    next: int
+    #: How the key of a call starts.
+    key: list[int]
+    plan: Packed
+    #: The plan's arguments: how many there are, their `Value`s and then their arrays.
+    size: int
+    words: bytes
+    #: The index of a `Given`, and its position among those arguments.
+    places: list[Pair]
+
+
+class Bindings(NamedTuple):
+    """Python only ever puts a binding in front of the others, so they can be read without a lock."""
+
+    latest: int
+    #: The routines, so that compiled callers hold no address and can be cached.
+    run: int
+    measure: int
+
+
+class Request(NamedTuple):
+    """A call that is left to Python."""
+
+    given: int
+    size: int
+    #: Whether the results only want their shapes, and whether no binding served.
+    is_measuring: bool
+    is_unbound: bool
+    #: The key, and its length with the signature, with the numbers too, and with the extents too.
+    key: int
+    signature: int
+    numbers: int
+    extents: int
+
+
+def _is_contiguous(array: View) -> Word:
+    """As NumPy decides it."""
+    code = array.address.code
+    step, differs = code.variable(array.itemsize), code.variable(0)
+    with code.range(0, array.ndim) as back:
+        axis = array.ndim - 1 - back
+        differs.set(differs | array.shape[axis].not_equal(1) & array.strides[axis].not_equal(step))
+        step.set(step * array.shape[axis])
+    return differs.equal(0) | step.equal(0)
+
+
+def _keyed(code: Code, given: Word, count: Word, **fields: WordLike) -> View:
+    """The `Request` for these operands, of which the first `count` go into its key."""
+    room, length = code.variable(1), code.variable(1)
+
+    def each_operand(visit: Callable[[View], None]) -> Word:
+        with code.range(0, count) as at:
+            visit(View(given + at * size_of(Given), Given))
+        return length.get()
+
+    each_operand(lambda operand: room.set(room + 4 + 2 * operand.ndim))
+    key = code.words(room)
+
+    def add(word: WordLike) -> None:
+        key[length] = word
+        length.set(length + 1)
+
+    def add_signature(operand: View) -> None:
+        with code.either(operand.kind) as (number, array):
+            with number:
+                is_exact = operand.whole.equal(0) | (operand.value & (1 << 63) - 1 < _BITS_OF_2_TO_53)
+                add(-2 * operand.kind - (is_exact & is_finite(operand.value) & is_finite(operand.second)))
+            with array:
+                operand.flags = py.C_CONTIGUOUS * _is_contiguous(operand)
+                sign_array(operand.address - py.DATA, add, count * 0)
+
+    def add_number(operand: View) -> None:
+        with code.when(operand.kind):
+            for word in operand.value, operand.second, operand.whole:
+                add(word)
+
+    def add_extents(operand: View) -> None:
+        with code.range(0, operand.ndim) as axis:
+            add(operand.shape[axis])
+
+    key[0] = count
+    signature, numbers, extents = map(each_operand, (add_signature, add_number, add_extents))
+    return code.new(Request, given=given, key=key, signature=signature, numbers=numbers, extents=extents, **fields)
+
+
+@routine
+def _with_binding(code: Code, address: Word, given: Word, action: Word, context: Word) -> Word:
+    """`action(arguments, plan, context)` on the binding's arguments, with the given ones in their places."""
+    binding = View(address, Binding)
+    words = len(Value._fields) + 3
+    values = code.words(words * binding.size + 3 * View(binding.plan, Plan).outputs[0])
+    arrays = values + binding.size * size_of(Value)
+    code.copy(values, binding.words, 8 * words * binding.size)
+    with code.each(binding.places, Pair) as (_, place):
+        operand = View(given + place.first * size_of(Given), Given)
+        value = View(values + place.second * size_of(Value), Value)
+        value.value, value.second, arrays[3 * place.second] = operand.value, operand.second, operand.address - py.DATA
+    code.leave_if(fails_guards(View(binding.plan, Plan), values), Refusal.MISS)
+    arguments = code.new(Arguments, arrays=arrays, values=values, part=_WHOLE.address)
+    return code.call(action, arguments.address, binding.plan, context)
+
+
+@routine
+def _write_shapes(code: Code, arguments: Word, plan: Word, results: Word) -> int:
+    """Into the `Given`s of the results, whose ranks Python has checked."""
+    measuring = Measuring(code, arguments, plan)
+    with code.when(measuring.recall().equal(0)):
+        measuring.measure()
+    with code.each(measuring.plan.outputs, Output) as (at, output), code.each(output.axes, OperandAxis) as (_, own):
+        extent = (own.extent < 0).select(measuring.extents[own.loop.max(0)], own.extent)
+        View(results + at * size_of(Given), Given).shape[own.axis] = extent
+    return SERVED
+
+
+def _bound(code: Code, bindings: Word, request: View, action: int, context: Word) -> Word:
+    """The outcome with the first binding that suits."""
+    outcome, candidate = code.variable(Refusal.MISS), code.variable(View(bindings, Bindings).latest)
+    code.builder.fence("acquire")
+    with code.repeat(lambda: outcome.equal(Refusal.MISS) & candidate.not_equal(0)):
+        binding = View(candidate, Binding)
+        differs = code.variable(binding.key[0] > request.extents)
+        with code.range(0, binding.key[0].min(request.extents)) as at:
+            differs.set(differs | binding.key[at + 1] ^ request.key[at])
+        with code.when(differs.equal(0)):
+            outcome.set(code.call(_with_binding(), binding.address, request.given, action, context))
+        candidate.set(binding.next)
+    request.is_unbound = outcome.equal(Refusal.MISS)
+    return outcome.get()
+
+
+@routine
+def _leave_to_python(code: Code, visit: Word, request: Word, failed: Word) -> Word:
+    """Calls `visit` with the request's address, unless a call has `failed`, and then with any exception.
+
+    The exception stays set. Returns whether there is one.
+    """
+    lock, error = code.api("PyGILState_Ensure"), code.buffer(24)
+    with code.when(code.api("PyErr_Occurred").equal(0)), code.either(failed) as (raising, serving):
+        with raising:
+            set_exception(View(failed, Call))
+        with serving, code.when(address := code.api("PyLong_FromLongLong", request)):
+            code.api("Py_DecRef", code.api("PyObject_CallOneArg", visit, address))
+            code.api("Py_DecRef", address)
+    with code.when(has_failed := code.api("PyErr_Occurred")):
+        code.api("PyErr_Fetch", error, error + 8, error + 16)
+        code.api("PyErr_NormalizeException", error, error + 8, error + 16)
+        code.api("Py_DecRef", code.api("PyObject_CallOneArg", visit, error[1]))
+        code.api("PyErr_Restore", error[0], error[1], error[2])
+    code.api("PyGILState_Release", lock)
+    return has_failed
+
+
+@routine
+def run(code: Code, bindings: Word, visit: Word, given: Word, sources: Word, count: Word) -> Word:
+    """Runs on `count` operands, of which the first are `sources`. Returns 0, or else a Python exception is set."""
+    request, failed = _keyed(code, given, count, size=count), code.buffer(size_of(Call))
+    outcome = _bound(code, bindings, request, serve(), failed)
+    code.leave_if(outcome.equal(SERVED), 0)
+    return code.call(_leave_to_python(), visit, request.address, outcome.select(0, failed))
+
+
+@routine
+def measure(code: Code, bindings: Word, visit: Word, given: Word, sources: Word, count: Word) -> Word:
+    """Like `run`, but it only writes the shapes that the results need."""
+    request = _keyed(code, given, sources, size=count, is_measuring=1)
+    outcome = _bound(code, bindings, request, _write_shapes(), given + sources * size_of(Given))
+    code.leave_if(outcome.equal(SERVED), 0)
+    return code.call(_leave_to_python(), visit, request.address, 0)

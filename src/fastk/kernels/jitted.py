@@ -1,0 +1,190 @@
+"""`JittedKernel`: what Python does for a kernel that runs in `@njit` code."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fastk.core.scalars import SCALAR_TYPES, is_readable
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import TensorInfo
+from fastk.jit import detached
+from fastk.jit.detached import Binding, Bindings, Given, Request
+from fastk.jit.numba_type import Interface, Parameter, type_of
+from fastk.jit.packing import Packed
+from fastk.jit.records import Mode, Pair, Part
+from fastk.kernels.configuration import Configuration, Resolved
+from fastk.kernels.runners import readable, result_names, source_names
+from fastk.runtime import threads
+from fastk.runtime.arguments import array_at, canonical_source
+from fastk.runtime.scheduler import packed
+
+if TYPE_CHECKING:
+    from fastk.kernels.kernel import Kernel
+
+MAX_BINDINGS = 256
+#: Numba holds Python's numbers in these types.
+_PYTHON_TYPES = np.dtype(np.int64), np.dtype(np.float64), np.dtype(np.complex128), np.dtype(bool)
+
+
+def _words(address: int, count: int) -> Any:
+    return (ctypes.c_int64 * count).from_address(address)
+
+
+def _parameter(name: str, described: Any, *, grows: bool = False) -> Parameter:
+    """Numba lacks the narrow floats and integers, so unsigned integers hold their bits."""
+    if not isinstance(described, TensorInfo):
+        return Parameter(name)
+    dtype = described.data_type.dtype
+    is_known = dtype.type.__module__ == "numpy" and dtype != np.float16
+    held = dtype.name if is_known else f"uint{8 * dtype.itemsize}"
+    return Parameter(name, str(described.data_type), held, described.ndim, grows)
+
+
+def _growing(configuration: Configuration) -> list[bool]:
+    """Whether each result gains a leading axis when the sources do."""
+    sources = [
+        TensorInfo.checked((1, *each.shape), each.data_type, each.quantization, None)
+        if isinstance(each, TensorInfo)
+        else each
+        for each in configuration.sources
+    ]
+    with suppress(ValidationError):
+        shapes = configuration.operation.result_shapes(sources, configuration.dsts[0], configuration.options)
+        return [len(shape) > dst.ndim for shape, dst in zip(shapes, configuration.dsts, strict=True)]
+    return [True] * len(configuration.dsts)
+
+
+def _interface(kernel: Kernel) -> Interface:
+    if (configuration := kernel._configured) is None:
+        return Interface(refusal=f"this {kernel.name()} is not configured; call configure first")
+    if kernel.run is not configuration.run and not getattr(kernel.run, "__module__", "").startswith("fastk."):
+        return Interface(refusal=f"this {kernel.name()} has a run of its own, which compiled code cannot call")
+    arguments, names = kernel._arguments, source_names(configuration.operation)
+    names = names if arguments is configuration.sources else tuple([f"argument {at}" for at in range(len(arguments))])
+    sources = [_parameter(*pair) for pair in zip(names, arguments, strict=True) if _is_operand(pair[1])]
+    results = zip(result_names(len(configuration.dsts)), configuration.dsts, _growing(configuration), strict=True)
+    return Interface(tuple(sources), tuple([_parameter(name, dst, grows=grows) for name, dst, grows in results]))
+
+
+def _is_operand(argument: object) -> bool:
+    """Any other argument of a fused function, such as a quantization, stays as it was configured."""
+    return isinstance(argument, (TensorInfo, *SCALAR_TYPES))
+
+
+def _array(given: Given, info: TensorInfo) -> Any:
+    shape, strides = (tuple(_words(address, given.ndim)) for address in (given.shape, given.strides))
+    dtype = info.data_type.dtype
+    return array_at(given.data, shape, strides, dtype) if all(shape) else np.empty(shape, dtype)
+
+
+def _number(given: Given) -> Any:
+    dtype, parts = np.dtype(chr(given.kind)), struct.unpack("2d", struct.pack("2q", given.value, given.second))
+    number = np.array(complex(*parts) if dtype.kind == "c" else parts[0] if dtype.kind == "f" else given.whole)
+    return number.astype(dtype).item() if dtype in _PYTHON_TYPES else number.astype(dtype)[()]
+
+
+class JittedKernel:
+    """A kernel as it is configured now, with the bindings through which compiled code runs it."""
+
+    def __init__(self, kernel: Kernel, earlier: JittedKernel | None) -> None:
+        self._kernel = object.__new__(type(kernel))
+        vars(self._kernel).update(vars(kernel), _jitted=None)
+        self.type: Any = earlier.type if earlier and earlier.stands_for(kernel) else type_of(_interface(kernel))
+        self.record = Packed(Bindings(0, detached.run(), detached.measure()))
+        #: Each binding with what it points to, and the checks of what they assume about a fused body.
+        self._held: list[object] = []
+        self._checks: frozenset[Callable[[], bool] | None] = frozenset()
+
+    def stands_for(self, kernel: Kernel) -> bool:
+        own = self._kernel
+        return kernel._configured is own._configured and (not own._configured or kernel._arguments is own._arguments)
+
+    def is_current(self) -> bool:
+        for check in self._checks:
+            if not (check and check()):
+                return False
+        return len(self._held) < MAX_BINDINGS
+
+    def visit(self, kernel: Kernel) -> Visit:
+        return Visit(kernel, self)
+
+    def serve(self, request: Request) -> None:
+        """Do what native code could not, and bind the call so that it can next time."""
+        size, configured, dsts = len(Given._fields), self._kernel._arguments, self._kernel._configuration.dsts
+        given = [Given(*_words(request.given + 8 * size * at, size)) for at in range(request.size)]
+        sources, results = given[: -len(dsts)], given[-len(dsts) :]
+        wanted = TensorInfo if not any(each.kind for each in sources) else object
+        places = [at for at, each in enumerate(configured) if _is_operand(each) and isinstance(each, wanted)]
+        arguments = list(configured)
+        for at, each in zip(places, sources, strict=True):
+            arguments[at] = _number(each) if each.kind else _array(each, configured[at])
+        outs = [] if request.is_measuring else list(map(_array, results, dsts))
+        resolved = self._kernel._resolved(arguments)
+        with threads.serial():
+            made = resolved.configuration.run(*resolved.sources, *outs)
+        if request.is_measuring:
+            _give_shapes(made if len(dsts) > 1 else [made], results)
+        if request.is_unbound and len(self._held) < MAX_BINDINGS:
+            self._bind(request, resolved, {at: arguments[at] for at in places}, outs)
+
+    def _bind(self, request: Request, resolved: Resolved, given: dict[int, Any], outs: Sequence[Any]) -> None:
+        """`given` has the operands that came from compiled code, by their places among the kernel's arguments."""
+        operands = [*[canonical_source(readable(each), "an operand") for each in resolved.sources], *outs]
+        found = resolved.configuration.any_shape.call_if_planned(*operands, packed(Part(Mode.FIND)))
+        if found is NotImplemented:
+            return
+        (planned, words), positions = found, {at: position for position, at in enumerate(resolved.places)}
+        places = [Pair(index, positions[at]) for index, at in enumerate(given) if at in positions]
+        places += [Pair(len(given) + at, len(resolved.sources) + at) for at in range(len(outs))]
+        # The binding holds for other numbers if the plan reads them all itself.
+        numbers = [(at, each) for at, each in given.items() if not isinstance(each, np.ndarray)]
+        are_read = not resolved.has_derived and all(at in positions and is_readable(readable(x)) for at, x in numbers)
+        length = request.extents if not resolved.still_holds else request.signature if are_read else request.numbers
+        key = list(_words(request.key, length))
+        binding = Packed(Binding(self.record.words[0], key, planned.memory, len(operands), words, places))
+        self._held.append((binding, planned, operands[len(resolved.places) : len(resolved.sources)]))
+        self._checks |= {resolved.still_holds}
+        self.record.words[0] = binding.address
+
+
+def _give_shapes(made: Sequence[Any], results: Sequence[Given]) -> None:
+    for array, result in zip(made, results, strict=True):
+        if array.ndim != result.ndim:
+            raise ValidationError(
+                f"the result has {array.ndim} dimensions, but the code was compiled for {result.ndim}; "
+                "give the result as out, or configure the kernel with the sources' dimensions"
+            )
+        _words(result.shape, result.ndim)[:] = array.shape
+
+
+class Visit:
+    """A kernel's stay in one call of a compiled function. Native code calls it with each request and each exception."""
+
+    __slots__ = ("_error", "_has_ended", "_jitted", "address", "kernel")
+
+    def __init__(self, kernel: Kernel, jitted: JittedKernel) -> None:
+        self.kernel, self._jitted, self.address = kernel, jitted, jitted.record.address
+        self._error: BaseException | None = None
+        self._has_ended = False
+
+    def __call__(self, event: int | BaseException) -> None:
+        if isinstance(event, int):
+            self._jitted.serve(Request(*_words(event, len(Request._fields))))
+        elif not self._has_ended:
+            self._error = self._error or event
+        elif sys._getframe().f_back is None:  # One of Numba's own threads, from which no exception gets out.
+            with suppress(Warning):
+                warnings.warn(f"a kernel failed inside prange: {event!r}", RuntimeWarning, stacklevel=1)
+
+    def end(self) -> None:
+        self._has_ended, error, self._error = True, self._error, None
+        if error:
+            raise error
