@@ -1,6 +1,6 @@
 """Single operations on the real LiteRT, XNNPACK, onnxruntime and PyTorch, for tests and benchmarks.
 
-Each builder takes a name from `RUNTIMES` and returns a `Prepared` whose inputs are already bound.
+Each builder takes a convention's name, and returns a `Prepared` for this machine's build with its inputs bound.
 Quantization parameters are `(scale, zero_point)` pairs. A runtime is imported only when it is used.
 """
 
@@ -11,6 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 RUNTIMES = ("litert", "xnnpack", "onnxruntime", "torch")
+_LITERT_OPTIONS = {
+    "ADD": "AddOptions",
+    "MUL": "MulOptions",
+    "CONV_2D": "Conv2DOptions",
+    "FULLY_CONNECTED": "FullyConnectedOptions",
+}
 
 
 class Prepared(NamedTuple):
@@ -36,7 +42,7 @@ def binary(runtime, op, a, qa, b, qb, qo, *, threads=1):
         function = getattr(torch.ops.quantized, op)
         operands = _torch_quantized(a, qa), _torch_quantized(b, qb)
         return _torch_prepared(function, *operands, float(np.float32(qo[0])), int(qo[1]))
-    if runtime == "onnxruntime":
+    if runtime.startswith("onnxruntime"):
         inputs = {"a": a, **_onnx_parameters("a", qa, a.dtype), "b": b, **_onnx_parameters("b", qb, a.dtype)}
         inputs |= _onnx_parameters("out", qo, a.dtype)
         return _onnx(f"QLinear{op.title()}", inputs, ("a", "b"), out, threads, domain="com.microsoft")
@@ -46,7 +52,7 @@ def binary(runtime, op, a, qa, b, qb, qo, *, threads=1):
 def quantize(runtime, x, q, dtype=np.uint8, *, axis=None, block_size=None, threads=1):
     """`axis` needs onnxruntime or torch; `block_size` needs onnxruntime."""
     out = np.empty(x.shape, dtype)
-    if runtime == "onnxruntime":
+    if runtime.startswith("onnxruntime"):
         inputs = {"x": x, **_onnx_parameters("out", q, dtype)}
         return _onnx("QuantizeLinear", inputs, ("x",), out, threads, axis=axis, block_size=block_size)
     _check_granularity(runtime, axis, block_size)
@@ -61,7 +67,7 @@ def quantize(runtime, x, q, dtype=np.uint8, *, axis=None, block_size=None, threa
 def dequantize(runtime, codes, q, *, axis=None, block_size=None, threads=1):
     """`axis` needs onnxruntime or torch; `block_size` needs onnxruntime."""
     out = np.empty(codes.shape, np.float32)
-    if runtime == "onnxruntime":
+    if runtime.startswith("onnxruntime"):
         inputs = {"x": codes, **_onnx_parameters("x", q, codes.dtype)}
         return _onnx("DequantizeLinear", inputs, ("x",), out, threads, axis=axis, block_size=block_size)
     _check_granularity(runtime, axis, block_size)
@@ -84,6 +90,33 @@ def pointwise_convolution(runtime, x, qx, weights, weight_scales, bias, qo, *, t
     return Prepared(run, lambda: output()[0, 0])
 
 
+def fully_connected(runtime, x, qx, weights, qw, bias, qo, *, threads=1):
+    """LiteRT's FULLY_CONNECTED or onnxruntime's QGemm, which requantize `(x - zx) @ (weights - zw).T + bias`.
+
+    `x` is (rows, inputs), `weights` is (outputs, inputs) with one scale or one for each output, and `bias` is int32.
+    """
+    out = np.empty((len(x), len(weights)), x.dtype)
+    if runtime.startswith("onnxruntime"):
+        inputs = {"x": x, **_onnx_parameters("x", qx, x.dtype), "w": weights}
+        inputs |= {**_onnx_parameters("w", qw, weights.dtype), "bias": bias, **_onnx_parameters("out", qo, x.dtype)}
+        return _onnx("QGemm", inputs, ("x",), out, threads, domain="com.microsoft", transB=1)
+    scales = np.ravel(np.float32(qw[0]))
+    zeros = np.zeros(len(scales), np.int64)
+    constants = [(weights, (scales, zeros + qw[1])), (bias, (np.float32(qx[0]) * scales, zeros))]
+    return _litert(runtime, "FULLY_CONNECTED", [(x, qx)], constants, (out, qo), threads)
+
+
+def random_layer(rng, dtype, rows, *, per_channel, ties):
+    """Operands for `fully_connected`. Weights are small, since without VNNI onnxruntime saturates pairs of products."""
+    outputs, middle = 2048 // rows + 19, 128 * (dtype == "uint8")
+    x = (rng.integers(-128, 128, (rows, 16)) + middle).astype(dtype)
+    weights = (rng.integers(-3, 4, (outputs, 16)) + middle).astype(dtype)
+    size = outputs if per_channel else None
+    scales = np.float32(rng.choice([0.05, 0.1, 0.15, 0.3], size) if ties else rng.uniform(0.02, 0.1, size))
+    qx, qo = ((float(np.float32(scale)), middle + int(rng.integers(-40, 40))) for scale in (0.1, 0.6))
+    return x, qx, weights, (scales.tolist(), middle), np.int32(rng.integers(-300, 300, outputs)), qo
+
+
 def _check_granularity(runtime, axis, block_size):
     if block_size is not None or (axis is not None and runtime != "torch"):
         raise ValueError(f"{runtime} is not built with axis={axis}, block_size={block_size}")
@@ -92,14 +125,14 @@ def _check_granularity(runtime, axis, block_size):
 def _litert(runtime, operator, inputs, constants, output, threads):
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-    resolver = {"litert": OpResolverType.BUILTIN_REF, "xnnpack": OpResolverType.AUTO}[runtime]
+    resolver = OpResolverType.BUILTIN_REF if runtime == "litert" else OpResolverType.AUTO
     interpreter = Interpreter(
         model_content=_litert_model(operator, inputs, constants, output),
         num_threads=threads,
         experimental_op_resolver_type=resolver,
     )
     interpreter.allocate_tensors()
-    if runtime == "xnnpack" and all(op["op_name"] != "DELEGATE" for op in interpreter._get_ops_details()):
+    if runtime != "litert" and all(op["op_name"] != "DELEGATE" for op in interpreter._get_ops_details()):
         raise NotDelegatedError(operator)
     for index, (array, _) in enumerate(inputs):
         interpreter.set_tensor(index, array)
@@ -126,7 +159,7 @@ def _litert_model(operator, inputs, constants, output):
 
     last = len(tensors) - 1
     node = schema.OperatorT(inputs=list(range(last)), outputs=[last])
-    if options := {"ADD": "AddOptions", "MUL": "MulOptions", "CONV_2D": "Conv2DOptions"}.get(operator):
+    if options := _LITERT_OPTIONS.get(operator):
         strides = {"strideW": 1, "strideH": 1} if operator == "CONV_2D" else {}
         node.builtinOptionsType = getattr(schema.BuiltinOptions, options)
         node.builtinOptions = getattr(schema, options + "T")(**strides)

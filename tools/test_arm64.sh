@@ -1,32 +1,8 @@
 #!/usr/bin/env bash
-# Runs the tests on an emulated AArch64 CPU, from Debian 12's and PyPI's packages. Everything goes in .arm64/.
+# Runs the tests on an emulated AArch64 CPU. Those of the conventions then meet the runtimes' AArch64 builds.
 set -euo pipefail
-cd "$(dirname "$0")/.."
-root=$PWD/.arm64
+pytest=("$(dirname "$0")/arm64_python.sh" -m pytest -q)
 
-# unpack ARCHITECTURE PACKAGE...: with private apt state, so that the host stays as it is.
-unpack() {
-    local state=$root/apt-$1 target=$root/$1
-    local options=(-o "APT::Architecture=$1" -o "APT::Architectures=$1" -o "Dir::State::Lists=$state/lists"
-        -o "Dir::State::status=$state/status" -o "Dir::Cache=$state" -o Dir::Cache::archives=archives
-        -o Debug::NoLocking=true -o "APT::Sandbox::User=$(id -un)")
-    mkdir -p "$state/lists/partial" "$state/archives/partial" "$target"
-    touch "$state/status"
-    apt-get "${options[@]}" -qq -o APT::Update::Post-Invoke::= update
-    apt-get "${options[@]}" -qq --download-only --no-install-recommends install "${@:2}"
-    for package in "$state"/archives/*.deb; do dpkg -x "$package" "$target"; done
-}
-
-host=$(dpkg --print-architecture)
-if [ ! -e "$root/ready" ]; then
-    unpack "$host" qemu-user-static
-    unpack arm64 python3.11 libstdc++6 libgomp1
-    pip install -q --upgrade --target "$root/site" --python-version 3.11 --only-binary=:all: \
-        --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-        numba ml_dtypes platformdirs pytest hypothesis
-    touch "$root/ready"
-fi
-
-[ $# -gt 0 ] || set -- tests/elementwise tests/test_order.py tests/safety/test_targets.py tests/safety/test_memory.py
-PYTHONPATH=src:$root/site "$root/$host/usr/bin/qemu-aarch64-static" -cpu neoverse-n1 -L "$root/arm64" \
-    "$root/arm64/usr/bin/python3.11" -m pytest -q "$@"
+[ $# -eq 0 ] || exec "${pytest[@]}" "$@"
+"${pytest[@]}" tests/elementwise tests/test_order.py tests/safety/test_targets.py tests/safety/test_memory.py
+"${pytest[@]}" -m full tests/elementwise/test_conventions.py

@@ -1,6 +1,7 @@
 """Other libraries' bits: recorded, by their formulas, and from the installed runtimes."""
 
 import itertools
+import platform
 
 import numpy as np
 import pytest
@@ -9,10 +10,14 @@ import fastk as fk
 from tests import recorded, runtimes, samples
 from tests.layouts import assert_same
 from tests.reference import conventions
-from tests.reference.conventions import RUNTIMES
+from tests.reference.conventions import ARM64, RUNTIMES
 from tests.reference.quantized import Q
 
 Info, BYTES = fk.QuantizationInfo, ("uint8", "int8")
+#: The conventions that the runtimes on this machine follow.
+INSTALLED = ARM64 if platform.machine() in ("aarch64", "arm64") else RUNTIMES
+WITH_LAYERS = [each for each in INSTALLED if each.startswith(("xnnpack", "onnxruntime"))]
+on_x86 = pytest.mark.skipif(INSTALLED is ARM64, reason="the convention is that of x86-64")
 
 
 def by_id(cases):
@@ -40,6 +45,27 @@ def test_recorded_runtimes(case, convention):
         a, b = np.broadcast_arrays(codes[:, None], codes) if convention == "onnxruntime" else (codes[:, None], codes)
         result = binary(case["op"], convention, a, qa, b, qb, qo)
     assert_same(result, case[convention.replace("litert", "litert_ref")])
+
+
+def layer(convention, x, qx, weights, qw, bias, qo):
+    """A fully connected layer, as the manual builds it."""
+    sums = np.int32((x.astype(int) - qx[1]) @ (weights.astype(int) - qw[1]).T + bias)
+    sums = fk.QTensor(sums, Info(qw[0], axis=1 if np.ndim(qw[0]) else None))
+    return fk.requantize(sums, Info(*qo), x.dtype, scale=qx[0], convention=convention).data
+
+
+@by_id(recorded.cases("arm64", "mul", "add", "quantize", "layer"))
+def test_recorded_arm64_runtimes(case):
+    convention, parameters = case["convention"], case["parameters"]
+    if case["op"] == "quantize":
+        result = fk.quantize(case["x"], Info(*parameters[0]), case["dtype"], convention=convention).data
+    elif case["op"] == "layer":
+        qx, qw, qo = parameters
+        result = layer(convention, case["x"], qx, case["weights"], qw, case["bias"], qo)
+    else:
+        (a, b), (qa, qb, qo) = samples.every_pair(case["dtype"], case["dtype"]), parameters
+        result = binary(case["op"], convention, a, qa, b, qb, qo)
+    assert_same(result, case["out"])
 
 
 @by_id([case for case in recorded.cases("acl_mul", "mul", "cmul") if case["valid"] and not case["defect"]])
@@ -81,7 +107,7 @@ def test_all_that_arm_compute_accepts():
 
 
 @pytest.mark.parametrize("dtype", BYTES)
-@pytest.mark.parametrize("convention", [*RUNTIMES, "acl"])
+@pytest.mark.parametrize("convention", [*RUNTIMES, *ARM64, "acl"])
 def test_formulas(rng, convention, dtype):
     a, b = samples.every_pair(dtype, dtype)
     for op in ["mul"] * 4 + ["add"] * 4 * (convention != "acl"):
@@ -105,9 +131,57 @@ def test_litert_requantize(rng, axis, scale):
     assert_same(result.data, conventions.litert_requantize(codes, q, qo, "int8"))
 
 
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.parametrize("convention", ["xnnpack", "onnxruntime", *ARM64])
+def test_float_requantize(rng, convention, axis):
+    sums, qo = samples.values(rng, "int32", 2100 - 15)[:2100].reshape(30, 70), samples.parameters(rng, "int8")
+    for scale in 1e-9, 1e-4, 0.3:
+        q = samples.parameters(rng, "int32", sums.shape, axis, scale=scale)._replace(zero_point=0)
+        result = fk.requantize(fk.QTensor(sums, Info(*q)), Info(*qo), np.int8, scale=0.7, convention=convention)
+        assert_same(result.data, conventions.float_requantize(sums, q, qo, "int8", scale=0.7))
+
+
+def test_the_delegate_rounds_three_and_a_half_up():
+    sums = fk.QTensor(np.int32([3]), Info(0.35))
+    assert fk.requantize(sums, Info(0.3), np.int8, convention="xnnpack").data == [4]
+
+
+@pytest.mark.parametrize("convention", ARM64)
+@pytest.mark.parametrize("op", ["mul", "add"])
+def test_arm64_formulas_at_the_ends_of_their_ratios(op, convention):
+    a, b = samples.every_pair("uint8", "uint8")
+    for ratio, zero_point in itertools.product((2**-10, 0.5, 255.99), (0, 128, 255)):
+        qa, qb, qo = Q(ratio, zero_point), Q(ratio if op == "add" else 1, zero_point), Q(1, 100)
+        assert_same(binary(op, convention, a, qa, b, qb, qo), getattr(conventions, op)(convention, a, qa, b, qb, qo))
+
+
+def test_what_was_not_checked_is_refused():
+    codes, q = np.uint8([1, 2]), Q(1, 0)
+    for ratio in 2**-11, 1 - 2**-24, 256:
+        with pytest.raises(fk.ValidationError, match="ratio"):
+            binary("add", "onnxruntime_arm64", codes, Q(ratio, 0), codes, Q(ratio, 0), q)
+    with pytest.raises(fk.ValidationError, match="core to core"):
+        fk.requantize(np.int32(codes), Info(1), np.uint8, convention="xnnpack_arm64")
+    for source in fk.QTensor(codes, Info(1)), fk.QTensor(np.int32(codes), Info(1, 3)):
+        with pytest.raises(fk.ValidationError, match="int32 accumulators"):
+            fk.requantize(source, Info(1), np.uint8, convention="onnxruntime")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize("runtime", WITH_LAYERS)
+def test_installed_fully_connected_layers(rng, runtime, dtype, per_channel):
+    if "xnnpack" in runtime and dtype == "uint8" and (per_channel or runtime in ARM64):
+        pytest.skip("it has no such layer, or one that depends on the core")
+    for rows, ties in itertools.product((1, 150), (False, True)):
+        operands = runtimes.random_layer(rng, dtype, rows, per_channel=per_channel, ties=ties)
+        assert_same(layer(runtime, *operands), runtimes.fully_connected(runtime, *operands).result())
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("dtype", BYTES)
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("runtime", INSTALLED)
 def test_installed_runtimes(runtime, dtype):
     seed = np.random.SeedSequence().entropy
     rng, (a, b) = np.random.default_rng(seed), samples.every_pair(dtype, dtype)
@@ -152,7 +226,7 @@ def test_formulas_under_broadcasting(rng, runtime):
 
 @pytest.mark.full
 @pytest.mark.parametrize("op", ["add", "mul"])
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("runtime", INSTALLED)
 def test_installed_runtimes_under_broadcasting(rng, runtime, op):
     """The last few elements of PyTorch's add are not reproduced, so it gets whole vectors."""
     has_tail = (op, runtime) == ("add", "torch")
@@ -164,6 +238,7 @@ def test_installed_runtimes_under_broadcasting(rng, runtime, op):
 
 
 @pytest.mark.full
+@on_x86
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
 def test_installed_onnxruntime_on_single_elements(shape):
     (qa, qb, qo), (a, b) = TYING[0], samples.every_pair("uint8", "uint8")
@@ -178,8 +253,8 @@ def test_installed_onnxruntime_on_single_elements(shape):
 def test_installed_onnxruntime_per_axis(rng, axis, block_size):
     q = samples.parameters(rng, "int8", (33, 70), axis, block_size)
     x = samples.near_ties(rng, conventions.spread(q, (33, 70))[0], (33, 70))
-    expected = runtimes.quantize("onnxruntime", x, q, "int8", axis=axis, block_size=block_size).result()
-    assert_same(fk.quantize(x, Info(*q), "int8", convention="onnxruntime").data, expected)
+    expected = runtimes.quantize(WITH_LAYERS[1], x, q, "int8", axis=axis, block_size=block_size).result()
+    assert_same(fk.quantize(x, Info(*q), "int8", convention=WITH_LAYERS[1]).data, expected)
 
 
 @pytest.mark.full

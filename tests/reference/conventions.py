@@ -7,6 +7,7 @@ from tests.reference.integer import limits
 from tests.reference.quantized import centred, f32, f64, spread, to_codes
 
 RUNTIMES = ("litert", "xnnpack", "onnxruntime", "torch")
+ARM64 = ("xnnpack_arm64", "onnxruntime_arm64")
 
 
 def away(x):
@@ -34,6 +35,10 @@ def mul(convention, a, qa, b, qb, qo, *, scale=1):
         steps = double_round(product, f64(sa) * f64(sb) / f64(so))
     elif convention == "xnnpack":
         steps = f32(product) * m
+    elif convention == "xnnpack_arm64":
+        steps = np.floor(product * f64(m) + 0.5)
+    elif convention == "onnxruntime_arm64":
+        steps, zo = fma(f32(product), m, f32(zo)), 0
     elif convention == "onnxruntime":
         steps, zo = f32(product) * m + f32(zo), 0
     elif convention == "torch":
@@ -56,7 +61,10 @@ def add(convention, a, qa, b, qb, qo):
         twice = 2 * f64(max(sa, sb))
         total = double_round(x << 20, sa / twice) + double_round(y << 20, sb / twice)
         steps = double_round(total, twice / (2**20 * f64(so)))
-    elif convention == "xnnpack":
+    elif convention == "onnxruntime_arm64":
+        unit = 2.0 ** (np.floor(np.log2(f64(max(ra, rb)))) - 21)
+        steps = away((x * np.rint(f64(ra) / unit) + y * np.rint(f64(rb) / unit)) * unit)
+    elif convention.startswith("xnnpack"):
         shift = 20 - int(np.floor(np.log2(f64(max(ra, rb)))))
         ma, mb = (round(float(ratio) * 2**shift) for ratio in (ra, rb))
         steps = (x * ma + y * mb + 2 ** (shift - 1)) >> shift
@@ -76,16 +84,23 @@ def quantize(convention, x, q, dtype):
         steps = away(x / scale)
         steps = np.where(abs(steps) < 2**31, steps, -(2**31)).astype(np.int64)
         return np.clip((steps + zero_point).astype(np.int32), low, high).astype(dtype)
-    if convention == "xnnpack":
+    if convention.startswith("xnnpack"):
         codes = to_codes(x * (1 / scale), zero_point, dtype)
-    elif convention == "onnxruntime":
+    elif convention.startswith("onnxruntime"):
         codes = to_codes(x / scale, zero_point, dtype)
     else:
         codes = to_codes(fma(x, 1 / scale, zero_point), 0, dtype)
-    codes[np.isnan(x)] = low if convention == "onnxruntime" else high
+    codes[np.isnan(x)] = low if "onnxruntime" in convention else zero_point if convention == "xnnpack_arm64" else high
     return codes
 
 
 def litert_requantize(codes, q, qo, dtype, *, scale=1):
     (steps, sa), (so, zo) = centred(codes, q), spread(qo, codes.shape)
     return to_codes(f64(double_round(steps, f64(sa) * scale / f64(so))), zo, dtype)
+
+
+@np.errstate(all="ignore")
+def float_requantize(sums, q, qo, dtype, *, scale=1):
+    """XNNPACK's and onnxruntime's, on x86-64 and AArch64."""
+    (sa, _), (so, zo) = spread(q, sums.shape), spread(qo, sums.shape)
+    return to_codes(f64(f32(sums) * (f32(scale) * sa / so)), zo, dtype)

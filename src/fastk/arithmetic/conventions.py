@@ -4,13 +4,13 @@ Where a runtime itself refuses its parameters or overflows, the call is refused.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
-from fastk.arithmetic import estimates, quantized
+from fastk.arithmetic import estimates, floating, quantized
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.operand import Operand
 from fastk.arithmetic.parameters import (
@@ -95,14 +95,32 @@ def _litert_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     return _litert_codes(result, byte_product(a, b), _double(ratio))
 
 
+def _xnnpack_mul_ratio(result: TensorInfo, a: Operand, b: Operand) -> float:
+    return float(_ratio(lambda sa, sb, so: sa * sb / so, a.info, b.info, result, low=2**-16, high=2**8))
+
+
 def _xnnpack_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
-    _ratio(lambda sa, sb, so: sa * sb / so, a.info, b.info, result, low=2**-16, high=2**8)
+    _xnnpack_mul_ratio(result, a, b)
     return quantized.mul(result, a, b)
+
+
+def _xnnpack_arm64_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
+    """The exact product with the float32 ratio, ties up. Each half of its significand keeps within 32 bits."""
+    fraction, exponent = math.frexp(_xnnpack_mul_ratio(result, a, b))
+    high, low = (Vec.parameter(half, I32) for half in divmod(int(fraction * 2**24), 2**12))
+    product, shift = byte_product(a, b), 12 - exponent
+    total = product * high + (product * low >> 12) + Vec.parameter(1 << shift - 1, I32)
+    return offset(total >> Vec.parameter(shift, I32), result)
 
 
 def _onnxruntime_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     ratio = _ratio(lambda sa, sb, so: sa * sb / so, a.info, b.info, result)
     return _stored((byte_product(a, b).to(F32) * _single(ratio) + zero_point_of(result, F32)).round_to(I32), result)
+
+
+def _onnxruntime_arm64_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
+    ratio = _single(_ratio(lambda sa, sb, so: sa * sb / so, a.info, b.info, result))
+    return _stored(byte_product(a, b).to(F32).fma(ratio, zero_point_of(result, F32)).round_to(I32), result)
 
 
 def _torch_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
@@ -140,19 +158,33 @@ def _litert_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     return estimates.codes(codes, result, *terms, margin=Vec.parameter(margin, U16))
 
 
+def _weighted_sum(a: Operand, b: Operand, multipliers: Sequence[int], start: int) -> Vec:
+    """`start` plus each operand's distance from its zero point, times its multiplier."""
+    ma, mb = (Vec.parameter(multiplier, I32) for multiplier in multipliers)
+    za, zb = (zero_point_of(each.info, I32) - codes_type(each.info).min for each in (a, b))
+    return Vec.parameter(start, I32) - za * ma - zb * mb + from_lowest(a).to(I32) * ma + from_lowest(b).to(I32) * mb
+
+
 def _xnnpack_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     ratios = [float(_ratio(np.divide, each.info, result, low=2**-10, high=2**8)) for each in (a, b)]
     shift = 21 - math.frexp(max(ratios))[1]
-    ma, mb = (Vec.parameter(round(ratio * 2**shift), I32) for ratio in ratios)
-    za, zb = (zero_point_of(each.info, I32) - codes_type(each.info).min for each in (a, b))
-    total = (
-        Vec.parameter(1 << shift - 1, I32)
-        - za * ma
-        - zb * mb
-        + from_lowest(a).to(I32) * ma
-        + from_lowest(b).to(I32) * mb
-    )
+    total = _weighted_sum(a, b, [round(ratio * 2**shift) for ratio in ratios], 1 << shift - 1)
     return offset(total >> Vec.parameter(shift, I32), result)
+
+
+def _onnxruntime_arm64_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
+    """Integer multipliers, with ties away from zero. Outside their range it takes a scalar loop, which is left out."""
+    ratios = [float(_ratio(np.divide, each.info, result, low=2**-14, high=2**8)) for each in (a, b)]
+    shift = 22 - math.frexp(max(ratios))[1]
+    multipliers = [round(ratio * 2**shift) for ratio in ratios]
+    if shift > 31 or max(multipliers) == 1 << 22:
+        raise ValidationError(
+            f"the scales give a ratio of {max(ratios)}, but this convention does not cover one under 2**-10 or "
+            "within two places below a power of two; use other scales, or no convention"
+        )
+    total = _weighted_sum(a, b, multipliers, 0)
+    # The sum may fill its 32 bits, so the half is added after all but the last bit is shifted out.
+    return offset((total + (total >> 31) >> Vec.parameter(shift - 1, I32)) + 1 >> 1, result)
 
 
 def _varying(a: Operand, b: Operand) -> list[tuple[bool, bool]]:
@@ -208,6 +240,10 @@ def _xnnpack_quantize(result: TensorInfo, x: Vec) -> Vec:
     return offset((x * (1 / scale_of(result, F32))).min(1024).max(-1024).round_to(I32), result)
 
 
+def _xnnpack_arm64_quantize(result: TensorInfo, x: Vec) -> Vec:
+    return quantized.to_codes(x * (1 / scale_of(result, F32)), result)
+
+
 def _onnxruntime_quantize(result: TensorInfo, x: Vec) -> Vec:
     if not quantized.has_modest_scales(result):
         return offset(_divided(x, result).max(-1024).min(1024).round_to(I32), result)
@@ -227,24 +263,53 @@ def _litert_requantize(result: TensorInfo, x: Operand, scale: Real = 1) -> Vec:
     return _litert_codes(result, steps.vec.to(I32), quantized.ratio_of(x.info, result, scale))
 
 
+def _float_requantize(result: TensorInfo, x: Operand, scale: Real = 1) -> Vec:
+    """How the matrix products of XNNPACK and onnxruntime end."""
+    if codes_type(x.info).bits != 32 or not quantization_of(x.info).form.is_symmetric:
+        raise ValidationError("this convention of requantize takes int32 accumulators with zero point 0")
+    ratio = floating.in_lanes(scale, F32) * scale_of(x.info, F32) / scale_of(result, F32)
+    return quantized.to_codes(centred(x).vec.to(F32) * ratio, result)
+
+
+def _xnnpack_arm64_requantize(result: TensorInfo, x: Operand, scale: Real = 1) -> Vec:
+    if not codes_type(result).signed:
+        raise ValidationError(
+            "convention 'xnnpack_arm64' of requantize needs an int8 result, since XNNPACK rounds uint8 layers "
+            "differently from core to core"
+        )
+    return _float_requantize(result, x, scale)
+
+
 MUL: Formulas = {
     Convention.LITERT: _litert_mul,
     Convention.XNNPACK: _xnnpack_mul,
+    Convention.XNNPACK_ARM64: _xnnpack_arm64_mul,
     Convention.ONNXRUNTIME: _onnxruntime_mul,
+    Convention.ONNXRUNTIME_ARM64: _onnxruntime_arm64_mul,
     Convention.TORCH: _torch_mul,
     Convention.ACL: _acl_mul,
 }
 ADD: Formulas = {
     Convention.LITERT: _litert_add,
     Convention.XNNPACK: _xnnpack_add,
+    Convention.XNNPACK_ARM64: _xnnpack_add,
     Convention.ONNXRUNTIME: _onnxruntime_add,
+    Convention.ONNXRUNTIME_ARM64: _onnxruntime_arm64_add,
     Convention.TORCH: _torch_add,
 }
 QUANTIZE: Formulas = {
     Convention.LITERT: _litert_quantize,
     Convention.XNNPACK: _xnnpack_quantize,
+    Convention.XNNPACK_ARM64: _xnnpack_arm64_quantize,
     Convention.ONNXRUNTIME: _onnxruntime_quantize,
+    Convention.ONNXRUNTIME_ARM64: _onnxruntime_quantize,
     Convention.TORCH: _torch_quantize,
 }
-REQUANTIZE: Formulas = {Convention.LITERT: _litert_requantize}
-TAKE_SCALE = (_acl_mul, _litert_requantize)
+REQUANTIZE: Formulas = {
+    Convention.LITERT: _litert_requantize,
+    Convention.XNNPACK: _float_requantize,
+    Convention.XNNPACK_ARM64: _xnnpack_arm64_requantize,
+    Convention.ONNXRUNTIME: _float_requantize,
+    Convention.ONNXRUNTIME_ARM64: _float_requantize,
+}
+TAKE_SCALE = (_acl_mul, *REQUANTIZE.values())
