@@ -12,7 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba import cloudpickle
-from numba.core import caching, config, errors, types
+from numba.core import caching, cgutils, compiler, compiler_machinery, config, lowering, typed_passes, types
 from numba.core.codegen import get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
@@ -121,7 +121,6 @@ check_assumptions()
 # Numba.
 
 COMPILER_LOCK: Any = global_compiler_lock
-COMPILE_ERRORS: tuple[type[Exception], ...] = errors.NumbaError, errors.UnsupportedBytecodeError, NotImplementedError
 #: The size of this thread's team, inside compiled code.
 get_team_size = types.ExternalFunction("get_num_threads", types.intp())
 set_team_size = types.ExternalFunction("set_num_threads", types.void(types.int32))
@@ -185,3 +184,45 @@ def refresh_registries() -> None:
 def empty_array(context: Any, builder: Any, array_type: Any, extents: Any) -> Any:
     """Emits `np.empty`."""
     return arrayobj._empty_nd_impl(context, builder, array_type, extents)._getvalue()
+
+
+#: `check_index(context, builder, index, extent)` emits what raises an `IndexError`.
+check_index = cgutils.do_boundscheck
+
+
+@compiler_machinery.register_pass(mutates_CFG=True, analysis_only=False)
+class _ChoosingLowering(typed_passes.NativeLowering):  # type: ignore[misc]
+    _name = "fastk_lowering"
+
+    def run_pass(self, state: Any) -> Any:
+        self.needs_checks = state.prepare_checks(state.func_ir, state.typemap)
+        return super().run_pass(state)
+
+    @property
+    def lowering_class(self) -> type:
+        needs_checks = self.needs_checks
+
+        class Lower(lowering.Lower):  # type: ignore[misc]
+            def lower_inst(self, statement: Any) -> None:
+                self.context.enable_boundscheck = needs_checks(self, statement)
+                super().lower_inst(statement)
+
+        return Lower
+
+
+def choosing_checks(prepare: Callable[[Any, dict[str, Any]], Callable[[Any, Any], bool]]) -> type:
+    """A `pipeline_class` that checks the indices of only some statements.
+
+    `prepare(function's IR, variables' types)` gives a function of the lowering and a statement, which tells.
+    """
+
+    class Pipeline(compiler.CompilerBase):  # type: ignore[misc]
+        def define_pipelines(self) -> list[Any]:
+            self.state.prepare_checks = prepare
+            manager = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+            place = [step for step, _ in manager.passes].index(typed_passes.NativeLowering)
+            manager.passes[place] = _ChoosingLowering, "lowering"
+            manager.finalize()
+            return [manager]
+
+    return Pipeline

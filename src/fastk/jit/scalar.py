@@ -15,7 +15,7 @@ from fastk.jit import engine, internals
 _SIGNATURE = types.uint64(types.CPointer(types.uint64), types.CPointer(types.int64))
 
 
-def _compiled(decorator: Callable[[Any], Any], function: Callable[..., Any]) -> Any:
+def compiled(decorator: Callable[[Any], Any], function: Callable[..., Any]) -> Any:
     def build() -> Any:
         with internals.jit_enabled():  # Blocks need native code even under NUMBA_DISABLE_JIT.
             return decorator(function)
@@ -26,32 +26,14 @@ def _compiled(decorator: Callable[[Any], Any], function: Callable[..., Any]) -> 
 def _jitted(function: Callable[..., Any], signature: tuple[Any, ...] | None, argument: str) -> Any:
     decorator = numba.njit(signature and [signature], nogil=True, boundscheck=True)
     try:
-        return _compiled(decorator, getattr(function, "py_func", function))
+        return compiled(decorator, getattr(function, "py_func", function))
     except Exception as error:  # Numba's errors have no common class.
-        raise _refusal(argument, error) from None
+        raise refusal(argument, error) from None
 
 
-def _refusal(argument: str, error: Exception) -> ValidationError:
+def refusal(argument: str, error: Exception) -> ValidationError:
     reason = "\n".join(str(error).strip().splitlines()[:12])
     return ValidationError(f"{argument} does not compile with Numba; use numbers, math and NumPy only. {reason}")
-
-
-def lazily_jitted(function: Callable[..., Any], argument: str) -> Callable[..., Any]:
-    """`function`, compiled for the types of each call, with checked indices."""
-    if internals.is_jit_disabled():
-        return function
-    dispatcher, known = _jitted(function, None, argument), set[tuple[Any, ...]]()
-
-    def call(*values: Any) -> Any:
-        try:
-            if (signature := tuple(map(dispatcher.typeof_pyval, values))) not in known:
-                engine.compiling(lambda: dispatcher.compile(signature))
-                known.add(signature)
-            return dispatcher(*values)
-        except internals.COMPILE_ERRORS as error:
-            raise _refusal(argument, error) from None
-
-    return call
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -105,7 +87,7 @@ class CompiledScalar:
                 failed[0] = 1
                 return np.uint64(0)
 
-        self._native = _compiled(numba.cfunc(_SIGNATURE), guarded)
+        self._native = compiled(numba.cfunc(_SIGNATURE), guarded)
         self.address: int = self._native.address
 
     def raise_failure(self) -> NoReturn:

@@ -1,7 +1,8 @@
 """`NumbaOp`: a custom operator whose body is ordinary Numba code."""
 
+import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,12 +15,21 @@ from fastk.core.tensors import as_tensor, codes_of
 from fastk.ops.custom.operator import CustomOp
 from fastk.ops.custom.schema import Schema
 from fastk.ops.fusion.captures import FrozenByNumba
-from fastk.runtime.arguments import canonical_tensor, check_writable, shares_memory
+from fastk.runtime.arguments import canonical_tensor, check_writable, shares_memory, spelling
 
 if TYPE_CHECKING:
-    from fastk.jit import scalar
+    from fastk.jit import checked
 else:
-    scalar = LazyModule("fastk.jit.scalar")
+    checked = LazyModule("fastk.jit.checked")
+
+_MOST_KNOWN = 256
+
+
+class _Compiled(NamedTuple):
+    frozen: FrozenByNumba
+    function: "checked.CheckedFunction"
+    #: For calls that were served without copies: the version to call, and the outputs to make for it.
+    known: dict[tuple[Any, ...], tuple[Callable[..., Any], Sequence[TensorInfo]]]
 
 
 class NumbaOp(CustomOp):
@@ -32,16 +42,24 @@ class NumbaOp(CustomOp):
     ) -> None:
         super().__init__(schema, body, dtypes)
         self._body, self._result, self.follows_inputs = body, result, result is None
-        self._latest: tuple[FrozenByNumba, Callable[..., Any]] | None = None
+        self._latest: _Compiled | None = None
 
     @property
-    def _compiled(self) -> Callable[..., Any]:
+    def _compiled(self) -> _Compiled:
         latest = self._latest
-        if latest is None or not latest[0].are_unchanged():
+        if latest is None or not latest.frozen.are_unchanged():
             frozen = FrozenByNumba(getattr(self._body, "py_func", self._body))
-            jitted = scalar.lazily_jitted(self._body, f"the body of {self.schema.full_name}")
-            latest = self._latest = frozen, jitted
-        return latest[1]
+            function = checked.CheckedFunction(self._body, f"the body of {self.schema.full_name}")
+            latest = self._latest = _Compiled(frozen, function, {})
+        return latest
+
+    def _essence(self, value: Any) -> object:
+        """All that the checks of a call look at, but for where its arrays lie."""
+        if type(value) is np.ndarray:
+            return value.dtype, value.shape, value.strides, value.flags.num
+        if type(value) is float and self._result is None:
+            return float
+        return spelling(value) if isinstance(value, int | float | str | tuple | None) else object
 
     def results(self, inputs: list[Any]) -> Sequence[TensorInfo]:
         if self._result is not None:
@@ -62,7 +80,17 @@ class NumbaOp(CustomOp):
         return array
 
     def run(self, inputs: list[Any], outs: list[Any]) -> Any:
-        schema = self.schema
+        compiled, key = self._compiled, tuple(map(self._essence, (*inputs, *outs)))
+        if not (known := compiled.known.get(key)) or _may_overlap(inputs, outs):
+            return self._run_checked(compiled, key, inputs, outs)
+        call, results = known
+        for at, result in enumerate(results):
+            outs[at] = _blank(result) if outs[at] is None else outs[at]
+        call(*inputs, *outs)
+        return outs[0] if len(outs) == 1 else tuple(outs)
+
+    def _run_checked(self, compiled: _Compiled, key: tuple[Any, ...], inputs: list[Any], outs: list[Any]) -> Any:
+        schema, given, results = self.schema, inputs, list[TensorInfo]()
         inputs = [
             self._array(value, argument.name) if argument.type == "Tensor" and value is not None else value
             for value, argument in zip(inputs, schema.inputs, strict=True)
@@ -72,10 +100,10 @@ class NumbaOp(CustomOp):
             for out, each in zip(outs, schema.outputs, strict=True)
         ]
         if self._result is not None or any(array is None for array in arrays):
-            results = self.results([TensorInfo.of(each) if isinstance(each, np.ndarray) else each for each in inputs])
+            results += self.results([TensorInfo.of(each) if isinstance(each, np.ndarray) else each for each in inputs])
             for at, result in enumerate(results):
                 if arrays[at] is None:
-                    arrays[at] = outs[at] = np.zeros(result.shape, result.data_type.dtype)
+                    arrays[at] = outs[at] = _blank(result)
                 elif self._result is not None:
                     self.check_output(TensorInfo.of(arrays[at]), result, schema.outputs[at].name)
         for array, argument in zip(arrays, schema.outputs, strict=True):
@@ -86,8 +114,22 @@ class NumbaOp(CustomOp):
         # Numba assumes aligned elements.
         written = [np.require(array, requirements="A") for array in arrays]
         inputs = [np.require(each, requirements="A") if isinstance(each, np.ndarray) else each for each in inputs]
-        writing(outs, self._compiled, *inputs, *written)
+        call = compiled.function.version_for((*inputs, *written))
+        if object not in key and all(map(operator.is_, (*inputs, *written), (*given, *outs))):
+            if len(compiled.known) >= _MOST_KNOWN:
+                compiled.known.clear()
+            compiled.known[key] = call, results
+        writing(outs, call, *inputs, *written)
         for out, array in zip(outs, written, strict=True):
             if not np.may_share_memory(target := as_tensor(out, "output", writable=True), array):
                 codes_of(target)[...] = array
         return outs[0] if len(outs) == 1 else tuple(outs)
+
+
+def _blank(info: TensorInfo) -> Any:
+    return np.zeros(info.shape, info.data_type.dtype)
+
+
+def _may_overlap(inputs: Sequence[Any], outs: Sequence[Any]) -> bool:
+    arrays = [each for each in inputs if type(each) is np.ndarray]
+    return any(np.may_share_memory(each, out) for out in outs if out is not None for each in arrays)
