@@ -100,8 +100,10 @@ def complex_equal(a: Vec, b: Vec) -> Vec:
     return a.real().equal(b.real()) & a.imag().equal(b.imag())
 
 
-def made_odd(value: Vec, excess: Vec) -> Vec:
+def made_odd(value: Vec, excess: Vec | None = None) -> Vec:
     """A float64 that rounds to every narrower float as the exact value does. `excess` has the sign of what it lacks."""
+    if excess is None:
+        return value
     bits = value.view(I64)
     toward_zero = ((bits ^ excess.view(I64)) < 0).select(bits - 1, bits)
     return excess.equal(0).select(value, (toward_zero | 1).view(F64))

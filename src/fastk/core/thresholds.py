@@ -40,11 +40,12 @@ class Thresholds(NamedTuple):
     few_results: int = 8192
     state_bytes: int = 32 << 10
     #: The elements that stay in the cache from one pass to the next.
-    tile_elements: int = 8192
+    tile_elements: int = 32768
     #: Rows that lie side by side are taken at least so many at a time, or cache lines would be half used.
     narrowest_tile: int = 256
-    #: Shorter rows are reduced side by side.
-    shortest_folded_row: int = 5
+    #: Shorter rows are reduced side by side, unless there are fewer than `fewest_side_by_side` of them.
+    shortest_folded_row: int = 25
+    fewest_side_by_side: int = 5
     #: Rows of up to so many results, such as pixels, are reduced so many at a time.
     widest_short_row: int = 64
     widening: int = 64

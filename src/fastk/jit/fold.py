@@ -190,7 +190,7 @@ class Across(Fold):
         is_tall, count = self.is_batched or self.structure.finds_first, self.count
         self.bands = self.rows.divided_up(_TALL_BAND_ROWS if is_tall else _BAND_ROWS)
         self.band_steps = [step * self.bands for step in self.row_steps]
-        states = self.first_rows[self.loads :]
+        states, self.ahead = self.first_rows[self.loads :], self.opaque(self.ahead.min(_AHEAD_IN_BAND))
         with self.range(0, self.bands) as top:
             self.band_rows = (self.rows - top).divided_up(self.bands)
             with self.range(0, self.columns - count + 1, count) as x:
@@ -215,7 +215,7 @@ class Across(Fold):
                     row = [each._replace(start=start.get()) for each, start in zip(row, starts, strict=True)]
                     self.emitter.start_row([each.start for each in row])
                     for each in (each for each in row[: self.loads] if each.step and each.lane != INDEX):
-                        each.at(x).prefetch(self.ahead.min(_AHEAD_IN_BAND), self.count * each.step * each.lane.itemsize)
+                        each.at(x).prefetch(self.ahead, self.count * each.step * each.lane.itemsize)
                     yield list(map(Folding.started, self.inner, load(row)))
                     for start, step in zip(starts, self.band_steps, strict=True):
                         start.set(start + step)

@@ -101,7 +101,7 @@ class _Walk:
         is_innermost = (kept < 0) | (reduced >= 0) & (reduced < kept)
         is_long = (length >= shortest) | (length > results)
         # Across rows, a handful of results would leave most lanes idle.
-        prefers = is_innermost & is_long | (results < shortest) & (length >= 64) | (kept < 0)
+        prefers = is_innermost & is_long | (results < FITTED.fewest_side_by_side) & (length >= 64) | (kept < 0)
         is_along.set(kind.equal(Loops.FOLD).select(prefers, kind.equal(Loops.ALONG)))
         x.set(is_along.select(reduced, kept))
         y.set(is_along.select(kept, reduced))

@@ -80,4 +80,4 @@ def rounding_to(element: ElementType) -> Rounding:
         return Rounding(lambda high, _: high, True, lambda value: codec.encode(value, element))
     if isinstance(element, UserFormat):  # Its function sees only final values, since it may refuse others.
         return Rounding(made_odd, True, lambda value: codec.encode(value, element))
-    return Rounding(lambda high, low: codec.encode(made_odd(high, low), element), False)
+    return Rounding(lambda *parts: codec.encode(made_odd(*parts), element), False)

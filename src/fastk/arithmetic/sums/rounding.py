@@ -26,8 +26,8 @@ class Rounding(NamedTuple):
     """How a value becomes a result, given the nearest float64 and what that lacks."""
 
     #: Lanes that are equal wherever the results are, and the result from those.
-    key: Callable[[Vec, Vec], Vec]
-    #: Whether a float64 alone is too coarse to estimate the result.
+    key: Callable[..., Vec]
+    #: Whether a float64 alone is too coarse to estimate the result. Otherwise `key` also takes just that.
     is_fine: bool
     stored: Callable[[Vec], Vec] = lambda key: key
     integer_type: DataType | None = None
@@ -37,7 +37,7 @@ class Rounding(NamedTuple):
         if element.bits > 32:
             return Rounding(lambda high, low: _whole(high, low).stored(element), True, integer_type=element)
         result = IntegerResult(element)
-        return Rounding(lambda high, low: from_float(made_odd(high, low), result), False, integer_type=element)
+        return Rounding(lambda *parts: from_float(made_odd(*parts), result), False, integer_type=element)
 
 
 def _whole(high: Vec, low: Vec) -> Exact:
@@ -57,8 +57,8 @@ def _is_undecided(value: Approximation, rounding: Rounding) -> Vec:
         margin = error + abs(low) * ROUNDING
         ends = [rounding.key(*two_sum(high, each)) for each in (low - margin, low + margin)]
     else:
-        margin, zero = error + abs(high) * (2 * ROUNDING), Vec.constant(0, F64)
-        ends = [rounding.key(each, zero) for each in (high - margin, high + margin)]
+        margin = error + abs(high) * (2 * ROUNDING)
+        ends = [rounding.key(each) for each in (high - margin, high + margin)]
     lane = Lane("u", ends[0].lane.bits)
     return error.not_equal(0) & ends[0].view(lane).not_equal(ends[1].view(lane)) | ~(abs(high) + error < math.inf)
 
