@@ -32,7 +32,9 @@ def hard_rows(rng, dtype, length):
         exponents = np.clip(rng.integers(low, high + 1, length), lowest, highest - digits + 1)
         return np.ldexp(rng.integers(1 - 2**digits, 2**digits, length).astype(float), exponents)
 
-    rows = [drawn(*ends) for ends in [(-bits, -bits), (-bits - 5, -bits + 5), (lowest, lowest + 3), (lowest, highest)] * 6]
+    rows = [
+        drawn(*ends) for ends in [(-bits, -bits), (-bits - 5, -bits + 5), (lowest, lowest + 3), (lowest, highest)] * 6
+    ]
     rows += [drawn(highest, highest), abs(drawn(highest, highest)), drawn(0, 0, 2), np.zeros(length), -np.zeros(length)]
     for row in rows[:12]:  # All but a little cancels.
         rows.append(np.concatenate([row[: length // 2], -row[: length // 2], drawn(lowest, highest)])[:length])
@@ -106,7 +108,9 @@ def test_any_floats(dtype, data):
     assert_same(fk.dot(a, b), sums.dot(a, b, -1, dtype))
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "int16", "int64", *map(full, ["bool", "int8", "uint16", "int32", "uint32", "uint64"])])
+@pytest.mark.parametrize(
+    "dtype", ["uint8", "int16", "int64", *map(full, ["bool", "int8", "uint16", "int32", "uint32", "uint64"])]
+)
 def test_integers(rng, dtype):
     x = samples.noise(rng, dtype, (9, 77)) if dtype != "bool" else rng.random((9, 77)) < 0.5
     x[:2] = np.iinfo(dtype).min if dtype != "bool" else 0
@@ -118,7 +122,9 @@ def test_integers(rng, dtype):
     assert_same(fk.dot(x, x[::-1]), sums.dot(x, x[::-1], -1, wide))
 
 
-@pytest.mark.parametrize("result", ["uint8", *map(full, ["int8", "int32", "uint64", "float16", "float32", POSIT16])], ids=str)
+@pytest.mark.parametrize(
+    "result", ["uint8", *map(full, ["int8", "int32", "uint64", "float16", "float32", POSIT16])], ids=str
+)
 @pytest.mark.parametrize("source", ["int16", full("int64")])
 def test_integers_to_other_types(rng, source, result):
     check(samples.noise(rng, source, (200, 6)), result, dtype=result)
@@ -126,7 +132,9 @@ def test_integers_to_other_types(rng, source, result):
 
 @pytest.mark.full
 @pytest.mark.parametrize("first", ["uint8", "int8", "int16", "uint32", "int64", "uint64"])
-@pytest.mark.parametrize(("second", "result"), [("int8", "int64"), ("int64", "float64"), ("float32", "float32"), ("float64", "float64")])
+@pytest.mark.parametrize(
+    ("second", "result"), [("int8", "int64"), ("int64", "float64"), ("float32", "float32"), ("float64", "float64")]
+)
 def test_dot_of_mixed_types(rng, first, second, result):
     a, b = (rng.choice(samples.values(rng, each, 100), (60, 5)) for each in (first, second))
     assert_same(fk.dot(a, b, dtype=result), sums.dot(a, b, -1, result))
@@ -134,7 +142,13 @@ def test_dot_of_mixed_types(rng, first, second, result):
 
 @pytest.mark.parametrize(
     ("dtype", "axis", "block_size"),
-    [("uint8", None, None), ("int8", 0, None), ("int8", 1, 8), *[full(each, 1, None) for each in ("uint8", "int16", "int32")], full("int32", None, None)],
+    [
+        ("uint8", None, None),
+        ("int8", 0, None),
+        ("int8", 1, 8),
+        *[full(each, 1, None) for each in ("uint8", "int16", "int32")],
+        full("int32", None, None),
+    ],
 )
 def test_quantized_tensors_stand_for_their_exact_values(rng, dtype, axis, block_size):
     shape = 12, 45
@@ -159,7 +173,9 @@ def test_a_posit_dot_product_is_the_quire(rng, format):
 
 
 def test_a_users_format():
-    eighths = fk.register_format("summed_eighths", 8, lambda bits: bits / 8, lambda x: int(min(max(np.rint(8 * x), 0), 255)))
+    eighths = fk.register_format(
+        "summed_eighths", 8, lambda bits: bits / 8, lambda x: int(min(max(np.rint(8 * x), 0), 255))
+    )
     x = fk.CustomTensor(np.uint8([[1, 2, 4, 3], [200, 100, 0, 2], [1, 1, 0, 0]]), eighths)
     assert fk.sum(x, 1).data.tolist() == [10, 255, 2] and fk.mean(x, 1).data.tolist() == [2, 76, 0]
     assert fk.dot(x, x, dtype=np.float64).tolist() == [30 / 64, 50004 / 64, 2 / 64]
@@ -226,7 +242,14 @@ def test_no_elements():
 
 @pytest.mark.parametrize(
     ("first", "second", "axis"),
-    [((4, 3), (3,), -1), ((3, 4), (3,), 0), ((3,), (3, 2, 4), 0), ((2, 1, 3), (5, 3), -1), ((2, 3, 1), (3, 4), -2), ((2, 3, 4), (4, 3), 1)],
+    [
+        ((4, 3), (3,), -1),
+        ((3, 4), (3,), 0),
+        ((3,), (3, 2, 4), 0),
+        ((2, 1, 3), (5, 3), -1),
+        ((2, 3, 1), (3, 4), -2),
+        ((2, 3, 4), (4, 3), 1),
+    ],
 )
 def test_dot_broadcasts_like_vecdot(rng, first, second, axis):
     a, b = (rng.integers(-99, 99, shape, np.int8) for shape in (first, second))

@@ -27,7 +27,9 @@ def real_values(x):
         return real_values(steps) * real_values(np.float32(q.expanded(q.scale, x.shape)))
     x = np.asarray(x)
     with np.errstate(invalid="ignore"):
-        return _each(_exact, x.astype(np.float64) if "float" in x.dtype.name else x if x.itemsize == 8 else x.astype(int))
+        return _each(
+            _exact, x.astype(np.float64) if "float" in x.dtype.name else x if x.itemsize == 8 else x.astype(int)
+        )
 
 
 def _product(a, b):

@@ -6,11 +6,14 @@ Between passes, each row's values wait in memory as `State`s.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fastk.ir.graph import ordered, rewritten
+from fastk.ir.graph import ordered, rewritten, total_weight
 from fastk.ir.lane import BOOL, U8, Lane
-from fastk.ir.reads import Picks
+from fastk.ir.reads import Picks, Source
 from fastk.ir.reducer import ESTIMATE_LENGTH, ExactSum, Reducer, Tally
 from fastk.ir.vec import Vec
+
+#: The weight from which storing a value and loading it twice beats computing it twice.
+_WORTH_HOLDING = 40
 
 
 class State(NamedTuple):
@@ -65,12 +68,15 @@ def passes_of(
     of_elements = [pair for pair in zip(values, targets, strict=True) if varies_along_row(pair[1])]
     of_rows = [pair for pair in zip(values, targets, strict=True) if not varies_along_row(pair[1])]
     cut, passes = _Cut(values, [value for value, _ in of_elements], varies_along_row), list[Pass]()
-    last = max(cut.depth.values())
+    last, held = max(cut.depth.values()), cut.worth_holding(*of_elements[0]) if len(of_elements) == 1 else None
     for level in range(last + 1):
         passes += cut.reducing(level)
         if stores := [*cut.kept_after(level), *of_rows * (level == last)]:
             stored, places = zip(*stores, strict=True)
             passes.append(Pass(cut.reading_states(stored, {}), places, is_per_row=True))
+        if held is not None and cut.depth[held] == level:
+            passes.append(Pass(cut.reading_states([held], cut.kept), [holder := of_elements[0][1]]))
+            cut.kept[held] = holder
     if of_elements:
         stored, places = zip(*of_elements, strict=True)
         passes.append(Pass(cut.reading_states(stored, cut.kept), places))
@@ -93,11 +99,12 @@ class _Cut:
             is_fixed = not varies_along_row(node.attribute) if node.op == "load" else per_row.issuperset(node.args)
             if is_fixed or node.op == "reduce":
                 per_row.add(node)
+        self._varying = [node for node in nodes if node not in per_row]
         self.states: list[State] = []
         self.folded = {node: self._states_of(node) for node in nodes if node.op == "reduce"}
         # What elements need of a row's values is computed once, for many rows side by side, and kept.
         used = [each for node in nodes if node not in per_row or node in self.folded for each in _of_elements(node)]
-        self.kept = {
+        self.kept: dict[Vec, State | Result] = {
             node: self._new_state(node.lane)
             for node in dict.fromkeys([*used, *stored])
             if node in per_row and self.depth[node] and node.op != "state" and node.lane != BOOL
@@ -116,12 +123,25 @@ class _Cut:
     def _reductions(self, level: int, kind: type) -> list[Vec]:
         return [node for node in self.folded if self.depth[node] == level and isinstance(node.attribute, kind)]
 
-    def reading_states(self, results: Sequence[Vec], ready: dict[Vec, State]) -> list[Vec]:
+    def reading_states(self, results: Sequence[Vec], ready: dict[Vec, State | Result]) -> list[Vec]:
         def load(node: Vec, _: object) -> Vec | None:
             state = self.folded[node.args[0]][node.attribute] if node.op == "state" else ready.get(node)
             return state and Vec.load(state, node.lane)
 
         return rewritten(results, load)
+
+    def worth_holding(self, value: Vec, target: Result) -> Vec | None:
+        """A costly value that a fold and the result both need, and that can wait in the result's own memory."""
+        behind, in_folds = set(ordered([value])), set(ordered([each for node in self.folded for each in node.args]))
+        for node in (each for each in reversed(self._varying) if each in behind and each in in_folds):
+            later = [each for fold in self.folded if self.depth[fold] > self.depth[node] for each in _of_elements(fold)]
+            rest = ordered(self.reading_states([value, *later], self.kept | {node: target}))
+            # The result may be a source too, so none may be read afterwards.
+            is_enough = not any(isinstance(each.attribute, Source) for each in rest)
+            is_costly = total_weight(self.reading_states([node], self.kept)) >= _WORTH_HOLDING
+            if node.lane == value.lane and is_enough and is_costly and not target.picks:
+                return node
+        return None
 
     def reducing(self, level: int) -> list[Pass]:
         """One pass for each exact sum, and one for all folds."""
@@ -140,7 +160,7 @@ class _Cut:
             passes.append(Pass(elements, partials, [(node.attribute, len(node.args)) for node in folds]))
         return passes
 
-    def kept_after(self, level: int) -> list[tuple[Vec, State]]:
+    def kept_after(self, level: int) -> list[tuple[Vec, State | Result]]:
         """The values of rows that later passes read, among them the estimates that the next ones settle."""
         stores = [pair for pair in self.kept.items() if self.depth[pair[0]] == level]
         for node in self._reductions(level + 1, ExactSum):

@@ -118,7 +118,7 @@ def _softmax(axis: Axes, dtype: ElementType | None) -> Callable[..., Any]:
     def body(x: Any, quantization: QuantizationInfo | None = None) -> Any:
         values = _real_or_codes(x)
         powers = exp(_below(values, max(values, axis, keepdims=True)))
-        return _like(powers / sum(powers, axis, keepdims=True), x, dtype=dtype, quantization=quantization)
+        return _like(powers * (1 / sum(powers, axis, keepdims=True)), x, dtype=dtype, quantization=quantization)
 
     return fuse(body)
 
@@ -157,7 +157,7 @@ def softmax(
     quantization: QuantizationInfo | None = None,
     out: Any = None,
 ) -> Any:
-    """`e / sum(e)` along `axis`, for `e = exp(x - max(x))`.
+    """`e * (1 / sum(e))` along `axis`, for `e = exp(x - max(x))`.
 
     The result has the float type of `x`, or else float32. With `quantization` it is a `QTensor`.
 

@@ -247,7 +247,9 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
             settings=family.record,
             get_driver=Object(family.driver_for),
             raise_failure=Object(partial(tables.raise_failure, builder.data)),
-            may_stream=all(given),  # Fresh memory is in the cache, having just been zeroed.
+            # Fresh memory is in the cache, having just been zeroed, and so should be what a later pass reads.
+            may_stream=all(given)
+            and not any(isinstance(each.attribute, Result) for step in passes for each in ordered(step.values)),
             is_frozen=conditions.is_frozen,
             usage=Packed((0, 0) * USAGE_ENTRIES) if conditions.counts_usage else None,
             recent=bytes(8 * recent_words),

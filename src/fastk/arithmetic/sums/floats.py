@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cache, reduce
 
 from fastk.arithmetic.sums.approximations import ROUNDING, Approximation, two_product, two_sum
-from fastk.arithmetic.sums.terms import Factor, Term, digits_of, float_digits
+from fastk.arithmetic.sums.terms import Term, digits_of, float_digits
 from fastk.ir.lane import F32, F64, U32, U64, Lane
 from fastk.ir.reducer import BATCH_DEPTH, Batch, Reducer
 from fastk.ir.vec import Vec
@@ -21,14 +21,15 @@ _DEPTH = BATCH_DEPTH + _IN_A_TERM
 #: A batch's error, relative to the sum of its sizes, by its number of float64s. With two, each step's exact error goes
 #: to the second, where it meets two roundings for each later step.
 _BATCH_ERROR = {1: _DEPTH * ROUNDING, 2: _DEPTH**2 * ROUNDING**2}
-#: Products of more bits seldom use them all, so it pays to see how many they do use.
-_MOST_ASSUMED_BITS = 30
+#: Floats of more bits often hold pixels or narrower floats, whose long sums tie. So the bits that they use are watched.
+_MOST_ASSUMED_BITS = 11
 _NEAR_UNDERFLOW = 2.0**-900
 
 
 @cache
-def _reducer(parts: int, watched: tuple[Lane, ...]) -> Reducer:
-    """An element gives its `parts`, its size, its `_least_key`, and the bits of the `watched` factors."""
+def _reducer(parts: int, has_size: bool, watched: tuple[Lane, ...]) -> Reducer:
+    """An element gives its `parts`, its size if that differs, its `_least_key`, and the bits of `watched` factors."""
+    first_note = parts + has_size
 
     def notes(a: Sequence[Vec], b: Sequence[Vec]) -> list[Vec]:
         return [a[0].min(b[0]), *map(Vec.__or__, a[1:], b[1:])]
@@ -36,11 +37,11 @@ def _reducer(parts: int, watched: tuple[Lane, ...]) -> Reducer:
     def in_batch(a: Sequence[Vec], b: Sequence[Vec]) -> list[Vec]:
         high, lacking = two_sum(a[0], b[0])
         sums = [high, a[1] + b[1] + lacking] if parts == 2 else [high]
-        return [*sums, a[parts] + b[parts], *notes(a[parts + 1 :], b[parts + 1 :])]
+        return [*sums, *([a[parts] + b[parts]] if has_size else []), *notes(a[first_note:], b[first_note:])]
 
     def widened(batch: Sequence[Vec]) -> list[Vec]:
-        low = batch[1] if parts == 2 else Vec.constant(-0.0, F64)
-        return [batch[0], low, batch[parts].to(F64) * _BATCH_ERROR[parts], *batch[parts + 1 :]]
+        low, size = batch[1] if parts == 2 else Vec.constant(-0.0, F64), batch[parts if has_size else 0]
+        return [batch[0], low, size.to(F64) * _BATCH_ERROR[parts], *batch[first_note:]]
 
     def in_row(a: Sequence[Vec], b: Sequence[Vec]) -> list[Vec]:
         return [*Approximation(*a[:3]).plus(Approximation(*b[:3])), *notes(a[3:], b[3:])]
@@ -95,10 +96,17 @@ def _may_underflow(term: Term) -> bool:
     return len(term.factors) > 1 and any(each.value.lane == F64 for each in term.factors)
 
 
+def _is_never_negative(term: Term) -> bool:
+    """Whether it is plainly a square, a size or a power of e."""
+    (value, _), *others = term.factors
+    is_square = value.op == "mul" and value.args[0] is value.args[1]
+    return not others and not term.integer and (is_square or value.op in ("abs", "ldexp"))
+
+
 def _size(term: Term, product: Vec) -> Vec:
     """Infinite where the product may have lost bits to underflow, which leaves the row in doubt."""
     if len(term.factors) == 1 and not term.integer:
-        return abs(term.factors[0].value)
+        return term.factors[0].value if _is_never_negative(term) else abs(term.factors[0].value)
     if not _may_underflow(term):
         return abs(product)
     are_nonzero = reduce(operator.and_, [each.value.not_equal(0) for each in term.factors])
@@ -107,19 +115,16 @@ def _size(term: Term, product: Vec) -> Vec:
     return (are_nonzero & (abs(product) < _NEAR_UNDERFLOW)).select(math.inf, abs(product))
 
 
-def _is_watched(factor: Factor, precision: int, term: Term) -> bool:
-    is_alone = len(term.factors) == 1 and not term.integer
-    return precision > _MOST_ASSUMED_BITS and factor.precision > 11 and not (is_alone and factor.precision == 53)
-
-
 def total(term: Term, parts: int) -> Approximation:
     """Without the scales and the denominator. Where a term is not finite, `high` is their IEEE sum."""
     integer_bits = term.integer.magnitude.bit_length() if term.integer else 0
     precision = integer_bits + sum([each.precision for each in term.factors])
-    watched = [each for each in term.factors if _is_watched(each, precision, term)]
+    watched = [each for each in term.factors if each.precision > _MOST_ASSUMED_BITS]
     product, seen = _product(term, parts), [_bits(each.value) for each in watched]
-    size, reducer = _size(term, product[0]), _reducer(parts, tuple([each.lane for each in seen]))
-    high, low, error, least, *used = product[0].reduce(reducer, *product[1:], size, _least_key(size), *seen)
+    size = _size(term, product[0])
+    sizes = [] if _is_never_negative(term) else [size]
+    reducer = _reducer(parts, bool(sizes), tuple([each.lane for each in seen]))
+    high, low, error, least, *used = product[0].reduce(reducer, *product[1:], *sizes, _least_key(size), *seen)
     assumed = precision - sum([each.precision for each in watched])
     quantum = reduce(operator.mul, map(_last_place, used), _size_of(least, size.lane) * 2.0**-assumed)
     return Approximation(high, low, error).in_multiples(quantum)
