@@ -15,7 +15,7 @@ from tests.layouts import assert_same
 from tests.reference import floating, minifloat
 from tests.reference.minifloat import posit_code, posit_value
 
-NARROW = [each.dtype for each in fk.DataType if each.kind == "float" and each.bits <= 8]
+NARROW = [each.dtype for each in fk.DataType if each.kind == "float" and each.bits <= 8 and each.signed]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -1,6 +1,7 @@
 """`IntegerResult`, and how floats and integers become each other under each policy."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 from fastk.arithmetic.exact import Exact
 from fastk.core.data_type import DataType
@@ -24,7 +25,23 @@ class IntegerResult(NamedTuple):
         return value.stored(self.element, self.overflow)
 
 
-def whole(value: Vec, rounding: RoundingPolicy) -> Vec:
+@dataclass(frozen=True, eq=False)
+class Dither:
+    """Stochastic rounding: a value goes up where its fraction exceeds `noise`, a float32 between 0 and 1."""
+
+    noise: Vec
+
+    def __str__(self) -> str:
+        return "stochastic"
+
+
+Rounding: TypeAlias = RoundingPolicy | Dither
+
+
+def whole(value: Vec, rounding: Rounding) -> Vec:
+    if isinstance(rounding, Dither):
+        below = value.floor()
+        return (value - below > rounding.noise.to(value.lane)).select(below + 1, below)
     if rounding is RoundingPolicy.TO_NEAREST_EVEN:
         return value.rint()
     if rounding is RoundingPolicy.TO_ZERO:
@@ -38,7 +55,7 @@ def whole(value: Vec, rounding: RoundingPolicy) -> Vec:
     return below if rounding is RoundingPolicy.FLOOR else (value - below >= 0.5).select(below + 1, below)
 
 
-def rounded_to(value: Vec, lane: Lane, rounding: RoundingPolicy) -> Vec:
+def rounded_to(value: Vec, lane: Lane, rounding: Rounding) -> Vec:
     """For a `value` within the range of `lane`."""
     if rounding is RoundingPolicy.TO_NEAREST_EVEN:
         return value.round_to(lane)

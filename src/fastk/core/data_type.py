@@ -31,6 +31,8 @@ class DataType(Enum):
     """
 
     BOOL = "bool", Kind.INTEGER, 1, False
+    U2 = "uint2", Kind.INTEGER, 2, False
+    S2 = "int2", Kind.INTEGER, 2
     U4 = "uint4", Kind.INTEGER, 4, False
     S4 = "int4", Kind.INTEGER, 4
     U8 = "uint8", Kind.INTEGER, 8, False
@@ -51,12 +53,15 @@ class DataType(Enum):
     F8_E4M3FNUZ = "float8_e4m3fnuz", Kind.FLOAT, 8
     F8_E5M2 = "float8_e5m2", Kind.FLOAT, 8
     F8_E5M2FNUZ = "float8_e5m2fnuz", Kind.FLOAT, 8
+    F8_E8M0FNU = "float8_e8m0fnu", Kind.FLOAT, 8, False
     BF16 = "bfloat16", Kind.FLOAT, 16
     F16 = "float16", Kind.FLOAT, 16
     F32 = "float32", Kind.FLOAT, 32
     F64 = "float64", Kind.FLOAT, 64
     C64 = "complex64", Kind.COMPLEX, 64
     C128 = "complex128", Kind.COMPLEX, 128
+    QASYMM2 = "uint2", Kind.QUANTIZED, 2, False
+    QASYMM2_SIGNED = "int2", Kind.QUANTIZED, 2
     QASYMM4 = "uint4", Kind.QUANTIZED, 4, False
     QASYMM4_SIGNED = "int4", Kind.QUANTIZED, 4
     QASYMM8 = "uint8", Kind.QUANTIZED, 8, False
@@ -176,7 +181,7 @@ def element_type(value: object, argument: str = "dtype") -> ElementType:
     if found is None:
         raise ValidationError(
             f"{argument} has the unsupported type {value!r}; use bool, an integer of up to 64 bits, "
-            "float16/32/64, complex64/128, bfloat16, a signed float8/6/4 type, or a format"
+            "float16/32/64, complex64/128, bfloat16, a float8/6/4 type, or a format"
         )
     return found
 
@@ -185,4 +190,4 @@ def quantized_type(codes: ElementType, argument: str) -> DataType:
     """The quantized type whose codes have the type `codes`."""
     if isinstance(codes, DataType) and codes.plain in _QUANTIZED:
         return codes if codes.kind is Kind.QUANTIZED else _QUANTIZED[codes]
-    raise ValidationError(f"{argument} is {codes}, but quantized codes are 4, 8, 16 or 32-bit integers")
+    raise ValidationError(f"{argument} is {codes}, but quantized codes are 2, 4, 8, 16 or 32-bit integers")

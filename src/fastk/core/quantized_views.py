@@ -41,7 +41,7 @@ def reshaped(q: QuantizationInfo, shape: Shape, new_shape: Shape) -> Quantizatio
 
 
 def indexed(q: QuantizationInfo, shape: Shape, key: Any) -> QuantizationInfo:
-    items = _one_item_per_axis(key, len(shape))
+    items = one_item_per_axis(key, len(shape))
     position = [place for place, item in enumerate(items) if item is not None][q.axis or 0]
     picked = np.arange(shape[q.axis or 0])[items[position]]
     axis = sum(not isinstance(item, int) for item in items[:position]) if picked.ndim else None
@@ -61,7 +61,7 @@ def indexed(q: QuantizationInfo, shape: Shape, key: Any) -> QuantizationInfo:
     return _mapped(q, select, axis or 0, block_size if select(q.scale).ndim else None)
 
 
-def _one_item_per_axis(key: Any, ndim: int) -> list[Any]:
+def one_item_per_axis(key: Any, ndim: int) -> list[Any]:
     """`key` without an ellipsis, and with a slice for each axis that it leaves out."""
     items = [
         int(item) if getattr(item, "shape", None) == () and item.dtype.kind in "iu" else item

@@ -96,9 +96,16 @@ class CodedTensor(Operators, LazyData):
         return self._view(data, quantized_views.reshaped, data.shape)
 
     def transpose(self, *axes: Any) -> Self:
-        # An array whose strides are the axis numbers shows the order in which NumPy read `axes`.
-        order = np.ndarray((1,) * self.ndim, np.uint8, bytes(1), 0, range(self.ndim)).transpose(*axes).strides
+        order = self._order_of(axes)
         return self._view(self.data.transpose(order), quantized_views.transposed, order)
+
+    def _order_of(self, axes: tuple[Any, ...]) -> tuple[int, ...]:
+        """An array whose strides are the axis numbers shows the order in which NumPy reads `axes`."""
+        return np.ndarray((1,) * self.ndim, np.uint8, bytes(1), 0, range(self.ndim)).transpose(*axes).strides
+
+    def ordinary(self) -> QTensor | CustomTensor:
+        """This tensor in exactly one of those two classes."""
+        return (QTensor if isinstance(self, QTensor) else CustomTensor)(self.data, self._coding)
 
     def _view(self, data: Any, follow: Callable[..., QuantizationInfo], change: object) -> Self:
         return self.with_data(data)
@@ -116,6 +123,9 @@ class QTensor(CodedTensor):
     """
 
     __slots__ = ()
+    #: For a tensor that is packed, its `Scheme` and its arrays.
+    scheme: Any = None
+    packed: Any = None
 
     def __init__(self, codes: npt.ArrayLike, quantization: QuantizationInfo) -> None:
         if not isinstance(quantization, QuantizationInfo):
@@ -125,6 +135,17 @@ class QTensor(CodedTensor):
         quantization.fitted(self.shape, data_type)
         if quantization.code_type is not None:
             object.__setattr__(self, "_coding", quantization.for_codes(data_type))
+
+    @staticmethod
+    def from_packed(
+        scheme: Any, shape: Any, codes: Any, scale: Any = None, zero_point: Any = None, tensor_scale: Any = None
+    ) -> QTensor:
+        """The tensor of `shape` whose `packed` arrays these are. They are neither read nor, with dense rows, copied.
+
+        >>> np.asarray(QTensor.from_packed("int4", (3,), np.uint8([0xE1, 0x03]), np.float32([0.5])))
+        array([ 0.5, -1. ,  1.5], dtype=float32)
+        """
+        return FUNCTIONS["from_packed"](scheme, shape, codes, scale, zero_point, tensor_scale)  # type: ignore[no-any-return]
 
     @property
     def quantization(self) -> QuantizationInfo:
@@ -187,5 +208,5 @@ def as_tensor(value: object, argument: str, *, writable: bool = False) -> Tensor
     if type(value) in (np.ndarray, QTensor, CustomTensor):
         return value  # type: ignore[return-value]
     if isinstance(value, CodedTensor):
-        return (QTensor if isinstance(value, QTensor) else CustomTensor)(value.data, value._coding)
+        return value.ordinary()
     return as_array(value, argument, writable=writable)

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from fastk.arithmetic.rounding import Rounding
 from fastk.core.data_type import Format
-from fastk.core.policies import RoundingPolicy
 from fastk.core.status import ValidationError
 from fastk.ir.lane import Lane
 from fastk.ir.vec import Vec
@@ -25,7 +25,7 @@ class Codec(ABC):
     @abstractmethod
     def encode(self, value: Vec, saturate: bool | None) -> Vec: ...
 
-    def rounded(self, value: Vec, rounding: RoundingPolicy) -> Vec:
+    def rounded(self, value: Vec, rounding: Rounding) -> Vec:
         """Values for `encode` that leave it nothing to round. They may lie beyond the finite range."""
         raise ValidationError(f"rounding is '{rounding}', but {self} has a rounding of its own; leave it out")
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from fastk.arithmetic.rounding import Rounding
 from fastk.core.data_type import DataType, ElementType, Kind
 from fastk.core.policies import RoundingPolicy
 from fastk.formats.base import Arithmetic, Codec
@@ -32,10 +33,7 @@ def decode(stored: Vec, element: ElementType, lane: Lane) -> Vec:
 
 
 def encode(
-    value: Vec,
-    element: ElementType,
-    saturate: bool | None = None,
-    rounding: RoundingPolicy = RoundingPolicy.TO_NEAREST_EVEN,
+    value: Vec, element: ElementType, saturate: bool | None = None, rounding: Rounding = RoundingPolicy.TO_NEAREST_EVEN
 ) -> Vec:
     """float32 or float64 values, rounded once to `element`, in its storage lane."""
     codec = _codec(element)

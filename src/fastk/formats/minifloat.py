@@ -7,13 +7,13 @@ from enum import Enum, auto
 import numpy as np
 
 from fastk.arithmetic.floating import at_least, at_most
-from fastk.arithmetic.rounding import whole
+from fastk.arithmetic.rounding import Rounding, whole
 from fastk.core.arrays import Array
 from fastk.core.caching import cached_property
 from fastk.core.data_type import DataType
 from fastk.core.policies import RoundingPolicy
 from fastk.formats.base import Codec
-from fastk.ir.lane import F32, F64, U8, U16, U32, U64, Lane
+from fastk.ir.lane import F32, F64, I8, I16, U8, U16, U32, U64, Lane
 from fastk.ir.vec import Vec
 
 _F32_FRACTION, _F32_BIAS, _F32_INFINITY = 23, 127, 0x7F800000
@@ -46,6 +46,10 @@ class Minifloat(Codec):
         reserved = {Specials.IEEE: 1 << self.fraction_bits, Specials.NAN_AT_TOP: 1}
         return self.sign_bit - 1 - reserved.get(self.specials, 0)
 
+    @property
+    def largest(self) -> float:
+        return self.magnitude(self.largest_code)
+
     def magnitude(self, code: int) -> float:
         """The value of an unsigned code, were it finite."""
         exponent = max(code >> self.fraction_bits, 1)
@@ -67,6 +71,28 @@ class Minifloat(Codec):
     def decode(self, stored: Vec, lane: Lane) -> Vec:
         return _from_upper_half(stored.lookup(self._upper_halves, U16)).to(lane)
 
+    def through_half(self, stored: Vec) -> Vec:
+        """`decode` to float32 without a table, for a byte that has float16's exponent or whose top code is NaN."""
+        shift = 10 - self.fraction_bits
+        half = (stored.view(I8).to(I16).view(U16) << shift) & (0x8000 | 0x7F << shift)
+        if self.specials is Specials.NAN_AT_TOP:  # Only that code carries into the exponent's spare bit.
+            half = half | (half + (1 << shift) & 0x80 << shift) << 7 - shift
+        return half.from_half() * 2.0 ** (15 - self.bias)
+
+    def encode_number(self, value: Vec) -> Vec:
+        """The saturated codes of float32s other than NaN, in the low bits of 32-bit lanes."""
+        code = self._nearest_code(abs(value).min(self.largest))
+        sign = value.view(U32) >> 32 - self.sign_bit.bit_length() & self.sign_bit
+        if self.specials is Specials.NAN_AT_NEGATIVE_ZERO:
+            return (code & 0xFF).equal(0).select(code, code | sign)
+        return code | sign
+
+    def nearest_magnitude(self, magnitude: Vec) -> Vec:
+        """The saturated value nearest to a float32 that is not negative."""
+        binade = (magnitude.view(U32) & _F32_INFINITY).view(F32).max(2.0 ** (1 - self.bias))
+        carrier = (binade.view(U32) + (_F32_FRACTION - self.fraction_bits << _F32_FRACTION)).view(F32)
+        return (magnitude + carrier - carrier).min(self.largest)
+
     def encode(self, value: Vec, saturate: bool | None) -> Vec:
         value = _narrowed(value)
         if saturate is None:
@@ -86,8 +112,8 @@ class Minifloat(Codec):
         quiet = 1 << self.fraction_bits - 1 if self.specials is Specials.IEEE else 0
         return (value.is_nan().select(self.largest_code + 1 + quiet, code) | sign).to(U8)
 
-    def rounded(self, value: Vec, rounding: RoundingPolicy) -> Vec:
-        return _on_grid(value, rounding, self.fraction_bits, 2.0 ** (1 - self.bias), self.magnitude(self.largest_code))
+    def rounded(self, value: Vec, rounding: Rounding) -> Vec:
+        return _on_grid(value, rounding, self.fraction_bits, 2.0 ** (1 - self.bias), self.largest)
 
     def _nearest_code(self, magnitude: Vec) -> Vec:
         """Lanes whose low byte is the code nearest to `magnitude`.
@@ -114,7 +140,7 @@ class WideFloat(Codec):
     def largest(self) -> float:
         return math.ldexp(2 - 2.0**-self.fraction_bits, self.bias)
 
-    def rounded(self, value: Vec, rounding: RoundingPolicy) -> Vec:
+    def rounded(self, value: Vec, rounding: Rounding) -> Vec:
         if self.element.bits >= value.lane.bits:
             return value
         return _on_grid(value, rounding, self.fraction_bits, 2.0 ** (1 - self.bias), self.largest)
@@ -135,7 +161,27 @@ class WideFloat(Codec):
         return _to_upper_half(value) if self.element is DataType.BF16 else value
 
 
-def _on_grid(value: Vec, rounding: RoundingPolicy, fraction_bits: int, least_normal: float, largest: float) -> Vec:
+class PowerOfTwo(Codec):
+    """E8M0: the byte `b` is `2**(b - 127)`, and 255 is NaN. It has neither a sign nor a zero."""
+
+    largest = 2.0**127
+
+    def decode(self, stored: Vec, lane: Lane) -> Vec:
+        power = (stored.to(U32) << _F32_FRACTION).max(1 << _F32_FRACTION - 1)
+        return power.equal(_F32_INFINITY).select(math.nan, power.view(F32)).to(lane)
+
+    def encode(self, value: Vec, saturate: bool | None) -> Vec:
+        is_held = value > 0 if saturate is False else value >= 0
+        size = abs(_narrowed(value)).min(math.inf if saturate is False else self.largest)
+        code = (size < 1.5 / self.largest).select(0, size.view(U32) + (1 << _F32_FRACTION - 1) >> _F32_FRACTION)
+        return is_held.select(code, 255).to(U8)
+
+    def rounded(self, value: Vec, rounding: Rounding) -> Vec:
+        power = _on_grid(value, rounding, 0, 1 / self.largest, self.largest)
+        return (value > 0).select(power.max(1 / self.largest), value)
+
+
+def _on_grid(value: Vec, rounding: Rounding, fraction_bits: int, least_normal: float, largest: float) -> Vec:
     """`value` as a whole number of a narrower float's last places. As in IEEE 754, rounding inward never overflows."""
     power = (value.view(Lane("u", value.lane.bits)) & -1 << value.lane.fraction_bits).view(value.lane)
     place = abs(power).max(least_normal).min(2.0 ** (math.frexp(largest)[1] - 1)) * 2.0**-fraction_bits
@@ -180,6 +226,7 @@ BUILT_IN: dict[DataType, Codec] = {
     DataType.F8_E4M3FNUZ: Minifloat(4, 3, 8, Specials.NAN_AT_NEGATIVE_ZERO),
     DataType.F8_E5M2: Minifloat(5, 2, 15, Specials.IEEE),
     DataType.F8_E5M2FNUZ: Minifloat(5, 2, 16, Specials.NAN_AT_NEGATIVE_ZERO),
+    DataType.F8_E8M0FNU: PowerOfTwo(),
     DataType.BF16: WideFloat(DataType.BF16, 7, 127),
     DataType.F16: WideFloat(DataType.F16, 10, 15),
     DataType.F32: WideFloat(DataType.F32, 23, 127),

@@ -73,6 +73,11 @@ class UserFormat(CodedFormat):
         values = self._values if self.bits <= _WIDEST_ENUMERATED else self._probed()
         return min((value for value in values if value is not None and math.isfinite(value)), default=math.nan)
 
+    @property
+    def max_value(self) -> float:
+        """The largest finite value of a format of up to 16 bits."""
+        return max((value for value in self._values if value is not None and math.isfinite(value)), default=math.nan)
+
     def _probed(self) -> list[float | None]:
         """What every negative power of two becomes, and a bisection from the last one that is kept well."""
 

@@ -6,6 +6,7 @@ from functools import cache
 from itertools import compress
 
 from fastk.ir.lane import INDEX, Lane
+from fastk.ir.packing import packs, unpacks
 from fastk.ir.program import Structure
 from fastk.jit import interleaving
 from fastk.jit.code import Code, Value, Word
@@ -29,6 +30,10 @@ class Level(IntEnum):
 @cache
 def lane_count(structure: Structure) -> int:
     """Enough lanes to fill a register with the narrowest operand, within four registers of the widest."""
+    if packs(structure):
+        return 1  # Its block chooses for itself, whatever the rows' length.
+    if unpacks(structure):
+        return TARGET.vector_bytes
     parts = [structure.steps[result] for result in structure.results]
     for step in parts:  # A pixel that is stored as one word counts as its channels.
         parts += [structure.steps[argument] for argument in step.args if step.op == "join"]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from fastk.ir.lane import BOOL, U32, Lane
+from fastk.ir.packing import unpacks
 from fastk.ir.program import Step, Structure
 from fastk.jit import pixels
 from fastk.jit.code import Code, Value, Word
@@ -23,7 +24,7 @@ _PACKS = {(32, True): "packssdw", (32, False): "packusdw", (16, True): "packsswb
 
 def suits(structure: Structure, varies: Sequence[bool], count: int) -> bool:
     """Whether integers change width, in whole registers, and floats do so in a fallback at most."""
-    if not (TARGET.is_x86 and TARGET.has("avx2")):
+    if not (TARGET.is_x86 and TARGET.has("avx2")) or unpacks(structure):
         return False
     widths: dict[int, int] = {}  # A mask has the order of what was compared.
     resizes, fallbacks = False, structure.fallbacks

@@ -6,16 +6,16 @@ from fastk.core.caching import cached_property
 from fastk.ir.lane import BOOL, U8, U32, U64, Lane
 from fastk.ir.program import Step
 from fastk.jit.code import INT, POINTER, WORD, Value
-from fastk.jit.lowering import Lowering
 from fastk.jit.shuffles import filled, suffix, vector_type
 from fastk.jit.target import TARGET
+from fastk.jit.unpacking import Unpacking
 
 
 def _bits_of(vector: Value) -> int:
     return int(vector.type.element.intrinsic_name[1:])
 
 
-class Portable(Lowering):
+class Portable(Unpacking):
     """Every operation, on any CPU."""
 
     def load_table(self, step: Step) -> None:

@@ -65,6 +65,8 @@ class Lowering:
         self.active: tuple[Word | int, Word | int] = 0, count
         #: Table registers by their place in the data, loaded before the loops.
         self.tables: dict[int, Value] = {}
+        #: For each vector of an `INDEX` load, its first lane and its step from lane to lane.
+        self.progressions: dict[Value, tuple[Word, Word | int]] = {}
 
     def emit(self, step: Step, source: Lane, arguments: list[Value]) -> Value:
         """`source` is the lane of the first argument."""

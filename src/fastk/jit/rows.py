@@ -27,10 +27,11 @@ class Row(NamedTuple):
     def load(self, lowering: Lowering, x: Word) -> Value:
         if self.lane == INDEX:
             builder, count = lowering.builder, lowering.count
-            first, stride = (
-                splat(builder, x.code.raw(each), count) for each in (self.start + x * self.stride, self.stride)
-            )
-            return builder.add(first, builder.mul(stride, ir.Constant(first.type, list(range(count)))))
+            progression = self.start + x * self.stride, self.stride
+            first, stride = (splat(builder, x.code.raw(each), count) for each in progression)
+            indices = builder.add(first, builder.mul(stride, ir.Constant(first.type, list(range(count)))))
+            lowering.progressions[indices] = progression
+            return indices
         return self.gathered(lowering, lambda skip: self.vector(lowering, x, skip))
 
     def vector(self, lowering: Lowering, x: Word, skip: int) -> Value:

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from fastk.ir.lane import INDEX
+from fastk.ir.packing import packs, unpacks
 from fastk.ir.program import Structure
+from fastk.jit import side_by_side
 from fastk.jit.code import INT, Code, Value, View, Word
 from fastk.jit.emitter import Emitter
 from fastk.jit.layout_records import Context, Layout
@@ -23,6 +25,8 @@ _NARROWEST_STREAMED = 16
 
 def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
     """`steps` has each load's `Row.step`."""
+    if packs(structure):
+        return side_by_side.build(structure)
     code = Code("block", 5)
     pointers, strides, columns, rows, context = code.arguments
     lanes, loads = structure.pointer_lanes, len(steps)
@@ -32,6 +36,9 @@ def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
     x_steps, row_steps = ([strides[first + at] for at in range(len(lanes))] for first in (0, len(lanes)))
     # Only elements whose size is a power of two can be brought to a vector's boundary.
     masks = [(min(count * lane.itemsize, TARGET.vector_bytes) - 1) * (lane.itemsize.bit_count() == 1) for lane in lanes]
+    # Packed rows are read from their start, so the result cannot be aligned, and streams in narrower pieces.
+    aligns = not unpacks(structure)
+    masks = masks if aligns else [mask & _NARROWEST_STREAMED - 1 for mask in masks]
     usual = [at for at, lane in enumerate(lanes) if structure.are_usual[at] and lane != INDEX]
     widest = max([at for at in reversed(usual) if steps[at] == 1], key=lambda at: lanes[at].itemsize)
 
@@ -56,7 +63,8 @@ def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
         head, row_streams, row_ahead = code.variable(0), code.variable(0), code.variable(ahead_if_split)
         # Choose where whole vectors start, how far to prefetch, and whether the result bypasses the cache.
         with code.when(columns >= _VECTORS_WORTH_ALIGNING * count):
-            head.set(streams.select(*[(-row[at].start & masks[at]) // lanes[at].itemsize for at in (-1, widest)]))
+            if aligns:
+                head.set(streams.select(*[(-row[at].start & masks[at]) // lanes[at].itemsize for at in (-1, widest)]))
             offsets = [each.at(head) & mask for each, mask in zip(row, masks, strict=True) if each.step]
             row_ahead.set(functools.reduce(operator.or_, offsets).select(ahead_if_split, ahead))
             with code.when(streams & offsets[-1].equal(0)):
@@ -76,7 +84,9 @@ def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
                 for value, result in zip(others, row[loads:], strict=False):
                     result.start.store(value, x * result.lane.itemsize)
                 size = lanes[-1].itemsize
-                _store(code, final, row[-1].start.pointer(x * size), row_streams, count * size * can_stream)
+                _store(
+                    code, final, row[-1].start.pointer(x * size), row_streams, count * size * can_stream, masks[-1] + 1
+                )
                 x.set(x + count)
             with code.when(x < columns):
                 left = (x.equal(0) & head.not_equal(0)).select(head, columns - x)
@@ -93,7 +103,7 @@ def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
     return code
 
 
-def _store(code: Code, value: Value, address: Value, streams: Word, size: int) -> None:
+def _store(code: Code, value: Value, address: Value, streams: Word, size: int, alignment: int) -> None:
     builder = code.builder
     if size < _NARROWEST_STREAMED:
         builder.store(value, address, align=1)
@@ -103,7 +113,7 @@ def _store(code: Code, value: Value, address: Value, streams: Word, size: int) -
             # Without the fence LLVM would restore the type, and for some types drop the hint.
             words = builder.bitcast(value, ir.VectorType(ir.FloatType(), size // 4))
             words = code.intrinsic(f"arithmetic.fence.{suffix(words.type)}", words.type, words)
-            store = builder.store(words, address, align=min(size, TARGET.vector_bytes))
+            store = builder.store(words, address, align=alignment)
             store.set_metadata("nontemporal", code.module.add_metadata([INT(1)]))
         with cached:
             builder.store(value, address, align=1)

@@ -7,7 +7,7 @@ from typing import Any
 from fastk.arithmetic.computed import types_of, typing_numbers
 from fastk.arithmetic.conventions import TAKE_SCALE, Formulas
 from fastk.arithmetic.operand import Operand, OperandLike, arrays_of, infos_of
-from fastk.arithmetic.quantized import have_positive_scales
+from fastk.arithmetic.quantized import dequantize, have_positive_scales
 from fastk.core.data_type import DataType, ElementType, Kind
 from fastk.core.numbers import as_numbers, numpy_type, with_numbers
 from fastk.core.policies import ConvertPolicy
@@ -28,6 +28,10 @@ INTEGER, FLOAT, COMPLEX, QUANTIZED = Kind
 _PARAMETERS = ("scale", "min", "max")
 
 
+class Unpacked(Operand):
+    """The float32 values of a packed tensor. They combine with plain arrays, and with quantized ones."""
+
+
 @dataclass(frozen=True, eq=False)
 class Elementwise(Operation):
     """Each element of the result follows from the same element of each source, by the function for its kind."""
@@ -43,12 +47,18 @@ class Elementwise(Operation):
     def stand_ins(self, sources: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
         return with_numbers(super().stand_ins(sources, options), self.sources)
 
+    def diverted(self, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Any:
+        """The result of a function's call that is not elementwise after all, or else `NotImplemented`."""
+        return NotImplemented
+
     def describe(self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options) -> Work:
         operands = loaded(sources)
         return elementwise_work(operands, [self.trace(operands, dsts[0], options)], options.ordered)
 
     def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
         """The result in terms of the sources, which may be results themselves: fusion needs no more."""
+        if any(isinstance(each, Unpacked) for each in sources):
+            sources = list(map(_as_unpacked, sources))
         result = self._result(sources, dst, options)
         parameters = {
             name: _parameter(getattr(options, name), name, result.shape) for name in _PARAMETERS if name in self.options
@@ -125,6 +135,8 @@ class Elementwise(Operation):
 
     def _in_codes(self, request: Request) -> Vec:
         self.check_saturates(request)
+        if request.types and all(isinstance(each, Unpacked) for each in arrays_of(request.sources)):
+            return self._in_floats(Kind.FLOAT, request)
         if any(element.kind is not Kind.QUANTIZED for element in request.types):
             raise ValidationError(
                 f"{self.name} of plain arrays has no quantized result; use fastk.quantize on the result, or "
@@ -173,6 +185,12 @@ class Elementwise(Operation):
         if len(tensors) <= len(request.sources) or types not in ({DataType.QASYMM8}, {DataType.QASYMM8_SIGNED}):
             return "QTensors and a result of one 8-bit type"
         return "per-tensor parameters" if any(map(is_per_axis, tensors)) else None
+
+
+def _as_unpacked(source: OperandLike) -> OperandLike:
+    if not isinstance(source, Operand) or source.info.quantization is None:
+        return source
+    return Unpacked(TensorInfo.checked(source.info.shape, DataType.F32), dequantize(source))
 
 
 def is_per_axis(info: TensorInfo) -> bool:

@@ -4,21 +4,29 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from fastk.core.arrays import adapter_for, is_lazy
+from fastk.core.loading import LazyModule
 from fastk.core.operators import FUNCTIONS
 from fastk.core.scalars import SCALAR_TYPES
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import CodedTensor
+from fastk.formats.schemes.tensor import PackedTensor
 from fastk.jit.records import PartBytes
+from fastk.kernels.elementwise import Elementwise
 from fastk.kernels.entry import Entry, Names
 from fastk.kernels.operation import OPERATIONS, Operation
 from fastk.kernels.options import Options, read_options
 from fastk.runtime.work import Bound
+
+if TYPE_CHECKING:
+    from fastk.kernels import unpacking
+else:
+    unpacking = LazyModule("fastk.kernels.unpacking")  # It builds on this module.
 
 Declared = TypeVar("Declared", bound=Callable[..., Any])
 
@@ -59,6 +67,12 @@ class Function(Entry):
             # Numbers give a number again, so that it widens nothing later, as in `mul(image, sub(255, alpha))`.
             are_numbers = all(isinstance(each, SCALAR_TYPES) for each in given) and outs[0] is None
             return result[()] if are_numbers and type(result) is np.ndarray else result
+        if isinstance(self.operation, Elementwise):
+            result = self.operation.diverted(sources, outs, options)
+            if result is not NotImplemented:
+                return result
+        if PackedTensor in map(type, arguments):
+            return unpacking.apply(self.operation, sources, outs, options)
         for source in sources:
             data: Any = source.data if isinstance(source, CodedTensor) else source
             if is_lazy(data):

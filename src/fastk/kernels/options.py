@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterable
 from fractions import Fraction
 from functools import lru_cache, partial
@@ -17,6 +18,7 @@ from fastk.core.scalars import Real, Variable, as_index, as_real, is_finite
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import codes_of
+from fastk.formats.schemes.scheme import Scheme
 from fastk.runtime.arguments import Constant, canonical_tensor, spelling
 
 
@@ -44,6 +46,10 @@ class Options(NamedTuple):
     k: int | None = None
     largest: bool = True
     symmetric: bool = False
+    seed: Any = None
+    #: Those of a scheme, which no other quantization takes.
+    method: str = "minmax"
+    tensor_scale: None = None
     #: What a function takes in place of a `dst` description.
     dtype: ElementType | None = None
     quantization: QuantizationInfo | None = None
@@ -101,8 +107,43 @@ def _axis(value: object, argument: str) -> int | tuple[int, ...]:
 
 def _quantization(value: object, argument: str) -> QuantizationInfo:
     if not isinstance(value, QuantizationInfo):
-        raise ValidationError(f"{argument} is {value!r}; use a QuantizationInfo")
+        hint = ". Only quantize takes a scheme, outside fused functions" * isinstance(value, str | Scheme)
+        raise ValidationError(f"{argument} is {value!r}; use a QuantizationInfo{hint}")
     return value
+
+
+def _of_schemes(value: object, argument: str) -> object:
+    if type(value) is not str or value != Options._field_defaults[argument]:
+        raise ValidationError(
+            f"{argument} is {value!r}, but only a scheme takes that; fastk.calibrate finds parameters"
+        )
+    return value
+
+
+def _seed(value: Any, argument: str) -> Any:
+    if isinstance(value, Variable) and issubclass(value.type, int | np.integer):
+        return value
+    if not 0 <= (seed := as_index(value, argument)) < 1 << 64:
+        raise ValidationError(f"{argument} is {seed}; use an integer from 0 to 2**64 - 1")
+    return seed
+
+
+def is_stochastic(rounding: object) -> bool:
+    return isinstance(rounding, str) and rounding.lower() == "stochastic"
+
+
+def fresh_seed() -> int:
+    """From the system, so that forked processes differ. The native entry takes numbers of 53 bits as they come."""
+    return int.from_bytes(os.urandom(8)) >> 12
+
+
+def read_seed(options: dict[str, Any]) -> int | None:
+    """The seed of a call's stochastic rounding, which is fresh unless it is given."""
+    if is_stochastic(options["rounding"]):
+        return fresh_seed() if options["seed"] is None else _seed(options["seed"], "seed")
+    if options["seed"] is not None:
+        raise ValidationError(f"seed is {options['seed']}, but only rounding='stochastic' takes one; leave it out")
+    return None
 
 
 _MOST_ENTRIES = 1 << 16
@@ -147,6 +188,9 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "axis": _axis,
     "k": as_index,
     "dtype": element_type,
+    "seed": _seed,
+    "method": _of_schemes,
+    "tensor_scale": _of_schemes,
     "quantization": _quantization,
     **dict.fromkeys(("saturate", "keepdims", "descending", "stable", "largest", "symmetric", "keeps_order"), _flag),
 }

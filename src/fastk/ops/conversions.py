@@ -11,13 +11,16 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.formats.codec import compute_lane, encode
+from fastk.formats.schemes.scheme import Scheme
+from fastk.formats.schemes.tensor import PackedTensor
 from fastk.ir.vec import Vec
 from fastk.kernels import evaluation
-from fastk.kernels.elementwise import Elementwise, is_per_axis
+from fastk.kernels.elementwise import Elementwise, Unpacked, is_per_axis
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
 from fastk.kernels.kernel import Dst, Kernel, UnaryKernel, configuring, validating
 from fastk.kernels.options import Options
+from fastk.ops import schemes
 
 BYTE_CODES = (DataType.QASYMM8, DataType.QASYMM8_SIGNED)
 _EVEN = RoundingPolicy.TO_NEAREST_EVEN
@@ -37,6 +40,14 @@ def check_quantized_result(request: Request) -> None:
 class Quantize(Elementwise):
     def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
         return DataType.U8
+
+    def diverted(self, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Any:
+        q, (out,) = options["quantization"], outs
+        if isinstance(q, str | Scheme) or (q is None and type(out) is PackedTensor):
+            return schemes.quantize(
+                sources[0], out, options if q is not None else options | {"quantization": out.scheme}
+            )
+        return super().diverted(sources, outs, options)
 
     def evaluate(self, request: Request) -> Vec:
         source = only_source(request)
@@ -63,16 +74,22 @@ class Quantize(Elementwise):
 @declared(Quantize(conventions=conventions.QUANTIZE))
 def quantize(
     x: Any,
-    q: QuantizationInfo | None = None,
+    q: QuantizationInfo | Scheme | str | None = None,
     dtype: TypeLike | None = None,
     *,
     rounding: RoundingPolicy | str = "to_nearest_even",
     convention: Convention | str | None = None,
+    method: str = "minmax",
+    tensor_scale: float | None = None,
+    seed: int | None = None,
     out: Any = None,
 ) -> Any:
     """The `QTensor` of `x / scale`, rounded, plus `zero_point`, saturated.
 
     By default the codes have the type that `q` was calibrated for, or else uint8.
+
+    Given a scheme or its name, it finds the scales too, and packs the codes. `method="mse"` then searches for each
+    block's best scale, and `tensor_scale` fixes that of the whole tensor, where the scheme has one.
 
     >>> quantize(np.float32([-1, 0.3, 99]), QuantizationInfo(0.25, 7)).data
     array([  3,   8, 255], dtype=uint8)
@@ -98,15 +115,16 @@ class Dequantize(Elementwise):
 
     def evaluate(self, request: Request) -> Vec:
         source, element = only_source(request), request.result.data_type
-        if not source.info.is_quantized:
+        is_packed = isinstance(source, Unpacked)
+        if not source.info.is_quantized and not is_packed:
             raise ValidationError(f"t is a plain {source.info.data_type} array; use QTensor(codes, quantization)")
         if element.kind is not Kind.FLOAT:
             raise ValidationError(f"the result is {element}, but real values need a float dtype or a format")
         # The values are finite, so only a type whose range is narrower can overflow.
         is_wide = element in (DataType.F32, DataType.F64)
-        is_safe = is_wide or (element is DataType.BF16 and quantized.has_modest_scales(source.info))
+        is_safe = is_wide or (element is DataType.BF16 and not is_packed and quantized.has_modest_scales(source.info))
         saturates = isinstance(element, DataType) and not is_safe
-        return encode(quantized.dequantize(source), element, saturates or None)
+        return encode(source.stored if is_packed else quantized.dequantize(source), element, saturates or None)
 
 
 @declared(Dequantize())

@@ -1,0 +1,258 @@
+"""The kinds of codes that a scheme may have. Each turns *steps*, which are values over their scale, into bits."""
+
+import functools
+import itertools
+import math
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastk.arithmetic.rounding import Dither, Rounding, rounded_to, whole
+from fastk.core.data_type import DataType, Format, Kind, element_type
+from fastk.core.policies import RoundingPolicy
+from fastk.core.status import ValidationError
+from fastk.formats import codec
+from fastk.formats.minifloat import BUILT_IN, Minifloat
+from fastk.formats.posit import Posit
+from fastk.formats.user import UserFormat
+from fastk.ir.lane import F32, I8, I32, U32, storage_lane
+from fastk.ir.vec import Vec, VecLike
+
+EVEN = RoundingPolicy.TO_NEAREST_EVEN
+
+
+class Codes(ABC):
+    bits: int
+    #: What a scheme shows as its `code_type`, and the type of the unpacked codes.
+    code_type: Any
+    element: DataType
+    #: The largest value, and the one that a block's largest magnitude becomes by default.
+    largest: float
+
+    @property
+    def peak(self) -> float:
+        return self.largest
+
+    @abstractmethod
+    def encode(self, steps: Vec, rounding: Rounding) -> Vec:
+        """Saturated codes in the low bits of 32-bit lanes. NaN gives some code, the same on every CPU."""
+
+    @abstractmethod
+    def decode(self, stored: Vec) -> Vec:
+        """The float32 values of unsigned codes."""
+
+    def miss(self, steps: Vec) -> Vec:
+        """The distance to the nearest value, with either sign."""
+        stored = self.encode(steps, EVEN).view(U32) & (1 << self.bits) - 1
+        return steps - self.decode(stored.to(storage_lane(self.element)))
+
+    def unpacked(self, stored: Vec) -> Vec:
+        """Unsigned codes as an array of `element` stores them."""
+        return stored
+
+
+@dataclass(frozen=True)
+class Integers(Codes):
+    """`zero` is the code of 0. With a zero point for each block, it is a `Vec`."""
+
+    bits: int
+    signed: bool
+    zero: VecLike = 0
+
+    @property
+    def code_type(self) -> Any:
+        return element_type(self._name) if self.bits in (2, 4, 8) else self._name
+
+    @property
+    def element(self) -> DataType:  # type: ignore[override]
+        return self.code_type if self.bits in (2, 4) else self.byte  # type: ignore[no-any-return]
+
+    @property
+    def byte(self) -> DataType:
+        return DataType.S8 if self.signed else DataType.U8
+
+    @property
+    def _name(self) -> str:
+        return f"{'' if self.signed else 'u'}int{self.bits}"
+
+    @property
+    def lowest(self) -> int:
+        return -self.signed << self.bits - 1
+
+    @property
+    def highest(self) -> int:
+        return self.lowest + (1 << self.bits) - 1
+
+    @property
+    def largest(self) -> float:  # type: ignore[override]
+        return (1 << self.bits - 1) - 1
+
+    def around(self, zero: VecLike) -> "Integers":
+        return Integers(self.bits, self.signed, zero)
+
+    def clamped(self, steps: Vec) -> Vec:
+        return steps.max(self.lowest - self.zero).min(self.highest - self.zero)
+
+    def encode(self, steps: Vec, rounding: Rounding) -> Vec:
+        zero = self.zero.to(I32) if isinstance(self.zero, Vec) else self.zero
+        return rounded_to(self.clamped(steps), I32, rounding) + zero
+
+    def _signed(self, stored: Vec) -> Vec:
+        sign = -self.lowest
+        return ((stored ^ sign) - sign).view(I8)
+
+    def decode(self, stored: Vec) -> Vec:
+        if isinstance(self.zero, Vec):
+            return (self._signed(stored) if self.signed else stored).to(I32).to(F32) - self.zero
+        return (
+            (self._signed(stored) if self.signed else (stored - self.zero).view(I8) if self.zero else stored)
+            .to(I32)
+            .to(F32)
+        )
+
+    def miss(self, steps: Vec) -> Vec:
+        return steps - whole(self.clamped(steps), EVEN)
+
+    def unpacked(self, stored: Vec) -> Vec:
+        return self._signed(stored) if self.element is DataType.S8 else stored
+
+
+@dataclass(frozen=True)
+class Floats(Codes):
+    element: DataType
+
+    @property
+    def code_type(self) -> DataType:
+        return self.element
+
+    @property
+    def bits(self) -> int:  # type: ignore[override]
+        return self.element.bits
+
+    @property
+    def format(self) -> Minifloat:
+        return BUILT_IN[self.element]  # type: ignore[return-value]
+
+    @property
+    def largest(self) -> float:  # type: ignore[override]
+        return self.format.largest
+
+    def encode(self, steps: Vec, rounding: Rounding) -> Vec:
+        return self.format.encode_number(steps if rounding is EVEN else self.format.rounded(steps, rounding))
+
+    def decode(self, stored: Vec) -> Vec:
+        if self.element in (DataType.F8_E4M3FN, DataType.F8_E5M2):
+            return self.format.through_half(stored)
+        return self.format.decode(stored, F32)
+
+    def miss(self, steps: Vec) -> Vec:
+        return abs(steps) - self.format.nearest_magnitude(abs(steps))
+
+
+@dataclass(frozen=True)
+class OfFormat(Codes):
+    """A posit or a registered format."""
+
+    code_type: Posit | UserFormat
+
+    @property
+    def bits(self) -> int:  # type: ignore[override]
+        return self.code_type.bits
+
+    @property
+    def element(self) -> DataType:  # type: ignore[override]
+        return DataType.U8 if self.bits <= 8 else DataType.U16
+
+    @property
+    def largest(self) -> float:  # type: ignore[override]
+        format = self.code_type
+        return min(-format.min_value if isinstance(format, Posit) else format.max_value, 2.0**127)
+
+    @property
+    def peak(self) -> float:
+        """A posit loses precision beyond its first regime."""
+        format = self.code_type
+        return min(2.0 ** (1 << format.es), self.largest) if isinstance(format, Posit) else self.largest
+
+    def encode(self, steps: Vec, rounding: Rounding) -> Vec:
+        held = steps.max(max(self.code_type.min_value, -(2.0**127))).min(self.largest)
+        return codec.encode(held, self.code_type, None, rounding).to(U32)
+
+    def decode(self, stored: Vec) -> Vec:
+        return codec.decode(stored, self.code_type, F32)
+
+
+@dataclass(frozen=True)
+class Listed(Codes):
+    """Ascending float32 values, each of which has its place as its code. A tie takes the lower one."""
+
+    code_type: tuple[float, ...]
+
+    @property
+    def bits(self) -> int:  # type: ignore[override]
+        return (len(self.code_type) - 1).bit_length()
+
+    @property
+    def element(self) -> DataType:  # type: ignore[override]
+        return Integers(self.bits, False).element
+
+    @property
+    def largest(self) -> float:  # type: ignore[override]
+        return max(-self.code_type[0], self.code_type[-1])
+
+    def encode(self, steps: Vec, rounding: Rounding) -> Vec:
+        def is_past(low: float, high: float) -> Vec:
+            if isinstance(rounding, Dither):
+                return (steps - low) * (1 / (high - low)) > rounding.noise
+            if rounding is not EVEN:
+                raise ValidationError(f"rounding is '{rounding}', but listed values take the default or 'stochastic'")
+            return steps > float(np.float32((low + high) / 2))
+
+        passed = [is_past(*pair).to(I32) for pair in itertools.pairwise(self.code_type)]
+        return functools.reduce(Vec.__add__, passed)
+
+    def decode(self, stored: Vec) -> Vec:
+        spare = (1 << self.bits) - len(self.code_type)
+        return stored.lookup(np.float32(self.code_type + self.code_type[-1:] * spare), F32)  # type: ignore[arg-type]
+
+    def miss(self, steps: Vec) -> Vec:
+        return functools.reduce(Vec.min, [abs(steps - value) for value in self.code_type])
+
+
+_MOST_LISTED = 64
+
+
+def codes_for(code_type: Any) -> Codes:
+    """Unsigned integers count from the middle code."""
+    if isinstance(code_type, tuple | list | np.ndarray):
+        return _listed(code_type)
+    name = code_type if isinstance(code_type, str) else ""
+    if not re.fullmatch("u?int[2-8]", name):
+        element = element_type(code_type, "code_type").plain
+        if isinstance(element, Posit | UserFormat) and element.bits <= 16 and OfFormat(element).largest > 0:
+            return OfFormat(element)
+        if isinstance(element, DataType) and isinstance(BUILT_IN.get(element), Minifloat):
+            return Floats(element)
+        if isinstance(element, Format) or element.kind is not Kind.INTEGER or not 2 <= element.bits <= 8:
+            raise ValidationError(
+                f"code_type is {element}; use an integer of 2 to 8 bits, a signed float of at most 8, a format of at "
+                "most 16 that has positive values, or a list of values"
+            )
+        name = element.dtype_name
+    bits, signed = int(name[-1]), name.startswith("int")
+    return Integers(bits, signed, 0 if signed else 1 << bits - 1)
+
+
+def _listed(given: Any) -> Listed:
+    try:
+        with np.errstate(over="ignore"):
+            values = tuple([float(np.float32(float(each))) for each in given])
+    except (TypeError, ValueError, OverflowError):
+        values = ()
+    ascend = all(low < high for low, high in itertools.pairwise((-math.inf, *values, math.inf)))
+    if not (ascend and 2 <= len(values) <= _MOST_LISTED):
+        raise ValidationError(f"code_type is {given!r:.200}; list 2 to {_MOST_LISTED} finite values in ascending order")
+    return Listed(values)

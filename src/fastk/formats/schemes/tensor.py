@@ -1,0 +1,261 @@
+"""`PackedTensor`: the `QTensor` of a scheme, whose codes are packed and whose scales have their own type."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from operator import itemgetter, methodcaller
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastk.core.arrays import Array, as_array, is_lazy
+from fastk.core.data_type import DataType, element_type
+from fastk.core.float_mode import in_ieee_mode
+from fastk.core.operators import FUNCTIONS
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.quantized_views import one_item_per_axis
+from fastk.core.scalars import as_index
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import Shape, check_shape
+from fastk.core.tensors import QTensor
+from fastk.formats.schemes.codes import Floats, Integers
+from fastk.formats.schemes.named import get_scheme
+from fastk.formats.schemes.scheme import Scheme
+
+OWN_SCALE_TYPES = DataType.F32, DataType.F16, DataType.BF16
+
+
+class Packed(NamedTuple):
+    """A tensor's arrays. Those that its scheme lacks are `None`."""
+
+    codes: Any
+    scale: Any = None
+    zero_point: Any = None
+    tensor_scale: Any = None
+
+    def changed(self, of_codes: Callable[[Any], Any], of_blocks: Callable[[Any], Any]) -> Packed:
+        """`of_blocks` applies to the scales and zero points, unless there is one for the whole tensor."""
+        scale, zero_point = (of_blocks(part) if part is not None and part.ndim else part for part in self[1:3])
+        return Packed(of_codes(self.codes), scale, zero_point, self.tensor_scale)
+
+
+class PackedTensor(QTensor):
+    """Made by `quantize(x, scheme)` or `QTensor.from_packed`. In arithmetic it stands for its float32 values."""
+
+    __slots__ = ("_shape", "packed", "scheme")
+    scheme: Scheme
+    packed: Packed
+    _shape: Shape
+
+    def __init__(self, scheme: Scheme, shape: Shape, packed: Packed) -> None:
+        """The arrays are known to fit."""
+        for name, value in ("scheme", scheme), ("_shape", shape), ("packed", packed):
+            object.__setattr__(self, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_packed, (self.scheme, self.shape, *self.packed)
+
+    def __repr__(self) -> str:
+        return f"<QTensor of shape {self.shape} in {self.scheme}>"
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.scheme.codes.element.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all its arrays."""
+        return sum([part.nbytes for part in self.packed if part is not None])
+
+    @property
+    def scale_type(self) -> DataType:
+        return self.scheme.scale_type or element_type(self.packed.scale.dtype)  # type: ignore[return-value]
+
+    @property
+    def is_lazy(self) -> bool:
+        return is_lazy(self.packed.codes)
+
+    @property
+    def data(self) -> Array:  # type: ignore[override]
+        """The codes, unpacked into a read-only array."""
+        codes: Array = FUNCTIONS["unpack"](self, "codes")
+        if not self.is_lazy:
+            codes.flags.writeable = False
+        return codes
+
+    @property
+    def quantization(self) -> QuantizationInfo:
+        """Ordinary parameters for `data`, with float32 scales, where there are any."""
+        if (found := self._parameters()) is None:
+            raise ValidationError(
+                f"no QuantizationInfo describes this tensor in {self.scheme}; its scales are in .packed"
+            )
+        return found
+
+    @property
+    def data_type(self) -> DataType:
+        return self.ordinary().data_type
+
+    def _parameters(self) -> QuantizationInfo | None:
+        scheme, zero_point = self.scheme, self.packed.zero_point
+        if not isinstance(scheme.codes, Integers | Floats) or scheme.has_offsets:
+            return None
+        size = min(scheme.layout(self.scale_type)[scheme.scale_name].number[0].shared_by, max(self._shape[-1], 1))
+        scale = np.asarray(FUNCTIONS["unpack"](self, "scale")[..., ::size])
+        if zero_point is None:
+            zero_point = 0 if scheme.zero_point else getattr(scheme.codes, "zero", 0)
+        else:
+            zero_point = np.broadcast_to(self.by_rows().packed.zero_point, scale.shape)
+        return QuantizationInfo(scale, zero_point, self.ndim - 1, size) if np.isfinite(scale).all() else None
+
+    def ordinary(self) -> QTensor:
+        """An unpacked copy with the same values. Where no parameters describe the codes, those are the values."""
+        if found := self._parameters():
+            return QTensor(FUNCTIONS["unpack"](self, "codes"), found)
+        return QTensor(FUNCTIONS["dequantize"](self), QuantizationInfo(1.0))
+
+    def with_data(self, data: Any) -> Any:
+        return QTensor(data, self.quantization)
+
+    def copy(self) -> PackedTensor:
+        return PackedTensor(self.scheme, self._shape, Packed(*[None if p is None else p.copy() for p in self.packed]))
+
+    def by_rows(self) -> PackedTensor:
+        """The same codes, with the scales of two-dimensional blocks repeated for each of their rows."""
+        if len(self.scheme.sizes) < 2:
+            return self
+        rows = np.arange(self._shape[-2]) // self.scheme.sizes[0]
+        packed = self.packed.changed(lambda codes: codes, lambda part: np.take(part, rows, -2))
+        return PackedTensor(self.scheme.by_rows, self._shape, packed)
+
+    def __getitem__(self, key: Any) -> Any:
+        """Whole rows, and whole blocks of them, stay packed."""
+        shape, sizes = np.broadcast_to(False, self._shape)[key].shape, self.scheme.sizes
+        *outer, last = items = one_item_per_axis(key, self.ndim)
+        if not (columns := isinstance(last, slice) and self._columns(last)):
+            at = max([place for place, item in enumerate(items) if item is not None])
+            return self[(*items[:at], slice(None))].ordinary()[(..., *items[at:])]
+        if sizes[1:] and isinstance(outer[-1], slice) and (blocks := _blocks_of(outer[-1], self._shape[-2], sizes[0])):
+            tensor, rows = self, [*outer[:-1], blocks]
+        else:
+            tensor, rows = self.by_rows(), outer
+        packed = tensor.packed.changed(itemgetter((*outer, columns[0])), itemgetter((*rows, columns[1])))
+        return PackedTensor(tensor.scheme, shape, packed)
+
+    def _columns(self, taken: slice) -> tuple[slice, slice] | None:
+        """The bytes and the blocks of a row that hold exactly these values, if any do."""
+        scheme, length = self.scheme, self._shape[-1]
+        start, stop, step = taken.indices(length)
+        granule = scheme.sizes[0] if scheme.is_interleaved else 8 // math.gcd(8, scheme.bits)
+        blocks = _blocks_of(taken, length, scheme.sizes[-1]) if scheme.sizes else slice(None)
+        if blocks is None or step != 1 or stop < start or start % granule or (stop % granule and stop < length):
+            return None
+        return slice(scheme.row_bytes(start), scheme.row_bytes(stop)), blocks
+
+    def reshape(self, *shape: Any) -> Any:
+        """It stays packed where the blocks stay whole."""
+        new = np.broadcast_to(False, self._shape).reshape(*shape).shape
+        if new == self._shape:
+            return self
+        if not new or (new[-1] != self._shape[-1] and not all(map(self._is_whole, (new[-1], self._shape[-1])))):
+            return self.ordinary().reshape(new)
+        tensor, rows = self.by_rows(), (*new[:-1], self.scheme.row_bytes(new[-1]))
+        changes = (methodcaller("reshape", each) for each in (rows, tensor.scheme.scale_shape(new)))
+        return from_packed(tensor.scheme, new, *tensor.packed.changed(*changes))
+
+    def _is_whole(self, length: int) -> bool:
+        """Whether a row of this length ends with a block and a byte."""
+        scheme = self.scheme
+        return not (scheme.block_shape == "row" or length * scheme.bits % 8 or length % (1, *scheme.sizes)[-1])
+
+    def transpose(self, *axes: Any) -> Any:
+        """It stays packed where the last axis stays last."""
+        order = self._order_of(axes)
+        if order[-1] != self.ndim - 1:
+            return self.ordinary().transpose(order)
+        tensor = self if order[-2:] == tuple(range(self.ndim))[-2:] else self.by_rows()
+        shape, change = tuple([self._shape[axis] for axis in order]), methodcaller("transpose", order)
+        return PackedTensor(tensor.scheme, shape, tensor.packed.changed(change, change))
+
+    def _real_values(self) -> Array:
+        return FUNCTIONS["dequantize"](self)  # type: ignore[no-any-return]
+
+    def compute(self, **options: Any) -> PackedTensor:
+        return self
+
+    def __dask_graph__(self) -> Any:
+        return None
+
+
+def _blocks_of(taken: slice, length: int, size: int) -> slice | None:
+    """The blocks that a slice covers, if it starts with one."""
+    start, stop, step = taken.indices(length)
+    return slice(start // size, -(-stop // size)) if step == 1 and start % size == 0 and stop >= start else None
+
+
+def _part(given: Any, name: str, types: tuple[DataType, ...], shape: Shape) -> Any:
+    """Axes of one element do not matter, and bytes may stand for a type of one byte."""
+    part = given if is_lazy(given) else as_array(given.detach() if hasattr(given, "detach") else given, name)
+    element = element_type(part.dtype, name)
+    if element not in types and not (element is DataType.U8 and types[0].bits == 8):
+        raise ValidationError(f"{name} is {element}; use {' or '.join(map(str, types))}")
+    if [n for n in part.shape if n != 1] != [n for n in shape if n != 1]:
+        raise ValidationError(f"{name} has shape {part.shape}, but the tensor needs {shape}")
+    dtype = (element if element in types else types[0]).dtype
+    part = part if part.shape == shape else part.reshape(shape)
+    if is_lazy(part):
+        return part if part.dtype == dtype else part.view(dtype)
+    part = part.view(dtype) if part.dtype.isnative else part.astype(dtype)
+    return part.copy() if part.shape[-1:] > (1,) and part.strides[-1] != part.itemsize else part
+
+
+@in_ieee_mode
+def read_tensor_scale(given: Any) -> Array:
+    """As a float32 without axes."""
+    value = as_array(given.detach() if hasattr(given, "detach") else given, "tensor_scale")
+    if value.size != 1 or element_type(value.dtype, "tensor_scale").kind not in ("float", "integer"):
+        raise ValidationError(f"tensor_scale is {given!r:.200}; use one real number")
+    with np.errstate(over="ignore"):
+        return np.asarray(value, np.float32).reshape(())
+
+
+def from_packed(
+    scheme: Scheme | str, shape: Any, codes: Any, scale: Any = None, zero_point: Any = None, tensor_scale: Any = None
+) -> PackedTensor:
+    scheme = get_scheme(scheme)
+    shape = tuple([as_index(n, "shape") for n in (shape if np.iterable(shape) else [shape])])
+    check_shape(shape, 4)
+    blocks = scheme.scale_shape(shape)
+    given = {"scale": scale, "zero_point": zero_point, "tensor_scale": tensor_scale}
+    for name, has in zip(given, (not scheme.is_interleaved, scheme.zero_point, scheme.tensor_scale), strict=True):
+        if given[name] is not None and not has:
+            raise ValidationError(f"{name} is given, but {scheme} has no such array; leave it out")
+    codes = _part(codes, "codes", (DataType.U8,), (*shape[:-1], scheme.row_bytes(shape[-1])))
+    if not scheme.is_interleaved:
+        if scale is None:
+            raise ValidationError(f"scale is None, but {scheme} needs an array of shape {blocks}")
+        scale = _part(scale, "scale", (scheme.scale_type,) if scheme.scale_type else OWN_SCALE_TYPES, blocks)
+    if zero_point is not None:
+        zero_point = _part(zero_point, "zero_point", (scheme.codes.byte,), blocks)  # type: ignore[attr-defined]
+    if scheme.tensor_scale:
+        tensor_scale = read_tensor_scale(1 if tensor_scale is None else tensor_scale)
+    return PackedTensor(scheme, shape, Packed(codes, scale, zero_point, tensor_scale))
+
+
+FUNCTIONS["from_packed"] = from_packed
