@@ -81,7 +81,8 @@ class Unpacking(Lowering):
 
     def _single(self, field: BitField, row: Word, index: Word) -> Word:
         """A word whose low bits are one element's."""
-        position, shifts = field.position(index), _shifts(field)
+        position: Word = field.position(index)
+        shifts = _shifts(field)
         first, last = position >> 3, position + field.bits - 1 >> 3
         if shifts == {0} and field.bits % 8 == 0:
             return self.code.word(row.load(ir.IntType(field.bits), first))

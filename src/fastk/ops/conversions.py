@@ -104,6 +104,7 @@ class CpuQuantizeKernel(Kernel, function=quantize):
         dst: Dst,
         convention: Convention | str | None = None,
         rounding: RoundingPolicy | str = "to_nearest_even",
+        seed: int | None = None,
     ) -> None: ...
 
     validate = validating(configure)

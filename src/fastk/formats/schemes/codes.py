@@ -68,7 +68,7 @@ class Integers(Codes):
 
     @property
     def element(self) -> DataType:  # type: ignore[override]
-        return self.code_type if self.bits in (2, 4) else self.byte  # type: ignore[no-any-return]
+        return self.code_type if self.bits in (2, 4) else self.byte
 
     @property
     def byte(self) -> DataType:
