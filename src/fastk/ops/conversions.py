@@ -67,7 +67,7 @@ class Quantize(Elementwise):
     def convention_needs(self, request: Request) -> str | None:
         if request.types != [DataType.F32] or request.result.data_type not in BYTE_CODES:
             return "float32 values and 8-bit codes"
-        takes_axes = request.options.convention is Convention.ONNXRUNTIME
+        takes_axes = request.options.convention in (Convention.ONNXRUNTIME, Convention.ONNXRUNTIME_ARM64)
         return "per-tensor parameters" if is_per_axis(request.result) and not takes_axes else None
 
 
