@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-.PHONY: run test lint test-interop test-full test-arm64 bench report tune
+.PHONY: run test lint test-interop test-full test-arm64 test-windows bench report tune
 
 run: .venv/demo.installed
 	$(BIN)/python examples/blend.py $(ARGS)
@@ -23,6 +23,9 @@ test-full: .venv/test.installed .venv/test-interop.installed .venv/demo.installe
 
 test-arm64: .venv/test.installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" tools/test_arm64.sh $(ARGS)
+
+test-windows: .venv/test.installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" tools/test_windows.sh $(ARGS)
 
 bench: .venv/test.installed .venv/bench.installed
 	$(BIN)/pytest -q bench $(ARGS)
