@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -50,16 +51,22 @@ def place(values, layout):
     return array
 
 
+def _forbid(address, size):
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_uint32()
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, no_access, ctypes.byref(before))
+    else:
+        assert not ctypes.CDLL(None).mprotect(address, size, 0)
+
+
 def guarded(array, edge):
     """A copy of `array`, strides included, whose "start" or "end" touches an inaccessible page."""
     low, high = byte_bounds(array)
     page = mmap.PAGESIZE
     room = -(-(high - low) // page) * page
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
-    protect = ctypes.CDLL(None, use_errno=True).mprotect
     for start in (0, page + room):
-        if protect(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(page), 0):
-            raise OSError(ctypes.get_errno(), "mprotect failed")
+        _forbid(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(page))
     usable = np.frombuffer(memory.base, np.uint8, room, page)
     usable[:] = FILL
     offset = array.ctypes.data - low + {"start": 0, "end": room - (high - low)}[edge]

@@ -17,20 +17,14 @@ unpack() {
     for package in "$state"/archives/*.deb; do dpkg -x "$package" "$target"; done
 }
 
-# wheels FOLDER PACKAGE...
-wheels() {
-    pip install -q --upgrade --target "$root/$1" --python-version 3.11 --only-binary=:all: \
-        --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 --platform manylinux2014_aarch64 "${@:2}"
-}
-
 host=$(dpkg --print-architecture)
 if [ ! -e "$root/ready" ]; then
     unpack "$host" qemu-user-static
     unpack arm64 python3.11 libstdc++6 libgomp1
-    wheels site numba ml_dtypes platformdirs pytest hypothesis
     touch "$root/ready"
 fi
-[ -e "$root/runtimes" ] || wheels runtimes onnx onnxruntime ai-edge-litert
+tools/foreign_wheels.sh "$root/site" "manylinux_2_28_aarch64 manylinux_2_27_aarch64 manylinux2014_aarch64" \
+    onnx onnxruntime ai-edge-litert
 
 # The runtimes pick their kernels by this file, and onnxruntime crashes on the host's. 0xd0c is a Neoverse N1.
 mkdir -p "$root/arm64/proc"
@@ -38,5 +32,5 @@ for cpu in $(seq 0 $(($(nproc --all) - 1))); do
     printf 'processor\t: %s\nCPU implementer\t: 0x41\nCPU architecture: 8\nCPU part\t: 0xd0c\n\n' "$cpu"
 done >"$root/arm64/proc/cpuinfo"
 
-PYTHONPATH=.:src:$root/site:$root/runtimes exec "$root/$host/usr/bin/qemu-aarch64-static" -cpu neoverse-n1 \
+PYTHONPATH=.:src:$root/site exec "$root/$host/usr/bin/qemu-aarch64-static" -cpu neoverse-n1 \
     -L "$root/arm64" "$root/arm64/usr/bin/python3.11" "$@"

@@ -12,7 +12,7 @@ import fastk as fk
 from tests import processes
 from tests.processes import PRELUDE, script
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="forks, sets a timer, or uses /proc or glibc")
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
 TBB = next(Path(sys.prefix, "lib").glob("libtbb.so*"), None)
 PRANGE = """
@@ -64,9 +64,11 @@ def test_other_threads_run_during_a_call(layer, count):
 def test_the_default_thread_count():
     code = "import fastk; print(fastk.get_num_threads())"
     assert script(code, OMP_NUM_THREADS="1") == script(code, NUMBA_NUM_THREADS="1") == "1\n"
-    assert script(f"os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); {code}", OMP_NUM_THREADS="9") == "1\n"
+    if sys.platform == "linux":
+        assert script(f"os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); {code}", OMP_NUM_THREADS="9") == "1\n"
 
 
+@needs_linux
 def test_no_more_threads_start_than_were_asked_for():
     code = """
         import numba, fastk as fk
@@ -80,6 +82,23 @@ def test_no_more_threads_start_than_were_asked_for():
     assert script(code, NUMBA_NUM_THREADS="9", NUMBA_THREADING_LAYER="omp", OPENBLAS_NUM_THREADS="1") == "2\n"
 
 
+def test_large_calls_use_threads_beside_pythons_own(layer):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        import fastk as fk
+
+        fk.set_num_threads(2)
+        kernel = fk.CpuExpKernel()
+        kernel.configure(fk.TensorInfo(1 << 24, np.float32))
+        assert "threads: 2 of 2" in kernel.explain()
+        check()
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(check, [3_000_000] * 8))
+    """
+    script(code, NUMBA_NUM_THREADS="2", **layer)
+
+
+@needs_linux
 def test_threads_and_forks(layer):
     script(
         """
@@ -111,6 +130,7 @@ def test_threads_and_forks(layer):
     )
 
 
+@needs_linux
 def test_a_users_prange_after_a_fork_and_beside_ours(layer):
     script(
         PRANGE
@@ -131,6 +151,7 @@ def test_a_users_prange_after_a_fork_and_beside_ours(layer):
 
 
 @pytest.mark.full
+@needs_linux
 def test_first_import_in_a_forked_child(layer):
     script(PRANGE + "\n        total(1000)\n        in_child(check)", **layer)
 
@@ -138,6 +159,7 @@ def test_first_import_in_a_forked_child(layer):
 @pytest.mark.full
 @needs_torch
 @pytest.mark.parametrize("first", ["pass", "check()"])
+@needs_linux
 def test_beside_torch(layer, first):
     script(
         f"""
@@ -187,6 +209,7 @@ def test_cold_and_truncated_caches(tmp_path):
 
 
 @pytest.mark.full
+@needs_linux
 def test_nowhere_to_write(tmp_path):
     """Files stand where the cache folders would go, which stops root too."""
     package = shutil.copytree(
@@ -198,6 +221,7 @@ def test_nowhere_to_write(tmp_path):
     assert str(package) in script("check(); import fastk; print(fastk.__file__)", PYTHONPATH=str(tmp_path), **home)
 
 
+@needs_linux
 def test_ctrl_c():
     script(
         """
@@ -221,6 +245,7 @@ def test_ctrl_c():
     )
 
 
+@needs_linux
 def test_the_threads_float_mode_does_not_matter():
     script(
         """
@@ -238,6 +263,7 @@ def test_the_threads_float_mode_does_not_matter():
 
 
 @pytest.mark.full
+@needs_linux
 def test_a_million_calls_leave_memory_flat_and_compile_nothing():
     code = """
 import fastk as fk
@@ -289,6 +315,7 @@ def test_a_small_stack_is_enough():
 
 
 @pytest.mark.parametrize("delay", [0.3, *[pytest.param(each, marks=pytest.mark.full) for each in (0.03, 0.7)]])
+@needs_linux
 def test_ctrl_c_during_the_first_call(delay):
     script(
         f"""

@@ -34,6 +34,8 @@ class _ThisThread(threading.local):
 
 def _was_forked() -> bool:
     """For a child that first imports fastk after the fork, which no hook can tell."""
+    if sys.platform != "linux":  # Wine shows the /proc of the process that it forked.
+        return False
     with suppress(OSError, ValueError, IndexError):
         flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
         return bool(int(flags) & _FORKED_WITHOUT_EXEC)
