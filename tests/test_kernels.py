@@ -177,7 +177,12 @@ def test_signatures_follow_the_function(name):
     _, *parameters = inspect.signature(kernel.configure).parameters.values()
     assert list(inspect.signature(kernel.validate).parameters.values()) == parameters
     options = parameters[len(kernel.operation.sources) + 1 :]
-    assert {each.name for each in options} == set(kernel.operation.options) - {"dtype", "quantization"}
+    assert {each.name for each in options} == set(kernel.operation.options) - {
+        "dtype",
+        "quantization",
+        "method",
+        "tensor_scale",
+    }
     assert all(each.default == function[each.name].default for each in options)
 
 

@@ -10,6 +10,8 @@ from fastk.core.tensor_pack import TensorPack, ThreadInfo
 from fastk.core.tensors import CustomTensor, QTensor
 from fastk.formats.posit import posit
 from fastk.formats.registry import get_format, register_format
+from fastk.formats.schemes.named import get_scheme
+from fastk.formats.schemes.scheme import Scheme
 from fastk.interop import from_torch, load, save, to_torch
 from fastk.kernels.kernel import Kernel
 from fastk.ops.arithmetic import (
@@ -168,6 +170,7 @@ __all__ = [
     "QTensor",
     "QuantizationInfo",
     "RoundingPolicy",
+    "Scheme",
     "Status",
     "Strategy",
     "TensorInfo",
@@ -199,6 +202,7 @@ __all__ = [
     "get_format",
     "get_num_threads",
     "get_op",
+    "get_scheme",
     "greater",
     "greater_equal",
     "layer_norm",

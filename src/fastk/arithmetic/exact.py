@@ -34,8 +34,9 @@ class Exact:
         """The integers or codes of stored elements."""
         if element is DataType.BOOL:
             stored = stored.min(1)
-        elif element.bits == 4:
-            stored = (stored << 4).view(I8) >> 4 if element.signed else stored & 15
+        elif element.bits < 8:
+            spare = 8 - element.bits
+            stored = (stored << spare).view(I8) >> spare if element.signed else stored & 255 >> spare
         return Exact(stored, element.min, element.max)
 
     @staticmethod

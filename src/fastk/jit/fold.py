@@ -8,6 +8,7 @@ from itertools import chain, islice
 from typing import TypeAlias
 
 from fastk.ir.lane import INDEX
+from fastk.ir.packing import unpacks
 from fastk.ir.program import Structure
 from fastk.jit import emitter
 from fastk.jit.code import Code, Value, View, Word
@@ -32,7 +33,7 @@ _AHEAD_IN_BAND = 256
 
 def lane_count_along(structure: Structure) -> int:
     """One register of the narrowest operand at most, since this loop does its own unrolling."""
-    narrowest = min(lane.itemsize // lane.members for lane in structure.pointer_lanes)
+    narrowest = 1 if unpacks(structure) else min(lane.itemsize // lane.members for lane in structure.pointer_lanes)
     return min(emitter.lane_count(structure), max(TARGET.vector_bytes // narrowest, 2))
 
 
@@ -150,6 +151,8 @@ class Along(Fold):
 
     def head(self, row: Sequence[Row]) -> Word:
         """The elements before the first source reaches a vector's boundary, if that is worth a vector."""
+        if unpacks(self.structure):  # Packed rows are fast only from their start.
+            return self.variable(0)
         start, size = row[0].start, row[0].lane.itemsize
         to_boundary = (-start & min(self.count * size, TARGET.vector_bytes) - 1) // size
         return (self.columns >= _VECTORS_WORTH_ALIGNING * self.count) * to_boundary

@@ -82,7 +82,7 @@ class Extremes(Reduction):
 
 def _stored(found: Operand, result: TensorInfo) -> Vec:
     lane = found.stored.lane
-    if result.data_type.bits == 4 and result.quantization == found.info.quantization and lane.bits == 8:
+    if result.data_type.bits in (2, 4) and result.quantization == found.info.quantization and lane.bits == 8:
         return Exact(found.stored, lane.min, lane.max).stored(as_integer_type(result.data_type))
     return traced("quantize" if result.is_quantized else "cast", found, dst=result).stored
 
