@@ -47,7 +47,8 @@ from fastk.ops.bitwise import (
     shift_left,
     shift_right,
 )
-from fastk.ops.calibration import calibrate
+from fastk.ops.calibration.function import calibrate
+from fastk.ops.calibration.observer import Observer
 from fastk.ops.casts import CpuCastKernel, cast
 from fastk.ops.comparisons import (
     CpuEqualKernel,
@@ -68,6 +69,7 @@ from fastk.ops.custom.decorator import custom_op
 from fastk.ops.custom.operator import KernelContext, get_op
 from fastk.ops.fusion.fused import fuse
 from fastk.ops.fusion.stacking import stack
+from fastk.ops.histogram import histogram
 from fastk.ops.normalization import layer_norm, rms_norm, softmax
 from fastk.ops.reductions import (
     CpuArgMaxKernel,
@@ -167,6 +169,7 @@ __all__ = [
     "Hints",
     "Kernel",
     "KernelContext",
+    "Observer",
     "QTensor",
     "QuantizationInfo",
     "RoundingPolicy",
@@ -205,6 +208,7 @@ __all__ = [
     "get_scheme",
     "greater",
     "greater_equal",
+    "histogram",
     "layer_norm",
     "less",
     "less_equal",

@@ -13,6 +13,7 @@ class Thresholds(NamedTuple):
     sort_ns_per_row: float = 20.0
     ns_per_sorted: float = 1.5
     ns_per_scanned: float = 0.05
+    ns_per_tally: float = 0.3
     #: Taking the GIL back can cost a whole switch interval, so brief work keeps it.
     ns_worth_releasing_gil: int = 1_000
     #: After this long with the same numbers or scales, a plan for them alone has repaid its making.
@@ -49,6 +50,8 @@ class Thresholds(NamedTuple):
     #: Rows of up to so many results, such as pixels, are reduced so many at a time.
     widest_short_row: int = 64
     widening: int = 64
+    #: From so many elements on, each thread counts a share of them.
+    elements_worth_own_counters: int = 1 << 17
 
     # Layouts.
     #: Rows are joined up to these lengths: in any layout, under a column of sources, and beside a repeated row.

@@ -215,7 +215,8 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
     state_columns = [_state_columns(state, columns) for state in states]
     outs = [arguments[position] if position < len(arguments) else None for position in positions.results]
     given, axes = [out is not None for out in outs], columns.axes()
-    costs = sorting.costs(work.sort) if work.sort else (total_weight(values) * FITTED.ns_per_weight, 0)
+    element_cost = total_weight(values) * FITTED.ns_per_weight + bool(work.tally) * FITTED.ns_per_tally
+    costs = sorting.costs(work.sort) if work.sort else (element_cost, 0)
     numbers = {
         node.attribute.position
         for node in ordered(values)

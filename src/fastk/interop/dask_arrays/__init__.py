@@ -23,8 +23,8 @@ from fastk.core.tensors import CodedTensor, CustomTensor, QTensor, as_tensor, co
 from fastk.interop.dask_arrays.chunks import Lazy, described, lazy, wrapped
 from fastk.interop.dask_arrays.elementwise import mapped
 from fastk.interop.dask_arrays.extremes import extremes
-from fastk.interop.dask_arrays.ranges import ranges_by_chunk
 from fastk.interop.dask_arrays.sorting import sorted_along
+from fastk.interop.dask_arrays.statistics import counted, ranges_by_chunk
 from fastk.interop.dask_arrays.sums import summed
 from fastk.ir.passes import Result
 from fastk.kernels.channels import Split, has_channels, key_of
@@ -61,6 +61,7 @@ __all__ = [
     "checked_axes",
     "codes_of",
     "computed",
+    "counted",
     "dequantize",
     "described",
     "element_type",

@@ -1,0 +1,1 @@
+"""Quantization parameters from data: `calibrate` for one array, and `Observer` for many."""
