@@ -84,7 +84,7 @@ def test_a_truncated_file(tmp_path):
 @pytest.mark.parametrize(
     ("description", "message"),
     [
-        ({"version": 2}, "newer fastk"),
+        ({"version": 3}, "newer fastk"),
         ({"version": 1, "tensors": {"x": {"format": {"name": "unknown", "bits": 8}}}}, "register_format"),
         ({"version": 1, "tensors": {"x": {"packing": 2}}}, "damaged"),
     ],

@@ -8,7 +8,7 @@ from fastk.arithmetic import estimates, floating
 from fastk.arithmetic.exact import Exact, lane_for
 from fastk.arithmetic.operand import Operand
 from fastk.arithmetic.parameters import centred, centred_floats, codes_type, quantization_of, scale_of, zero_point_of
-from fastk.arithmetic.rounding import whole
+from fastk.arithmetic.rounding import Rounding, whole
 from fastk.core.policies import RoundingPolicy
 from fastk.core.scalars import Real
 from fastk.core.tensor_info import TensorInfo
@@ -19,7 +19,7 @@ from fastk.ir.vec import Vec
 MODEST_RATIO = 2.0**14
 _BEYOND_16_BITS = 2.0**20
 _EVEN = RoundingPolicy.TO_NEAREST_EVEN
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def offset(steps: Vec, result: TensorInfo) -> Vec:
@@ -41,7 +41,7 @@ def to_codes(steps: Vec, result: TensorInfo) -> Vec:
     return codes.max(element.min).min(element.max).to(storage_lane(element))
 
 
-def quantize(value: Vec, result: TensorInfo, rounding: RoundingPolicy = _EVEN) -> Vec:
+def quantize(value: Vec, result: TensorInfo, rounding: Rounding = _EVEN) -> Vec:
     scale = scale_of(result, value.lane)
     if rounding is not _EVEN:
         return to_codes(whole(value / scale, rounding), result)
@@ -71,11 +71,11 @@ def have_positive_scales(*tensors: TensorInfo) -> bool:
 def dequantize(x: Operand, lane: Lane = F32) -> Vec:
     """Always finite: the code nearest to a float32 may lie beyond the largest one."""
     value = centred(x).to_float(lane) * scale_of(x.info, lane)
-    return value if lane == F64 or has_modest_scales(x.info) else value.max(-_LARGEST_FLOAT32).min(_LARGEST_FLOAT32)
+    return value if lane == F64 or has_modest_scales(x.info) else value.max(-LARGEST_FLOAT32).min(LARGEST_FLOAT32)
 
 
-def requantize(result: TensorInfo, x: Operand, scale: Real = 1, rounding: RoundingPolicy = _EVEN) -> Vec:
-    if scale == 1 and _same_codes(x.info, result):
+def requantize(result: TensorInfo, x: Operand, scale: Real = 1, rounding: Rounding = _EVEN) -> Vec:
+    if scale == 1 and have_same_codes(x.info, result):
         return x.stored
     value = dequantize(x, F64)
     codes = quantize(value if scale == 1 else value * floating.in_lanes(scale, F64), result, rounding)
@@ -91,7 +91,7 @@ def ratio_of(source: TensorInfo, result: TensorInfo, scale: Real) -> Vec:
     return scale_of(source, F64) * floating.in_lanes(scale, F64) / scale_of(result, F64)
 
 
-def _same_codes(source: TensorInfo, result: TensorInfo) -> bool:
+def have_same_codes(source: TensorInfo, result: TensorInfo) -> bool:
     same = source.data_type.plain is result.data_type.plain and source.quantization == result.quantization
     return same and (quantization_of(source).axis is None or source.shape == result.shape)
 

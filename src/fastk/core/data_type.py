@@ -71,6 +71,16 @@ class DataType(Enum):
     QSYMM16 = "int16", Kind.QUANTIZED, 16, True, True
     QASYMM32 = "uint32", Kind.QUANTIZED, 32, False
     QASYMM32_SIGNED = "int32", Kind.QUANTIZED, 32
+    QF4_E2M1FN = "float4_e2m1fn", Kind.QUANTIZED, 4, False, True
+    QF6_E2M3FN = "float6_e2m3fn", Kind.QUANTIZED, 6, False, True
+    QF6_E3M2FN = "float6_e3m2fn", Kind.QUANTIZED, 6, False, True
+    QF8_E3M4 = "float8_e3m4", Kind.QUANTIZED, 8, False, True
+    QF8_E4M3 = "float8_e4m3", Kind.QUANTIZED, 8, False, True
+    QF8_E4M3B11FNUZ = "float8_e4m3b11fnuz", Kind.QUANTIZED, 8, False, True
+    QF8_E4M3FN = "float8_e4m3fn", Kind.QUANTIZED, 8, False, True
+    QF8_E4M3FNUZ = "float8_e4m3fnuz", Kind.QUANTIZED, 8, False, True
+    QF8_E5M2 = "float8_e5m2", Kind.QUANTIZED, 8, False, True
+    QF8_E5M2FNUZ = "float8_e5m2fnuz", Kind.QUANTIZED, 8, False, True
 
     __hash__ = object.__hash__  # Enum's own is a Python call, and types key every cache.
 
@@ -80,6 +90,7 @@ class DataType(Enum):
         self.bits = bits
         self.signed = signed
         self.symmetric = symmetric
+        self.has_float_codes = kind is Kind.QUANTIZED and dtype_name.startswith("float")
         self.itemsize = (bits + 7) // 8
         self.min = -(1 << bits - 1) if signed else 0
         self.max = self.min + (1 << bits) - 1
@@ -101,7 +112,7 @@ class DataType(Enum):
     @property
     def min_value(self) -> float:
         """The most negative finite value, or the lowest code."""
-        if self.kind in (Kind.INTEGER, Kind.QUANTIZED):
+        if self.plain.kind is Kind.INTEGER:
             return self.min
         return float(imported("ml_dtypes").finfo(self.dtype).min)
 
@@ -119,6 +130,7 @@ class Format:
     bits: int
 
     kind = Kind.FLOAT
+    has_float_codes = False
 
     def __str__(self) -> str:
         return self.name
@@ -146,7 +158,7 @@ ElementType: TypeAlias = DataType | Format
 TypeLike: TypeAlias = ElementType | npt.DTypeLike
 
 _PLAIN = {member.dtype_name: member for member in DataType if member.kind is not Kind.QUANTIZED}
-_QUANTIZED = {m.plain: m for m in DataType if m.kind is Kind.QUANTIZED and not m.symmetric}
+_QUANTIZED = {m.plain: m for m in DataType if m.kind is Kind.QUANTIZED and m is not DataType.QSYMM16}
 # "u8" must mean U8, as every lower-case member name does, and not NumPy's eight-byte integer.
 _NAMED = _PLAIN | {member.name.lower(): member for member in DataType}
 _TORCH = {f"torch.{name}": member for name, member in _PLAIN.items()} | {
@@ -190,4 +202,6 @@ def quantized_type(codes: ElementType, argument: str) -> DataType:
     """The quantized type whose codes have the type `codes`."""
     if isinstance(codes, DataType) and codes.plain in _QUANTIZED:
         return codes if codes.kind is Kind.QUANTIZED else _QUANTIZED[codes]
-    raise ValidationError(f"{argument} is {codes}, but quantized codes are 2, 4, 8, 16 or 32-bit integers")
+    raise ValidationError(
+        f"{argument} is {codes}, but codes are 2, 4, 8, 16 or 32-bit integers, or signed floats of up to 8 bits"
+    )

@@ -115,7 +115,7 @@ class CodedTensor(Operators, LazyData):
 
 
 class QTensor(CodedTensor):
-    """Integer codes with their quantization; shares memory with `codes`.
+    """Codes, which are integers or narrow floats, with their quantization; shares memory with `codes`.
 
     >>> t = QTensor(np.array([126, 130], np.uint8), QuantizationInfo(0.5, 128))
     >>> np.asarray(t)
@@ -166,8 +166,12 @@ class QTensor(CodedTensor):
     @in_ieee_mode
     def _real_values(self) -> Array:
         q = self.quantization
-        steps = self.data.astype(np.int64) - q.expanded(q.zero_point, self.shape)
-        with np.errstate(over="ignore"):
+        steps = (
+            self.data
+            if self.data_type.has_float_codes
+            else self.data.astype(np.int64) - q.expanded(q.zero_point, self.shape)
+        )
+        with np.errstate(over="ignore", invalid="ignore"):
             values = np.asarray(steps.astype(np.float32) * np.float32(q.expanded(q.scale, self.shape)))
         largest = np.finfo(np.float32).max
         return values.clip(-largest, largest, out=values)

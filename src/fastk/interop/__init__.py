@@ -39,20 +39,22 @@ def to_torch(x: Any) -> Any:
     return _torch.to_torch(x)
 
 
-def save(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
+def save(path: str | os.PathLike[str], tensors: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> None:
     """Write named arrays, `QTensor`s and `CustomTensor`s to a safetensors file. Needs the `files` extra.
 
     The file is replaced in one step: a reader, or a crash, finds the whole old file or the whole new one.
+    `metadata` is text for other programs. By default, what `load` returned keeps that of its file.
 
     >>> save("weights.safetensors", {"bias": np.zeros(3)})  # doctest: +SKIP
     """
-    _files.save(path, tensors)
+    _files.save(path, tensors, metadata)
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     """Read a safetensors file, whether `save` or another program wrote it. Needs the `files` extra.
 
-    A format of the user's own must be registered first. Nothing in the file is executed.
+    A format of the user's own must be registered first. Nothing in the file is executed. The dict that
+    it returns also has the file's `metadata`.
 
     >>> load("weights.safetensors")  # doctest: +SKIP
     {'bias': array([0., 0., 0.])}

@@ -1,5 +1,6 @@
 """Plain arrays in and out of a safetensors file."""
 
+import json
 import math
 import os
 from collections.abc import Mapping
@@ -7,11 +8,13 @@ from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
-from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
+from safetensors import SafetensorError, safe_open
 
 from fastk.core.arrays import Array
 from fastk.core.atomic import replacing
+from fastk.core.data_type import element_type
 from fastk.core.status import ValidationError
+from fastk.ops.blocks import pack_bits, unpack_bits
 
 #: The types that safetensors stores as NumPy does, by its names for them.
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -26,20 +29,58 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
+#: Those that it packs, lowest bits first and on from row to row. A tensor of them fills whole bytes.
+PACKED_DTYPES: dict[str, np.dtype[Any]] = {
+    "F4": np.dtype(ml_dtypes.float4_e2m1fn),
+    "F6_E2M3": np.dtype(ml_dtypes.float6_e2m3fn),
+    "F6_E3M2": np.dtype(ml_dtypes.float6_e3m2fn),
+}
+_CODES = {dtype: code for code, dtype in (DTYPES | PACKED_DTYPES).items()}
 _LENGTH_BYTES = 8  # A file starts with the length of its header.
 
 
-def write(path: str, arrays: Mapping[str, Array], metadata: dict[str, str]) -> None:
-    """Replace `path` with C-ordered, little-endian `arrays` of the `DTYPES`."""
-    specs = {
-        name: TensorSpec(dtype=a.dtype.name, shape=a.shape, data_ptr=a.ctypes.data, data_len=a.nbytes)
-        for name, a in arrays.items()
-    }
-    with replacing(path) as temporary:
-        try:
-            serialize_file(specs, temporary, metadata)
-        except SafetensorError as error:
-            raise OSError(f"could not write {path}: {error}") from None
+def bits_of(dtype: np.dtype[Any]) -> int:
+    """Those that an element takes in a file."""
+    return element_type(dtype).bits if dtype in PACKED_DTYPES.values() else 8 * dtype.itemsize
+
+
+def header(parts: Mapping[str, Any], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int], int]:
+    """For `parts` that have a `dtype` and a `shape`: the header, where in the file each starts, and the file's size.
+
+    The library's own writer lacks F6, and takes only arrays that are whole in memory.
+    """
+    fields: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
+    starts, end = {}, 0
+    for name, part in sorted(parts.items(), key=lambda item: -item[1].dtype.itemsize):  # This order aligns them.
+        starts[name], end = end, end + math.prod(part.shape) * bits_of(part.dtype) // 8
+        fields[name] = {"dtype": _CODES[part.dtype], "shape": part.shape, "data_offsets": [starts[name], end]}
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    text = len(text).to_bytes(_LENGTH_BYTES, "little") + text
+    return text, {name: len(text) + start for name, start in starts.items()}, len(text) + end
+
+
+def bytes_of(array: Array) -> Array:
+    """As a file holds them."""
+    flat = np.ascontiguousarray(array).reshape(-1)
+    return pack_bits(flat, bits) if (bits := bits_of(array.dtype)) < 8 else flat.view(np.uint8)
+
+
+def array_of(data: Array, code: str, shape: list[int]) -> Array:
+    """The reverse of `bytes_of`. It is a view unless the type is packed."""
+    if code in DTYPES:
+        return data.view(DTYPES[code]).reshape(shape)
+    dtype = PACKED_DTYPES[code]
+    return unpack_bits(data, bits_of(dtype), math.prod(shape)).view(dtype).reshape(shape)
+
+
+def write(path: str, arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
+    """Replace `path` with little-endian `arrays` of the types above."""
+    text, starts, _ = header(arrays, metadata)
+    with replacing(path) as temporary, open(temporary, "wb") as file:
+        file.write(text)
+        for name in starts:
+            file.write(bytes_of(arrays[name]).data)
 
 
 def read(path: str) -> tuple[dict[str, Array], dict[str, str]]:
@@ -51,10 +92,10 @@ def read(path: str) -> tuple[dict[str, Array], dict[str, str]]:
     while True:
         with open(path, "rb") as file:
             try:
-                with safe_open(path, "np", backend="pread") as header:
-                    views = {name: header.get_slice(name) for name in header.offset_keys()}
+                with safe_open(path, "np", backend="pread") as parsed:
+                    views = {name: parsed.get_slice(name) for name in parsed.offset_keys()}
                     layout = {name: (view.get_dtype(), view.get_shape()) for name, view in views.items()}
-                    metadata = header.metadata() or {}
+                    metadata = parsed.metadata() or {}
             except SafetensorError as error:
                 raise ValidationError(f"it is truncated, damaged or not safetensors ({error})") from None
             if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):  # Else it was replaced meanwhile.
@@ -63,12 +104,9 @@ def read(path: str) -> tuple[dict[str, Array], dict[str, str]]:
 
 
 def _next_array(file: BinaryIO, name: str, code: str, shape: list[int]) -> Array:
-    if code not in DTYPES and code != "F4":
-        raise ValidationError(f"tensor {name!r} has the type {code}; fastk reads F4, {', '.join(DTYPES)}")
+    if code not in (known := DTYPES | PACKED_DTYPES):
+        raise ValidationError(f"tensor {name!r} has the type {code}; fastk reads {', '.join(known)}")
     try:
-        if code in DTYPES:
-            return np.fromfile(file, DTYPES[code], math.prod(shape)).reshape(shape)
-        pairs = np.fromfile(file, np.uint8, math.prod(shape) // 2)
-        return np.asarray(np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(shape).view(ml_dtypes.float4_e2m1fn))
+        return array_of(np.fromfile(file, np.uint8, math.prod(shape) * bits_of(known[code]) // 8), code, shape)
     except ValueError as error:
         raise ValidationError(f"tensor {name!r} does not make an array of shape {shape} ({error})") from None

@@ -1,22 +1,31 @@
 """What fastk adds to a safetensors file: a versioned description of each tensor (docs/files.md)."""
 
 import json
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from fastk.core.arrays import Array, as_array
+from fastk.core.data_type import DataType, Format, element_type
+from fastk.core.float_mode import in_ieee_mode
 from fastk.core.quantization import QuantizationInfo
+from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
+from fastk.core.tensor_info import check_shape
 from fastk.core.tensors import CustomTensor, QTensor, Tensor, as_tensor, codes_of
 from fastk.formats.registry import get_format
+from fastk.formats.schemes.named import SCHEMES, get_scheme
+from fastk.formats.schemes.scheme import Scheme
+from fastk.formats.schemes.tensor import Packed, PackedTensor, from_packed
 from fastk.interop import container
+from fastk.ops.blocks import pack_bits, unpack_bits
 
-VERSION = 1
-_METADATA_KEY = "fastk"
+VERSION = 2
+METADATA_KEY = "fastk"
 _RESERVED_NAME = "__metadata__"
 
 #: The types that safetensors lacks, and the types as which their bytes are stored.
@@ -39,80 +48,153 @@ def _path(path: Any) -> str:
     return os.fsdecode(path)
 
 
-def _check_loads_back(tensor: CustomTensor, argument: str) -> None:
+class Tensors(dict[str, Tensor]):
+    """A file's tensors, with the `metadata` that other programs keep in it."""
+
+    metadata: dict[str, str]
+
+
+def _format_entry(format: Format, codes: Array, argument: str) -> Entry:
     """A file holds only a format's name, which may have been defined again since the tensor was made."""
-    current = get_format(tensor.format.name)
-    if current is not tensor.format and not (
-        current.bits == tensor.format.bits
-        and np.array_equal(tensor, CustomTensor(tensor.data, current), equal_nan=True)
+    current = get_format(format.name)
+    if current is not format and not (
+        current.bits == format.bits
+        and np.array_equal(CustomTensor(codes, format), CustomTensor(codes, current), equal_nan=True)
     ):
         raise ValidationError(f"{argument} is in an earlier definition of {current}; cast it to the present one")
+    return {"name": format.name, "bits": format.bits}
 
 
-def save(path: Any, tensors: Any) -> None:
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and value.encode(errors="ignore").decode() == value
+
+
+def save(path: Any, tensors: Any, metadata: Any) -> None:
     path = _path(path)
     if not isinstance(tensors, Mapping):
         raise ValidationError(f"tensors is a {type(tensors).__name__}; use a dict such as {{'name': x}}")
+    metadata = (tensors.metadata if isinstance(tensors, Tensors) else {}) if metadata is None else metadata
+    if not isinstance(metadata, Mapping) or not all(map(_is_text, (*metadata, *metadata.values()))):
+        raise ValidationError(f"metadata is {metadata!r:.200}; use a dict of strings, such as {{'format': 'pt'}}")
     arrays: dict[str, Array] = {}
     entries: dict[str, Entry] = {}
     for name, value in tensors.items():
-        if not isinstance(name, str) or name == _RESERVED_NAME or name.encode(errors="ignore").decode() != name:
+        if not _is_text(name) or name == _RESERVED_NAME:
             raise ValidationError(f"tensors has the key {name!r}; use Unicode text but {_RESERVED_NAME!r}")
-        argument = f"tensors[{name!r}]"
+        own, entries[name] = stored(name, value, tensors)
+        arrays |= own
+    container.write(path, arrays, described(entries, metadata))
+
+
+def described(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> dict[str, str]:
+    """A file's metadata. One of plain tensors needs no description, and so stays as other programs wrote it."""
+    others = {key: value for key, value in metadata.items() if key != METADATA_KEY}
+    if not any(entries.values()):
+        return others
+    return others | {METADATA_KEY: json.dumps({"version": VERSION, "tensors": entries})}
+
+
+def stored(name: str, value: Any, taken: Container[str]) -> tuple[dict[str, Array], Entry]:
+    """The arrays that hold a tensor, under keys that but for `name` are not `taken`, and its entry."""
+    argument, parts = f"tensors[{name!r}]", {}
+    if type(value) is PackedTensor:
+        codes, *others = value.compute().packed
+        parts, fields = dict(zip(Packed._fields[1:], others, strict=True)), dict[str, Any](shape=value.shape)
+        entry = {"scheme": _scheme_entry(value, argument), "packed": fields}
+    else:
         tensor = as_tensor(value, argument)
-        arrays[name], entries[name] = _stored(as_array(codes_of(tensor), argument), argument)
+        codes, entry = _stored_array(as_array(codes_of(tensor), argument), argument)
         if isinstance(tensor, CustomTensor):
-            _check_loads_back(tensor, argument)
-            entries[name]["format"] = {"name": tensor.format.name, "bits": tensor.format.bits}
+            entry["format"] = _format_entry(tensor.format, codes, argument)
         elif isinstance(tensor, QTensor):
             q = tensor.quantization
-            fields = entries[name]["quantization"] = dict[str, Any](axis=q.axis, block_size=q.block_size)
+            fields = entry["quantization"] = {"axis": q.axis, "block_size": q.block_size}
+            zero_points = q.values[1] if q.form.has_one_zero_point else q.zero_point
             zero_type = f"<{'i' if tensor.data_type.signed else 'u'}{tensor.data.itemsize}"
-            for field, dtype in ("scale", "<f4"), ("zero_point", zero_type):
-                key = f"{name}.{field}"
-                while key in tensors:
-                    key += "_"
-                fields[field], arrays[key] = key, np.asarray(getattr(q, field), dtype)
-    container.write(path, arrays, {_METADATA_KEY: json.dumps({"version": VERSION, "tensors": entries})})
+            parts = {
+                "scale": _narrowest(np.asarray(q.scale, np.float32)),
+                "zero_point": np.asarray(zero_points, zero_type),
+            }
+    arrays = {name: codes}
+    for field, part in parts.items():
+        if part is not None and (field != "zero_point" or part.any()):
+            key = f"{name}.{field}"
+            while key in taken:
+                key += "_"
+            fields[field], arrays[key] = key, part
+    return arrays, entry
 
 
-def _stored(array: Array, argument: str) -> tuple[Array, Entry]:
+@in_ieee_mode
+def _narrowest(scales: Array) -> Array:
+    """Scales that came in 16 bits go back to those."""
+    with np.errstate(all="ignore"):
+        narrow = [scales.astype(dtype) for dtype in (np.float16, ml_dtypes.bfloat16)]
+    return next((each for each in narrow if np.array_equal(each.astype(np.float32), scales)), scales)
+
+
+def _scheme_entry(t: PackedTensor, argument: str) -> str | Entry:
+    scheme = t.scheme
+    if scheme.name in SCHEMES and SCHEMES[scheme.name] == scheme:
+        return scheme.name
+    fields = {name: str(value) if isinstance(value, DataType) else value for name, value in scheme.fields.items()}
+    if isinstance(format := scheme.code_type, Format):
+        fields["code_type"] = _format_entry(format, np.arange(1 << format.bits, dtype=format.dtype), argument)
+    return fields
+
+
+def _bits(dtype_name: str) -> int:
+    """Those of a type that is packed, and otherwise 0."""
+    return next((each.bits for each in DataType if each.dtype_name == dtype_name and 1 < each.bits < 8), 0)
+
+
+def _stored_array(array: Array, argument: str) -> tuple[Array, Entry]:
     name = array.dtype.name
+    if array.dtype in container.PACKED_DTYPES.values() and array.size * _bits(name) % 8 == 0:
+        return array, {}
+    if bits := _bits(name):
+        return pack_bits(array.reshape(-1), bits), {"dtype": name, "shape": array.shape}
     if name in _CARRIED:
         dtype, carrier = _CARRIED[name]
         parts = (dtype.itemsize // carrier.itemsize,) if dtype.itemsize > carrier.itemsize else ()
-        stored = np.ascontiguousarray(array, dtype).view(carrier).reshape(array.shape + parts)
-        return stored, {"dtype": name}
+        return np.ascontiguousarray(array, dtype).view(carrier).reshape(array.shape + parts), {"dtype": name}
     for dtype in container.DTYPES.values():
         if dtype.name == name:
-            return np.asarray(array, dtype, order="C"), {}
+            return np.asarray(array, dtype), {}
     raise ValidationError(
         f"{argument} holds {array.dtype}; use bool, an integer, float16/32/64, complex64/128, "
         "bfloat16 or a one-byte ml_dtypes type"
     )
 
 
-def load(path: Any) -> dict[str, Tensor]:
+def load(path: Any) -> Tensors:
     path = _path(path)
     try:
         arrays, metadata = container.read(path)
-        if _METADATA_KEY not in metadata:
-            return dict(arrays)
-        tensors = {name: _restored(name, entry, arrays) for name, entry in _entries(metadata).items()}
+        tensors = Tensors(restored(arrays, metadata))
     except ValidationError as error:
         raise ValidationError(f"cannot load {path}: {error}") from None
-    return tensors | arrays  # What is left was added by another program.
+    tensors.metadata = {key: value for key, value in metadata.items() if key != METADATA_KEY}
+    return tensors
 
 
-def _entries(metadata: Mapping[str, str]) -> Entry:
+def restored(arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> dict[str, Tensor]:
+    """The tensors that a file's arrays make. Those of a scheme are neither copied nor read."""
+    left = dict(arrays)
+    entries = _entries(metadata[METADATA_KEY]) if METADATA_KEY in metadata else {}
+    tensors = {name: _restored(name, entry, left) for name, entry in entries.items()}
+    return tensors | left  # What is left was added by another program.
+
+
+def _entries(text: str) -> Entry:
     try:
-        description = json.loads(metadata[_METADATA_KEY])
+        description = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValidationError(f"its description is not JSON ({error})") from None
     version = _field(description, "version", int)
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         advice = "a newer fastk wrote it, so upgrade" if version > VERSION else "it is damaged"
-        raise ValidationError(f"it has version {version}, but this fastk reads version {VERSION}: {advice}")
+        raise ValidationError(f"it has version {version}, but this fastk reads up to version {VERSION}: {advice}")
     return _field(description, "tensors", dict)  # type: ignore[no-any-return]
 
 
@@ -128,26 +210,58 @@ def _taken(arrays: dict[str, Array], name: str) -> Array:
     return arrays.pop(name)
 
 
+def _parts(fields: Any, arrays: dict[str, Array]) -> dict[str, Array]:
+    return {name: _taken(arrays, _field(fields, name, str)) for name in Packed._fields[1:] if name in fields}
+
+
+def _format(fields: Any, name: str) -> Any:
+    format = get_format(_field(fields, "name", str))
+    if format.bits != (bits := _field(fields, "bits", int)):
+        raise ValidationError(f"{name!r} has {bits} bits, but {format} is registered with {format.bits}")
+    return format
+
+
+def _scheme(fields: Any, name: str) -> Scheme:
+    if isinstance(fields, str):
+        return get_scheme(fields)
+    if fields.keys() != SCHEMES["int8"].fields.keys():
+        raise ValidationError(f"its description of {name!r} is damaged: {str(fields)[:200]}")
+    code_type = _field(fields, "code_type", str, list, dict)
+    return Scheme(**fields | {"code_type": _format(code_type, name) if isinstance(code_type, dict) else code_type})
+
+
 def _restored(name: str, entry: Any, arrays: dict[str, Array]) -> Tensor:
     # Skipping a field that is not understood would hand out codes as if they were values.
     if not isinstance(entry, dict) or not any(
-        entry.keys() <= known for known in ({"dtype", "quantization"}, {"format"})
+        entry.keys() <= known for known in ({"dtype", "shape", "quantization"}, {"format"}, {"scheme", "packed"})
     ):
         raise ValidationError(f"its description of {name!r} is damaged: {str(entry)[:200]}")
     array = _taken(arrays, name)
-    if "dtype" in entry:
+    if entry.keys() & {"scheme", "packed"}:
+        scheme, fields = _scheme(_field(entry, "scheme", str, dict), name), _field(entry, "packed", dict)
+        return from_packed(scheme, _field(fields, "shape", list), array, **_parts(fields, arrays))
+    if "shape" in entry:
+        array = _unpacked(array, _field(entry, "dtype", str), _field(entry, "shape", list), name)
+    elif "dtype" in entry:
         array = _viewed(array, _field(entry, "dtype", str), name)
     if "format" in entry:
-        format = get_format(_field(entry["format"], "name", str))
-        if format.bits != (bits := _field(entry["format"], "bits", int)):
-            raise ValidationError(f"{name!r} has {bits} bits, but {format} is registered with {format.bits}")
-        return CustomTensor(array, format)
+        return CustomTensor(array, _format(entry["format"], name))
     if "quantization" in entry:
-        fields = entry["quantization"]
-        parameters = (_taken(arrays, _field(fields, field, str)) for field in ("scale", "zero_point"))
-        granularity = (_field(fields, field, int, type(None)) for field in ("axis", "block_size"))
-        return QTensor(array, QuantizationInfo(*parameters, *granularity))  # type: ignore[arg-type]
+        fields = _field(entry, "quantization", dict)
+        scale, zero_point = _taken(arrays, _field(fields, "scale", str)), 0
+        if "zero_point" in fields:
+            zero_point = _taken(arrays, _field(fields, "zero_point", str))  # type: ignore[assignment]
+        axis, block_size = (_field(fields, field, int, type(None)) for field in ("axis", "block_size"))
+        return QTensor(array, QuantizationInfo(scale, zero_point, axis, block_size))
     return array
+
+
+def _unpacked(array: Array, dtype_name: str, extents: list[Any], name: str) -> Array:
+    shape, bits = tuple([as_index(each, "an extent") for each in extents]), _bits(dtype_name)
+    check_shape(shape, 1)
+    if not bits or array.dtype != np.uint8 or array.shape != (-(-math.prod(shape) * bits // 8),):
+        raise ValidationError(f"{name!r} is {array.dtype} of shape {array.shape}, which is no {dtype_name} of {shape}")
+    return unpack_bits(array, bits, math.prod(shape)).view(element_type(dtype_name).dtype).reshape(shape)
 
 
 def _viewed(array: Array, dtype_name: str, name: str) -> Array:

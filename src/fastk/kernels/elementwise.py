@@ -7,7 +7,7 @@ from typing import Any
 from fastk.arithmetic.computed import types_of, typing_numbers
 from fastk.arithmetic.conventions import TAKE_SCALE, Formulas
 from fastk.arithmetic.operand import Operand, OperandLike, arrays_of, infos_of
-from fastk.arithmetic.quantized import dequantize, have_positive_scales
+from fastk.arithmetic.quantized import have_positive_scales
 from fastk.core.data_type import DataType, ElementType, Kind
 from fastk.core.numbers import as_numbers, numpy_type, with_numbers
 from fastk.core.policies import ConvertPolicy
@@ -15,6 +15,7 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real, ValueNeededError, Variable, plain
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
+from fastk.formats import coded
 from fastk.ir.lane import F32, F64, Lane, storage_lane
 from fastk.ir.reads import Channels
 from fastk.ir.vec import Vec
@@ -48,7 +49,7 @@ class Elementwise(Operation):
         return with_numbers(super().stand_ins(sources, options), self.sources)
 
     def diverted(self, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Any:
-        """The result of a function's call that is not elementwise after all, or else `NotImplemented`."""
+        """The result of a function's call that takes another way, or else `NotImplemented`."""
         return NotImplemented
 
     def describe(self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options) -> Work:
@@ -84,6 +85,8 @@ class Elementwise(Operation):
         if self.functions and Kind.INTEGER not in self.functions and all(each.kind is Kind.INTEGER for each in types):
             return DataType.F32
         common, numbers = results.common_type(*types or [DataType.BOOL]), typing_numbers(sources)
+        if common.kind is Kind.FLOAT and types[0].has_float_codes:  # Codes, as for integers, and not their values.
+            return types[0]
         return numpy_type(numbers) if common is DataType.BOOL and numbers else common
 
     def default_quantization(
@@ -142,7 +145,8 @@ class Elementwise(Operation):
                 f"{self.name} of plain arrays has no quantized result; use fastk.quantize on the result, or "
                 "wrap codes in QTensor"
             )
-        if Kind.QUANTIZED in self.functions and len(request.types) == len(request.sources):
+        are_integers = not any(each.has_float_codes for each in (*request.types, request.result.data_type))
+        if Kind.QUANTIZED in self.functions and len(request.types) == len(request.sources) and are_integers:
             return self.functions[Kind.QUANTIZED](request.result, *request.sources, **request.parameters)
         return self._in_floats(Kind.FLOAT, request)
 
@@ -190,7 +194,7 @@ class Elementwise(Operation):
 def _as_unpacked(source: OperandLike) -> OperandLike:
     if not isinstance(source, Operand) or source.info.quantization is None:
         return source
-    return Unpacked(TensorInfo.checked(source.info.shape, DataType.F32), dequantize(source))
+    return Unpacked(TensorInfo.checked(source.info.shape, DataType.F32), coded.dequantize(source))
 
 
 def is_per_axis(info: TensorInfo) -> bool:

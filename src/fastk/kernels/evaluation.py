@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
 
-from fastk.arithmetic import floating, formula_rounding, listed, quantized
+from fastk.arithmetic import floating, formula_rounding, listed
 from fastk.arithmetic.computed import Computed
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.integer import Number
@@ -14,7 +14,7 @@ from fastk.arithmetic.rounding import IntegerResult, from_float
 from fastk.core.data_type import ElementType, Kind
 from fastk.core.scalars import Scalar, ValueNeededError, Variable, as_fraction, is_complex
 from fastk.core.tensor_info import TensorInfo
-from fastk.formats import codec
+from fastk.formats import codec, coded
 from fastk.ir.lane import F64, Lane, storage_lane
 from fastk.ir.vec import Vec
 from fastk.kernels.options import Options
@@ -85,7 +85,7 @@ def float_value(source: OperandLike, lane: Lane) -> Vec:
     if element.kind is Kind.COMPLEX:
         return source.stored.to(Lane("c", 2 * lane.bits))
     if element.kind is Kind.QUANTIZED:
-        return quantized.dequantize(source, lane)
+        return coded.dequantize(source, lane)
     return Exact.of(source.stored, as_integer_type(element)).to_float(lane)
 
 
@@ -97,7 +97,7 @@ def stored_value(value: Vec, request: Request) -> Vec:
     if element.kind is Kind.COMPLEX:
         return floating.promoted(value).to(storage_lane(element))
     if element.kind is Kind.QUANTIZED:
-        return quantized.quantize(value, request.result)
+        return coded.quantize(value, request.result)
     return from_float(value, request.integer_result)
 
 

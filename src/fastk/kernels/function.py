@@ -58,6 +58,10 @@ class Function(Entry):
 
     def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any], part: Sequence[PartBytes]) -> Any:
         given, outs, options = self._parts(arguments)
+        if isinstance(self.operation, Elementwise):
+            result = self.operation.diverted(given, outs, options)
+            if result is not NotImplemented:
+                return result
         for each in arguments:
             if isinstance(each, Symbolic):
                 return each.tape.record(self.operation, given, outs, options)
@@ -67,10 +71,6 @@ class Function(Entry):
             # Numbers give a number again, so that it widens nothing later, as in `mul(image, sub(255, alpha))`.
             are_numbers = all(isinstance(each, SCALAR_TYPES) for each in given) and outs[0] is None
             return result[()] if are_numbers and type(result) is np.ndarray else result
-        if isinstance(self.operation, Elementwise):
-            result = self.operation.diverted(sources, outs, options)
-            if result is not NotImplemented:
-                return result
         if PackedTensor in map(type, arguments):
             return unpacking.apply(self.operation, sources, outs, options)
         for source in sources:

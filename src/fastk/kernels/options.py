@@ -16,7 +16,7 @@ from fastk.core.policies import Convention, ConvertPolicy, RoundingPolicy, membe
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real, Variable, as_index, as_real, is_finite
 from fastk.core.status import ValidationError
-from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.core.tensors import codes_of
 from fastk.formats.schemes.scheme import Scheme
 from fastk.runtime.arguments import Constant, canonical_tensor, spelling
@@ -46,7 +46,9 @@ class Options(NamedTuple):
     k: int | None = None
     largest: bool = True
     symmetric: bool = False
+    #: For stochastic rounding: its seed, and for a part of a tensor where that starts and the shape of the whole.
     seed: Any = None
+    origin: tuple[Shape, Shape] | None = None
     #: Those of a scheme, which no other quantization takes.
     method: str = "minmax"
     tensor_scale: None = None
@@ -70,7 +72,7 @@ class Options(NamedTuple):
 
 
 #: The options whose values may come with each call. The others select a plan.
-VARIABLE_OPTIONS = ("scale", "min", "max", "quantization")
+VARIABLE_OPTIONS = ("scale", "min", "max", "quantization", "seed")
 
 
 def _scale(value: object, argument: str) -> Real:
@@ -132,6 +134,19 @@ def is_stochastic(rounding: object) -> bool:
     return isinstance(rounding, str) and rounding.lower() == "stochastic"
 
 
+def _rounding(value: object, argument: str) -> object:
+    return "stochastic" if is_stochastic(value) else member_of(RoundingPolicy, value, argument)
+
+
+def _check_seed(rounding: object, seed: object) -> None:
+    if is_stochastic(rounding) and seed is None:
+        raise ValidationError(
+            "rounding is 'stochastic', which only cast and quantize take, and their kernels with a seed"
+        )
+    if seed is not None and not is_stochastic(rounding):
+        raise ValidationError(f"seed is {seed}, but only rounding='stochastic' takes one; leave it out")
+
+
 def fresh_seed() -> int:
     """From the system, so that forked processes differ. The native entry takes numbers of 53 bits as they come."""
     return int.from_bytes(os.urandom(8)) >> 12
@@ -139,11 +154,9 @@ def fresh_seed() -> int:
 
 def read_seed(options: dict[str, Any]) -> int | None:
     """The seed of a call's stochastic rounding, which is fresh unless it is given."""
-    if is_stochastic(options["rounding"]):
-        return fresh_seed() if options["seed"] is None else _seed(options["seed"], "seed")
-    if options["seed"] is not None:
-        raise ValidationError(f"seed is {options['seed']}, but only rounding='stochastic' takes one; leave it out")
-    return None
+    seed = fresh_seed() if options["seed"] is None and is_stochastic(options["rounding"]) else options["seed"]
+    _check_seed(options["rounding"], seed)
+    return None if seed is None else _seed(seed, "seed")
 
 
 _MOST_ENTRIES = 1 << 16
@@ -180,7 +193,7 @@ def as_table(value: Any, argument: str = "table") -> Table:
 _READERS: dict[str, Callable[[Any, str], Any]] = {
     "scale": _scale,
     "overflow": partial(member_of, ConvertPolicy),
-    "rounding": partial(member_of, RoundingPolicy),
+    "rounding": _rounding,
     "convention": partial(member_of, Convention),
     "min": _bounds,
     "max": _bounds,
@@ -202,6 +215,7 @@ def read_options(given: Iterable[tuple[str, Any]], base: Options = Options()) ->
     options = base._replace(
         **{name: _READERS[name](value, name) for name, value in given if value is not None or name not in _MAY_BE_NONE}
     )
+    _check_seed(options.rounding, options.seed)
     for pair in options.ordered[1:]:
         if not any(isinstance(each, Variable) for each in pair):
             low, high = (x if isinstance(x, int | Fraction) else float(x) for x in pair)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastk.arithmetic.floating import at_least, at_most
 from fastk.arithmetic.operand import Operand, OperandLike
 from fastk.core.arrays import Array, is_lazy
 from fastk.core.data_type import DataType
@@ -15,6 +14,7 @@ from fastk.core.operators import FUNCTIONS
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import CodedTensor, as_tensor, codes_of
+from fastk.formats import coded
 from fastk.formats.schemes.scheme import Scheme
 from fastk.formats.schemes.tensor import Packed, PackedTensor
 from fastk.ir import packing
@@ -28,8 +28,6 @@ from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction
 from fastk.kernels.steps import Slot, Step
-
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -58,7 +56,7 @@ class _Unpack(Elementwise):
             return Operand(results.result_info(shape, element, None, dst), codes.view(storage_lane(element)))
         value = steps * scale if offset is None else steps * scale + offset
         if self.scale_type is not DataType.F16 or whole or self.scheme.codes.largest > 2.0**100:
-            value = at_least(at_most(value, _LARGEST), -_LARGEST)
+            value = coded.finite(value)
         return Unpacked(results.result_info(shape, DataType.F32, None, dst), scale if self.wanted == "scale" else value)
 
 
@@ -97,7 +95,11 @@ def unpack(t: PackedTensor, wanted: str) -> Any:
     operation, views = _anchors(t, wanted)
     count = len(views)
     step = Step(operation, tuple(map(Slot, range(count))), Options())
-    return stages.run(Recipe((*range(count), step), (Slot(count),)), views, [None])
+    return stages.run(
+        Recipe((*range(count), step), (Slot(count),)),
+        views,
+        [np.empty(t.shape, np.float32) if wanted == "scale" else None],
+    )
 
 
 FUNCTIONS["unpack"] = unpack

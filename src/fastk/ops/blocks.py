@@ -11,9 +11,11 @@ from fastk.core.arrays import Array
 from fastk.core.data_type import DataType, element_type
 from fastk.core.tensor_info import Shape
 from fastk.core.tensors import Tensor
-from fastk.formats.schemes.tensor import Packed
+from fastk.formats.schemes.scheme import Scheme
+from fastk.formats.schemes.tensor import Packed, from_packed
 from fastk.kernels import packing
 from fastk.kernels.packing import Encoding
+from fastk.kernels.unpacking import unpack
 from fastk.ops.casts import cast
 
 #: Longer blocks would not stay in the first-level cache side by side.
@@ -95,6 +97,12 @@ def pack_bits(codes: Array, bits: int, out: Array | None = None) -> Array:
     call, outs = packing.of_bits(bits, _BITS_UNIT).call, [(out, _BITS_UNIT * bits // 8)]
     _in_units(lambda x, _, firsts: call(x, *firsts), codes.view(f"u{codes.itemsize}"), _BITS_UNIT, outs, None)
     return out
+
+
+def unpack_bits(packed: Array, bits: int, length: int) -> Array:
+    """The reverse of `pack_bits` for up to 8 bits, as bytes."""
+    t = from_packed(Scheme(f"uint{bits}", "tensor"), (*packed.shape[:-1], length), packed, np.float32(1))
+    return unpack(t, "codes").view(np.uint8)  # type: ignore[no-any-return]
 
 
 def _indices(shape: Shape, key: Key) -> list[Array]:

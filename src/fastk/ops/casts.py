@@ -3,25 +3,27 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fastk.arithmetic import floating, formula_rounding, integer, quantized
-from fastk.arithmetic.computed import Computed
+from fastk.arithmetic import floating, formula_rounding, integer
+from fastk.arithmetic.computed import Computed, is_exact
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.operand import Operand, OperandLike
-from fastk.arithmetic.rounding import to_float64
+from fastk.arithmetic.rounding import Dither, from_float, to_float64
 from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
 from fastk.core.policies import ConvertPolicy, RoundingPolicy
 from fastk.core.scalars import Variable
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
+from fastk.formats import coded
 from fastk.formats.codec import compute_lane, encode
 from fastk.ir.lane import F32, F64, U8, Lane
 from fastk.ir.vec import Vec
 from fastk.kernels import evaluation
-from fastk.kernels.elementwise import COMPLEX, FLOAT, INTEGER, QUANTIZED, Elementwise
+from fastk.kernels.elementwise import COMPLEX, FLOAT, INTEGER, QUANTIZED
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
 from fastk.kernels.kernel import Dst, Kernel, configuring, validating
 from fastk.kernels.options import Options
+from fastk.ops.stochastic import Rounds
 
 _EVEN = RoundingPolicy.TO_NEAREST_EVEN
 
@@ -39,7 +41,7 @@ def exact_lane(request: Request) -> Lane:
     )
 
 
-class Cast(Elementwise):
+class Cast(Rounds):
     def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
         raise ValidationError("cast needs the result's type; give dtype, out or dst")
 
@@ -52,11 +54,16 @@ class Cast(Elementwise):
         _check_policies(element, options)
         if isinstance(source, Operand) and own is not None:
             if own.kind is Kind.QUANTIZED and element.kind is Kind.QUANTIZED:
-                return quantized.requantize(request.result, source, rounding=options.rounding)
+                return coded.requantize(request.result, source, rounding=options.rounding)
             if own is element and not options.saturate and not isinstance(source, Computed):
                 return source.stored
             if element is DataType.BOOL and own.kind is not Kind.QUANTIZED:
                 return is_nonzero(source).to(U8)
+        if element.kind is Kind.INTEGER and isinstance(options.rounding, Dither):
+            if isinstance(source, Computed) or not request.types:
+                return from_float(evaluation.float_value(source, F64), request.integer_result)
+            if is_exact(source):  # Integers have nothing to round.
+                return super().evaluate(request._replace(options=options._replace(rounding=_EVEN)))
         if element.kind not in (Kind.FLOAT, Kind.COMPLEX):
             return super().evaluate(request)
         value = _castable(source, request)
@@ -91,6 +98,8 @@ def _castable(source: OperandLike, request: Request) -> Vec:
     if isinstance(source, Operand) and source.info.data_type in (DataType.S64, DataType.U64) and lane == F64:
         if element.bits <= (64 if element.kind is Kind.COMPLEX else 32):
             return floating.rounded_to_odd(source.stored)
+        if isinstance(rounding, Dither):
+            raise ValidationError(f"rounding is 'stochastic', but 64-bit integers become {element} only by the others")
         if rounding is not _EVEN:
             return to_float64(source.stored, rounding)
     return evaluation.float_value(source, lane)
@@ -114,12 +123,7 @@ def is_nonzero(source: OperandLike) -> Vec:
 
 @declared(
     Cast(
-        {
-            INTEGER: integer.identity,
-            FLOAT: floating.identity,
-            COMPLEX: floating.identity,
-            QUANTIZED: quantized.requantize,
-        },
+        {INTEGER: integer.identity, FLOAT: floating.identity, COMPLEX: floating.identity, QUANTIZED: coded.requantize},
         selects=True,
         float_lane=exact_lane,
     )
@@ -131,6 +135,7 @@ def cast(
     overflow: ConvertPolicy | str = "saturate",
     rounding: RoundingPolicy | str = "to_nearest_even",
     saturate: bool | None = None,
+    seed: int | None = None,
     out: Any = None,
 ) -> Any:
     """`x` in another type or number format, rounded once.
@@ -138,6 +143,8 @@ def cast(
     `overflow` is for integer results, where NaN gives 0, and `saturate` for floats. A float that overflows becomes
     infinite, or the largest finite value in a format without infinity; `saturate=True` always gives the latter,
     and `saturate=False` overflows as ml_dtypes does.
+
+    `rounding="stochastic"` is unbiased. Its random bits follow from `seed` and each element's index in C order.
 
     >>> cast(np.float32([-3, 2.5, 999]), np.uint8)
     array([  0,   2, 255], dtype=uint8)
@@ -153,6 +160,7 @@ class CpuCastKernel(Kernel, function=cast):
         overflow: ConvertPolicy | str = "saturate",
         rounding: RoundingPolicy | str = "to_nearest_even",
         saturate: bool | None = None,
+        seed: int | None = None,
     ) -> None: ...
 
     validate = validating(configure)

@@ -10,6 +10,7 @@ from fastk.core.policies import Convention, RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
+from fastk.formats import coded
 from fastk.formats.codec import compute_lane, encode
 from fastk.formats.schemes.scheme import Scheme
 from fastk.formats.schemes.tensor import PackedTensor
@@ -17,10 +18,11 @@ from fastk.ir.vec import Vec
 from fastk.kernels import evaluation
 from fastk.kernels.elementwise import Elementwise, Unpacked, is_per_axis
 from fastk.kernels.evaluation import Request
-from fastk.kernels.function import declared
+from fastk.kernels.function import Symbolic, declared
 from fastk.kernels.kernel import Dst, Kernel, UnaryKernel, configuring, validating
 from fastk.kernels.options import Options
 from fastk.ops import schemes
+from fastk.ops.stochastic import Rounds
 
 BYTE_CODES = (DataType.QASYMM8, DataType.QASYMM8_SIGNED)
 _EVEN = RoundingPolicy.TO_NEAREST_EVEN
@@ -37,13 +39,14 @@ def check_quantized_result(request: Request) -> None:
         raise ValidationError(f"the result is a plain {request.result.data_type}; give q, a QuantizationInfo")
 
 
-class Quantize(Elementwise):
+class Quantize(Rounds):
     def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
         return DataType.U8
 
     def diverted(self, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Any:
         q, (out,) = options["quantization"], outs
-        if isinstance(q, str | Scheme) or (q is None and type(out) is PackedTensor):
+        is_packed = isinstance(q, str | Scheme) or (q is None and type(out) is PackedTensor)
+        if is_packed and not isinstance(sources[0], Symbolic):
             return schemes.quantize(
                 sources[0], out, options if q is not None else options | {"quantization": out.scheme}
             )
@@ -60,9 +63,9 @@ class Quantize(Elementwise):
                 raise ValidationError(f"rounding is '{rounding}', but convention '{convention}' has its own; give one")
             return self.by_convention(request, source.stored)
         if source.info.is_quantized:
-            return quantized.requantize(request.result, source, rounding=rounding)
+            return coded.requantize(request.result, source, rounding=rounding)
         value = evaluation.float_value(source, compute_lane(source.info.data_type))
-        return quantized.quantize(value, request.result, rounding)
+        return coded.quantize(value, request.result, rounding)
 
     def convention_needs(self, request: Request) -> str | None:
         if request.types != [DataType.F32] or request.result.data_type not in BYTE_CODES:
@@ -125,7 +128,7 @@ class Dequantize(Elementwise):
         is_wide = element in (DataType.F32, DataType.F64)
         is_safe = is_wide or (element is DataType.BF16 and not is_packed and quantized.has_modest_scales(source.info))
         saturates = isinstance(element, DataType) and not is_safe
-        return encode(source.stored if is_packed else quantized.dequantize(source), element, saturates or None)
+        return encode(source.stored if is_packed else coded.dequantize(source), element, saturates or None)
 
 
 @declared(Dequantize())

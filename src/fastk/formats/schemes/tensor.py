@@ -125,10 +125,12 @@ class PackedTensor(QTensor):
         return QuantizationInfo(scale, zero_point, self.ndim - 1, size) if np.isfinite(scale).all() else None
 
     def ordinary(self) -> QTensor:
-        """An unpacked copy with the same values. Where no parameters describe the codes, those are the values."""
+        """An unpacked copy. Where no parameters describe the codes, each value is its own scale."""
         if found := self._parameters():
             return QTensor(FUNCTIONS["unpack"](self, "codes"), found)
-        return QTensor(FUNCTIONS["dequantize"](self), QuantizationInfo(1.0))
+        is_nan = np.isnan(values := self._real_values())
+        codes = np.where(is_nan, np.nan, 1).astype(DataType.F8_E4M3FN.dtype)
+        return QTensor(codes, QuantizationInfo(np.where(is_nan, 1, values), 0, self.ndim - 1, 1))
 
     def with_data(self, data: Any) -> Any:
         return QTensor(data, self.quantization)
