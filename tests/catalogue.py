@@ -115,6 +115,10 @@ def _calls():
     yield from (Call(f"bitwise_{name}", ("uint8", "uint8")) for name in ("and", "or", "xor"))
     yield Call("bitwise_not", ("int32",))
     yield Call("lut", ("uint16",), None, {"table": drawn(np.random.default_rng(0), "uint8", 40000)})
+    for type in "uint8", "int64", "float32", "float64", BF16, QS8, POSIT16, "complex64":
+        yield Call("sum", (type,), None, {"axis": -1})
+        yield Call("mean", (type,), None, {"axis": 0})
+    yield from (Call("dot", pair) for pair in [("uint8", "int8"), (QS8, "float32"), ("float64",) * 2, (POSIT16,) * 2])
 
 
 CALLS = list(_calls())

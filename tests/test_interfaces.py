@@ -12,7 +12,7 @@ from tests.layouts import assert_same
 
 SHAPES = [(5, 19), (19,), (5, 1)]
 NUMBERS = [3, -0.37, np.float32(2.5), np.uint8(200), True]
-ORDERS = {"min", "max", "minmax", "argmin", "argmax", "sort", "topk"}
+SORTS = "sort", "topk"
 
 
 class Case:
@@ -79,12 +79,12 @@ def through_a_kernel(kernel, case, expected):
 
 def in_memory(case, expected):
     yield "function again", case.function(*case.operands)
-    if case.call.kernel not in ("sort", "topk"):
+    if case.call.kernel not in SORTS:
         outs = blanks(expected)
         case.function(*case.operands, out=outs if len(outs) > 1 else outs[0])
         yield "function into out", outs
     yield from through_a_kernel(case.configured(case.kernel_class(), **case.call.options), case, expected)
-    if case.call.kernel not in ORDERS:
+    if case.call.kernel not in SORTS:
         fused = fk.fuse(case.function)
         yield "fused", fused(*case.operands)
         first, *rest = case.operands

@@ -38,7 +38,10 @@ CALLS = {
     "quantize": [((FLOATS,), {"q": Info(1, 9)})],
     "dequantize": [((CODES,), {})],
     "requantize": [((CODES,), {"q": Info(0.2)})],
-    "calibrate": [((FLOATS,), {}), ((FLOATS,), {"axis": 1})],
+    "calibrate": [((FLOATS,), {}), ((FLOATS,), {"axis": 1}), ((FLOATS,), {"method": "percentile", "percentile": 80})],
+    **{name: [((FLOATS,), {})] for name in ("sum", "mean", "softmax")},
+    **{name: [((INTS,), {})] for name in ("layer_norm", "rms_norm")},
+    "dot": [((INTS, INTS), {})],
 }
 OTHER_VALUES = {
     **dict.fromkeys(("dtype", "dtype_or_format"), np.int16),
@@ -54,6 +57,8 @@ OTHER_VALUES = {
     "axis": 0,
     "block_size": 2,
     "k": 1,
+    "percentile": 60,
+    **dict.fromkeys(("weight", "bias", "eps"), 2),
     "largest": False,
 }
 #: `out` has a test of its own, and `stable=False` permits any order of ties, so also the stable one.

@@ -37,6 +37,8 @@ def any_layout(call, seed):
     shapes = [shape, *[tuple(n if rng.random() < 0.8 else 1 for n in shape) for _ in call.sources[1:]]]
     if call.options.get("convention") == "torch":  # Its add broadcasts only to rows of whole vectors.
         shapes = [shape] * len(shapes)
+    if call.kernel == "dot":
+        shapes = [(*each[:-1], shape[-1]) for each in shapes]
     dense = call.tensors(rng, [shapes[at] for at in rng.permutation(len(shapes))])
     expected = [codes(result) for result in each(call.configured(dense).run(*dense))]
     sources = [tensor(type, somewhere(rng, codes(x))) for type, x in zip(call.sources, dense, strict=True)]

@@ -15,6 +15,7 @@ _WEIGHTS = {
     "div": 8,
     "sqrt": 10,
     "lookup": 5,
+    "ldexp": 8,
     "call": 400,
 }
 _GATHER_WEIGHT, _INTEGER_DIVISION_WEIGHT, _SCALARIZED_WEIGHT = 100, 60, 8

@@ -1,5 +1,6 @@
 """A recipe that no one row program fits runs in stages. Only the results of its reductions wait between them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -9,6 +10,7 @@ import numpy as np
 
 from fastk.arithmetic.operand import Operand, OperandLike
 from fastk.core.numbers import is_value
+from fastk.core.operators import FUNCTIONS
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import as_tensor, codes_of
 from fastk.kernels.elementwise import Elementwise, traced
@@ -18,7 +20,7 @@ from fastk.kernels.options import Options
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction
 from fastk.kernels.steps import NeedsStagesError, Slot, Step
-from fastk.runtime.arguments import with_codes
+from fastk.runtime.arguments import check_writable, with_codes
 
 _MOST_PATTERNS = 256
 
@@ -105,10 +107,33 @@ class _StagedFunction(Function):
         slot, first, first_sources, rest, rest_sources = stages_of(self.operation)
         # A reduction that is also a result has the type of its `out`, which nothing may write to yet.
         out = outs[self.operation.outputs.index(slot)] if slot in self.operation.outputs else None
-        if out is not None:
-            out = with_codes(out := as_tensor(out, "out"), np.empty_like(codes_of(out)))
-        sources.append(run(first, [sources[at] for at in first_sources], [out]))
-        return run(rest, [sources[at] for at in rest_sources], outs)
+        sources.append(run(first, [sources[at] for at in first_sources], [_blank_like(out)]))
+        sources = [sources[at] for at in rest_sources]
+        return run(rest, sources, outs) if rest.reductions or len(outs) == 1 else _by_shape(rest, sources, outs)
+
+
+def _blank_like(out: Any) -> Any:
+    if out is None:
+        return None
+    check_writable(codes := codes_of(out := as_tensor(out, "out", writable=True)), "out")
+    return with_codes(out, np.empty_like(codes))
+
+
+def _by_shape(recipe: Recipe, sources: Sequence[Any], outs: Sequence[Any]) -> tuple[Any, ...]:
+    """Results that may not fit one loop. The smaller ones wait until the largest, which may be in place, are done."""
+
+    def computed(places: Sequence[int], outs: Sequence[Any]) -> Any:
+        part, used = recipe.only(*[recipe.outputs[at] for at in places])
+        return run(part, [sources[at] for at in used], outs)
+
+    described: Any = [each if is_value(each) else TensorInfo(np.shape(each), np.uint8) for each in sources]
+    shapes = recipe.result_shapes(described, described[0], Options())
+    largest = [at for at, shape in enumerate(shapes) if shape == max(shapes, key=math.prod)]
+    small = {at: computed([at], [_blank_like(outs[at])]) for at in range(len(outs)) if at not in largest}
+    large = computed(largest, [outs[at] for at in largest])
+    results = dict(zip(largest, large if largest[1:] else [large], strict=True))
+    results |= {at: each if outs[at] is None else FUNCTIONS["cast"](each, out=outs[at]) for at, each in small.items()}
+    return tuple([results[at] for at in range(len(outs))])
 
 
 @lru_cache(maxsize=256)

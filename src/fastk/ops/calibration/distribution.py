@@ -106,7 +106,7 @@ class _Bins(NamedTuple):
     @staticmethod
     def of(counts: Array, lowest: int, extremes: Array, of_sizes: bool) -> _Bins:
         def side(counts: Array, limits: Array) -> _Bins:
-            places = np.flatnonzero(counts)
+            places = np.flatnonzero(counts > 0)
             keys = np.stack([(places + lowest) * (places > 0), np.minimum(places + lowest + 1, 0x7F80)])
             edges = (keys.astype(np.int32) << _DROPPED_BITS).view(np.float32).astype(np.float64)
             return _Bins(*edges.clip(max(limits[0], 0), max(limits[1], 0)), counts[places])  # type: ignore[call-arg]

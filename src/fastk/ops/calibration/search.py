@@ -1,6 +1,7 @@
 """The search for the range that gives the least squared error."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,16 +37,16 @@ def _squared_error(x: Any, step: Any, low: Any, high: Any, *, out: Any = None) -
     """The squared distance, in steps, from `x` to the nearest of the codes `low` to `high`."""
 
 
-@fuse
-def _summed_errors(x: Any, scale: Any, low: Any, high: Any, axes: Any) -> Any:
-    return sum(_squared_error(cast(x, np.float32), scale, low, high), axes)
+@lru_cache(maxsize=64)
+def _summed_errors(axes: tuple[int, ...]) -> Callable[..., Any]:
+    return fuse(lambda x, scale, low, high: sum(_squared_error(cast(x, np.float32), scale, low, high), axes))
 
 
 def squared_errors(x: Any, axes: tuple[int, ...], *candidates: Array) -> Array:
     """The `Errors` of the rows of `x`."""
     shifted = tuple([axis + 1 for axis in axes])
     aligned = [np.expand_dims(each.astype(np.float32), shifted) for each in candidates]
-    return computed(_summed_errors(x, *aligned, shifted))[0]  # type: ignore[no-any-return]
+    return computed(_summed_errors(shifted)(x, *aligned))[0]  # type: ignore[no-any-return]
 
 
 def best_of(choices: Choices, candidates: Array, errors: Errors) -> Array:

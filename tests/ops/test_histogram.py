@@ -1,0 +1,79 @@
+"""`histogram` against NumPy."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fastk as fk
+from tests import samples
+from tests.layouts import LAYOUTS, assert_same, place
+
+
+def near_edges(bins, range, dtype):
+    edges = np.linspace(*range, bins + 1).astype(dtype)
+    return np.concatenate([edges, np.nextafter(edges, np.inf), np.nextafter(edges, -np.inf), samples.edges(dtype)])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@settings(max_examples=150)
+@given(
+    st.integers(1, 3000), st.floats(-1e4, 1e4), st.floats(1e-3, 1e5), st.sampled_from([float, np.float32, np.float64])
+)
+def test_values_at_the_edges(dtype, bins, low, width, number):
+    range = number(low), number(low + width)
+    x = near_edges(bins, range, dtype)
+    try:
+        expected = np.histogram(x, bins, range)[0]
+    except (ValueError, IndexError):
+        with pytest.raises(fk.ValidationError, match="use fewer"):
+            fk.histogram(x, bins, range)
+    else:
+        assert_same(fk.histogram(x, bins, range), expected)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "int32", "uint64", "float16"])
+def test_other_types(rng, dtype):
+    x = samples.values(rng, dtype, 5000)
+    for bins, range in (256, (0, 256)), (7, (-3, 100.5)), (3, (2, 2)):
+        assert_same(fk.histogram(x, bins, range), np.histogram(x, bins, range)[0])
+
+
+def test_coded_tensors_count_the_values_that_users_see(rng):
+    x = rng.standard_normal((30, 70), np.float32)
+    tensors = [fk.quantize(x, fk.calibrate(x, axis=axis)) for axis in (None, 0)] + [fk.cast(x, fk.posit(16))]
+    for t in *tensors, x.astype(ml_dtypes.bfloat16).astype(np.float32):
+        assert_same(fk.histogram(t, 20, (-2, 2)), np.histogram(np.asarray(t), 20, (-2, 2))[0])
+    assert_same(fk.histogram(x.astype(ml_dtypes.bfloat16), 20, (-2, 2)), fk.histogram(t, 20, (-2, 2)))
+    assert fk.histogram(x > 0, 2, (0, 1))[1] == (x > 0).sum()
+
+
+@pytest.mark.parametrize("shape", [(7, 33), (301, 3, 201)])
+def test_layouts_threads_and_chunks(rng, threads, shape):
+    threads(2)
+    x = rng.standard_normal(shape, np.float32)
+    expected = np.histogram(x, 50, (-2, 3))[0]
+    for layout in LAYOUTS:
+        assert_same(fk.histogram(place(x, layout), 50, (-2, 3)), expected, layout)
+    assert_same(fk.histogram(pytest.importorskip("dask.array").from_array(x, 100), 50, (-2, 3)).compute(), expected)
+
+
+def test_few_elements():
+    assert fk.histogram([], 2, (0, 1)).tolist() == [0, 0] and fk.histogram(1.0, 2, (0, 1)).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((0, (0, 1)), "bins is 0"),
+        ((1 << 40, (0, 1)), "bins is"),
+        ((2, (1, 0)), "low <= high"),
+        ((2, (0, np.inf)), "finite"),
+        ((2, None), "range is None"),
+        (([0, 1], (0, 1)), "use an integer"),
+    ],
+)
+def test_refusals(arguments, message):
+    with pytest.raises(fk.ValidationError, match=message):
+        fk.histogram([0.5], *arguments)
