@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fastk.arithmetic import conventions, quantized
+from fastk.arithmetic import conventions, floating
 from fastk.arithmetic.operand import OperandLike, infos_of
 from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
 from fastk.core.policies import Convention
@@ -11,8 +11,10 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
+from fastk.formats import coded
+from fastk.ir.lane import F64
 from fastk.ir.vec import Vec
-from fastk.kernels.elementwise import Elementwise, is_per_axis
+from fastk.kernels.elementwise import Elementwise, Unpacked, is_per_axis
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
 from fastk.kernels.kernel import Dst, Kernel, configuring, validating
@@ -26,6 +28,10 @@ class Requantize(Elementwise):
 
     def evaluate(self, request: Request) -> Vec:
         source = only_source(request)
+        if isinstance(source, Unpacked) and not request.options.convention:
+            check_quantized_result(request)
+            value = floating.mul(source.stored.to(F64), Vec.constant(1, F64), request.options.scale)
+            return coded.quantize(value, request.result)
         if not source.info.is_quantized:
             if source.info.data_type.kind is not Kind.INTEGER:
                 raise ValidationError(f"t is {source.info.data_type}; use a QTensor, or fastk.quantize")
@@ -34,7 +40,7 @@ class Requantize(Elementwise):
         check_quantized_result(request)
         if request.options.convention:
             return self.by_convention(request._replace(sources=[source]), source)
-        return quantized.requantize(request.result, source, request.options.scale)
+        return coded.requantize(request.result, source, request.options.scale)
 
     def convention_needs(self, request: Request) -> str | None:
         if request.types[0] not in (*BYTE_CODES, DataType.QASYMM32_SIGNED):
