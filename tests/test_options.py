@@ -36,6 +36,7 @@ CALLS = {
     "lut": [((INTS,), {"table": np.arange(256)})],
     "cast": [((FLOATS,), {"dtype_or_format": dtype}) for dtype in (np.int8, np.float16)],
     "quantize": [((FLOATS,), {"q": Info(1, 9)})],
+    "fake_quantize": [((FLOATS,), {"q": Info(1, 9)})],
     "dequantize": [((CODES,), {})],
     "requantize": [((CODES,), {"q": Info(0.2)})],
     "calibrate": [((FLOATS,), {}), ((FLOATS,), {"axis": 1}), ((FLOATS,), {"method": "percentile", "percentile": 80})],
@@ -59,6 +60,9 @@ OTHER_VALUES = {
     "k": 1,
     "percentile": 60,
     **dict.fromkeys(("weight", "bias", "eps"), 2),
+    "method": "mse",
+    "seed": 1,
+    "tensor_scale": 0.5,
     "largest": False,
 }
 #: `out` has a test of its own, and `stable=False` permits any order of ties, so also the stable one.

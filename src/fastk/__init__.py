@@ -67,6 +67,7 @@ from fastk.ops.comparisons import (
 from fastk.ops.conversions import CpuDequantizeKernel, CpuQuantizeKernel, dequantize, quantize
 from fastk.ops.custom.decorator import custom_op
 from fastk.ops.custom.operator import KernelContext, get_op
+from fastk.ops.fake_quantization import fake_quantize
 from fastk.ops.fusion.fused import fuse
 from fastk.ops.fusion.stacking import stack
 from fastk.ops.histogram import histogram
@@ -200,6 +201,7 @@ __all__ = [
     "dot",
     "equal",
     "exp",
+    "fake_quantize",
     "from_torch",
     "fuse",
     "get_format",

@@ -11,7 +11,7 @@ from tests.reference import integer, minifloat, quantized
 from tests.reference.integer import ROUNDINGS
 
 Info = fk.QuantizationInfo
-NARROW = [each.dtype for each in fk.DataType if each.kind == "float" and each.bits <= 16]
+NARROW = [each.dtype for each in fk.DataType if each.kind == "float" and each.bits <= 16 and each.signed]
 QUICK = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2fnuz", "float4_e2m1fn")
 
 

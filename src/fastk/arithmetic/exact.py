@@ -32,6 +32,7 @@ class Exact:
     @staticmethod
     def of(stored: Vec, element: DataType) -> Exact:
         """The integers or codes of stored elements."""
+        assert not element.has_float_codes
         if element is DataType.BOOL:
             stored = stored.min(1)
         elif element.bits < 8:

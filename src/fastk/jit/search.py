@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from llvmlite import ir
 
-from fastk.ir.lane import I64, INDEX, Lane
+from fastk.ir.lane import I64, Lane
 from fastk.ir.reducer import Reducer
 from fastk.ir.vec import Vec
 from fastk.jit import fold
@@ -26,7 +26,8 @@ class _Search(fold.Fold):
         ((reducer, lanes),) = self.structure.folds
         best = reducer.best
         assert best
-        self.best, self.key, self.index_pointer = best, lanes[0], self.structure.pointer_lanes.index(INDEX)
+        steps, self.best, self.key = self.structure.steps, best, lanes[0]
+        self.index_pointer = steps[steps[self.structure.results[1]].args[0]].attribute
         of_keys = Reducer(lambda a, b: [best(a[0], b[0])], lambda _: reducer.identity(lanes)[:1])
         return [Folding(self, self.context, of_keys, [self.key])]
 

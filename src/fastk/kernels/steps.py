@@ -62,6 +62,8 @@ class Step(NamedTuple):
     def picked(self, shape: Shape, picks: Picks, of_quantization: Callable[..., Any]) -> "Step":
         """This step for a part of its result, which has `shape`."""
         options, index = self.options, dict(picks)
+        if picks and options.seed is not None:
+            raise ValidationError("stochastic rounding counts a whole value's elements; round before or after the call")
         if isinstance(self.operation, Stack):
             options = options._replace(k=index[-len(shape) if options.axis == 0 else -1])
         if -1 in index:

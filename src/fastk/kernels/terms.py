@@ -53,6 +53,8 @@ def _of_operand(x: Operand, rows: Rows, lane: Lane | None) -> Term:
         precision = 53 if isinstance(element, UserFormat) else _PRECISIONS.get(element, element.bits)
         return of_floats(evaluation.float_value(x, codec.compute_lane(element)), precision)
     scale = scale_of(x.info, F32)
+    if element.has_float_codes:
+        return Term(factors=(Factor(codec.decode(x.stored, element.plain, F32), element.bits), Factor(scale, 24)))
     varies = q.axis is not None and (q.block_size or q.axis - x.info.ndim in rows.from_end)
     return Term(centred(x, 16), (Factor(scale, 24),)) if varies else Term(centred(x, 16), scales=(scale,))
 

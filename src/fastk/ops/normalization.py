@@ -38,7 +38,7 @@ def _has_few_codes(x: OperandLike) -> bool:
     (info,) = infos_of([x])
     q = info.quantization
     is_ordered = q is None or (q.form.has_positive_scales and not is_per_axis(info))
-    is_whole = info.data_type.kind in (Kind.INTEGER, Kind.QUANTIZED) and not isinstance(x, Computed)
+    is_whole = info.data_type.plain.kind is Kind.INTEGER and not isinstance(x, Computed)
     return is_whole and info.data_type.bits <= 8 and is_ordered
 
 

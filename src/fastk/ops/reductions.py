@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fastk.arithmetic import extremes, quantized
+from fastk.arithmetic import extremes
 from fastk.arithmetic.computed import Computed
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.extremes import GREATEST, LEAST, Extreme
@@ -12,7 +12,7 @@ from fastk.arithmetic.operand import Operand
 from fastk.core.data_type import DataType, ElementType, Kind
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.tensor_info import TensorInfo
-from fastk.formats import codec
+from fastk.formats import codec, coded
 from fastk.ir.lane import F32, Lane
 from fastk.ir.vec import Vec
 from fastk.kernels import order
@@ -30,11 +30,16 @@ _INFINITIES: dict[ElementType, int] = {
 }
 
 
+def _are_real(x: Operand, rows: Rows) -> bool:
+    """Whether quantized elements are compared by their float32 values."""
+    return order.parameters_vary(x.info, rows.axes) or x.info.data_type.has_float_codes
+
+
 def _keys(x: Operand, rows: Rows) -> tuple[Vec, ElementType]:
     """The values as the stored elements of an integer or IEEE type, and that type."""
     element = x.info.data_type
-    if order.parameters_vary(x.info, rows.axes):
-        return quantized.dequantize(x), DataType.F32
+    if _are_real(x, rows):
+        return coded.dequantize(x), DataType.F32
     if element.kind is Kind.FLOAT and element not in _INFINITIES:
         lane = codec.compute_lane(element)
         return codec.decode(x.stored, element, lane), DataType.F32 if lane == F32 else DataType.F64
@@ -72,7 +77,7 @@ class Extremes(Reduction):
         if isinstance(x, Computed):  # Rounding keeps the order, so it can come first.
             x = traced("cast", x, dtype=dsts[0].data_type) if dsts[0] and not dsts[0].is_quantized else self.taken(x)
         order.check_ordered(self.name, x.info)
-        is_real, results = order.parameters_vary(x.info, rows.axes), []
+        is_real, results = _are_real(x, rows), []
         for extreme, dst in zip(self.extremes, dsts, strict=True):
             found, element = extreme_of(x, rows, extreme), DataType.F32 if is_real else x.info.data_type
             result = order.values_info(rows.shape, element, found.info.quantization, dst, options, is_real=is_real)

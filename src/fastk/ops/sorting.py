@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastk.arithmetic import quantized
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.operand import Operand
 from fastk.core.arrays import Array
@@ -16,7 +15,7 @@ from fastk.core.loading import LazyModule
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import as_tensor
-from fastk.formats import codec
+from fastk.formats import codec, coded
 from fastk.ir.lane import F64, storage_lane
 from fastk.ir.reads import Source
 from fastk.ir.vec import Vec
@@ -85,10 +84,11 @@ def _conversion(source: TensorInfo, values: TensorInfo) -> list[Vec]:
         raise ValidationError(
             f"dst is {values.data_type}; use the type of x, or per-tensor codes as wide as those of x"
         )
-    return [quantized.requantize(values, Operand(source, Vec.load(Source(0), storage_lane(source.data_type))))]
+    return [coded.requantize(values, Operand(source, Vec.load(Source(0), storage_lane(source.data_type))))]
 
 
 def _keys(element: ElementType, descends: bool) -> int | Callable[[], Array]:
+    element = element.plain if element.has_float_codes else element
     if element.kind is Kind.FLOAT or element.bits < 8:
         return partial(_ranks, element, descends)
     return -as_integer_type(element).min ^ descends * ((1 << element.bits) - 1)

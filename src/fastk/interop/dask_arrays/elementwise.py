@@ -82,6 +82,10 @@ class Chunked(NamedTuple):
                 sources.append(wrapped(as_tensor(chunks[value], "a chunk"), local_coding(info, location)))
             elif info.quantization is not None:
                 value = value._replace(options=value.options._replace(quantization=local_coding(info, location)))
+            if isinstance(value, Step) and value.options.seed is not None:
+                spans = zip(info.shape, location[len(location) - info.ndim :], strict=True)
+                origin = tuple([start * (extent > 1) for extent, (start, _) in spans]), info.shape
+                value = value._replace(options=value.options._replace(origin=origin))
             values.append(value)
         return Recipe(tuple(values), self.recipe.outputs), sources
 

@@ -22,7 +22,7 @@ from fastk.runtime.threads import serial
 
 def extremes(operation: Reduction, codes: Any, info: TensorInfo, axes: Shape) -> list[Any]:
     """The results keep the reduced axes."""
-    if parameters_vary(info, axes):
+    if parameters_vary(info, axes) or info.data_type.has_float_codes:
         codes, info = lazy(dequantize(wrapped(codes, info.quantization)), "x")
     codes = codes.rechunk({axis: tuple(filter(None, codes.chunks[axis])) for axis in axes})
     reduce = partial(da.reduction, axis=axes, keepdims=True)
