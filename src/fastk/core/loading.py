@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+Pure = TypeVar("Pure", bound=Callable[..., Any])
 
 #: What runs before a fork, and then in the parent or in the child. Changed only while `loading`: a hook
 #: that was given to `os.register_at_fork` during another thread's fork would run only its second half.
@@ -124,6 +125,12 @@ def imported(name: str) -> Any:
             f"fastk-kernels[{_EXTRAS[package]}]",
             name=package,
         ) from error
+
+
+def constant_when_traced(function: Pure) -> Pure:
+    """`torch.compiler.assume_constant_result` without importing PyTorch, whose compiler then just calls it."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 class LazyModule:
