@@ -27,11 +27,11 @@ _NESTS = (list, tuple, deque)
 
 
 def adapter_for(value: Any) -> Any:
-    return _adapter_of_class(value.__class__)
+    return adapter_of_class(value.__class__)
 
 
 @lru_cache(maxsize=256)
-def _adapter_of_class(cls: type) -> Any:
+def adapter_of_class(cls: type) -> Any:
     packages = (base.__module__.partition(".")[0] for base in cls.__mro__)
     return next((imported(f"fastk.interop.{ADAPTERS[name]}") for name in packages if name in ADAPTERS), None)
 
