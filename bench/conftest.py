@@ -27,7 +27,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.option.avx2:
         machine.hold_to_avx2()
-    config.stash[RESULTS] = {"cases": {}, "costs": {}, "changing": {}, "formulas": {}}
+    config.stash[RESULTS] = {"cases": {}, "costs": {}, "changing": {}, "tables": {}}
     for peer in "torch", "numba":
         config.addinivalue_line("filterwarnings", f"ignore:::{peer}")
     config.addinivalue_line("filterwarnings", "ignore:.*quantize_per_tensor.*deprecated")
@@ -71,17 +71,20 @@ def pytest_terminal_summary(terminalreporter, config):
             write(f"{description:66}{measured:>12}   {target}{'' if met else '  MISS'}", red=not met)
     for title, rows in (
         ("calls that change: peer, target, function, run, fused", saved.changing_rows(results)),
-        ("formulas: peer, target, and each size with one thread and all", saved.formula_rows(results)),
+        *[
+            (f"{name}: {' | '.join(saved.columns(rows))}", saved.table_rows(rows))
+            for name, rows in results["tables"].items()
+        ],
     ):
         for at, (description, *cells) in enumerate(rows):
             if not at:
                 terminalreporter.section(title)
-            write(f"{description:66}" + "".join(f"{cell:>9}" for cell in cells))
+            write(f"{description:66}" + "".join(f" {cell:>8}" for cell in cells))
     if any(results.values()):
         path = option.results or saved.default_path(option.avx2)
         if option.append and path.exists():
             earlier = saved.load(path)
-            results = {part: earlier[part] | results[part] for part in results}
+            results = saved.merged(earlier, results)
         command = shlex.join(["pytest", *map(str, config.invocation_params.args)])
-        saved.save(path, {"command": command, "machine": machine.describe(), **results})
+        saved.save(path, {**results, "command": command, "machine": machine.describe()})
         write(f"Saved in {path}")

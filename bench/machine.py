@@ -3,6 +3,7 @@
 import os
 import platform
 import sys
+from contextlib import contextmanager, suppress
 from importlib import metadata
 
 # onnxruntime and XNNPACK have no such switch, and keep their AVX-512 code.
@@ -44,3 +45,20 @@ def describe():
         "system": f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",
         "versions": {package: metadata.version(package) for package in PACKAGES},
     }
+
+
+@contextmanager
+def on_cores(count):
+    """Hold every thread of the process to so many cores. XLA has no other way to limit its pool."""
+    allowed = os.sched_getaffinity(0)
+
+    def hold(cores):
+        for task in os.listdir("/proc/self/task"):
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(task), cores)
+
+    hold(sorted(allowed)[:count])
+    try:
+        yield
+    finally:
+        hold(allowed)

@@ -4,12 +4,15 @@ A peer is a library and some code in which `a`, `b` and `c` are the sources, `ou
 `tmp` is scratch space like it, all in that library's own types and prepared outside the timing.
 """
 
+import re
 import sys
+from functools import cache, partial
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
+from bench import machine
 from bench.timing import Contender
 from tests import runtimes
 
@@ -138,6 +141,23 @@ def _torch_compile(job, peer):
     function = eval(f"lambda {arguments}: out.copy_({peer.code})", names)
     names["compiled"] = torch.compile(function, dynamic=False, fullgraph=True)
     return Contender(peer.library, "torch", f"compiled({arguments})", names, _from_torch)
+
+
+@cache
+def _jax():
+    import jax
+
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    return jax
+
+
+def jitted(expression, arrays, threads, **constants):
+    """`jax.jit` of an expression in those of the `arrays` that it names. They are on its device beforehand."""
+    jax, used = _jax(), [name for name in arrays if re.search(rf"\b{name}\b", expression)]
+    function = jax.jit(eval(f"lambda {', '.join(used)}: {expression}", {"jax": jax, "jnp": jax.numpy, **constants}))
+    names = {name: jax.device_put(arrays[name]) for name in used} | {"function": function}
+    code = f"function({', '.join(used)}).block_until_ready()"
+    return Contender("jax", "jax", code, names, np.asarray, around=partial(machine.on_cores, threads))
 
 
 def _softposit(job, peer):

@@ -104,9 +104,8 @@ def changing(results):
     return table(["Work, one thread", "Peer", "Target", "function", "`run`", "fused"], saved.changing_rows(results))
 
 
-def formulas(results):
-    sizes = next(iter(results["formulas"].values()))["ratios"]
-    return table(["Work", "Peer", "Target", *sizes], saved.formula_rows(results))
+def comparison(rows):
+    return table(["Work", "Fastest peer", "Target", *saved.columns(rows)], saved.table_rows(rows))
 
 
 def chart(scores, path):
@@ -133,7 +132,7 @@ def main():
         "interfaces": by_interface(scores),
         "losses": losses(scores),
         "changing": changing(results),
-        "formulas": formulas(results),
+        **{name: comparison(rows) for name, rows in results["tables"].items()},
         "costs": costs(results),
         "workloads": by_workload(scores),
     }

@@ -117,11 +117,23 @@ def changing_rows(results):
         yield description, peer, row["target"], *[f"{x:.2f}" + "†" * (x < row["target"]) if x else "" for x in ratios]
 
 
-def formula_rows(results):
-    for description, row in results["formulas"].items():
-        yield (
-            description,
-            row["peer"],
-            row["target"],
-            *[f"{x:.2f}" + "†" * (x < row["target"]) for x in row["ratios"].values()],
-        )
+def columns(table):
+    return list(dict.fromkeys(name for row in table.values() for name in row["cells"]))
+
+
+def table_rows(table):
+    """The description, the fastest peers and the target of each row, and its ratios."""
+    for description, row in table.items():
+        cells, target = [row["cells"].get(name) for name in columns(table)], row["target"]
+        ratios = [
+            f"{each['ratio']:.{2 * (each['ratio'] < 10)}f}" + "†" * (each["ratio"] < target) if each else ""
+            for each in cells
+        ]
+        yield description, ", ".join(dict.fromkeys(each["peer"] for each in cells if each)), target, *ratios
+
+
+def merged(earlier, later):
+    """Results with what a later run has measured again."""
+    tables = earlier.get("tables", {})
+    tables = tables | {name: tables.get(name, {}) | rows for name, rows in later["tables"].items()}
+    return {part: earlier.get(part, {}) | later[part] for part in later} | {"tables": tables}

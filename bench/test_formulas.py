@@ -8,10 +8,8 @@ import numpy as np
 import pytest
 
 import fastk as fk
-from bench import machine, peers, timing
+from bench import comparisons, timing
 
-ROUNDS = 9
-SIZES = {"64K": (251, 263), "1M": (1021, 1031)}
 MATRIX = np.array([[1.66, -0.52, -0.14], [-0.21, 1.48, -0.27], [0.03, -0.55, 1.52]])
 (RR, RG, RB), (GR, GG, GB), (BR, BG, BB) = MATRIX.tolist()
 TONE = np.uint8(255 * np.linspace(0, 1, 4096) ** 0.45)
@@ -96,14 +94,14 @@ LOOPS = {
 }
 
 
-@pytest.mark.parametrize("threads", sorted({1, machine.cores()}))
-@pytest.mark.parametrize("size", SIZES)
+@comparisons.each_thread_count
+@comparisons.each_size
 @pytest.mark.parametrize("description", WORK)
 def test_formula(description, size, threads, pytestconfig, results):
     body, sources, theirs, target = WORK[description]
     rng, fused = np.random.default_rng(pytestconfig.option.seed), fk.fuse(body)
     arrays = [
-        rng.integers(-limit * (np.dtype(dtype).kind == "i"), limit, SIZES[size] + channels, dtype)
+        rng.integers(-limit * (np.dtype(dtype).kind == "i"), limit, comparisons.SHAPES[size] + channels, dtype)
         for dtype, limit, channels in sources
     ]
     fk.set_num_threads(threads)
@@ -116,9 +114,6 @@ def test_formula(description, size, threads, pytestconfig, results):
     rivals = [timing.Contender(name, name, code, names) for name, code in theirs.items()]
     for contender in ours, *rivals:
         np.testing.assert_allclose(contender.result(), expected, 0, 1.5, err_msg=contender.name)
-    peers.set_threads(threads)
-    for _ in range(ROUNDS):
-        timing.run_round([ours, *rivals])
-    best = min(rivals, key=lambda rival: rival.seconds)
-    row = results["formulas"].setdefault(description, {"peer": best.name, "target": target, "ratios": {}})
-    row["ratios"][f"{size}, {threads} thread{'s' * (threads > 1)}"] = best.seconds / ours.seconds
+    comparisons.record(
+        results, "formulas", description, comparisons.column(size, threads), ours, rivals, target, threads
+    )

@@ -261,6 +261,24 @@ for axis, side in enumerate(("first_axis", "last_axis")):
         peers = _each(numpy=numpy.format(axis), torch=torch.format(axis))
         _add(f"{function}_{name}_{side}", function, (element,), None, peers, options={"axis": axis})
 
+# Sums. The peers' are not exact; bench/test_sums.py has more.
+_add("sum_s16", "sum", (S16,), None, _each(numpy="a.sum()", opencv="np.int64(cv2.sumElems(a)[0])"))
+_add(
+    "mean_u8_first_axis",
+    "mean",
+    (U8,),
+    None,
+    _each(numpy="a.mean(0)", opencv="cv2.reduce(a, 0, cv2.REDUCE_AVG, dtype=cv2.CV_64F)[0]"),
+    options={"axis": 0},
+)
+_add(
+    "dot_u8",
+    "dot",
+    (U8, U8),
+    None,
+    _each(numpy="np.einsum('ij,ij->i', a, b, dtype=np.int64)", torch="(a.int() * b).sum(1)"),
+)
+
 # Order. NumPy's radix sort of 8 and 16 bits beats both its own partition and gathering by the indices.
 SORT = _each(numpy="np.sort(a, kind='stable'), a.argsort(kind='stable')", torch="a.sort(stable=True)")
 TOPK = _each(numpy="i = a.argsort(kind='stable')[:, : -k - 1 : -1]; np.take_along_axis(a, i, 1), i", torch="a.topk(k)")

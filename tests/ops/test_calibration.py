@@ -75,6 +75,11 @@ def test_percentiles(rng, length, tolerance):
     assert fk.calibrate(x, method="percentile", percentile=100) == fk.calibrate(x)
 
 
+def test_float_codes_span_the_largest_size():
+    q = fk.calibrate(np.float32([1, -896]), "float8_e4m3fn")
+    assert q == fk.QuantizationInfo(2) and fk.quantize([1, -896], q).data.tolist() == [0.5, -448]
+
+
 def test_counts_do_not_stop(rng):
     x, observer = rng.random(1 << 20, np.float32), fk.Observer(method="percentile")
     for _ in range(64):

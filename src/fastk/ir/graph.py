@@ -14,11 +14,10 @@ _WEIGHTS = {
     **dict.fromkeys(("minimum", "maximum", "saturate_to"), 3),
     "div": 8,
     "sqrt": 10,
-    "lookup": 5,
-    "ldexp": 8,
+    "ldexp": 12,
     "call": 400,
 }
-_GATHER_WEIGHT, _INTEGER_DIVISION_WEIGHT, _SCALARIZED_WEIGHT = 100, 60, 8
+_LOOKUP_WEIGHT, _GATHER_WEIGHT, _INTEGER_DIVISION_WEIGHT, _SCALARIZED_WEIGHT = 5, 100, 60, 8
 
 
 def ordered(results: Iterable[Vec], *, usual: bool = False) -> list[Vec]:
@@ -59,6 +58,8 @@ def weight(node: Vec) -> float:
         return _GATHER_WEIGHT
     if node.op == "reduce":
         return sum([each.lane.itemsize for each in node.args])
+    if node.op == "lookup":
+        return min(_LOOKUP_WEIGHT * node.lane.itemsize**2, _GATHER_WEIGHT)
     size = max(node.lane.itemsize, node.args[0].lane.itemsize if node.args else 0)
     if node.op == "div" and not node.lane.is_float:
         return _INTEGER_DIVISION_WEIGHT * size * (size if size > 8 else 1)

@@ -16,6 +16,8 @@ from fastk.ir.vec import Vec
 
 #: The weight of the arithmetic from which a gather from 65,536 entries is faster.
 _GATHER_PAYS = 400
+#: The weights of so little work that a table of its own gains nothing: on two bytes, and after a look-up.
+_QUICK, _QUICK_FROM_TABLE = 8, 24
 _MOST_PATCHES = 24
 _STORABLE_BITS = 8, 16, 32, 64
 
@@ -54,7 +56,9 @@ def _dependences(nodes: Sequence[Vec], *, with_variables: bool) -> dict[Vec, _De
             continue
         for part in known:
             dependence.weights.update(part.weights)
-        found[node] = dependence
+        # A byte that is quickly made of two needs a far smaller table than they do.
+        is_new_root = node.lane.bits == 8 and dependence.bits > 8 and sum(dependence.weights.values()) <= _QUICK
+        found[node] = _Dependence((node,), {}) if is_new_root else dependence
     return found
 
 
@@ -95,9 +99,18 @@ def tabulated(results: Sequence[Vec], machine: Machine) -> list[Vec]:
     nodes = ordered(results)
     dependences, needed = _dependences(nodes, with_variables=False), set(results)
     tables: dict[Vec, tuple[tuple[Vec, ...], Array]] = {}
-    for node in filter(needed.__contains__, reversed(nodes)):
+
+    def follows_from_shared(own: _Dependence) -> bool:
+        """Whether it is quickly computed from a table that others read too."""
+        inputs = {each for node in nodes if node not in own.weights for each in node.args if each in own.weights}
+        shared = [
+            part for each in inputs if (part := dependences[each]) is not own and part and _pays(each, part, machine)
+        ]
+        return any(sum(own.weights.values()) - sum(part.weights.values()) <= _QUICK_FROM_TABLE for part in shared)
+
+    for node in filter(needed.__contains__, reversed(ordered(results, usual=True))):
         dependence = dependences[node]
-        pays = dependence and _pays(node, dependence, machine)
+        pays = dependence and _pays(node, dependence, machine) and not follows_from_shared(dependence)
         if dependence and pays and (table := _table(node, dependence.roots, machine)) is not None:
             tables[node] = dependence.roots, table
         needed.update(tables[node][0] if node in tables else node.args)

@@ -113,6 +113,8 @@ class Dot(Sum):
     def stand_ins(self, sources: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
         """An axis that counts from the start is each operand's own, so the shorter one gains axes before it."""
         sources, axis = with_numbers(super().stand_ins(sources, options), self.sources), options["axis"]
+        if axis is None:
+            raise ValidationError("axis is None, but dot takes one axis; flatten the operands first")
         if type(axis) is not int or axis < 0 or any(isinstance(each, Symbolic) for each in sources):
             return sources
         tensors = [each if hasattr(each, "transpose") else as_tensor(each, "an operand") for each in sources]
@@ -125,7 +127,7 @@ class Dot(Sum):
         ]
 
     def rows(self, shapes: Sequence[Shape], options: Options) -> Rows:
-        axis = options.axis
+        axis = -1 if options.axis is None else options.axis
         if not isinstance(axis, int) or not all(-len(shape) <= axis < len(shape) for shape in shapes):
             raise ValidationError(f"axis is {axis}, but a and b have the shapes {shapes}; use one axis that both have")
         if axis >= 0 and len(shapes[0]) != len(shapes[1]):

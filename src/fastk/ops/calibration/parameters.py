@@ -41,7 +41,9 @@ class Calibration(Reduction):
         check_ordered(self.name, x.info)
         low, high = (traced("cast", extreme_of(x, rows, end), dtype=DataType.F64).stored for end in (LEAST, GREATEST))
         codes = as_integer_type(options.dtype or DataType.U8)
-        if options.symmetric or codes.symmetric:
+        if codes.has_float_codes:
+            scale, zero_point = _scale(high.maximum(-low) / -codes.plain.min_value), Vec.constant(0, I64)
+        elif options.symmetric or codes.symmetric:
             middle = (codes.min + codes.max + 1) // 2
             scale, zero_point = _scale(high.maximum(-low) / (codes.max - middle)), Vec.constant(middle, I64)
         else:
@@ -84,7 +86,9 @@ class Choices(NamedTuple):
             raise ValidationError(f"percentile is {percentile}; use 50 to 100")
         if share != DEFAULT_PERCENTILE and chosen is not Method.PERCENTILE:
             raise ValidationError(f"percentile is {percentile}, but method is '{chosen}'; use method='percentile'")
-        return Choices(codes, bool(symmetric) or codes.symmetric, chosen, share)
+        if codes.has_float_codes and chosen is Method.MSE:
+            raise ValidationError(f"method is 'mse', but {codes.plain} codes are floats; use 'percentile', or a Scheme")
+        return Choices(codes, bool(symmetric) or codes.symmetric or codes.has_float_codes, chosen, share)
 
     def clipped(self, count: int) -> int:
         """How many of so many values lie beyond the percentile."""
