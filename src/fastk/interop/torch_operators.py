@@ -68,12 +68,39 @@ class _WithoutGradient(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> NoReturn:
-        raise RuntimeError(f"{context.operator} has no gradient; detach its inputs, or use torch.no_grad()")
+        raise RuntimeError(
+            f"{context.operator} has no gradient; give register_torch one, detach its inputs, or use torch.no_grad()"
+        )
 
     jvp = backward
 
 
-def _under_autograd(form: Any, keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
+class _WithGradient(torch.autograd.Function):  # type: ignore[misc]
+    """Its inputs are all of the operator's, in the schema's order."""
+
+    @staticmethod
+    def forward(context: Any, op: CustomOp, call: Callable[[], Any], *inputs: Any) -> Any:
+        context.op, context.others = op, [None if isinstance(each, torch.Tensor) else each for each in inputs]
+        context.save_for_backward(*[each if isinstance(each, torch.Tensor) else None for each in inputs])
+        return call()
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> Any:
+        op, pairs = context.op, zip(context.saved_tensors, context.others, strict=True)
+        found = op.gradient(*gradients, *[other if tensor is None else tensor for tensor, other in pairs])
+        found = list(found) if isinstance(found, tuple | list) else [found]
+        tensors = [each.name for each in op.schema.inputs if each.type == "Tensor"]
+        if len(found) != len(tensors) or not all(isinstance(each, torch.Tensor | None) for each in found):
+            raise ValidationError(
+                f"the gradient of {op.schema.full_name} returned {[type(each).__name__ for each in found]}; return a "
+                f"torch tensor or None for each of {', '.join(tensors)}"
+            )
+        by_name, needs = dict(zip(tensors, found, strict=True)), context.needs_input_grad[2:]
+        wanted = [by_name[each.name] if need else None for each, need in zip(op.schema.inputs, needs, strict=True)]
+        return None, None, *wanted
+
+
+def _under_autograd(name: str, form: Any, keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
     def call() -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             return form.redispatch(keys & torch._C._after_autograd_keyset, *arguments, **keywords)
@@ -86,7 +113,11 @@ def _under_autograd(form: Any, keys: Any, /, *arguments: Any, **keywords: Any) -
     ]
     if tracked and torch.Tag.out in form.tags:
         raise ValidationError(f"{form.name()} has no gradient, but an argument needs one; use torch.no_grad()")
-    return _WithoutGradient.apply(form.name(), call, *tracked) if tracked else call()
+    if not tracked:
+        return call()
+    if (op := get_op(name)).gradient is None:
+        return _WithoutGradient.apply(form.name(), call, *tracked)
+    return _WithGradient.apply(op, call, *op.bound(arguments, keywords))
 
 
 def register(name: str) -> None:
@@ -112,6 +143,6 @@ def register(name: str) -> None:
     for overload, kernel in zip(overloads, (_functional, _into_outputs), strict=True):
         form = getattr(packet, overload or "default")
         library.impl(form, partial(kernel, name), "CPU")
-        library.impl(form, partial(_under_autograd, form), "Autograd", with_keyset=True)
+        library.impl(form, partial(_under_autograd, name, form), "Autograd", with_keyset=True)
     torch.library.register_fake(f"{schema.namespace}::{names[0]}", partial(_fake, name), lib=library)
     _defined[name] = schema, library

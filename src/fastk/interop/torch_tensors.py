@@ -92,6 +92,12 @@ def _check_dense_on_cpu(tensor: Any, argument: str) -> None:
         ) from None
 
 
+def fake_quantize(x: Any, q: Any, dtype: Any, **options: Any) -> Any:
+    import fastk.interop.torch_quantization as module  # As a statement, which `torch.compile` can follow.
+
+    return module.fake_quantize(x, q, dtype, options)
+
+
 def from_torch(tensor: Any) -> Tensor:
     _check_dense_on_cpu(tensor, "tensor")
     if not tensor.is_quantized:

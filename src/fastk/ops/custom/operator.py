@@ -32,6 +32,7 @@ class CustomOp:
 
     #: Whether each size of a result is that of an input along the same axis, or a constant.
     follows_inputs = True
+    gradient: Callable[..., Any] | None = None
 
     def __init__(self, schema: Schema, body: Callable[..., Any], dtypes: Sequence[ElementType] | None) -> None:
         functools.update_wrapper(self, body, updated=())
@@ -86,8 +87,14 @@ class CustomOp:
                     f"use {result.data_type} of shape {result.shape}"
                 )
 
-    def register_torch(self) -> None:
-        """Define the functional, out and fake forms under `torch.ops`. Needs the `torch` extra."""
+    def register_torch(self, gradient: Callable[..., Any] | None = None) -> None:
+        """Define the functional, out and fake forms under `torch.ops`. Needs the `torch` extra.
+
+        `gradient(*gradients of the outputs, *inputs)` returns that of each tensor among the inputs, or `None`.
+        """
+        if gradient is not None and not callable(gradient):
+            raise ValidationError(f"gradient is a {type(gradient).__name__}; use a function")
+        self.gradient = gradient or self.gradient
         imported("fastk.interop.torch_operators").register(self.schema.full_name)
         _in_torch.add(self.schema.full_name)
 

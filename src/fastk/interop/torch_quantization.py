@@ -1,0 +1,225 @@
+"""`fake_quantize` on torch tensors, with its gradient. Importing this defines `torch.ops.fastk.fake_quantize`."""
+
+import json
+import operator
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from fastk.arithmetic.operand import Operand
+from fastk.arithmetic.parameters import codes_type, scale_of, zero_point_of
+from fastk.arithmetic.rounding import whole
+from fastk.core.arrays import Array
+from fastk.core.data_type import DataType, ElementType, Format, element_type
+from fastk.core.policies import RoundingPolicy
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import TensorInfo
+from fastk.formats.codec import compute_lane
+from fastk.formats.posit import Posit
+from fastk.formats.registry import get_format
+from fastk.formats.schemes.named import SCHEMES
+from fastk.formats.schemes.scheme import Scheme
+from fastk.interop.torch_tensors import as_array
+from fastk.ir.lane import F64, U8
+from fastk.kernels.elementwise import traced
+from fastk.kernels.evaluation import float_value
+from fastk.kernels.function import Function
+from fastk.kernels.operation import OPERATIONS, Described, Operation, elementwise_work, loaded
+from fastk.kernels.options import Options, is_stochastic
+from fastk.ops import fake_quantization
+from fastk.ops.arithmetic import mul
+from fastk.runtime.work import Work
+
+_OPTIONS = OPERATIONS["fake_quantize"].options
+_in_order = operator.itemgetter(*_OPTIONS[2:])
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
+
+
+class _WithMask(Operation):
+    """The values through a `QuantizationInfo`, and in the same pass whether each lies within the codes' range."""
+
+    def describe(self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options) -> Work:
+        (x,), given = loaded(sources), options._asdict()
+        values, codes = traced("fake_quantize", x, dst=dsts[0], **given), traced("quantize", x, **given).info
+        lane, element = compute_lane(x.info.data_type), codes_type(codes)
+        steps = float_value(x, lane) / scale_of(codes, lane)
+        if element.has_float_codes:
+            is_within = abs(steps) <= -element.plain.min_value
+        else:
+            rounding = RoundingPolicy.TO_NEAREST_EVEN if is_stochastic(options.rounding) else options.rounding
+            steps = whole(steps, rounding).to(lane := lane if element.bits <= 16 else F64)
+            zero_point = zero_point_of(codes, lane)
+            is_within = (steps >= element.min - zero_point) & (steps <= element.max - zero_point)
+        mask = Operand(dsts[1] or TensorInfo(values.info.shape, DataType.BOOL), is_within.to(U8))
+        return elementwise_work([x], [values, mask], ())
+
+
+_masking = Function(_WithMask(name="fake_quantize", sources=("x",), options=_OPTIONS, result_count=2))
+
+
+def _values_like(x: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(x) if x.is_floating_point() else torch.empty_like(x, dtype=torch.float32)
+
+
+def _computed(x: torch.Tensor, q: Any, dtype: Any, options: dict[str, Any]) -> torch.Tensor:
+    out = as_array(values := _values_like(x), "out", writable=True)
+    fake_quantization.fake_quantize(as_array(x, "x", writable=False), q, dtype, out=out, **options)
+    return values
+
+
+def _with_mask(x: torch.Tensor, q: Any, dtype: Any, options: dict[str, Any], mask: Array | None) -> tuple[Any, Any]:
+    """The values, and the mask as an array."""
+    source, out = as_array(x, "x", writable=False), as_array(values := _values_like(x), "out", writable=True)
+    return values, _masking.call(source, out, mask, q, dtype, *_in_order(options))[1]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it has memory, and nothing is recording what is done with it."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor) in _PLAIN_TYPES
+        and tensor.is_cpu
+        and not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
+        and not torch._C._is_tracing()
+    )
+
+
+class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]
+    """The operator's twin for plain tensors, which takes any `q` as it is and saves the dispatcher's time."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, arguments: tuple[Any, Any, dict[str, Any]]) -> Any:
+        has_mask = isinstance(arguments[0], QuantizationInfo)
+        values, context.mask = _with_mask(x, *arguments, None) if has_mask else (_computed(x, *arguments), None)
+        return values
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        if (mask := context.mask) is None:
+            return gradient, None
+        if torch.is_grad_enabled() or not _is_plain(gradient) or not torch._C._has_storage(gradient):
+            return gradient * torch.from_numpy(mask), None
+        out = as_array(result := torch.empty_like(gradient), "out", writable=True)
+        mul(as_array(gradient, "gradient", writable=False), mask, out=out)
+        return result, None
+
+    @staticmethod
+    def jvp(context: Any, tangent: torch.Tensor, of_arguments: None) -> Any:
+        return tangent.clone() if context.mask is None else tangent * torch.from_numpy(context.mask)
+
+
+# The operator. A graph can hold only text and tensors, and an exported one must mean the same in another process.
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _as_text(q: Any, dtype: Any, rounding: Any, method: Any, tensor_scale: Any) -> str:
+    """In JSON: what `q` is, `dtype`, the options, and the name of a format that stands for `null` in the first."""
+    target = fake_quantization.target_of(q)
+    format: ElementType | None = None
+    if isinstance(target, QuantizationInfo):
+        codes = target.code_type and str(target.code_type)
+        described: Any = [target.scale, target.zero_point, target.axis, target.block_size, codes]
+    elif isinstance(target, Scheme):
+        described = target.name if SCHEMES.get(target.name or "") == target else target.fields
+        if isinstance(target.code_type, Format):
+            described, format = described | {"code_type": None}, target.code_type
+    else:
+        described, format = None, target
+    if format and get_format(str(format)) is not format:
+        raise ValidationError(f"the format {format} has been registered again since; use the current one")
+    options = {"rounding": rounding, "method": method, "tensor_scale": tensor_scale}
+    arguments = [described, dtype and element_type(dtype), options, format and str(format)]
+    return json.dumps(arguments, default=lambda value: str(value) if isinstance(value, DataType) else value.tolist())
+
+
+@lru_cache(maxsize=1024)
+def _parsed(text: str) -> Any:
+    described, *others = json.loads(text)
+    return QuantizationInfo(*described) if isinstance(described, list) else described, *others
+
+
+@lru_cache(maxsize=256)
+def _target(text: str, format: Any) -> Any:
+    described = _parsed(text)[0]
+    if isinstance(described, dict):
+        return Scheme(**described | {"code_type": described["code_type"] or format})
+    return format if described is None else described
+
+
+@torch.library.custom_op("fastk::fake_quantize", mutates_args=(), device_types="cpu")  # type: ignore[untyped-decorator]
+def _operator(x: torch.Tensor, arguments: str, seed: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The values, and where the gradient passes or else an empty tensor."""
+    _, dtype, options, format = _parsed(arguments)
+    q, options = (
+        _target(arguments, format and get_format(format)),
+        options | {"seed": seed if seed is None else seed.item()},
+    )
+    mask = _mask_like(x, arguments)
+    if isinstance(q, QuantizationInfo):
+        return _with_mask(x, q, dtype, options, as_array(mask, "mask", writable=True))[0], mask
+    return _computed(x, q, dtype, options), mask
+
+
+def _has_mask(arguments: str) -> bool:
+    return isinstance(_parsed(arguments)[0], QuantizationInfo)
+
+
+def _mask_like(x: torch.Tensor, arguments: str) -> torch.Tensor:
+    return torch.empty_like(x, dtype=torch.bool) if _has_mask(arguments) else x.new_empty(0, dtype=torch.bool)
+
+
+_operator.register_fake(lambda x, arguments, seed: (_values_like(x), _mask_like(x, arguments)))
+
+
+class _Transformable(torch.autograd.Function):  # type: ignore[misc]
+    """The operator with its gradient, in the form that `torch.func` needs."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: torch.Tensor, arguments: str, seed: torch.Tensor | None) -> Any:
+        return _operator(x, arguments, seed)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+        ctx.save_for_backward(output[1] if _has_mask(inputs[1]) else None)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor, of_mask: object) -> Any:
+        (mask,) = context.saved_tensors
+        return gradient if mask is None else gradient * mask, None, None
+
+
+_operator.register_autograd(_Transformable.backward, setup_context=_Transformable.setup_context)
+
+
+def _through_operator(x: torch.Tensor, q: Any, dtype: Any, options: dict[str, Any]) -> Any:
+    if x.device.type not in ("cpu", "meta"):
+        raise ValidationError(f"x is on the device {x.device}, but fastk runs on the CPU; pass x.cpu()")
+    q = q.name if isinstance(q, Posit) else q  # One that is made inside a compiled function is no constant.
+    text, seed = _as_text(q, dtype, options["rounding"], options["method"], options["tensor_scale"]), options["seed"]
+    if seed is not None and not isinstance(seed, torch.Tensor):
+        seed = torch.full((), seed, dtype=torch.uint64, device="cpu")
+    is_transformed = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+    return (_Transformable.apply if is_transformed else _operator)(x, text, seed)[0]
+
+
+def fake_quantize(x: torch.Tensor, q: Any, dtype: Any, options: dict[str, Any]) -> Any:
+    out, is_tracked = options.pop("out"), x.requires_grad and torch.is_grad_enabled()
+    if out is not None and is_tracked:
+        raise ValidationError("x needs a gradient, which out cannot carry; leave it out, or use torch.no_grad()")
+    if options["seed"] is None and is_stochastic(options["rounding"]):
+        options["seed"] = torch.randint(1 << 52, (), device="cpu")  # So that checkpointing draws it again.
+    if out is None and not _is_plain(x):
+        return _through_operator(x, q, dtype, options)
+    if isinstance(options["seed"], torch.Tensor):
+        options["seed"] = options["seed"].item()
+    if out is not None:
+        return fake_quantization.fake_quantize(as_array(x, "x", writable=False), q, dtype, out=out, **options)
+    if is_tracked or forward_ad._current_level >= 0:
+        return _StraightThrough.apply(x, (q, dtype, options))
+    return _computed(x, q, dtype, options)
