@@ -13,7 +13,7 @@ from fastk.core.caching import cached_property
 from fastk.core.data_type import DataType
 from fastk.core.policies import RoundingPolicy
 from fastk.formats.base import Codec
-from fastk.ir.lane import F32, F64, I8, I16, U8, U16, U32, U64, Lane
+from fastk.ir.lane import F32, F64, I8, I16, I32, U8, U16, U32, U64, Lane
 from fastk.ir.vec import Vec
 
 _F32_FRACTION, _F32_BIAS, _F32_INFINITY = 23, 127, 0x7F800000
@@ -80,11 +80,12 @@ class Minifloat(Codec):
         return half.from_half() * 2.0 ** (15 - self.bias)
 
     def encode_number(self, value: Vec) -> Vec:
-        """The saturated codes of float32s other than NaN, in the low bits of 32-bit lanes."""
-        code = self._nearest_code(abs(value).min(self.largest))
-        sign = value.view(U32) >> 32 - self.sign_bit.bit_length() & self.sign_bit
+        """`encode` with saturation, for float32s other than NaN."""
+        code = (self._nearest_code(abs(value).min(self.largest)).view(I32) & 255).saturate_to(U8)
+        # Narrowing with saturation keeps the sign, and bytes take fewer instructions.
+        sign = value.view(I32).saturate_to(I8).view(U8) >> 8 - self.sign_bit.bit_length() & self.sign_bit
         if self.specials is Specials.NAN_AT_NEGATIVE_ZERO:
-            return (code & 0xFF).equal(0).select(code, code | sign)
+            return code.equal(0).select(code, code | sign)
         return code | sign
 
     def nearest_magnitude(self, magnitude: Vec) -> Vec:

@@ -67,24 +67,24 @@ def unpacked(row: Vec, index: Vec, numbers: Sequence[Number], function: Callable
 
 
 def members(block: Vec, size: int, stored: Lane, decode: Callable[[Vec], Vec]) -> Vec:
-    """The `size` elements from the address `block` on. Where there are several, `decode` gives lanes of 32 bits."""
+    """`decode` of the `size` elements from the address `block` on."""
     structure = _structure_of(decode, [stored])
     return Vec("members", structure.steps[structure.results[0]].lane, (block,), (size, structure))
 
 
-def places(block: Vec, size: int) -> Vec:
-    """Members that count from 0 to `size - 1`."""
-    return Vec("places", I32, (block,), (size,))
+def places(model: Vec) -> Vec:
+    """For each member of `model`, its place in the block."""
+    return Vec("places", I32, (model,))
 
 
 def folded(reducer: Reducer, count: int, values: Sequence[Vec]) -> list[Vec]:
-    """The state of each `count` neighbouring members, which are combined from first to last."""
+    """The state of each `count` neighbouring members, which are combined in a fixed order."""
     whole = Vec("folded", values[0].lane, tuple(values), (reducer, count))
     return [Vec("state", each.lane, (whole,), place) for place, each in enumerate(values)]
 
 
 def packed(size: int, numbers: Sequence[Number], values: Sequence[Vec]) -> Vec:
-    """A result that writes the low bits of 32-bit `values` to their `numbers`, for a block of `size` elements."""
+    """A result that writes the low bits of integer `values` to their `numbers`, for a block of `size` elements."""
     return Vec("packed", INDEX, tuple(values), (size, tuple(numbers)))
 
 

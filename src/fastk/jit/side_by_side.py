@@ -1,219 +1,313 @@
-"""The block of a pass that packs: short blocks side by side, a lane for each.
+"""The block of a pass that packs. It takes a *bundle* of short blocks at a time, which stays in the first-level cache.
 
-Their members are transposed into vectors that stay in the first-level cache. A fold is then plain arithmetic on
-whole vectors, in an order that no CPU changes, and so is everything that follows from it, such as a scale.
+Work on members has vectors along a block. Work on a whole block, such as finding its scale, has a lane for each block
+of the bundle. A fold leads from the one to the other, in an order that is the same on every CPU.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
-from fastk.ir.lane import BOOL, U8, U32, Lane
+from llvmlite import ir
+
+from fastk.ir.lane import BOOL, U8, Lane
+from fastk.ir.packing import BitField
 from fastk.ir.program import Structure
-from fastk.ir.vec import Vec
-from fastk.jit.bundles import Bundle
+from fastk.jit import arranging
+from fastk.jit.arranging import State
 from fastk.jit.code import BYTE, INT, Code, Value, Word, WordLike
 from fastk.jit.emitter import TargetLowering
 from fastk.jit.lowering import Lowering
-from fastk.jit.shuffles import splat
+from fastk.jit.shuffles import joined, pieces, resized, shuffle, splat, vector_type
 from fastk.jit.target import TARGET
 
-_AHEAD = 4096
-#: A loop over members is unrolled until it has about so many steps.
-_STEPS_IN_A_TURN = 40
+#: The most members in one vector of a fold, which decides its order, and in one that is packed.
+_FOLDED_RUN, _PACKED_RUN = 16, 32
+#: A fold is unrolled up to so many steps, and a bundle is two registers wide up to so many for each block.
+_MOST_UNROLLED, _MOST_IN_TWO_REGISTERS = 200, 100
+_LEAST_AHEAD = 4096
+_LANES = TARGET.vector_bytes // 4
 
-
-def _lane_count(structure: Structure) -> int:
-    """Two registers at a time hide the wait for a scale, unless the arithmetic is long enough to do that itself."""
-    return TARGET.vector_bytes // 4 * (2 if len(structure.steps) < 150 and TARGET.vector_bytes < 64 else 1)
+#: Gives the members from a place on, in each of a few blocks, end to end.
+Computer = Callable[[Sequence[Word], WordLike], State]
 
 
 def build(structure: Structure) -> Code:
     code = Code("block", 5)
     pointers, strides, columns, rows, context = code.arguments
-    vectors, operands = TargetLowering(code, _lane_count(structure), context), range(len(structure.pointer_lanes))
-    for step in structure.steps:
-        if step.op == "lookup":
-            vectors.load_table(step)
-
-    # Bundles lie along the rows, unless too many lanes would be repeats.
-    def bundles_in(extent: Word) -> Word:
-        return (extent < vectors.count).select(extent, extent.divided_up(vectors.count))
-
-    turns = 4 * bundles_in(rows) * columns < 3 * bundles_in(columns) * rows
-    columns, rows = turns.select(rows, columns), turns.select(columns, rows)
-    x_steps, y_steps = ([strides[side * len(operands) + at] for at in operands] for side in (turns, 1 - turns))
-    # The last bundle of a row moves back to fit. Where none fits, all lanes take the same block.
-    fits, starts = columns >= vectors.count, [pointers[at] for at in operands]
-    width = fits.select(vectors.count, 1)
-    with code.range(0, rows) as y, code.range(0, columns, width) as x:
-        first = x.min(columns - width)
-        bundles = [
-            Bundle(vectors, start + y * y_step + first * x_step, x_step * fits)
-            for start, x_step, y_step in zip(starts, x_steps, y_steps, strict=True)
-        ]
-        _Members(structure, vectors, bundles).emit()
+    count, bundle = len(structure.pointer_lanes), _Bundle(structure, code, context)
+    starts, steps = [pointers[at] for at in range(count)], [strides[at] for at in range(2 * count)]
+    with code.range(0, rows) as y, code.range(0, columns, bundle.width) as x:
+        firsts = [start + x * steps[at] + y * steps[count + at] for at, start in enumerate(starts)]
+        bundle.emit(firsts, steps, (columns - x).min(bundle.width))
     code.leave(0)
     return code
 
 
-class _Members:
-    """Emits the steps for one bundle. A step with several members is computed in each loop that needs it."""
+def _member_counts(structure: Structure) -> list[int]:
+    sizes: list[int] = []
+    for step in structure.steps:
+        size = step.attribute[0] if step.op == "members" else max([sizes[at] for at in step.args], default=1)
+        sizes.append(size // step.attribute[1] if step.op == "folded" else size)
+    return sizes
 
-    def __init__(self, structure: Structure, vectors: Lowering, bundles: Sequence[Bundle]) -> None:
-        self.structure, self.steps, self.vectors, self.bundles = structure, structure.steps, vectors, bundles
-        self.code, self.builder = vectors.code, vectors.builder
-        #: The number of members of each step.
-        self.sizes: list[int] = []
-        #: The values of the steps that have one, and the buffers of those that have more and are kept.
+
+class _Bundle:
+    """Steps with several members are computed anew in each loop, unless a loop over more members needs them."""
+
+    def __init__(self, structure: Structure, code: Code, context: Word) -> None:
+        self.structure, self.steps, self.sizes = structure, structure.steps, _member_counts(structure)
+        self.code, self.builder, self.context = code, code.builder, context
+        #: The blocks in a bundle. A second register of them hides the wait for the first one's scales.
+        self.width = _LANES * (2 if self.sizes.count(1) <= _MOST_IN_TWO_REGISTERS else 1)
+        self.blocks = TargetLowering(code, self.width, context)
+        for step in self.steps:
+            if step.op == "lookup":
+                self.blocks.load_table(step)
+        self._entry = self.builder.block
+        #: The vector of each known step that has one member, and the buffer of each step that loops can read.
         self.single: dict[int, Value] = {}
         self.kept: dict[int, Word] = {}
 
-    def emit(self) -> None:
-        for step in self.steps:
-            size = max([self.sizes[each] for each in step.args], default=1)
-            if step.op in ("members", "places"):
-                size = step.attribute[0]
-            self.sizes.append(size // step.attribute[1] if step.op == "folded" else size)
-        for index, step in enumerate(self.steps):
-            if step.op == "members":
-                self._read(index)
-            elif step.op == "folded":
-                self._fold(index)
-            elif self.sizes[index] == 1 and step.op not in ("load", "state", "places", "packed", "flag"):
-                self.vectors.evaluate(self.structure, [index], self.single, _no_load)
-        for result, bundle in zip(self.structure.results, self.bundles[self.structure.load_count :], strict=True):
+    def emit(self, firsts: Sequence[Word], strides: Sequence[Word], count: Word) -> None:
+        """For `count` blocks, where each pointer starts at `firsts`."""
+        self.firsts, self.strides, self.count = firsts, strides, count
+        for pointer, result in enumerate(self.structure.results, self.structure.load_count):
             step = self.steps[result]
+            self._prepare(step.args)
             if step.op == "packed":
-                self._write(result, bundle)
+                self._write(result, pointer)
             else:
-                with self.builder.if_then(self.vectors.any(self.single[step.args[0]]), likely=False):
-                    bundle.start.store(BYTE(1))
+                with self.builder.if_then(self.blocks.any(self.single[step.args[0]]), likely=False):
+                    firsts[pointer].store(BYTE(1))
 
-    def _read(self, index: int) -> None:
-        (size, structure), (address,) = self.steps[index].attribute, self.steps[index].args
-        bundle = self.bundles[self.steps[address].attribute]
-        if size == 1:
-            self.single[index] = bundle.member(structure, 0)
-        else:
-            bundle.read(structure, size, self._buffer(index), _AHEAD)
+    def _lowering(self, count: int) -> Lowering:
+        lowering = TargetLowering(self.code, count, self.context)
+        lowering.tables = self.blocks.tables
+        return lowering
 
-    def _write(self, index: int, bundle: Bundle) -> None:
-        (size, numbers), values = self.steps[index].attribute, self.steps[index].args
-        self._keep(values)
+    def _address(self, pointer: int, block: Word) -> Word:
+        return self.firsts[pointer] + block * self.strides[pointer]
 
-        def member(value: int, element: WordLike) -> Value:
-            return self.builder.bitcast(self._member(values[value], element, size), self.vectors.type_of(U32))
+    def _each(self, count: WordLike, body: Callable[[Word], None]) -> None:
+        with self.code.range(0, count) as index:
+            body(index & 0xFFFF)  # The mask spares signed divisions.
 
-        bundle.write(size, numbers, member)
+    def _buffer(self, size: int) -> Word:
+        """Zeros at first, since the last bundle leaves some blocks idle."""
+        buffer = self.code.buffer(size)
+        with self.builder.goto_block(self._entry):
+            self.code.intrinsic("memset.p0.i64", ir.VoidType(), buffer.pointer(), BYTE(0), self.code.raw(size), ir.IntType(1)(0))
+        return buffer
 
     def _stored_lane(self, index: int) -> Lane:
         return U8 if self.steps[index].lane == BOOL else self.steps[index].lane
 
-    def _buffer(self, index: int) -> Word:
-        self.kept[index] = self.code.buffer(self.sizes[index] * self.vectors.count * self._stored_lane(index).itemsize)
-        return self.kept[index]
-
     def _store(self, index: int, place: WordLike, value: Value) -> None:
         lane = self._stored_lane(index)
-        value = self.builder.zext(value, self.vectors.type_of(lane)) if self.steps[index].lane == BOOL else value
-        self.kept[index].store(value, place * self.vectors.count * lane.itemsize)
+        if index not in self.kept:
+            self.kept[index] = self._buffer(self.width * self.sizes[index] * lane.itemsize)
+        if self.steps[index].lane == BOOL:
+            value = self.builder.zext(value, vector_type(U8, value.type.count))
+        self.kept[index].store(value, place * lane.itemsize)
 
-    def _member(self, index: int, place: WordLike, size: int) -> Value:
-        """The member of a known step that belongs to `place` among `size`."""
-        if index in self.single:
-            return self.single[index]
-        step, lane, place = self.steps[index], self._stored_lane(index), place // (size // self.sizes[index])
+    def _load(self, index: int, place: WordLike, count: int) -> Value:
+        lane = self._stored_lane(index)
+        value = self.kept[index].load(vector_type(lane, count), place * lane.itemsize)
+        return self.builder.trunc(value, vector_type(BOOL, count)) if self.steps[index].lane == BOOL else value
+
+    def _read(self, index: int, block: Word, place: WordLike, count: int) -> Value:
+        step, values = self.steps[index], dict[int, Value]()
         if step.op == "places":
-            return splat(self.builder, self.builder.trunc(self.code.raw(place), INT), self.vectors.count)
-        value = self.kept[index].load(self.vectors.type_of(lane), place * self.vectors.count * lane.itemsize)
-        return self.builder.trunc(value, self.vectors.type_of(BOOL)) if step.lane == BOOL else value
+            first = splat(self.builder, self.builder.trunc(self.code.raw(place), INT), count)
+            return self.builder.add(first, ir.Constant(first.type, list(range(count))))
+        decoding, address = step.attribute[1], self._address(self.steps[step.args[0]].attribute, block)
+        lane = decoding.pointer_lanes[0]
+        stored = address.load(vector_type(lane, count), place * lane.itemsize)
+        self._lowering(count).evaluate(decoding, range(len(decoding.steps)), values, lambda *_: stored)
+        return values[decoding.results[0]]
 
-    def _is_known(self, index: int) -> bool:
-        return index in self.single or index in self.kept or self.steps[index].op == "places"
+    def _prepare(self, wanted: Iterable[int]) -> None:
+        """Emit the folds behind `wanted`, and the steps that have one member."""
+        for index in self.structure.needed(list(wanted), self.single.keys() | self.kept.keys()):
+            step = self.steps[index]
+            if index in self.single or index in self.kept or step.op == "load":
+                continue
+            if step.op == "folded":
+                self._fold(index)
+            elif step.op == "or_estimate":
+                self._settle(index)
+            elif self.sizes[index] == 1 and step.op == "members":
+                self._each(self.count, lambda at: self._store(index, at, self._read(index, at, 0, 1)))  # noqa: B023
+                self.single[index] = self._load(index, 0, self.width)
+            elif self.sizes[index] == 1:
+                self.blocks.evaluate(self.structure, [index], self.single, _no_load)
 
-    def _behind(self, wanted: Iterable[int], size: int) -> tuple[list[int], list[int]]:
-        """The steps of `size` members that `wanted` need and that are not known, and the other steps that they use."""
-        pending = list(dict.fromkeys(wanted))
-        inner, inputs = [], []
+    def _settle(self, index: int) -> None:
+        """An estimate for each block spares whole folds, where no block of the bundle is in doubt."""
+        exact, estimate, doubt = self.steps[index].args
+        if self.sizes[index] > 1:
+            return self._prepare([exact])
+        result, known = self.code.slot(self.single[estimate].type), (dict(self.single), dict(self.kept))
+        self.builder.store(self.single[estimate], result)
+        with self.builder.if_then(self.blocks.any(self.single[doubt]), likely=False):
+            self._prepare([exact])
+            self.builder.store(self.single[exact], result)
+        self.single, self.kept = known
+        self.single[index] = self.builder.load(result)
+
+    def _inputs(self, wanted: Iterable[int], size: int) -> tuple[list[int], list[int]]:
+        """What `wanted` start from in a loop over `size` members, and the steps between."""
+        pending, inputs, between = list(dict.fromkeys(wanted)), [], []
         for index in pending:
-            if self._is_known(index) or self.sizes[index] < size:
+            if index in self.kept or self.sizes[index] < size or self.steps[index].op in ("members", "places"):
                 inputs.append(index)
             else:
-                inner.append(index)
+                between.append(index)
                 pending += [each for each in dict.fromkeys(self.steps[index].args) if each not in pending]
-        return inner, inputs
+        return inputs, between
 
-    def _computer(self, wanted: Sequence[int], size: int) -> tuple[Callable[[WordLike], list[Value]], int]:
-        """A function that gives one member of each of `wanted`, and how many steps that takes."""
-        inputs = self._behind(wanted, size)[1]
-        self._keep(inputs)
+    def _computer(self, wanted: Sequence[int], size: int, most: int) -> tuple[Computer, int]:
+        """A function that gives a run of members of `wanted`, and a run's length."""
+        inputs = self._inputs(wanted, size)[0]
+        coarser = [index for index in inputs if self.sizes[index] < size and self.steps[index].op != "constant"]
+        self._keep(coarser)
+        run = math.gcd(most, size, *[size // self.sizes[index] for index in coarser])
         needed = self.structure.needed(wanted, inputs)
 
-        def compute(place: WordLike) -> list[Value]:
-            values = {index: self._member(index, place, size) for index in inputs}
-            self.vectors.evaluate(self.structure, needed, values, _no_load)
+        def given(index: int, block: Word, place: WordLike) -> Value:
+            if index not in self.kept:
+                return self._read(index, block, place, run)
+            own = self.sizes[index]
+            value = self._load(index, block * own + place // (size // own), run if own == size else 1)
+            return resized(self.builder, value, run)
+
+        def compute(blocks: Sequence[Word], place: WordLike) -> State:
+            constants = [index for index in inputs if self.steps[index].op == "constant"]
+            values = {
+                index: joined(self.builder, [given(index, block, place) for block in blocks])
+                for index in inputs
+                if index not in constants
+            }
+            self._lowering(run * len(blocks)).evaluate(self.structure, constants + needed, values, _no_load)
             return [values[index] for index in wanted]
 
-        return compute, len(needed)
+        return compute, run
 
-    def _loop(self, count: int, steps: int, body: Callable[[Word], None]) -> None:
-        unrolled = next(
-            each for each in (4, 2, 1) if count % each == 0 and (steps * each <= _STEPS_IN_A_TURN or each == 1)
-        )
-        with self.code.range(0, count // unrolled) as turn:
-            for at in range(unrolled):
-                body((turn & 0xFFFF) * unrolled + at)  # The mask spares signed divisions.
-
-    def _keep(self, wanted: Iterable[int]) -> None:
+    def _keep(self, wanted: Sequence[int]) -> None:
         """Fill the buffers of `wanted`, and of the steps on their way that others will use."""
-        wanted = list(wanted)
+        for index in wanted:
+            if index in self.single and index not in self.kept:
+                self._store(index, 0, self.single[index])
         for size in sorted({self.sizes[index] for index in wanted}):
-            missing = {index for index in wanted if self.sizes[index] == size and not self._is_known(index)}
-            inner = set(self._behind(missing, size)[0])
-            used = {each for at, step in enumerate(self.steps) if at not in inner for each in step.args}
-            if missing:
-                self._fill(sorted(missing | inner & used if size < max(self.sizes) else missing), size)
+            if missing := {index for index in wanted if self.sizes[index] == size and index not in self.kept}:
+                between = set(self._inputs(missing, size)[1]) if size < max(self.sizes) else set()
+                used = {each for at, step in enumerate(self.steps) if at not in between for each in step.args}
+                self._fill(sorted(missing | between & used), size)
 
     def _fill(self, wanted: Sequence[int], size: int) -> None:
-        compute, steps = self._computer(wanted, size)
-        for index in wanted:
-            self._buffer(index)
+        compute, run = self._computer(wanted, size, _PACKED_RUN if size == max(self.sizes) else _LANES)
 
-        def body(place: Word) -> None:
-            for index, value in zip(wanted, compute(place), strict=True):
-                self._store(index, place, value)
+        def body(turn: Word) -> None:
+            values = compute([turn // (size // run)], turn % (size // run) * run)
+            self._fetch(turn // (size // run), turn % (size // run) * run, run * (size == max(self.sizes)))
+            for index, value in zip(wanted, values, strict=True):
+                self._store(index, turn * run, value)
 
-        self._loop(size, steps, body)
+        self._each(self.count * (size // run), body)
+
+    def _fetch(self, block: Word, place: WordLike, count: int) -> None:
+        """Those members of a later bundle, if the blocks lie end to end."""
+        step = next(each for each in self.steps if each.op == "members")
+        size, itemsize = step.attribute[0], step.attribute[1].pointer_lanes[0].itemsize
+        ahead = max(self.width * size * itemsize, _LEAST_AHEAD)
+        self._address(self.steps[step.args[0]].attribute, block).prefetch(place * itemsize + ahead, count * itemsize)
+
+    def _combined(self, index: int, a: State, b: State) -> State:
+        step = self.steps[index]
+        lanes, combine = [self.steps[each].lane for each in step.args], step.attribute[0].combine
+        lowering = self._lowering(a[0].type.count)
+        return lowering.expand_all(lambda *both: combine(both[: len(a)], both[len(a) :]), lanes * 2, [*a, *b])
 
     def _fold(self, index: int) -> None:
+        """Each group of members becomes one vector, and then a register of those becomes one with a lane for each."""
         builder, step, groups = self.builder, self.steps[index], self.sizes[index]
-        (reducer, count), lanes = step.attribute, [self.steps[each].lane for each in step.args]
-        compute, steps = self._computer(step.args, groups * count)
+        count, lanes, combine = step.attribute[1], [self.steps[each].lane for each in step.args], partial(self._combined, index)
+        compute, run = self._computer(step.args, groups * count, math.gcd(count, _FOLDED_RUN))
+        width, turns = min(run, _LANES), count // run
+        buffers = [self._buffer(self.width * groups * width * lane.itemsize) for lane in lanes]
+        is_unrolled = turns * len(self._inputs(step.args, groups * count)[1]) <= _MOST_UNROLLED
+
+        def narrowed(state: State) -> State:
+            """Integers may meet in any order, and CPUs add neighbouring products of them in one instruction."""
+            while (length := state[0].type.count) > width:
+                are_products = all(self.steps[each].op == "mul_wide" for each in step.args)
+                halves = (range(0, length, 2), range(1, length, 2)) if are_products else (range(length // 2), range(length // 2, length))
+                state = combine(*[[shuffle(builder, each, None, half) for each in state] for half in halves])
+            return state
+
+        def fold(group: Word) -> None:
+            def members(turn: WordLike) -> State:
+                state = compute([group // groups], group % groups * count + turn * run)
+                return state if any(lane.is_float for lane in lanes) else narrowed(state)
+
+            state = members(0)
+            if is_unrolled:
+                for turn in range(1, turns):
+                    state = combine(state, members(turn))
+            else:
+                slots = [self.code.slot(each.type) for each in state]
+                list(map(builder.store, state, slots))
+                with self.code.range(1, turns) as later:
+                    list(map(builder.store, combine(list(map(builder.load, slots)), members(later)), slots))
+                state = list(map(builder.load, slots))
+            for buffer, lane, value in zip(buffers, lanes, narrowed(state), strict=True):
+                buffer.store(value, group * (width * lane.itemsize))
+
+        self._each(self.count * groups, fold)
         states = {at: each.attribute for at, each in enumerate(self.steps) if each.args == (index,)}
-        slots = [self.code.slot(self.vectors.type_of(lane)) for lane in lanes]
 
-        def combine(*both: Vec) -> Sequence[Vec]:
-            return reducer.combine(both[: len(lanes)], both[len(lanes) :])  # type: ignore[no-any-return]
+        def finish(turn: Word) -> None:
+            parts: list[State] = [
+                [
+                    buffer.load(vector_type(lane, _LANES), (turn * width + at) * (_LANES * lane.itemsize))
+                    for buffer, lane in zip(buffers, lanes, strict=True)
+                ]
+                for at in range(width)
+            ]
+            state = arranging.folded(builder, combine, parts, width)
+            for at, place in states.items():
+                self._store(at, turn * _LANES, state[place])
 
-        def assign(values: Sequence[Value]) -> None:
-            for value, slot in zip(values, slots, strict=True):
-                builder.store(value, slot)
-
-        def fold(group: WordLike) -> dict[int, Value]:
-            def add(place: Word) -> None:
-                values = compute(place + group * count)
-                assign(self.vectors.expand_all(combine, lanes * 2, [*map(builder.load, slots), *values]))
-
-            assign(self.vectors.expand_all(lambda: list(map(Vec.constant, reducer.identity(lanes), lanes)), [], []))
-            self._loop(count, steps + len(lanes), add)
-            return {at: builder.load(slots[place]) for at, place in states.items()}
-
+        self._each(self.width * groups // _LANES, finish)
         if groups == 1:
-            return self.single.update(fold(0))
-        for at in states:
-            self._buffer(at)
-        with self.code.range(0, groups) as group:
-            for at, value in fold(group & 0xFFFF).items():
-                self._store(at, group, value)
+            self.single |= {at: self._load(at, 0, self.width) for at in states}
+
+    def _write(self, index: int, pointer: int) -> None:
+        """Codes go from registers to their place, where a run of them fills bytes of its own."""
+        (size, numbers), values = self.steps[index].attribute, self.steps[index].args
+        first, *others = values
+        compute, run = self._computer([first], size, _PACKED_RUN) if self.sizes[first] == size else (None, 0)
+        bits, is_dense = numbers[0][0].bits, numbers == ((BitField.dense(numbers[0][0].bits),),)
+        if not (run == size or (is_dense and run and run * bits % 8 == 0)):
+            compute, run = None, size
+        self._keep(others if compute else values)
+
+        # Short blocks go several at a time, so that their bytes fill a register. The last one may be written again.
+        runs, together = size // run, _PACKED_RUN // run if compute and run == size > 2 else 1
+
+        def body(turn: Word) -> None:
+            blocks = [(turn * together + at).min(self.count - 1) for at in range(together)] if together > 1 else [turn // runs]
+            computed = pieces(self.builder, *compute(blocks, turn % runs * run), run) if compute else [None]
+            for block, codes in zip(blocks, computed, strict=True):
+                vectors = [self._load(at, block * self.sizes[at], self.sizes[at]) for at in (others if compute else values)]
+                if compute:
+                    vectors.insert(0, codes)
+                    self._fetch(block, turn % runs * run, run)
+                for offset, data in arranging.arranged(self.builder, run, numbers, vectors):
+                    self._address(pointer, block).store(data, turn % runs * (run * bits // 8) + offset)
+
+        self._each((self.count * runs).divided_up(together), body)
 
 
 def _no_load(index: int, lane: Lane) -> Value:

@@ -3,11 +3,11 @@
 from llvmlite import ir
 
 from fastk.core.caching import cached_property
-from fastk.ir.lane import I32, I64, Lane
+from fastk.ir.lane import I16, I32, I64, Lane
 from fastk.ir.program import Step
 from fastk.jit.code import INT, Value, Word, WordLike
 from fastk.jit.lookups import Portable
-from fastk.jit.shuffles import filled, resized, shuffle, vector_type
+from fastk.jit.shuffles import filled, pieces, resized, shuffle, vector_type
 from fastk.jit.target import TARGET
 
 _BYTES = TARGET.vector_bytes
@@ -36,6 +36,20 @@ class X86(Portable):
         unmasked = (filled(result, 0), ir.IntType(lanes)(-1), INT(_CURRENT_ROUNDING)) if size == 64 else ()
         name = f"x86.{_ROUND[source.bits, size]}"
         return self.by_register(lanes, lambda part: self.code.intrinsic(name, result, part, *unmasked), value)
+
+    def _saturate_to(self, step: Step, source: Lane, value: Value) -> Value:
+        """AVX2 packs within each half of a register. LLVM would restore the order after each of the three packs."""
+        if (source, step.lane.bits, _BYTES) != (I32, 8, 32) or self.count % 32:
+            return super()._saturate_to(step, source, value)
+        builder, bytes_type = self.builder, vector_type(step.lane, 32)
+
+        def narrowed(part: Value) -> Value:
+            a, b, c, d = pieces(builder, part, 8)
+            halves = [self.code.intrinsic("x86.avx2.packssdw", vector_type(I16, 16), *pair) for pair in ((a, b), (c, d))]
+            packed = self.code.intrinsic(f"x86.avx2.pack{'ss' if step.lane.signed else 'us'}wb", bytes_type, *halves)
+            return builder.bitcast(shuffle(builder, builder.bitcast(packed, a.type), None, (0, 4, 1, 5, 2, 6, 3, 7)), bytes_type)
+
+        return self.by_register(32, narrowed, value)
 
     def _estimated(self, step: Step, source: Lane, value: Value, factor: Value, addend: Value) -> Value:
         return self._round_to(step, source, self.overloaded("fmuladd", value, factor, addend))

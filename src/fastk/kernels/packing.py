@@ -16,7 +16,7 @@ from fastk.formats import codec
 from fastk.formats.schemes.block import Block
 from fastk.formats.schemes.scheme import Encoded, Scheme
 from fastk.ir import packing
-from fastk.ir.lane import F32, I32, I64, INDEX, U32, Lane, storage_lane
+from fastk.ir.lane import F32, I32, I64, INDEX, Lane, storage_lane
 from fastk.ir.packing import BitField
 from fastk.ir.vec import Vec
 from fastk.kernels.function import Function
@@ -73,7 +73,7 @@ class _SideBySide(Operation):
         scheme, element, size = self.encoding.scheme, x.info.data_type, self.encoding.scheme.sizes[0]
         values = [packing.members(_address(x), self.unit, x.stored.lane, lambda each: codec.decode(each, element, F32))]
         values += [packing.members(_address(each), 1, each.stored.lane, lambda value: value) for each in others]
-        places = packing.places(_address(x), self.unit).to(I64)
+        places = packing.places(values[0]).to(I64)
         numbers, is_refused = self.encoding.encoded(dict(zip(self.sources, values, strict=True)), size, places)
         layout, stored = scheme.layout(self.encoding.scale_type), []
         for part in self.encoding.results[:-1]:
@@ -113,7 +113,7 @@ class _Bits(Operation):
 
     def describe(self, sources: Sequence[Described], dsts: Sequence[Any], options: Options) -> Work:
         (x,) = loaded(sources)
-        codes = packing.members(_address(x), self.unit, x.stored.lane, lambda each: each.to(U32))
+        codes = packing.members(_address(x), self.unit, x.stored.lane, lambda each: each)
         stored = packing.packed(self.unit, [(BitField.dense(self.bits),)], [codes])
         return elementwise_work([x], [Operand(dsts[0], stored)], ())
 

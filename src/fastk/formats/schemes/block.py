@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from fastk.arithmetic.rounding import Rounding
 from fastk.core.data_type import DataType
+from fastk.formats.schemes.codes import MODEST_STEPS
 from fastk.ir import packing
-from fastk.ir.lane import F32, I32, I64
+from fastk.ir.lane import F32, I32, I64, U32
 from fastk.ir.reducer import Reducer
 from fastk.ir.vec import Vec
 
@@ -17,12 +18,7 @@ def _each(combine: Callable[[Vec, Vec], Vec]) -> Reducer:
     return Reducer(lambda a, b: list(map(combine, a, b)), lambda lanes: [0] * len(lanes))
 
 
-def _first_largest(a: Sequence[Vec], b: Sequence[Vec]) -> list[Vec]:
-    return [a[0].max(b[0]), (b[0] > a[0]).select(b[1], a[1])]
-
-
 _GREATEST, _SUM = _each(Vec.max), _each(operator.add)
-_FIRST_LARGEST = Reducer(_first_largest, lambda lanes: [0, 0])
 _ENDS = Reducer(lambda a, b: [b[0].min(a[0]), b[1].max(a[1])], lambda lanes: [math.inf, -math.inf])
 #: The totals of a long block count in this fraction of their terms' bound.
 _GRAIN = 2.0**-30
@@ -49,13 +45,24 @@ class Block:
 
     def first_largest(self, values: Vec | None = None) -> tuple[Vec, Vec]:
         """`largest`, and the first value that has it, for a block with a `size`."""
-        values = self.values if values is None else values
-        size, value = self._fold(_FIRST_LARGEST, [abs(values).view(I32), values])
-        return size.view(F32), value
+        assert self.size
+        bits = (self.values if values is None else values).view(I32)
+        # Among signed integers a positive float is greatest, and among unsigned ones a negative float.
+        signed, unsigned = self._fold(_GREATEST, [bits, bits.view(U32)])
+        positive, negative = signed.max(0), (unsigned.view(I32) < 0).select(unsigned.view(I32) & I32.max, 0)
+        size = positive.max(negative)
+        # Only where both signs have it does the order matter.
+        earliness = self.size - (packing.places(bits) & self.size - 1)
+        ranks = (bits & I32.max).equal(size).select(earliness * 2 + (bits < 0).to(I32), 0)
+        first = self._fold(_GREATEST, [ranks])[0] << 31
+        sign = size.equal(0).select(0, first).or_estimate(
+            (negative > positive).to(I32) << 31, positive.equal(negative) & (size > 0)
+        )
+        return size.view(F32), (size | sign).view(F32)
 
     def greatest(self, *values: Vec) -> list[Vec]:
         """The greatest of each, or 0 if that is greater. They hold no NaN, or else the result does not matter."""
-        return [each.view(F32) for each in self._fold(_GREATEST, [each.view(I32) for each in values])]
+        return [each.max(0).view(F32) for each in self._fold(_GREATEST, [each.view(I32) for each in values])]
 
     def ends(self) -> list[Vec]:
         """The least value and the greatest, for a block with a `size`."""
@@ -77,6 +84,11 @@ def least(candidates: Sequence[Sequence[Vec]]) -> Sequence[Vec]:
         wins = other[0] < best[0]
         best = [wins.select(new, old) for new, old in zip(other, best, strict=True)]
     return best
+
+
+def modest(factor: Vec, largest: Vec) -> Vec:
+    """`factor`, unless a scale has saturated so badly that the `largest` value would take over `MODEST_STEPS`."""
+    return abs(factor).min(MODEST_STEPS / largest).copysign(factor)
 
 
 def reciprocal(scale: Vec) -> Vec:

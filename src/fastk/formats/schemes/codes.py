@@ -18,10 +18,11 @@ from fastk.formats import codec
 from fastk.formats.minifloat import BUILT_IN, Minifloat
 from fastk.formats.posit import Posit
 from fastk.formats.user import UserFormat
-from fastk.ir.lane import F32, I8, I32, U32, storage_lane
+from fastk.ir.lane import F32, I8, I32, U8, storage_lane
 from fastk.ir.vec import Vec, VecLike
 
 EVEN = RoundingPolicy.TO_NEAREST_EVEN
+MODEST_STEPS = 2.0**30
 
 
 class Codes(ABC):
@@ -38,7 +39,11 @@ class Codes(ABC):
 
     @abstractmethod
     def encode(self, steps: Vec, rounding: Rounding) -> Vec:
-        """Saturated codes in the low bits of 32-bit lanes. NaN gives some code, the same on every CPU."""
+        """Saturated codes, in the low bits of their storage. NaN gives some code, the same on every CPU."""
+
+    def encode_modest(self, steps: Vec, rounding: Rounding) -> Vec:
+        """`encode` for steps of at most `MODEST_STEPS`."""
+        return self.encode(steps, rounding)
 
     @abstractmethod
     def decode(self, stored: Vec) -> Vec:
@@ -46,8 +51,8 @@ class Codes(ABC):
 
     def miss(self, steps: Vec) -> Vec:
         """The distance to the nearest value, with either sign."""
-        stored = self.encode(steps, EVEN).view(U32) & (1 << self.bits) - 1
-        return steps - self.decode(stored.to(storage_lane(self.element)))
+        stored = self.encode(steps, EVEN)
+        return steps - self.decode(stored)
 
     def unpacked(self, stored: Vec) -> Vec:
         """Unsigned codes as an array of `element` stores them."""
@@ -97,8 +102,15 @@ class Integers(Codes):
         return steps.max(self.lowest - self.zero).min(self.highest - self.zero)
 
     def encode(self, steps: Vec, rounding: Rounding) -> Vec:
+        return self.encode_modest(self.clamped(steps), rounding)
+
+    def encode_modest(self, steps: Vec, rounding: Rounding) -> Vec:
         zero = self.zero.to(I32) if isinstance(self.zero, Vec) else self.zero
-        return rounded_to(self.clamped(steps), I32, rounding) + zero
+        return self.saturated(rounded_to(steps, I32, rounding) + zero)
+
+    def saturated(self, codes: Vec) -> Vec:
+        """32-bit codes as bytes, which are cheaper to bound."""
+        return codes.saturate_to(storage_lane(self.byte)).max(self.lowest).min(self.highest)
 
     def _signed(self, stored: Vec) -> Vec:
         sign = -self.lowest
@@ -179,7 +191,7 @@ class OfFormat(Codes):
 
     def encode(self, steps: Vec, rounding: Rounding) -> Vec:
         held = steps.max(max(self.code_type.min_value, -(2.0**127))).min(self.largest)
-        return codec.encode(held, self.code_type, None, rounding).to(U32)
+        return codec.encode(held, self.code_type, None, rounding)
 
     def decode(self, stored: Vec) -> Vec:
         return codec.decode(stored, self.code_type, F32)
@@ -212,7 +224,7 @@ class Listed(Codes):
             return steps > float(np.float32((low + high) / 2))
 
         passed = [is_past(*pair).to(I32) for pair in itertools.pairwise(self.code_type)]
-        return functools.reduce(Vec.__add__, passed)
+        return functools.reduce(Vec.__add__, passed).saturate_to(U8)
 
     def decode(self, stored: Vec) -> Vec:
         spare = (1 << self.bits) - len(self.code_type)

@@ -4,27 +4,33 @@ from collections.abc import Callable, Sequence
 
 from fastk.formats.schemes.block import Block, least, reciprocal
 from fastk.formats.schemes.codes import Integers
+from fastk.ir.lane import F32, I16, I32
 from fastk.ir.vec import Vec
 
 Held = Callable[[Vec], Vec]
+#: A block's largest magnitude as an integer.
+_FULL = 2**14
 #: By how many codes the trial scales move a block's far end.
 _MOVES = 0, -1, -0.7, -0.35, 0.35, 0.7, 1.1
 _AFFINE_MOVES = (0, 0), (0.4, 0.4), (-0.4, 0.4), (0.4, -0.4), (-0.4, -0.4), (0.9, 0), (0, 0.9), (0.9, 0.9)
 
 
-def symmetric(block: Block, codes: Integers, plain: Vec, held: Held) -> Vec:
-    """A scale whose error is at most that of the `plain` one. `held` rounds it to its type."""
-    unit, candidates = reciprocal(plain), []
+def symmetric(block: Block, codes: Integers, plain: Vec, largest: Vec, held: Held) -> Vec:
+    """A better scale than the `plain` one, unless that has saturated. `held` rounds a scale to its type.
+
+    The values are cut to 15 bits, so that a vector holds twice as many and all sums are exact.
+    """
+    unit = (largest * (1 / _FULL)).copysign(plain)
+    values = (block.values * reciprocal(unit)).round_to(I32).saturate_to(I16)
+    end, terms = codes.largest + (not codes.signed), []
     for move in _MOVES:
-        stretch = 1 + move / (codes.largest + 1)
-        steps = block.values * (unit * stretch)
-        whole = codes.clamped(steps).rint()
-        miss = steps - whole
-        squares, products, errors = block.totals([whole * whole, whole * miss, miss * miss])
-        scale = held(plain * (1 + products * reciprocal(squares)) * (1 / stretch))
-        growth = scale * (unit * stretch) - 1
-        candidates.append(((errors + growth * (growth * squares - 2 * products)) * stretch**-2, scale))
-    return least(candidates)[1]
+        whole = codes.clamped(values.mul_fractions(round((end + move) * 2**15 / _FULL)))
+        terms += [values.mul_wide(whole), whole.mul_wide(whole)]
+    sums, candidates = [each.to(F32) for each in block.totals(terms)], []
+    for products, squares in zip(sums[::2], sums[1::2], strict=True):
+        step = products / squares.max(1)
+        candidates.append((-step * products, step))
+    return held((abs(plain) * end < largest * 0.99).select(plain, least(candidates)[1] * unit))
 
 
 def affine(block: Block, codes: Integers, plain: Vec, low: Vec, held: Held) -> Sequence[Vec]:

@@ -8,7 +8,7 @@ from fastk.arithmetic.rounding import whole
 from fastk.core.data_type import DataType
 from fastk.core.status import ValidationError
 from fastk.formats.schemes import fitting, scales
-from fastk.formats.schemes.block import Block, reciprocal
+from fastk.formats.schemes.block import Block, modest, reciprocal
 from fastk.formats.schemes.codes import EVEN, Integers
 from fastk.formats.schemes.scheme import Decoded, Encoded, Reader, Scheme, Stored
 from fastk.ir.lane import F32, I32
@@ -99,14 +99,15 @@ class Symmetric(Gguf):
             largest, value = block.first_largest()
             scale = _saturated(value * (-1 / codes.zero))
         if block.searches:
-            scale = fitting.symmetric(block, codes, scale, _as_half)
-        if block.searches or block.rounding is not EVEN:
-            stored = codes.encode(block.values * reciprocal(_as_half(scale)), block.rounding)
+            scale = fitting.symmetric(block, codes, scale, largest, _as_half)
+        is_plain = not block.searches and block.rounding is EVEN
+        steps = block.values * modest(reciprocal(scale if is_plain else _as_half(scale)), largest)
+        if not is_plain:
+            stored = codes.encode_modest(steps, block.rounding)
         elif codes.signed:  # Adding the float just under 1/2 sends ties, and only ties, away from zero.
-            steps = codes.clamped(block.values * reciprocal(scale))
-            stored = (steps + Vec.constant(0.5 - 2.0**-25, F32).copysign(steps)).to(I32)
+            stored = codes.saturated((steps + Vec.constant(0.5 - 2.0**-25, F32).copysign(steps)).to(I32))
         else:
-            stored = codes.around(0).clamped(block.values * reciprocal(scale) + (codes.zero + 0.5)).to(I32)
+            stored = codes.saturated((steps + (codes.zero + 0.5)).to(I32))
         return Encoded({"codes": stored, "d": _bits(scale)}, ~(largest < math.inf))
 
 
@@ -122,7 +123,7 @@ class WithMinimum(Gguf):
         if block.searches or block.rounding is not EVEN:
             stored = codes.encode((block.values - _as_half(low)) * reciprocal(_as_half(scale)), block.rounding)
         else:
-            stored = codes.clamped((block.values - low) * reciprocal(scale) + 0.5).to(I32)
+            stored = codes.saturated(codes.clamped((block.values - low) * reciprocal(scale) + 0.5).to(I32))
         return Encoded({"codes": stored, "d": _bits(scale), "m": _bits(low)}, ~(block.largest() < math.inf))
 
 
@@ -157,7 +158,7 @@ class TwoLevels(Gguf):
         parts, across = replace(block, size=part_size), replace(block, size=self.size // part_size)
         if not self.has_offsets:
             largest, value = parts.first_largest()
-            ideal = fitting.symmetric(parts, codes, value * (-1 / codes.zero), lambda scale: scale)
+            ideal = fitting.symmetric(parts, codes, value * (-1 / codes.zero), largest, lambda scale: scale)
             unit = _as_half(across.first_largest(ideal)[1] * (-1 / (levels.largest + 1)))
             near = [levels.clamped((ideal * reciprocal(unit)).rint() + step) for step in (0, -1, 1)]
             level = scales.searched(parts, codes, near, lambda each: each * unit)

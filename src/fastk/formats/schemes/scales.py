@@ -37,9 +37,9 @@ def scale_of(stored: Vec, element: DataType) -> Vec:
 
 
 def bits_of(scale: Vec, element: DataType) -> Vec:
-    """A scale that `element` holds, in the low bits of 32-bit lanes."""
+    """A scale that `element` holds, in the low bits of integer lanes."""
     if element is DataType.F16:
-        return scale.to_half().to(U32)
+        return scale.to_half()
     if element is E4M3:
         return Floats(E4M3).encode(scale, EVEN)
     return scale.view(U32) >> {DataType.F32: 0, DataType.BF16: 16, E8M0: 23}[element]

@@ -12,8 +12,8 @@ from fastk.core.policies import RoundingPolicy
 from fastk.core.scalars import as_index, as_real
 from fastk.core.status import ValidationError
 from fastk.formats.schemes import scales
-from fastk.formats.schemes.block import Block, reciprocal
-from fastk.formats.schemes.codes import EVEN, Codes, Integers, Listed, codes_for
+from fastk.formats.schemes.block import Block, modest, reciprocal
+from fastk.formats.schemes.codes import EVEN, MODEST_STEPS, Codes, Integers, Listed, codes_for
 from fastk.formats.schemes.scales import E8M0
 from fastk.ir.lane import F32, I8, I32
 from fastk.ir.packing import BitField, Number
@@ -45,7 +45,7 @@ class Decoded(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    #: By name, in the low bits of 32-bit lanes.
+    #: By name, in the low bits of integer lanes.
     numbers: dict[str, Vec]
     #: Whether a block has a value that the scheme cannot stand for.
     is_refused: Vec
@@ -245,17 +245,20 @@ class Scheme:
         if block.searches:
             others = [scales.held(scale * factor, element) for factor in scales.factors_for(codes, element)]
             scale = scales.searched(block, codes, [scale, *others], lambda each: self._real(each, whole))
-        steps = self._steps(block.values, scale, whole)
-        numbers |= {"codes": codes.encode(steps, block.rounding), "scale": scales.bits_of(scale, element)}
+        steps = self._steps(block, scale, largest)
+        numbers |= {"codes": codes.encode_modest(steps, block.rounding), "scale": scales.bits_of(scale, element)}
         return Encoded(numbers, is_unusual)
 
-    def _steps(self, values: Vec, scale: Vec, whole: Vec | None) -> Vec:
+    def _steps(self, block: Block, scale: Vec, largest: Vec) -> Vec:
         """NVFP4 and NF4, as their makers compute them, multiply by a reciprocal. The others divide."""
+        whole = block.tensor_scale
         if whole is not None and self.tensor_scale == "multiplies":
-            return values * (reciprocal(whole) / scale).min(2.0**127)
+            factor = (reciprocal(whole) / scale).min(2.0**127)
+            return block.values * (modest(factor, largest) if isinstance(self.codes, Integers) else factor)
         if isinstance(self.codes, Listed):
-            return values * reciprocal(self._real(scale, whole))
-        return values / self._real(scale, whole).max(2.0**-149) if whole is not None else values / scale
+            return block.values * reciprocal(self._real(scale, whole))
+        least = largest * (1 / MODEST_STEPS) if isinstance(self.codes, Integers) else 0
+        return block.values / self._real(scale, whole).max(2.0**-149).max(least)
 
     def _by_exponent(self, block: Block, largest: Vec) -> tuple[Vec, Vec]:
         """A scale that is a power of two, and the values' steps."""
