@@ -35,7 +35,8 @@ PACKED_DTYPES: dict[str, np.dtype[Any]] = {
     "F6_E2M3": np.dtype(ml_dtypes.float6_e2m3fn),
     "F6_E3M2": np.dtype(ml_dtypes.float6_e3m2fn),
 }
-_CODES = {dtype: code for code, dtype in (DTYPES | PACKED_DTYPES).items()}
+ALL_DTYPES = DTYPES | PACKED_DTYPES
+_CODES = {dtype: code for code, dtype in ALL_DTYPES.items()}
 _LENGTH_BYTES = 8  # A file starts with the length of its header.
 
 
@@ -83,6 +84,21 @@ def write(path: str, arrays: Mapping[str, Array], metadata: Mapping[str, str]) -
             file.write(bytes_of(arrays[name]).data)
 
 
+def parsed(path: str) -> tuple[dict[str, tuple[str, list[int]]], dict[str, str]]:
+    """Each array's type and shape in the file's order, and the metadata."""
+    try:
+        with safe_open(path, "np", backend="pread") as file:
+            views = {name: file.get_slice(name) for name in file.offset_keys()}
+            layout = {name: (view.get_dtype(), view.get_shape()) for name, view in views.items()}
+            metadata = file.metadata() or {}
+    except SafetensorError as error:
+        raise ValidationError(f"it is truncated, damaged or not safetensors ({error})") from None
+    for name, (code, _) in layout.items():
+        if code not in ALL_DTYPES:
+            raise ValidationError(f"tensor {name!r} has the type {code}; fastk reads {', '.join(ALL_DTYPES)}")
+    return layout, metadata
+
+
 def read(path: str) -> tuple[dict[str, Array], dict[str, str]]:
     """A file's arrays and its metadata.
 
@@ -91,22 +107,14 @@ def read(path: str) -> tuple[dict[str, Array], dict[str, str]]:
     """
     while True:
         with open(path, "rb") as file:
-            try:
-                with safe_open(path, "np", backend="pread") as parsed:
-                    views = {name: parsed.get_slice(name) for name in parsed.offset_keys()}
-                    layout = {name: (view.get_dtype(), view.get_shape()) for name, view in views.items()}
-                    metadata = parsed.metadata() or {}
-            except SafetensorError as error:
-                raise ValidationError(f"it is truncated, damaged or not safetensors ({error})") from None
+            layout, metadata = parsed(path)
             if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):  # Else it was replaced meanwhile.
                 file.seek(_LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little"))
                 return {name: _next_array(file, name, *entry) for name, entry in layout.items()}, metadata
 
 
 def _next_array(file: BinaryIO, name: str, code: str, shape: list[int]) -> Array:
-    if code not in (known := DTYPES | PACKED_DTYPES):
-        raise ValidationError(f"tensor {name!r} has the type {code}; fastk reads {', '.join(known)}")
     try:
-        return array_of(np.fromfile(file, np.uint8, math.prod(shape) * bits_of(known[code]) // 8), code, shape)
+        return array_of(np.fromfile(file, np.uint8, math.prod(shape) * bits_of(ALL_DTYPES[code]) // 8), code, shape)
     except ValueError as error:
         raise ValidationError(f"tensor {name!r} does not make an array of shape {shape} ({error})") from None
