@@ -1,12 +1,14 @@
 """`fake_quantize`: values as they come back from a quantization, a scheme or a format."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from fastk.arithmetic.computed import types_of
 from fastk.arithmetic.operand import Operand, OperandLike
-from fastk.core.arrays import adapter_for, as_array, is_lazy
+from fastk.core.arrays import adapter_of_class, as_array, is_lazy
 from fastk.core.data_type import DataType, ElementType, Kind, TypeLike, element_type
+from fastk.core.loading import constant_when_traced
 from fastk.core.policies import RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
@@ -23,6 +25,8 @@ from fastk.ops.conversions import dequantize, quantize
 from fastk.ops.stochastic import Rounds
 
 _OPTIONS = "quantization", "dtype", "rounding", "method", "tensor_scale", "seed"
+#: `torch.compile` cannot follow the loading of an adapter, but it can read an attribute that is set meanwhile.
+_OF_LIBRARIES = SimpleNamespace()
 
 
 def _real_type(element: ElementType) -> ElementType:
@@ -62,6 +66,15 @@ def target_of(given: Any) -> QuantizationInfo | Scheme | ElementType:
     return element
 
 
+@constant_when_traced
+def _library_of(cls: type) -> str:
+    """The name under which `_OF_LIBRARIES` now has the `fake_quantize` of the adapter for `cls`, if there is one."""
+    if function := getattr(adapter_of_class(cls), "fake_quantize", None):
+        setattr(_OF_LIBRARIES, name := function.__module__.rpartition(".")[2], function)
+        return name  # type: ignore[no-any-return]
+    return ""
+
+
 def fake_quantize(
     x: Any,
     q: QuantizationInfo | Scheme | TypeLike,
@@ -80,9 +93,9 @@ def fake_quantize(
     >>> fake_quantize(np.float32([0.3, 5.2, -7]), "mxfp4")
     array([ 0.5,  6. , -6. ], dtype=float32)
     """
-    if of_library := getattr(adapter_for(x), "fake_quantize", None):
+    if library := _library_of(type(x)):
         options = {"rounding": rounding, "method": method, "tensor_scale": tensor_scale, "seed": seed, "out": out}
-        return of_library(x, q, dtype, **options)
+        return getattr(_OF_LIBRARIES, library)(x, q, dtype, **options)
     target = target_of(q)
     if isinstance(target, QuantizationInfo):
         return _round_trip.call(x, out, target, dtype, rounding, method, tensor_scale, seed)
