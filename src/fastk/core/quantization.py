@@ -21,7 +21,9 @@ from fastk.core.status import ValidationError
 _FLOAT32, _WORDS = struct.Struct("f"), struct.Struct("qdd")
 _TINY, _MODEST = 2.0**-60, 2.0**60
 #: For the bit length of a zero point, the next one at which some type of codes ends.
-_CODE_BITS = [next((bits for bits in (0, 3, 4, 7, 8, 15, 16, 31, 32) if bits >= length), 64) for length in range(65)]
+_CODE_BITS = [
+    next((bits for bits in (0, 1, 2, 3, 4, 7, 8, 15, 16, 31, 32) if bits >= length), 64) for length in range(65)
+]
 _INTERNED: WeakValueDictionary[tuple[Any, ...], QuantizationInfo] = WeakValueDictionary()
 _serials = itertools.count(1)
 

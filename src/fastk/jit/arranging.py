@@ -58,7 +58,10 @@ def arranged(
     if tuple(numbers) == ((BitField.dense(4),),) and size % 2 == 0 and values[0].type.element.width == 8:
         pairs = builder.bitcast(values[0], vector_type(U16, size // 2))  # A third of the instructions of the rest.
         pairs = builder.and_(pairs, filled(pairs.type, 0x0F0F))
-        yield 0, builder.trunc(builder.or_(pairs, builder.lshr(pairs, filled(pairs.type, 4))), vector_type(U8, size // 2))
+        yield (
+            0,
+            builder.trunc(builder.or_(pairs, builder.lshr(pairs, filled(pairs.type, 4))), vector_type(U8, size // 2)),
+        )
         return
     stretches: dict[tuple[int, int], list[tuple[Value, dict[int, list[_Piece]]]]] = {}
     for number, value in zip(numbers, values, strict=True):
@@ -82,7 +85,9 @@ def arranged(
         for data, by_place in parts:
             for turn in range(max(map(len, by_place.values()))):
                 lists = [by_place.get(place, ()) for place in range(start, stop)]
-                total = builder.or_(total, _moved(builder, data, [each[turn] if each[turn:] else None for each in lists]))
+                total = builder.or_(
+                    total, _moved(builder, data, [each[turn] if each[turn:] else None for each in lists])
+                )
         yield start, total
 
 

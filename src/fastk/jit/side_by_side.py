@@ -97,7 +97,9 @@ class _Bundle:
         """Zeros at first, since the last bundle leaves some blocks idle."""
         buffer = self.code.buffer(size)
         with self.builder.goto_block(self._entry):
-            self.code.intrinsic("memset.p0.i64", ir.VoidType(), buffer.pointer(), BYTE(0), self.code.raw(size), ir.IntType(1)(0))
+            self.code.intrinsic(
+                "memset.p0.i64", ir.VoidType(), buffer.pointer(), BYTE(0), self.code.raw(size), ir.IntType(1)(0)
+            )
         return buffer
 
     def _stored_lane(self, index: int) -> Lane:
@@ -232,7 +234,11 @@ class _Bundle:
     def _fold(self, index: int) -> None:
         """Each group of members becomes one vector, and then a register of those becomes one with a lane for each."""
         builder, step, groups = self.builder, self.steps[index], self.sizes[index]
-        count, lanes, combine = step.attribute[1], [self.steps[each].lane for each in step.args], partial(self._combined, index)
+        count, lanes, combine = (
+            step.attribute[1],
+            [self.steps[each].lane for each in step.args],
+            partial(self._combined, index),
+        )
         compute, run = self._computer(step.args, groups * count, math.gcd(count, _FOLDED_RUN))
         width, turns = min(run, _LANES), count // run
         buffers = [self._buffer(self.width * groups * width * lane.itemsize) for lane in lanes]
@@ -242,7 +248,11 @@ class _Bundle:
             """Integers may meet in any order, and CPUs add neighbouring products of them in one instruction."""
             while (length := state[0].type.count) > width:
                 are_products = all(self.steps[each].op == "mul_wide" for each in step.args)
-                halves = (range(0, length, 2), range(1, length, 2)) if are_products else (range(length // 2), range(length // 2, length))
+                halves = (
+                    (range(0, length, 2), range(1, length, 2))
+                    if are_products
+                    else (range(length // 2), range(length // 2, length))
+                )
                 state = combine(*[[shuffle(builder, each, None, half) for each in state] for half in halves])
             return state
 
@@ -297,10 +307,16 @@ class _Bundle:
         runs, together = size // run, _PACKED_RUN // run if compute and run == size > 2 else 1
 
         def body(turn: Word) -> None:
-            blocks = [(turn * together + at).min(self.count - 1) for at in range(together)] if together > 1 else [turn // runs]
-            computed = pieces(self.builder, *compute(blocks, turn % runs * run), run) if compute else [None]
+            blocks = (
+                [(turn * together + at).min(self.count - 1) for at in range(together)]
+                if together > 1
+                else [turn // runs]
+            )
+            computed = pieces(self.builder, compute(blocks, turn % runs * run)[0], run) if compute else [None]
             for block, codes in zip(blocks, computed, strict=True):
-                vectors = [self._load(at, block * self.sizes[at], self.sizes[at]) for at in (others if compute else values)]
+                vectors = [
+                    self._load(at, block * self.sizes[at], self.sizes[at]) for at in (others if compute else values)
+                ]
                 if compute:
                     vectors.insert(0, codes)
                     self._fetch(block, turn % runs * run, run)

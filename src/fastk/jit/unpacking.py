@@ -37,7 +37,7 @@ class Unpacking(Lowering):
 
         def decoded(lane: Word | int, count: int) -> Value:
             row, index = (start + stride * lane for start, stride in (rows, indices))
-            return self._decoded(step, row, index & (1 << 60) - 1, count)  # The mask spares signed divisions.
+            return self._decoded(step, row, index & (1 << 60) - count, count)  # LLVM learns the index's sign and step.
 
         if self.count == 1:
             return decoded(0, 1)

@@ -45,9 +45,13 @@ class X86(Portable):
 
         def narrowed(part: Value) -> Value:
             a, b, c, d = pieces(builder, part, 8)
-            halves = [self.code.intrinsic("x86.avx2.packssdw", vector_type(I16, 16), *pair) for pair in ((a, b), (c, d))]
+            halves = [
+                self.code.intrinsic("x86.avx2.packssdw", vector_type(I16, 16), *pair) for pair in ((a, b), (c, d))
+            ]
             packed = self.code.intrinsic(f"x86.avx2.pack{'ss' if step.lane.signed else 'us'}wb", bytes_type, *halves)
-            return builder.bitcast(shuffle(builder, builder.bitcast(packed, a.type), None, (0, 4, 1, 5, 2, 6, 3, 7)), bytes_type)
+            return builder.bitcast(
+                shuffle(builder, builder.bitcast(packed, a.type), None, (0, 4, 1, 5, 2, 6, 3, 7)), bytes_type
+            )
 
         return self.by_register(32, narrowed, value)
 

@@ -27,6 +27,8 @@ from fastk.runtime.work import Work
 
 INTEGER, FLOAT, COMPLEX, QUANTIZED = Kind
 _PARAMETERS = ("scale", "min", "max")
+#: Makes a call's results from its sources and outs, and from others of their types and ranks.
+Detour = Callable[[Sequence[Any], Sequence[Any]], Any]
 
 
 class Unpacked(Operand):
@@ -48,9 +50,9 @@ class Elementwise(Operation):
     def stand_ins(self, sources: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
         return with_numbers(super().stand_ins(sources, options), self.sources)
 
-    def diverted(self, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Any:
-        """The result of a function's call that takes another way, or else `NotImplemented`."""
-        return NotImplemented
+    def detour(self, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Detour | None:
+        """For a function's call that no plan serves."""
+        return None
 
     def describe(self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options) -> Work:
         operands = loaded(sources)

@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from fastk.core.arrays import adapter_for, is_lazy
+from fastk.core.data_type import DataType
 from fastk.core.loading import LazyModule
 from fastk.core.operators import FUNCTIONS
 from fastk.core.scalars import SCALAR_TYPES
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import CodedTensor
+from fastk.formats.schemes.scheme import Scheme
 from fastk.formats.schemes.tensor import PackedTensor
 from fastk.jit.records import PartBytes
-from fastk.kernels.elementwise import Elementwise
+from fastk.kernels.elementwise import Detour, Elementwise
 from fastk.kernels.entry import Entry, Names
 from fastk.kernels.operation import OPERATIONS, Operation
 from fastk.kernels.options import Options, read_options
@@ -40,6 +42,25 @@ class Symbolic:
     tape: Any
 
 
+_MOST_DETOURS, _PLAIN_TYPES = 64, frozenset({type(None), str, int, float, type, DataType, Scheme})
+
+
+def _kinds_of(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """All that a detour may depend on, or `None` for an argument that it has to look at each time."""
+    return tuple(
+        [
+            (each.dtype, each.ndim)
+            if (cls := type(each)) is np.ndarray
+            else (cls, each)
+            if cls in _PLAIN_TYPES
+            else each.kind
+            if cls is PackedTensor
+            else None
+            for each in arguments
+        ]
+    )
+
+
 class Function(Entry):
     """`call(*sources, *outs, *options)`, where an `out` may be `None`."""
 
@@ -47,6 +68,7 @@ class Function(Entry):
         count = operation.result_count
         outs = outs or (["out"] if count == 1 else [f"out[{at}]" for at in range(count)])
         self.operation, self._names = operation, Names(operation.sources, outs, operation.options)
+        self._detours: dict[object, Detour] = {}
 
     def names(self, arguments: Sequence[Any]) -> Names:
         return self._names
@@ -56,12 +78,23 @@ class Function(Entry):
         stop = first + len(self._names.outs)
         return arguments[:first], arguments[first:stop], dict(zip(self._names.options, arguments[stop:], strict=True))
 
+    def _on_miss(self, *given: Any, **keywords: Any) -> Any:
+        if self._detours and not keywords and (detour := self._detours.get(_kinds_of(given))):
+            first = len(self._names.sources)
+            return detour(given[:first], given[first : first + len(self._names.outs)])
+        return super()._on_miss(*given, **keywords)
+
+    def _taking(self, detour: Detour, arguments: Sequence[Any]) -> Any:
+        """Later calls with such arguments skip the checks that led to `detour`."""
+        result = detour(*self._parts(arguments)[:2])
+        if None not in (kinds := _kinds_of(arguments)):
+            self._detours = (self._detours if len(self._detours) < _MOST_DETOURS else {}) | {kinds: detour}
+        return result
+
     def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any], part: Sequence[PartBytes]) -> Any:
         given, outs, options = self._parts(arguments)
-        if isinstance(self.operation, Elementwise):
-            result = self.operation.diverted(given, outs, options)
-            if result is not NotImplemented:
-                return result
+        if isinstance(self.operation, Elementwise) and (detour := self.operation.detour(given, outs, options)):
+            return self._taking(detour, arguments)
         for each in arguments:
             if isinstance(each, Symbolic):
                 return each.tape.record(self.operation, given, outs, options)
@@ -72,7 +105,8 @@ class Function(Entry):
             are_numbers = all(isinstance(each, SCALAR_TYPES) for each in given) and outs[0] is None
             return result[()] if are_numbers and type(result) is np.ndarray else result
         if PackedTensor in map(type, arguments):
-            return unpacking.apply(self.operation, sources, outs, options)
+            detour = unpacking.detour(self.operation, sources, outs, options)
+            return self._taking(detour, arguments) if detour else NotImplemented
         for source in sources:
             data: Any = source.data if isinstance(source, CodedTensor) else source
             if is_lazy(data):

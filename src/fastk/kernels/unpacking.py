@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fastk.arithmetic.operand import Operand, OperandLike
-from fastk.core.arrays import Array, is_lazy
+from fastk.core.arrays import is_lazy
 from fastk.core.data_type import DataType
+from fastk.core.numbers import is_value
 from fastk.core.operators import FUNCTIONS
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
@@ -22,7 +23,7 @@ from fastk.ir.lane import F32, INDEX, storage_lane
 from fastk.ir.vec import Vec
 from fastk.kernels import results, stages
 from fastk.kernels.channels import has_channels
-from fastk.kernels.elementwise import Elementwise, Unpacked
+from fastk.kernels.elementwise import Detour, Elementwise, Unpacked
 from fastk.kernels.operation import OPERATIONS, Operation
 from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
 from fastk.kernels.recipe import Recipe
@@ -32,7 +33,7 @@ from fastk.kernels.steps import Slot, Step
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Unpack(Elementwise):
-    """The `wanted` "values", "codes" or "scale" of each element. Its sources are those of `_anchors`."""
+    """The `wanted` "values", "codes" or "scale" of each element. Its sources are a tensor's `anchors`."""
 
     scheme: Scheme
     scale_type: DataType
@@ -72,47 +73,32 @@ OPERATIONS[_STORED.name] = _STORED
 
 
 @lru_cache(maxsize=256)
-def _unpack(scheme: Scheme, scale_type: DataType, has_zero_points: bool, wanted: str) -> _Unpack:
+def _decoder(scheme: Scheme, scale_type: DataType, has_zero_points: bool, wanted: str) -> Elementwise:
     present = True, not scheme.is_interleaved, has_zero_points, bool(scheme.tensor_scale)
     parts = tuple([name for name, has in zip(Packed._fields, present, strict=True) if has])
+    scheme = scheme.by_rows if scheme.sizes[1:] else scheme
     return _Unpack(name="unpack", sources=parts, scheme=scheme, scale_type=scale_type, wanted=wanted)
 
 
-def _anchors(t: PackedTensor, wanted: str) -> tuple[Elementwise, list[Array]]:
-    """The operation that decodes `t`, and views whose elements lie at the starts of its arrays' rows."""
-    t = t.by_rows()
-    codes, *others = t.packed
-    rows = codes[..., :1]
-    views = [
-        np.broadcast_to(rows, t.shape),
-        *[part[..., :1] if part.ndim else part for part in others if part is not None],
-    ]
-    return _unpack(t.scheme, t.scale_type, others[1] is not None, wanted), views
+def _decoder_of(t: PackedTensor, wanted: str) -> Elementwise:
+    return _decoder(t.scheme, t.scale_type, t.packed.zero_point is not None, wanted)
 
 
 def unpack(t: PackedTensor, wanted: str) -> Any:
     """For each element its "codes", its "scale" or its "values"."""
-    operation, views = _anchors(t, wanted)
-    count = len(views)
-    step = Step(operation, tuple(map(Slot, range(count))), Options())
-    return stages.run(
-        Recipe((*range(count), step), (Slot(count),)),
-        views,
-        [np.empty(t.shape, np.float32) if wanted == "scale" else None],
-    )
+    if t.is_lazy:
+        return t.lazily.unpacked(t, wanted)
+    count = len(views := t.anchors())
+    step = Step(_decoder_of(t, wanted), tuple(map(Slot, range(count))), Options())
+    out = np.empty(t.shape, np.float32) if wanted == "scale" else None  # Without the codes, nothing has the shape.
+    return stages.run(Recipe((*range(count), step), (Slot(count),)), views, [out])
 
 
 FUNCTIONS["unpack"] = unpack
 
 
-class _Call(NamedTuple):
-    """A function's call as a recipe, whose last sources are the options that are `lifted`."""
-
-    recipe: Recipe
-    lifted: list[str]
-
-
-def _as_recipe(operation: Operation, options: dict[str, Any]) -> _Call:
+def _as_recipe(operation: Operation, options: dict[str, Any]) -> tuple[Recipe, list[Any]]:
+    """A function's call as a recipe, and the options that are its last sources."""
     checked, count = read_options(options.items()), len(operation.sources)
     lifted = [
         name
@@ -125,12 +111,8 @@ def _as_recipe(operation: Operation, options: dict[str, Any]) -> _Call:
         [Step(each, tuple(map(Slot, range(count))), checked._replace(**slots)) for each in operations],
         count + len(lifted),
     )
-    return _Call(Recipe((*range(first), *steps), tuple(map(Slot, range(first, first + len(steps))))), lifted)
-
-
-@lru_cache(maxsize=256, typed=True)
-def _known_recipe(operation: Operation, *options: Any) -> _Call:
-    return _as_recipe(operation, dict(zip(operation.options, options, strict=True)))
+    outputs = tuple(map(Slot, range(first, first + len(steps))))
+    return Recipe((*range(first), *steps), outputs), [getattr(checked, name) for name in lifted]
 
 
 @lru_cache(maxsize=256)
@@ -163,37 +145,44 @@ def _is_lazy(source: Any) -> bool:
 
 
 def _apart(t: PackedTensor, outs: Sequence[Any]) -> PackedTensor:
-    """The views of `_anchors` do not show all the memory that is read, so overlap is settled here."""
+    """A tensor's anchors do not show all the memory that is read, so overlap is settled here."""
     for out in outs:
         if out is not None:
-            written = codes_of(as_tensor(out, "out", writable=True))
-            if any(np.may_share_memory(part, written) for part in t.packed if part is not None):
-                return t.copy()
+            written = out if type(out) is np.ndarray else codes_of(as_tensor(out, "out", writable=True))
+            for part in t.packed:
+                if part is not None and np.may_share_memory(part, written):
+                    return t.copy()
     return t
 
 
-def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Any:
-    """A call that has packed tensors among its arguments."""
+def detour(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Detour | None:
+    """For a call that has packed tensors among its arguments. Without one, they become ordinary tensors."""
     if PackedTensor in map(type, outs):
         raise ValidationError(f"out is packed, which only quantize can write; quantize the result of {operation.name}")
     if isinstance(operation, Recipe):
-        recipe = operation
-    elif isinstance(operation, Elementwise) or (isinstance(operation, Reduction) and operation.name in OPERATIONS):
-        is_plain = all(each is None or isinstance(each, str | int | type | DataType) for each in options.values())
-        recipe, lifted = _known_recipe(operation, *options.values()) if is_plain else _as_recipe(operation, options)
-        sources = [*sources, *[options[name] for name in lifted]]
+        recipe, lifted = operation, list[Any]()
+    elif isinstance(operation, Elementwise | Reduction) and OPERATIONS.get(operation.name) is operation:
+        recipe, lifted = _as_recipe(operation, options)
     else:
-        return NotImplemented
+        return None
     stores_first = any(map(_is_lazy, sources)) or has_channels(recipe.values)
     decoders: list[Elementwise | None] = []
-    arrays: list[Any] = []
-    for source in sources:
-        if type(source) is not PackedTensor:
-            decoder, parts = None, [source]
-        elif stores_first:
-            decoder, parts = _STORED, [unpack(source, "values")]
-        else:
-            decoder, parts = _anchors(_apart(source, outs), "values")
+    are_values: list[bool] = []
+    for source in (*sources, *lifted):
+        decoder = (
+            None if type(source) is not PackedTensor else _STORED if stores_first else _decoder_of(source, "values")
+        )
         decoders.append(decoder)
-        arrays += parts
-    return stages.run(_with_decoders(recipe, tuple(decoders)), arrays, outs)
+        are_values += [False] * len(decoder.sources) if decoder else [is_value(source)]
+    function = stages.function_of(_with_decoders(recipe, tuple(decoders)), tuple(are_values))
+
+    def run(sources: Sequence[Any], outs: Sequence[Any]) -> Any:
+        arrays: list[Any] = []
+        for each in sources:
+            if type(each) is not PackedTensor:
+                arrays.append(each)
+            else:
+                arrays += [unpack(each, "values")] if stores_first else _apart(each, outs).anchors()
+        return function.call(*arrays, *lifted, *outs)
+
+    return run

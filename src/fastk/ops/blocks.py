@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from fastk.core.tensors import Tensor
 from fastk.formats.schemes.scheme import Scheme
 from fastk.formats.schemes.tensor import Packed, from_packed
 from fastk.kernels import packing
+from fastk.kernels.function import Function
 from fastk.kernels.packing import Encoding
 from fastk.kernels.unpacking import unpack
 from fastk.ops.casts import cast
@@ -23,7 +25,6 @@ _LONGEST_UNIT = 256
 #: What cannot be read where it lies is copied, so many elements at a time.
 _SLAB_ELEMENTS = 1 << 18
 _BITS_UNIT = 32
-_READ_DIRECTLY = DataType.F32, DataType.F16, DataType.BF16
 _LARGEST = np.finfo(np.float32).max
 
 Key = tuple[slice, ...]
@@ -39,8 +40,13 @@ def _slabs(shape: Shape, unit: int) -> Iterator[Key]:
     return itertools.product(*reversed(steps))
 
 
+@lru_cache(maxsize=64)
+def _is_read_directly(dtype: np.dtype[Any]) -> bool:
+    return dtype.isnative and element_type(dtype, "x") in (DataType.F32, DataType.F16, DataType.BF16)
+
+
 def is_readable(x: Tensor) -> bool:
-    return type(x) is np.ndarray and x.dtype.isnative and element_type(x.dtype, "x") in _READ_DIRECTLY
+    return type(x) is np.ndarray and _is_read_directly(x.dtype)
 
 
 def as_float32(x: Tensor, out: Array | None = None) -> Array:
@@ -105,37 +111,52 @@ def unpack_bits(packed: Array, bits: int, length: int) -> Array:
     return unpack(t, "codes").view(np.uint8)  # type: ignore[no-any-return]
 
 
-def _indices(shape: Shape, key: Key) -> list[Array]:
-    """Two arrays that add up to the index of each element at `key`."""
-    *outer, columns = np.ix_(*[np.arange(*each.indices(extent)) for each, extent in zip(key, shape, strict=True)])
-    starts = [each * math.prod(shape[axis + 1 :]) for axis, each in enumerate(outer)]
-    return [sum(starts, np.zeros((1,) * len(shape), np.int64)), columns]
+class Origin(NamedTuple):
+    """What stochastic rounding needs: its seed, the shape of the whole tensor, and where in that the values start."""
+
+    seed: int | None
+    shape: Shape
+    starts: Shape
+
+    def indices(self, extents: Shape, key: Key) -> list[Array]:
+        """Two arrays that add up to the index of each element at `key`, among values of the shape `extents`."""
+        ranges = zip(key, extents, self.starts, strict=True)
+        *outer, columns = np.ix_(*[start + np.arange(*each.indices(extent)) for each, extent, start in ranges])
+        rows = [each * math.prod(self.shape[axis + 1 :]) for axis, each in enumerate(outer)]
+        return [sum(rows, np.zeros((1,) * len(extents), np.int64)), columns]
 
 
-def encode(x: Tensor, encoding: Encoding, packed: Packed, seed: int | None) -> bool:
-    """Fill the arrays of `packed`, but for its `tensor_scale`. Returns whether the scheme can stand for all values."""
+@lru_cache(maxsize=256)
+def _units(encoding: Encoding) -> tuple[Function, int, tuple[int, ...]] | None:
+    """For short blocks: the function, the elements that fill whole bytes, and their items in each array."""
     sizes, bits = encoding.scheme.sizes, encoding.scheme.bits
-    given = [] if packed.tensor_scale is None else [packed.tensor_scale]
-    given += [] if seed is None else [np.array(seed, np.uint64)]
     if len(sizes) != 1 or (unit := math.lcm(sizes[0] * bits, 8) // bits) > _LONGEST_UNIT:
-        return _encode_long(x if is_readable(x) else as_float32(x), encoding, packed, given)  # type: ignore[arg-type]
-    call, is_refused = packing.side_by_side(encoding, unit).call, np.zeros((), np.uint8)
+        return None
+    widths = encoding.scheme.row_bytes(unit), *[unit // sizes[0]] * (len(encoding.results) - 2)
+    return packing.side_by_side(encoding, unit), unit, widths
+
+
+def encode(x: Tensor, encoding: Encoding, packed: Packed, origin: Origin) -> bool:
+    """Fill the arrays of `packed`, but for its `tensor_scale`. Returns whether the scheme can stand for all values."""
+    given = [] if packed.tensor_scale is None else [packed.tensor_scale]
+    given += [] if origin.seed is None else [np.array(origin.seed, np.uint64)]
+    if not (units := _units(encoding)):
+        return _encode_long(x if is_readable(x) else as_float32(x), encoding, packed, given, origin)  # type: ignore[arg-type]
+    (function, unit, widths), is_refused = units, np.zeros((), np.uint8)
 
     def run(firsts: Array, key: Key, outs: list[Array]) -> None:
-        call(firsts, *given, *(() if seed is None else _indices(x.shape, key)), *outs, is_refused)
+        function.call(firsts, *given, *(() if origin.seed is None else origin.indices(x.shape, key)), *outs, is_refused)
 
-    outs = [(packed.codes, encoding.scheme.row_bytes(unit))]
-    outs += [(part, unit // sizes[0]) for part in packed[1:3] if part is not None]
-    _in_units(run, x, unit, outs, None if is_readable(x) else np.float32)
-    if spare := -x.shape[-1] * bits % 8:
+    _in_units(run, x, unit, list(zip(packed, widths, strict=False)), None if is_readable(x) else np.float32)
+    if spare := -x.shape[-1] * encoding.scheme.bits % 8:
         packed.codes[..., -1] &= 255 >> spare
     return not is_refused
 
 
-def _encode_long(x: Array, encoding: Encoding, packed: Packed, given: Sequence[Array]) -> bool:
+def _encode_long(x: Array, encoding: Encoding, packed: Packed, given: Sequence[Array], origin: Origin) -> bool:
     scheme, block = encoding.scheme, encoding.scheme.block_shape
     codes = packed.codes if scheme.bits == 8 else np.empty(x.shape, np.uint8 if scheme.bits < 8 else np.uint16)
-    indices = [] if encoding.rounding else _indices(x.shape, (slice(None),) * x.ndim)
+    indices = [] if encoding.rounding else origin.indices(x.shape, (slice(None),) * x.ndim)
     indices = [np.broadcast_to(each, x.shape) for each in indices]
     is_refused, call = np.zeros(packed.scale.shape, np.uint8), packing.as_rows(encoding).call
     shared = [part for part in (*packed[1:3], is_refused) if part is not None]

@@ -12,11 +12,12 @@ from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.formats import coded
 from fastk.formats.codec import compute_lane, encode
+from fastk.formats.schemes.named import get_scheme
 from fastk.formats.schemes.scheme import Scheme
 from fastk.formats.schemes.tensor import PackedTensor
 from fastk.ir.vec import Vec
 from fastk.kernels import evaluation
-from fastk.kernels.elementwise import Elementwise, Unpacked, is_per_axis
+from fastk.kernels.elementwise import Detour, Elementwise, Unpacked, is_per_axis
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import Symbolic, declared
 from fastk.kernels.kernel import Dst, Kernel, UnaryKernel, configuring, validating
@@ -43,14 +44,15 @@ class Quantize(Rounds):
     def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
         return DataType.U8
 
-    def diverted(self, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Any:
-        q, (out,) = options["quantization"], outs
-        is_packed = isinstance(q, str | Scheme) or (q is None and type(out) is PackedTensor)
-        if is_packed and not isinstance(sources[0], Symbolic):
-            return schemes.quantize(
-                sources[0], out, options if q is not None else options | {"quantization": out.scheme}
-            )
-        return super().diverted(sources, outs, options)
+    def detour(self, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Detour | None:
+        q = (
+            outs[0].scheme
+            if options["quantization"] is None and type(outs[0]) is PackedTensor
+            else options["quantization"]
+        )
+        if isinstance(q, str | Scheme) and not isinstance(sources[0], Symbolic):
+            return schemes.detour(sources[0], get_scheme(q), options)
+        return super().detour(sources, outs, options)
 
     def evaluate(self, request: Request) -> Vec:
         source = only_source(request)

@@ -1,24 +1,28 @@
 """What `quantize` does with a scheme: check the call, make the arrays, and have their blocks encoded."""
 
 import math
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from fastk.core.arrays import Array
+from fastk.core.arrays import Array, is_lazy
 from fastk.core.data_type import DataType, Kind, element_type
 from fastk.core.float_mode import in_ieee_mode
 from fastk.core.policies import RoundingPolicy, member_of
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape
-from fastk.core.tensors import Tensor, as_tensor, codes_of
+from fastk.core.tensors import CodedTensor, Tensor, as_tensor, codes_of
 from fastk.formats.schemes import scales
-from fastk.formats.schemes.named import get_scheme
 from fastk.formats.schemes.scheme import Scheme
 from fastk.formats.schemes.tensor import OWN_SCALE_TYPES, Packed, PackedTensor, read_tensor_scale
+from fastk.kernels.elementwise import Detour
 from fastk.kernels.options import read_seed
 from fastk.kernels.packing import Encoding
 from fastk.ops import blocks
+from fastk.ops.blocks import Origin
+from fastk.ops.casts import cast
 from fastk.ops.reductions import minmax
 from fastk.runtime.arguments import check_writable
 
@@ -27,9 +31,8 @@ _METHODS = "minmax", "mse"
 _LEAST_TENSOR_SCALE, _LARGEST = 2.0**-120, float(np.finfo(np.float32).max)
 
 
-def encoding_of(dtype: np.dtype[Any] | None, options: dict[str, Any]) -> Encoding:
-    """For values of `dtype`, or of none of NumPy's."""
-    scheme, method, rounding = get_scheme(options["quantization"]), options["method"], options["rounding"]
+def _encoding(x: Any, scheme: Scheme, options: dict[str, Any]) -> Encoding:
+    method, rounding = options["method"], options["rounding"]
     for name in "dtype", "convention":
         if options[name] is not None:
             raise ValidationError(f"{name} is {options[name]!r}, but a scheme decides that; leave it out")
@@ -37,8 +40,8 @@ def encoding_of(dtype: np.dtype[Any] | None, options: dict[str, Any]) -> Encodin
         raise ValidationError(f"method is {method!r}; use 'minmax' or 'mse'")
     if options["tensor_scale"] is not None and not scheme.tensor_scale:
         raise ValidationError(f"tensor_scale is given, but {scheme} has none; leave it out")
-    policy = None if options["seed"] is not None else member_of(RoundingPolicy, rounding, "rounding")
-    element = None if dtype is None else element_type(dtype, "x")
+    policy = None if read_seed(options) is not None else member_of(RoundingPolicy, rounding, "rounding")
+    element = None if isinstance(x, CodedTensor) else element_type(x.dtype, "x")
     if element and element.kind is Kind.COMPLEX:
         raise ValidationError(f"x is {element}; quantize its .real and .imag parts separately")
     own = element if element in OWN_SCALE_TYPES else DataType.F32
@@ -69,14 +72,18 @@ def tensor_scale_of(encoding: Encoding, given: Any, largest: float) -> Array:
     return np.array(min(max(ideal, _LEAST_TENSOR_SCALE), 1 / _LEAST_TENSOR_SCALE), np.float32)
 
 
-def _empty(encoding: Encoding, shape: Shape, tensor_scale: Array | None) -> Packed:
-    scheme, scale_shape = encoding.scheme, encoding.scheme.scale_shape(shape)
-    return Packed(
-        np.empty((*shape[:-1], scheme.row_bytes(shape[-1])), np.uint8),
-        None if scheme.is_interleaved else np.empty(scale_shape, encoding.scale_type.dtype),
-        np.empty(scale_shape, scheme.codes.byte.dtype) if scheme.zero_point else None,  # type: ignore[attr-defined]
-        tensor_scale,
-    )
+@lru_cache(maxsize=256)
+def shapes_of(scheme: Scheme, shape: Shape) -> tuple[Shape, Shape]:
+    """Those of the codes and of the scales, for a `shape` that is checked."""
+    scale_shape = scheme.scale_shape(shape)
+    return (*shape[:-1], scheme.row_bytes(shape[-1])), scale_shape
+
+
+def _empty(encoding: Encoding, shape: Shape, tensor_scale: Array | None) -> PackedTensor:
+    scheme, (rows, shared) = encoding.scheme, shapes_of(encoding.scheme, shape)
+    scale = None if scheme.is_interleaved else np.empty(shared, encoding.scale_type.dtype)
+    zero_point = np.empty(shared, scheme.codes.byte.dtype) if scheme.zero_point else None  # type: ignore[attr-defined]
+    return PackedTensor(scheme, shape, Packed(np.empty(rows, np.uint8), scale, zero_point, tensor_scale))
 
 
 def _check_out(out: Any, encoding: Encoding, shape: Shape) -> None:
@@ -94,12 +101,31 @@ def _check_out(out: Any, encoding: Encoding, shape: Shape) -> None:
             check_writable(part, "out")
 
 
-def quantize(given: Any, out: Any, options: dict[str, Any]) -> PackedTensor:
-    options = options | {"seed": read_seed(options)}
-    x: Tensor = given if type(given) is PackedTensor else as_tensor(given, "x")
-    encoding = encoding_of(x.dtype if type(x) is np.ndarray else None, options)
-    scheme, tensor_scale = encoding.scheme, options["tensor_scale"]
-    scheme.scale_shape(x.shape)
+def _as_source(x: Any) -> Any:
+    """A tensor, or a Dask array."""
+    if type(x) is np.ndarray or is_lazy(x):
+        return x
+    is_coded_lazily = x.is_lazy if type(x) is PackedTensor else isinstance(x, CodedTensor) and is_lazy(x.data)
+    if is_coded_lazily:
+        return cast(x, np.float32)
+    return x if type(x) is PackedTensor else as_tensor(x, "x")
+
+
+def detour(model: Any, scheme: Scheme, options: dict[str, Any]) -> Detour:
+    """For values of the type of `model`."""
+    encoding, tensor_scale = _encoding(_as_source(model), scheme, options), options["tensor_scale"]
+
+    def run(sources: Sequence[Any], outs: Sequence[Any]) -> Any:
+        x, seed = _as_source(sources[0]), None if encoding.rounding else read_seed(options)
+        if type(x) is not np.ndarray and is_lazy(x):
+            return PackedTensor.lazily.quantized(x, outs[0], encoding, tensor_scale, seed)
+        return quantize(x, outs[0], encoding, tensor_scale, Origin(seed, x.shape, (0,) * x.ndim))
+
+    return run
+
+
+def quantize(x: Tensor, out: Any, encoding: Encoding, tensor_scale: Any, origin: Origin) -> PackedTensor:
+    scheme = encoding.scheme
     if out is not None:
         _check_out(out, encoding, x.shape)
     # Nothing may be written before a refusal, so with `out` the values are checked first.
@@ -110,7 +136,7 @@ def quantize(given: Any, out: Any, options: dict[str, Any]) -> PackedTensor:
         raise refusal(scheme)
     tensor_scale = tensor_scale_of(encoding, tensor_scale, largest) if scheme.tensor_scale else None
     if out is None:
-        out = PackedTensor(scheme, x.shape, _empty(encoding, x.shape, tensor_scale))
+        out = _empty(encoding, x.shape, tensor_scale)
     else:
         read = x.packed if type(x) is PackedTensor else [codes_of(x)]
         if any(np.may_share_memory(a, b) for a in out.packed if a is not None for b in read if b is not None):
@@ -120,6 +146,6 @@ def quantize(given: Any, out: Any, options: dict[str, Any]) -> PackedTensor:
     if not x.size:
         for part in (each for each in out.packed[1:3] if each is not None):
             part[...] = part is out.packed.scale
-    elif not blocks.encode(x, encoding, out.packed, options["seed"]):
+    elif not blocks.encode(x, encoding, out.packed, origin):
         raise refusal(scheme)
     return out  # type: ignore[no-any-return]

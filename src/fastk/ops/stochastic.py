@@ -12,21 +12,23 @@ from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.ir.lane import I64, U64
 from fastk.ir.vec import Vec
 from fastk.kernels import results
-from fastk.kernels.elementwise import Elementwise
+from fastk.kernels.elementwise import Detour, Elementwise
 from fastk.kernels.function import Symbolic
 from fastk.kernels.options import Options, fresh_seed, is_stochastic
 from fastk.ops.fusion.placeholder import Placeholder
 
 
 class Rounds(Elementwise):
-    def diverted(self, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Any:
+    def detour(self, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Detour | None:
         """A call without a seed is made again with a fresh one, and a fused function draws one on each call."""
-        if options["seed"] is not None or not is_stochastic(options["rounding"]):
-            return NotImplemented
-        seed: Any = fresh_seed()
-        if isinstance(x := sources[0], Symbolic):
-            seed = Placeholder(x.tape, seed, lambda _: fresh_seed(), set())
-        return self.called(x, outs[0], options | {"seed": seed})
+
+        def seeded(sources: Sequence[Any], outs: Sequence[Any]) -> Any:
+            seed: Any = fresh_seed()
+            if isinstance(x := sources[0], Symbolic):
+                seed = Placeholder(x.tape, seed, lambda _: fresh_seed(), set())
+            return self.called(x, outs[0], options | {"seed": seed})
+
+        return seeded if options["seed"] is None and is_stochastic(options["rounding"]) else None
 
     def called(self, x: Any, out: Any, options: dict[str, Any]) -> Any:
         first = [options.pop(name) for name in ("quantization", "dtype") if name in options]

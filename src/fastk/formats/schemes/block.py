@@ -55,8 +55,10 @@ class Block:
         earliness = self.size - (packing.places(bits) & self.size - 1)
         ranks = (bits & I32.max).equal(size).select(earliness * 2 + (bits < 0).to(I32), 0)
         first = self._fold(_GREATEST, [ranks])[0] << 31
-        sign = size.equal(0).select(0, first).or_estimate(
-            (negative > positive).to(I32) << 31, positive.equal(negative) & (size > 0)
+        sign = (
+            size.equal(0)
+            .select(0, first)
+            .or_estimate((negative > positive).to(I32) << 31, positive.equal(negative) & (size > 0))
         )
         return size.view(F32), (size | sign).view(F32)
 

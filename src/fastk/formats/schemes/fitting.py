@@ -24,7 +24,13 @@ def symmetric(block: Block, codes: Integers, plain: Vec, largest: Vec, held: Hel
     values = (block.values * reciprocal(unit)).round_to(I32).saturate_to(I16)
     end, terms = codes.largest + (not codes.signed), []
     for move in _MOVES:
-        whole = codes.clamped(values.mul_fractions(round((end + move) * 2**15 / _FULL)))
+        factor, held_values = round((end + move) * 2**15 / _FULL), values
+        # Bounding the values, and not their codes, lets LLVM see 16-bit products in both sums.
+        if (most := int((codes.largest + 0.49) * 2**15 / factor)) < _FULL:
+            held_values = held_values.min(most)
+        if (most := int((codes.largest + 1.49) * 2**15 / factor)) < _FULL:
+            held_values = held_values.max(-most)
+        whole = held_values.mul_fractions(factor)
         terms += [values.mul_wide(whole), whole.mul_wide(whole)]
     sums, candidates = [each.to(F32) for each in block.totals(terms)], []
     for products, squares in zip(sums[::2], sums[1::2], strict=True):

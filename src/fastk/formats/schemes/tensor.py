@@ -20,6 +20,7 @@ from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, check_shape
 from fastk.core.tensors import QTensor
 from fastk.formats.schemes.codes import Floats, Integers
+from fastk.formats.schemes.lazy import LazyParts
 from fastk.formats.schemes.named import get_scheme
 from fastk.formats.schemes.scheme import Scheme
 
@@ -40,18 +41,21 @@ class Packed(NamedTuple):
         return Packed(of_codes(self.codes), scale, zero_point, self.tensor_scale)
 
 
-class PackedTensor(QTensor):
+class PackedTensor(LazyParts, QTensor):
     """Made by `quantize(x, scheme)` or `QTensor.from_packed`. In arithmetic it stands for its float32 values."""
 
-    __slots__ = ("_shape", "packed", "scheme")
+    __slots__ = ("_anchors", "_shape", "packed", "scheme")
     scheme: Scheme
     packed: Packed
     _shape: Shape
+    _anchors: list[Array] | None
 
     def __init__(self, scheme: Scheme, shape: Shape, packed: Packed) -> None:
         """The arrays are known to fit."""
-        for name, value in ("scheme", scheme), ("_shape", shape), ("packed", packed):
-            object.__setattr__(self, name, value)
+        _set_scheme(self, scheme)
+        _set_shape(self, shape)
+        _set_packed(self, packed)
+        _set_anchors(self, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return from_packed, (self.scheme, self.shape, *self.packed)
@@ -88,8 +92,23 @@ class PackedTensor(QTensor):
         return self.scheme.scale_type or element_type(self.packed.scale.dtype)  # type: ignore[return-value]
 
     @property
-    def is_lazy(self) -> bool:
-        return is_lazy(self.packed.codes)
+    def kind(self) -> tuple[Any, ...] | None:
+        """All that decides how it is read, unless it is lazy."""
+        codes, scale, zero_point, _ = self.packed
+        if type(codes) is not np.ndarray:
+            return None
+        return self.scheme, codes.ndim, None if scale is None else scale.dtype, zero_point is None
+
+    def anchors(self) -> list[Array]:
+        """Views whose elements lie at the starts of the rows of its arrays `by_rows`. The first has its shape."""
+        if self._anchors is None:
+            codes, *others = self.by_rows().packed
+            views = [np.broadcast_to(codes[..., :1], self._shape)]
+            views += [part[..., :1] if part.ndim else part for part in others if part is not None]
+            if self.scheme.sizes[1:]:  # Repeated scales would not follow a change of its own.
+                return views
+            _set_anchors(self, views)
+        return self._anchors  # type: ignore[return-value]
 
     @property
     def data(self) -> Array:  # type: ignore[override]
@@ -126,6 +145,8 @@ class PackedTensor(QTensor):
 
     def ordinary(self) -> QTensor:
         """An unpacked copy. Where no parameters describe the codes, each value is its own scale."""
+        if self.is_lazy:
+            return self.compute().ordinary()  # type: ignore[no-any-return]
         if found := self._parameters():
             return QTensor(FUNCTIONS["unpack"](self, "codes"), found)
         is_nan = np.isnan(values := self._real_values())
@@ -198,11 +219,10 @@ class PackedTensor(QTensor):
     def _real_values(self) -> Array:
         return FUNCTIONS["dequantize"](self)  # type: ignore[no-any-return]
 
-    def compute(self, **options: Any) -> PackedTensor:
-        return self
 
-    def __dask_graph__(self) -> Any:
-        return None
+_set_anchors, _set_shape, _set_packed, _set_scheme = (
+    vars(PackedTensor)[name].__set__ for name in PackedTensor.__slots__
+)
 
 
 def _blocks_of(taken: slice, length: int, size: int) -> slice | None:
@@ -248,6 +268,8 @@ def from_packed(
     for name, has in zip(given, (not scheme.is_interleaved, scheme.zero_point, scheme.tensor_scale), strict=True):
         if given[name] is not None and not has:
             raise ValidationError(f"{name} is given, but {scheme} has no such array; leave it out")
+    if not is_lazy(codes):
+        scale, zero_point = (part.compute() if is_lazy(part) else part for part in (scale, zero_point))
     codes = _part(codes, "codes", (DataType.U8,), (*shape[:-1], scheme.row_bytes(shape[-1])))
     if not scheme.is_interleaved:
         if scale is None:
