@@ -57,7 +57,7 @@ def weight(node: Vec) -> float:
     if node.op == "lookup" and len(node.attribute) > 256:
         return _GATHER_WEIGHT
     if node.op == "reduce":
-        return sum([each.lane.itemsize for each in node.args])
+        return (3 if getattr(node.attribute, "batch", None) else 1) * sum([each.lane.itemsize for each in node.args])
     if node.op == "lookup":
         return min(_LOOKUP_WEIGHT * node.lane.itemsize**2, _GATHER_WEIGHT)
     size = max(node.lane.itemsize, node.args[0].lane.itemsize if node.args else 0)
