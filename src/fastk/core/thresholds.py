@@ -39,7 +39,7 @@ class Thresholds(NamedTuple):
     # Reductions.
     #: Up to so many results, threads may each take a share of every row and merge their states afterwards.
     few_results: int = 8192
-    state_bytes: int = 32 << 10
+    state_bytes: int = 64 << 10
     #: The elements that stay in the cache from one pass to the next.
     tile_elements: int = 32768
     #: Rows that lie side by side are taken at least so many at a time, or cache lines would be half used.
