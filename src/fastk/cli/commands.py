@@ -1,89 +1,92 @@
-"""`python -m fastk info` and `python -m fastk tune`."""
+"""The `fastk` command, which is also `python -m fastk`: its arguments, and how it ends."""
 
-import argparse
 import importlib.util
+import os
+import signal
 import sys
+from argparse import ArgumentParser
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 
-from fastk.cli.tuning import PROBES, Curve, measured, settings_of
-from fastk.core.cpu_info import CPUInfo
-from fastk.jit.target import TARGET
-from fastk.runtime import profile, threads
+from fastk.core.loading import imported
 
-_TITLES = {"thread_cost": "threads", "streaming_bytes": "non-temporal stores"}
-
-
-def info() -> None:
-    cpu, count = CPUInfo.get(), threads.get_num_threads()
-    is_tuned = profile.key(count) in profile.stored()
-    caches = cpu.l1_cache_size, cpu.l2_cache_size, cpu.last_level_cache_size
-    for label, text in {
-        "versions": ", ".join(f"{name} {metadata.version(name)}" for name in ("fastk-kernels", "numba", "numpy")),
-        "CPU": f"{cpu.model}, {cpu.num_cpus} cores, caches of {', '.join(f'{size >> 10} KiB' for size in caches)}",
-        "vector width": f"{8 * TARGET.vector_bytes} bits (code for {TARGET.cpu})",
-        "threads": count,
-        "threading layer": threads.threading_layer(),
-        "profile": profile.path() if is_tuned else f"defaults; `python -m fastk tune` writes {profile.path()}",
-    }.items():
-        print(f"{label + ':':17}{text}")
+_MODEL = "a Hugging Face folder, a safetensors file or a GGUF file"
+_TARGETS = (
+    "bfloat16, float16, float32, or a scheme: int8, int4, fp8, fp8_block, mxfp4, mxfp8 or nvfp4 for a folder; "
+    "q8_0, q4_0, q4_k, q6_k and their kin for GGUF; any for a single safetensors file"
+)
 
 
-def tune(plot: Path | None) -> None:
-    count = threads.get_num_threads()
-    profile.path().parent.mkdir(parents=True, exist_ok=True)
-    curves = measured(count, lambda step: print(f"measuring {step}", file=sys.stderr, flush=True))
-    print(f"\n{profile.key(count)}\n{'family':12}" + "".join(f"{title + ' from':>28}" for title in _TITLES.values()))
-    cells = {
-        (curve.family, curve.setting): f"{curve.crossover.elements:,} elements" if curve.crossover else "never"
-        for curve in curves
-    }
-    for family in PROBES:
-        print(f"{family:12}" + "".join(f"{cells.get((family, setting), '-'):>28}" for setting in _TITLES))
-    profile.write(profile.key(count), settings_of(curves))
-    print(f"\nSaved in {profile.path()}")
-    if plot:
-        _plot(curves, plot)
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser("fastk", description="Convert and examine checkpoints, or fit fastk to this machine.")
+    commands = parser.add_subparsers(dest="command", required=True)
 
+    def command(name: str, module: str, help: str) -> ArgumentParser:
+        """Its function has its name, in a module that is imported only when it runs."""
+        subparser = commands.add_parser(name, help=help, description=help.capitalize() + ".")
+        subparser.set_defaults(module=f"fastk.cli.{module}", plot=None)
+        return subparser
 
-def _plot(curves: Sequence[Curve], path: Path) -> None:
-    from matplotlib.figure import Figure
+    def add_plot(subparser: ArgumentParser, what: str, file: str) -> None:
+        help = f"also draw {what}, by default in {file} (needs matplotlib)"
+        subparser.add_argument("--plot", type=Path, nargs="?", const=Path(file), metavar="FILE", help=help)
 
-    figure = Figure((11, 4), layout="constrained")
-    for axes, (setting, title) in zip(figure.subplots(1, 2), _TITLES.items(), strict=True):
-        axes.set(title=f"Speed-up from {title}", xlabel="elements", xscale="log")
-        axes.axhline(1, color="grey")
-        for curve in (each for each in curves if each.setting == setting):
-            sizes, _, gains = zip(*curve.points, strict=True)
-            (line,) = axes.plot(sizes, gains, label=curve.family)
-            if curve.crossover:
-                axes.plot(curve.crossover.elements, curve.crossover.gain, "o", color=line.get_color())
-            axes.legend()
-    figure.savefig(path)
+    convert = command("convert", "checkpoints", "write a model in another precision")
+    add = convert.add_argument
+    add("model", type=Path, help=_MODEL)
+    add("out", type=Path, help="the new folder or file, in the same container")
+    add("--to", required=True, type=str.lower, metavar="TARGET", help=_TARGETS)
+    add("--method", choices=("minmax", "mse"), help="mse searches each block's scale (default: minmax)")
+    add(
+        "--skip",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="PATTERN",
+        help="leave tensors whose names contain this, with * for anything, or match re:REGEX",
+    )
+    add("--block", type=int, choices=(32, 64, 128), help="the block of int4 or fp8_block (default: 128)")
+    add("--force", action="store_true", help="replace an existing model at the destination")
+    add("--unchecked", action="store_true", help="write a folder even if transformers may load it wrongly")
+    add("--all", action="store_true", help="list every changed tensor, not only the worst")
+
+    command("inspect", "checkpoints", "list the types, shapes and bits of a model's tensors").add_argument(
+        "model", type=Path, help=_MODEL
+    )
+    compare = command("compare", "checkpoints", "measure the error of each tensor against another model")
+    compare.add_argument("model", type=Path, help=f"the reference: {_MODEL}")
+    compare.add_argument("other", type=Path, help="the model to measure, in any container")
+    add_plot(compare, "the errors", "errors.png")
+
+    command("info", "machine", "show the processor, vector width, threading layer and profile in use")
+    tune = command("tune", "machine", "measure where threads and non-temporal stores pay, and save that")
+    tune.add_argument("--threads", type=int, help="the thread count to tune for (default: the one in use)")
+    add_plot(tune, "the crossovers", "crossover.png")
+    return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m fastk", description="Inspect fastk, or fit it to this machine.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("info", help="show the CPU, vector width, threading layer and profile in use")
-    tuner = commands.add_parser("tune", help="measure where threads and non-temporal stores pay, and save that")
-    tuner.add_argument("--threads", type=int, help="the thread count to tune for (default: the one in use)")
-    tuner.add_argument(
-        "--plot",
-        type=Path,
-        nargs="?",
-        const=Path("crossover.png"),
-        metavar="FILE",
-        help="also draw the crossovers (needs matplotlib)",
-    )
+    parser = _parser()
     options = parser.parse_args(arguments)
-    if options.command == "info":
-        return info()
     if options.plot and not importlib.util.find_spec("matplotlib"):
         parser.error("--plot needs matplotlib; install fastk with its extra, fastk-kernels[demo]")
+    # A polite kill unwinds as Ctrl-C does, and so removes what was half written.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        threads.set_num_threads(options.threads)
-        tune(options.plot)
-    except (OSError, ValueError) as error:
-        parser.exit(1, f"{parser.prog}: {error}\n")
+        getattr(imported(options.module), options.command)(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader has seen enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ImportError, OSError, ValueError) as error:
+        parser.exit(1, f"fastk: {_message(error)}\n")
+    except KeyboardInterrupt:
+        parser.exit(128 + signal.SIGINT, "fastk: interrupted\n")
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _message(error: Exception) -> str:
+    text = str(error)
+    if isinstance(error, OSError) and error.strerror:
+        text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return text if text.isprintable() else repr(text)[1:-1]

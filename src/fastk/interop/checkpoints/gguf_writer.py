@@ -1,0 +1,91 @@
+"""Writing a GGUF file that llama.cpp runs, with the source's metadata byte for byte."""
+
+import re
+import struct
+from collections.abc import Mapping, Sequence
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as TensorType
+from gguf import LlamaFileType as FileType
+
+from fastk.core.arrays import Array
+from fastk.core.status import ValidationError
+from fastk.core.tensors import QTensor
+from fastk.interop.checkpoints import layers
+from fastk.interop.checkpoints.gguf_reader import KINDS, GGUFCheckpoint
+from fastk.interop.checkpoints.output import FileLayout, Layout, Output, Part
+from fastk.interop.checkpoints.plan import Step, undivided
+from fastk.interop.checkpoints.weights import Kind, Weight
+
+#: Target -> its tensors' type, and what llama.cpp calls a file that has mostly those.
+_TARGETS = {
+    "q8_0": (TensorType.Q8_0, FileType.MOSTLY_Q8_0),
+    "q4_0": (TensorType.Q4_0, FileType.MOSTLY_Q4_0),
+    "q4_1": (TensorType.Q4_1, FileType.MOSTLY_Q4_1),
+    "q5_0": (TensorType.Q5_0, FileType.MOSTLY_Q5_0),
+    "q5_1": (TensorType.Q5_1, FileType.MOSTLY_Q5_1),
+    "q2_k": (TensorType.Q2_K, FileType.MOSTLY_Q2_K),
+    "q3_k": (TensorType.Q3_K, FileType.MOSTLY_Q3_K_S),
+    "q4_k": (TensorType.Q4_K, FileType.MOSTLY_Q4_K_S),
+    "q5_k": (TensorType.Q5_K, FileType.MOSTLY_Q5_K_S),
+    "q6_k": (TensorType.Q6_K, FileType.MOSTLY_Q6_K),
+    "mxfp4": (TensorType.MXFP4, FileType.MOSTLY_MXFP4_MOE),
+    "float16": (TensorType.F16, FileType.MOSTLY_F16),
+    "bfloat16": (TensorType.BF16, FileType.MOSTLY_BF16),
+    "float32": (TensorType.F32, FileType.ALL_F32),
+}
+#: Matrices that ggml adds, scales by or convolves with, which it can do in their own type only.
+_NOT_MULTIPLIED = re.compile(
+    r"conv|altup|laurel|lerp|pos(ition)?_emb|patch_embd|token_types|rel_b|rel_pos|per_layer_model_proj"
+    r"|time_mix_(?!(key|value|receptance|gate|output)\.)"
+)
+_TYPES = {kind: code for code, kind in KINDS.items()}
+
+
+class GGUFOutput(Output):
+    def __init__(self, source: GGUFCheckpoint, to: str) -> None:
+        to = to.removeprefix("gguf_")
+        if to not in _TARGETS:
+            raise ValidationError(f"GGUF converts to {', '.join(_TARGETS)}, but not to {to}")
+        self._type, self._file_type = _TARGETS[to]
+        self._metadata, self.target = source.metadata, KINDS[self._type]
+
+    def why_not(self, name: str, weight: Weight, target: Kind) -> str | None:
+        role = layers.role(name, weight.shape)
+        if role not in (None, layers.EMBEDDING, layers.HEAD):
+            return role
+        if not name.endswith("weight") or _NOT_MULTIPLIED.search(name):
+            return layers.NOT_LINEAR
+        remedy = "" if weight.shape[-1] % 32 else " (q4_0 and q8_0 would fit)"
+        return undivided(weight, gguf.GGML_QUANT_SIZES[self._type][0], remedy)
+
+    def kept(self, weight: Weight) -> Kind:
+        return weight.kind
+
+    def stored(self, step: Step, rows: QTensor) -> dict[str, Array]:
+        return {step.name: rows.packed.codes}
+
+    def layout(self, steps: Sequence[Step], parts: Mapping[str, Mapping[str, Part]]) -> Layout:
+        values = {key: value for key, value in self._metadata.encoded.items() if not key.startswith("split.")}
+        values["general.file_type"] = struct.pack("<II", gguf.GGUFValueType.UINT32, self._file_type)
+        if not isinstance(self.target, np.dtype):
+            version = struct.pack("<II", gguf.GGUFValueType.UINT32, gguf.GGML_QUANT_VERSION)
+            values = {key: value for key, value in values.items() if not key.startswith("quantize.imatrix.")}
+            values["general.quantization_version"] = version
+        fields = [struct.pack("<IIQQ", gguf.GGUF_MAGIC, gguf.GGUF_VERSION, len(steps), len(values))]
+        fields += [_text(key) + value for key, value in values.items()]
+        starts, end, alignment = {}, 0, self._metadata.alignment
+        for step in steps:
+            shape = step.weight.shape[::-1]
+            fields += [_text(step.name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, _TYPES[step.kind], end)]
+            starts[step.name] = end
+            end += gguf.GGUFWriter.ggml_pad(parts[step.name][step.name].nbytes, alignment)
+        header = b"".join(fields)
+        first = gguf.GGUFWriter.ggml_pad(len(header), alignment)
+        return Layout({"": FileLayout(header, {name: first + start for name, start in starts.items()}, first + end)})
+
+
+def _text(text: str) -> bytes:
+    encoded = text.encode(errors="surrogateescape")
+    return struct.pack("<Q", len(encoded)) + encoded

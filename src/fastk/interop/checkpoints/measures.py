@@ -1,0 +1,62 @@
+"""How far one tensor's values are from another's."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastk.core.arrays import Array
+from fastk.core.tensors import Tensor
+from fastk.interop.checkpoints.weights import FLOATS, values
+
+#: An estimate takes this share of a slab, but no fewer elements than these.
+_SHARE, _FEWEST = 1 / 32, 1 << 16
+
+
+class Error(NamedTuple):
+    """Sums over some elements, which add up over slabs and tensors."""
+
+    squared_difference: float = 0.0
+    squared_reference: float = 0.0
+
+    def plus(self, other: "Error") -> "Error":
+        return Error(self[0] + other[0], self[1] + other[1])
+
+    @property
+    def relative(self) -> float:
+        """The root mean square of the differences, over that of the reference."""
+        if not self.squared_difference:
+            return 0.0
+        return math.sqrt(self.squared_difference / self.squared_reference) if self.squared_reference else math.inf
+
+
+def error(reference: Tensor, other: Tensor) -> Error:
+    """Equal infinities do not differ, and nor do two NaNs. Any other value that is not finite differs infinitely."""
+    with np.errstate(all="ignore"):
+        if all(map(_fits_float32, (reference, other))):
+            first, second = (values(slab, FLOATS["float32"]) for slab in (reference, other))
+            quick = Error(_squares(first - second), _squares(first))
+            if math.isfinite(sum(quick)) and quick.squared_reference > 2.0**-60:
+                return quick
+        first, second = (np.asarray(slab).reshape(-1) for slab in (reference, other))
+        differs = (first != second) & ~(np.isnan(first) & np.isnan(second))
+        first, second = (x.astype(np.complex128 if x.dtype.kind == "c" else np.float64) for x in (first, second))
+        difference = _squares(np.abs(first[differs] - second[differs]))
+        return Error(math.inf if math.isnan(difference) else difference, _squares(np.abs(first[np.isfinite(first)])))
+
+
+def estimated(reference: Tensor, other: Tensor, unit: int) -> Error:
+    """The error of two slabs from their first units. All of it would take longer than converting them."""
+    count = min(-(-max(int(reference.size * _SHARE), _FEWEST) // unit) * unit, reference.size)
+    first, second = (slab[: len(slab) * count // slab.size] if slab.ndim else slab for slab in (reference, other))
+    return Error(*(total * reference.size / count for total in error(first, second)))
+
+
+def _fits_float32(slab: Any) -> bool:
+    return not isinstance(slab, np.ndarray) or ("float" in slab.dtype.name and slab.itemsize <= 4)
+
+
+def _squares(x: Array) -> float:
+    """Short runs are summed in the type of `x`, which is fast, and their sums in float64, which is accurate."""
+    runs, rest = x[: x.size & -1024].reshape(-1, 1024), x[x.size & -1024 :]
+    return float(np.einsum("ij,ij->i", runs, runs).sum(dtype=np.float64)) + float(np.einsum("i,i", rest, rest))

@@ -1,0 +1,33 @@
+"""Telling which container a path holds."""
+
+import os
+from pathlib import Path
+
+from fastk.core.loading import imported
+from fastk.core.status import ValidationError
+from fastk.interop.checkpoints.checkpoint import Checkpoint
+from fastk.interop.checkpoints.safetensors_reader import SafetensorsCheckpoint
+
+
+def opened(location: str | os.PathLike[str]) -> Checkpoint:
+    if not isinstance(location, str | bytes | os.PathLike):
+        raise ValidationError(f"path is a {type(location).__name__}; use a string or a pathlib.Path")
+    path = Path(os.fsdecode(location))
+    path.stat()
+    try:
+        if _is_gguf(path):
+            checkpoint: Checkpoint = imported("fastk.interop.checkpoints.gguf_reader").GGUFCheckpoint(path)
+            return checkpoint
+        return SafetensorsCheckpoint(path)
+    except ValidationError as error:
+        raise ValidationError(f"cannot read {path}: {error}") from None
+
+
+def _is_gguf(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise ValidationError("it is a Git LFS pointer, not the weights; run `git lfs pull`")
+    return start.startswith(b"GGUF") or path.suffix == ".gguf"

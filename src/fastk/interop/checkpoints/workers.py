@@ -1,0 +1,43 @@
+"""Working through slabs on several threads, in bounded memory."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from fastk.interop.checkpoints.checkpoint import Checkpoint
+from fastk.runtime import threads
+
+Result = TypeVar("Result")
+
+#: More threads than these would only wait for the disk, each with a slab in memory.
+_MOST_WORKERS = 8
+#: The pages of the sources are given back after this many slabs.
+_SLABS_RESIDENT = 8
+
+
+def results(tasks: Iterable[Callable[[], Result]], sources: Sequence[Checkpoint]) -> Generator[Result, None, None]:
+    """Run tasks that each read a slab of the sources, and give their results in order.
+
+    Tasks start in order, so one may wait for an earlier one. Closing the iterator waits for those that are running.
+    """
+    count = min(threads.get_num_threads(), _MOST_WORKERS)
+    pending: deque[Future[Result]] = deque()
+    pool = ThreadPoolExecutor(count, "fastk-checkpoint")
+    try:
+        for number, task in enumerate(tasks, 1):
+            pending.append(pool.submit(_alone, task))
+            if len(pending) > 2 * count:
+                yield pending.popleft().result()
+            if number % _SLABS_RESIDENT == 0:
+                for source in sources:
+                    source.release_pages()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _alone(task: Callable[[], Result]) -> Result:
+    with threads.serial():
+        return task()

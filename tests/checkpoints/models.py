@@ -1,0 +1,74 @@
+"""Small checkpoints, written by the containers' own libraries."""
+
+import json
+
+import gguf
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+
+import fastk as fk
+from fastk.cli.commands import main
+
+BF16, E4M3, E2M1 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn
+UP, DOWN, Q, K, V = (
+    f"model.layers.0.{layer}_proj.weight"
+    for layer in ("mlp.up", "mlp.down", "self_attn.q", "self_attn.k", "self_attn.v")
+)
+
+
+def llama(rng, width=128, inner=384, dtype=BF16):
+    shapes = {"model.embed_tokens": (50, width), "lm_head": (50, width), "model.norm": (width,)}
+    for layer in "model.layers.0.", "model.layers.1.":
+        shapes |= {f"{layer}self_attn.{x}_proj": (width if x in "qo" else 40, width) for x in "qkvo"}
+        shapes |= {
+            f"{layer}mlp.{x}_proj": (width, inner) if x == "down" else (inner, width) for x in ("gate", "up", "down")
+        }
+    return {f"{name}.weight": rng.normal(0, 0.05, shape).astype(dtype) for name, shape in shapes.items()}
+
+
+def save_folder(folder, tensors, shards=1, **config):
+    folder.mkdir(exist_ok=True)
+    names = (
+        [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)] if shards > 1 else ["model.safetensors"]
+    )
+    weight_map = {key: names[at % shards] for at, key in enumerate(tensors)}
+    for name in names:
+        save_file({key: x for key, x in tensors.items() if weight_map[key] == name}, folder / name, {"format": "pt"})
+    if shards > 1:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "dtype": "bfloat16"} | config))
+    return folder
+
+
+def save_gguf(path, tensors, values=(), **options):
+    """A tensor is an array, or a pair of blocks and their type. A value is the arguments of `add_key_value`."""
+    writer = gguf.GGUFWriter(path, "llama", **options)
+    for key, *value in values:
+        writer.add_custom_alignment(value[0]) if key == "general.alignment" else writer.add_key_value(key, *value)
+    for name, tensor in tensors.items():
+        data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def run(*arguments):
+    main(list(map(str, arguments)))
+
+
+def convert(source, to, *options):
+    out = source.with_name(f"{to}-{source.name}")
+    run("convert", source, out, "--to", to, *options)
+    return out
+
+
+def real(tensor):
+    return fk.dequantize(tensor) if isinstance(tensor, fk.QTensor) else tensor.astype(np.float32)
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
