@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import fastk as fk
-from bench import machine, peers, timing
+from bench import timing
+from bench.comparisons import SHAPES, column, each_size, each_thread_count, record
 
-ROUNDS, CALLS = 9, 1000
-SIZES = {"64K": (256, 256), "1M": (1024, 1024)}
+CALLS = 1000
 #: What `fake_quantize` is given, and PyTorch's own way to the same values and gradient.
 FAKE_QUANTIZATIONS = {
     "per tensor": ("per_tensor", "torch.fake_quantize_per_tensor_affine(x, 0.02, 120, 0, 255)"),
@@ -21,21 +21,18 @@ FAKE_QUANTIZATIONS = {
 }
 
 
-def record(results, description, column, ours, rival, target):
-    for _ in range(ROUNDS):
-        timing.run_round([ours, rival])
-    row = results.setdefault("embedded", {}).setdefault(
-        description, {"peer": rival.name, "target": target, "ratios": {}}
-    )
-    row["ratios"][column] = rival.seconds / ours.seconds
+def whole_blocks(size):
+    rows, columns = SHAPES[size]
+    return rows, columns // 32 * 32
 
 
-@pytest.mark.parametrize("threads", sorted({1, machine.cores()}))
-@pytest.mark.parametrize("size", SIZES)
+@each_thread_count
+@each_size
 @pytest.mark.parametrize("description", FAKE_QUANTIZATIONS)
 def test_fake_quantize(description, size, threads, results):
     target, theirs = FAKE_QUANTIZATIONS[description]
-    x, scales = torch.randn(SIZES[size], requires_grad=True), torch.rand(SIZES[size][0]) / 50 + 0.01
+    shape = whole_blocks(size)
+    x, scales = torch.randn(shape, requires_grad=True), torch.rand(shape[0]) / 50 + 0.01
     names = {"x": x, "g": torch.randn_like(x), "scales": scales, "points": torch.zeros_like(scales, dtype=torch.int32)}
     names |= {"per_tensor": fk.QuantizationInfo(0.02, 120), "fk": fk, "torch": torch}
     names["per_channel"] = fk.QuantizationInfo(scales, axis=0, dtype=np.int8)
@@ -47,10 +44,8 @@ def test_fake_quantize(description, size, threads, results):
     )
     for mine, wanted in zip(ours.result(), rival.result(), strict=True):
         assert ((mine - wanted).abs() > 1e-5).float().mean() < 1e-3
-    fk.set_num_threads(threads)
-    peers.set_threads(threads)
-    column = f"{size}, {threads} thread{'s' * (threads > 1)}"
-    record(results, f"`fake_quantize` and its gradient, {description}", column, ours, rival, 5)
+    row = f"`fake_quantize` and its gradient, {description}"
+    record(results, "gradients", row, column(size, threads), ours, [rival], 5, threads)
 
 
 @numba.njit
@@ -69,7 +64,7 @@ def test_a_kernel_inside_njit(name, results):
     ours = timing.Contender("njit", "fastk", "repeated(kernel, a, b, out)", names, work=CALLS)
     rival = timing.Contender("from Python", "fastk", "kernel.run(a, b, out)", names)
     np.testing.assert_array_equal(ours.result().copy(), rival.result())
-    record(results, f"`kernel.run` inside `@njit`, {name}", "1K", ours, rival, 1)
+    record(results, "numba", f"`kernel.run` inside `@njit`, {name}", column("1K", 1), ours, [rival], 1)
 
 
 def pack_nibbles(x, out):
@@ -78,13 +73,13 @@ def pack_nibbles(x, out):
             out[row, at] = x[row, 2 * at] & 15 | x[row, 2 * at + 1] << 4
 
 
-@pytest.mark.parametrize("size", SIZES)
+@each_size
 def test_a_numba_body(size, results):
     schema = "bench::pack.out(Tensor x, *, Tensor(a!) out) -> Tensor(a!)"
-    x = np.random.default_rng(0).integers(0, 256, SIZES[size], np.uint8)
+    x = np.random.default_rng(0).integers(0, 256, whole_blocks(size), np.uint8)
     names = {"op": fk.custom_op(schema, elementwise=False)(pack_nibbles), "plain": numba.njit(pack_nibbles), "x": x}
     names["out"] = x[:, ::2].copy()
     ours = timing.Contender("custom_op", "fastk", "op(x, out=out)", names)
     rival = timing.Contender("unchecked njit", "numba", "plain(x, out); out", names)
     np.testing.assert_array_equal(ours.result().copy(), rival.result())
-    record(results, "A `custom_op` that packs nibbles", f"{size}, 1 thread", ours, rival, 1)
+    record(results, "numba", "A `custom_op` body that packs nibbles", column(size, 1), ours, [rival], 1)

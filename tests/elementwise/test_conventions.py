@@ -49,7 +49,7 @@ def test_recorded_runtimes(case, convention):
 
 def layer(convention, x, qx, weights, qw, bias, qo):
     """A fully connected layer, as the manual builds it."""
-    sums = np.int32((x.astype(int) - qx[1]) @ (weights.astype(int) - qw[1]).T + bias)
+    sums = fk.add(fk.dot(x.astype(np.int16)[:, None] - qx[1], weights.astype(np.int16) - qw[1], dtype=np.int32), bias)
     sums = fk.QTensor(sums, Info(qw[0], axis=1 if np.ndim(qw[0]) else None))
     return fk.requantize(sums, Info(*qo), x.dtype, scale=qx[0], convention=convention).data
 
