@@ -13,6 +13,7 @@ from fastk.formats.registry import get_format, register_format
 from fastk.formats.schemes.named import get_scheme
 from fastk.formats.schemes.scheme import Scheme
 from fastk.interop import from_torch, load, save, to_torch
+from fastk.interop.checkpoints import open_checkpoint
 from fastk.kernels.kernel import Kernel
 from fastk.ops.arithmetic import (
     CpuAbsDiffKernel,
@@ -226,6 +227,7 @@ __all__ = [
     "mul",
     "neg",
     "not_equal",
+    "open_checkpoint",
     "posit",
     "quantize",
     "register_format",
