@@ -23,9 +23,10 @@ from fastk.jit.target import TARGET
 
 #: The most members in one vector of a fold, which decides its order, and in one that is packed.
 _FOLDED_RUN, _PACKED_RUN = 16, 32
-#: A fold is unrolled up to so many steps, and a bundle is two registers wide up to so many for each block.
-_MOST_UNROLLED, _MOST_IN_TWO_REGISTERS = 200, 100
-_LEAST_AHEAD = 4096
+#: A fold is unrolled up to so many steps, and a bundle is wide up to so many for each block.
+_MOST_UNROLLED, _MOST_IN_WIDE_BUNDLES = 200, 100
+_BUNDLE_MEMBERS = 2048
+_LEAST_AHEAD = 8192
 _LANES = TARGET.vector_bytes // 4
 
 #: Gives the members from a place on, in each of a few blocks, end to end.
@@ -58,8 +59,9 @@ class _Bundle:
     def __init__(self, structure: Structure, code: Code, context: Word) -> None:
         self.structure, self.steps, self.sizes = structure, structure.steps, _member_counts(structure)
         self.code, self.builder, self.context = code, code.builder, context
-        #: The blocks in a bundle. A second register of them hides the wait for the first one's scales.
-        self.width = _LANES * (2 if self.sizes.count(1) <= _MOST_IN_TWO_REGISTERS else 1)
+        #: The blocks in a bundle. More registers of them hide the wait for their scales, unless that is long work.
+        fitting = min(1 << max(_BUNDLE_MEMBERS // max(self.sizes), _LANES).bit_length() - 1, 4 * _LANES)
+        self.width = fitting if self.sizes.count(1) <= _MOST_IN_WIDE_BUNDLES else _LANES
         self.blocks = TargetLowering(code, self.width, context)
         for step in self.steps:
             if step.op == "lookup":

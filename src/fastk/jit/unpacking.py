@@ -2,12 +2,13 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
 from fastk.ir.lane import U8, U16, Lane
 from fastk.ir.packing import BitField, Number, lane_of
-from fastk.ir.program import Step
+from fastk.ir.program import Step, Structure
 from fastk.jit.code import BYTE, INT, Value, Word
 from fastk.jit.lowering import Lowering
 from fastk.jit.shuffles import filled, joined, resized, shuffle, stretched, vector_type
@@ -18,42 +19,57 @@ _LONGEST_RUN = 32
 _PERIOD = 256
 
 
-class Unpacking(Lowering):
-    def _unpacked(self, step: Step, source: Lane, rows: Value, indices: Value) -> Value:
-        run = min(self.count, _LONGEST_RUN)
-        row, index = map(self._progression, (rows, indices))
-        return joined(self.builder, [self._run(step, row, index, first, run) for first in range(0, self.count, run)])
+#: The first lane of an `INDEX` load, and its step from lane to lane.
+Progression = tuple[Word, Word | int]
 
-    def _progression(self, addresses: Value) -> tuple[Word, Word | int]:
-        """The first lane of an `INDEX` load, and its step from lane to lane."""
+
+class Unpacking(Lowering):
+    def evaluate(
+        self, structure: Structure, wanted: Sequence[int], values: dict[int, Value], load: Callable[[int, Lane], Value]
+    ) -> None:
+        """All steps that unpack come first, so that they share one branch and the arithmetic on their index."""
+        if places := [index for index in wanted if structure.steps[index].op == "unpacked"]:
+            steps, run = [structure.steps[index] for index in places], min(self.count, _LONGEST_RUN)
+            loads = {each for step in steps for each in step.args}.intersection(wanted)
+            super().evaluate(structure, sorted(loads), values, load)
+            known = {each: self._progression(values[each]) for step in steps for each in step.args}
+            runs = [self._run(steps, known, first, run) for first in range(0, self.count, run)]
+            values.update(zip(places, [joined(self.builder, each) for each in zip(*runs, strict=True)], strict=True))
+            wanted = [index for index in wanted if index not in places and index not in loads]
+        super().evaluate(structure, wanted, values, load)
+
+    def _progression(self, addresses: Value) -> Progression:
         known = self.progressions.get(addresses)
         return known or (Word(self.code, self.builder.extract_element(addresses, INT(0))), 0)
 
-    def _run(
-        self, step: Step, rows: tuple[Word, Word | int], indices: tuple[Word, Word | int], first: int, run: int
-    ) -> Value:
-        """The `run` lanes from `first` on. Idle lanes read nothing, since they may lie past the row."""
-        code, builder, type = self.code, self.builder, vector_type(step.lane, run)
+    def _run(self, steps: Sequence[Step], known: dict[int, Progression], first: int, run: int) -> list[Value]:
+        """The `run` lanes of each step from `first` on. Idle lanes read nothing, since they may lie past the row."""
+        code, builder, types = self.code, self.builder, [vector_type(step.lane, run) for step in steps]
 
-        def decoded(lane: Word | int, count: int) -> Value:
-            row, index = (start + stride * lane for start, stride in (rows, indices))
+        def decoded(step: Step, lane: Word | int, count: int) -> Value:
+            row, index = (start + stride * lane for start, stride in map(known.__getitem__, step.args))
             return self._decoded(step, row, index & (1 << 60) - count, count)  # LLVM learns the index's sign and step.
 
         if self.count == 1:
-            return decoded(0, 1)
+            return [decoded(step, 0, 1) for step in steps]
         low, high = (Word(code, code.raw(each)) for each in self.active)
-        result, (index, index_step) = code.slot(type), indices
-        is_awkward = index & run - 1 | index_step ^ 1 | rows[1] | (low > first) | (high < first + run)
+        results, is_awkward = list(map(code.slot, types)), (low > first) | (high < first + run)
+        for row, index in dict.fromkeys(step.args for step in steps):
+            is_awkward |= known[index][0] & run - 1 | Word(code, code.raw(known[index][1])) ^ 1 | known[row][1]
         with builder.if_else(code.truth(is_awkward), likely=False) as (awkward, in_line):
             with awkward:
-                lanes = code.buffer(run * step.lane.itemsize)
-                lanes.store(ir.Constant(type, None))
+                buffers = [code.buffer(run * step.lane.itemsize) for step in steps]
+                for buffer, type in zip(buffers, types, strict=True):
+                    buffer.store(ir.Constant(type, None))
                 with code.range(low.max(first), high.min(first + run)) as lane:
-                    lanes.store(decoded(lane, 1), (lane - first) * step.lane.itemsize)
-                builder.store(lanes.load(type), result)
+                    for buffer, step in zip(buffers, steps, strict=True):
+                        buffer.store(decoded(step, lane, 1), (lane - first) * step.lane.itemsize)
+                for buffer, type, result in zip(buffers, types, results, strict=True):
+                    builder.store(buffer.load(type), result)
             with in_line:
-                builder.store(decoded(first, run), result)
-        return builder.load(result)
+                for step, result in zip(steps, results, strict=True):
+                    builder.store(decoded(step, first, run), result)
+        return list(map(builder.load, results))
 
     def _decoded(self, step: Step, row: Word, index: Word, run: int) -> Value:
         """`run` neighbours from `index` on, which is a multiple of it."""
@@ -81,38 +97,51 @@ class Unpacking(Lowering):
 
     def _single(self, field: BitField, row: Word, index: Word) -> Word:
         """A word whose low bits are one element's."""
-        position: Word = field.position(index)
-        shifts = _shifts(field)
-        first, last = position >> 3, position + field.bits - 1 >> 3
+        (first, shift), shifts = _place(field, index), _shifts(field)
+        last = first + (shift + field.bits - 1 >> 3)
         if shifts == {0} and field.bits % 8 == 0:
             return self.code.word(row.load(ir.IntType(field.bits), first))
         span = (max(shifts) + field.bits + 7) // 8
         parts = [
             self.code.word(row.load(BYTE, (first + at).min(last) if at else first)) << 8 * at for at in range(span)
         ]
-        return sum(parts[1:], parts[0]) >> (position & 7)
+        return sum(parts[1:], parts[0]) >> shift
 
     def _neighbours(self, field: BitField, row: Word, index: Word) -> Value:
         """Bytes whose low bits are the elements'. All runs have the pattern of the first, but for a shift."""
-        builder, position = self.builder, field.position(index)
+        builder, (first, shift) = self.builder, _place(field, index)
         pattern = [field.position(lane) - field.offset for lane in range(self.count)]
         size = (max(pattern) + field.bits + 7) // 8
-        data = row.load(vector_type(U8, size), position >> 3)
+        data = row.load(vector_type(U8, size), first)
         if any(field.position(start) % 8 for start in range(0, _PERIOD, self.count)):
             # The bits that come in from the next byte are masked off later.
             pairs = vector_type(U16, size // 2)
-            shift = builder.trunc((position & 7).value, pairs.element)
-            by = resized(builder, builder.bitcast(shift, vector_type(U16, 1)), pairs.count)
+            by = resized(
+                builder, builder.bitcast(builder.trunc(shift.value, pairs.element), vector_type(U16, 1)), pairs.count
+            )
             data = builder.bitcast(builder.lshr(builder.bitcast(data, pairs), by), data.type)
         shifts = sorted({each % 8 for each in pattern})
         if len(shifts) <= 2:
-            first, *second = [builder.lshr(data, filled(data.type, shift)) for shift in shifts]
+            one, *other = [builder.lshr(data, filled(data.type, each)) for each in shifts]
             picks = [each // 8 + size * shifts.index(each % 8) for each in pattern]
-            return shuffle(builder, first, second[0] if second else None, picks)
+            return shuffle(builder, one, other[0] if other else None, picks)
         picks = [min(each // 8 + half, size - 1) for each in pattern for half in (0, 1)]
         windows = builder.bitcast(shuffle(builder, data, None, picks), self.type_of(U16))
         raised = builder.shl(windows, ir.Constant(windows.type, [8 - each % 8 for each in pattern]))
         return builder.trunc(builder.lshr(raised, filled(windows.type, 8)), self.type_of(U8))
+
+
+def _place(field: BitField, index: Word) -> tuple[Word, Word]:
+    """An element's first byte, and its first bit in that. Where bits never add up to a byte, the two stay apart."""
+
+    def with_each(change: Callable[[int], int]) -> BitField:
+        digits = tuple([(count, change(distance)) for count, distance in field.digits])
+        return BitField(change(field.offset), field.bits, digits, change(field.stride))
+
+    bits = with_each(lambda distance: distance % 8)
+    if bits.stride or bits.position(math.prod([count for count, _ in field.digits]) - 1) > 7:
+        return field.position(index) >> 3, field.position(index) & 7
+    return with_each(lambda distance: distance // 8).position(index), bits.position(index)
 
 
 @functools.cache

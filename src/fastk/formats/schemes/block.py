@@ -20,6 +20,8 @@ def _each(combine: Callable[[Vec, Vec], Vec]) -> Reducer:
 
 _GREATEST, _SUM = _each(Vec.max), _each(operator.add)
 _ENDS = Reducer(lambda a, b: [b[0].min(a[0]), b[1].max(a[1])], lambda lanes: [math.inf, -math.inf])
+#: The totals of so many candidates fit the registers in one pass over a block.
+AT_A_TIME = 4
 #: The totals of a long block count in this fraction of their terms' bound.
 _GRAIN = 2.0**-30
 

@@ -1,8 +1,9 @@
 """Fitting a scale to integer codes by least squares, from the codes that a few trial scales give."""
 
+import math
 from collections.abc import Callable, Sequence
 
-from fastk.formats.schemes.block import Block, least, reciprocal
+from fastk.formats.schemes.block import AT_A_TIME, Block, least, reciprocal
 from fastk.formats.schemes.codes import Integers
 from fastk.ir.lane import F32, I16, I32
 from fastk.ir.vec import Vec
@@ -11,8 +12,8 @@ Held = Callable[[Vec], Vec]
 #: A block's largest magnitude as an integer.
 _FULL = 2**14
 #: By how many codes the trial scales move a block's far end.
-_MOVES = 0, -1, -0.7, -0.35, 0.35, 0.7, 1.1
-_AFFINE_MOVES = (0, 0), (0.4, 0.4), (-0.4, 0.4), (0.4, -0.4), (-0.4, -0.4), (0.9, 0), (0, 0.9), (0.9, 0.9)
+_MOVES = 0, -1, -0.65, -0.3, 0.3, 0.6, 0.95
+_AFFINE_MOVES = (0, 0), (0.4, 0.4), (-0.4, 0.4), (0.4, -0.4), (-0.4, -0.4), (0.9, 0), (0, 0.9), (0.9, 0.9), (0, -0.8)
 
 
 def symmetric(block: Block, codes: Integers, plain: Vec, largest: Vec, held: Held) -> Vec:
@@ -39,10 +40,10 @@ def symmetric(block: Block, codes: Integers, plain: Vec, largest: Vec, held: Hel
     return held((abs(plain) * end < largest * 0.99).select(plain, least(candidates)[1] * unit))
 
 
-def affine(block: Block, codes: Integers, plain: Vec, low: Vec, held: Held) -> Sequence[Vec]:
-    """A scale and the value of the code 0, from `plain` ones that span the block."""
+def affine(block: Block, codes: Integers, plain: Vec, low: Vec, held: Held, highest: float = math.inf) -> Sequence[Vec]:
+    """A scale and the value of the code 0, which is at most `highest`, from `plain` ones that span the block."""
     assert block.size
-    unit, share, candidates = reciprocal(plain), 1 / block.size, []
+    unit, size, candidates = reciprocal(plain), block.size, []
     above = (block.values - low) * unit
     (total,) = block.totals([above])
     for down, up in _AFFINE_MOVES:
@@ -51,20 +52,24 @@ def affine(block: Block, codes: Integers, plain: Vec, low: Vec, held: Held) -> S
         whole = codes.clamped(steps).rint()
         miss = steps - whole
         wholes, squares, products, errors = block.totals([whole, whole * whole, whole * miss, miss * miss])
-        misses = total * stretch - down * block.size - wholes
-        covariance = products - wholes * misses * share
-        growth = covariance * reciprocal(squares - wholes * wholes * share)
-        error = errors - misses * misses * share - growth * covariance
-        step, start = plain * (1 / stretch), (misses - growth * wholes) * share + down
-        candidates.append((error * stretch**-2, held(step * (1 + growth)), held(low + step * start)))
+        misses = total * stretch - down * size - wholes
+        # The line `growth * whole + shift` is fitted to the misses.
+        shift = (misses * squares - wholes * products) * reciprocal(squares * size - wholes * wholes)
+        if highest < math.inf:
+            shift = shift.min((highest - low) * (unit * stretch) - down)
+        left = products - shift * wholes
+        growth = left * reciprocal(squares)
+        error, step = errors + shift * (shift * size - 2 * misses) - growth * left, plain * (1 / stretch)
+        candidates.append((error * stretch**-2, held(step * (1 + growth)), held(low + step * (shift + down))))
     return least(candidates)[1:]
 
 
-def best_pair(block: Block, codes: Integers, pairs: Sequence[Sequence[Vec]], units: Sequence[Vec]) -> Sequence[Vec]:
-    """Of `pairs` of a scale and a minimum's size, counted in their `units`, the one with the least error."""
-    misses = []
-    for level, minimum in pairs:
-        above, scale = block.values + minimum * units[1], level * units[0]
-        misses.append(above - codes.clamped(above * reciprocal(scale)).rint() * scale)
-    errors = [each for first in (0, 4) for each in block.totals([miss * miss for miss in misses[first : first + 4]])]
-    return least([(error, *pair) for error, pair in zip(errors, pairs, strict=True)])[1:]
+def best_levels(block: Block, codes: Integers, tried: Sequence[Sequence[Vec]], units: Sequence[Vec]) -> Sequence[Vec]:
+    """Each of `tried` has a scale and perhaps a minimum's size, counted in `units`. The one with the least error."""
+    squares = []
+    for level, *minimum in tried:
+        above, scale = block.values + minimum[0] * units[1] if minimum else block.values, level * units[0]
+        miss = above - codes.clamped(above * reciprocal(scale)).rint() * scale
+        squares.append(miss * miss)
+    errors = [each for first in range(0, len(tried), AT_A_TIME) for each in block.totals(squares[first:][:AT_A_TIME])]
+    return least([(error, *levels) for error, levels in zip(errors, tried, strict=True)])[1:]

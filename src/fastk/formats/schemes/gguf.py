@@ -16,6 +16,8 @@ from fastk.ir.packing import BitField
 from fastk.ir.vec import Vec
 
 _HALF, _LARGEST_HALF = DataType.F16, 65504.0
+#: No K type holds more.
+_FURTHEST = 2.0**28
 #: A field's first byte, its bits, and for each digit of an element's index a count and a distance in bits.
 Place = tuple[Any, ...]
 
@@ -160,20 +162,23 @@ class TwoLevels(Gguf):
             largest, value = parts.first_largest()
             ideal = fitting.symmetric(parts, codes, value * (-1 / codes.zero), largest, lambda scale: scale)
             unit = _as_half(across.first_largest(ideal)[1] * (-1 / (levels.largest + 1)))
-            near = [levels.clamped((ideal * reciprocal(unit)).rint() + step) for step in (0, -1, 1)]
-            level = scales.searched(parts, codes, near, lambda each: each * unit)
+            tried = [[levels.clamped((ideal * reciprocal(unit)).rint() + step)] for step in (0, -1, 1, -2, 2)]
+            (level,) = fitting.best_levels(parts, codes, tried, [unit])
             stored = codes.encode(block.values * reciprocal(level * unit), block.rounding)
             numbers = {"codes": stored, "scales": levels.encode(level, EVEN), "d": _bits(unit)}
             return Encoded(numbers, ~(across.largest(largest) < math.inf))
-        high, below = parts.greatest(block.values, -block.values)
-        scale, low = fitting.affine(parts, codes, (high + below) / codes.highest, -below, lambda each: each)
+        low, high = parts.ends()
+        low = low.min(0).max(-_FURTHEST)
+        scale, low = fitting.affine(
+            parts, codes, (high.min(_FURTHEST) - low) / codes.highest, low, lambda each: each, 0
+        )
         units = [_as_half(each / levels.highest) for each in across.greatest(scale, -low)]
         near = [each * reciprocal(unit) for each, unit in zip((scale, -low), units, strict=True)]
         pairs = [
             [levels.clamped(whole(each, EVEN) + step) for each, step in zip(near, steps, strict=True)]
             for steps in ((0, 0), (0, 1), (0, -1), (1, 0), (-1, 0), (1, 1), (-1, -1))
         ]
-        level, minimum = fitting.best_pair(parts, codes, pairs, units)
+        level, minimum = fitting.best_levels(parts, codes, pairs, units)
         stored = codes.encode((block.values + minimum * units[1]) * reciprocal(level * units[0]), block.rounding)
         numbers = {"codes": stored, "scales": level.to(I32), "minima": minimum.to(I32)}
         return Encoded(numbers | {"d": _bits(units[0]), "m": _bits(units[1])}, ~(block.largest() < math.inf))

@@ -1,5 +1,6 @@
 """The rules by which a block gets its scale, and the search for a better one."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -7,7 +8,7 @@ from fastk.core.data_type import DataType
 from fastk.core.policies import RoundingPolicy
 from fastk.formats import codec
 from fastk.formats.minifloat import BUILT_IN
-from fastk.formats.schemes.block import Block, least, reciprocal
+from fastk.formats.schemes.block import AT_A_TIME, Block, least, reciprocal
 from fastk.formats.schemes.codes import EVEN, Codes, Floats, Integers
 from fastk.ir.lane import F32, I32, U32, storage_lane
 from fastk.ir.vec import Vec
@@ -21,8 +22,6 @@ LEAST_SCALES = {
     E4M3: 2.0**-6,
     E8M0: 2.0**-127,
 }
-#: So many candidates share one pass over a block.
-_AT_A_TIME = 4
 
 
 def largest_scale(element: DataType) -> float:
@@ -70,27 +69,31 @@ def exact_reciprocal(power: Vec) -> Vec:
     return ((254 << 23) - (power.view(I32) & 255 << 23)).max(1 << 22).view(F32)
 
 
-def factors_for(codes: Codes, element: DataType) -> Sequence[float]:
-    """What the search multiplies a block's plain scale by. They were chosen on the weights of language models."""
+def neighbours(scale: Vec, codes: Codes, element: DataType) -> list[Vec]:
+    """The scales that a search tries beside the plain one. They were chosen on the weights of language models."""
     if element is E8M0:
-        return 2, 0.5
-    if isinstance(codes, Floats) and codes.bits <= 6:
-        return [2 ** (step / 8) for step in (-2, -1, 1, 2, 3, 4, 5, 6)]
-    if isinstance(codes, Floats):
-        return [2 ** (step / 8) for step in range(1, 8)]
-    reach = {2: 0.64, 3: 0.45, 4: 0.28, 5: 0.14, 6: 0.07}.get(codes.bits, 0.035) if isinstance(codes, Integers) else 0.2
-    return [1 - reach * step / 7 for step in range(1, 8)]
+        others = [scale * 2, scale * 0.5]
+    elif isinstance(codes, Floats) and element is E4M3:
+        others = [(scale.view(I32) + (step << 20)).view(F32) for step in range(-3, 9) if step]
+    elif isinstance(codes, Floats):
+        others = [scale * 2 ** (step / 8) for step in range(-2 * (codes.bits <= 6), 8) if step]
+    else:
+        reach = (
+            {2: 0.66, 3: 0.48, 4: 0.3, 5: 0.15, 6: 0.08}.get(codes.bits, 0.04) if isinstance(codes, Integers) else 0.2
+        )
+        others = [scale * (1 - reach * step / 14) for step in range(-1, 15) if step]
+    return [held(each, element) for each in others]
 
 
 def searched(
     block: Block, codes: Codes, scales: Sequence[Vec], real: Callable[[Vec], Vec] = lambda scale: scale
 ) -> Vec:
     """Of `scales`, the first with the least squared error. `real` gives the factor that a scale stands for."""
-    candidates, unit = [], reciprocal(real(scales[0]))
-    for first in range(0, len(scales), _AT_A_TIME):
-        few = scales[first : first + _AT_A_TIME]
-        misses = [codes.miss(block.values * reciprocal(real(scale))) for scale in few]
-        errors = block.totals([miss * miss for miss in misses], codes.peak**2)
-        ratios = [real(scale) * unit for scale in few]
-        candidates += [(error * ratio * ratio, scale) for error, ratio, scale in zip(errors, ratios, few, strict=True)]
-    return least(candidates)[1]
+    reals = list(map(real, scales))
+    misses = [codes.miss(block.values * reciprocal(each)) for each in reals]
+    squares = [miss * miss for miss in misses]
+    totals = [block.totals(squares[first:][:AT_A_TIME], codes.peak**2) for first in range(0, len(scales), AT_A_TIME)]
+    # A scale that is too small to have a reciprocal must not look perfect.
+    ratios = [reciprocal(each).equal(0).select(math.nan, each / reals[0]) for each in reals]
+    errors = [total * ratio * ratio for total, ratio in zip(itertools.chain(*totals), ratios, strict=True)]
+    return least(list(zip(errors, scales, strict=True)))[1]

@@ -243,7 +243,7 @@ class Scheme:
             zero = ((below / self._real(scale, whole)).rint().max(0) + codes.lowest).min(codes.highest)
             codes, numbers["zero_point"] = codes.around(zero), zero.to(I32)
         if block.searches:
-            others = [scales.held(scale * factor, element) for factor in scales.factors_for(codes, element)]
+            others = scales.neighbours(scale, codes, element)
             scale = scales.searched(block, codes, [scale, *others], lambda each: self._real(each, whole))
         steps = self._steps(block, scale, largest)
         numbers |= {"codes": codes.encode_modest(steps, block.rounding), "scale": scales.bits_of(scale, element)}
@@ -264,7 +264,7 @@ class Scheme:
         """A scale that is a power of two, and the values' steps."""
         scale = scales.shared_exponent(largest, self.peak * self.step, rounds_up=self.rule == "up")
         if block.searches:
-            others = [scales.held(scale * factor, E8M0) for factor in scales.factors_for(self.codes, E8M0)]
+            others = scales.neighbours(scale, self.codes, E8M0)
             scale = scales.searched(block, self.codes, [scale, *others], lambda each: each * self.step)
         steps = block.values * scales.exact_reciprocal(scale)
         return scale, steps if self.step == 1 else steps * (1 / self.step)
