@@ -3,10 +3,9 @@
 import os
 import platform
 import sys
-from contextlib import contextmanager, suppress
 from importlib import metadata
 
-# onnxruntime and XNNPACK have no such switch, and keep their AVX-512 code.
+# onnxruntime, XNNPACK and NumKong have no such switch, and keep their AVX-512 code.
 AVX2 = {
     "NUMBA_CPU_NAME": "haswell",
     "NUMBA_CPU_FEATURES": "",
@@ -17,10 +16,11 @@ AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "OPENCV_CPU_DISABLE": "AVX512-SKX,AVX512-CLX",
     "OPENCV_IPP": "avx2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
 }
 PACKAGES = (
     *("fastk-kernels", "numba", "numpy", "ml_dtypes", "torch", "opencv-python-headless"),
-    *("onnxruntime", "ai-edge-litert", "numexpr", "softposit"),
+    *("onnxruntime", "ai-edge-litert", "numexpr", "softposit", "jax", "numkong"),
 )
 
 
@@ -45,20 +45,3 @@ def describe():
         "system": f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",
         "versions": {package: metadata.version(package) for package in PACKAGES},
     }
-
-
-@contextmanager
-def on_cores(count):
-    """Hold every thread of the process to so many cores. XLA has no other way to limit its pool."""
-    allowed = os.sched_getaffinity(0)
-
-    def hold(cores):
-        for task in os.listdir("/proc/self/task"):
-            with suppress(ProcessLookupError):
-                os.sched_setaffinity(int(task), cores)
-
-    hold(sorted(allowed)[:count])
-    try:
-        yield
-    finally:
-        hold(allowed)

@@ -4,15 +4,16 @@ A peer is a library and some code in which `a`, `b` and `c` are the sources, `ou
 `tmp` is scratch space like it, all in that library's own types and prepared outside the timing.
 """
 
+import os
 import re
 import sys
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
-from bench import machine
 from bench.timing import Contender
 from tests import runtimes
 
@@ -143,21 +144,55 @@ def _torch_compile(job, peer):
     return Contender(peer.library, "torch", f"compiled({arguments})", names, _from_torch)
 
 
-@cache
-def _jax():
+def jitted(expression, names, threads, out=None):
+    """`jax.jit` of an expression. Its arrays are on the device beforehand, and it reuses `out`'s memory."""
     import jax
 
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-    return jax
+    device = _jax_device(threads)
+    used = {name: value for name, value in names.items() if re.search(rf"\b{name}\b", expression)}
+    arrays = {name: jax.device_put(value, device) for name, value in used.items() if isinstance(value, np.ndarray)}
+    numbers = tuple([(name, value) for name, value in used.items() if name not in arrays])
+    names = arrays | {"function": _traced(expression, tuple(arrays), numbers, threads), "last": [jax.device_put(out, device)]}
+    code = f"last[0] = function(last[0], {', '.join(arrays)}).block_until_ready(); last[0]"
+    return Contender("jax", "jax", code, names, np.array)
 
 
-def jitted(expression, arrays, threads, **constants):
-    """`jax.jit` of an expression in those of the `arrays` that it names. They are on its device beforehand."""
-    jax, used = _jax(), [name for name in arrays if re.search(rf"\b{name}\b", expression)]
-    function = jax.jit(eval(f"lambda {', '.join(used)}: {expression}", {"jax": jax, "jnp": jax.numpy, **constants}))
-    names = {name: jax.device_put(arrays[name]) for name in used} | {"function": function}
-    code = f"function({', '.join(used)}).block_until_ready()"
-    return Contender("jax", "jax", code, names, np.asarray, around=partial(machine.on_cores, threads))
+@cache
+def _jax_device(threads):
+    """XLA sizes a client's pool when it makes it."""
+    from jaxlib import xla_client
+
+    with mock.patch.dict(os.environ, PJRT_NPROC=str(threads)):
+        return xla_client.make_cpu_client(asynchronous=False).devices()[0]
+
+
+@cache
+def _traced(expression, arrays, numbers, threads):
+    """Code is compiled for one size of pool."""
+    import jax
+
+    function = eval(f"lambda _, {', '.join(arrays)}: {expression}", {"jax": jax, "jnp": jax.numpy, **dict(numbers)})
+    return jax.jit(function, donate_argnums=0, keep_unused=True)
+
+
+def _is_dense(job):
+    return all(x.flags.c_contiguous for x in (*job.sources, job.out) if isinstance(x, np.ndarray))
+
+
+def _jax(job, peer):
+    """It has no strides. At 1K its dispatch alone takes longer than the other peers."""
+    if not _is_dense(job) or job.layout == "in_place" or job.sources[0].size < 10_000:
+        return None
+    return jitted(peer.code, _names(job, peer), job.threads, None if job.out is None else job.out.copy())
+
+
+def _numkong(job, peer):
+    """It does not broadcast, and some of its calls take only vectors."""
+    import numkong
+
+    if not _is_dense(job) or len({np.shape(x) for x in job.sources} - {()}) > 1:
+        return None
+    return Contender(peer.library, "numkong", peer.code, _names(job, peer, np.ravel) | {"nk": numkong})
 
 
 def _softposit(job, peer):
@@ -212,6 +247,8 @@ _ADAPTERS = {
     "ml_dtypes": _numpy,
     "opencv": _opencv,
     "numexpr": _numexpr,
+    "jax": _jax,
+    "numkong": _numkong,
     "torch": _torch,
     "torch quantized": _torch_quantized,
     "torch.compile": _torch_compile,

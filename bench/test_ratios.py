@@ -36,6 +36,7 @@ def test_ratio(benchmark, case, pytestconfig, results):
 
     record = {
         "workload": case.workload.name,
+        "family": case.workload.family,
         "size": case.size,
         "layout": case.layout,
         "awkward": case.layout != case.workload.layout,

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 import fastk as fk
+from bench.general_peers import JAX, NUMKONG
 from bench.operands import BROADCAST, STRIDED, Element
 from bench.peers import Peer
 
@@ -14,6 +15,7 @@ from bench.peers import Peer
 @dataclass(frozen=True)
 class Workload:
     name: str
+    family: str
     function: str | Callable
     """The name of a fastk function, or a body to fuse."""
     sources: tuple
@@ -71,7 +73,9 @@ WORKLOADS: dict[str, Workload] = {}
 
 
 def _add(name, function, sources, dst, peers, target=1, **fields):
-    WORKLOADS[name] = Workload(name, function, sources, dst, tuple(peers), target, **fields)
+    """The workload joins the `family` that was named last."""
+    general = [Peer(library, codes[name]) for library, codes in (("jax", JAX), ("numkong", NUMKONG)) if name in codes]
+    WORKLOADS[name] = Workload(name, family, function, sources, dst, (*peers, *general), target, **fields)
 
 
 def _each(target=None, **code):
@@ -84,7 +88,7 @@ def _ufunc(name, operands="a, b", *, torch=None, opencv=None):
     return peers + (_each(opencv=f"cv2.{opencv}({operands}, out)") if opencv else [])
 
 
-# Saturating integers. NumPy and PyTorch wrap, and take several passes to do anything else.
+family = "Saturating integers"  # NumPy and PyTorch wrap, and take several passes to do anything else.
 for name, element, scale, target in (
     ("u8_255", U8, 1 / 255, 3),
     ("q15", S16, 2**-15, 2),
@@ -103,9 +107,10 @@ for name, element in ("u8", U8), ("s16", S16):
         _add(f"{function}_{name}", function, (element, element), element, peers)
 DIVISOR = replace(U8, values=(1, 255))  # OpenCV's x/0 is 0
 _add("div_u8", "div", (U8, DIVISOR), U8, _each(opencv="cv2.divide(a, b, out)"), light=False)
+_add("absdiff_u8", "absdiff", (U8, U8), U8, _each(opencv="cv2.absdiff(a, b, out)"))
 _add("abs_s16", "abs", (S16,), S16, _each(opencv="cv2.absdiff(a, 0, out)"))
 
-# Floats and complex numbers.
+family = "Floats and complex numbers"
 _add("mul_f16", "mul", (F16, F16), F16, _ufunc("multiply", opencv="multiply")[1:], 1.5)
 _add("mul_bf16", "mul", (BF16, BF16), BF16, _each(torch="torch.mul(a, b, out=out)"), 1.5)
 _add("mul_f32", "mul", (F32, F32), F32, _ufunc("multiply", opencv="multiply"), 1.2)
@@ -120,16 +125,16 @@ _add("conj_c64", "conj", (C64,), C64, _ufunc("conj", "a", torch="conj_physical")
 
 _add("abs_c64", "abs", (C64,), F32, _ufunc("abs", "a"), light=False)
 _add("neg_f32", "neg", (F32,), F32, _ufunc("negative", "a"))
-_add("absdiff_u8", "absdiff", (U8, U8), U8, _each(opencv="cv2.absdiff(a, b, out)"))
 
-# Bits. NumPy's and PyTorch's left shifts wrap.
+family = "Bits, selections and comparisons"
+# NumPy's and PyTorch's left shifts wrap.
 _add("shift_left_s16", "shift_left", (S16, 2), S16, _each(opencv="cv2.multiply(a, 4, out)"))
 _add("shift_right_s16", "shift_right", (S16, 3), S16, _ufunc("right_shift", torch="bitwise_right_shift"))
 for name in "bitwise_and", "bitwise_or", "bitwise_xor":
     _add(f"{name}_u8", name, (U8, U8), U8, _ufunc(name, opencv=name))
 _add("bitwise_not_u8", "bitwise_not", (U8,), U8, _ufunc("bitwise_not", "a", opencv="bitwise_not"))
 
-# Selection. OpenCV's float minimum and maximum drop NaNs.
+# OpenCV's float minimum and maximum drop NaNs.
 _add("minimum_u8", "minimum", (U8, U8), U8, _ufunc("minimum", opencv="min"))
 _add("maximum_f32", "maximum", (F32, F32), F32, _ufunc("maximum"))
 for name, element, low, high, target in (("u8", U8, 20, 200, 2), ("s16", S16, -999, 999, 1), ("f32", F32, -1, 2, 1)):
@@ -155,7 +160,8 @@ for function, torch, name, element in (
 ):
     _add(f"{function}_{name}", function, (element, element), BOOL, _ufunc(function, torch=torch))
 
-# Casts. OpenCV's Python module has no `convertTo`; adding zero is its general saturating cast.
+family = "Casts"
+# OpenCV's Python module has no `convertTo`; adding zero is its general saturating cast.
 COPY = _each(numpy="np.copyto(out, a, 'unsafe'); out", torch="out.copy_(a)")
 TO_U8 = _each(opencv="cv2.add(a, 0, out, None, cv2.CV_8U)")
 CLIP = _each(numpy="a.clip(np.int16(0), np.int16(255), out, casting='unsafe')")
@@ -167,13 +173,15 @@ _add("cast_f32_bf16", "cast", (F32,), BF16, COPY)
 _add("cast_f32_f8", "cast", (F32,), F8, COPY[1:] + _each(ml_dtypes=COPY[0].code), 4)
 _add("cast_f8_f32", "cast", (F8,), F32, COPY[1:] + _each(ml_dtypes=COPY[0].code), 4)
 
-# Other number formats.
+family = "float8 arithmetic"
 peers = _each(ml_dtypes="np.multiply(a, b, out)", torch="torch.mul(a, b, out=out)")
 _add("mul_f8", "mul", (F8, F8), F8, peers, 15, light=False)
+family = "Posits"
 peers = _each(softposit="[(posit16(bits=x) * posit16(bits=y)).v.v for x, y in zip(a, b)]")
 _add("mul_posit16", "mul", (POSIT16, POSIT16), POSIT16, peers, 1000, light=False)
 
-# Quantized arithmetic. A convention has the full target over its own runtime and must match the others.
+family = "Quantized arithmetic"
+# A convention has the full target over its own runtime and must match the others.
 RUNTIMES = {"xnnpack": Peer("xnnpack"), "onnxruntime": Peer("onnxruntime"), "torch": Peer("torch operator")}
 for function, sources, dst, target in (
     ("mul", (QS8, QS8_B), QS8_OUT, 2.5),
@@ -191,7 +199,7 @@ offset = "out_zero - (a_scale * a_zero - b_scale * b_zero) / out_scale"
 peers = _each(opencv=f"cv2.addWeighted(a, a_scale / out_scale, b, -b_scale / out_scale, {offset}, out)")
 _add("sub_qu8", "sub", (QU8, QU8_B), QU8_OUT, peers)
 
-# Quantization.
+family = "Quantization"
 for name, element, libraries, target in (
     ("u8", QU8, RUNTIMES, 1.2),
     ("first_axis", replace(QS8, axis=0), ("onnxruntime", "torch"), 1),
@@ -220,7 +228,8 @@ for name, axis, across in ("f32", None, None), ("first_axis", 0, 1), ("last_axis
     )
     _add(f"calibrate_{name}", "calibrate", (F32,), None, peers, options={"axis": axis})
 
-# Transcendental functions. On 8 bits, the peers that look up a table must be matched.
+family = "Transcendental functions"
+# On 8 bits, the peers that look up a table must be matched.
 for function, element, opencv in (
     ("sqrt", POSITIVE, True),
     ("exp", F32, True),
@@ -237,7 +246,8 @@ for function, operator, dst in (
     peers = [Peer("torch quantized", f"torch.{function}(a)"), Peer("xnnpack", operator, 1)]
     _add(f"{function}_qu8", function, (QU8,), dst, peers, 10)
 
-# Reductions. NumPy and plain PyTorch work on the codes.
+family = "Extremes"
+# NumPy and plain PyTorch work on the codes.
 for function in "min", "max":
     peers = [
         *_each(numpy=f"a.{function}()"),
@@ -261,7 +271,7 @@ for axis, side in enumerate(("first_axis", "last_axis")):
         peers = _each(numpy=numpy.format(axis), torch=torch.format(axis))
         _add(f"{function}_{name}_{side}", function, (element,), None, peers, options={"axis": axis})
 
-# Sums. The peers' are not exact; bench/test_sums.py has more.
+family = "Integer sums"
 _add("sum_s16", "sum", (S16,), None, _each(numpy="a.sum()", opencv="np.int64(cv2.sumElems(a)[0])"))
 _add(
     "mean_u8_first_axis",
@@ -279,7 +289,8 @@ _add(
     _each(numpy="np.einsum('ij,ij->i', a, b, dtype=np.int64)", torch="(a.int() * b).sum(1)"),
 )
 
-# Order. NumPy's radix sort of 8 and 16 bits beats both its own partition and gathering by the indices.
+family = "Sorting"
+# NumPy's radix sort of 8 and 16 bits beats both its own partition and gathering by the indices.
 SORT = _each(numpy="np.sort(a, kind='stable'), a.argsort(kind='stable')", torch="a.sort(stable=True)")
 TOPK = _each(numpy="i = a.argsort(kind='stable')[:, : -k - 1 : -1]; np.take_along_axis(a, i, 1), i", torch="a.topk(k)")
 for row, k in (8, 3), (100, 5), (1000, 10), ("all", 100):
@@ -290,7 +301,7 @@ for row, k in (8, 3), (100, 5), (1000, 10), ("all", 100):
 _add("sort_s16_one_row", "sort", (S16,), None, SORT[:1], 2, row="all", light=False)
 
 
-# Fused chains.
+family = "Fused chains"
 MEAN, INVERSE_DEVIATION = np.float32([123.7, 116.3, 103.5]), 1 / np.float32([58.4, 57.1, 57.4])
 
 

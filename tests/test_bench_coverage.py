@@ -17,6 +17,6 @@ def test_representative_workloads_exist():
 
 
 def test_listing_the_cases_imports_no_peer():
-    peers = {"torch", "cv2", "onnxruntime", "ai_edge_litert", "numexpr", "softposit"}
+    peers = {"torch", "cv2", "onnxruntime", "ai_edge_litert", "numexpr", "softposit", "jax", "numkong"}
     code = f"import sys, bench.cases; list(bench.cases.plan(0)); assert not {peers} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent.parent, check=True)

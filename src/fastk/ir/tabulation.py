@@ -11,6 +11,7 @@ import numpy as np
 from fastk.core.arrays import Array
 from fastk.ir.graph import ordered, rewritten, total_weight, weight, with_arguments
 from fastk.ir.lane import BOOL, U8, U16, Lane
+from fastk.ir.lines import LINE_PAYS, line_of
 from fastk.ir.reads import Parameters
 from fastk.ir.vec import Vec
 
@@ -93,37 +94,48 @@ def _patched(arguments: Sequence[Vec], machine: Machine) -> Vec:
     return approximation
 
 
+def _replacement(node: Vec, own: _Dependence, pays: bool, machine: Machine) -> Callable[..., Vec] | None:
+    """A faster way to `node` from its roots, as unsigned lanes."""
+    cost = machine.lookup_weight(1) if pays else sum(own.weights.values())
+    may_be_line = own.bits == node.lane.bits == 8 and cost > LINE_PAYS
+    if not (pays or may_be_line) or (table := _table(node, own.roots, machine)) is None:
+        return None
+    if may_be_line and (line := line_of(table)):
+        return lambda code: line(code).view(node.lane)
+    if not pays:
+        return None
+    return lambda low, *high: (low.to(U16) | high[0].to(U16) << 8 if high else low).lookup(table, node.lane)
+
+
 def tabulated(results: Sequence[Vec], machine: Machine) -> list[Vec]:
-    """`results` with the same bits, and look-ups wherever those are faster."""
+    """`results` with the same bits, and look-ups or lines wherever those are faster."""
     results = rewritten(results, lambda node, new: _patched(new, machine) if node.op == "or_patched" else None)
     nodes = ordered(results)
     dependences, needed = _dependences(nodes, with_variables=False), set(results)
-    tables: dict[Vec, tuple[tuple[Vec, ...], Array]] = {}
 
     def follows_from_shared(own: _Dependence) -> bool:
         """Whether it is quickly computed from a table that others read too."""
         inputs = {each for node in nodes if node not in own.weights for each in node.args if each in own.weights}
-        shared = [
-            part for each in inputs if (part := dependences[each]) is not own and part and _pays(each, part, machine)
-        ]
+        parts = [(each, dependences[each]) for each in inputs]
+        shared = [part for each, part in parts if part and part is not own and _pays(each, part, machine)]
         return any(sum(own.weights.values()) - sum(part.weights.values()) <= _QUICK_FROM_TABLE for part in shared)
 
+    replaced: dict[Vec, tuple[tuple[Vec, ...], Callable[..., Vec]]] = {}
     for node in filter(needed.__contains__, reversed(ordered(results, usual=True))):
-        dependence = dependences[node]
-        pays = dependence and _pays(node, dependence, machine) and not follows_from_shared(dependence)
-        if dependence and pays and (table := _table(node, dependence.roots, machine)) is not None:
-            tables[node] = dependence.roots, table
-        needed.update(tables[node][0] if node in tables else node.args)
+        if own := dependences[node]:
+            pays = _pays(node, own, machine) and not follows_from_shared(own)
+            if faster := _replacement(node, own, pays, machine):
+                replaced[node] = own.roots, faster
+        needed.update(replaced[node][0] if node in replaced else node.args)
     new: dict[Vec, Vec] = {}
 
-    def looked_up(node: Vec, arguments: tuple[Vec, ...]) -> Vec:
-        if node not in tables:
+    def rebuilt(node: Vec, arguments: tuple[Vec, ...]) -> Vec:
+        if node not in replaced:
             return new.setdefault(node, with_arguments(node, arguments))
-        roots, table = tables[node]
-        low, *high = [new[root].view(Lane("u", root.lane.bits)) for root in roots]
-        return new.setdefault(node, (low.to(U16) | high[0].to(U16) << 8 if high else low).lookup(table, node.lane))
+        roots, faster = replaced[node]
+        return new.setdefault(node, faster(*[new[root].view(Lane("u", root.lane.bits)) for root in roots]))
 
-    return rewritten(results, looked_up) if tables else list(results)
+    return rewritten(results, rebuilt) if replaced else list(results)
 
 
 def misses_tables(results: Sequence[Vec], machine: Machine) -> bool:
