@@ -158,7 +158,7 @@ class FusedKernel(Kernel):
         given = tuple([each for each in arguments if has_values or is_tensor(each)])
         configuration, operands, still_holds, _, trace = self._route(given, any_shape=True)
         return Resolved(
-            configuration, operands(given), trace.places, bool(trace.derived), still_holds if trace.captures else None
+            configuration, operands(given), trace.places, trace.derived, still_holds if trace.captures else None
         )
 
     def _unpacked(self, tensors: TensorPack) -> tuple[Configuration, Sequence[Any]]:
