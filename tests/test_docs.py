@@ -15,9 +15,9 @@ OPTIONAL = ("torch", "dask")
 MODULES = [
     module.name
     for module in pkgutil.walk_packages(fk.__path__, "fastk.")
-    if ">>>" in Path(module.module_finder.find_spec(module.name).origin).read_text()
+    if ">>>" in Path(module.module_finder.find_spec(module.name).origin).read_text("utf-8")
 ]
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if ">>>" in page.read_text()]
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if ">>>" in page.read_text("utf-8")]
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -32,7 +32,7 @@ def test_docstring_examples(name):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_manual_examples(page, tmp_path, monkeypatch):
-    text = page.read_text().replace("```", "")
+    text = page.read_text("utf-8").replace("```", "")
     for package in OPTIONAL:
         if f"import {package}" in text:
             pytest.importorskip(package)

@@ -49,7 +49,10 @@ def test_passes_see_every_element_once(rng, shape, axes):
 def recipe():
     """The module that docs/architecture.md writes."""
     module = sys.modules["recipe"] = types.ModuleType("recipe")
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)[1], vars(module))
+    exec(
+        re.search(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text("utf-8"), re.DOTALL)[1],
+        vars(module),
+    )
     yield module
     for registry in OPERATIONS, FUNCTIONS, KERNELS:
         del registry["excess"]
