@@ -69,15 +69,16 @@ class Minifloat(Codec):
         return (values.view(np.uint32) >> 16).astype(np.uint16)
 
     def decode(self, stored: Vec, lane: Lane) -> Vec:
-        return _from_upper_half(stored.lookup(self._upper_halves, U16)).to(lane)
-
-    def through_half(self, stored: Vec) -> Vec:
-        """`decode` to float32 without a table, for a byte that has float16's exponent or whose top code is NaN."""
+        """A byte's fields move to where float16 has them, which is faster than a table of 256."""
+        if self.sign_bit < 0x80 or self.largest_code >> self.fraction_bits == 31:
+            return _from_upper_half(stored.lookup(self._upper_halves, U16)).to(lane)
         shift = 10 - self.fraction_bits
-        half = (stored.view(I8).to(I16).view(U16) << shift) & (0x8000 | 0x7F << shift)
-        if self.specials is Specials.NAN_AT_TOP:  # Only that code carries into the exponent's spare bit.
-            half = half | (half + (1 << shift) & 0x80 << shift) << 7 - shift
-        return half.from_half() * 2.0 ** (15 - self.bias)
+        half = (stored.view(I8).to(I16) << shift) & (0x8000 | 0x7F << shift)
+        if self.specials is Specials.NAN_AT_NEGATIVE_ZERO:
+            half = half.equal(0x8000).select(0xFE00, half)
+        elif self.exponent_bits < 5:
+            half = ((half & 0x7FFF) > self.largest_code << shift).select(half | 0x7C00, half)
+        return (half.view(U16).from_half() * 2.0 ** (15 - self.bias)).to(lane)
 
     def encode_number(self, value: Vec) -> Vec:
         """`encode` with saturation, for float32s other than NaN."""

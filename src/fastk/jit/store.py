@@ -50,7 +50,7 @@ def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
     can_stream = masks[-1] + 1 >= _NARROWEST_STREAMED
     # In place, the line is in the cache already.
     streams = may_stream & is_apart & int(can_stream)
-    is_repeatable = code.opaque(is_apart & int(all(step.op != "call" for step in structure.steps)))
+    is_repeatable = code.opaque(is_apart & int(all(step.op not in ("call", "unpacked") for step in structure.steps)))
 
     # Beside many sources, fetching the results too only crowds the queue.
     fetched = [at for at in usual if at < loads or sum(map(bool, steps[:loads])) <= 2]

@@ -77,6 +77,8 @@ class Elementwise(Operation):
         shape = results.broadcast_into([info.shape for info in tensors], dst)
         element = results.requested_type(dst, options) or self.default_type(sources, options)
         quantization = results.requested_quantization(dst, options)
+        if quantization and element is DataType.F32 and any(isinstance(each, Unpacked) for each in sources):
+            raise ValidationError(f"{self.name} of a packed tensor needs the type of its result's codes; give dtype=")
         if quantization is None and element.kind in (Kind.INTEGER, Kind.QUANTIZED):
             quantization = self.default_quantization(sources, shape, options)
         return results.result_info(shape, element, quantization, dst, tensors if options.keeps_order else ())

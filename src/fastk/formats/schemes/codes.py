@@ -156,8 +156,6 @@ class Floats(Codes):
         return self.format.encode_number(steps if rounding is EVEN else self.format.rounded(steps, rounding))
 
     def decode(self, stored: Vec) -> Vec:
-        if self.element in (DataType.F8_E4M3FN, DataType.F8_E5M2):
-            return self.format.through_half(stored)
         return self.format.decode(stored, F32)
 
     def miss(self, steps: Vec) -> Vec:

@@ -29,9 +29,7 @@ def largest_scale(element: DataType) -> float:
 
 
 def scale_of(stored: Vec, element: DataType) -> Vec:
-    """The float32 value of a scale's bits, without a table."""
-    if element is E4M3:
-        return Floats(E4M3).decode(stored)
+    """The float32 value of a scale's bits."""
     return codec.decode(stored.view(storage_lane(element)), element, F32)
 
 
