@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-.PHONY: run test lint test-interop test-full test-arm64 test-windows bench report tune
+.PHONY: run test lint test-interop test-full test-arm64 test-windows bench report docs tune
 
 run: .venv/demo.installed
 	$(BIN)/python examples/blend.py $(ARGS)
@@ -32,6 +32,9 @@ bench: .venv/test.installed .venv/bench.installed
 
 report: .venv/bench.installed
 	$(BIN)/python -m bench.report
+
+docs: .venv/docs.installed
+	$(BIN)/mkdocs build --strict
 
 tune: .venv/demo.installed
 	$(BIN)/python -m fastk tune $(ARGS)

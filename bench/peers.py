@@ -152,7 +152,10 @@ def jitted(expression, names, threads, out=None):
     used = {name: value for name, value in names.items() if re.search(rf"\b{name}\b", expression)}
     arrays = {name: jax.device_put(value, device) for name, value in used.items() if isinstance(value, np.ndarray)}
     numbers = tuple([(name, value) for name, value in used.items() if name not in arrays])
-    names = arrays | {"function": _traced(expression, tuple(arrays), numbers, threads), "last": [jax.device_put(out, device)]}
+    names = arrays | {
+        "function": _traced(expression, tuple(arrays), numbers, threads),
+        "last": [jax.device_put(out, device)],
+    }
     code = f"last[0] = function(last[0], {', '.join(arrays)}).block_until_ready(); last[0]"
     return Contender("jax", "jax", code, names, np.array)
 

@@ -1,13 +1,14 @@
-"""`python -m bench.report` rewrites the measured parts of docs/performance.md, and its chart, from saved results."""
+"""`python -m bench.report` rewrites the measured parts of the README and the manual, from saved results."""
 
 import re
+import statistics
 from collections import defaultdict
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
+from bench import families
 from bench import results as saved
 from bench.operands import SHAPES
+from bench.results import figure
 
 DOCS = Path(__file__).parent.parent / "docs"
 LISTED_LOSS = 0.9
@@ -15,10 +16,6 @@ LISTED_LOSS = 0.9
 
 def table(heading, rows):
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [heading, ["---"] * len(heading), *rows])
-
-
-def figure(ratio):
-    return f"{ratio:.2f}" if ratio < 10 else f"{ratio:.0f}"
 
 
 def grouped(scores, key):
@@ -36,6 +33,18 @@ def setup(results):
     )
 
 
+def by_family(found, *, with_cases):
+    def row(family):
+        where, worst = family.worst
+        cells = [family.name, figure(family.mean), figure(worst)]
+        cells.append(f"{statistics.median(family.shares):.0%}" if family.shares else "")
+        lost = sum(ratio < 1 for ratio in family.ratios.values())
+        return cells + [f"{lost} of {len(family.ratios)}", where] * with_cases
+
+    heading = ["Family", "Geometric mean", "Worst", "Of the limit"] + ["Cases lost", "Worst case"] * with_cases
+    return table(heading, map(row, found))
+
+
 def by_size(scores):
     groups = grouped(scores, lambda record: (record["awkward"], record["threads"], record["size"]))
     rows = [
@@ -43,10 +52,7 @@ def by_size(scores):
         + [figure(saved.mean_ratio(found)) if (found := groups[awkward, threads, size]) else "" for size in SHAPES]
         for awkward, threads in sorted({key[:2] for key in groups})
     ]
-    native = saved.mean_ratio(s for s in scores if s.peer != "softposit")
-    caveat = f"Without posits, whose peer is Python, the mean is {native:.2f}."
-    summary = f"{saved.headline(scores)} {caveat}\n{saved.limits_headline(scores)}"
-    return f"{summary}\n\n{table(['Geometric mean', *SHAPES], rows)}"
+    return f"{table(['Geometric mean', *SHAPES], rows)}\n\n{saved.headline(scores)}\n{saved.limits_headline(scores)}"
 
 
 def by_interface(scores):
@@ -108,40 +114,30 @@ def comparison(rows):
     return table(["Work", "Fastest peer", "Target", *saved.columns(rows)], saved.table_rows(rows))
 
 
-def chart(scores, path):
-    workloads = sorted(natural(scores).items(), key=lambda item: item[1]["64K"].ratio)
-    drawing = Figure((13, 5.5), layout="constrained")
-    axes = drawing.subplots()
-    for size, marker in zip(SHAPES, ".o+x", strict=True):
-        axes.plot([sizes[size].ratio for _, sizes in workloads], marker, label=size, markersize=4)
-    axes.set(
-        yscale="log", ylim=(0.2, 100), ylabel="fastest peer's time / fastk's, one thread", xlim=(-1, len(workloads))
-    )
-    axes.set_xticks(range(len(workloads)), [name for name, _ in workloads], rotation=90, fontsize=6)
-    axes.hlines([1, saved.MEAN_TARGET], -1, len(workloads), "grey", ["solid", "dashed"], linewidth=0.7)
-    axes.legend(title="elements")
-    drawing.savefig(path, dpi=90)
-
-
 def main():
     results = saved.load(saved.default_path())
-    scores = saved.scores(results)
+    scores, found = saved.scores(results), families.of(results)
+    native = [each for each in scores if each.peer != "softposit"]
     parts = {
         "setup": setup(results),
-        "sizes": by_size(scores),
-        "interfaces": by_interface(scores),
+        "headline": by_family(found, with_cases=False),
+        "families": by_family(found, with_cases=True),
+        "sizes": by_size(native),
+        "interfaces": by_interface(native),
         "losses": losses(scores),
         "changing": changing(results),
         **{name: comparison(rows) for name, rows in results["tables"].items()},
         "costs": costs(results),
         "workloads": by_workload(scores),
     }
-    page = DOCS / "performance.md"
-    marked = r"(?s)<!-- (\w+) -->.*?<!-- end -->"
-    page.write_text(
-        re.sub(marked, lambda found: f"<!-- {found[1]} -->\n{parts[found[1]]}\n<!-- end -->", page.read_text())
-    )
-    chart(scores, DOCS / "performance.png")
+    for page in DOCS.parent / "README.md", *DOCS.glob("*.md"):
+        text = re.sub(
+            r"(?s)<!-- (\w+) -->.*?<!-- end -->",
+            lambda found: f"<!-- {found[1]} -->\n{parts[found[1]]}\n<!-- end -->" if found[1] in parts else found[0],
+            page.read_text("utf-8"),
+        )
+        page.write_text(text, "utf-8")
+    families.chart(found, DOCS / "performance.png")
 
 
 if __name__ == "__main__":

@@ -71,8 +71,7 @@ def mean_ratio(scores):
 
 def headline(scores):
     return (
-        f"Geometric mean over the fastest peer: {mean_ratio(scores):.2f} (target {MEAN_TARGET}). "
-        f"Of {len(scores)} cases, {sum(not s.met for s in scores)} miss their target and "
+        f"Of {len(scores)} cases, {sum(not s.met for s in scores)} miss their target, and "
         f"{len(losses(scores))} above 1K elements are slower than a peer."
     )
 
@@ -117,6 +116,10 @@ def changing_rows(results):
         yield description, peer, row["target"], *[f"{x:.2f}" + "†" * (x < row["target"]) if x else "" for x in ratios]
 
 
+def figure(ratio):
+    return f"{ratio:.2f}" if ratio < 10 else f"{ratio:.0f}"
+
+
 def columns(table):
     return list(dict.fromkeys(name for row in table.values() for name in row["cells"]))
 
@@ -125,10 +128,7 @@ def table_rows(table):
     """The description, the fastest peers and the target of each row, and its ratios."""
     for description, row in table.items():
         cells, target = [row["cells"].get(name) for name in columns(table)], row["target"]
-        ratios = [
-            f"{each['ratio']:.{2 * (each['ratio'] < 10)}f}" + "†" * (each["ratio"] < target) if each else ""
-            for each in cells
-        ]
+        ratios = [figure(each["ratio"]) + "†" * (each["ratio"] < target) if each else "" for each in cells]
         yield description, ", ".join(dict.fromkeys(each["peer"] for each in cells if each)), target, *ratios
 
 
