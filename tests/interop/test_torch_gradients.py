@@ -162,18 +162,17 @@ def test_compile_and_export(x, q):
 
 @pytest.mark.full
 def test_a_compiled_function_follows_its_target_and_options(x):
-    def both(x, q, method):
-        return fk.fake_quantize(x, q) + fk.fake_quantize(x, "nvfp4", method=method, tensor_scale=0.01) + inline(x)
+    def several(x, q, method, scale):
+        own = fk.Scheme("int4", 16), fk.posit(8), fk.posit(6, 1), fk.get_scheme("nf4"), fk.get_format("quarters")
+        return [
+            fk.fake_quantize(x, q, rounding=fk.RoundingPolicy.FLOOR),
+            fk.fake_quantize(x, "nvfp4", method=method, tensor_scale=scale),
+            *[fk.fake_quantize(x, each) for each in own],
+        ]
 
-    def inline(x):
-        return sum(
-            fk.fake_quantize(x, q)
-            for q in (fk.posit(8), fk.posit(6, 1), fk.get_scheme("nf4"), fk.get_format("quarters"))
-        )
-
-    compiled = torch.compile(both, fullgraph=True, backend="aot_eager")
-    for arguments in (Info(0.5), "mse"), (Info(0.25), "mse"), ("int4", "minmax"):
-        assert_equal(compiled(x, *arguments), both(x, *arguments))
+    compiled = torch.compile(several, fullgraph=True, backend="aot_eager")
+    for arguments in (Info(0.5), "mse", 0.1), (Info(0.25), "mse", 0.01), ("int4", "minmax", 0.02):
+        assert_equal(compiled(x, *arguments), several(x, *arguments))
 
 
 @pytest.mark.full

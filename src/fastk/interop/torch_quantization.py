@@ -14,6 +14,7 @@ from fastk.arithmetic.parameters import codes_type, scale_of, zero_point_of
 from fastk.arithmetic.rounding import whole
 from fastk.core.arrays import Array
 from fastk.core.data_type import DataType, ElementType, Format, element_type
+from fastk.core.loading import constant_when_traced
 from fastk.core.policies import RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
@@ -115,10 +116,24 @@ class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]
 # The operator. A graph can hold only text and tensors, and an exported one must mean the same in another process.
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _as_text(q: Any, dtype: Any, rounding: Any, method: Any, tensor_scale: Any) -> str:
-    """In JSON: what `q` is, `dtype`, the options, and the name of a format that stands for `null` in the first."""
-    target = fake_quantization.target_of(q)
+@constant_when_traced
+def _is_blank(q: object) -> bool:
+    """An object that is made inside a compiled function has its attributes only in the compiler's records."""
+    return not vars(q)
+
+
+@constant_when_traced
+def _is_stochastic(rounding: Any) -> bool:
+    return is_stochastic(rounding)
+
+
+@constant_when_traced
+def _as_text(q: Any, dtype: Any, rounding: Any, method: Any, **fields: Any) -> str:
+    """In JSON: what `q` is, `dtype`, the options, and the name of a format that stands for `null` in the first.
+
+    `fields` make a scheme in the place of `q`.
+    """
+    target = Scheme(**fields) if fields else fake_quantization.target_of(q)
     format: ElementType | None = None
     if isinstance(target, QuantizationInfo):
         codes = target.code_type and str(target.code_type)
@@ -131,8 +146,8 @@ def _as_text(q: Any, dtype: Any, rounding: Any, method: Any, tensor_scale: Any) 
         described, format = None, target
     if format and get_format(str(format)) is not format:
         raise ValidationError(f"the format {format} has been registered again since; use the current one")
-    options = {"rounding": rounding, "method": method, "tensor_scale": tensor_scale}
-    arguments = [described, dtype and element_type(dtype), options, format and str(format)]
+    options = {"rounding": rounding, "method": method}
+    arguments = [described, None if dtype is None else element_type(dtype), options, format and str(format)]
     return json.dumps(arguments, default=lambda value: str(value) if isinstance(value, DataType) else value.tolist())
 
 
@@ -151,13 +166,13 @@ def _target(text: str, format: Any) -> Any:
 
 
 @torch.library.custom_op("fastk::fake_quantize", mutates_args=(), device_types="cpu")  # type: ignore[untyped-decorator]
-def _operator(x: torch.Tensor, arguments: str, seed: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+def _operator(
+    x: torch.Tensor, arguments: str, seed: torch.Tensor | None, tensor_scale: float | None
+) -> tuple[torch.Tensor, torch.Tensor]:
     """The values, and where the gradient passes or else an empty tensor."""
     _, dtype, options, format = _parsed(arguments)
-    q, options = (
-        _target(arguments, format and get_format(format)),
-        options | {"seed": seed if seed is None else seed.item()},
-    )
+    q = _target(arguments, format and get_format(format))
+    options = options | {"seed": seed if seed is None else seed.item(), "tensor_scale": tensor_scale}
     mask = _mask_like(x, arguments)
     if isinstance(q, QuantizationInfo):
         return _with_mask(x, q, dtype, options, as_array(mask, "mask", writable=True))[0], mask
@@ -172,7 +187,7 @@ def _mask_like(x: torch.Tensor, arguments: str) -> torch.Tensor:
     return torch.empty_like(x, dtype=torch.bool) if _has_mask(arguments) else x.new_empty(0, dtype=torch.bool)
 
 
-_operator.register_fake(lambda x, arguments, seed: (_values_like(x), _mask_like(x, arguments)))
+_operator.register_fake(lambda x, arguments, *numbers: (_values_like(x), _mask_like(x, arguments)))
 
 
 class _Transformable(torch.autograd.Function):  # type: ignore[misc]
@@ -181,8 +196,8 @@ class _Transformable(torch.autograd.Function):  # type: ignore[misc]
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: torch.Tensor, arguments: str, seed: torch.Tensor | None) -> Any:
-        return _operator(x, arguments, seed)
+    def forward(x: torch.Tensor, arguments: str, seed: Any, tensor_scale: Any) -> Any:
+        return _operator(x, arguments, seed, tensor_scale)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
@@ -191,7 +206,7 @@ class _Transformable(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor, of_mask: object) -> Any:
         (mask,) = context.saved_tensors
-        return gradient if mask is None else gradient * mask, None, None
+        return gradient if mask is None else gradient * mask, None, None, None
 
 
 _operator.register_autograd(_Transformable.backward, setup_context=_Transformable.setup_context)
@@ -200,19 +215,24 @@ _operator.register_autograd(_Transformable.backward, setup_context=_Transformabl
 def _through_operator(x: torch.Tensor, q: Any, dtype: Any, options: dict[str, Any]) -> Any:
     if x.device.type not in ("cpu", "meta"):
         raise ValidationError(f"x is on the device {x.device}, but fastk runs on the CPU; pass x.cpu()")
-    q = q.name if isinstance(q, Posit) else q  # One that is made inside a compiled function is no constant.
-    text, seed = _as_text(q, dtype, options["rounding"], options["method"], options["tensor_scale"]), options["seed"]
+    fields = {}
+    if isinstance(q, Scheme) and _is_blank(q):
+        q, fields = None, q.fields
+    text = _as_text(q.name if isinstance(q, Posit) else q, dtype, options["rounding"], options["method"], **fields)
+    seed, tensor_scale = options["seed"], options["tensor_scale"]
     if seed is not None and not isinstance(seed, torch.Tensor):
         seed = torch.full((), seed, dtype=torch.uint64, device="cpu")
     is_transformed = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
-    return (_Transformable.apply if is_transformed else _operator)(x, text, seed)[0]
+    return (_Transformable.apply if is_transformed else _operator)(x, text, seed, tensor_scale and float(tensor_scale))[
+        0
+    ]
 
 
 def fake_quantize(x: torch.Tensor, q: Any, dtype: Any, options: dict[str, Any]) -> Any:
     out, is_tracked = options.pop("out"), x.requires_grad and torch.is_grad_enabled()
     if out is not None and is_tracked:
         raise ValidationError("x needs a gradient, which out cannot carry; leave it out, or use torch.no_grad()")
-    if options["seed"] is None and is_stochastic(options["rounding"]):
+    if options["seed"] is None and _is_stochastic(options["rounding"]):
         options["seed"] = torch.randint(1 << 52, (), device="cpu")  # So that checkpointing draws it again.
     if out is None and not _is_plain(x):
         return _through_operator(x, q, dtype, options)
