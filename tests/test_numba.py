@@ -1,6 +1,7 @@
 """Configured kernels inside `@njit` code."""
 
 import gc
+import itertools
 import math
 import threading
 import weakref
@@ -95,6 +96,7 @@ def test_numbers_change_without_python(served):
         assert_same(run(kernel, x, gain), kernel.run(x, gain), repr(gain))
 
 
+@pytest.mark.full
 def test_special_numbers():
     x = np.float32([1, -2, 0])
     kernel = configured(fk.CpuMulKernel, x, 2.0)
@@ -114,6 +116,7 @@ def test_reductions_and_several_results(rng):
     assert_same(high, x.max(0) + 1)
 
 
+@pytest.mark.full
 def test_types_that_numba_lacks_come_as_bits():
     x = np.linspace(-3, 3, 50).astype(ml_dtypes.bfloat16)
     kernel = configured(fk.CpuExpKernel, x)
@@ -130,6 +133,23 @@ def test_fused_numbers_and_captures(images, monkeypatch):
     assert_same(run(kernel, *images), saturated(np.rint(images.sum(0) / 2)))
 
 
+@pytest.mark.full
+def test_arithmetic_on_a_fused_bodys_numbers_needs_no_python(served):
+    body = fk.fuse(lambda x, t, n: fk.stack([x * (1 - t / 3), x * (-n * 5 + 0), x / (t * n), x + 2 / t]))
+    x = np.float64([1, -3])
+    kernel = configured(body.kernel, x, 0.5, 1)
+    for t, n in itertools.product(np.linspace(0.1, 2, 9).tolist(), range(-2, 3)):
+        assert_same(run(kernel, x, t, n), body(x, t, n))
+    assert len(served) <= 8
+    for t, n in [(1e308, 9), (0.5, 1 << 52), (0.5, (1 << 52) + 1), (math.inf, 1)] * 2:
+        assert_same(run(kernel, x, t, n), body(x, t, n))
+    with pytest.raises(ZeroDivisionError):
+        run(kernel, x, 0.0, 1)
+    squared = configured(fk.fuse(lambda x, t, n: x * t**2 + (n - 1)).kernel, x, 0.5, 1)
+    for t, n in (2.0, 1), (3.0, 1), (2.0, 2), (2.0, 1):
+        assert_same(run(squared, x, t, n), x * t**2 + (n - 1))
+
+
 def test_fused_body_that_looks_at_shapes_and_numbers():
     @numba.njit
     def both(kernel, x):
@@ -140,12 +160,34 @@ def test_fused_body_that_looks_at_shapes_and_numbers():
     assert both(kernel, x) == (4, 2, 24, 4)
 
 
+@pytest.mark.full
 def test_fused_channels_and_quantizations(rng):
     pixels, q = rng.integers(0, 256, (9, 31, 3), np.uint8), fk.QuantizationInfo([0.5, 2], [3, 4], axis=-1)
     body = fk.fuse(lambda p, q: fk.quantize(fk.cast(fk.stack([p[..., 0] + p[..., 1], p[..., 2]]), np.float32), q))
     kernel = configured(body.kernel, pixels, q)
     for part in pixels, pixels[1:5], pixels[:3]:
         assert_same(run(kernel, part), body(part, q).data)
+
+
+@pytest.mark.full
+def test_sums_and_fused_reductions(rng, served):
+    x = rng.standard_normal((6, 50), np.float32)
+    for body in fk.fuse(lambda x: x / fk.sum(x * x, -1, keepdims=True)), fk.fuse(lambda x: x - fk.mean(x, 0)):
+        kernel = configured(body.kernel, x)
+        for part in x, x[:3], x[:, :9].copy():
+            assert_same(run(kernel, part), body(part))
+    kernel = configured(fk.CpuDotKernel, x, x)
+    run(kernel, x, x[0])
+    served.clear()
+    assert_same(run(kernel, x[2:], x[1]), fk.dot(x[2:], x[1]))
+    assert not served
+
+
+@pytest.mark.full
+def test_each_run_draws_a_fresh_seed():
+    x, body = np.full(500, 0.5, np.float32), fk.fuse(lambda x: fk.cast(x, np.uint8, rounding="stochastic"))
+    kernel = configured(body.kernel, x)
+    assert len({run(kernel, x).tobytes() for _ in range(3)}) == 3
 
 
 def test_prange(images, served):
@@ -171,6 +213,7 @@ def test_a_wrong_shape_raises_and_writes_nothing(images):
     assert not out.any()
 
 
+@pytest.mark.full
 def test_a_users_exception_gets_out():
     inverse = fk.vectorize(lambda x: 1 // x)
     x = np.arange(1, 9, dtype=np.int32)
@@ -183,7 +226,7 @@ def test_a_users_exception_gets_out():
 @pytest.mark.parametrize(
     ("operands", "message"),
     [
-        ((np.zeros(3), np.zeros(3, np.uint8)), r"src1 is array\(float64.*configured for uint8"),
+        ((np.zeros(3), np.zeros(3, np.uint8)), r"src1 is array\(float64.*configured for a tensor of uint8"),
         ((np.zeros(3, np.uint8), 2), "src2 is int64"),
         ((np.zeros(3, np.uint8),), "got 1 operands, but it takes src1, src2, dst"),
         ((np.frombuffer(bytes(3), np.uint8),) * 3, "dst is read-only"),
@@ -216,6 +259,7 @@ def test_an_argument_follows_configure_and_a_constant_does_not(images):
     assert len(run.signatures) == compiled
 
 
+@pytest.mark.full
 def test_a_kernel_comes_back_and_is_freed(images):
     kernel = configured(fk.CpuAddKernel, *images)
     run(kernel, *images)

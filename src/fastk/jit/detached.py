@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fastk.jit import internals as py
 from fastk.jit.code import Code, View, Word, WordLike, routine, size_of
+from fastk.jit.derivation import Step, evaluate, is_exact
 from fastk.jit.entry import fails_guards, is_finite, sign_array
 from fastk.jit.measuring import Measuring
 from fastk.jit.packing import Packed
@@ -16,7 +17,6 @@ from fastk.jit.records import Arguments, Call, OperandAxis, Output, Pair, Part, 
 from fastk.jit.serving import SERVED, serve, set_exception
 
 _WHOLE = Packed(Part())
-_BITS_OF_2_TO_53 = 1023 + 53 << 52
 
 
 class Given(NamedTuple):
@@ -30,6 +30,7 @@ class Given(NamedTuple):
     kind: int
     #: In the place of the type, which the caller has checked.
     itemsize: int
+    #: `C_CONTIGUOUS` if the caller knows that it is.
     flags: int
     #: A number as two float64s, and as an integer if it is one.
     value: int
@@ -47,6 +48,9 @@ class Binding(NamedTuple):
     words: bytes
     #: The index of a `Given`, and its position among those arguments.
     places: list[Pair]
+    #: How other numbers follow from the given ones, and for each the index of its step and its position.
+    steps: list[Step]
+    derived: list[Pair]
 
 
 class Bindings(NamedTuple):
@@ -103,10 +107,11 @@ def _keyed(code: Code, given: Word, count: Word, **fields: WordLike) -> View:
     def add_signature(operand: View) -> None:
         with code.either(operand.kind) as (number, array):
             with number:
-                is_exact = operand.whole.equal(0) | (operand.value & (1 << 63) - 1 < _BITS_OF_2_TO_53)
-                add(-2 * operand.kind - (is_exact & is_finite(operand.value) & is_finite(operand.second)))
+                is_plain = is_exact(operand.value, operand.whole) & is_finite(operand.second)
+                add(-2 * operand.kind - is_plain)
             with array:
-                operand.flags = py.C_CONTIGUOUS * _is_contiguous(operand)
+                with code.when(operand.flags.equal(0)):
+                    operand.flags = py.C_CONTIGUOUS * _is_contiguous(operand)
                 sign_array(operand.address - py.DATA, add, count * 0)
 
     def add_number(operand: View) -> None:
@@ -135,7 +140,11 @@ def _with_binding(code: Code, address: Word, given: Word, action: Word, context:
         operand = View(given + place.first * size_of(Given), Given)
         value = View(values + place.second * size_of(Value), Value)
         value.value, value.second, arrays[3 * place.second] = operand.value, operand.second, operand.address - py.DATA
-    code.leave_if(fails_guards(View(binding.plan, Plan), values), Refusal.MISS)
+    results = code.words(binding.steps[0])
+    are_exact = evaluate(binding.steps, results, lambda at: View(given + at * size_of(Given), Given).value)
+    with code.each(binding.derived, Pair) as (_, place):
+        View(values + place.second * size_of(Value), Value).value = results[place.first]
+    code.leave_if(are_exact.equal(0) | fails_guards(View(binding.plan, Plan), values), Refusal.MISS)
     arguments = code.new(Arguments, arrays=arrays, values=values, part=_WHOLE.address)
     return code.call(action, arguments.address, binding.plan, context)
 

@@ -117,7 +117,7 @@ def _check(given: Any, wanted: Parameter, *, is_written: bool) -> None:
             raise TypingError(f"{wanted.name} is {given}, but the kernel was configured for a number")
     elif not isinstance(given, types.Array) or given.dtype != from_dtype(np.dtype(wanted.dtype)):
         raise TypingError(
-            f"{wanted.name} is {given}, but the kernel was configured for {wanted.element}; "
+            f"{wanted.name} is {given}, but the kernel was configured for a tensor of {wanted.element}; "
             f"use an array of {wanted.dtype}"
         )
     elif is_written and not given.mutable:
@@ -179,7 +179,8 @@ class _Operands:
             shape, strides = (cgutils.alloca_once_value(builder, each) for each in (array.shape, array.strides))
             places = {"data": array.data, "shape": shape, "strides": strides}
             addresses = {name: self.address(place) for name, place in places.items()}
-            return self.write(at, ndim=type.ndim, itemsize=as_dtype(type.dtype).itemsize, **addresses)
+            flags = internals.C_CONTIGUOUS * (type.layout == "C")
+            return self.write(at, flags=flags, ndim=type.ndim, itemsize=as_dtype(type.dtype).itemsize, **addresses)
         is_whole = isinstance(type, types.Integer | types.Boolean)
         real = context.cast(builder, value, type, types.float64) if is_whole else value
         wide = context.cast(builder, real, types.float64 if is_whole else type, types.complex128)

@@ -47,8 +47,8 @@ class Resolved(NamedTuple):
     sources: Sequence[Any]
     #: Which of the arguments the first sources are.
     places: Sequence[int]
-    #: Whether other sources were computed from the arguments' numbers.
-    has_derived: bool = False
+    #: Some of the others, by their places after those, and how each is computed from the arguments.
+    derived: Sequence[tuple[int, Callable[[Sequence[Any]], Any]]] = ()
     #: Tells whether other arrays would still be treated alike. `None` if that may depend on their shapes.
     still_holds: Callable[[], bool] | None = lambda: True
 

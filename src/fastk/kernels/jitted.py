@@ -6,6 +6,7 @@ import ctypes
 import struct
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from fastk.core.scalars import SCALAR_TYPES, is_readable
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.jit import detached
+from fastk.jit.derivation import Number, Operator, Step
 from fastk.jit.detached import Binding, Bindings, Given, Request
 from fastk.jit.numba_type import Interface, Parameter, type_of
 from fastk.jit.packing import Packed
@@ -139,20 +141,42 @@ class JittedKernel:
         """`given` has the operands that came from compiled code, by their places among the kernel's arguments."""
         operands = [*[canonical_source(readable(each), "an operand") for each in resolved.sources], *outs]
         found = resolved.configuration.any_shape.call_if_planned(*operands, packed(Part(Mode.FIND)))
-        if found is NotImplemented:
+        steps, derived = _derivation(resolved, given)
+        if found is NotImplemented or derived is None:
             return
         (planned, words), positions = found, {at: position for position, at in enumerate(resolved.places)}
         places = [Pair(index, positions[at]) for index, at in enumerate(given) if at in positions]
         places += [Pair(len(given) + at, len(resolved.sources) + at) for at in range(len(outs))]
-        # The binding holds for other numbers if the plan reads them all itself.
-        numbers = [(at, each) for at, each in given.items() if not isinstance(each, np.ndarray)]
-        are_read = not resolved.has_derived and all(at in positions and is_readable(readable(x)) for at, x in numbers)
+        # The binding holds for other numbers if native code does all that is done with them.
+        numbers = [at for at, each in given.items() if not isinstance(each, np.ndarray)]
+        are_read = all(at in positions and is_readable(readable(given[at])) for at in numbers)
+        are_read &= len(derived) == len(resolved.derived)
         length = request.extents if not resolved.still_holds else request.signature if are_read else request.numbers
-        key = list(_words(request.key, length))
-        binding = Packed(Binding(self.record.words[0], key, planned.memory, len(operands), words, places))
+        key, derivation = (
+            list(_words(request.key, length)),
+            (steps, derived) if length == request.signature else ([], []),
+        )
+        binding = Packed(Binding(self.record.words[0], key, planned.memory, len(operands), words, places, *derivation))
         self._held.append((binding, planned, operands[len(resolved.places) : len(resolved.sources)]))
         self._checks |= {resolved.still_holds}
         self.record.words[0] = binding.address
+
+
+def _derivation(resolved: Resolved, given: dict[int, Any]) -> tuple[list[Step], list[Pair] | None]:
+    """For those derived numbers that native code can compute. `None` if one is a fresh seed, which nothing repeats."""
+    steps: list[Step] = []
+    arguments: Any = defaultdict(object)
+    for index, (at, each) in enumerate(given.items()):
+        if resolved.derived and type(each) in (float, int, bool):
+            arguments[at] = Number(steps, Step(Operator.GIVEN, index, 0, type(each) is not float))
+    derived = []
+    for place, derive in resolved.derived:
+        with suppress(TypeError):
+            if not isinstance(number := derive(arguments), Number):
+                return steps, None
+            if is_readable(resolved.sources[position := len(resolved.places) + place]):
+                derived.append(Pair(number.index, position))
+    return steps, derived
 
 
 def _give_shapes(made: Sequence[Any], results: Sequence[Given]) -> None:
