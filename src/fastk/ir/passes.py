@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fastk.ir.graph import ordered, rewritten, total_weight
-from fastk.ir.lane import BOOL, U8, Lane
+from fastk.ir.lane import BOOL, U32, Lane
 from fastk.ir.reads import Picks, Source
 from fastk.ir.reducer import ESTIMATE_LENGTH, ExactSum, Reducer, Tally
 from fastk.ir.vec import Vec
@@ -117,7 +117,7 @@ class _Cut:
     def _states_of(self, node: Vec) -> list[State]:
         lanes = node.attribute.state_lanes([each.lane for each in node.args])
         if isinstance(node.attribute, ExactSum):
-            return list(map(self._new_state, (*lanes, U8)))
+            return list(map(self._new_state, (*lanes, U32)))
         return list(map(self._new_state, lanes, node.attribute.identity(lanes)))
 
     def _reductions(self, level: int, kind: type) -> list[Vec]:

@@ -9,7 +9,7 @@ from fastk.ir.lane import F64, I64, Lane
 from fastk.ir.reducer import SPECIAL_COUNTERS
 from fastk.ir.vec import Vec
 from fastk.jit import replay
-from fastk.jit.code import BYTE, INT, Code, Value, View, Word, routine
+from fastk.jit.code import INT, Code, Value, View, Word, routine
 from fastk.jit.emitter import TargetLowering
 from fastk.jit.records import Call, PassPlan, Plan, SettlingPlan
 from fastk.jit.shuffles import splat
@@ -117,8 +117,8 @@ def settle(code: Code, address: Word, step: Word, given: Word) -> int:
     replay.abandon(call)
     kept, doubts, any_doubt = tile.kept_count(), tile.addresses[plan.doubt], code.variable(call.is_rehearsal)
     rows = call.is_rehearsal.select(1, tile.size(0, kept))
-    with code.range(0, rows, 8) as row:  # States are padded with their identity.
-        any_doubt.set(any_doubt | doubts.at(row))
+    with code.range(0, rows, 2) as row:  # States are padded with their identity.
+        any_doubt.set(any_doubt | doubts.at(4 * row))
     code.leave_if(any_doubt.equal(0), 0)
 
     one, words = Space.with_room(code, tile.count, tile.columns), 3 * plan.counters + _WINDOW_DIGITS
@@ -126,7 +126,7 @@ def settle(code: Code, address: Word, step: Word, given: Word) -> int:
     with code.range(0, words) as at:
         counters[at] = 0
     digits = counters + 16 * plan.counters + 4 * _WINDOW_DIGITS
-    with code.range(0, rows) as row, code.when(call.is_rehearsal | code.word(doubts.load(BYTE, row))):
+    with code.range(0, rows) as row, code.when(call.is_rehearsal | code.word(doubts.load(INT, 4 * row))):
         one.assign(tile)
         rest = code.variable(row)
         with one.loops(0, kept) as (_, loop):
