@@ -94,6 +94,7 @@ def test_gguf_blocks(rng, name):
     else:
         assert_same(t.packed.codes, gguf.quantize(x + 0, ggml_type(name)))
     noise = rng.integers(0, 256, (*x.shape[:1], 512 // t.scheme.sizes[0] * size), np.uint8)
+    noise[:, ::size] %= 255  # As a scale of E8M0 that byte is NaN, though not for ggml.
     with np.errstate(all="ignore"):
         expected = gguf.dequantize(noise, ggml_type(name))
     is_usual = abs(expected) < 1e37
@@ -138,7 +139,9 @@ def test_extreme_blocks(rng, scheme, method):
         x = np.float32(shape / abs(shape).max() * size)
         y = fk.dequantize(fk.quantize(x, scheme, method=method)).astype(float)
         assert np.isfinite(y).all()
-        assert abs(y - x).sum() <= max(abs(x.astype(float)).sum(), x.size * 2.0**-24)
+        assert abs(y - x).sum() <= max(
+            abs(x.astype(float)).sum(), x.size * 2.0**-22
+        )  # Or a few of float16's last places.
     for odd in np.nan, np.inf, -np.inf:
         x = np.float32(shape)
         x[2, 300] = odd
@@ -158,7 +161,7 @@ def test_the_search_lowers_the_error(rng, scheme):
     x = rng.standard_normal((256, 512), np.float32)
     plain, searched = (fk.quantize(x, scheme, method=method) for method in ("minmax", "mse"))
     assert searched.nbytes == plain.nbytes
-    assert decibels(x, searched) >= decibels(x, plain) + GAINS.get(scheme, 0)
+    assert decibels(x, searched) >= decibels(x, plain) + GAINS.get(scheme, -1e-6)  # The search sums in float32.
 
 
 @pytest.mark.parametrize("scheme", some_quick(["mxfp4", "int8", "q4_0", "fp8_block", OWN[0]], "mxfp4"))

@@ -1,0 +1,37 @@
+"""llama.cpp's own quantizers, from the `libggml-base` that `FASTK_GGML` names or that the system has."""
+
+import ctypes
+import ctypes.util
+import functools
+import os
+
+import gguf
+import numpy as np
+import pytest
+
+
+@functools.cache
+def library():
+    if not (path := os.environ.get("FASTK_GGML") or ctypes.util.find_library("ggml-base")):
+        pytest.skip("needs llama.cpp's libggml-base; set FASTK_GGML to its path")
+    return ctypes.CDLL(path)
+
+
+def quantizer(name, x):
+    """A call without arguments that quantizes the float32 matrix `x`, and the array of blocks that it fills."""
+    type, function = gguf.GGMLQuantizationType[name.upper()], library().ggml_quantize_chunk
+    blocks = np.zeros(gguf.quant_shape_to_byte_shape(x.shape, type), np.uint8)
+    function.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
+    return functools.partial(function, type, x.ctypes.data, blocks.ctypes.data, 0, *x.shape, None), blocks
+
+
+def quantized(name, x):
+    call, blocks = quantizer(name, x)
+    call()
+    return blocks
+
+
+def dequantizer(name, blocks, out):
+    function = getattr(library(), f"dequantize_row_{name.replace('_k', '_K')}")
+    function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
+    return functools.partial(function, blocks.ctypes.data, out.ctypes.data, out.size)
