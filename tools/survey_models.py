@@ -27,6 +27,7 @@ OTHERS = "clip", "siglip", "siglip2", "vit", "deit", "beit", "dinov2", "wav2vec2
 CLASSES = {name: modeling_auto.MODEL_MAPPING_NAMES[name] for name in OTHERS} | {
     name: cls for task in TASKS for name, cls in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES").items()
 }
+del CLASSES["phi4_multimodal"]  # Shrunk, it does not finish.
 #: The most that each of these settings may be.
 SMALL = {
     128: "hidden_size d_model n_embd embed_dim dim emb_dim embedding_size intermediate_size d_ff ffn_dim n_inner "

@@ -48,7 +48,8 @@ def weights_of(model):
 
 
 def distance(actual, expected):
-    return float((actual.float() - expected.float()).norm() / expected.float().norm())
+    actual, expected = actual.detach().float(), expected.detach().float()
+    return 0 if torch.equal(actual, expected) else float((actual - expected).norm() / expected.norm())
 
 
 @pytest.mark.parametrize(

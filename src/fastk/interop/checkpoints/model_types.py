@@ -20,7 +20,9 @@ LOADED = frozenset(
     minicpmv4_6 minicpmv4_7 minimax minimax_m2 minimax_m3_vl_text ministral ministral3 mistral mistral3 mistral4 mixtral
     mllama mobilebert modernbert modernbert-decoder modernvbert moonshine moshi moss_transcribe_diarize mpnet mpt mra
     mt5 muse_glimmer musicflamingo mvp nanochat nemotron nemotron_h nllb-moe nystromformer olmo olmo2 olmo3 olmoe
-    omniasr opt ovis2 paddleocr_vl paligemma pegasus pegasus_x persimmon phi phi3 qwen3_asr qwen3_moe qwen3_next
+    omniasr opt ovis2 paddleocr_vl paligemma pegasus pegasus_x persimmon phi phi3 phimoe pi0 pi05 pix2struct plbart
+    pop2piano pp_chart2table pp_formulanet prophetnet qwen2 qwen2_5_omni_thinker qwen2_5_vl qwen2_audio qwen2_moe
+    qwen2_vl qwen3 qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_asr qwen3_moe qwen3_next
     qwen3_omni_moe_thinker qwen3_vl qwen3_vl_moe qwen4 qwen4_moe qwen4_moe_text qwen4_text recurrent_gemma rembert
     roberta roberta-prelayernorm roc_bert roformer rwkv sarvam_mla seed_oss siglip siglip2 smollm3 smolvlm solar_open
     speech-encoder-decoder speech_to_text speecht5 stablelm starcoder2 switch_transformers t5 t5gemma2 tapas trocr udop
@@ -32,6 +34,6 @@ LOADED = frozenset(
 DECODED_ON_LOAD = frozenset(
     """
     axk2 cosmos3_omni deepseek_v4 ergo exaone falcon falcon_mamba gpt_bigcode hy_v3 hy_v4 hy_v4_vl laguna lfm3 lfm3_vl
-    mamba mamba2 minicpm5_moe modernbert modernbert-decoder nanochat recurrent_gemma rwkv xlstm zamba zamba2
+    mamba mamba2 minicpm5_moe modernbert modernbert-decoder nanochat phimoe recurrent_gemma rwkv xlstm zamba zamba2
     """.split()  # noqa: SIM905
 )
