@@ -2,6 +2,8 @@
 
 import json
 import re
+import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -152,7 +154,8 @@ def test_floats_are_rounded_once_and_the_other_files_come_along(tmp_path, rng):
     (folder / "1_Pooling").mkdir(), (folder / "onnx").mkdir()
     for name in "tokenizer.json", "1_Pooling/config.json", "pytorch_model.bin", "onnx/model.onnx":
         (tmp_path / "blob").write_text("{}")
-        (folder / name).symlink_to(tmp_path / "blob")
+        # A hub's cache has links, except on Windows.
+        (Path.hardlink_to if sys.platform == "win32" else Path.symlink_to)(folder / name, tmp_path / "blob")
     for to in "float16", "bfloat16":
         out = convert(folder, to)
         for name, x in fk.load(out / "model.safetensors").items():

@@ -282,4 +282,5 @@ def test_another_or_a_damaged_gguf_is_refused(tmp_path, rng):
             checkpoint = fk.open_checkpoint(path)
         except fk.ValidationError:
             continue
-        assert len(dict(checkpoint)) == 1 and len(dict(checkpoint.metadata)) == 7
+        with checkpoint:  # Windows cannot overwrite a file that is mapped.
+            assert len(dict(checkpoint)) == 1 and len(dict(checkpoint.metadata)) == 7

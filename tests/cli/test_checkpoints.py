@@ -94,6 +94,7 @@ def test_inspect(model, capsys):
     assert ["bfloat16", "3", "12,928", "25.9", "kB", "16.00"] in rows
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="makes symbolic links")
 def test_nothing_is_replaced_unasked_and_the_source_never(model, tmp_path, capsys):
     out, notes, links = convert(model, "int8"), tmp_path / "notes", tmp_path / "links"
     notes.mkdir(), (notes / "thesis.txt").write_text("mine"), (tmp_path / "alias").symlink_to(model), links.mkdir()
@@ -153,7 +154,8 @@ assert not {"torch", "transformers"} & sys.modules.keys()
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGKILL", None)])
 def test_an_ended_conversion_leaves_no_model_and_the_next_clears_up(number, model, tmp_path):
     arguments = "convert", model, tmp_path / "out", "--to", "bfloat16"
     process = processes.start("-c", SIGNALLED, int(number), *arguments)

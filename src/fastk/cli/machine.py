@@ -3,11 +3,11 @@
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 
 from fastk.cli.tuning import PROBES, Curve, measured, settings_of
 from fastk.core.cpu_info import CPUInfo
+from fastk.core.loading import imported
 from fastk.jit.target import TARGET
 from fastk.runtime import profile, threads
 
@@ -19,7 +19,7 @@ def info(options: Namespace) -> None:
     is_tuned = profile.key(count) in profile.stored()
     caches = cpu.l1_cache_size, cpu.l2_cache_size, cpu.last_level_cache_size
     for label, text in {
-        "versions": ", ".join(f"{name} {metadata.version(name)}" for name in ("fastk-kernels", "numba", "numpy")),
+        "versions": ", ".join(f"{name} {imported(name).__version__}" for name in ("fastk", "numba", "numpy")),
         "CPU": f"{cpu.model}, {cpu.num_cpus} cores, caches of {', '.join(f'{size >> 10} KiB' for size in caches)}",
         "vector width": f"{8 * TARGET.vector_bytes} bits (code for {TARGET.cpu})",
         "threads": count,

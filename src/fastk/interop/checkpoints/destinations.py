@@ -24,7 +24,7 @@ def check(destination: Path, source: Checkpoint, *, is_folder: bool, force: bool
     if real.is_dir() != is_folder:
         found, needed = ("a file", "a folder") if is_folder else ("a folder", "a file")
         raise ValidationError(f"{destination} is {found}, but the result is {needed}")
-    if is_folder and (real.is_mount() or any(map(real.samefile, _with_parents(Path.cwd())))):
+    if is_folder and (os.path.ismount(real) or any(map(real.samefile, _with_parents(Path.cwd())))):
         raise ValidationError(f"{destination} is a mount point or holds the working folder; name a new folder in it")
     if is_folder and not any(real.iterdir()):
         return
