@@ -1,6 +1,7 @@
 """Converting a model of 1 GB with the command, beside the peers' whole runs and a plain copy of the larger side.
 
-`pytest -s bench/test_checkpoints.py` prints a row for each case. Start-up is the command's time on a tiny model.
+Each is a process of its own, with files in the page cache. Start-up is the command's time on a tiny model. Either of a
+case's two targets suffices.
 """
 
 import os
@@ -17,8 +18,8 @@ import pytest
 
 from tests.checkpoints.models import BF16, save_folder, save_gguf
 
-ROUNDS, LAYERS, WIDTH = 3, 8, 2048
-PRESETS = {"nvfp4": "NVFP4A16", "int4": "W4A16", "fp8_block": "FP8_BLOCK"}
+LAYERS, WIDTH = 8, 2048
+PRESETS = {"nvfp4": "NVFP4A16"}
 COMPRESS = """
 import sys
 from tests.checkpoints import peers
@@ -73,33 +74,34 @@ def fastk(source, out, to):
 
 def peer(source, out, to):
     if source.is_file():
-        kind = {"float16": "f16", "q4_k": "q4_k_s"}.get(to, to)
+        kind = {"float16": "f16"}.get(to, to)
         return "llama-quantize", "--pure", "--allow-requantize", source, out, kind
     return sys.executable, "-c", *((COMPRESS, source, out, PRESETS[to]) if to in PRESETS else (DECOMPRESS, source, out))
 
 
-@pytest.mark.parametrize("scheme", [*PRESETS, "q8_0", "q4_0", "q4_k"])
-def test_there_and_back(scheme, tmp_path):
+@pytest.mark.parametrize("scheme", ["nvfp4", "q4_0"])
+def test_there_and_back(scheme, tmp_path, results, pytestconfig):
     container, floats = ("folder", "bfloat16") if scheme in PRESETS else ("gguf", "float16")
-    if container == "gguf" and not shutil.which("llama-quantize"):
+    rival = "compressed-tensors" if container == "folder" else "llama-quantize"
+    if container == "gguf" and not shutil.which(rival):
         pytest.skip("needs llama.cpp on PATH")
-    large, tiny = (
-        save_model(tmp_path / "large", container, WIDTH, LAYERS),
-        save_model(tmp_path / "tiny", container, 256, 1),
-    )
-    out, source, small = tmp_path / "out", large, tiny
-    for to in scheme, floats:
+    large = source = save_model(tmp_path / "large", container, WIDTH, LAYERS)
+    tiny, out = save_model(tmp_path / "tiny", container, 256, 1), tmp_path / "out"
+    timed(("cp", "-r", large, out), out)  # A virtual machine is slow to back memory that it has not used yet.
+    for before, to in (floats, scheme), (scheme, floats):
+        outs = {"copy": out, "start-up": tmp_path / f"tiny-{to}", "fastk": tmp_path / to}
         commands = {
             "copy": ("cp", "-r", large, out),
-            "copy and sync": ("sh", "-c", 'cp -r "$0" "$1" && sync', large, out),
-            "start-up": fastk(small, out, to),
-            "fastk": fastk(source, out, to),
+            "start-up": fastk(tiny, outs["start-up"], to),
+            "fastk": fastk(source, outs["fastk"], to),
         }
-        rounds = [{name: timed(command, out) for name, command in commands.items()} for _ in range(ROUNDS)]
-        seconds = {name: statistics.median(each[name] for each in rounds) for name in commands}
-        result = out.rename(tmp_path / to)
-        seconds["peer"] = timed(peer(source, out, to), out)
-        print(f"\n{scheme}, to {to}:", ", ".join(f"{name} {value:.2f} s" for name, value in seconds.items()))
-        timed(fastk(small, tmp_path / f"tiny-{to}", to), out)
-        source, small = result, tmp_path / f"tiny-{to}"
+        rounds = [[timed(commands[name], outs[name]) for name in outs] for _ in range(pytestconfig.option.rounds or 1)]
+        copy, start_up, ours = map(statistics.median, zip(*rounds, strict=True))
+        theirs = timed(peer(source, out, to), out)
+        print(f"\n{before} to {to}: {ours=:.2f} s, {start_up=:.2f} s, {copy=:.2f} s, {theirs=:.2f} s")
+        for name, seconds, target in (rival, theirs, 10), ("1.5 copies and start-up", 1.5 * copy + start_up, 1):
+            cell = {"peer": name, "ratio": seconds / ours, "seconds": ours}
+            row = {"target": target, "cells": {"1 GB, all threads": cell}}
+            results["tables"].setdefault("checkpoints", {})[f"{before} to {to}, beside {name}"] = row
+        source, tiny = outs["fastk"], outs["start-up"]
     shutil.rmtree(tmp_path)

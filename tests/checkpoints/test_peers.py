@@ -128,6 +128,10 @@ def test_transformers_loads_the_values_that_fastk_reads(model_type, to, out):
     if model_type != "llama" and to in ("nvfp4", "mxfp8", "fp8_block"):
         with pytest.raises(SystemExit):
             run(*arguments)
+        run(*arguments, "--unchecked")
+        with pytest.raises((AssertionError, RuntimeError)):  # Once this no longer fails, the refusal can go.
+            name = "model.layers.0.mlp.experts.down_proj"
+            assert distance(peers.loaded(out / to).get_parameter(name), original.get_parameter(name)) < 0.2
         return
     run(*arguments)
     run("convert", out / to, out / "back", "--to", "bfloat16")

@@ -18,8 +18,8 @@ _LEFTOVER = re.compile(r"(\.fastk-[0-9a-f]{16})\.(?:tmp|lock)")
 
 
 @contextmanager
-def replacing(target: str | os.PathLike[str]) -> Iterator[str]:
-    """A temporary path that takes the place of `target` once it is whole and on the disk."""
+def replacing(target: str | os.PathLike[str], *, durable: bool = True) -> Iterator[str]:
+    """A temporary path that takes the place of `target` once it is whole and, if `durable`, on the disk."""
     path = Path(os.path.realpath(target))
     if path.exists() and not path.is_file():
         raise ValidationError(f"path {path} is a directory or a special file; name an ordinary file")
@@ -29,21 +29,23 @@ def replacing(target: str | os.PathLike[str]) -> Iterator[str]:
         # A writer may make its file private; the result has the mode that `open` would leave.
         mode = (path if path.exists() else new).stat().st_mode
         yield str(new)
-        _flush(new)
+        if durable:
+            _flush(new)
         new.chmod(mode)
         new.replace(path)
 
 
 @contextmanager
-def replacing_folder(target: str | os.PathLike[str]) -> Iterator[Path]:
-    """An empty folder that takes the place of `target` once its files are whole and on the disk."""
+def replacing_folder(target: str | os.PathLike[str], *, durable: bool = True) -> Iterator[Path]:
+    """An empty folder that takes the place of `target` once its files are whole and, if `durable`, on the disk."""
     path = Path(os.path.realpath(target))
     with _workspace(path) as workspace:
         new, old = workspace / "new", workspace / "old"
         new.mkdir()
         yield new
-        for file in filter(Path.is_file, new.rglob("*")):
-            _flush(file)
+        if durable:
+            for file in filter(Path.is_file, new.rglob("*")):
+                _flush(file)
         try:
             with suppress(FileNotFoundError):
                 path.rename(old)

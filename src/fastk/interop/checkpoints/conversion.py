@@ -67,7 +67,9 @@ class Conversion:
     def run(self, advance: Callable[[int], object] = lambda elements: None) -> dict[str, Error]:
         """Write the result, and give the error of each tensor that was changed."""
         self._destination.parent.mkdir(parents=True, exist_ok=True)
-        with (replacing_folder if self._is_folder else replacing)(self._destination) as temporary:
+        # Waiting for the disk takes longer than converting. It is needed where a power cut could cost an old model.
+        replace = replacing_folder if self._is_folder else replacing
+        with replace(self._destination, durable=self._force and self._destination.exists()) as temporary:
             root = Path(temporary)
             destinations.check_space(root, self._destination, self._layout.size)
             for name in *self._layout.files, *self._layout.copies:

@@ -1,7 +1,6 @@
 """What the containers' writers share: files whose layout is known before any tensor is converted."""
 
 import math
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -103,5 +102,3 @@ class OpenFile:
         with self._lock:
             self._file.seek(start)
             self._file.write(data.data)
-        if hasattr(os, "posix_fadvise"):  # This starts the disk now, which the closing fsync would have to wait for.
-            os.posix_fadvise(self._file.fileno(), start, data.size, os.POSIX_FADV_DONTNEED)

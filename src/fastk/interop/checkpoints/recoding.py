@@ -82,7 +82,7 @@ class Recoder:
         if result.dtype != np.float16 and self.float_type != np.float64:
             return
         largest = float(ml_dtypes.finfo(result.dtype).max)  # type: ignore[no-untyped-call]
-        if not _magnitude(result) < largest:
+        if not float(_magnitude(result)) < largest:
             exact = np.abs(values(slab, FLOATS["float64"]))
             if (worst := exact.max(where=np.isfinite(exact), initial=0)) > largest:
                 name = self.step.name
@@ -96,7 +96,7 @@ class TensorScale:
         self._group = [
             each for each in group if getattr(each.step.kind, "tensor_scale", None) and not each.step.is_copy
         ]
-        self._magnitudes: list[Future[float]] = []
+        self._magnitudes: list[Future[Any]] = []
 
     def tasks(self) -> Iterator[Callable[[], None]]:
         """A first pass over the group, which must start before any task that asks for `options`."""
@@ -109,10 +109,11 @@ class TensorScale:
     def options(self) -> dict[str, Any]:
         if not self._group:
             return {}
-        return {"tensor_scale": _scale_for(self._group[0].step.kind, max(each.result() for each in self._magnitudes))}
+        largest = max((each.result() for each in self._magnitudes), key=float)
+        return {"tensor_scale": _scale_for(self._group[0].step.kind, largest)}
 
 
-def _measure(recoder: Recoder, read: Reader, span: range, future: Future[float]) -> None:
+def _measure(recoder: Recoder, read: Reader, span: range, future: Future[Any]) -> None:
     try:
         if not math.isfinite(magnitude := _magnitude(values(read(span), recoder.float_type))):
             raise _not_finite(recoder.step)
@@ -126,14 +127,16 @@ def _not_finite(step: Step) -> ValidationError:
     return ValidationError(f"cannot quantize {step.name}: it holds NaN or infinity")
 
 
-def _magnitude(x: Array) -> float:
+def _magnitude(x: Array) -> Any:
+    """The largest, in the type of `x`."""
     least, greatest = minmax(x)
-    return max(-float(least), float(greatest))
+    return max(-least, greatest)
 
 
 @lru_cache(maxsize=16)
-def _scale_for(scheme: Scheme, magnitude: float) -> float:
-    return float(quantize(np.full((1, 256), magnitude, np.float32), scheme).packed.tensor_scale)
+def _scale_for(scheme: Scheme, magnitude: Any) -> float:
+    """The tensor scale that `quantize` chooses where this is the largest magnitude."""
+    return float(quantize(np.full((1, 256), magnitude), scheme).packed.tensor_scale)
 
 
 @lru_cache(maxsize=64)
