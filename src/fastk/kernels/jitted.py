@@ -152,10 +152,8 @@ class JittedKernel:
         are_read = all(at in positions and is_readable(readable(given[at])) for at in numbers)
         are_read &= len(derived) == len(resolved.derived)
         length = request.extents if not resolved.still_holds else request.signature if are_read else request.numbers
-        key, derivation = (
-            list(_words(request.key, length)),
-            (steps, derived) if length == request.signature else ([], []),
-        )
+        key = list(_words(request.key, length))
+        derivation = (steps, derived) if length == request.signature else ([], [])
         binding = Packed(Binding(self.record.words[0], key, planned.memory, len(operands), words, places, *derivation))
         self._held.append((binding, planned, operands[len(resolved.places) : len(resolved.sources)]))
         self._checks |= {resolved.still_holds}
