@@ -119,6 +119,9 @@ def _calls():
         yield Call("sum", (type,), None, {"axis": -1})
         yield Call("mean", (type,), None, {"axis": 0})
     yield from (Call("dot", pair) for pair in [("uint8", "int8"), (QS8, "float32"), ("float64",) * 2, (POSIT16,) * 2])
+    for convention in "xnnpack_arm64", "onnxruntime_arm64":
+        yield from (Call(name, (QS8, QS8), QS8, {"convention": convention}) for name in ("mul", "add"))
+    yield Call("requantize", (QS32,), QS8, {"convention": "xnnpack"})
 
 
 CALLS = list(_calls())

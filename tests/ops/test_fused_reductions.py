@@ -186,6 +186,7 @@ def test_softmax_of_special_values():
     x = np.float32([[0, -np.inf, 0], [-np.inf] * 3, [np.inf, 0, 0], [np.nan, 0, 0], [3e38, -3e38, 3e38]])
     assert_same(fk.softmax(x), np.float32([[0.5, 0, 0.5], *[[np.nan] * 3] * 3, [0.5, 0, 0.5]]))
     assert fk.softmax(np.zeros((0, 3))).shape == (0, 3) and fk.softmax([1, 1]).tolist() == [0.5, 0.5]
+    assert fk.layer_norm([1.0, 3], [2, 2], (1, 0.5), eps=0).tolist() == [-1, 2.5]
     with pytest.raises(fk.ValidationError, match="eps is -1"):
         fk.layer_norm(x, eps=-1)
     with pytest.raises(fk.ValidationError, match="only real values"):

@@ -30,7 +30,7 @@ from fastk.ops.reductions import max
 from fastk.ops.sums import mean, sum
 from fastk.ops.unary import exp, sqrt
 
-_CONSTANTS = (tuple, range, str, bytes, type(None), *SCALAR_TYPES)
+_WITHOUT_TYPE = (list, tuple, range, str, bytes, type(None), *SCALAR_TYPES)
 
 
 def _has_few_codes(x: OperandLike) -> bool:
@@ -138,9 +138,13 @@ def _rms_norm(x: Any, weight: Any, eps: Real) -> Any:
     return _like(normalized * _like(weight, values), x)
 
 
-def _tensor(x: Any, argument: str) -> Any:
-    """A fused body would take a number or a tuple for a constant."""
-    return as_tensor(x, argument) if isinstance(x, _CONSTANTS) else x
+def _tensor(x: Any) -> Any:
+    """A fused body would take a number or a tuple for a constant, and a list for numbers without a type."""
+    return as_tensor(x, "x") if isinstance(x, _WITHOUT_TYPE) else x
+
+
+def _parameter(given: Any, default: float) -> Any:
+    return default if given is None else list(given) if isinstance(given, tuple) else given
 
 
 def _checked_eps(eps: Any) -> Any:
@@ -167,7 +171,7 @@ def softmax(
     if type(axis) is not int or dtype is not None:
         options = read_options([("axis", axis), ("dtype", dtype)])
         axis, dtype = options.axis, options.dtype
-    body, x = _softmax(axis, dtype), _tensor(x, "x")
+    body, x = _softmax(axis, dtype), _tensor(x)
     return body(x, out=out) if quantization is None else body(x, quantization, out=out)
 
 
@@ -177,8 +181,7 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: Real = 1e-5
     >>> layer_norm(np.float32([1, 3]), eps=0)
     array([-1.,  1.], dtype=float32)
     """
-    weight, bias = 1.0 if weight is None else _tensor(weight, "weight"), -0.0 if bias is None else _tensor(bias, "bias")
-    return _layer_norm(_tensor(x, "x"), weight, bias, _checked_eps(eps), out=out)
+    return _layer_norm(_tensor(x), _parameter(weight, 1.0), _parameter(bias, -0.0), _checked_eps(eps), out=out)
 
 
 def rms_norm(x: Any, weight: Any = None, *, eps: Real = 1e-5, out: Any = None) -> Any:
@@ -187,4 +190,4 @@ def rms_norm(x: Any, weight: Any = None, *, eps: Real = 1e-5, out: Any = None) -
     >>> rms_norm(np.float32([2, -2]), eps=0)
     array([ 1., -1.], dtype=float32)
     """
-    return _rms_norm(_tensor(x, "x"), 1.0 if weight is None else _tensor(weight, "weight"), _checked_eps(eps), out=out)
+    return _rms_norm(_tensor(x), _parameter(weight, 1.0), _checked_eps(eps), out=out)
