@@ -1,5 +1,6 @@
 import os
 import zlib
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -30,3 +31,15 @@ def threads():
 
 def pytest_configure():
     os.environ["FASTK_PROFILE"] = str(Path(__file__).with_name("no_profile.json"))  # Not the developer's own.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a `sampled(count)` test's quick cases, all but so many become `full`. Each case compiles code of its own."""
+    cases = defaultdict(list)
+    for item in items:
+        if (marker := item.get_closest_marker("sampled")) and not item.get_closest_marker("full"):
+            cases[item.function, *marker.args].append(item)
+    for (_, count), own in cases.items():
+        for item in sorted(own, key=lambda item: zlib.crc32(item.name.encode()))[count:]:
+            item.add_marker(pytest.mark.full)

@@ -7,7 +7,7 @@ import pytest
 
 import fastk as fk
 from tests.layouts import assert_same
-from tests.test_custom_ops import affine
+from tests.ops.test_custom_ops import affine
 
 X = np.arange(9.0).reshape(3, 3)
 MASKED = np.ma.masked_array([1, 2], [False, True])

@@ -11,7 +11,7 @@ import fastk as fk
 from tests import processes, samples
 from tests.catalogue import codes
 from tests.layouts import assert_same
-from tests.test_fusion import blend
+from tests.ops.test_fusion import blend
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")

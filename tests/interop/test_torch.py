@@ -6,7 +6,7 @@ import pytest
 
 import fastk as fk
 from tests.layouts import assert_same
-from tests.test_custom_ops import affine, mul4, row_sums, run_cell, split
+from tests.ops.test_custom_ops import affine, mul4, row_sums, run_cell, split
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -66,6 +66,7 @@ def test_quantized_tensors(dtype):
 
 
 @pytest.mark.parametrize("op", [mul4, affine, split, row_sums], ids=lambda op: op.__name__)
+@pytest.mark.sampled(2)
 def test_opcheck(op):
     op.register_torch()
     op.register_torch()

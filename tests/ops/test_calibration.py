@@ -33,6 +33,7 @@ def least_error(x, low, high, symmetric):
 
 @pytest.mark.parametrize("name", SHAPES)
 @pytest.mark.parametrize(("dtype", "low", "high", "symmetric"), [("uint4", 0, 15, False), ("int8", -128, 127, True)])
+@pytest.mark.sampled(2)
 def test_mse_is_near_the_best(rng, name, dtype, low, high, symmetric):
     x = SHAPES[name](rng, 6000)
     best, observer = least_error(x, low, high, symmetric), fk.Observer(dtype, symmetric=symmetric)
@@ -44,6 +45,7 @@ def test_mse_is_near_the_best(rng, name, dtype, low, high, symmetric):
     ("shape", "axis", "block_size"),
     [((6, 300), 0, None), ((300, 6), -1, None), ((5, 100), 1, 32), ((2, 70000), 0, None)],
 )
+@pytest.mark.sampled(2)
 def test_channels_and_blocks_are_calibrated_like_tensors(rng, shape, axis, block_size):
     x = SHAPES["heavy"](rng, shape)
     rows = [x[0, :32], x[0, 32:64], x[0, 64:96], x[0, 96:]] if block_size else np.moveaxis(x, axis, 0)

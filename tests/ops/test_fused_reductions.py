@@ -52,6 +52,7 @@ def assert_all_same(actual, expected):
 
 
 @pytest.mark.parametrize("name", [*ONE_PROGRAM, *STAGED])
+@pytest.mark.sampled(7)
 def test_the_bits_of_the_unfused_calls(rng, name):
     body = (ONE_PROGRAM | STAGED)[name]
     fused = fk.fuse(body)

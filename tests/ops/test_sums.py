@@ -150,6 +150,7 @@ def test_dot_of_mixed_types(rng, first, second, result):
         full("int32", None, None),
     ],
 )
+@pytest.mark.sampled(2)
 def test_quantized_tensors_stand_for_their_exact_values(rng, dtype, axis, block_size):
     shape = 12, 45
     q = samples.parameters(rng, dtype, shape, axis, block_size)

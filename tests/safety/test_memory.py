@@ -64,6 +64,7 @@ def any_layout(call, seed):
 
 
 @pytest.mark.parametrize("call", CALLS, ids=str)
+@pytest.mark.sampled(90)
 def test_every_call_in_some_layout(rng, call):
     any_layout(call, rng.integers(2**32))
 
@@ -171,6 +172,7 @@ def test_results_past_the_cache(rng):
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "complex64", "complex128"])
 @pytest.mark.parametrize("shape", [(1021, 1031), (70, 25_000), (25_000, 70), (19, 90_001)])
+@pytest.mark.sampled(6)
 def test_large_transposed_operands(rng, threads, dtype, shape):
     a, b = rng.integers(0, 15, (2, *shape)).astype(dtype)
     turned = guarded(place(a, "transposed"), "end")

@@ -94,11 +94,10 @@ def test_a_cpus_name_implies_its_features(cpu):
 @older_cpus()
 def test_the_suite_on_older_cpus(cpu):
     tests = (
-        "tests/elementwise",
-        "tests/test_order.py",
-        "tests/test_formats.py",
-        "tests/test_formulas.py",
-        "tests/test_channels.py",
+        "tests/arithmetic",
+        "tests/ops/test_order.py",
+        "tests/formats/test_formats.py",
+        "tests/kernels/test_channels.py",
         "tests/safety/test_memory.py",
         f"{__file__}::test_hot_loops",
     )
@@ -111,8 +110,8 @@ def test_the_suite_on_older_cpus(cpu):
 def test_the_loops_for_avx512_in_halves():
     tests = (
         f"{__file__}::test_the_digest",
-        "tests/test_channels.py",
-        "tests/test_order.py",
+        "tests/kernels/test_channels.py",
+        "tests/ops/test_order.py",
         "tests/safety/test_memory.py",
     )
     assert " passed" in processes.finish(

@@ -11,7 +11,7 @@ from fastk.cli.commands import main
 from fastk.cli.tuning import PROBES, Curve, Point
 from fastk.runtime import profile, threads
 
-FIXTURE = Path(__file__).parent / "fixtures" / "profile_version_1.json"
+FIXTURE = Path(__file__).parent.parent / "fixtures" / "profile_version_1.json"
 
 
 @pytest.fixture

@@ -55,6 +55,7 @@ def check(op, a, b, dtype, **options):
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("scale", [1, 1 / 255, 2**-4, 0.3])
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.sampled(16)
 def test_every_product_of_bytes(dtype, scale, rounding):
     for overflow in OVERFLOWS:
         check("mul", *samples.every_pair(dtype, dtype), dtype, scale=scale, overflow=overflow, rounding=rounding)
@@ -62,6 +63,7 @@ def test_every_product_of_bytes(dtype, scale, rounding):
 
 @pytest.mark.parametrize("op", BINARY[1:])
 @pytest.mark.parametrize("types", [("uint8",) * 3, ("int8",) * 3, ("uint8", "int8", "int16")])
+@pytest.mark.sampled(7)
 def test_every_pair_of_bytes(op, types):
     for overflow, rounding in itertools.product(OVERFLOWS, ROUNDINGS if op == "div" else ROUNDINGS[:1]):
         check(op, *samples.every_pair(*types[:2]), types[2], overflow=overflow, rounding=rounding)
@@ -69,6 +71,7 @@ def test_every_pair_of_bytes(op, types):
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("overflow", OVERFLOWS)
+@pytest.mark.sampled(5)
 def test_q15_product(rng, overflow, rounding):
     a, b = samples.every("int16"), rng.permutation(samples.every("int16"))
     for other in b, np.int16([16384]), np.int16([-32768]), 23170, 16384, -32768:
@@ -126,6 +129,7 @@ def test_abs_and_clamp(rng, dtype):
 
 
 @pytest.mark.parametrize("source", [*TYPES, *samples.FLOATS])
+@pytest.mark.sampled(5)
 def test_casts_to_integers(rng, source):
     x = samples.values(rng, source)
     if x.dtype.kind == "f":

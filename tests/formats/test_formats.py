@@ -81,6 +81,7 @@ def posit_sizes():
 
 
 @pytest.mark.parametrize(("bits", "es"), posit_sizes())
+@pytest.mark.sampled(5)
 def test_posits(rng, bits, es):
     format = fk.posit(bits, es)
     ends = [

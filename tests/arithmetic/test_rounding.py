@@ -33,6 +33,7 @@ def around(values, dtype):
 @pytest.mark.parametrize(
     "dtype", [pytest.param(each, marks=() if each.name in QUICK else pytest.mark.full, id=each.name) for each in NARROW]
 )
+@pytest.mark.sampled(2)
 def test_casts_to_narrow_floats(rng, dtype):
     values = minifloat.every(dtype)
     values = values[: len(values) // 2]

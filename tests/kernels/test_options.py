@@ -98,6 +98,7 @@ def test_every_function_is_listed():
 @pytest.mark.parametrize(
     ("name", "option"), [(name, option) for name in CALLS for option in parameters(name) if option not in NO_OPTIONS]
 )
+@pytest.mark.sampled(50)
 def test_an_option_changes_the_result_or_is_refused(name, option):
     function, other = getattr(fk, name), {option: OTHER_VALUES[option]}
     pairs = [

@@ -70,6 +70,7 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("layout", ["dense", "step2"])
+@pytest.mark.sampled(14)
 def test_at_every_length(name, layout):
     function, sources, results = CASES[name]
     for length in range(1, 131):

@@ -25,6 +25,7 @@ def tensor(codes, q):
 
 @pytest.mark.parametrize("op", floating.OPERATIONS)
 @pytest.mark.parametrize("dtype", CODES)
+@pytest.mark.sampled(16)
 def test_binary(rng, op, dtype):
     a, b = (samples.every_pair if np.dtype(dtype).itemsize == 1 else lambda *t: samples.pairs(rng, *t))(dtype, dtype)
     if op == "mul" and dtype in ("int32", "uint32"):
@@ -81,6 +82,7 @@ def test_quantize_other_types(rng, source, dtype):
 @pytest.mark.parametrize(
     ("first", "second"), list(zip(GRANULARITIES, GRANULARITIES[3:] + GRANULARITIES[:3], strict=True))
 )
+@pytest.mark.sampled(4)
 def test_parameters_of_different_granularities(rng, first, second):
     a, b = samples.noise(rng, "int8", (2, *SHAPE))
     qa, qb, qo = (samples.parameters(rng, "int8", SHAPE, *each) for each in (first, second, second))

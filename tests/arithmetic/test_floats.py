@@ -27,6 +27,7 @@ COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_e
         ("float64", "float16", "float16"),
     ],
 )
+@pytest.mark.sampled(20)
 def test_binary(rng, op, types):
     a, b = samples.pairs(rng, *types[:2])
     for other, options in ((b, {}), (0.1, {}), (-0.0, {}), (b, {"scale": 1 / 255} if op in ("mul", "div") else {})):
@@ -96,6 +97,7 @@ def test_complex_with_real(rng, dtype):
 @pytest.mark.parametrize(
     "types", [("uint8", "int8"), ("uint64", "int64"), ("float32", "float16"), ("int32", "float32")]
 )
+@pytest.mark.sampled(8)
 def test_comparisons(rng, op, types):
     a, b = samples.pairs(rng, *types)
     for other in b, 2, 2.5, -1, 2**65, np.inf, np.nan:
