@@ -130,7 +130,7 @@ def _not_finite(step: Step) -> ValidationError:
 def _magnitude(x: Array) -> Any:
     """The largest, in the type of `x`."""
     least, greatest = minmax(x)
-    return max(-least, greatest)
+    return max(-least[()], greatest[()])
 
 
 @lru_cache(maxsize=16)
