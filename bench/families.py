@@ -13,7 +13,7 @@ TITLES = {
     "formulas": "Pixel and sample formulas",
     "sums": "Float sums, norms, calibration",
     "schemes": "Block-scaled schemes",
-    "fake_quantize": "Fake quantization in PyTorch",
+    "gradients": "Fake quantization in PyTorch",
 }
 _MOST_DRAWN = 64
 
