@@ -14,7 +14,7 @@ FAMILIES = {
     "GGUF": ["q8_0", "q6_k", "q4_k", "q4_0"],
 }
 #: Where a name goes, in points, if the usual place is taken.
-LABELS = {"fp8": (-22, -3), "fp8_block": (-34, 9), "q4_0": (7, 2), "nf4": (7, -8), "nvfp4": (-36, 0), "int4": (-25, -3)}
+LABELS = {"fp8": (-24, -5), "fp8_block": (-34, 9), "q4_0": (7, 1), "nf4": (7, -8), "nvfp4": (-36, 0), "int4": (-25, -3)}
 
 
 @fk.fuse
