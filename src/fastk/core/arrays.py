@@ -17,7 +17,7 @@ Array: TypeAlias = npt.NDArray[Any]
 #: Top-level package -> the module of `fastk.interop` that adapts its arrays, imported when the first
 #: one arrives. It has `as_array`, and may have:
 #:
-#: - `apply`, which takes over a function's call, and `described`, if the arrays are lazy;
+#: - `apply`, which takes over a function's call, and the rest of `dask_arrays.__all__`, if the arrays are lazy;
 #: - `note_written`, if the library tracks writes;
 #: - `check_aligned`, if elements are paired by their labels.
 ADAPTERS = {"torch": "torch_tensors", "dask": "dask_arrays", "pandas": "labelled", "xarray": "labelled"}
@@ -44,8 +44,8 @@ def is_lazy(value: object) -> bool:
 def as_array(value: Any, argument: str, *, writable: bool | None = None) -> Array:
     """`value` as an exact `ndarray`.
 
-    A call says whether it writes to it, and if so one that would be a copy is refused. Without `writable` the
-    array may be kept, so its owner is stopped from moving the memory.
+    With `writable=True`, a value that would have to be copied is refused. With `None` the array may outlive the
+    call, so its owner is stopped from moving the memory.
     """
     if type(value) is np.ndarray:
         return value
@@ -94,7 +94,7 @@ def from_dlpack(value: Any, *, writable: bool | None) -> Array:
 
 
 def _nested(value: Any) -> Iterator[Any]:
-    """`value` and what its lists hold, but for lists of Python numbers."""
+    """`value`, or the items of its nested lists. Lists of nothing but Python numbers are skipped."""
     pending, seen = [value], set()
     while pending:
         each = pending.pop()

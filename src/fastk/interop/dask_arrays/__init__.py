@@ -10,70 +10,28 @@ import dask.array as da
 import numpy as np
 from dask.tokenize import normalize_token
 
-from fastk.arithmetic.conventions import TORCH_VECTOR
-from fastk.core import quantized_views
-from fastk.core.arrays import Array, is_lazy
-from fastk.core.data_type import DataType, Format, element_type
+from fastk.core.arrays import Array
+from fastk.core.data_type import Format
 from fastk.core.numbers import is_value
-from fastk.core.operators import FUNCTIONS
-from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
-from fastk.core.tensor_info import Shape, TensorInfo
-from fastk.core.tensors import CodedTensor, CustomTensor, QTensor, as_tensor, codes_of
+from fastk.core.tensors import as_tensor
 from fastk.interop.dask_arrays.chunks import Lazy, described, lazy, wrapped
 from fastk.interop.dask_arrays.elementwise import mapped
 from fastk.interop.dask_arrays.extremes import extremes
 from fastk.interop.dask_arrays.sorting import sorted_along
 from fastk.interop.dask_arrays.statistics import counted, ranges_by_chunk
 from fastk.interop.dask_arrays.sums import summed
-from fastk.ir.passes import Result
-from fastk.kernels.channels import Split, has_channels, key_of
 from fastk.kernels.elementwise import Elementwise
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import Options
-from fastk.kernels.order import checked_axes, parameters_vary
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction, Rows
-from fastk.kernels.stages import function_of, operand_of
+from fastk.kernels.stages import operand_of
 from fastk.kernels.steps import NeedsStagesError, Slot, Step
-from fastk.ops.casts import cast
-from fastk.ops.conversions import dequantize
-from fastk.ops.reductions import Position
 from fastk.ops.sums import Sum
-from fastk.runtime.threads import serial
 
-__all__ = [
-    "FUNCTIONS",
-    "TORCH_VECTOR",
-    "CodedTensor",
-    "CustomTensor",
-    "DataType",
-    "Position",
-    "QTensor",
-    "QuantizationInfo",
-    "Result",
-    "Shape",
-    "Split",
-    "TensorInfo",
-    "apply",
-    "as_array",
-    "cast",
-    "checked_axes",
-    "codes_of",
-    "computed",
-    "counted",
-    "dequantize",
-    "described",
-    "element_type",
-    "function_of",
-    "has_channels",
-    "is_lazy",
-    "key_of",
-    "parameters_vary",
-    "quantized_views",
-    "ranges_by_chunk",
-    "serial",
-]
+#: What `core.arrays.ADAPTERS` reaches.
+__all__ = ["apply", "as_array", "computed", "counted", "described", "ranges_by_chunk"]
 
 # Dask would walk the fields of a format or an operation, among which is compiled code.
 normalize_token.register(Format, pickle.dumps)
@@ -103,7 +61,7 @@ def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], opt
     if isinstance(operation, Recipe):
         results = _reduced_recipe(operation, tensors) if operation.reductions else mapped(operation, tensors)
     elif isinstance(operation, Reduction):
-        results = _picked(operation, tensors[0], options)
+        results = _extremes(operation, tensors[0], options)
     else:
         results = sorted_along(*tensors[0], options, infos)
     coded = [wrapped(codes, info.quantization or info.data_type) for codes, info in zip(results, infos, strict=True)]
@@ -115,26 +73,24 @@ def computed(*tensors: Any) -> list[Any]:
 
 
 def _reduced_recipe(recipe: Recipe, tensors: Sequence[Lazy]) -> list[Any]:
-    """For one whose only reduction is its last step."""
+    """The codes of a recipe whose only reduction is its last step."""
     ((_, step),) = recipe.reductions
     if isinstance(step.operation, Sum):
-        return [_with_shape(*summed(recipe, tensors))]
+        return [_without_reduced_axes(*summed(recipe, tensors))]
     operand, used = operand_of(recipe, step, step.slots[0])
     tensors = [tensors[at] for at in used]
-    (codes,), (info,) = (
-        mapped(operand, tensors),
-        operand.describe([info for _, info in tensors], [None], Options()).results,
-    )
+    (codes,) = mapped(operand, tensors)
+    (info,) = operand.describe([info for _, info in tensors], [None], Options()).results
     assert isinstance(step.operation, Reduction)
-    return _picked(step.operation, (codes, info), step.options)
+    return _extremes(step.operation, (codes, info), step.options)
 
 
-def _picked(operation: Reduction, x: Lazy, options: Options) -> list[Any]:
+def _extremes(operation: Reduction, x: Lazy, options: Options) -> list[Any]:
     rows = operation.rows([x[1].shape], options)
-    return [_with_shape(each, rows) for each in extremes(operation, *x, tuple(rows.axes))]
+    return [_without_reduced_axes(each, rows) for each in extremes(operation, *x, tuple(rows.axes))]
 
 
-def _with_shape(x: Any, rows: Rows) -> Any:
+def _without_reduced_axes(x: Any, rows: Rows) -> Any:
     """Axes are dropped last: under `array.query-planning` a reduction to no dimensions takes the type of a sum."""
     if len(rows.shape) == x.ndim:
         return x

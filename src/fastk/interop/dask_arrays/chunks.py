@@ -50,7 +50,7 @@ def meta_of(info: TensorInfo) -> Array:
 
 
 def local_coding(info: TensorInfo, location: Sequence[tuple[int, int]]) -> Any:
-    """How the part of a tensor that broadcasts to a chunk of the result is coded."""
+    """The quantization, or else the type, of the part of a tensor that broadcasts to the chunk at `location`."""
     q = info.quantization
     if q is None or q.axis is None:
         return q or info.data_type

@@ -7,7 +7,7 @@ import dask.array as da
 import numpy as np
 
 from fastk.core.arrays import Array
-from fastk.core.data_type import DataType
+from fastk.core.data_type import DataType, Kind
 from fastk.core.operators import FUNCTIONS
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.core.tensors import codes_of
@@ -30,11 +30,11 @@ def extremes(operation: Reduction, codes: Any, info: TensorInfo, axes: Shape) ->
         names = ("min", "max") if operation.name == "minmax" else (operation.name,)
         steps = [partial(_extreme, name, info.data_type) for name in names]
         return [reduce(codes, step, step, dtype=info.data_type.dtype, meta=meta_of(info)) for step in steps]
-    is_float = info.data_type.kind == "float"
+    is_float = info.data_type.kind is Kind.FLOAT
     record = np.dtype([("value", np.float64 if is_float else info.data_type.dtype), ("index", np.int64)])
     chunks = [(1,) * len(sizes) if axis in axes else sizes for axis, sizes in enumerate(codes.chunks)]
-    task, meta = (partial(_first_in_chunk, operation.name, info, axes, record), np.zeros((0,) * info.ndim, record))
-    merge = partial(_first_of_records, operation.name[3:])
+    task, meta = partial(_first_in_chunk, operation.name, info, axes, record), np.zeros((0,) * info.ndim, record)
+    merge = partial(_first_of_records, operation.name.removeprefix("arg"))
     records = da.map_blocks(task, codes, chunks=chunks, dtype=record, meta=meta)
     return [column(reduce(records, merge, merge, dtype=record, meta=meta), "index", np.dtype(np.int64))]
 
@@ -51,7 +51,7 @@ def _first_in_chunk(name: str, info: TensorInfo, axes: Shape, record: Any, chunk
     with serial():
         local = FUNCTIONS[name](tensor, axes, keepdims=True)
         records = np.zeros(local.shape, record)
-        cast(FUNCTIONS[name[3:]](tensor, axes, keepdims=True), out=records["value"])
+        cast(FUNCTIONS[name.removeprefix("arg")](tensor, axes, keepdims=True), out=records["value"])
     step = 1
     for axis in reversed(axes):
         local, coordinate = np.divmod(local, chunk.shape[axis])

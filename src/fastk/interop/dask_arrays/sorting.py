@@ -41,7 +41,7 @@ def sorted_along(codes: Any, info: TensorInfo, options: Options, results: Sequen
 
 
 def _best(codes: Any, info: TensorInfo, options: Options, axis: int, k: int) -> Any:
-    """`topk` as records of a code and its index: that of each chunk, then of a few neighbours' at a time."""
+    """`topk` as records of a code and its index. Each chunk gives candidates, and a tree of tasks merges them."""
     record = np.dtype([("code", f"u{info.data_type.itemsize}"), ("index", np.int64)])
     task, meta = partial(_best_in_chunk, info, options, axis, record), np.zeros((0,) * info.ndim, record)
     while True:

@@ -36,11 +36,8 @@ def counted(count: Any, x: Any, shape: Shape, whole_axis: int | None) -> Any:
         codes, info = lazy(dequantize(x), "x")
     codes = codes if whole_axis is None else codes.rechunk({whole_axis: -1})
     chunks = (*[(1,) * blocks for blocks in codes.numblocks], *[(extent,) for extent in shape])
-    task, meta = (
-        partial(_counts_in_chunk, count, info.quantization or info.data_type),
-        np.zeros((0,) * len(chunks), np.int64),
-    )
-    new_axes = list(range(info.ndim, len(chunks)))
+    task = partial(_counts_in_chunk, count, info.quantization or info.data_type)
+    new_axes, meta = list(range(info.ndim, len(chunks))), np.zeros((0,) * len(chunks), np.int64)
     parts = da.map_blocks(task, codes, chunks=chunks, new_axis=new_axes, dtype=meta.dtype, meta=meta)
     return parts.sum(tuple(range(info.ndim)))
 

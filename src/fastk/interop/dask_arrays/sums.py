@@ -33,7 +33,9 @@ def summed(recipe: Recipe, tensors: Sequence[Lazy]) -> tuple[Any, Rows]:
     meta = np.zeros((0,) * ndim, element.dtype)
     if all(len(chunked.chunks[axis]) == 1 for axis in axes):
         task = partial(_whole_rows, chunked, axes)
-        return da.map_blocks(task, *arrays, chunks=_reduced(chunked, axes), dtype=meta.dtype, meta=meta), sums.rows
+        return da.map_blocks(
+            task, *arrays, chunks=_result_chunks(chunked, axes), dtype=meta.dtype, meta=meta
+        ), sums.rows
 
     cuts = _finer(chunked.chunks, axes, _DIGIT_BYTES // sums.record.itemsize)
     finer = [
@@ -42,12 +44,12 @@ def summed(recipe: Recipe, tensors: Sequence[Lazy]) -> tuple[Any, Rows]:
     ]
     chunked, arrays = Chunked.of(recipe, [(x, info) for x, (_, info) in zip(finer, parts, strict=True)])
     as_records = {"dtype": sums.record, "meta": np.zeros((0,) * ndim, sums.record)}
-    digits = da.map_blocks(partial(_digits, chunked, sums), *arrays, chunks=_reduced(chunked, axes), **as_records)
+    digits = da.map_blocks(partial(_digits, chunked, sums), *arrays, chunks=_result_chunks(chunked, axes), **as_records)
     total = da.reduction(digits, _added, _added, axis=axes, keepdims=True, **as_records)
     return da.map_blocks(partial(_rounded, sums, element), total, dtype=meta.dtype, meta=meta), sums.rows
 
 
-def _reduced(chunked: Chunked, axes: Shape) -> list[Shape]:
+def _result_chunks(chunked: Chunked, axes: Shape) -> list[Shape]:
     return [(1,) * len(sizes) if axis in axes else sizes for axis, sizes in enumerate(chunked.chunks)]
 
 
@@ -63,12 +65,14 @@ def _finer(chunks: Sequence[Shape], reduced: Shape, most_rows: int) -> dict[int,
 
 
 def _whole_rows(chunked: Chunked, axes: Shape, *chunks: Any, block_id: Any = None) -> Array:
-    shape = [sizes[at] for sizes, at in zip(_reduced(chunked, axes), block_id, strict=True)]
+    shape = [sizes[at] for sizes, at in zip(_result_chunks(chunked, axes), block_id, strict=True)]
     return on_chunks(chunked, *chunks, block_id=block_id).reshape(shape)
 
 
 def _digits(chunked: Chunked, sums: PartialSums, *chunks: Any, block_id: Any = None) -> Array:
-    shape = tuple([sizes[at] for sizes, at in zip(_reduced(chunked, tuple(sums.rows.axes)), block_id, strict=True)])
+    shape = tuple(
+        [sizes[at] for sizes, at in zip(_result_chunks(chunked, tuple(sums.rows.axes)), block_id, strict=True)]
+    )
     with serial():
         return sums.of_part(*chunked.at(block_id, chunks), shape)
 
