@@ -58,7 +58,7 @@ class Tally(Enum):
 
 
 #: The first counters of an `ExactSum` count the terms that are +inf, -inf and NaN.
-SPECIAL_COUNTERS = 3
+SPECIAL_COUNTERS, NAN_COUNTER = 3, 2
 
 
 class ExactSum(NamedTuple):

@@ -23,22 +23,23 @@ from fastk.ops.counting import counting, counts, data_of
 from fastk.runtime.arguments import canonical_tensor, with_codes
 
 MOST_BINS = 1 << 28
-#: Narrower bins, in last places of their edges, are so uneven that the nearest edge cannot be computed.
+#: The least width of a bin, in last places of its edges. Narrower bins are too uneven to compute the nearest edge.
 _LEAST_WIDTH = 16
 
 
-def _bin(lane: Lane, edge_lane: Lane, x: Operand, *numbers: Real) -> Vec:
-    """The bin on the side of the nearest edge that `x` lies on. The one after the last takes what is outside."""
-    value, (low, high, density, bins) = float_value(x, lane), (in_lanes(each, lane) for each in numbers[:4])
+def _bin(lane: Lane, edge_lane: Lane, x: Operand, first_edge: Real, step: Real, *numbers: Real) -> Vec:
+    """Finds the nearest edge, and then the side of it that `x` lies on. One more bin takes what is outside."""
+    value = float_value(x, lane)
+    low, high, density, bins = (in_lanes(each, lane) for each in numbers)
     nearest = ((value - low) * density).max(0).min(bins).round_to(I32)
-    edge = (nearest.to(edge_lane) * in_lanes(numbers[4], edge_lane) + in_lanes(numbers[0], edge_lane)).to(lane)
+    edge = (nearest.to(edge_lane) * in_lanes(step, edge_lane) + in_lanes(first_edge, edge_lane)).to(lane)
     inside, outside = (value < edge).select(nearest - 1, nearest), bins.to(I32)
     return ((value >= low) & (value <= high)).select(inside.min(outside - 1).max(0), outside)
 
 
 @cache
 def _by_value(lane: Lane, edge_lane: Lane) -> Function:
-    return counting(partial(_bin, lane, edge_lane), 6)
+    return counting(partial(_bin, lane, edge_lane), 7)
 
 
 @cache
@@ -57,10 +58,8 @@ def _seen_type(element: ElementType) -> np.dtype[Any]:
 
 
 @lru_cache(maxsize=64, typed=True)
-def _arithmetic(
-    seen: np.dtype[Any], bins: int, low: Any, high: Any
-) -> tuple[Callable[[], Function], list[float]] | None:
-    """How to compute the edges that `np.linspace` gives, unless they are too close together."""
+def _binning(seen: np.dtype[Any], bins: int, low: Any, high: Any) -> tuple[Callable[[], Function], list[float]] | None:
+    """The function that bins by the edges of `np.linspace`, and its numbers. `None` if only NumPy can."""
     low, high = (low - 0.5, high + 0.5) if low == high else (low, high)
     compared, computed = np.result_type(low, high, seen), np.result_type(low, high, 1.0)
     compared = compared if compared.kind == "f" else np.dtype(np.float64)
@@ -70,13 +69,9 @@ def _arithmetic(
         return None
     step = np.subtract(high, low, dtype=computed) / computed.type(bins)
     lanes = [F32 if each == np.float32 else F64 for each in (compared, computed)]
-    return partial(_by_value, *lanes), [
-        float(computed.type(low)),
-        float(computed.type(high)),
-        1 / width,
-        bins,
-        float(step),
-    ]
+    # NumPy compares each end in its common type with the values, which need not be that of the edges.
+    ends = [float(np.result_type(each, seen).type(each)) for each in (low, high)]
+    return partial(_by_value, *lanes), [float(computed.type(low)), float(step), *ends, 1 / width, bins]
 
 
 def _with_numpy(values: Any, weights: Array | None, seen: np.dtype[Any], bins: int, range: tuple[Any, Any]) -> Array:
@@ -124,6 +119,6 @@ def histogram(x: Any, bins: int, range: tuple[Real, Real]) -> Any:
         codes = np.flatnonzero(found)
         values = with_codes(x, codes.astype(f"u{element.itemsize}").view(element.dtype))
         return _with_numpy(values, found[codes], seen, bins, range)
-    if arithmetic := _arithmetic(seen, bins, *range):
-        return counts(arithmetic[0], x, arithmetic[1], bins + 1)[:bins]
+    if binning := _binning(seen, bins, *range):
+        return counts(binning[0], x, binning[1], bins + 1)[:bins]
     return _with_numpy(x, None, seen, bins, range)

@@ -18,7 +18,7 @@ from fastk.core.data_type import ElementType
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.ir.lane import BOOL, F64, I32
 from fastk.ir.passes import Result
-from fastk.ir.reducer import SPECIAL_COUNTERS, ExactSum, Tally
+from fastk.ir.reducer import NAN_COUNTER, SPECIAL_COUNTERS, ExactSum, Tally
 from fastk.ir.vec import Vec
 from fastk.kernels import terms
 from fastk.kernels.function import Function
@@ -110,6 +110,7 @@ class PartialSums(NamedTuple):
             counters, digits = np.zeros((*shape, 2 * count), np.int64), records["digits"][..., part, :]
             _tallying(recipe, part, count).call(*sources, counters[..., 0])
             counters[..., : 2 * SPECIAL_COUNTERS] = counters[..., : 2 * SPECIAL_COUNTERS] > 0
+            counters[..., 2 * NAN_COUNTER] |= self.exact.length == 0  # The mean of no elements.
             for at in range(_DIGITS):
                 digits[..., at : at + count] += counters.view(np.int32 if at == 3 else np.uint32)[..., at::_DIGITS]
         return records

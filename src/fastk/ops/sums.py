@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from fastk.arithmetic.computed import Computed, types_of
 from fastk.arithmetic.operand import Operand, numbers_of
 from fastk.arithmetic.sums.rounding import total
@@ -115,14 +117,14 @@ class Dot(Sum):
         sources, axis = with_numbers(super().stand_ins(sources, options), self.sources), options["axis"]
         if axis is None:
             raise ValidationError("axis is None, but dot takes one axis; flatten the operands first")
-        if type(axis) is not int or axis < 0 or any(isinstance(each, Symbolic) for each in sources):
+        if not isinstance(axis, int | np.integer) or axis < 0 or any(isinstance(each, Symbolic) for each in sources):
             return sources
         tensors = [each if hasattr(each, "transpose") else as_tensor(each, "an operand") for each in sources]
         ndim = max(each.ndim for each in tensors)
         if not axis < min(each.ndim for each in tensors) < ndim:
             return sources
         return [
-            _with_axes(as_tensor(each, "an operand") if hasattr(each, "detach") else each, ndim, axis)
+            _with_axes(as_tensor(each, "an operand") if hasattr(each, "detach") else each, ndim, int(axis))
             for each in tensors
         ]
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fastk.arithmetic.exact import Exact
 from fastk.ir.lane import F32, F64, I16, I32, I64, U64, Lane
-from fastk.ir.reducer import SPECIAL_COUNTERS, ExactSum
+from fastk.ir.reducer import NAN_COUNTER, SPECIAL_COUNTERS, ExactSum
 from fastk.ir.vec import Vec
 
 #: The widest amount. A counter then holds the sum of 2**42 of them.
@@ -93,7 +93,7 @@ def amounts_of(term: Term) -> tuple[list[Vec], ExactSum]:
     pairs = [(digit, product.exponent + (first + at * _AMOUNT_BITS)) for at, digit in enumerate(digits)]
     if term.factors:
         special = _special(term, floats)
-        counter = special.is_nan().select(2, (special < 0).to(I32))
+        counter = special.is_nan().select(NAN_COUNTER, (special < 0).to(I32))
         is_finite = abs(special) < math.inf
         pairs[0] = is_finite.select(pairs[0][0], 1), is_finite.select(pairs[0][1], counter << 5)
     highest = first + product.span + (len(digits) - 1) * _AMOUNT_BITS
