@@ -145,7 +145,21 @@ def test_descriptions_that_cannot_be_followed(tmp_path, description, message):
 
 
 words = st.sampled_from(
-    ["x", "x.scale", "p", "posit8_es2", "bfloat16", "complex128", "int4", "dtype", "format", "name", "bits", "nf4", "row"]
+    [
+        "x",
+        "x.scale",
+        "p",
+        "posit8_es2",
+        "bfloat16",
+        "complex128",
+        "int4",
+        "dtype",
+        "format",
+        "name",
+        "bits",
+        "nf4",
+        "row",
+    ]
 )
 junk = st.recursive(
     st.none() | st.integers(-2, 9) | st.integers() | st.floats() | words,

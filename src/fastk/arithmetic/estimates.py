@@ -48,7 +48,7 @@ def floored(exact: Vec, element: DataType, origin: Vec, *terms: tuple[Vec, Vec],
         total = value.roughly(ratio * _ONE, total)
     fixed = terms[-1][0].estimated(terms[-1][1] * _ONE, total)
     estimate = Exact(fixed.high_half(), I16.min, I16.max).stored(element)
-    return exact.or_estimate(estimate, fixed.to(U16) < margin * 2)
+    return exact.or_estimate(estimate, fixed.low_half_below(margin * 2))
 
 
 class Estimate(NamedTuple):

@@ -90,3 +90,7 @@ def mantissa(value: Vec) -> Vec:
 def exponent(value: Vec, mantissa: Vec) -> Vec:
     exact = (value < math.inf).select((value > 0).select(_split(value)[1], -math.inf), value)
     return exact.or_estimate(_split_normal(value)[1], _is_unusual(value))
+
+
+def low_half_below(value: Vec, limit: Vec) -> Vec:
+    return value & 0xFFFF < limit

@@ -1,13 +1,15 @@
 """Where x86-64 has a better instruction than LLVM finds for the portable form."""
 
+from functools import partial, reduce
+
 from llvmlite import ir
 
 from fastk.core.caching import cached_property
-from fastk.ir.lane import I16, I32, I64, Lane
+from fastk.ir.lane import I16, I32, I64, U16, Lane
 from fastk.ir.program import Step
 from fastk.jit.code import INT, Value, Word, WordLike
 from fastk.jit.lookups import Portable
-from fastk.jit.shuffles import filled, pieces, resized, shuffle, vector_type
+from fastk.jit.shuffles import filled, pieces, resized, shuffle, splat, vector_type
 from fastk.jit.target import TARGET
 
 _BYTES = TARGET.vector_bytes
@@ -57,6 +59,19 @@ class X86(Portable):
 
     def _estimated(self, step: Step, source: Lane, value: Value, factor: Value, addend: Value) -> Value:
         return self._round_to(step, source, self.overloaded("fmuladd", value, factor, addend))
+
+    def _low_half_below(self, step: Step, source: Lane, value: Value, limit: Value) -> Value:
+        """Only the least of all registers is compared. The limit's upper half is 0, which nothing is below."""
+        builder, lanes = self.builder, min(self.count, _BYTES // 4)
+        halves = vector_type(U16, 2 * lanes)
+        registers = [builder.bitcast(each, halves) for each in pieces(builder, value, lanes)]
+        limits = [builder.bitcast(each, halves) for each in pieces(builder, limit, lanes)]
+        least, most = (
+            reduce(partial(self.overloaded, "umin"), registers),
+            reduce(partial(self.overloaded, "umax"), limits),
+        )
+        lacking = builder.bitcast(self.overloaded("usub.sat", most, least), vector_type(I32, lanes))
+        return splat(builder, self.any(builder.icmp_signed("!=", lacking, filled(lacking.type, 0))), self.count)
 
     def emit(self, step: Step, source: Lane, arguments: list[Value]) -> Value:
         with_masks = TARGET.has_masks and getattr(self, f"_{step.op}_512", None)
