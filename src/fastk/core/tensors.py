@@ -60,6 +60,10 @@ class CodedTensor(Operators, LazyData):
         return bool(np.asarray(self))
 
     @property
+    def _stored(self) -> Array:
+        return self.data
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return self.data.shape
 
@@ -202,9 +206,9 @@ class CustomTensor(CodedTensor):
 Tensor: TypeAlias = Array | QTensor | CustomTensor
 
 
-def codes_of(tensor: Tensor) -> Array:
-    """The array that holds a tensor's bytes."""
-    return tensor if isinstance(tensor, np.ndarray) else tensor.data
+def codes_of(tensor: Any) -> Array:
+    """The array, perhaps lazy, that holds a coded tensor's bytes. Anything else comes back as it is."""
+    return tensor._stored if isinstance(tensor, CodedTensor) else tensor  # type: ignore[no-any-return]
 
 
 def as_tensor(value: object, argument: str, *, writable: bool = False) -> Tensor:

@@ -15,7 +15,7 @@ from fastk.core.operators import FUNCTIONS
 from fastk.core.scalars import SCALAR_TYPES
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.core.tensors import CodedTensor
+from fastk.core.tensors import codes_of
 from fastk.formats.schemes.scheme import Scheme
 from fastk.formats.schemes.tensor import PackedTensor
 from fastk.jit.records import PartBytes
@@ -108,9 +108,8 @@ class Function(Entry):
             detour = unpacking.detour(self.operation, sources, outs, options)
             return self._taking(detour, arguments) if detour else NotImplemented
         for source in sources:
-            data: Any = source.data if isinstance(source, CodedTensor) else source
-            if is_lazy(data):
-                return adapter_for(data).apply(self.operation, sources, outs, read_options(options.items()))
+            if is_lazy(codes := codes_of(source)):
+                return adapter_for(codes).apply(self.operation, sources, outs, read_options(options.items()))
         return NotImplemented
 
     def bind(self, described: Sequence[Any]) -> Bound:

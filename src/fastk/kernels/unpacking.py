@@ -14,7 +14,7 @@ from fastk.core.numbers import is_value
 from fastk.core.operators import FUNCTIONS
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.core.tensors import CodedTensor, as_tensor, codes_of
+from fastk.core.tensors import as_tensor, codes_of
 from fastk.formats import coded
 from fastk.formats.schemes.scheme import Scheme
 from fastk.formats.schemes.tensor import Packed, PackedTensor
@@ -138,12 +138,6 @@ def _with_decoders(recipe: Recipe, decoders: tuple[Elementwise | None, ...]) -> 
     return Recipe(tuple(values), tuple(outputs), frozenset([firsts[at] for at in recipe.constants]))
 
 
-def _is_lazy(source: Any) -> bool:
-    if type(source) is PackedTensor:
-        return source.is_lazy
-    return is_lazy(source.data if isinstance(source, CodedTensor) else source)
-
-
 def _apart(t: PackedTensor, outs: Sequence[Any]) -> PackedTensor:
     """A tensor's anchors do not show all the memory that is read, so overlap is settled here."""
     for out in outs:
@@ -165,7 +159,7 @@ def detour(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], op
         recipe, lifted = _as_recipe(operation, options)
     else:
         return None
-    stores_first = any(map(_is_lazy, sources)) or has_channels(recipe.values)
+    stores_first = any(is_lazy(codes_of(each)) for each in sources) or has_channels(recipe.values)
     decoders: list[Elementwise | None] = []
     are_values: list[bool] = []
     for source in (*sources, *lifted):

@@ -105,8 +105,7 @@ def _as_source(x: Any) -> Any:
     """A tensor, or a Dask array."""
     if type(x) is np.ndarray or is_lazy(x):
         return x
-    is_coded_lazily = x.is_lazy if type(x) is PackedTensor else isinstance(x, CodedTensor) and is_lazy(x.data)
-    if is_coded_lazily:
+    if is_lazy(codes_of(x)):
         return cast(x, np.float32)
     return x if type(x) is PackedTensor else as_tensor(x, "x")
 

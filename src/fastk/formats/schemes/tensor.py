@@ -67,6 +67,10 @@ class PackedTensor(LazyParts, QTensor):
         return self._shape[0]
 
     @property
+    def _stored(self) -> Array:
+        return self.packed.codes  # type: ignore[no-any-return]
+
+    @property
     def shape(self) -> Shape:
         return self._shape
 
