@@ -18,7 +18,8 @@ lint: .venv/lint.installed
 test-interop: .venv/test.installed .venv/test-interop.installed
 	$(BIN)/pytest -q -m "" tests/interop $(ARGS)
 
-test-full: .venv/test.installed .venv/test-interop.installed .venv/demo.installed .venv/bench.installed .venv/executorch.installed
+# The comparisons with llama.cpp, here and in `bench`, run where its programs are on the PATH.
+test-full: .venv/test.installed .venv/test-interop.installed .venv/demo.installed .venv/bench.installed .venv/torch-peers.installed
 	$(BIN)/pytest -q -n auto -m "" $(ARGS)
 
 test-arm64: .venv/test.installed
@@ -27,7 +28,7 @@ test-arm64: .venv/test.installed
 test-windows: .venv/test.installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" tools/test_windows.sh $(ARGS)
 
-bench: .venv/test.installed .venv/bench.installed
+bench: .venv/test.installed .venv/torch-peers.installed
 	$(BIN)/pytest -q bench $(ARGS)
 
 report: .venv/bench.installed
@@ -46,8 +47,8 @@ $(BIN)/python:
 	$(BIN)/pip install -q -e '.[$*]'
 	@touch $@
 
-# Without its own requirements, which would replace PyTorch.
-.venv/executorch.installed: .venv/bench.installed
-	$(BIN)/pip install -q --no-deps executorch==1.4.1 torchao==0.18.0
-	$(BIN)/pip install -q flatbuffers packaging pandas pyyaml ruamel.yaml tabulate expecttest
+# Without their own requirements, which would replace PyTorch.
+.venv/torch-peers.installed: .venv/bench.installed
+	$(BIN)/pip install -q --no-deps executorch==1.4.1 torchao==0.18.0 compressed-tensors==0.21.0
+	$(BIN)/pip install -q flatbuffers packaging pandas pyyaml ruamel.yaml tabulate expecttest pydantic loguru psutil
 	@touch $@

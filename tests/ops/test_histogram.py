@@ -59,6 +59,15 @@ def test_layouts_threads_and_chunks(rng, threads, shape):
     assert_same(fk.histogram(pytest.importorskip("dask.array").from_array(x, 100), 50, (-2, 3)).compute(), expected)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("other", [np.float32, np.float64])
+@pytest.mark.parametrize("end", [0.1, 0.7])
+def test_one_end_is_a_numpy_float(dtype, other, end):
+    x = np.array([0.05, end, np.float32(end), 0.9], dtype)
+    for limits in (other(0), end), (end, other(1)):
+        assert fk.histogram(x, 2, limits).tolist() == np.histogram(x, 2, limits)[0].tolist()
+
+
 def test_few_elements():
     assert fk.histogram([], 2, (0, 1)).tolist() == [0, 0] and fk.histogram(1.0, 2, (0, 1)).tolist() == [0, 1]
 

@@ -233,6 +233,13 @@ def test_sums_that_others_get_wrong():
     assert fk.dot(np.full(70000, 255, np.uint8), np.full(70000, 255, np.uint8)) == 70000 * 255**2
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_several_empty_chunks(dtype):
+    empty = pytest.importorskip("dask.array").zeros((0, 6), dtype=dtype, chunks=3)
+    assert np.isnan(fk.mean(empty).compute())
+    assert fk.mean(empty, dtype=np.int32).compute() == fk.sum(empty).compute() == 0
+
+
 def test_no_elements():
     x = np.zeros((3, 0), np.float32)
     assert_same(fk.sum(x, 1), np.zeros(3, np.float32))
@@ -255,6 +262,11 @@ def test_no_elements():
 def test_dot_broadcasts_like_vecdot(rng, first, second, axis):
     a, b = (rng.integers(-99, 99, shape, np.int8) for shape in (first, second))
     assert_same(fk.dot(a, b, axis), np.asarray(np.vecdot(a.astype(int), b.astype(int), axis=axis)))
+
+
+def test_dot_takes_a_numpy_integer_as_axis():
+    a, b = np.arange(12, dtype=np.float32).reshape(3, 4), np.float32([1, 2, 3])
+    assert fk.dot(a, b, axis=np.int64(0)).tolist() == (b @ a).tolist()
 
 
 def test_a_list_beside_an_array_is_read_like_numbers():
