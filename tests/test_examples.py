@@ -62,5 +62,5 @@ def test_installation(tmp_path, source):
     assert run("venv/bin/python", "-c", job).startswith(f"157 {tmp_path}")
     assert "vector width" in run("venv/bin/python", "-m", "fastk", "info")
     if source == "oldest":
-        tests = "safety/test_targets.py", "safety/test_process.py", "kernels/test_kernels.py", "formats/test_formats.py"
+        tests = "jit/test_targets.py", "runtime/test_process.py", "kernels/test_kernels.py", "formats/test_formats.py"
         run("venv/bin/python", "-m", "pytest", "-q", *[ROOT / "tests" / each for each in tests])

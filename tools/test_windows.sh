@@ -21,6 +21,6 @@ fi
 tools/foreign_wheels.sh "$root/site" win_amd64 colorama safetensors gguf rich "dask[array]"
 
 [ $# -gt 0 ] || set -- tests/core tests/interop/test_files.py tests/checkpoints tests/cli tests/jit/test_numba.py \
-    tests/safety/test_memory.py tests/safety/test_process.py tests/safety/test_targets.py::test_the_digest
+    tests/jit/test_memory.py tests/runtime/test_process.py tests/jit/test_targets.py::test_the_digest
 # Python needs pipes for its standard streams here.
 : | PYTHONPATH="src;.windows/site" wine "$root/python/python.exe" -m pytest -q -p no:cacheprovider "$@" 2>&1 | cat

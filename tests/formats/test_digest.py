@@ -9,8 +9,8 @@ import pytest
 import fastk as fk
 from fastk.jit.target import TARGET
 from tests import processes
+from tests.jit.test_targets import older_cpus
 from tests.reference.schemes import weights
-from tests.safety.test_targets import older_cpus
 
 pytestmark = pytest.mark.full
 #: Changes only with a definition in docs/schemes.md, or with a search.

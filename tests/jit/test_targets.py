@@ -98,7 +98,7 @@ def test_the_suite_on_older_cpus(cpu):
         "tests/ops/test_order.py",
         "tests/formats/test_formats.py",
         "tests/kernels/test_channels.py",
-        "tests/safety/test_memory.py",
+        "tests/jit/test_memory.py",
         f"{__file__}::test_hot_loops",
     )
     process = processes.start("-m", "pytest", "-qx", *tests, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="")
@@ -112,7 +112,7 @@ def test_the_loops_for_avx512_in_halves():
         f"{__file__}::test_the_digest",
         "tests/kernels/test_channels.py",
         "tests/ops/test_order.py",
-        "tests/safety/test_memory.py",
+        "tests/jit/test_memory.py",
     )
     assert " passed" in processes.finish(
         processes.start("-m", "pytest", "-qx", "-p", "tests.halved_avx512", *tests), 1800
