@@ -78,13 +78,14 @@ def test_one_quantization_becomes_another(layout, tmp_path, rng):
     parts, values = LAYOUTS[layout](rng)
     tensors = {name + suffix: part for name in (DOWN, "lm_head.weight") for suffix, part in parts.items()}
     tensors[DOWN.replace("weight", "input_scale")] = np.float32([1])
+    tensors |= {"attn.k_scale": np.float32([1]), "attn.q_scale": np.ones(4), "mlp.output_scale": np.ones(1)}
     folder = save_folder(tmp_path / "model", tensors, quantization_config={"quant_method": "fp8"})
     with fk.open_checkpoint(convert(folder, "nvfp4")) as checkpoint:
-        assert checkpoint.keys() == {DOWN, "lm_head.weight"}
+        assert checkpoint.keys() == {DOWN, "lm_head.weight", "attn.q_scale", "mlp.output_scale"}
         assert_array_equal(checkpoint["lm_head.weight"], values.astype(BF16))
         expected = values if layout == "ModelOpt" else real(fk.quantize(values.astype(BF16), "nvfp4"))
         assert_allclose(real(checkpoint[DOWN]), expected, rtol=3e-7)
-    assert config_of(convert(folder, "float16")) == {"model_type": "llama", "dtype": "float16"}
+    assert config_of(convert(folder, "fp16")) == {"model_type": "llama", "dtype": "float16"}
 
 
 def test_skipping_a_layer_leaves_those_fused_with_it(tmp_path, rng, capsys):
@@ -180,6 +181,16 @@ def test_a_single_file_takes_any_scheme(to, tmp_path, rng):
     out = convert(tmp_path / "x.safetensors", to)
     assert quantized(out) == {"w"} and fk.open_checkpoint(out).metadata == {"by": "me"}
     assert_array_equal(real(fk.load(out)["w"]), real(fk.quantize(x, to)))
+
+
+def test_a_single_file_takes_float8_without_scales(tmp_path, rng, capsys):
+    x, path = rng.normal(size=(8, 32)).astype(np.float32), tmp_path / "x.safetensors"
+    fk.save(path, {"w": x * 1000})
+    assert "overflows float8_e4m3fn" in refusal(capsys, path, "float8_e4m3fn")
+    fk.save(path, {"w": x, "bias": x[0]})
+    result = fk.load(convert(path, "float8_e5m2"))
+    assert_array_equal(result["w"], x.astype("float8_e5m2"), strict=True)
+    assert_array_equal(result["bias"], x[0], strict=True)
 
 
 @pytest.mark.parametrize("to", ["q8_0", "q4_0", "bfloat16"])

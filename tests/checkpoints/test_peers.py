@@ -10,7 +10,7 @@ import pytest
 
 import fastk as fk
 from fastk.interop.checkpoints import model_types
-from tests.checkpoints.models import real, run
+from tests.checkpoints.models import real, run, save_folder
 from tests.checkpoints.test_converting import TARGETS, quantized
 
 pytestmark = pytest.mark.full
@@ -73,6 +73,32 @@ def test_what_compressed_tensors_wrote_reads_back_with_its_values(weights, forma
             assert torch.equal(torch.from_numpy(real(checkpoint[name])).bfloat16(), x), name
 
 
+def test_blocks_and_inverse_scales_read_as_in_transformers(out):
+    from transformers.integrations import finegrained_fp8, mxfp4
+
+    torch.manual_seed(0)
+    blocks, exponents = (torch.randint(*each, dtype=torch.uint8) for each in [(256, (2, 64, 2, 16)), (130, (2, 64, 2))])
+    codes, scales = torch.randn(256, 384).to(torch.float8_e4m3fn), torch.rand(2, 3)
+    tensors = {
+        "down_proj_blocks": blocks,
+        "down_proj_scales": exponents | 64,
+        "weight": codes,
+        "weight_scale_inv": scales,
+    }
+    run(
+        "convert",
+        save_folder(out, {name: fk.from_torch(x) for name, x in tensors.items()}),
+        out.with_name("plain"),
+        "--to",
+        "bf16",
+    )
+    plain = peers.load_file(out.with_name("plain") / "model.safetensors")
+    assert torch.equal(plain["down_proj"], mxfp4.convert_moe_packed_tensors(blocks, exponents | 64))
+    assert torch.equal(
+        plain["weight"], finegrained_fp8.Fp8Dequantize(None)._dequantize_one(codes, scales, torch.bfloat16)
+    )
+
+
 @pytest.mark.parametrize("to", TARGETS)
 @torch.no_grad()
 def test_a_real_model_is_as_good_as_the_peers(to, out):
@@ -87,8 +113,8 @@ def test_a_real_model_is_as_good_as_the_peers(to, out):
         arguments = arguments.model_copy(update={"group_size": 64} if to == "int4" else {"block_structure": [64, 64]})
     peers.compress(theirs, arguments).decompress_model(theirs)
     losses = [
-        torch.nn.functional.cross_entropy(model.float()(tokens).logits[0, :-1], tokens[0, 1:], reduction="none")
-        for model in (ours, theirs)
+        torch.nn.functional.cross_entropy(model(tokens).logits[0, :-1], tokens[0, 1:], reduction="none")
+        for model in map(torch.nn.Module.float, (ours, theirs))  # A CPU is slow in bfloat16.
     ]
     print(f"{to}: perplexity {losses[0].mean().exp():.2f}, and {losses[1].mean().exp():.2f} by compressed-tensors")
     excess = losses[0] - losses[1]
@@ -122,7 +148,7 @@ def test_other_architectures_convert_or_are_refused(name, auto, refused, out):
 @pytest.mark.parametrize("to", TARGETS)
 @pytest.mark.parametrize("model_type", ["llama", "mixtral", "qwen2_moe"])
 def test_transformers_loads_the_values_that_fastk_reads(model_type, to, out):
-    original = survey_models.small_model(model_type)
+    original = peers.tiny(model_type, num_experts=4, moe_intermediate_size=256, shared_expert_intermediate_size=256)
     original.save_pretrained(out / "source")
     arguments = "convert", out / "source", out / to, "--to", to
     if model_type != "llama" and to in ("nvfp4", "mxfp8", "fp8_block"):

@@ -110,6 +110,7 @@ def test_nothing_is_replaced_unasked_and_the_source_never(model, tmp_path, capsy
         (model / "model.safetensors", model / "model.safetensors", "is the source"),
         (model, model / "new" / "int4", "inside the source"),
         (model, notes, "holds no model"),
+        (model, tmp_path / "new.gguf", "the result is a folder"),
         (model, notes / "thesis.txt", "is a file"),
         (tmp_path / "missing", out, "No such file"),
     ]:

@@ -77,6 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.flush()
     except BrokenPipeError:  # The reader has seen enough, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        parser.exit(141)  # As after SIGPIPE.
     except (ImportError, OSError, ValueError) as error:
         parser.exit(1, f"fastk: {_message(error)}\n")
     except KeyboardInterrupt:

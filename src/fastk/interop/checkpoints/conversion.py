@@ -7,6 +7,8 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from fastk.core.atomic import replacing, replacing_folder
 from fastk.core.loading import imported
 from fastk.core.status import ValidationError
@@ -19,10 +21,11 @@ from fastk.interop.checkpoints.output import OpenFile, Output
 from fastk.interop.checkpoints.plan import ANY_BLOCK, planned
 from fastk.interop.checkpoints.recoding import Recoder, TensorScale
 from fastk.interop.checkpoints.safetensors_reader import SafetensorsCheckpoint
-from fastk.interop.checkpoints.weights import FLOATS, Reader
+from fastk.interop.checkpoints.weights import Reader
 
 #: The scales of activations and of the key-value cache, which belong to the quantization that is being replaced.
-_ACTIVATION_SCALES = re.compile(r"[._](input|output|activation|weight|[qkv]|kv)_(global_)?(scale|zero_point)$")
+_OLD_SCALE = re.compile(r"(.*)\.(?:(input|output|activation|weight)|[qkv]|kv)_(?:global_)?(?:scale|zero_point)")
+_FLOAT_NAMES = {"bf16": "bfloat16", "f16": "float16", "fp16": "float16", "f32": "float32", "fp32": "float32"}
 
 
 class Conversion:
@@ -40,16 +43,17 @@ class Conversion:
         force: bool = False,
         checked: bool = True,
     ) -> None:
-        if method and to in FLOATS:
-            raise ValidationError(f"--method chooses scales, and {to} has none")
+        to = _FLOAT_NAMES.get(to, to)
         if block and to not in ANY_BLOCK:
             raise ValidationError(f"--block is for {' and '.join(ANY_BLOCK)}; the block of {to} is fixed")
         self._source, self._destination, self._force = source, destination, force
         output = _output(source, to, block, checked)
+        if method and isinstance(output.target, np.dtype):
+            raise ValidationError(f"--method chooses scales, and {to} has none")
         self._is_folder = isinstance(output, FolderOutput)
         self._check_destination()
         is_quantized = isinstance(source, SafetensorsCheckpoint) and source.declaration.method
-        dropped = {name for name in source if is_quantized and _ACTIVATION_SCALES.search(name)}
+        dropped = {name for name in source if is_quantized and _is_old_scale(name, source)}
         weights = {name: weight for name, weight in source.weights.items() if name not in dropped}
         groups = planned(weights, output.target, skip, output)
         self._groups = [[Recoder(step, output, method or "minmax") for step in group] for group in groups]
@@ -112,6 +116,15 @@ class Conversion:
             for recoder in group:
                 read = recoder.step.weight.reader()
                 yield from (partial(convert, recoder, read, span, scale) for span in recoder.spans())
+
+
+def _is_old_scale(name: str, source: Checkpoint) -> bool:
+    """A model's own parameter may have such a name too, but not beside a matrix or as one number a head."""
+    if not (match := _OLD_SCALE.fullmatch(name)):
+        return False
+    if match[2]:
+        return f"{match[1]}.weight" in source and len(source.weights[f"{match[1]}.weight"].shape) > 1
+    return source.weights[name].shape[-1:] in ((), (1,))
 
 
 def _output(source: Checkpoint, to: str, block: int | None, checked: bool) -> Output:

@@ -3,24 +3,31 @@
 from collections.abc import Mapping, Sequence
 
 from fastk.core.arrays import Array
+from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor
+from fastk.formats.schemes.named import SCHEMES
 from fastk.formats.schemes.scheme import Scheme
 from fastk.interop import container, files
 from fastk.interop.checkpoints import layers
 from fastk.interop.checkpoints.output import FileLayout, Layout, Output, Part
 from fastk.interop.checkpoints.plan import Step, named_scheme, undivided
 from fastk.interop.checkpoints.safetensors_reader import SafetensorsCheckpoint
-from fastk.interop.checkpoints.weights import FLOATS, Kind, Weight
+from fastk.interop.checkpoints.weights import FLOATS, Kind, Weight, label
+
+#: The float types, with those of 8 bits, which get no scales.
+_TYPES = FLOATS | {dtype.name: dtype for code, dtype in container.DTYPES.items() if code[:5] in ("F8_E4", "F8_E5")}
 
 
 class FileOutput(Output):
     def __init__(self, source: SafetensorsCheckpoint, to: str, block: int | None) -> None:
         self._source, self._entries = source, dict[str, files.Entry]()
-        self.target = FLOATS[to] if to in FLOATS else named_scheme(to, block)
+        if to not in _TYPES and to not in SCHEMES:
+            raise ValidationError(f"a safetensors file converts to {', '.join([*SCHEMES, *_TYPES])}, but not to {to}")
+        self.target = _TYPES[to] if to in _TYPES else named_scheme(to, block)
 
     def why_not(self, name: str, weight: Weight, target: Kind) -> str | None:
         if not isinstance(target, Scheme):
-            return None
+            return None if label(target) in FLOATS else layers.role(name, weight.shape)
         if len(weight.shape) != 2:
             return layers.NOT_LINEAR
         return undivided(weight, int(target.block_shape[-1]), "") if target.is_interleaved else None

@@ -43,7 +43,7 @@ class FolderOutput(Output):
             self.target = self.float_type = FLOATS[to]
             return
         if to not in TARGETS:
-            raise ValidationError(f"a folder converts to {', '.join([*TARGETS, *FLOATS])}; transformers lacks {to}")
+            raise ValidationError(f"a folder converts to {', '.join([*TARGETS, *FLOATS])}, but not to {to}")
         if source.config is None:
             raise ValidationError(f"{source.path} has no {CONFIG} in which to declare {to}; convert its files singly")
         if checked:

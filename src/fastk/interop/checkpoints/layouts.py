@@ -98,7 +98,7 @@ def _layout(key: str, array: Array, arrays: Mapping[str, Array]) -> tuple[str, A
         return key.removesuffix("_packed"), _packed_integers if array.dtype == np.int32 else _packed_floats
     if array.dtype.itemsize > 1 or array.ndim < 2:
         return None
-    if key.endswith("blocks") and key.removesuffix("blocks") + "scales" in arrays and key[-7:-6] == "_":
+    if key.endswith("_blocks") and key.removesuffix("_blocks") + "_scales" in arrays:
         return key.removesuffix("_blocks"), _blocks_and_scales
     if f"{key}_scale_2" in arrays:
         return key, _modelopt_nvfp4

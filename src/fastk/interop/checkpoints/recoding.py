@@ -79,7 +79,7 @@ class Recoder:
 
     def _check_range(self, slab: Tensor, result: Array) -> None:
         """A weight that became infinite, or was cut short, would break the model."""
-        if result.dtype != np.float16 and self.float_type != np.float64:
+        if result.dtype != np.float16 and result.itemsize > 1 and self.float_type != np.float64:
             return
         largest = float(ml_dtypes.finfo(result.dtype).max)  # type: ignore[no-untyped-call]
         if not float(_magnitude(result)) < largest:

@@ -19,12 +19,11 @@ _SLABS_RESIDENT = 8
 def results(tasks: Iterable[Callable[[], Result]], sources: Sequence[Checkpoint]) -> Generator[Result, None, None]:
     """Run tasks that each read a slab of the sources, and give their results in order.
 
-    Tasks start in order, so one may wait for an earlier one. Closing the iterator waits for those that are running.
+    Tasks start in order, so one may wait for an earlier one. Closing the iterator finishes the few that are queued.
     """
     count = min(threads.get_num_threads(), _MOST_WORKERS)
     pending: deque[Future[Result]] = deque()
-    pool = ThreadPoolExecutor(count, "fastk-checkpoint")
-    try:
+    with ThreadPoolExecutor(count, "fastk-checkpoint") as pool:
         for number, task in enumerate(tasks, 1):
             pending.append(pool.submit(_alone, task))
             if len(pending) > 2 * count:
@@ -34,8 +33,6 @@ def results(tasks: Iterable[Callable[[], Result]], sources: Sequence[Checkpoint]
                     source.release_pages()
         while pending:
             yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _alone(task: Callable[[], Result]) -> Result:
