@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import fastk as fk
 from fastk.formats.schemes.named import SCHEMES
+from tests import processes
 from tests.layouts import LAYOUTS, assert_same, place
 from tests.reference import schemes as reference
 from tests.reference.schemes import decibels, weights
@@ -251,3 +252,16 @@ def test_directed_rounding(rng, scheme, rounding):
     y = np.asarray(fk.quantize(x, scheme, rounding=rounding))
     assert (y <= x if rounding == "floor" else abs(y) <= abs(x)).all()
     assert abs(y - x)[:, 1:32].max() < 0.26
+
+
+@pytest.mark.full
+def test_a_small_stack():
+    code = """if 1:
+        import threading, numpy as np, fastk as fk
+        from fastk.formats.schemes.named import SCHEMES
+        threading.stack_size(128 << 10)
+        x = np.ones((64, 512), np.float32)
+        work = lambda: print(all(np.asarray(fk.quantize(x, name, method="mse")).all() for name in SCHEMES))
+        threading.Thread(target=work).start()
+    """
+    assert processes.python("-c", code).strip() == "True"

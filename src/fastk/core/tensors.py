@@ -208,7 +208,7 @@ Tensor: TypeAlias = Array | QTensor | CustomTensor
 
 def codes_of(tensor: Any) -> Array:
     """The array, perhaps lazy, that holds a coded tensor's bytes. Anything else comes back as it is."""
-    return tensor._stored if isinstance(tensor, CodedTensor) else tensor  # type: ignore[no-any-return]
+    return tensor._stored if isinstance(tensor, CodedTensor) else tensor
 
 
 def as_tensor(value: object, argument: str, *, writable: bool = False) -> Tensor:
@@ -216,5 +216,7 @@ def as_tensor(value: object, argument: str, *, writable: bool = False) -> Tensor
     if type(value) in (np.ndarray, QTensor, CustomTensor):
         return value  # type: ignore[return-value]
     if isinstance(value, CodedTensor):
+        if writable and getattr(value, "packed", None) is not None:
+            raise ValidationError(f"{argument} is packed, which only quantize can write; quantize the result")
         return value.ordinary()
     return as_array(value, argument, writable=writable)

@@ -352,7 +352,7 @@ class Vec:
         return Vec("estimated", I32, (self, self._like(factor), self._like(addend)))
 
     def low_half_below(self, limit: Vec) -> Vec:
-        """Where the lower 16 bits are under an unsigned `limit`, for `or_estimate` alone: other lanes may be set too."""
+        """Where the lower 16 bits are under `limit`, for `or_estimate` alone: other lanes may be set too."""
         return Vec("low_half_below", BOOL, (self, limit.to(self.lane)))
 
     def call(self, function: ScalarFunction, lane: Lane, *others: Vec) -> Vec:

@@ -12,7 +12,6 @@ from fastk.core.arrays import is_lazy
 from fastk.core.data_type import DataType
 from fastk.core.numbers import is_value
 from fastk.core.operators import FUNCTIONS
-from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import as_tensor, codes_of
 from fastk.formats import coded
@@ -152,7 +151,7 @@ def _apart(t: PackedTensor, outs: Sequence[Any]) -> PackedTensor:
 def detour(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Detour | None:
     """For a call that has packed tensors among its arguments. Without one, they become ordinary tensors."""
     if PackedTensor in map(type, outs):
-        raise ValidationError(f"out is packed, which only quantize can write; quantize the result of {operation.name}")
+        return None
     if isinstance(operation, Recipe):
         recipe, lifted = operation, list[Any]()
     elif isinstance(operation, Elementwise | Reduction) and OPERATIONS.get(operation.name) is operation:
