@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import fastk as fk
+from tests.checkpoints.models import llama, save_folder
 from tests.processes import ROOT, python
 
 
@@ -42,16 +43,18 @@ def test_a_missing_extra_is_named():
 
 @pytest.mark.full
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git", "oldest"])
-def test_installation(tmp_path, source):
+def test_installation(rng, tmp_path, source):
     def run(*command):
         return subprocess.run(
             list(map(str, command)), cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True
         ).stdout
 
-    requirements = [f"git+{ROOT.as_uri()}"]
+    location = f"git+{ROOT.as_uri()}"
     if source != "git":
         run(sys.executable, "-m", "build", "--sdist" if source == "sdist" else "--wheel", "-o", "dist", ROOT)
-        requirements = list((tmp_path / "dist").iterdir())
+        location = next((tmp_path / "dist").iterdir()).as_uri()
+    whole_jobs = source in ("wheel", "git")
+    requirements = [f"fastk-kernels{'[files,demo]' * whole_jobs} @ {location}"]
     if source == "oldest":
         declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
         requirements += [re.sub(">=", "==", each) for each in declared] + ["pytest", "hypothesis"]
@@ -61,6 +64,10 @@ def test_installation(tmp_path, source):
     job += "; print(fastk.max(fastk.mul(a, a, scale=1 / 255)), fastk.__file__)"
     assert run("venv/bin/python", "-c", job).startswith(f"157 {tmp_path}")
     assert "vector width" in run("venv/bin/python", "-m", "fastk", "info")
+    if whole_jobs:
+        assert "same bits" in run("venv/bin/python", ROOT / "examples/blend.py", "-o", "blend.png")
+        run("venv/bin/fastk", "convert", save_folder(tmp_path / "model", llama(rng)), "small", "--to", "nvfp4")
+        assert "nvfp4" in run("venv/bin/fastk", "inspect", "small")
     if source == "oldest":
         tests = "jit/test_targets.py", "runtime/test_process.py", "kernels/test_kernels.py", "formats/test_formats.py"
         run("venv/bin/python", "-m", "pytest", "-q", *[ROOT / "tests" / each for each in tests])
