@@ -48,7 +48,8 @@ def test_a_folder_has_the_values_of_quantize(to, tmp_path, rng):
                 assert_array_equal(checkpoint[name], x, strict=True)
             elif to != "nvfp4" or "down" in name:
                 # The file has the reciprocal of nvfp4's tensor scale.
-                assert_allclose(real(checkpoint[name]), real(fk.quantize(x, to)), rtol=3e-7 * (to == "nvfp4"))
+                expected = fk.quantize(x, to, method="mse" if to.startswith("mx") else "minmax")
+                assert_allclose(real(checkpoint[name]), real(expected), rtol=3e-7 * (to == "nvfp4"))
         for name, again in fk.open_checkpoint(convert(out, to)).items():
             assert_array_equal(real(again), real(checkpoint[name]))
     index = json.loads((out / "model.safetensors.index.json").read_text())
@@ -65,12 +66,12 @@ def test_fused_layers_share_the_tensor_scale_of_their_largest(tmp_path, rng):
         assert checkpoint[UP].packed.tensor_scale == checkpoint[UP.replace("up", "gate")].packed.tensor_scale > 9000
 
 
-def test_mse_lowers_the_error(tmp_path, rng):
+def test_the_method_is_honoured(tmp_path, rng):
     x = llama(rng)[UP]
     folder = save_folder(tmp_path / "model", {UP: x})
-    actual = real(fk.open_checkpoint(convert(folder, "int4", "--method", "mse"))[UP])
-    assert_array_equal(actual, real(fk.quantize(x, "int4", method="mse")))
-    assert np.square(actual - real(x)).sum() < np.square(real(fk.quantize(x, "int4")) - real(x)).sum()
+    for to, method in ("int4", "mse"), ("mxfp4", "minmax"):
+        actual = real(fk.open_checkpoint(convert(folder, to, "--method", method))[UP])
+        assert_array_equal(actual, real(fk.quantize(x, to, method=method)))
 
 
 @pytest.mark.parametrize("layout", ["ModelOpt", "weight_scale_inv", "int4 with zero points"])

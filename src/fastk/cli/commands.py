@@ -36,7 +36,7 @@ def _parser() -> ArgumentParser:
     add("model", type=Path, help=_MODEL)
     add("out", type=Path, help="the new folder or file, in the same container")
     add("--to", required=True, type=str.lower, metavar="TARGET", help=_TARGETS)
-    add("--method", choices=("minmax", "mse"), help="mse searches each block's scale (default: minmax)")
+    add("--method", choices=("minmax", "mse"), help="mse searches each block's scale (the default for MX in a folder)")
     add(
         "--skip",
         action="extend",

@@ -56,7 +56,7 @@ class Conversion:
         dropped = {name for name in source if is_quantized and _is_old_scale(name, source)}
         weights = {name: weight for name, weight in source.weights.items() if name not in dropped}
         groups = planned(weights, output.target, skip, output)
-        self._groups = [[Recoder(step, output, method or "minmax") for step in group] for group in groups]
+        self._groups = [[Recoder(step, output, method or output.method) for step in group] for group in groups]
         self.steps = [step for group in groups for step in group]
         parts = {recoder.step.name: recoder.parts for group in self._groups for recoder in group}
         if len({key for each in parts.values() for key in each}) < sum(map(len, parts.values())):

@@ -50,6 +50,8 @@ class FolderOutput(Output):
             architectures.check_model(self._model_type, source.weights)
         self._compression = Compression(to, named_scheme(to, block))
         self.target, self.float_type = self._compression.scheme, _float_type(source)
+        if to in ("mxfp4", "mxfp8"):  # The OCP rule clips large weights, which compressed-tensors' own rounding avoids.
+            self.method = "mse"
 
     def why_not(self, name: str, weight: Weight, target: Kind) -> str | None:
         if self._compression is None:

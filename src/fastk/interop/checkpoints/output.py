@@ -57,6 +57,8 @@ class Output(ABC):
     """A container to write: what its loader takes, and how it stores tensors."""
 
     fuses = False
+    #: How scales are chosen unless the user says.
+    method = "minmax"
     #: The type to which quantized weights are decoded on their way.
     float_type: np.dtype[Any] = np.dtype(np.float32)
     #: The type or scheme that was asked for, as this container has it.
