@@ -18,7 +18,7 @@ from fastk.ir.vec import Vec
 
 _HALF = Fraction(1, 2)
 #: Beyond this denominator ties are rare, so an estimate seldom has to be followed up.
-_SIMPLE = 1 << 14
+_SIMPLE_DENOMINATOR = 1 << 14
 
 
 def stored(formula: Formula, result: IntegerResult) -> Vec:
@@ -34,7 +34,7 @@ def stored(formula: Formula, result: IntegerResult) -> Vec:
         if formula.denominator is not None:
             return products.div(result, formula.numerator, formula.denominator, formula.unit)
         codes = scaled(formula.numerator, formula.unit, result)
-        if len(formula.terms) == 1 or formula.unit.denominator < _SIMPLE:
+        if len(formula.terms) == 1 or formula.unit.denominator < _SIMPLE_DENOMINATOR:
             return codes
     else:
         above, below = _ratio(formula)

@@ -13,7 +13,7 @@ from fastk.ir.lane import F32, F64, I64, U32, Lane
 from fastk.ir.vec import Vec
 
 #: Under this size, float64 holds an integer, and estimates a quotient to within an eighth.
-_EXACT, _NEAR = 2.0**52, 2.0**47
+_MOST_EXACT, _MOST_ESTIMATED = 2.0**52, 2.0**47
 #: The sizes of the numbers that a formula takes with each call. Others get a plan of their own.
 _SMALLEST_BITS, _LARGEST = 64, 1 << 32
 
@@ -45,10 +45,10 @@ def scaled(
     """
     element, operands = result.element, [x] if y is None else [x, y]
     # A wrapped quotient depends on all digits of a huge number.
-    is_open = not result.saturates and (divides or y is not None or factor.denominator.bit_count() > 1)
+    needs_all_digits = not result.saturates and (divides or y is not None or factor.denominator.bit_count() > 1)
     if (
-        is_open
-        or max(abs(factor.numerator), factor.denominator) > _EXACT
+        needs_all_digits
+        or max(abs(factor.numerator), factor.denominator) > _MOST_EXACT
         or any(each.vec.lane.bits > 64 for each in operands)
     ):
         raise ValueNeededError(number.position)
@@ -61,11 +61,11 @@ def scaled(
     if y is not None:
         exact_top, exact_bottom = exact_top * y.sign(), exact_bottom * abs(y).max(Exact.constant(1))
         value, top, bottom = value / y.to_float(F64), top * y.sign().to_float(F64), bottom * abs(y.to_float(F64))
-    limit = min(2.0 ** (element.bits + 1), _NEAR) if result.saturates else _NEAR
+    limit = min(2.0 ** (element.bits + 1), _MOST_ESTIMATED) if result.saturates else _MOST_ESTIMATED
     value = value.max(-limit).min(limit)
 
     def stored(value: Vec) -> Vec:
-        if limit == _NEAR:
+        if limit == _MOST_ESTIMATED:
             return from_float(value, result)
         return stored_quotient(
             value.max(element.min).min(element.max) if element.bits == 32 else value, element.max, result
@@ -75,11 +75,11 @@ def scaled(
     product = half * bottom * d
     side = top.fma(n, -product) + (-(half * bottom)).fma(d, product)  # Kahan's determinant, whose sign is right.
     codes = stored(side.equal(0).select(half, half + Vec.constant(0.25, F64).copysign(side)))
-    is_huge = abs(value) >= _NEAR
-    if limit == _NEAR or exact_top.magnitude >= _EXACT or exact_bottom.high * limit >= _EXACT:
-        doubt = is_huge | (abs(top) >= _EXACT) | (abs(half * bottom) >= _EXACT)
+    is_huge = abs(value) >= _MOST_ESTIMATED
+    if limit == _MOST_ESTIMATED or exact_top.magnitude >= _MOST_EXACT or exact_bottom.high * limit >= _MOST_EXACT:
+        doubt = is_huge | (abs(top) >= _MOST_EXACT) | (abs(half * bottom) >= _MOST_EXACT)
         codes = _in_integers(result, exact_top, exact_bottom, n, d).or_estimate(codes, doubt)
-    if result.rounding.is_nearest and limit < _NEAR:
+    if result.rounding.is_nearest and limit < _MOST_ESTIMATED:
         if element.bits <= 8 and y is None and x.magnitude < 1 << 31:
             term = x.to_float(F32), ratio.bounded(2.0**10).to(F32)
             codes = estimates.floored(codes, element, Vec.constant(0.5, F32), term)

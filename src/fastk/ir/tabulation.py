@@ -145,7 +145,7 @@ def misses_tables(results: Sequence[Vec], machine: Machine) -> bool:
     return any(_pays(node, hoped[node], machine) and not _pays(node, actual[node], machine) for node in nodes)
 
 
-def of_channels(results: Sequence[Vec], axis: int) -> list[Vec]:
+def per_channel_nodes(results: Sequence[Vec], axis: int) -> list[Vec]:
     """The largest costly parts of `results` that depend on nothing but per-axis parameters along `axis`."""
     nodes, fixed, loading = ordered(results, usual=True), set[Vec](), set[Vec]()
     for node in ordered(results):

@@ -1,4 +1,4 @@
-"""Python's arithmetic on a fused body's numbers, such as `1 - alpha`, as steps that native code can repeat."""
+"""Python's arithmetic on a fused body's numbers, such as `1 - alpha`, as instructions that native code can repeat."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _DOUBLE, _SIZE = ir.DoubleType(), (1 << 63) - 1
 _BITS_OF_2_TO_53, _BITS_OF_INFINITY = 1023 + 53 << 52, 2047 << 52
 
 
-class Operator(IntEnum):
+class Opcode(IntEnum):
     GIVEN = auto()
     CONSTANT = auto()
     FADD = auto()
@@ -24,66 +24,66 @@ class Operator(IntEnum):
     FDIV = auto()
 
 
-class Step(NamedTuple):
-    """It gives a float64. Its operands are earlier steps, or the index of a given number, or a constant's bits."""
+class Instruction(NamedTuple):
+    """Gives a float64. An operand is an earlier instruction, the index of a given number, or a constant's bits."""
 
-    operator: Operator
+    opcode: Opcode
     left: int
     right: int
     #: Whether Python's result is an `int`.
     is_whole: bool
 
 
-class Number:
-    """Stands for a Python float or int, and adds what is done with it to `steps`. Anything else is a `TypeError`."""
+class TracedNumber:
+    """Stands for a Python float or int, and records `+ - * /` on it. Anything else is a `TypeError`."""
 
-    def __init__(self, steps: list[Step], step: Step) -> None:
-        self.steps, self.index, self.is_whole = steps, len(steps), step.is_whole
-        steps.append(step)
+    def __init__(self, instructions: list[Instruction], instruction: Instruction) -> None:
+        self.instructions, self.index, self.is_whole = instructions, len(instructions), instruction.is_whole
+        instructions.append(instruction)
 
-    def _operand(self, value: Any) -> Number:
-        if isinstance(value, Number):
+    def _operand(self, value: Any) -> TracedNumber:
+        if isinstance(value, TracedNumber):
             return value
         if type(value) is not float and not (type(value) in (int, bool) and abs(value) < 1 << 53):
             raise TypeError("a float64 cannot stand for it")
         (bits,) = struct.unpack("q", struct.pack("d", value))
-        return Number(self.steps, Step(Operator.CONSTANT, bits, 0, type(value) is not float))
+        return TracedNumber(self.instructions, Instruction(Opcode.CONSTANT, bits, 0, type(value) is not float))
 
     @staticmethod
-    def _method(operator: Operator, order: int = 1) -> Callable[[Number, Any], Number]:
-        def apply(self: Number, other: Any) -> Number:
+    def _method(opcode: Opcode, order: int = 1) -> Callable[[TracedNumber, Any], TracedNumber]:
+        def apply(self: TracedNumber, other: Any) -> TracedNumber:
             a, b = (self, self._operand(other))[::order]
-            is_whole = a.is_whole and b.is_whole and operator is not Operator.FDIV
-            return Number(self.steps, Step(operator, a.index, b.index, is_whole))
+            is_whole = a.is_whole and b.is_whole and opcode is not Opcode.FDIV
+            return TracedNumber(self.instructions, Instruction(opcode, a.index, b.index, is_whole))
 
         return apply
 
-    __add__ = __radd__ = _method(Operator.FADD)
-    __mul__ = __rmul__ = _method(Operator.FMUL)
-    __sub__, __rsub__ = _method(Operator.FSUB), _method(Operator.FSUB, -1)
-    __truediv__, __rtruediv__ = _method(Operator.FDIV), _method(Operator.FDIV, -1)
+    __add__ = __radd__ = _method(Opcode.FADD)
+    __mul__ = __rmul__ = _method(Opcode.FMUL)
+    __sub__, __rsub__ = _method(Opcode.FSUB), _method(Opcode.FSUB, -1)
+    __truediv__, __rtruediv__ = _method(Opcode.FDIV), _method(Opcode.FDIV, -1)
     __array_ufunc__ = None
 
-    def __neg__(self) -> Number:
-        return self._method(Operator.FMUL)(self, -1)
+    def __neg__(self) -> TracedNumber:
+        return self._method(Opcode.FMUL)(self, -1)
 
 
-def is_exact(bits: Word, is_whole: Word) -> Word:
-    """Whether a float64 is finite, and for an integer also small enough to be that very one."""
+def is_exact_float(bits: Word, is_whole: Word) -> Word:
+    """Whether a float64 is finite, and if it stands for an integer, small enough to hold that exactly."""
     return bits & _SIZE < is_whole.select(_BITS_OF_2_TO_53, _BITS_OF_INFINITY)
 
 
-def evaluate(steps: Word, results: Word, given: Callable[[Word], Word]) -> Word:
-    """Fills in a word of `results` for each step. Returns whether all are exact, and so are what Python would get."""
-    code, builder, are_exact = steps.code, steps.code.builder, steps.code.variable(1)
-    with code.each(steps, Step) as (at, step):
-        bits = code.variable(step.left)
-        with code.when(step.operator.equal(Operator.GIVEN)):
-            bits.set(given(step.left))
-        for operator in Operator.FADD, Operator.FSUB, Operator.FMUL, Operator.FDIV:
-            with code.when(step.operator.equal(operator)):
-                a, b = (builder.bitcast(results[each].value, _DOUBLE) for each in (step.left, step.right))
-                bits.set(Word(code, builder.bitcast(getattr(builder, operator.name.lower())(a, b), WORD)))
-        results[at] = (step.is_whole & (bits & _SIZE).equal(0)).select(0, bits)  # An int has no negative zero.
-        are_exact.set(are_exact & is_exact(bits, step.is_whole))
+def evaluate(instructions: Word, results: Word, given: Callable[[Word], Word]) -> Word:
+    """Writes each instruction's value to `results`. Returns whether all are exact, and so equal to Python's."""
+    code, builder, are_exact = instructions.code, instructions.code.builder, instructions.code.variable(1)
+    with code.each(instructions, Instruction) as (at, instruction):
+        bits = code.variable(instruction.left)
+        with code.when(instruction.opcode.equal(Opcode.GIVEN)):
+            bits.set(given(instruction.left))
+        for opcode in Opcode.FADD, Opcode.FSUB, Opcode.FMUL, Opcode.FDIV:
+            with code.when(instruction.opcode.equal(opcode)):
+                a, b = (builder.bitcast(results[each].value, _DOUBLE) for each in (instruction.left, instruction.right))
+                bits.set(Word(code, builder.bitcast(getattr(builder, opcode.name.lower())(a, b), WORD)))
+        results[at] = (instruction.is_whole & (bits & _SIZE).equal(0)).select(0, bits)  # An int has no negative zero.
+        are_exact.set(are_exact & is_exact_float(bits, instruction.is_whole))
     return are_exact.get()

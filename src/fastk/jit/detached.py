@@ -9,14 +9,12 @@ from typing import NamedTuple
 
 from fastk.jit import internals as py
 from fastk.jit.code import Code, View, Word, WordLike, routine, size_of
-from fastk.jit.derivation import Step, evaluate, is_exact
-from fastk.jit.entry import fails_guards, is_finite, sign_array
+from fastk.jit.derivation import Instruction, evaluate, is_exact_float
+from fastk.jit.entry import WHOLE_WORK, fails_guards, is_finite, sign_array
 from fastk.jit.measuring import Measuring
 from fastk.jit.packing import Packed
-from fastk.jit.records import Arguments, Call, OperandAxis, Output, Pair, Part, Plan, Refusal, Value
+from fastk.jit.records import Arguments, Call, OperandAxis, Output, Pair, Plan, Refusal, Value
 from fastk.jit.serving import SERVED, serve, set_exception
-
-_WHOLE = Packed(Part())
 
 
 class Given(NamedTuple):
@@ -48,8 +46,8 @@ class Binding(NamedTuple):
     words: bytes
     #: The index of a `Given`, and its position among those arguments.
     places: list[Pair]
-    #: How other numbers follow from the given ones, and for each the index of its step and its position.
-    steps: list[Step]
+    #: How other numbers follow from the given ones, and for each the index of its instruction and its position.
+    instructions: list[Instruction]
     derived: list[Pair]
 
 
@@ -62,7 +60,7 @@ class Bindings(NamedTuple):
     measure: int
 
 
-class Request(NamedTuple):
+class DeferredCall(NamedTuple):
     """A call that is left to Python."""
 
     given: int
@@ -89,7 +87,7 @@ def _is_contiguous(array: View) -> Word:
 
 
 def _keyed(code: Code, given: Word, count: Word, **fields: WordLike) -> View:
-    """The `Request` for these operands, of which the first `count` go into its key."""
+    """The `DeferredCall` for these operands, of which the first `count` go into its key."""
     room, length = code.variable(1), code.variable(1)
 
     def each_operand(visit: Callable[[View], None]) -> Word:
@@ -107,7 +105,7 @@ def _keyed(code: Code, given: Word, count: Word, **fields: WordLike) -> View:
     def add_signature(operand: View) -> None:
         with code.either(operand.kind) as (number, array):
             with number:
-                is_plain = is_exact(operand.value, operand.whole) & is_finite(operand.second)
+                is_plain = is_exact_float(operand.value, operand.whole) & is_finite(operand.second)
                 add(-2 * operand.kind - is_plain)
             with array:
                 with code.when(operand.flags.equal(0)):
@@ -125,7 +123,7 @@ def _keyed(code: Code, given: Word, count: Word, **fields: WordLike) -> View:
 
     key[0] = count
     signature, numbers, extents = map(each_operand, (add_signature, add_number, add_extents))
-    return code.new(Request, given=given, key=key, signature=signature, numbers=numbers, extents=extents, **fields)
+    return code.new(DeferredCall, given=given, key=key, signature=signature, numbers=numbers, extents=extents, **fields)
 
 
 @routine
@@ -140,12 +138,12 @@ def _with_binding(code: Code, address: Word, given: Word, action: Word, context:
         operand = View(given + place.first * size_of(Given), Given)
         value = View(values + place.second * size_of(Value), Value)
         value.value, value.second, arrays[3 * place.second] = operand.value, operand.second, operand.address - py.DATA
-    results = code.words(binding.steps[0])
-    are_exact = evaluate(binding.steps, results, lambda at: View(given + at * size_of(Given), Given).value)
+    results = code.words(binding.instructions[0])
+    are_exact = evaluate(binding.instructions, results, lambda at: View(given + at * size_of(Given), Given).value)
     with code.each(binding.derived, Pair) as (_, place):
         View(values + place.second * size_of(Value), Value).value = results[place.first]
     code.leave_if(are_exact.equal(0) | fails_guards(View(binding.plan, Plan), values), Refusal.MISS)
-    arguments = code.new(Arguments, arrays=arrays, values=values, part=_WHOLE.address)
+    arguments = code.new(Arguments, arrays=arrays, values=values, part=WHOLE_WORK.address)
     return code.call(action, arguments.address, binding.plan, context)
 
 

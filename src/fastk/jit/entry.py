@@ -45,7 +45,7 @@ from fastk.jit.serving import SERVED, serve
 #: The items of an entry's state, beside the callbacks.
 _PLANS, _TAKES_OUT = 0, 4
 _LONGEST_TUPLE, _LONGEST_ARGUMENT = 64, 3 * 64 + 8
-_WHOLE = Packed(Part())
+WHOLE_WORK = Packed(Part())
 _DOUBLE, _EXPONENT = ir.DoubleType(), 0x7FF << 52
 
 
@@ -62,8 +62,8 @@ def _mixed(digest: Word) -> Word:
     return (digest ^ digest >> 32) * 0x2545F4914F6CDD1D >> 24 << 1
 
 
-def sign_array(array: Word, add: Callable[[WordLike], None], is_exact: Word) -> None:
-    """With `is_exact`, every extent and stride is part of the signature."""
+def sign_array(array: Word, add: Callable[[WordLike], None], is_exact_shape: Word) -> None:
+    """With `is_exact_shape`, every extent and stride is part of the signature."""
     code, shape, strides = array.code, array.at(py.SHAPE), array.at(py.STRIDES)
     ndim, flags = code.word(array.load(INT, py.NDIM)), code.word(array.load(INT, py.FLAGS))
     ones = code.variable(0)
@@ -73,13 +73,13 @@ def sign_array(array: Word, add: Callable[[WordLike], None], is_exact: Word) -> 
     add(ones << 24 | ndim << 16 | flags & (py.C_CONTIGUOUS | py.WRITEABLE))
     with code.when(ndim > 40):
         add(ones)
-    is_plain = flags & py.C_CONTIGUOUS & is_exact.equal(0)
+    is_plain = flags & py.C_CONTIGUOUS & is_exact_shape.equal(0)
     with code.range(0, is_plain.select(0, ndim)) as axis, code.when(shape[axis].not_equal(1)):
         stride, rank = strides[axis], code.variable(0)
         with code.range(0, ndim) as other:
             rank.set(rank + (shape[other].not_equal(1) & (abs(strides[other]) < abs(stride))))
         add(4 * rank + 2 * (stride > 0) + (stride < 0))
-        with code.when(is_exact):
+        with code.when(is_exact_shape):
             add(shape[axis])
             add(stride)
 
@@ -143,7 +143,7 @@ class _Signing:
                         self.add_other(position, coding.get())
         with code.when(argument.at(py.TYPE).equal(id(np.ndarray))):
             self.arrays[3 * position] = argument
-            sign_array(argument.get(), self.add, self.part.is_exact)
+            sign_array(argument.get(), self.add, self.part.is_exact_shape)
 
     def add_quantization(self, position: Word, quantization: Word) -> None:
         code, words = self.code, quantization.at(py.QUANTIZATION_WORDS) + py.BYTES_DATA
@@ -204,7 +204,7 @@ class _Signing:
 
     def finish(self) -> Word:
         """The hash of the signature and the values together."""
-        self.signature[0] = _mixed(self.digest) + self.part.is_exact
+        self.signature[0] = _mixed(self.digest) + self.part.is_exact_shape
         return self.signature[0] + _mixed(self.of_values)
 
     def suits(self, plan: View) -> Word:
@@ -233,7 +233,7 @@ class _Signing:
 
 @routine
 def _entry(code: Code, state: Word, objects: Word, given: Word, keywords: Word) -> Word:
-    state, count, part = state + py.TUPLE_ITEMS, code.variable(given), code.variable(_WHOLE.address)
+    state, count, part = state + py.TUPLE_ITEMS, code.variable(given), code.variable(WHOLE_WORK.address)
 
     def hand_over(condition: Word, refusal: WordLike) -> None:
         with code.when(condition):

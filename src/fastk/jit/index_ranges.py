@@ -35,7 +35,7 @@ class Items(NamedTuple):
     item: Any
 
 
-_NONE, _LONGEST_SHIFT, _LARGEST = Range(0, -1), 63, 1 << 62
+_EMPTY, _LONGEST_SHIFT, _LARGEST = Range(0, -1), 63, 1 << 62
 
 
 def _at_corners(function: Callable[[int, int], int], a: Range, b: Range) -> Range:
@@ -44,8 +44,8 @@ def _at_corners(function: Callable[[int, int], int], a: Range, b: Range) -> Rang
 
 
 def _combined(function: Any, a: Range, b: Range) -> Range | None:
-    if _NONE in (a, b):
-        return _NONE
+    if _EMPTY in (a, b):
+        return _EMPTY
     if function in (operator.add, operator.sub, operator.mul, min, max):
         return _at_corners(function, a, b)
     if function is operator.and_ and max(a.low, b.low) >= 0:
@@ -64,14 +64,14 @@ def _combined(function: Any, a: Range, b: Range) -> Range | None:
 def _counted(*bounds: Range) -> Range | None:
     """What `range` yields."""
     start, stop, step = [*[Range(0, 0)] * (len(bounds) == 1), *bounds, Range(1, 1)][:3]
-    if _NONE in bounds:
-        return _NONE
+    if _EMPTY in bounds:
+        return _EMPTY
     if step.low <= 0 <= step.high or max([abs(end) for each in bounds for end in each]) > _LARGEST:
         return None
     low, high = (start.low, stop.high - 1) if step.low > 0 else (stop.low + 1, start.high)
     if start.low == start.high and step.low == step.high > 0:
         high -= (high - low) % step.low
-    return Range(low, high) if low <= high else _NONE
+    return Range(low, high) if low <= high else _EMPTY
 
 
 def _known(value: object) -> Any:
@@ -84,7 +84,7 @@ def _known(value: object) -> Any:
 
 def _joined(values: Sequence[Any]) -> Any:
     if all(type(each) is Range for each in values):
-        some = [each for each in values if each != _NONE] or [_NONE]
+        some = [each for each in values if each != _EMPTY] or [_EMPTY]
         return Range(min([each.low for each in some]), max([each.high for each in some]))
     return values[0] if len(set(map(repr, values))) == 1 else None
 
@@ -114,11 +114,11 @@ class Indices:
 
     def proven(self, arguments: Sequence[Any]) -> frozenset[int]:
         """The `id` of each statement that cannot leave its array in a call with these arguments."""
-        call = _Call(self, arguments)
-        return frozenset([id(each) for each in self.statements if call.is_within(each)])
+        evaluation = _Evaluation(self, arguments)
+        return frozenset([id(each) for each in self.statements if evaluation.is_within(each)])
 
 
-class _Call:
+class _Evaluation:
     def __init__(self, indices: Indices, arguments: Sequence[Any]) -> None:
         self.types, self.assigned, self.arguments = indices.types, indices.assigned, arguments
         self.values: dict[str, Any] = {}
@@ -132,7 +132,7 @@ class _Call:
             return False
         wraps = isinstance(self.types[array.name], types.Array)
         pairs = zip(ranges, extents.shape, strict=False)
-        return _NONE in ranges or all(-extent * wraps <= low and high < extent for (low, high), extent in pairs)
+        return _EMPTY in ranges or all(-extent * wraps <= low and high < extent for (low, high), extent in pairs)
 
     def ranges(self, index: Any) -> tuple[Range, ...] | None:
         """For an index of integers only."""

@@ -15,7 +15,7 @@ class Staging(NamedTuple):
     pointers: list[Staged]
     load_count: int
     #: Whether the block sees each tile as one row.
-    is_flat: bool
+    joins_rows: bool
     #: A tile's most columns and rows. Without the latter, the former counts its elements.
     tile_columns: int
     tile_rows: int
@@ -52,7 +52,7 @@ class Context(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """The first word of a layout's key, a byte for each field. The least and most columns and the `Side`s follow."""
+    """A layout key's first word, a byte for each field. The least and most columns and the `PointerKey`s follow."""
 
     #: 0 for operands within the nearest caches, then 1 to 3 as they outgrow the last one.
     distance: int
@@ -62,12 +62,12 @@ class Geometry(NamedTuple):
     #: How many of `Thresholds.row_classes` the rows reach.
     row_class: int
     #: Whether the rows are a whole number of vectors.
-    is_whole: bool
+    has_whole_vectors: bool
     #: The bit length of the elements' count in units of 64K, where an operand may be transposed.
     size_class: int
 
 
-class Side(NamedTuple):
+class PointerKey(NamedTuple):
     """A pointer's word in a layout's key, a byte for each field. Steps count elements, and are `FAR` unless near."""
 
     x: int

@@ -10,8 +10,8 @@ from fastk.jit.records import (
     Arguments,
     Axis,
     Mode,
-    Operand,
     OperandAxis,
+    OperandPlan,
     Output,
     Overlap,
     Part,
@@ -61,7 +61,7 @@ class Measuring:
 
         with code.each(self.plan.outputs, Output) as (_, output), code.when(output.dtype):
             self.arrays[3 * output.position] = 0
-        with code.each(self.plan.operands, Operand) as (_, operand), code.when(array := self.array_of(operand)):
+        with code.each(self.plan.operands, OperandPlan) as (_, operand), code.when(array := self.array_of(operand)):
             shape, strides = array.at(py.SHAPE), array.at(py.STRIDES)
             with code.each(operand.axes, OperandAxis) as (_, own):
                 note(shape[own.axis])
@@ -79,7 +79,7 @@ class Measuring:
             loop = space.append(-1, axis.is_reduced, axis.blocks)
             with code.range(0, space.columns) as column:
                 loop.end[column] = 0
-        with code.each(plan.operands, Operand) as (_, operand), code.when(self.array_of(operand)):
+        with code.each(plan.operands, OperandPlan) as (_, operand), code.when(self.array_of(operand)):
             shape, strides = (self.array_of(operand).at(field) for field in (py.SHAPE, py.STRIDES))
             with code.each(operand.axes, OperandAxis) as (_, own):
                 extent, wanted = shape[own.axis], code.variable(own.extent)
@@ -97,15 +97,15 @@ class Measuring:
 
     def find_bases(self) -> None:
         code = self.code
-        with code.each(self.plan.operands, Operand) as (_, operand), code.when(operand.column >= 0):
+        with code.each(self.plan.operands, OperandPlan) as (_, operand), code.when(operand.column >= 0):
             self.bases[operand.column] = 0
             with code.when(array := self.array_of(operand)):
                 self.bases[operand.column] = array.at(py.DATA)
 
     def fill_columns(self) -> None:
         """With their strides, and with their starts and ranges as offsets from their bases."""
-        code, space, is_suspect, traffic = self.code, self.space, self.code.variable(0), self.code.variable(0)
-        with code.each(self.plan.operands, Operand) as (_, operand), code.when(operand.column >= 0):
+        code, space, may_overlap_itself, traffic = self.code, self.space, self.code.variable(0), self.code.variable(0)
+        with code.each(self.plan.operands, OperandPlan) as (_, operand), code.when(operand.column >= 0):
             array, column, itemsize = self.array_of(operand), operand.column, operand.itemsize
             start, low, high = code.variable(0), code.variable(0), code.variable(itemsize)
             with code.either(array) as (in_memory, index):
@@ -118,7 +118,9 @@ class Measuring:
                     count, pitch = code.variable(1), code.variable(0)
                     with code.each(operand.axes, OperandAxis) as (_, own):
                         extent, stride = shape[own.axis], strides[own.axis]
-                        is_suspect.set(is_suspect | operand.is_result & (extent > 1) & (abs(stride) < high - low))
+                        may_overlap_itself.set(
+                            may_overlap_itself | operand.is_result & (extent > 1) & (abs(stride) < high - low)
+                        )
                         reach = stride * (extent - 1)
                         low.set(low + reach.min(0))
                         high.set(high + reach.max(0))
@@ -130,7 +132,7 @@ class Measuring:
                     traffic.set(traffic + count.min(_MOST_COUNTED) * pitch.min(_CACHE_LINE).max(itemsize))
                     self.lows[column], self.highs[column] = low, high
             space.addresses[column] = operand.is_count.select(high, start)
-        self.recent.is_suspect, self.recent.traffic = is_suspect, traffic
+        self.recent.may_overlap_itself, self.recent.traffic = may_overlap_itself, traffic
 
     def work_out_geometry(self) -> None:
         code, space, recent = self.code, self.space, self.recent
@@ -169,7 +171,7 @@ class Measuring:
             length = first.extent.max(space.loop(kept.min(space.count - 1)).extent * (kept < space.count))
             cost.set(cost + FITTED.ns_per_row * elements // (length > FITTED.longest_flat_row).select(length, 128))
             with (
-                code.each(plan.operands, Operand) as (_, operand),
+                code.each(plan.operands, OperandPlan) as (_, operand),
                 code.when((operand.column >= 0) & kept.equal(space.count)),
             ):
                 transposed = (abs(first.end[operand.column]) > _CACHE_LINE) * operand.itemsize * elements

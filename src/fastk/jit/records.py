@@ -80,7 +80,7 @@ class OperandAxis(NamedTuple):
     start: int = 0
 
 
-class Operand(NamedTuple):
+class OperandPlan(NamedTuple):
     """An array that a plan checks, and steps through if it has a `column`. Its axes ascend by stride.
 
     Without an array it is an index, which steps as if through gapless bytes from address 0.
@@ -193,7 +193,7 @@ class Plan(NamedTuple):
     #: Kept loops and then reduced ones, each innermost first.
     axes: list[Axis]
     #: Those with blocks come last, since their extents follow from the others'.
-    operands: list[Operand]
+    operands: list[OperandPlan]
     column_count: int
     outputs: list[Output]
     overlaps: list[Overlap]
@@ -241,15 +241,14 @@ class Recent(NamedTuple):
     traffic: int
     has_work: bool
     is_empty: bool
-    #: Whether a result may overlap itself.
-    is_suspect: bool
+    may_overlap_itself: bool
     state_rows: int
 
 
 class Logged(NamedTuple):
     """One call of a block. Each pointer's offset from its column's base follows, and then the block's strides."""
 
-    step: int
+    pass_: int
     block: int
     layout: int
     columns: int
@@ -269,7 +268,7 @@ class Part(NamedTuple):
 
     mode: Mode = Mode.RUN
     #: Whether the signature includes every extent and stride.
-    is_exact: bool = False
+    is_exact_shape: bool = False
     dimension: int = -1
     #: The fewest iterations of that dimension for a window, or 0 to go by the cost.
     workload: int = 0

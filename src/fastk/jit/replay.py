@@ -41,8 +41,8 @@ def abandon(call: View) -> None:
         call.recent = 0
 
 
-def log(call: View, step: View, pointers: Word, strides: Word, **fields: Word) -> None:
-    code, count = call.address.code, step.pointers[0]
+def log(call: View, pass_: View, pointers: Word, strides: Word, **fields: Word) -> None:
+    code, count = call.address.code, pass_.pointers[0]
     with code.when(call.recent):
         recent = View(call.recent, Recent)
         entry, size = View(recent.address + recent.size, Logged), recent.size + size_of(Logged) + 24 * count
@@ -51,9 +51,9 @@ def log(call: View, step: View, pointers: Word, strides: Word, **fields: Word) -
                 abandon(call)
             with free:
                 recent.size = size
-                for name, value in {"step": step.address, **fields}.items():
+                for name, value in {"pass_": pass_.address, **fields}.items():
                     setattr(entry, name, value)
-                with code.each(step.pointers, Pair) as (at, pointer):
+                with code.each(pass_.pointers, Pair) as (at, pointer):
                     entry.end[at] = pointers[at] - call.bases[pointer.first]
                 code.copy(entry.end + 8 * count, strides, 16 * count)
 
@@ -73,11 +73,11 @@ def replay(code: Code, recent: View, plan: View, call: View, pointers: Word) -> 
     place = code.variable(recent.address + recent.log)
     with code.repeat(lambda: (place < recent.address + recent.size) & call.failure.equal(0)):
         entry = View(place, Logged)
-        step = View(entry.step, PassPlan)
-        count = step.pointers[0]
+        pass_ = View(entry.pass_, PassPlan)
+        count = pass_.pointers[0]
         with code.range(0, count) as at:
-            pointers[at] = call.bases[item(step.pointers, Pair, at).first] + entry.end[at]
-        context = code.new(Context, layout=entry.layout, data=step.data, values=call.values, call=call.address)
+            pointers[at] = call.bases[item(pass_.pointers, Pair, at).first] + entry.end[at]
+        context = code.new(Context, layout=entry.layout, data=pass_.data, values=call.values, call=call.address)
         failure = code.call(entry.block, pointers, entry.end + 8 * count, entry.columns, entry.rows, context.address)
         call.failure = failure.select(failure, call.failure)
         place.set(entry.end + 24 * count)

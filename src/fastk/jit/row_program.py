@@ -3,7 +3,7 @@
 from fastk.core.thresholds import FITTED
 from fastk.jit import replay
 from fastk.jit.code import Code, View, Word, WordLike, item, routine
-from fastk.jit.records import Call, Failure, Job, Operand, PassPlan, Plan, Recent, SettlingPlan, StateColumns
+from fastk.jit.records import Call, Failure, Job, OperandPlan, PassPlan, Plan, Recent, SettlingPlan, StateColumns
 from fastk.jit.space import Space
 from fastk.jit.workers import launch, split_dimension
 
@@ -17,8 +17,8 @@ def run_without_states(code: Code, address: Word, space: Word, _: Word) -> Word:
     """For a plan without states."""
     job = View(address, Job)
     plan = _plan_of(job)
-    with code.each(plan.passes, PassPlan) as (_, step):
-        code.call(plan.run_pass, job.call, step.address, space)
+    with code.each(plan.passes, PassPlan) as (_, pass_):
+        code.call(plan.run_pass, job.call, pass_.address, space)
     return job.call
 
 
@@ -69,9 +69,9 @@ def _width(plan: View, space: Space, kept: Word) -> Word:
     return width.get()
 
 
-def _lies_across(plan: View, space: Space, kept: Word) -> Word:
+def lies_across(plan: View, space: Space, kept: Word) -> Word:
     """Whether neighbours in the first operand belong to different rows."""
-    is_across, column = space.code.variable(0), item(plan.operands, Operand, 0).column.max(0)
+    is_across, column = space.code.variable(0), item(plan.operands, OperandPlan, 0).column.max(0)
     with space.code.when((kept > 0) & (kept < space.count)):
         is_across.set(abs(space.loop(0).end[column]) < abs(space.loop(kept).end[column]))
     return is_across.get()
@@ -88,11 +88,11 @@ def run_passes(code: Code, address: Word, given: Word, _: Word) -> int:
     row_bytes, visits = code.variable(0), code.variable(0)
     with code.each(plan.states, StateColumns) as (_, state):
         row_bytes.set(row_bytes + state.itemsize)
-    with code.each(plan.passes, PassPlan) as (_, step):
-        visits.set(visits + (step.row_length | step.settling).equal(0))
+    with code.each(plan.passes, PassPlan) as (_, pass_):
+        visits.set(visits + (pass_.row_length | pass_.settling).equal(0))
     room = code.variable((FITTED.state_bytes // row_bytes & -64).max(64))
     with code.when((visits > 1) & call.sharers.equal(1)):
-        fewest = _lies_across(plan, whole, kept).select(FITTED.narrowest_tile, 1)
+        fewest = lies_across(plan, whole, kept).select(FITTED.narrowest_tile, 1)
         room.set(room.min((FITTED.tile_elements // whole.size(kept).max(1)).max(fewest)))
     takes, rows, tiles = code.words(kept), code.variable(1), code.variable(1)
     with whole.loops(0, kept) as (index, loop):
@@ -136,22 +136,22 @@ def run_passes(code: Code, address: Word, given: Word, _: Word) -> int:
                     View(call.recent, Recent).state_rows = rows
                 start.set(start + length * state.itemsize)
             with (
-                code.each(plan.passes, PassPlan) as (_, step),
+                code.each(plan.passes, PassPlan) as (_, pass_),
                 code.when(call.failure.equal(0)),
-                code.either(has_copies & (step.row_length | step.settling).equal(0)) as (shared, alone),
+                code.either(has_copies & (pass_.row_length | pass_.settling).equal(0)) as (shared, alone),
             ):
                 with alone:
                     run = code.variable(plan.run_pass)
-                    with code.when(step.settling):
-                        run.set(View(step.settling, SettlingPlan).routine)
-                    code.call(run, call.address, step.address, tile.address)
+                    with code.when(pass_.settling):
+                        run.set(View(pass_.settling, SettlingPlan).routine)
+                    code.call(run, call.address, pass_.address, tile.address)
                 with shared:
-                    job.shared_pass = step.address
+                    job.shared_pass = pass_.address
                     launch(job)
-                    with code.when(step.merger):
+                    with code.when(pass_.merger):
                         merged.assign(tile)
                         merged.address[0] = kept
                         _add_copies(merged, plan, job.width, rows, 1)
                         _add_copies(merged, plan, job.windows, job.span, 1)
-                        code.call(plan.run_pass, call.address, step.merger, merged.address)
+                        code.call(plan.run_pass, call.address, pass_.merger, merged.address)
     return 0

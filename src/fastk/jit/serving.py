@@ -5,7 +5,7 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.thresholds import FITTED
 from fastk.jit import internals as py
 from fastk.jit import replay
-from fastk.jit.code import Code, View, Word, item, routine, size_of
+from fastk.jit.code import Code, View, Word, routine, size_of
 from fastk.jit.emitter import TargetLowering
 from fastk.jit.layout_records import Geometry
 from fastk.jit.measuring import Measuring
@@ -16,7 +16,6 @@ from fastk.jit.records import (
     Failure,
     Job,
     Mode,
-    Operand,
     OperandAxis,
     Output,
     Pair,
@@ -26,6 +25,7 @@ from fastk.jit.records import (
     Settings,
     Value,
 )
+from fastk.jit.row_program import lies_across
 from fastk.jit.walk import NO_LIMIT, as_bytes
 from fastk.jit.workers import launch, split_dimension
 
@@ -125,8 +125,7 @@ class _Serving(Measuring):
             with code.when(
                 (self.plan.states[0] > 0) & (kept < space.count) & (space.size(0, kept) <= FITTED.few_results)
             ):
-                leader = item(self.plan.operands, Operand, 0).column
-                is_across = abs(space.loop(0).end[leader]) < abs(space.loop(kept).end[leader])
+                is_across = lies_across(self.plan, space, kept)
                 with code.when((job.windows < available) | is_across & (space.size(kept) >= 256)):
                     call.sharers, job.windows = available, 1
             job.workers = job.windows.min(available)
@@ -215,7 +214,7 @@ def serve(code: Code, arguments: Word, plan: Word, detached: Word) -> Word:
         with code.when(is_known.equal(0)):
             self.work_out_geometry()
         with code.when(part.mode.equal(Mode.RUN) & recent.is_empty.equal(0)):
-            self.stop(recent.is_suspect | self.overlaps(), Refusal.OVERLAP)
+            self.stop(recent.may_overlap_itself | self.overlaps(), Refusal.OVERLAP)
         cost, is_rehearsal = recent.cost, part.mode.equal(Mode.REHEARSE)
         with code.when(self.plan.usage * self.has_gil):
             self.note_usage(cost)

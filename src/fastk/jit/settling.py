@@ -111,9 +111,9 @@ def _round(plan: View, counters: Word, digits: Word, count: Word, high: Word, lo
 
 
 @routine
-def settle(code: Code, address: Word, step: Word, given: Word) -> int:
+def settle(code: Code, address: Word, pass_: Word, given: Word) -> int:
     """A rehearsal takes the first row, so that it meets the pass's layout."""
-    call, tile, plan = View(address, Call), Space(given), View(View(step, PassPlan).settling, SettlingPlan)
+    call, tile, plan = View(address, Call), Space(given), View(View(pass_, PassPlan).settling, SettlingPlan)
     replay.abandon(call)
     kept, doubts, any_doubt = tile.kept_count(), tile.addresses[plan.doubt], code.variable(call.is_rehearsal)
     rows = call.is_rehearsal.select(1, tile.size(0, kept))
@@ -134,7 +134,7 @@ def settle(code: Code, address: Word, step: Word, given: Word) -> int:
             one.narrow(loop, rest % extent, 1)
             rest.set(rest // extent)
         one.addresses[plan.scratch] = counters
-        code.call(View(call.plan, Plan).run_pass, address, step, one.address)
+        code.call(View(call.plan, Plan).run_pass, address, pass_, one.address)
         code.leave_if(call.failure, 0)
         count = plan.length.select(plan.length, tile.size(kept))
         _round(plan, counters, digits, count, one.addresses[plan.high], one.addresses[plan.low])

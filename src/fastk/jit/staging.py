@@ -14,7 +14,7 @@ def _in_lines(size: Word) -> Word:
 def staged(code: Code, pointers: Word, strides: Word, columns: Word, rows: Word, context: Word) -> Word:
     layout = View(View(context, Context).layout, Layout)
     staging = View(layout.staging, Staging)
-    count, is_flat = staging.pointers[0], staging.is_flat
+    count, joins_rows = staging.pointers[0], staging.joins_rows
     row_steps, failure = strides + 8 * count, code.variable(0)
     tile_columns = columns.min(staging.tile_columns)
     fitting = (staging.tile_columns // tile_columns).max(1)
@@ -32,7 +32,7 @@ def staged(code: Code, pointers: Word, strides: Word, columns: Word, rows: Word,
     # The first tile is cut short so that the others start on a cache line of the last operand.
     last, is_row = count - 1, tile_rows.equal(1)
     step, lead = is_row.select(strides[last], row_steps[last]), code.variable(0)
-    is_worth_it = is_row.select(columns > tile_columns, is_flat & (rows > tile_rows))
+    is_worth_it = is_row.select(columns > tile_columns, joins_rows & (rows > tile_rows))
     is_worth_it &= item(staging.pointers, Staged, last).mover.equal(0)
     with code.repeat(lambda: is_worth_it & (lead < 64) & (pointers[last] + lead * step & 63).not_equal(0)):
         lead.set(lead + 1)
@@ -64,7 +64,7 @@ def staged(code: Code, pointers: Word, strides: Word, columns: Word, rows: Word,
                 repeats = row_steps[at].equal(0) & tile_columns.equal(columns)
                 with code.when(pointer.mover.not_equal(0) & (at < staging.load_count) & (repeats * y).equal(0)):
                     move(at, pointer.mover, 0, repeats.select(rows.min(tile_rows), height))
-            shape = is_flat.select(width * height, width), is_flat.select(1, height)
+            shape = joins_rows.select(width * height, width), joins_rows.select(1, height)
             failure.set(code.call(layout.block, inner, inner_strides, *shape, context))
             with code.range(staging.load_count, count * failure.equal(0)) as at:
                 mover = item(staging.pointers, Staged, at).mover

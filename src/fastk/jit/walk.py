@@ -4,41 +4,41 @@ from fastk.core.thresholds import FITTED
 from fastk.jit import replay
 from fastk.jit.callbacks import call_python
 from fastk.jit.code import Code, Variable, View, Word, WordLike, item, routine
-from fastk.jit.layout_records import FAR, Context, Geometry, Layout, Side, Staging
+from fastk.jit.layout_records import FAR, Context, Geometry, Layout, PointerKey, Staging
 from fastk.jit.records import LAYOUT_BUCKETS, Blocks, Call, Loops, Pair, PassPlan
 from fastk.jit.space import Space, block_size
 
 NO_LIMIT = 1 << 62
 
 
-def as_bytes(record: type[Geometry | Side], **fields: Word) -> Word:
+def as_bytes(record: type[Geometry | PointerKey], **fields: Word) -> Word:
     """A word with a byte for each of these fields."""
     first, *others = [(value & 255) << 8 * record._fields.index(name) for name, value in fields.items()]
     return sum(others, first)
 
 
 class _Walk:
-    def __init__(self, code: Code, call: Word, step: Word, space: Word) -> None:
-        self.code, self.call, self.step, self.whole = code, View(call, Call), View(step, PassPlan), Space(space)
-        self.count = self.step.pointers[0]
+    def __init__(self, code: Code, call: Word, pass_: Word, space: Word) -> None:
+        self.code, self.call, self.pass_, self.whole = code, View(call, Call), View(pass_, PassPlan), Space(space)
+        self.count = self.pass_.pointers[0]
         self.box = Space.with_room(code, self.whole.count + 2, self.count)
         self.steps, self.counters = code.words(2 * self.count), code.words(self.whole.count + 2)
         self.key = code.words(3 + self.count)
 
     def size(self, pointer: WordLike) -> Word:
-        return item(self.step.pointers, Pair, pointer).second
+        return item(self.pass_.pointers, Pair, pointer).second
 
     def distance(self, loop: View) -> Word:
-        return abs(loop.end[self.step.leader])
+        return abs(loop.end[self.pass_.leader])
 
     def gather(self) -> None:
         """The box has the pass's own pointers, and the loops that move, by the leader's strides."""
-        code, box, whole, step = self.code, self.box, self.whole, self.step
-        leader = item(step.pointers, Pair, step.leader).first
-        with code.each(step.pointers, Pair) as (at, pointer):
+        code, box, whole, pass_ = self.code, self.box, self.whole, self.pass_
+        leader = item(pass_.pointers, Pair, pass_.leader).first
+        with code.each(pass_.pointers, Pair) as (at, pointer):
             box.addresses[at] = whole.addresses[pointer.first]
         with whole.loops() as (_, given):
-            extent = (given.is_reduced * step.row_length).select(step.row_length, given.extent)
+            extent = (given.is_reduced * pass_.row_length).select(pass_.row_length, given.extent)
             code.leave_if(extent.equal(0), 0)
             with code.when(extent > 1):
                 place, stride = code.variable(box.count), given.end[leader]
@@ -46,13 +46,13 @@ class _Walk:
                 with code.repeat(lambda: (place > 0) & (self.distance(box.loop((place - 1).max(0))) > abs(stride))):
                     box.move(box.loop(place), box.loop(place - 1))
                     place.set(place - 1)
-                loop, reverses = box.loop(place), step.may_reverse & (stride < 0)
+                loop, reverses = box.loop(place), pass_.may_reverse & (stride < 0)
                 loop.extent, loop.is_reduced, loop.blocks = (
                     extent,
-                    given.is_reduced & step.loops.not_equal(Loops.ANY),
+                    given.is_reduced & pass_.loops.not_equal(Loops.ANY),
                     0,
                 )
-                with code.each(step.pointers, Pair) as (at, pointer):
+                with code.each(pass_.pointers, Pair) as (at, pointer):
                     loop.end[at] = given.end[pointer.first]
                 with code.when(reverses):
                     box.narrow(loop, extent - 1, extent, -1)
@@ -88,7 +88,7 @@ class _Walk:
                 y.set((badness(loop) < badness(box.loop(y))).select(index, y))
 
     def choose_fold(self, x: Variable, y: Variable, is_along: Variable) -> None:
-        code, box, kind, shortest = self.code, self.box, self.step.loops, FITTED.shortest_folded_row
+        code, box, kind, shortest = self.code, self.box, self.pass_.loops, FITTED.shortest_folded_row
         reduced, kept = code.variable(-1), code.variable(-1)
         with box.loops() as (index, loop):
             current = box.loop(reduced.max(0)).extent
@@ -121,7 +121,9 @@ class _Walk:
         power = code.variable(1) << columns.bit_length() - 1
         is_exact |= power.equal(columns)
         # Where there are few rows or long ones, their length does not matter.
-        matters = row_class.not_equal(0) & (columns <= FITTED.longest_repeated_row) | self.step.loops.equal(Loops.ALONG)
+        matters = row_class.not_equal(0) & (columns <= FITTED.longest_repeated_row) | self.pass_.loops.equal(
+            Loops.ALONG
+        )
         key[1] = matters.select(is_exact.select(columns, power + 1), 1)
         key[2] = matters.select(is_exact.select(columns, 2 * power - 1), NO_LIMIT)
         digest, has_far = code.variable(key[2]), code.variable(0)
@@ -131,7 +133,7 @@ class _Walk:
             y_limit = (matters & is_exact & (rows >= many)).select((2 * columns).max(4).min(FAR - 1), 1)
             row_bytes = abs(x) * columns
             key[3 + at] = as_bytes(
-                Side,
+                PointerKey,
                 x=near_x,
                 y=self.in_elements(y, size, y_limit),
                 runs_on=matters & y.equal(x * columns),
@@ -143,7 +145,7 @@ class _Walk:
             Geometry,
             is_along=is_along,
             row_class=row_class,
-            is_whole=matters & (columns & self.step.lane_count - 1).equal(0),
+            has_whole_vectors=matters & (columns & self.pass_.lane_count - 1).equal(0),
             size_class=has_far * (columns * rows >> 16).bit_length().min(5),
         )
         return (digest + key[0]) * 0x2545F4914F6CDD1D
@@ -158,7 +160,7 @@ class _Walk:
 
     def layout(self, digest: Word) -> View:
         code, length = self.code, 3 + self.count
-        bucket = self.step.layouts + 8 * (digest >> 32 & LAYOUT_BUCKETS - 1)
+        bucket = self.pass_.layouts + 8 * (digest >> 32 & LAYOUT_BUCKETS - 1)
         found, candidate = code.variable(0), code.variable(self.call.is_rehearsal.select(0, bucket[0]))
         with code.repeat(lambda: candidate.not_equal(0) & found.equal(0)):
             known, differs = View(candidate, Layout), code.variable(0)
@@ -170,14 +172,14 @@ class _Walk:
             request = code.words(2 + length)
             request[0], request[1] = bucket, self.call.is_rehearsal
             code.copy(request + 16, self.key, 8 * length)
-            found.set(code.call(call_python(), self.call.address, self.step.choose_layout, request, 8 * (2 + length)))
+            found.set(code.call(call_python(), self.call.address, self.pass_.choose_layout, request, 8 * (2 + length)))
             code.leave_if(found.equal(0) | self.call.is_rehearsal, 0)
         return View(found, Layout)
 
     def repeat(self, layout: View, columns: Word, rows: Word) -> None:
         """Run the block for each iteration of the loops that are left, which count like an odometer."""
         code, box, counters, call = self.code, self.box, self.counters, self.call
-        context = code.new(Context, layout=layout.address, data=self.step.data, values=call.values, call=call.address)
+        context = code.new(Context, layout=layout.address, data=self.pass_.data, values=call.values, call=call.address)
         block, is_done = code.variable(layout.block), code.variable(0)
         with code.when(layout.staging):
             block.set(View(layout.staging, Staging).routine)
@@ -186,7 +188,7 @@ class _Walk:
         with code.repeat(lambda: is_done.equal(0)):
             replay.log(
                 call,
-                self.step,
+                self.pass_,
                 box.addresses,
                 self.steps,
                 block=block,
@@ -212,11 +214,11 @@ class _Walk:
 
 
 @routine
-def walk(code: Code, call: Word, step: Word, space: Word) -> int:
+def walk(code: Code, call: Word, pass_: Word, space: Word) -> int:
     """For a space without blocks. A failure goes into the call."""
-    self, (x, y, is_along) = _Walk(code, call, step, space), [code.variable(0) for _ in range(3)]
+    self, (x, y, is_along) = _Walk(code, call, pass_, space), [code.variable(0) for _ in range(3)]
     self.gather()
-    with code.either(self.step.loops.equal(Loops.ANY)) as (storing, folding):
+    with code.either(self.pass_.loops.equal(Loops.ANY)) as (storing, folding):
         with storing:
             self.choose_any(x, y)
         with folding:
@@ -231,14 +233,14 @@ def walk(code: Code, call: Word, step: Word, space: Word) -> int:
 
 
 @routine
-def walk_blocks(code: Code, call: Word, step: Word, address: Word) -> int:
+def walk_blocks(code: Code, call: Word, pass_: Word, address: Word) -> int:
     """`walk` for any space. A loop along blocks becomes one inside a block and one from period to period."""
     space, index = Space(address), code.variable(-1)
     with space.loops() as (at, loop):
-        is_walked = (loop.is_reduced * View(step, PassPlan).row_length).equal(0)
+        is_walked = (loop.is_reduced * View(pass_, PassPlan).row_length).equal(0)
         index.set((loop.blocks.not_equal(0) & is_walked).select(at, index))
     with code.when(index < 0):
-        code.leave(code.call(walk(), call, step, address))
+        code.leave(code.call(walk(), call, pass_, address))
     loop, box = space.loop(index), Space.with_room(code, space.count + 1, space.columns)
     blocks, start = View(loop.blocks, Blocks), code.variable(0)
 
@@ -253,7 +255,7 @@ def walk_blocks(code: Code, call: Word, step: Word, address: Word) -> int:
                 box.addresses[column] += inner.first // size * stride
                 inner.end[column] = 0
         inner.blocks = blocks.smaller
-        code.recurse(call, step, box.address)
+        code.recurse(call, pass_, box.address)
 
     # Each turn takes the iterations up to the end of one of the largest blocks, in every period.
     period = blocks.period.min(loop.extent)

@@ -59,6 +59,6 @@ def row_work(
         sources,
         results,
         lacking,
-        least_extent=max([int(steps[place].operation.picks) for place in used]),  # type: ignore[union-attr]
+        least_extent=max([int(steps[place].operation.selects) for place in used]),  # type: ignore[union-attr]
         measured=[Source(tensors.index(at), (), each) for place, each in needed if (at := steps[place]) in tensors],
     )

@@ -17,8 +17,8 @@ from fastk.core.scalars import SCALAR_TYPES, is_readable
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.jit import detached
-from fastk.jit.derivation import Number, Operator, Step
-from fastk.jit.detached import Binding, Bindings, Given, Request
+from fastk.jit.derivation import Instruction, Opcode, TracedNumber
+from fastk.jit.detached import Binding, Bindings, DeferredCall, Given
 from fastk.jit.numba_type import Interface, Parameter, type_of
 from fastk.jit.packing import Packed
 from fastk.jit.records import Mode, Pair, Part
@@ -118,7 +118,7 @@ class JittedKernel:
     def visit(self, kernel: Kernel) -> Visit:
         return Visit(kernel, self)
 
-    def serve(self, request: Request) -> None:
+    def serve(self, request: DeferredCall) -> None:
         """Do what native code could not, and bind the call so that it can next time."""
         size, configured, dsts = len(Given._fields), self._kernel._arguments, self._kernel._configuration.dsts
         given = [Given(*_words(request.given + 8 * size * at, size)) for at in range(request.size)]
@@ -137,11 +137,11 @@ class JittedKernel:
         if request.is_unbound and len(self._held) < MAX_BINDINGS:
             self._bind(request, resolved, {at: arguments[at] for at in places}, outs)
 
-    def _bind(self, request: Request, resolved: Resolved, given: dict[int, Any], outs: Sequence[Any]) -> None:
+    def _bind(self, request: DeferredCall, resolved: Resolved, given: dict[int, Any], outs: Sequence[Any]) -> None:
         """`given` has the operands that came from compiled code, by their places among the kernel's arguments."""
         operands = [*[canonical_source(readable(each), "an operand") for each in resolved.sources], *outs]
         found = resolved.configuration.any_shape.call_if_planned(*operands, packed(Part(Mode.FIND)))
-        steps, derived = _derivation(resolved, given)
+        instructions, derived = _derivation(resolved, given)
         if found is NotImplemented or derived is None:
             return
         (planned, words), positions = found, {at: position for position, at in enumerate(resolved.places)}
@@ -153,28 +153,28 @@ class JittedKernel:
         are_read &= len(derived) == len(resolved.derived)
         length = request.extents if not resolved.still_holds else request.signature if are_read else request.numbers
         key = list(_words(request.key, length))
-        derivation = (steps, derived) if length == request.signature else ([], [])
+        derivation = (instructions, derived) if length == request.signature else ([], [])
         binding = Packed(Binding(self.record.words[0], key, planned.memory, len(operands), words, places, *derivation))
         self._held.append((binding, planned, operands[len(resolved.places) : len(resolved.sources)]))
         self._checks |= {resolved.still_holds}
         self.record.words[0] = binding.address
 
 
-def _derivation(resolved: Resolved, given: dict[int, Any]) -> tuple[list[Step], list[Pair] | None]:
+def _derivation(resolved: Resolved, given: dict[int, Any]) -> tuple[list[Instruction], list[Pair] | None]:
     """For those derived numbers that native code can compute. `None` if one is a fresh seed, which nothing repeats."""
-    steps: list[Step] = []
+    instructions: list[Instruction] = []
     arguments: Any = defaultdict(object)
     for index, (at, each) in enumerate(given.items()):
         if resolved.derived and type(each) in (float, int, bool):
-            arguments[at] = Number(steps, Step(Operator.GIVEN, index, 0, type(each) is not float))
+            arguments[at] = TracedNumber(instructions, Instruction(Opcode.GIVEN, index, 0, type(each) is not float))
     derived = []
     for place, derive in resolved.derived:
         with suppress(TypeError):
-            if not isinstance(number := derive(arguments), Number):
-                return steps, None
+            if not isinstance(number := derive(arguments), TracedNumber):
+                return instructions, None
             if is_readable(resolved.sources[position := len(resolved.places) + place]):
                 derived.append(Pair(number.index, position))
-    return steps, derived
+    return instructions, derived
 
 
 def _give_shapes(made: Sequence[Any], results: Sequence[Given]) -> None:
@@ -199,7 +199,7 @@ class Visit:
 
     def __call__(self, event: int | BaseException) -> None:
         if isinstance(event, int):
-            self._jitted.serve(Request(*_words(event, len(Request._fields))))
+            self._jitted.serve(DeferredCall(*_words(event, len(DeferredCall._fields))))
         elif not self._has_ended:
             self._error = self._error or event
         elif sys._getframe().f_back is None:  # One of Numba's own threads, from which no exception gets out.

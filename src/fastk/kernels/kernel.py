@@ -35,7 +35,7 @@ Dsts: TypeAlias = Sequence[TensorInfo | None] | None
 #: Operation name -> its kernel. Tests, benchmarks and the tuner go through this.
 KERNELS: dict[str, type["Kernel"]] = {}
 HOOKS = ("get_split_dimension_hint", "get_mws")
-_ANY_SHAPE, _EXACT_SHAPE = Part(), Part(is_exact=True)
+_ANY_SHAPE, _EXACT_SHAPE = Part(), Part(is_exact_shape=True)
 
 
 @functools.lru_cache(maxsize=256)

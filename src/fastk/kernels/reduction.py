@@ -86,8 +86,8 @@ def rounded(value: Operand, dst: TensorInfo | None, options: Options) -> Operand
 
 
 class Reduction(Operation):
-    #: Whether it picks among a row's elements. It then needs one, and seeing one again changes nothing.
-    picks: ClassVar[bool] = True
+    #: Whether it selects one of a row's elements, as `max` does. Rows then cannot be empty, and repeats do not matter.
+    selects: ClassVar[bool] = True
 
     @abstractmethod
     def reduced(
@@ -98,7 +98,7 @@ class Reduction(Operation):
     def rows(self, shapes: Sequence[Shape], options: Options) -> Rows:
         return Rows.of(shapes[0], options.axis, options.keepdims)
 
-    def taken(self, source: Operand) -> Operand:
+    def storable(self, source: Operand) -> Operand:
         """What a temporary array would have to hold in the place of `source`, which may be an exact value."""
         return source
 
@@ -111,7 +111,7 @@ class Reduction(Operation):
             if source.info.is_quantized and source.info.quantization is None:
                 raise ValidationError(f"{name} is {source.info.data_type} without parameters; give its quantization")
         rows = self.rows([each.info.shape for each in sources], options)
-        if self.picks and not all(rows.whole[axis] for axis in rows.axes):
+        if self.selects and not all(rows.whole[axis] for axis in rows.axes):
             raise ValidationError(f"x has shape {rows.whole}, and an empty axis has no {self.name}; reduce others")
         return rows, self.reduced(sources, rows, dsts, options)
 
@@ -122,7 +122,7 @@ class Reduction(Operation):
     def describe(self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options) -> Work:
         rows, results = self._checked(operands := loaded(sources), dsts, options)
         lacking = [rows.lacks_reduced] * len(results)
-        return rows.work(operands, results, lacking, least_extent=int(self.picks), is_idempotent=self.picks)
+        return rows.work(operands, results, lacking, least_extent=int(self.selects), is_idempotent=self.selects)
 
 
 class ReductionKernel(Kernel):

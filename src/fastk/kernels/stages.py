@@ -26,27 +26,27 @@ _MOST_PATTERNS = 256
 
 
 @dataclass(frozen=True, eq=False)
-class _Taken(Elementwise):
+class _StoredOperand(Elementwise):
     """An operand of a reduction, to be stored for it."""
 
     reduction: Any = None
 
     def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
-        taken = self.reduction.taken(sources[0])
-        return traced("cast", taken, dtype=taken.info.data_type, quantization=taken.info.quantization)
+        value = self.reduction.storable(sources[0])
+        return traced("cast", value, dtype=value.info.data_type, quantization=value.info.quantization)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _taken_by, (self.reduction,)
+        return _stored_operand, (self.reduction,)
 
 
 @cache
-def _taken_by(reduction: Reduction) -> _Taken:
-    return _Taken(name=f"operand of {reduction.name}", sources=("x",), reduction=reduction)
+def _stored_operand(reduction: Reduction) -> _StoredOperand:
+    return _StoredOperand(name=f"operand of {reduction.name}", sources=("x",), reduction=reduction)
 
 
 def operand_of(recipe: Recipe, step: Step, slot: Slot) -> tuple[Recipe, list[int]]:
     """The recipe that stores one operand of a reducing `step`, and the sources that it needs."""
-    values = (*recipe.values, Step(_taken_by(step.operation), (slot,), Options()))
+    values = (*recipe.values, Step(_stored_operand(step.operation), (slot,), Options()))
     return Recipe(values, recipe.outputs, recipe.constants).only(Slot(len(recipe.values)))
 
 

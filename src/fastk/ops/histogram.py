@@ -47,7 +47,7 @@ def _by_code() -> Function:
     return counting(lambda x: x.stored.view(Lane("u", x.stored.lane.bits)).to(I32), 1)
 
 
-def _seen_type(element: ElementType) -> np.dtype[Any]:
+def _numpy_type(element: ElementType) -> np.dtype[Any]:
     """The type in which NumPy would take the values."""
     if isinstance(element, Format):
         return np.dtype(np.float64)
@@ -58,10 +58,12 @@ def _seen_type(element: ElementType) -> np.dtype[Any]:
 
 
 @lru_cache(maxsize=64, typed=True)
-def _binning(seen: np.dtype[Any], bins: int, low: Any, high: Any) -> tuple[Callable[[], Function], list[float]] | None:
+def _binning(
+    numpy_type: np.dtype[Any], bins: int, low: Any, high: Any
+) -> tuple[Callable[[], Function], list[float]] | None:
     """The function that bins by the edges of `np.linspace`, and its numbers. `None` if only NumPy can."""
     low, high = (low - 0.5, high + 0.5) if low == high else (low, high)
-    compared, computed = np.result_type(low, high, seen), np.result_type(low, high, 1.0)
+    compared, computed = np.result_type(low, high, numpy_type), np.result_type(low, high, 1.0)
     compared = compared if compared.kind == "f" else np.dtype(np.float64)
     width, size = (float(high) - float(low)) / bins, max(abs(float(low)), abs(float(high)))
     precision = max(float(np.finfo(each).eps) for each in (compared, computed))
@@ -70,16 +72,20 @@ def _binning(seen: np.dtype[Any], bins: int, low: Any, high: Any) -> tuple[Calla
     step = np.subtract(high, low, dtype=computed) / computed.type(bins)
     lanes = [F32 if each == np.float32 else F64 for each in (compared, computed)]
     # NumPy compares each end in its common type with the values, which need not be that of the edges.
-    ends = [float(np.result_type(each, seen).type(each)) for each in (low, high)]
+    ends = [float(np.result_type(each, numpy_type).type(each)) for each in (low, high)]
     return partial(_by_value, *lanes), [float(computed.type(low)), float(step), *ends, 1 / width, bins]
 
 
-def _with_numpy(values: Any, weights: Array | None, seen: np.dtype[Any], bins: int, range: tuple[Any, Any]) -> Array:
+def _with_numpy(
+    values: Any, weights: Array | None, numpy_type: np.dtype[Any], bins: int, range: tuple[Any, Any]
+) -> Array:
     try:
         with np.errstate(all="ignore"):
-            return np.histogram(np.asarray(values).astype(seen, copy=False), bins, range, weights=weights)[0]
+            return np.histogram(np.asarray(values).astype(numpy_type, copy=False), bins, range, weights=weights)[0]
     except (ValueError, IndexError):
-        raise ValidationError(f"{seen} cannot tell the edges of {bins} bins in {range} apart; use fewer") from None
+        raise ValidationError(
+            f"{numpy_type} cannot tell the edges of {bins} bins in {range} apart; use fewer"
+        ) from None
 
 
 def _checked_range(range: Any) -> Any:
@@ -113,12 +119,12 @@ def histogram(x: Any, bins: int, range: tuple[Real, Real]) -> Any:
         raise ValidationError(f"x is {element}, which has no order; histogram needs real values")
     if is_lazy(data_of(x)):
         return adapter_for(data_of(x)).counted(partial(histogram, bins=bins, range=range), x, (bins,), None)
-    seen, q = _seen_type(element), getattr(x, "quantization", None)
+    numpy_type, q = _numpy_type(element), getattr(x, "quantization", None)
     if element.itemsize <= 2 and (q is None or q.axis is None):  # NumPy then sorts each code into its bin just once.
         found = counts(_by_code, x, (), 1 << 8 * element.itemsize)
         codes = np.flatnonzero(found)
         values = with_codes(x, codes.astype(f"u{element.itemsize}").view(element.dtype))
-        return _with_numpy(values, found[codes], seen, bins, range)
-    if binning := _binning(seen, bins, *range):
+        return _with_numpy(values, found[codes], numpy_type, bins, range)
+    if binning := _binning(numpy_type, bins, *range):
         return counts(binning[0], x, binning[1], bins + 1)[:bins]
-    return _with_numpy(x, None, seen, bins, range)
+    return _with_numpy(x, None, numpy_type, bins, range)

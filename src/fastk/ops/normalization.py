@@ -33,7 +33,7 @@ from fastk.ops.unary import exp, sqrt
 _WITHOUT_TYPE = (list, tuple, range, str, bytes, type(None), *SCALAR_TYPES)
 
 
-def _has_few_codes(x: OperandLike) -> bool:
+def _is_byte_coded(x: OperandLike) -> bool:
     """Whether it holds integers or evenly spaced codes of up to 8 bits, in the order of their values."""
     (info,) = infos_of([x])
     q = info.quantization
@@ -42,8 +42,8 @@ def _has_few_codes(x: OperandLike) -> bool:
     return is_whole and info.data_type.bits <= 8 and is_ordered
 
 
-class _Real(Elementwise):
-    """With `keeps_codes`, few codes stay as they are."""
+class _AsFloat(Elementwise):
+    """A cast to the float type of the arithmetic. With `keeps_codes`, a byte-coded operand stays as it is."""
 
     keeps_codes = False
 
@@ -52,24 +52,24 @@ class _Real(Elementwise):
         assert isinstance(x, Operand)
         if x.info.data_type.kind is Kind.COMPLEX:
             raise ValidationError(f"x is {x.info.data_type}, but only real values can be normalized")
-        if self.keeps_codes and _has_few_codes(x):
+        if self.keeps_codes and _is_byte_coded(x):
             return x
         element = DataType.F32 if compute_lane(x.info.data_type) == F32 else DataType.F64
         return traced("cast", x, dtype=element, keeps_order=options.keeps_order)
 
 
-class _RealOrCodes(_Real):
+class _AsFloatOrBytes(_AsFloat):
     keeps_codes = True
 
 
-class _Below(Elementwise):
+class _LessPeak(Elementwise):
     def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
-        return DataType.F32 if _has_few_codes(sources[0]) else super().default_type(sources, options)
+        return DataType.F32 if _is_byte_coded(sources[0]) else super().default_type(sources, options)
 
     def evaluate(self, request: Request) -> Vec:
         x, peak = request.sources
         assert isinstance(x, Operand) and isinstance(peak, Operand)
-        if not _has_few_codes(x):
+        if not _is_byte_coded(x):
             return x.stored - peak.stored
         # All that follows depends on this one byte, so it comes from a table.
         low, high = (Exact.of(each.stored, results.as_integer_type(x.info.data_type)) for each in (x, peak))
@@ -77,7 +77,7 @@ class _Below(Elementwise):
         return -(steps * scale_of(x.info, F32) if x.info.is_quantized else steps)
 
 
-class _Like(Elementwise):
+class _CastLike(Elementwise):
     def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
         value, model = sources
         assert isinstance(model, Operand)
@@ -91,23 +91,23 @@ class _Like(Elementwise):
         return traced(name, value, dst=dst, **options._asdict())
 
 
-@declared(_Real())
-def _real(x: Any, *, out: Any = None) -> Any:
+@declared(_AsFloat())
+def _as_float(x: Any, *, out: Any = None) -> Any:
     """`x` in the float type that arithmetic on it uses."""
 
 
-@declared(_RealOrCodes())
-def _real_or_codes(x: Any, *, out: Any = None) -> Any:
-    """What `_below` takes."""
+@declared(_AsFloatOrBytes())
+def _as_float_or_bytes(x: Any, *, out: Any = None) -> Any:
+    """Like `_as_float`, but a byte-coded `x` stays as it is."""
 
 
-@declared(_Below())
-def _below(x: Any, peak: Any, *, out: Any = None) -> Any:
-    """`x - peak` as floats. For few codes it is the product of their distance and the scale."""
+@declared(_LessPeak())
+def _less_peak(x: Any, peak: Any, *, out: Any = None) -> Any:
+    """`x - peak` as floats. For byte-coded operands it is the difference of the codes times the scale."""
 
 
-@declared(_Like())
-def _like(
+@declared(_CastLike())
+def _cast_like(
     value: Any, x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
 ) -> Any:
     """`value` in the float type of `x`, or else in float32, unless the options say otherwise."""
@@ -116,26 +116,26 @@ def _like(
 @lru_cache(maxsize=256)
 def _softmax(axis: Axes, dtype: ElementType | None) -> Callable[..., Any]:
     def body(x: Any, quantization: QuantizationInfo | None = None) -> Any:
-        values = _real_or_codes(x)
-        powers = exp(_below(values, max(values, axis, keepdims=True)))
-        return _like(powers * (1 / sum(powers, axis, keepdims=True)), x, dtype=dtype, quantization=quantization)
+        values = _as_float_or_bytes(x)
+        powers = exp(_less_peak(values, max(values, axis, keepdims=True)))
+        return _cast_like(powers * (1 / sum(powers, axis, keepdims=True)), x, dtype=dtype, quantization=quantization)
 
     return fuse(body)
 
 
 @fuse
 def _layer_norm(x: Any, weight: Any, bias: Any, eps: Real) -> Any:
-    values = _real(x)
+    values = _as_float(x)
     centred = values - mean(values, -1, keepdims=True)
     normalized = centred * (1 / sqrt(mean(centred * centred, -1, keepdims=True) + eps))
-    return _like(normalized * _like(weight, values) + _like(bias, values), x)
+    return _cast_like(normalized * _cast_like(weight, values) + _cast_like(bias, values), x)
 
 
 @fuse
 def _rms_norm(x: Any, weight: Any, eps: Real) -> Any:
-    values = _real(x)
+    values = _as_float(x)
     normalized = values * (1 / sqrt(mean(values * values, -1, keepdims=True) + eps))
-    return _like(normalized * _like(weight, values), x)
+    return _cast_like(normalized * _cast_like(weight, values), x)
 
 
 def _tensor(x: Any) -> Any:

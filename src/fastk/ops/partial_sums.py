@@ -70,7 +70,7 @@ class _Rounding(Reduction):
     """Its sources hold the digits of each part along their last axis."""
 
     exact: ExactSum
-    picks = False
+    selects = False
 
     def reduced(
         self, sources: Sequence[Operand], rows: Rows, dsts: Sequence[TensorInfo | None], options: Options

@@ -67,7 +67,7 @@ def extreme_of(x: Operand, rows: Rows, extreme: Extreme) -> Operand:
 class Extremes(Reduction):
     extremes: tuple[Extreme, ...]
 
-    def taken(self, source: Operand) -> Operand:
+    def storable(self, source: Operand) -> Operand:
         return rounded(source, None, Options()) if isinstance(source, Computed) else source
 
     def reduced(
@@ -75,7 +75,7 @@ class Extremes(Reduction):
     ) -> list[Operand]:
         (x,) = sources
         if isinstance(x, Computed):  # Rounding keeps the order, so it can come first.
-            x = traced("cast", x, dtype=dsts[0].data_type) if dsts[0] and not dsts[0].is_quantized else self.taken(x)
+            x = traced("cast", x, dtype=dsts[0].data_type) if dsts[0] and not dsts[0].is_quantized else self.storable(x)
         order.check_ordered(self.name, x.info)
         is_real, results = _are_real(x, rows), []
         for extreme, dst in zip(self.extremes, dsts, strict=True):
@@ -96,7 +96,7 @@ def _stored(found: Operand, result: TensorInfo) -> Vec:
 class Position(Reduction):
     extreme: Extreme
 
-    def taken(self, source: Operand) -> Operand:
+    def storable(self, source: Operand) -> Operand:
         return traced("cast", source, dtype=DataType.F64) if isinstance(source, Computed) else source
 
     def reduced(
@@ -107,7 +107,7 @@ class Position(Reduction):
         if isinstance(x, Computed) and not x.formula.denominator and not x.formula.numerator.magnitude >> 50:
             key = x.formula.numerator.vec  # They have the order of their float64 values, in narrower lanes.
         else:
-            key, element = _keys(self.taken(x), rows)
+            key, element = _keys(self.storable(x), rows)
             if infinity := _INFINITIES.get(element):
                 key = extremes.rank(key.view(Lane("i", key.lane.bits)), infinity, self.extreme)
         _, index = key.reduce(self.extreme.with_index, Vec.index(rows.from_end))

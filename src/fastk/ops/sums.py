@@ -31,7 +31,7 @@ class Sum(Reduction):
     """Of the product of its sources."""
 
     is_mean: bool = False
-    picks = False
+    selects = False
 
     def reduced(
         self, sources: Sequence[Operand], rows: Rows, dsts: Sequence[TensorInfo | None], options: Options
@@ -60,7 +60,7 @@ class Sum(Reduction):
             return DataType.F64 if self.is_mean else DataType.U64 if is_unsigned else DataType.S64
         return results.common_type(*map(_widened, types))
 
-    def taken(self, source: Operand) -> Operand:
+    def storable(self, source: Operand) -> Operand:
         if not isinstance(source, Computed):
             return source
         formula = source.formula

@@ -12,7 +12,7 @@ from fastk.ir.lane import INDEX, Lane
 from fastk.ir.passes import Result, Scratch, State
 from fastk.ir.reads import Channels, Count, Parameters, Source
 from fastk.jit.packing import Object
-from fastk.jit.records import Axis, Blocks, Operand, OperandAxis, Overlap
+from fastk.jit.records import Axis, Blocks, OperandAxis, OperandPlan, Overlap
 from fastk.runtime.work import Work
 
 
@@ -38,7 +38,7 @@ class Columns:
 
     def __init__(self, work: Work, positions: Positions) -> None:
         self.work, self.positions = work, positions
-        self._operands: dict[object, Operand | None] = {}
+        self._operands: dict[object, OperandPlan | None] = {}
         self._tensors: list[tuple[Source | Result, int]] = []
         # The loops follow the strides of the largest source of a reduction, or else of the largest result.
         tensors: Sequence[Source | Result] = [*reversed(work.targets or list(map(Result, range(len(work.results)))))]
@@ -88,19 +88,19 @@ class Columns:
     def __len__(self) -> int:
         return len(self._operands)
 
-    def _operand(self, reached: Any, column: int, lane: Lane) -> Operand:
+    def _operand(self, reached: Any, column: int, lane: Lane) -> OperandPlan:
         if isinstance(reached, Source | Result):
             is_result = isinstance(reached, Result)
             position = (self.positions.results if is_result else self.positions.sources)[reached.place]
             axes = [own for own in self.own_axes(reached) if own.extent != 1]
-            return Operand(column, 3 * position, None, self.info_of(reached).data_type.itemsize, axes, is_result)
+            return OperandPlan(column, 3 * position, None, self.info_of(reached).data_type.itemsize, axes, is_result)
         if isinstance(reached, Parameters):
             return self._parameters(reached, column)
         if isinstance(reached, Channels):
-            return Operand(column, -1, Object(reached.values), lane.itemsize, [self._along(0, reached.axis)])
+            return OperandPlan(column, -1, Object(reached.values), lane.itemsize, [self._along(0, reached.axis)])
         is_count = isinstance(reached, Count)
         along = [axis for axis in reversed(reached.axes if is_count else reached) if axis in self.loops]
-        return Operand(column, -1, None, 1, [self._along(0, axis) for axis in along], is_count=is_count)
+        return OperandPlan(column, -1, None, 1, [self._along(0, axis) for axis in along], is_count=is_count)
 
     def _along(self, own: int, axis: int | None) -> OperandAxis:
         return OperandAxis(own, self.loops.index(axis)) if axis in self.loops else OperandAxis(own, -1, 1)
@@ -122,7 +122,7 @@ class Columns:
         axes.reverse()
         return sorted(axes, key=lambda own: abs(info.byte_strides[own.axis]))
 
-    def _parameters(self, read: Parameters, column: int) -> Operand:
+    def _parameters(self, read: Parameters, column: int) -> OperandPlan:
         q, axes = read.quantization, [self._along(*pair) for pair in enumerate(read.axes)]
         if q.axis is not None and q.block_size:
             axes[q.axis] = axes[q.axis]._replace(block_size=q.block_size)
@@ -130,9 +130,9 @@ class Columns:
         source, constant = (
             (-1, Object(q.arrays[read.part])) if position is None else (3 * position + 1 + read.part, None)
         )
-        return Operand(column, source, constant, 4, axes[::-1])
+        return OperandPlan(column, source, constant, 4, axes[::-1])
 
-    def operands(self) -> list[Operand]:
+    def operands(self) -> list[OperandPlan]:
         """Also the scales that are not read, since they must fit their tensor all the same."""
         operands = [operand for operand in self._operands.values() if operand]
         read = [each for each, _ in self._tensors if isinstance(each, Source)]

@@ -17,7 +17,7 @@ from fastk.ir.program import Structure
 from fastk.jit import blocks, movers, staging
 from fastk.jit.blocks import Block
 from fastk.jit.code import Code
-from fastk.jit.layout_records import FAR, Geometry, Layout, Side, Staged, Staging
+from fastk.jit.layout_records import FAR, Geometry, Layout, PointerKey, Staged, Staging
 from fastk.jit.packing import Packed
 from fastk.jit.records import LAYOUT_BUCKETS
 from fastk.jit.target import TARGET
@@ -32,7 +32,7 @@ class Box(NamedTuple):
     geometry: Geometry
     least: int
     most: int
-    sides: Sequence[Side]
+    pointers: Sequence[PointerKey]
 
 
 #: A description of a layout, and its code.
@@ -56,8 +56,8 @@ class Layouts(ABC):
     def choose(self, request: bytes) -> int:
         """Called by `jit.walk` with a bucket, whether it is rehearsing, and the key."""
         bucket, is_rehearsal, *key = memoryview(request).cast("q")
-        sides = [Side(*struct.unpack_from("bb??", request, at)) for at in range(40, len(request), 8)]
-        box = Box(Geometry(*request[16 : 16 + len(Geometry._fields)]), key[1], key[2], sides)
+        pointers = [PointerKey(*struct.unpack_from("bb??", request, at)) for at in range(40, len(request), 8)]
+        box = Box(Geometry(*request[16 : 16 + len(Geometry._fields)]), key[1], key[2], pointers)
         if is_rehearsal:
             rehearsed.layouts.append(self.rehearse(box))
             return 1
@@ -85,7 +85,7 @@ class _Choice(NamedTuple):
     #: For each pointer that is staged, its steps outside the buffer.
     staged: Sequence[movers.Side | None]
     #: Whether short rows are joined into long ones, and their length if movers are compiled for it.
-    is_flat: bool = False
+    joins_rows: bool = False
     period: int = 0
 
 
@@ -111,7 +111,7 @@ class ProgramLayouts(Layouts):
         choice = self._best(box)
         if box.geometry.is_frozen and not self._is_compiled(choice):
             plain = self._row_by_row(box)
-            has_short_rows = choice.is_flat and box.most <= FITTED.longest_flat_row
+            has_short_rows = choice.joins_rows and box.most <= FITTED.longest_flat_row
             choice = plain if self._is_compiled(plain) and not has_short_rows else self._fallback(box, has_short_rows)
         return self._built(choice, box)
 
@@ -120,7 +120,7 @@ class ProgramLayouts(Layouts):
         for choice in best, self._row_by_row(box), self._best(tall):
             self._built(choice, box)
         notes = [f"lanes: {best.block.lane_count}", f"staged operands: {sum(map(bool, best.staged))}"]
-        notes += ["short rows joined"] * best.is_flat
+        notes += ["short rows joined"] * best.joins_rows
         notes += ["along rows" if best.block.is_along else "across rows"] * bool(self.structure.reducers)
         return ", ".join(notes), best.block.code
 
@@ -149,7 +149,7 @@ class ProgramLayouts(Layouts):
             None
             if self.are_direct[at] or x in ((0, 1, 2) if at < self.loads else (1,))
             else movers.Side(_near(x), 1 if (x, y) == (FAR, 1) else None)
-            for at, (x, y, *_) in enumerate(box.sides)
+            for at, (x, y, *_) in enumerate(box.pointers)
         ]
         return _Choice(self._block(box, staged), staged)
 
@@ -158,54 +158,54 @@ class ProgramLayouts(Layouts):
         geometry, columns = box.geometry, box.most
         if geometry.row_class < _MANY_ROWS or columns > FITTED.longest_repeated_row:
             return None
-        apart = [at for at, side in enumerate(box.sides) if not self._runs_on(at, side)]
-        is_exact, are_whole = box.least == columns, geometry.is_whole
+        apart = [at for at, key in enumerate(box.pointers) if not self._runs_on(at, key)]
+        is_exact, has_whole_vectors = box.least == columns, geometry.has_whole_vectors
         if columns <= FITTED.longest_flat_row:
-            are_shuffled = all(self._flat_side(side, columns) != _ANYWHERE for side in box.sides)
-            has_steps = any(side.x not in ((0, 1) if at < self.loads else (1,)) for at, side in enumerate(box.sides))
-            pays = has_steps or (not are_whole and (are_shuffled or (columns < 4 and not TARGET.has_masks)))
+            are_shuffled = all(self._joined_side(key, columns) != _ANYWHERE for key in box.pointers)
+            has_steps = any(key.x not in ((0, 1) if at < self.loads else (1,)) for at, key in enumerate(box.pointers))
+            pays = has_steps or (not has_whole_vectors and (are_shuffled or (columns < 4 and not TARGET.has_masks)))
             period = columns
         elif is_exact and geometry.row_class == _MOST_ROWS and self._is_under_a_column(box, apart):
-            pays, period = not are_whole, columns
+            pays, period = not has_whole_vectors, columns
         else:  # Worth it only for rows that are staged once for all tiles.
-            are_repeated = all(at < self.loads and not box.sides[at].y for at in apart)
-            pays, period = are_repeated and not are_whole and len(apart) <= FITTED.most_planes, 0
+            are_repeated = all(at < self.loads and not box.pointers[at].y for at in apart)
+            pays, period = are_repeated and not has_whole_vectors and len(apart) <= FITTED.most_planes, 0
         staged = [
-            None if at not in apart else self._flat_side(side, period) if period else movers.Side(_near(side.x), None)
-            for at, side in enumerate(box.sides)
+            None if at not in apart else self._joined_side(key, period) if period else movers.Side(_near(key.x), None)
+            for at, key in enumerate(box.pointers)
         ]
         choice = _Choice(self._block(box, staged), staged, True, period)
         return choice if pays and columns <= self._tile_elements(choice) else None
 
     def _fallback(self, box: Box, joins_rows: bool) -> _Choice:
         staged = [
-            None if self.are_direct[at] or (side.x == 1 and (side.runs_on or not joins_rows)) else _ANYWHERE
-            for at, side in enumerate(box.sides)
+            None if self.are_direct[at] or (key.x == 1 and (key.runs_on or not joins_rows)) else _ANYWHERE
+            for at, key in enumerate(box.pointers)
         ]
         choice = _Choice(blocks.universal(self.structure, is_along=box.geometry.is_along), staged, joins_rows)
         return self._fallback(box, False) if joins_rows and box.most > self._tile_elements(choice) else choice
 
-    def _runs_on(self, at: int, side: Side) -> bool:
-        return side.runs_on and (side.x == 1 or (side.x == 0 and at < self.loads))
+    def _runs_on(self, at: int, key: PointerKey) -> bool:
+        return key.runs_on and (key.x == 1 or (key.x == 0 and at < self.loads))
 
     def _is_under_a_column(self, box: Box, apart: Sequence[int]) -> bool:
         """Whether one narrow source with a value for each row is all that keeps the rows apart."""
-        is_column = len(apart) == 1 and box.sides[apart[0]][:2] == (0, 1) and self.sizes[apart[0]] == min(self.sizes)
+        is_column = len(apart) == 1 and box.pointers[apart[0]][:2] == (0, 1) and self.sizes[apart[0]] == min(self.sizes)
         return (
             is_column
             and box.most <= FITTED.longest_spread_row
             and box.most * min(self.sizes) <= FITTED.most_spread_bytes
         )
 
-    def _flat_side(self, side: Side, columns: int) -> movers.Side:
-        if side.y == FAR or (side.x == FAR and (columns > FITTED.most_planes or abs(side.y) > 2)):
+    def _joined_side(self, key: PointerKey, columns: int) -> movers.Side:
+        if key.y == FAR or (key.x == FAR and (columns > FITTED.most_planes or abs(key.y) > 2)):
             return _ANYWHERE
-        return movers.Side(_near(side.x), side.y)
+        return movers.Side(_near(key.x), key.y)
 
     def _block(self, box: Box, staged: Sequence[movers.Side | None]) -> Block:
         steps = [
-            1 if staged[at] else int(side.x != 0) if self.are_direct[at] else side.x
-            for at, side in enumerate(box.sides[: self.loads])
+            1 if staged[at] else int(key.x != 0) if self.are_direct[at] else key.x
+            for at, key in enumerate(box.pointers[: self.loads])
         ]
         return blocks.universal(self.structure, is_along=box.geometry.is_along)._replace(steps=tuple(steps))
 
@@ -226,7 +226,7 @@ class ProgramLayouts(Layouts):
         ahead, ahead_if_split = self._prefetch_distances(box)
         streams = box.geometry.streams and not choice.staged[-1]
         layout = Layout(0, [], blocks.compiled(choice.block), ahead, ahead_if_split, streams)
-        if not choice.is_flat and not any(choice.staged):
+        if not choice.joins_rows and not any(choice.staged):
             return layout
         pointers = [
             Staged(movers.compiled(*mover) if mover else 0, size)
@@ -236,7 +236,7 @@ class ProgramLayouts(Layouts):
             staging.staged(),
             pointers,
             self.loads,
-            choice.is_flat,
+            choice.joins_rows,
             self._tile_elements(choice),
             0,
             False,
@@ -244,7 +244,7 @@ class ProgramLayouts(Layouts):
         )
         transposed = [size for side, size in zip(choice.staged, self.sizes, strict=True) if side == (None, 1)]
         return layout._replace(
-            staging=self._transposing(tile, transposed, box) if transposed and not choice.is_flat else tile
+            staging=self._transposing(tile, transposed, box) if transposed and not choice.joins_rows else tile
         )
 
     def _tile_elements(self, choice: _Choice) -> int:
@@ -252,7 +252,9 @@ class ProgramLayouts(Layouts):
         sizes = [size for side, size in zip(choice.staged, self.sizes, strict=True) if side]
         pairs = zip(choice.staged, choice.block.steps, self.sizes, strict=False)
         gaps = sum([max(abs(side.x or 0) if side else step, 1) * size - size for side, step, size in pairs])
-        return _in_vectors(FITTED.tile_bytes // (self.sizes[-1] + (sum(sizes) or 1) + 2 * gaps * (not choice.is_flat)))
+        return _in_vectors(
+            FITTED.tile_bytes // (self.sizes[-1] + (sum(sizes) or 1) + 2 * gaps * (not choice.joins_rows))
+        )
 
     def _transposing(self, tile: Staging, transposed: Sequence[int], box: Box) -> Staging:
         """Tiles that take whole cache lines of a transposed operand."""
@@ -271,16 +273,16 @@ class ProgramLayouts(Layouts):
 
     def _prefetch_distances(self, box: Box) -> tuple[int, int]:
         distance = box.geometry.distance
-        moving = [side for at, side in enumerate(box.sides[: self.loads]) if side.x and not self.are_direct[at]]
-        advancing = sum([side.y != 0 for side in moving]) or len(moving)
+        moving = [key for at, key in enumerate(box.pointers[: self.loads]) if key.x and not self.are_direct[at]]
+        advancing = sum([key.y != 0 for key in moving]) or len(moving)
         # Past the end of a short row with a long gap after it, nothing is worth fetching.
-        if not distance or any(side.has_gaps and side.x != FAR for side in moving):
+        if not distance or any(key.has_gaps and key.x != FAR for key in moving):
             return 0, 0
         furthest = FITTED.most_prefetched // max(advancing, 1)
         if distance == 1:  # Beside a repeated row it is a loss.
             return (min(FITTED.ahead_in_cache, furthest) * (advancing == len(moving)),) * 2
         # A copy that runs at the speed of memory is faster when left to the CPU's own prefetcher.
-        size = sum([size for size, side in zip(self.sizes, box.sides, strict=True) if side.x])
+        size = sum([size for size, key in zip(self.sizes, box.pointers, strict=True) if key.x])
         pays = bool(self.structure.reducers) or self.weight * FITTED.ns_per_weight >= size * FITTED.ns_per_byte
         ahead = min(FITTED.ahead_in_memory, furthest)
         return ahead * pays, ahead * (pays or distance == 3)

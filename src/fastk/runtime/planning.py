@@ -103,7 +103,7 @@ def _with_channels_folded(values: Sequence[Vec], columns: Columns) -> Sequence[V
     """Known parameters along an axis are combined once, instead of on every call."""
     folded: dict[Vec, Vec] = {}
     for axis in columns.loops:
-        for node in tabulation.of_channels(values, axis):
+        for node in tabulation.per_channel_nodes(values, axis):
             reads = list(dict.fromkeys(each.attribute for each in ordered([node]) if each.op == "load"))
             arrays = [read.quantization.arrays[read.part] for read in reads]
             if 0 < arrays[0].size <= _MOST_FOLDED_CHANNELS and all(
@@ -126,32 +126,32 @@ class _Passes:
         self.layouts: list[Layouts] = []
         self.data: list[Any] = []
 
-    def planned(self, step: Pass, *, is_merger: bool = False) -> PassPlan:
-        program, work = Program.of(step.values, step.reducers, step.tally), self.work
+    def planned(self, pass_: Pass, *, is_merger: bool = False) -> PassPlan:
+        program, work = Program.of(pass_.values, pass_.reducers, pass_.tally), self.work
         structure = program.structure
         reached = [Result(each.place) if work.sort and isinstance(each, Source) else each for each in program.loads]
-        reached += step.targets
-        layouts = layouts_of(structure, total_weight(step.values), only_across=is_merger)
+        reached += pass_.targets
+        layouts = layouts_of(structure, total_weight(pass_.values), only_across=is_merger)
         self.data += [*program.data, *[each.values for each in reached if isinstance(each, Channels)]]
         pointers = self._pointers(reached, structure.pointer_lanes, layouts.sizes)
         # A fold follows its widest-ranging source, and a store its widest-ranging result.
         candidates = (
             range(structure.load_count)
-            if step.reducers or step.tally
+            if pass_.reducers or pass_.tally
             else reversed(range(structure.load_count, len(reached)))
         )
         leader = max(candidates, key=lambda at: self._reach(reached[at]), default=0)
         return self._plan(
             layouts,
-            Loops.ACROSS if is_merger else Loops.FOLD if step.reducers else Loops.ANY,
+            Loops.ACROSS if is_merger else Loops.FOLD if pass_.reducers else Loops.ANY,
             pointers,
             leader=leader,
             may_reverse=not structure.finds_first,  # Only the first of equal keys depends on the direction.
-            row_length=1 if step.is_per_row else (work.sort and work.sort.k) or 0,
+            row_length=1 if pass_.is_per_row else (work.sort and work.sort.k) or 0,
             lane_count=blocks.universal(structure, is_along=False).lane_count,
             data=tables.packed_data(program),
-            merger=self.planned(merger_of(step), is_merger=True) if step.reducers and not is_merger else None,
-            settling=step.settling and self._settling(step.settling),
+            merger=self.planned(merger_of(pass_), is_merger=True) if pass_.reducers and not is_merger else None,
+            settling=pass_.settling and self._settling(pass_.settling),
         )
 
     def _settling(self, settling: Settling) -> SettlingPlan:
@@ -250,7 +250,7 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
             raise_failure=Object(partial(tables.raise_failure, builder.data)),
             # Fresh memory is in the cache, having just been zeroed, and so should be what a later pass reads.
             may_stream=all(given)
-            and not any(isinstance(each.attribute, Result) for step in passes for each in ordered(step.values)),
+            and not any(isinstance(each.attribute, Result) for pass_ in passes for each in ordered(pass_.values)),
             is_frozen=conditions.is_frozen,
             usage=Packed((0, 0) * USAGE_ENTRIES) if conditions.counts_usage else None,
             recent=bytes(8 * recent_words),

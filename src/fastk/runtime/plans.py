@@ -43,7 +43,7 @@ class Signed:
 
     def __init__(self, arguments: Sequence[Any], described: Sequence[Any], part: Part) -> None:
         self.arguments, self.described = arguments, described
-        words = memoryview(_signer()(*arguments, packed(Part(Mode.SIGN, part.is_exact)))).cast("q").tolist()
+        words = memoryview(_signer()(*arguments, packed(Part(Mode.SIGN, part.is_exact_shape)))).cast("q").tolist()
         self.digest, self.signature = words[0], words[1 + _WORDS * len(arguments) :]
         self.quantizations: dict[int, QuantizationInfo] = {}
         #: The two words of each number and quantization.

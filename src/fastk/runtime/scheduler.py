@@ -63,7 +63,7 @@ def packed(part: Part, window: tuple[Dimension, ...] | None = None) -> PartBytes
 
 @lru_cache(maxsize=4096)
 def packed_window(window: tuple[Dimension, ...]) -> PartBytes:
-    return packed(Part(is_exact=True), window)
+    return packed(Part(is_exact_shape=True), window)
 
 
 def unpacked(argument: PartBytes) -> tuple[Part, tuple[Dimension, ...] | None]:

@@ -27,7 +27,7 @@ class _CodeLayouts(Layouts):
         self._fallback = sorting.best_block(self._method, k, 1, NO_LIMIT)
 
     def _best(self, box: Box) -> sorting.Block:
-        method = self._method._replace(is_dense=all(side.x == 1 for side in box.sides))
+        method = self._method._replace(is_dense=all(key.x == 1 for key in box.pointers))
         return sorting.best_block(method, self._k, box.least, box.most)
 
     def layout(self, box: Box) -> Layout:

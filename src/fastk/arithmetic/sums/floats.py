@@ -23,7 +23,7 @@ _DEPTH = BATCH_DEPTH + _IN_A_TERM
 _BATCH_ERROR = {1: _DEPTH * ROUNDING, 2: _DEPTH**2 * ROUNDING**2}
 #: Floats of more bits often hold pixels or narrower floats, whose long sums tie. So the bits that they use are watched.
 _MOST_ASSUMED_BITS = 11
-_NEAR_UNDERFLOW = 2.0**-900
+_LEAST_SAFE_PRODUCT = 2.0**-900
 
 
 @cache
@@ -112,7 +112,7 @@ def _size(term: Term, product: Vec) -> Vec:
     are_nonzero = reduce(operator.and_, [each.value.not_equal(0) for each in term.factors])
     if term.integer:
         are_nonzero &= term.integer.vec.not_equal(0)
-    return (are_nonzero & (abs(product) < _NEAR_UNDERFLOW)).select(math.inf, abs(product))
+    return (are_nonzero & (abs(product) < _LEAST_SAFE_PRODUCT)).select(math.inf, abs(product))
 
 
 def total(term: Term, parts: int) -> Approximation:

@@ -19,7 +19,7 @@ from fastk.ir.reducer import ExactSum
 from fastk.ir.vec import Vec
 
 #: Under this size, a product or a quotient may have lost what it lacks to underflow.
-_NEAR_UNDERFLOW = 2.0**-800
+_LEAST_SAFE_SUM = 2.0**-800
 
 
 class Rounding(NamedTuple):
@@ -89,7 +89,7 @@ def total(term: Term, count: Vec | None, rounding: Rounding) -> Vec:
     doubt = _is_undecided(value, rounding)
     if (term.scales or divisors) and any(each.value.lane == F64 for each in term.factors):
         size = abs(estimate.high + estimate.low)
-        doubt |= (size > 0) & (size.min(abs(value.high)) < _NEAR_UNDERFLOW)
+        doubt |= (size > 0) & (size.min(abs(value.high)) < _LEAST_SAFE_SUM)
 
     # Float64 holds any sum of narrower floats, so an estimate of one that is not finite is the result.
     is_special = Vec.constant(0, BOOL)

@@ -21,9 +21,9 @@ from fastk.ops.calibration.parameters import (
     Choices,
     Method,
     computed,
-    of_rows,
     other_axes,
     range_of,
+    row_parameters,
 )
 from fastk.ops.casts import cast
 from fastk.ops.conversions import dequantize
@@ -73,7 +73,7 @@ def calibrate(
         x, others = _ends_of_blocks(choices, dequantize(x) if isinstance(x, QTensor) else x, axis, block_size), (0,)
     elif choices.method is not Method.MINMAX or not x.size or (type(x) is not np.ndarray and is_lazy(data_of(x))):
         x, others = _ends(choices, x, others), (0,)
-    scale, zero_point = of_rows.call(x, None, None, others, choices.codes, choices.symmetric)
+    scale, zero_point = row_parameters.call(x, None, None, others, choices.codes, choices.symmetric)
     return choices.quantization(scale, zero_point, axis, block_size)
 
 

@@ -59,7 +59,7 @@ def _scale(span: Vec) -> Vec:
 
 
 #: `call(x, None, None, axes, codes, symmetric)`
-of_rows = Function(
+row_parameters = Function(
     Calibration(name="calibrate", sources=("x",), options=("axis", "dtype", "symmetric"), result_count=2)
 )
 
@@ -96,7 +96,7 @@ class Choices(NamedTuple):
 
     def arrays(self, ends: Array) -> tuple[Array, Array]:
         """The scales and zero points for ranges whose two ends lie along the first axis."""
-        return of_rows.call(ends, None, None, 0, self.codes, self.symmetric)  # type: ignore[no-any-return]
+        return row_parameters.call(ends, None, None, 0, self.codes, self.symmetric)  # type: ignore[no-any-return]
 
     def quantization(
         self, scale: Array, zero_point: Array, axis: int | None, block_size: int | None

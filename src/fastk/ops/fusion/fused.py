@@ -149,19 +149,21 @@ class Fused:
         places = [
             at for at, part in enumerate(parts) if isinstance(part, type) and (is_kept or not is_value(values[at]))
         ]
-        tape, held = Tape(), {at for at in places if is_value(values[at])}
+        tape, placeholders = Tape(), {at for at in places if is_value(values[at])}
         for at in places:
             slot = tape.source(values[at])
-            values[at] = Placeholder.of_argument(tape, at, values[at], slot) if at in held else Traced(tape, slot)
+            values[at] = (
+                Placeholder.of_argument(tape, at, values[at], slot) if at in placeholders else Traced(tape, slot)
+            )
         try:
             returned = self._fused_body(
                 *values[: len(arguments)], **dict(zip(keywords, values[len(arguments) :], strict=True))
             )
             recipe = _recipe_of(tape, returned)
         except Exception:
-            if not held:
+            if not placeholders:
                 raise
-            tape.demanded = tape.demanded or held
+            tape.demanded = tape.demanded or placeholders
         finally:
             tape.is_open = False
         if tape.demanded:

@@ -11,7 +11,7 @@ from fastk.kernels.function import Symbolic
 from fastk.kernels.steps import Slot
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow lshift rshift and or xor"
-_LOOKS = (
+_NEEDING_VALUE = (
     "bool int float complex index round trunc floor ceil hash format repr str len iter getitem array divmod rdivmod"
 )
 
@@ -73,7 +73,7 @@ def _add_operators() -> None:
         setattr(Placeholder, f"__r{name}__", method(reflected(function)))
     for name in "neg", "pos", "abs", "invert":
         setattr(Placeholder, f"__{name}__", method(unary(getattr(operator, name))))
-    for name in _LOOKS.split():
+    for name in _NEEDING_VALUE.split():
         setattr(Placeholder, f"__{name}__", Placeholder.demand)
     Placeholder.__array_ufunc__ = None  # type: ignore[attr-defined]  # NumPy's scalars then leave operators to it.
 

@@ -101,7 +101,7 @@ class Tape:
             )
         if operation.name == "minmax":
             return tuple([self.record(OPERATIONS[name], sources, [], options) for name in ("min", "max")])
-        checked = read_options([(name, _real(value)) for name, value in options.items()])
+        checked = read_options([(name, _actual(value)) for name, value in options.items()])
         lifted = {
             name: self._operand(value if isinstance(value, Placeholder) else getattr(checked, name))
             for name, value in options.items()
@@ -109,10 +109,10 @@ class Tape:
             and type(getattr(checked, name)) is not tuple
             and (isinstance(value, Placeholder) or getattr(checked, name) != getattr(_DEFAULTS, name))
         }
-        real = [_real(each) for each in sources]
+        actual = [_actual(each) for each in sources]
         operands = []
         for given, value, stand_in, name in zip(
-            sources, real, operation.stand_ins(real, options), operation.sources, strict=True
+            sources, actual, operation.stand_ins(actual, options), operation.sources, strict=True
         ):
             if is_value(value):
                 as_scalar(value, name)
@@ -129,7 +129,7 @@ class Tape:
         return inferred(recipe, [description(self.sources[at]) for at in used])
 
 
-def _real(value: Any) -> Any:
+def _actual(value: Any) -> Any:
     return value.value if isinstance(value, Placeholder) else value
 
 
