@@ -239,6 +239,8 @@ def test_refusals(call, message):
 
 def test_a_scheme_is_its_fields():
     assert fk.Scheme(ml_dtypes.float4_e2m1fn, 32, E8M0) == fk.get_scheme("MXFP4") != fk.get_scheme("gguf_mxfp4")
+    twins = fk.get_scheme("mxfp4").replace(), fk.get_scheme("mxfp4")
+    assert [fk.quantize(np.ones(32, np.float32), each).scheme.name for each in twins] == [None, "mxfp4"]
     for scheme in *SCHEMES.values(), *OWN:
         for copy in pickle.loads(pickle.dumps(scheme)), eval(repr(scheme), vars(fk)):
             assert (copy, hash(copy), copy.name) == (scheme, hash(scheme), scheme.name)

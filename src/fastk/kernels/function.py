@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from fastk.core.scalars import SCALAR_TYPES
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import codes_of
-from fastk.formats.schemes.scheme import Scheme
+from fastk.formats.schemes.named import SCHEMES
 from fastk.formats.schemes.tensor import PackedTensor
 from fastk.jit.records import PartBytes
 from fastk.kernels.elementwise import Detour, Elementwise
@@ -42,23 +43,19 @@ class Symbolic:
     tape: Any
 
 
-_MOST_DETOURS, _PLAIN_TYPES = 64, frozenset({type(None), str, int, float, type, DataType, Scheme})
+_MOST_DETOURS = 64
+#: For each type of argument, all that a detour may depend on. It looks at an argument of another type each time.
+_KINDS: dict[type, Callable[[Any], object]] = {
+    **dict.fromkeys((type(None), str, int, type, DataType), lambda value: (value,)),
+    np.ndarray: attrgetter("dtype", "ndim"),
+    PackedTensor: attrgetter("kind"),
+    **dict.fromkeys(map(type, SCHEMES.values()), lambda scheme: (scheme, scheme.name)),
+    float: float.hex,
+}
 
 
 def _kinds_of(arguments: Sequence[Any]) -> tuple[Any, ...]:
-    """All that a detour may depend on, or `None` for an argument that it has to look at each time."""
-    return tuple(
-        [
-            (each.dtype, each.ndim)
-            if (cls := type(each)) is np.ndarray
-            else (cls, each)
-            if cls in _PLAIN_TYPES
-            else each.kind
-            if cls is PackedTensor
-            else None
-            for each in arguments
-        ]
-    )
+    return tuple([kind_of(each) if (kind_of := _KINDS.get(type(each))) else None for each in arguments])
 
 
 class Function(Entry):

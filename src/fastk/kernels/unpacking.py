@@ -41,12 +41,12 @@ class _Unpack(Elementwise):
     def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
         parts: dict[str, Any] = dict(zip(self.sources, sources, strict=True))
         layout, shape = self.scheme.layout(self.scale_type), parts["codes"].info.shape
-        index = Vec.load((-1,) if shape[-1] != 1 else (), INDEX)
 
         def read(function: Callable[..., Vec], *names: str) -> Vec:
             if (part := parts.get(layout[names[0]].part)) is None:  # Zero points that are left out are 0.
                 return Vec.constant(0, F32)
-            row = Vec.load(part.stored.attribute, INDEX)
+            # The row comes first, since the loops of a reduction follow the strides of their first load.
+            row, index = Vec.load(part.stored.attribute, INDEX), Vec.load((-1,) if shape[-1] != 1 else (), INDEX)
             return packing.unpacked(row, index, [layout[name].number for name in names], function)
 
         whole = parts.get("tensor_scale")
