@@ -13,6 +13,8 @@ BATCH = 1e-3
 """Seconds of back-to-back calls in one sample."""
 WARM = 20e-3
 """A call longer than this gains nothing from warm caches and an awake pool, so it gets no warm-up."""
+WAKING = 1e-3
+"""Seconds after which a pool that slept is at its full speed."""
 OUTCLASSED = 3
 """A rival this many times slower than another on its first sample is not sampled again."""
 
@@ -46,9 +48,12 @@ class Contender:
         self._latest = time.perf_counter() - start
         return self.output(value)
 
-    def sample(self):
+    def sample(self, waking=0):
         with self.around():
             if self._latest < WARM:
+                awake = time.perf_counter() + waking
+                while time.perf_counter() + self._latest < awake:
+                    self._timer.timeit(1)
                 self._latest = self._timer.timeit(max(2, self._calls // 2)) / max(2, self._calls // 2)
                 self._calls = max(1, round(BATCH / self._latest))
             self._latest = self._timer.timeit(self._calls) / self._calls
@@ -70,8 +75,8 @@ def run_round(contenders):
     for contender in contenders:
         if contender.library != library:
             _wait_for_idle_threads()
+        contender.sample(WAKING if contender.library != library else 0)
         library = contender.library
-        contender.sample()
     return time.perf_counter() - start
 
 
