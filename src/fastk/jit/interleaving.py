@@ -90,11 +90,15 @@ class Interleaved(X86):
         self._natural_bits, self._suits_pixels = natural_bits, (count, natural_bits, _REGISTER_BITS) == (32, 8, 256)
         #: The values that are a channel of three-byte pixels, as bytes or widened to 16 bits: the pixels, and which.
         self._channels: dict[Value, tuple[Value, int]] = {}
+        #: What each loaded value was in memory.
+        self._loaded: dict[Value, Value] = {}
 
     def from_memory(self, value: Value, lane: Lane) -> Value:
         if lane.members > 1:  # Its members are put in order one by one.
             return pixels.windows(self.code, value) if lane == _RGB and self._suits_pixels else value
-        return shuffle(self.builder, value, None, _order(lane.bits, self._natural_bits, self.count))
+        ordered = shuffle(self.builder, value, None, _order(lane.bits, self._natural_bits, self.count))
+        self._loaded[ordered] = value
+        return ordered
 
     def to_memory(self, value: Value, lane: Lane) -> Value:
         if lane.members > 1:
@@ -163,6 +167,8 @@ class Interleaved(X86):
         bits, builder = step.lane.bits, self.builder
         if source == BOOL or source.is_float or step.lane.is_float:
             return super()._convert(step, source, value)
+        if value in self._loaded and source.bits < bits == self._natural_bits:  # A load widens by itself.
+            return super()._convert(step, source, self._loaded[value])
         if (known := self._channels.get(value)) and bits == 32:
             return builder.bitcast(pixels.widened(self.code, *known, None), self.type_of(step.lane))
         if known and bits == 16 > source.bits:
