@@ -170,6 +170,12 @@ def test_an_ended_conversion_leaves_no_model_and_the_next_clears_up(number, mode
     assert sorted(os.listdir(tmp_path)) == ["model", "out"]
 
 
+def test_gguf_does_not_wait_for_the_import_of_ml_dtypes(tmp_path):
+    source = save_gguf(tmp_path / "x.gguf", {"blk.0.ffn_up.weight": np.ones((2, 32), np.float16)})
+    code = "import sys, fastk.cli.commands as c; c.main(sys.argv[1:]); assert 'ml_dtypes' not in sys.modules"
+    processes.python("-c", code, "convert", source, tmp_path / "y.gguf", "--to", "q4_0")
+
+
 @pytest.mark.full
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_gigabytes_convert_within_512_mib(tmp_path, rng):

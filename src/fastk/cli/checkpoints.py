@@ -91,7 +91,7 @@ def _show_errors(changes: Sequence[_Change], most: int) -> None:
         rows[most:] = [(f"and {len(rows) - most} more, which --all lists", *[""] * 5)]
     totals = sum(each.before.nbytes for each in changes), sum(each.nbytes_after for each in changes)
     overall = reduce(Error.plus, (each.error for each in changes))
-    rows.append((f"these {len(changes)} together", "", "", *map(size, totals), percent(overall.relative)))
+    rows.append((f"{len(changes)} in all", "", "", *map(size, totals), percent(overall.relative)))
     display.table(("Tensor", "From", "To", ">Before", ">After", ">Error"), rows)
 
 

@@ -37,6 +37,12 @@ class MappedFile:
 class Checkpoint(Mapping[str, Tensor]):
     """The tensors of a model by name. Those that were taken out stay valid after it is closed."""
 
+    is_gguf = False
+    #: The folder, unless a single file was named.
+    folder: Path | None = None
+    #: Whether a configuration declares a quantization.
+    is_declared_quantized = False
+
     def __init__(
         self, path: Path, files: Sequence[MappedFile], weights: dict[str, Weight], metadata: Mapping[str, Any]
     ) -> None:

@@ -7,12 +7,13 @@ from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from fastk.core.loading import imported
 from fastk.interop.checkpoints import measures, workers
 from fastk.interop.checkpoints.checkpoint import Checkpoint
 from fastk.interop.checkpoints.measures import Error
-from fastk.interop.checkpoints.safetensors_reader import SafetensorsCheckpoint
-from fastk.interop.checkpoints.weights import FLOATS, Reader, spans, values
+from fastk.interop.checkpoints.weights import Reader, spans, values
 
 _HEAD_COUNTS = {"attn_q": "head_count", "attn_k": "head_count_kv"}
 
@@ -27,7 +28,7 @@ class Pair(NamedTuple):
 class Comparison:
     def __init__(self, reference: Checkpoint, other: Checkpoint) -> None:
         self._checkpoints = reference, other
-        ggufs = [each for each in self._checkpoints if not isinstance(each, SafetensorsCheckpoint)]
+        ggufs = [each for each in self._checkpoints if each.is_gguf]
         #: The GGUF side of two different containers.
         self._gguf = ggufs[0] if len(ggufs) == 1 else None
         named = [Pair(*names) for names in self._same_names()]
@@ -89,7 +90,7 @@ class Comparison:
             # For Llama's rotary embedding llama.cpp interleaves the two halves of each head. Which models it does that
             # for is not in the file, so both orders are measured, and the nearer counts.
             side, width = self._gguf is self._checkpoints[1], self._checkpoints[0].weights[pair.reference].shape[-1]
-            interleaved = values(slabs[side], FLOATS["float32"]).reshape(-1, head // width // 2, 2, width)
+            interleaved = values(slabs[side], np.dtype(np.float32)).reshape(-1, head // width // 2, 2, width)
             slabs[side] = interleaved.swapaxes(1, 2).reshape(-1)
             errors.append(measures.error(*slabs))
         return pair, len(span), errors

@@ -14,13 +14,10 @@ from fastk.core.loading import imported
 from fastk.core.status import ValidationError
 from fastk.interop.checkpoints import destinations, workers
 from fastk.interop.checkpoints.checkpoint import Checkpoint
-from fastk.interop.checkpoints.file_writer import FileOutput
-from fastk.interop.checkpoints.folder_writer import FolderOutput
 from fastk.interop.checkpoints.measures import Error
 from fastk.interop.checkpoints.output import OpenFile, Output
 from fastk.interop.checkpoints.plan import ANY_BLOCK, planned
 from fastk.interop.checkpoints.recoding import Recoder, TensorScale
-from fastk.interop.checkpoints.safetensors_reader import SafetensorsCheckpoint
 from fastk.interop.checkpoints.weights import Reader
 
 #: The scales of activations and of the key-value cache, which belong to the quantization that is being replaced.
@@ -50,10 +47,9 @@ class Conversion:
         output = _output(source, to, block, checked)
         if method and isinstance(output.target, np.dtype):
             raise ValidationError(f"--method chooses scales, and {to} has none")
-        self._is_folder = isinstance(output, FolderOutput)
+        self._is_folder = source.folder is not None
         self._check_destination()
-        is_quantized = isinstance(source, SafetensorsCheckpoint) and source.declaration.method
-        dropped = {name for name in source if is_quantized and _is_old_scale(name, source)}
+        dropped = {name for name in source if source.is_declared_quantized and _is_old_scale(name, source)}
         weights = {name: weight for name, weight in source.weights.items() if name not in dropped}
         groups = planned(weights, output.target, skip, output)
         self._groups = [[Recoder(step, output, method or output.method) for step in group] for group in groups]
@@ -128,7 +124,11 @@ def _is_old_scale(name: str, source: Checkpoint) -> bool:
 
 
 def _output(source: Checkpoint, to: str, block: int | None, checked: bool) -> Output:
-    if not isinstance(source, SafetensorsCheckpoint):
-        output: Output = imported("fastk.interop.checkpoints.gguf_writer").GGUFOutput(source, to)
-        return output
-    return FolderOutput(source, to, block, checked=checked) if source.folder else FileOutput(source, to, block)
+    """Each writer is imported only for its own container, whose packages are slow to load."""
+    if source.is_gguf:
+        output: Output = imported(f"{__package__}.gguf_writer").GGUFOutput(source, to)
+    elif source.folder:
+        output = imported(f"{__package__}.folder_writer").FolderOutput(source, to, block, checked=checked)
+    else:
+        output = imported(f"{__package__}.file_writer").FileOutput(source, to, block)
+    return output

@@ -7,17 +7,16 @@ from pathlib import Path
 
 from fastk.core.status import ValidationError
 from fastk.interop.checkpoints.checkpoint import Checkpoint
-from fastk.interop.checkpoints.safetensors_reader import SafetensorsCheckpoint
 
 
 def check(destination: Path, source: Checkpoint, *, is_folder: bool, force: bool) -> None:
     """Refuse a destination that is part of the source, or that exists and is not to be replaced."""
-    own = None if is_folder else ".safetensors" if isinstance(source, SafetensorsCheckpoint) else ".gguf"
+    own = None if is_folder else ".gguf" if source.is_gguf else ".safetensors"
     if destination.suffix in (".safetensors", ".gguf") and destination.suffix != own:
         container = f"a {own} file" if own else "a folder"
         raise ValidationError(f"the result is {container}, like the source; do not name it {destination.name}")
     real = Path(os.path.realpath(destination))
-    folder = getattr(source, "folder", None)
+    folder = source.folder
     originals = [source.path, *(file.path for file in source.files), *(folder.iterdir() if folder else ())]
     places = {place for each in originals for place in _with_parents(each)}
     if real.exists() and any(map(real.samefile, places)):

@@ -15,7 +15,7 @@ from fastk.interop.checkpoints.safetensors_reader import SafetensorsCheckpoint
 from fastk.interop.checkpoints.weights import FLOATS, Kind, Weight, label
 
 #: The float types, with those of 8 bits, which get no scales.
-_TYPES = FLOATS | {dtype.name: dtype for code, dtype in container.DTYPES.items() if code[:5] in ("F8_E4", "F8_E5")}
+_TYPES = {dtype.name: dtype for code, dtype in container.DTYPES.items() if "float" in dtype.name and code != "F8_E8M0"}
 
 
 class FileOutput(Output):

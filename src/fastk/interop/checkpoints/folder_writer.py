@@ -40,7 +40,7 @@ class FolderOutput(Output):
         self._model_type, self._compression = str(self._config.get("model_type")), None
         self._is_language_model = any(name.endswith("embed_tokens.weight") for name in source)
         if to in FLOATS:
-            self.target = self.float_type = FLOATS[to]
+            self.target = self.float_type = FLOATS[to].dtype
             return
         if to not in TARGETS:
             raise ValidationError(f"a folder converts to {', '.join([*TARGETS, *FLOATS])}, but not to {to}")
@@ -55,7 +55,7 @@ class FolderOutput(Output):
 
     def why_not(self, name: str, weight: Weight, target: Kind) -> str | None:
         if self._compression is None:
-            is_precise = weight.has(FLOATS["float32"]) and _PRECISE.search(name) and self.float_type.itemsize < 4
+            is_precise = weight.has(np.dtype(np.float32)) and _PRECISE.search(name) and self.float_type.itemsize < 4
             return "kept in float32 by its model" if is_precise else None
         if len(weight.shape) != 2 or not name.endswith(".weight"):
             return "experts in one tensor, which is no linear layer" if "expert" in name else layers.NOT_LINEAR
@@ -133,7 +133,7 @@ def _float_type(source: SafetensorsCheckpoint) -> np.dtype[Any]:
     named = [place.get(key) for place in _configurations(source.config or {}) for key in ("dtype", "torch_dtype")]
     found = Counter(weight.kind.name for weight in source.weights.values() if isinstance(weight.kind, np.dtype))
     names = [*map(str, named), *(name for name, _ in found.most_common()), "bfloat16"]
-    return next(FLOATS[name] for name in names if name in FLOATS)
+    return next(FLOATS[name].dtype for name in names if name in FLOATS)
 
 
 def _configurations(config: dict[str, Any]) -> Iterator[dict[str, Any]]:

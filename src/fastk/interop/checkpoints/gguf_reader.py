@@ -11,25 +11,22 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-import ml_dtypes
 import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 from gguf import GGUFValueType as ValueType
 
+from fastk.core.data_type import element_type
 from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor
 from fastk.formats.schemes.named import get_scheme
 from fastk.interop.checkpoints.checkpoint import Checkpoint, MappedFile
 from fastk.interop.checkpoints.weights import Kind, Weight
 
-_PLAIN = {"F32": "<f4", "F16": "<f2", "F64": "<f8", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
-_BLOCKS = "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"
-KINDS: dict[TensorType, Kind] = {
-    **{TensorType[name]: np.dtype(code) for name, code in _PLAIN.items()},
-    TensorType.BF16: np.dtype(ml_dtypes.bfloat16),
-    **{TensorType[name]: get_scheme(name.lower()) for name in _BLOCKS},
-    TensorType.MXFP4: get_scheme("gguf_mxfp4"),
-}
+_PLAIN = {"F16": "float16", "F32": "float32", "F64": "float64", "BF16": "bfloat16"}
+_PLAIN |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
+_BLOCKS = {name: name.lower() for name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", *(f"Q{n}_K" for n in range(2, 7)))}
+#: fastk's name for each type that it reads.
+LABELS = {TensorType[name]: label for name, label in (_PLAIN | _BLOCKS | {"MXFP4": "gguf_mxfp4"}).items()}
 _NUMBERS = {code: np.dtype(scalar).newbyteorder("<") for code, scalar in gguf.GGUFReader.gguf_scalar_to_np.items()}
 _LENGTH = struct.Struct("<Q")
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
@@ -112,6 +109,7 @@ class Metadata(Mapping[str, Any]):
 
 
 class GGUFCheckpoint(Checkpoint):
+    is_gguf = True
     metadata: Metadata
 
     def __init__(self, path: Path) -> None:
@@ -163,13 +161,19 @@ def _contents(file: MappedFile) -> tuple[Metadata, dict[str, Weight]]:
 
 
 def _weight(file: MappedFile, name: str, shape: tuple[int, ...], code: int, offset: int) -> Weight:
-    if code not in KINDS:
+    if code not in LABELS:
         label = {each.value: each.name for each in TensorType}.get(code, f"number {code}")
-        raise ValidationError(f"{name} has the GGUF type {label}; fastk reads {', '.join(each.name for each in KINDS)}")
-    if isinstance(kind := KINDS[code], np.dtype):
+        raise ValidationError(
+            f"{name} has the GGUF type {label}; fastk reads {', '.join(each.name for each in LABELS)}"
+        )
+    if isinstance(kind := kind_of(code), np.dtype):
         return Weight.of(file.array(name, offset, kind, shape))
     block, block_bytes = gguf.GGML_QUANT_SIZES[code]
     if not shape or shape[-1] % block:
         raise ValidationError(f"its header is damaged: {name} has the shape {shape}, but blocks of {block}")
     blocks = file.array(name, offset, np.uint8, (*shape[:-1], shape[-1] // block * block_bytes))
     return Weight.of(QTensor.from_packed(kind, shape, blocks))
+
+
+def kind_of(code: int) -> Kind:
+    return element_type(LABELS[code]).dtype if TensorType(code).name in _PLAIN else get_scheme(LABELS[code])

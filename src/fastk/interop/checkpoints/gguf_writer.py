@@ -13,10 +13,10 @@ from fastk.core.arrays import Array
 from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor
 from fastk.interop.checkpoints import layers
-from fastk.interop.checkpoints.gguf_reader import KINDS, GGUFCheckpoint
+from fastk.interop.checkpoints.gguf_reader import LABELS, GGUFCheckpoint, kind_of
 from fastk.interop.checkpoints.output import FileLayout, Layout, Output, Part
 from fastk.interop.checkpoints.plan import Step, undivided
-from fastk.interop.checkpoints.weights import Kind, Weight
+from fastk.interop.checkpoints.weights import Kind, Weight, label
 
 #: Target -> its tensors' type, and what llama.cpp calls a file that has mostly those.
 _TARGETS = {
@@ -40,7 +40,7 @@ _NOT_MULTIPLIED = re.compile(
     r"conv|altup|laurel|lerp|pos(ition)?_emb|patch_embd|token_types|rel_b|rel_pos|per_layer_model_proj"
     r"|time_mix_(?!(key|value|receptance|gate|output)\.)"
 )
-_TYPES = {kind: code for code, kind in KINDS.items()}
+_TYPES = {name: code for code, name in LABELS.items()}
 
 
 class GGUFOutput(Output):
@@ -49,7 +49,7 @@ class GGUFOutput(Output):
         if to not in _TARGETS:
             raise ValidationError(f"GGUF converts to {', '.join(_TARGETS)}, but not to {to}")
         self._type, self._file_type = _TARGETS[to]
-        self._metadata, self.target = source.metadata, KINDS[self._type]
+        self._metadata, self.target = source.metadata, kind_of(self._type)
 
     def why_not(self, name: str, weight: Weight, target: Kind) -> str | None:
         role = layers.role(name, weight.shape)
@@ -77,8 +77,8 @@ class GGUFOutput(Output):
         fields += [_text(key) + value for key, value in values.items()]
         starts, end, alignment = {}, 0, self._metadata.alignment
         for step in steps:
-            shape = step.weight.shape[::-1]
-            fields += [_text(step.name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, _TYPES[step.kind], end)]
+            shape, code = step.weight.shape[::-1], _TYPES[label(step.kind)]
+            fields += [_text(step.name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, code, end)]
             starts[step.name] = end
             end += gguf.GGUFWriter.ggml_pad(parts[step.name][step.name].nbytes, alignment)
         header = b"".join(fields)

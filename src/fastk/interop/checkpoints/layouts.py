@@ -111,7 +111,7 @@ def _refuse_stray_codes(arrays: Mapping[str, Array], declared: Declaration) -> N
     """Codes whose scales were not recognized must not pass for values."""
     scaled = {key.rpartition(".")[0]: key for key in arrays if "scale" in key.rpartition(".")[2]}
     for key, array in arrays.items():
-        is_narrow = array.dtype not in FLOATS.values() and array.dtype.name not in ("bool", "int64", "complex64")
+        is_narrow = array.dtype.name not in (*FLOATS, "bool", "int64", "complex64")
         if is_narrow and array.ndim > 1 and not re.search(r"(bias|mask|scales?|scale_inv)$", key):
             layer = key.rpartition(".")[0]
             if layer and layer in scaled:
@@ -168,7 +168,7 @@ def _bytes(parts: _Parts, declared: Declaration) -> Weight:
         _expect(codes, np.int8, "codes")
     elif scale.dtype.itemsize == 1:
         scale = _as_e8m0(scale)
-    if scale.dtype not in FLOATS.values() and not is_float:
+    if scale.dtype.name not in FLOATS and not is_float:
         raise ValidationError(f"its scales are {scale.dtype}")
     block, scale = _block_of(codes.shape, scale, declared)
     zero_point = parts.get("_zero_point")

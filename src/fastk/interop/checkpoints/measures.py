@@ -7,7 +7,7 @@ import numpy as np
 
 from fastk.core.arrays import Array
 from fastk.core.tensors import Tensor
-from fastk.interop.checkpoints.weights import FLOATS, values
+from fastk.interop.checkpoints.weights import values
 
 #: An estimate takes this share of a slab, but no fewer elements than these.
 _SHARE, _FEWEST = 1 / 32, 1 << 16
@@ -34,7 +34,7 @@ def error(reference: Tensor, other: Tensor) -> Error:
     """Equal infinities do not differ, and nor do two NaNs. Any other value that is not finite differs infinitely."""
     with np.errstate(all="ignore"):
         if all(map(_fits_float32, (reference, other))):
-            first, second = (values(slab, FLOATS["float32"]) for slab in (reference, other))
+            first, second = (values(slab, np.dtype(np.float32)) for slab in (reference, other))
             quick = Error(_squares(first - second), _squares(first))
             if math.isfinite(sum(quick)) and quick.squared_reference > 2.0**-60:
                 return quick

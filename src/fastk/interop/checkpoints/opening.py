@@ -6,7 +6,6 @@ from pathlib import Path
 from fastk.core.loading import imported
 from fastk.core.status import ValidationError
 from fastk.interop.checkpoints.checkpoint import Checkpoint
-from fastk.interop.checkpoints.safetensors_reader import SafetensorsCheckpoint
 
 
 def opened(location: str | os.PathLike[str]) -> Checkpoint:
@@ -16,9 +15,10 @@ def opened(location: str | os.PathLike[str]) -> Checkpoint:
     path.stat()
     try:
         if _is_gguf(path):
-            checkpoint: Checkpoint = imported("fastk.interop.checkpoints.gguf_reader").GGUFCheckpoint(path)
-            return checkpoint
-        return SafetensorsCheckpoint(path)
+            checkpoint: Checkpoint = imported(f"{__package__}.gguf_reader").GGUFCheckpoint(path)
+        else:
+            checkpoint = imported(f"{__package__}.safetensors_reader").SafetensorsCheckpoint(path)
+        return checkpoint
     except ValidationError as error:
         raise ValidationError(f"cannot read {path}: {error}") from None
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fastk.core.arrays import Array
+from fastk.core.loading import imported
 from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor
-from fastk.interop import container
 from fastk.interop.checkpoints.plan import Step
 from fastk.interop.checkpoints.weights import Kind, Weight, label
 
@@ -68,7 +68,7 @@ class Output(ABC):
     def why_not(self, name: str, weight: Weight, target: Kind) -> str | None: ...
 
     def kept(self, weight: Weight) -> Kind:
-        if isinstance(weight.kind, np.dtype) and weight.kind in container.DTYPES.values():
+        if isinstance(weight.kind, np.dtype) and weight.kind in imported("fastk.interop.container").DTYPES.values():
             return weight.kind
         if label(weight.kind) == "complex128":
             raise ValidationError("safetensors has no complex128, so a conversion cannot carry such a tensor")
@@ -100,7 +100,7 @@ class OpenFile:
                 file.write(self._layout.header)
 
     def write(self, key: str, offset: int, array: Array) -> None:
-        start, data = self._layout.offsets[key] + offset, container.bytes_of(array)
+        start, data = self._layout.offsets[key] + offset, np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         with self._lock:
             self._file.seek(start)
             self._file.write(data.data)

@@ -6,12 +6,13 @@ from concurrent.futures import Future
 from functools import lru_cache, partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from fastk.core.arrays import Array
+from fastk.core.loading import imported
 from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor, Tensor
+from fastk.formats.schemes.scales import E8M0
 from fastk.formats.schemes.scheme import Scheme
 from fastk.interop.checkpoints import measures
 from fastk.interop.checkpoints.measures import Error
@@ -30,7 +31,7 @@ class Recoder:
         weight = step.weight
         self._unit = math.lcm(weight.unit, unit(step.kind, weight.shape))
         #: The type of the values that are quantized.
-        self.float_type = FLOATS.get(label(weight.kind), output.float_type)
+        self.float_type = FLOATS[label(weight.kind)].dtype if label(weight.kind) in FLOATS else output.float_type
         #: The arrays as which the whole tensor is stored.
         self.parts: dict[str, Part]
         if isinstance(step.kind, Scheme):
@@ -70,7 +71,7 @@ class Recoder:
         except ValidationError as error:
             raise ValidationError(f"cannot quantize {step.name}: {error}") from None
         scales = codes.packed.scale  # MX marks a block with NaN, where other schemes refuse it.
-        if scales is not None and scales.dtype == ml_dtypes.float8_e8m0fnu and scales.view(np.uint8).max() == _E8M0_NAN:
+        if scales is not None and step.kind.scale_type is E8M0 and scales.view(np.uint8).max() == _E8M0_NAN:
             raise _not_finite(step)
         return self._stored(codes), measures.estimated(rows, codes, self._unit)
 
@@ -81,9 +82,9 @@ class Recoder:
         """A weight that became infinite, or was cut short, would break the model."""
         if result.dtype != np.float16 and result.itemsize > 1 and self.float_type != np.float64:
             return
-        largest = float(ml_dtypes.finfo(result.dtype).max)  # type: ignore[no-untyped-call]
+        largest = float((np if hasattr(np, result.dtype.name) else imported("ml_dtypes")).finfo(result.dtype).max)
         if not float(_magnitude(result)) < largest:
-            exact = np.abs(values(slab, FLOATS["float64"]))
+            exact = np.abs(values(slab, np.dtype(np.float64)))
             if (worst := exact.max(where=np.isfinite(exact), initial=0)) > largest:
                 name = self.step.name
                 raise ValidationError(f"{name} holds {worst:.4g}, which overflows {result.dtype}; --skip leaves it")

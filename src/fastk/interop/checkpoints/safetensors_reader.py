@@ -12,7 +12,7 @@ import numpy as np
 from fastk.core.status import ValidationError
 from fastk.interop import container, files
 from fastk.interop.checkpoints.checkpoint import Checkpoint, MappedFile
-from fastk.interop.checkpoints.declarations import Declaration, declaration
+from fastk.interop.checkpoints.declarations import declaration
 from fastk.interop.checkpoints.layouts import assembled
 from fastk.interop.checkpoints.weights import Weight
 
@@ -23,7 +23,6 @@ _SHARD = re.compile(r".*-\d{5}-of-(\d{5})\.safetensors")
 
 class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, path: Path) -> None:
-        #: The folder, unless a single file was named.
         self.folder = path if path.is_dir() else path.parent if path.name.endswith(INDEX_SUFFIX) else None
         #: The index, if the folder has one.
         self.index = _index(path) if path.is_dir() else path if self.folder else None
@@ -32,7 +31,8 @@ class SafetensorsCheckpoint(Checkpoint):
         # A file of a model needs its folder's configuration too, which says what its codes mean.
         home = self.folder or (path.parent if path.name.startswith("model") else None)
         self.config = _optional_json(home, CONFIG)
-        self.declaration: Declaration = declaration(self.config or {}, _optional_json(home, MODELOPT_CONFIG))
+        declared = declaration(self.config or {}, _optional_json(home, MODELOPT_CONFIG))
+        self.is_declared_quantized = bool(declared.method)
 
         #: The file that holds each tensor, or its codes.
         self.shard_of: dict[str, Path] = {}
@@ -54,7 +54,7 @@ class SafetensorsCheckpoint(Checkpoint):
             metadata = header | metadata
         if missing := listed.keys() - self.shard_of.keys():
             raise ValidationError(f"its index lists {min(missing)}, which is not in {listed[min(missing)].name}")
-        for name, codes_name, weight in assembled(arrays, self.declaration):
+        for name, codes_name, weight in assembled(arrays, declared):
             weights[name], self.shard_of[name] = weight, self.shard_of[codes_name]
         metadata.pop(files.METADATA_KEY, None)
         super().__init__(path, mapped, dict(sorted(weights.items(), key=lambda item: _in_order(item[0]))), metadata)

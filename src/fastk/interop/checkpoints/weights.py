@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from fastk.core.arrays import Array
@@ -20,9 +19,8 @@ Kind: TypeAlias = np.dtype[Any] | Scheme | DataType | Format
 #: Reads the elements in a range of C order.
 Reader: TypeAlias = Callable[[range], Tensor]
 
-FLOATS: dict[str, np.dtype[Any]] = {
-    dtype.name: dtype for dtype in map(np.dtype, (ml_dtypes.bfloat16, np.float16, np.float32, np.float64))
-}
+#: No dtypes, because ml_dtypes is slow to import, and most GGUF files do without it.
+FLOATS = {str(each): each for each in (DataType.BF16, DataType.F16, DataType.F32, DataType.F64)}
 #: A slab of this many elements stays in the cache, and hides the cost of the calls.
 SLAB = 1 << 21
 
