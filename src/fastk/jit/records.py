@@ -168,6 +168,8 @@ class PassPlan(NamedTuple):
     choose_layout: Object
     merger: "PassPlan | None" = None
     settling: SettlingPlan | None = None
+    #: Whether it reads a packed tensor, whose address stays the same along a row though its elements do not.
+    unpacks: bool = False
 
 
 class Settings(NamedTuple):

@@ -98,7 +98,7 @@ class _Walk:
             suits = loop.end[self.count - 1].equal(self.size(self.count - 1)) | kind.equal(Loops.ALONG)
             kept.set(((kept < 0) & loop.is_reduced.equal(0) & suits).select(index, kept))
         length, results = ((at < 0).select(1, box.loop(at.max(0)).extent) for at in (reduced, kept))
-        is_repeated = self.distance(box.loop(kept.max(0))).equal(0)
+        is_repeated = (self.distance(box.loop(kept.max(0))) | self.pass_.unpacks).equal(0)
         is_innermost = (kept < 0) | (reduced >= 0) & ((reduced < kept) | is_repeated)
         is_long = (length >= shortest) | (length > results)
         # Across rows, a handful of results would leave most lanes idle.

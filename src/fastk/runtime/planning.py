@@ -13,6 +13,7 @@ from fastk.core.thresholds import FITTED
 from fastk.ir import tabulation
 from fastk.ir.graph import NOTES, ordered, rewritten, total_weight
 from fastk.ir.lane import INDEX, Lane, storage_lane
+from fastk.ir.packing import unpacks
 from fastk.ir.passes import Pass, Result, Scratch, Settling, State, merger_of, passes_of
 from fastk.ir.program import Program
 from fastk.ir.reads import Channels, Parameters, Source
@@ -146,6 +147,7 @@ class _Passes:
             Loops.ACROSS if is_merger else Loops.FOLD if pass_.reducers else Loops.ANY,
             pointers,
             leader=leader,
+            unpacks=unpacks(structure),
             may_reverse=not structure.finds_first,  # Only the first of equal keys depends on the direction.
             row_length=1 if pass_.is_per_row else (work.sort and work.sort.k) or 0,
             lane_count=blocks.universal(structure, is_along=False).lane_count,
