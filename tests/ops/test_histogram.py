@@ -64,8 +64,9 @@ def test_layouts_threads_and_chunks(rng, threads, shape):
 @pytest.mark.parametrize("end", [0.1, 0.7])
 def test_one_end_is_a_numpy_float(dtype, other, end):
     x = np.array([0.05, end, np.float32(end), 0.9], dtype)
-    for limits in (other(0), end), (end, other(1)):
-        assert fk.histogram(x, 2, limits).tolist() == np.histogram(x, 2, limits)[0].tolist()
+    limits = other(0), end
+    assert fk.histogram(x, 2, limits).tolist() == np.histogram(x, 2, limits)[0].tolist()
+    assert fk.histogram(x, 2, (end, other(1))).sum() == (x >= end).sum()  # NumPy itself raises for some of these.
 
 
 def test_few_elements():
