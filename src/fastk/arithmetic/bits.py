@@ -69,7 +69,7 @@ def bitwise(function: Callable[[Vec, Vec], Vec]) -> Callable[[Any, Any], Formula
 
 
 def _count(value: Any, most: int) -> Exact | int:
-    """A negative one in an array counts as 0."""
+    """A shift count. A negative one in an array counts as 0."""
     if isinstance(value, Fraction) and value < 0:
         raise ValidationError(f"the count of a shift is {value}; use 0 or more, or shift the other way")
     if isinstance(value, Variable) and variables.is_whole(value):
@@ -90,7 +90,7 @@ def _power(count: Exact | int) -> Exact | int:
 
 
 def shift_left(value: Any, count: Any, most: int = 8 * MAX_BITS) -> Formula:
-    """Counts above `most` give the same result as that."""
+    """Counts above `most` give the same result as `most`."""
     return Formula.of(value) * _power(_count(count, most))
 
 

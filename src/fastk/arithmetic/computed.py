@@ -38,7 +38,7 @@ class Computed(Operand):
 
 
 def types_of(sources: Sequence[OperandLike]) -> list[ElementType]:
-    """Those of the arrays that the sources read."""
+    """The types of the arrays that the sources read."""
     return [element for each in arrays_of(sources) for element in getattr(each, "types", [each.info.data_type])]
 
 

@@ -78,7 +78,7 @@ def _bits(formula: Formula) -> int:
 
 
 def _ratio(formula: Formula) -> tuple[Exact, Exact]:
-    """With a denominator of 1 in the place of 0."""
+    """The numerator and the denominator, in which 1 replaces 0."""
     scale = formula.unit.denominator
     above, below = formula.in_units(Fraction(1, scale)), Exact.any_parameter(scale)
     if formula.denominator:
@@ -87,7 +87,7 @@ def _ratio(formula: Formula) -> tuple[Exact, Exact]:
 
 
 def _simplified(formula: Formula) -> Formula:
-    """Weights such as `1 - 0.7` miss a simple fraction by a hair, of which only the sign can matter, at a tie."""
+    """Weights such as `1 - 0.7` barely miss a simple fraction. Only the sign of the difference matters, at ties."""
     if formula.unit.denominator < 1 << 32:
         return formula
     terms = {lanes: (term, weight.limit_denominator(1 << 20)) for lanes, (term, weight) in formula.terms.items()}
@@ -99,7 +99,7 @@ def _simplified(formula: Formula) -> Formula:
 
 
 def _without_division(formula: Formula, rounding: RoundingPolicy) -> Exact | None:
-    """Where the denominator is a power of two, and the sum is not too wide for vectors."""
+    """The rounded value by a shift. `None` unless the denominator is a power of two and the sum fits 64 bits."""
     scale = formula.unit.denominator
     if scale == 1:
         return formula.in_units(Fraction(1))
@@ -108,14 +108,11 @@ def _without_division(formula: Formula, rounding: RoundingPolicy) -> Exact | Non
         return None
     if (average := _average(formula, rounding)) is not None:
         return average
-    # A sum of two Q15 products fits 32 bits once it is moved. A move by even steps changes no rounding but to zero.
+    # An offset makes a sum of two Q15 products fit 32 bits. An even one affects only the symmetric roundings.
     offset = (low + high) // 2 // (2 * scale) * 2 * scale + scale * (rounding is RoundingPolicy.FLOOR)
     is_symmetric = rounding in (RoundingPolicy.TO_ZERO, RoundingPolicy.TO_NEAREST_AWAY)
-    if (
-        is_symmetric
-        or lane_for(low, high).bits <= lane_for(low - offset, high - offset).bits
-        or (low >= I32.min and high <= I32.max)
-    ):
+    narrows = lane_for(low - offset, high - offset).bits < lane_for(low, high).bits
+    if is_symmetric or not narrows or (low >= I32.min and high <= I32.max):
         offset = 0
     value = formula.in_units(Fraction(1, scale), offset).shifted_right(scale.bit_length() - 1, rounding).vec
     top = high // scale if rounding is RoundingPolicy.FLOOR else -(-high // scale)
@@ -143,7 +140,7 @@ def _average(formula: Formula, rounding: RoundingPolicy) -> Exact | None:
 def _by_reciprocal(formula: Formula, result: IntegerResult) -> Vec | None:
     """One float32 product. With a reciprocal that is within 2**-25, it hits each tie and each integer exactly.
 
-    A small multiple of the weights usually has such a reciprocal. Other values lie further from a tie than it errs.
+    A small multiple of the weights usually has such a reciprocal. Its error never carries another value across a tie.
     """
     scale, reach = formula.unit.denominator, min(math.ceil(formula.magnitude), result.element.max + 2)
     largest = max([Fraction(0), *[abs(weight) for _, weight in formula.terms.values()]]) * scale
@@ -151,30 +148,23 @@ def _by_reciprocal(formula: Formula, result: IntegerResult) -> Vec | None:
         return None
     for divisor in range(scale, scale * 16, scale):
         reciprocal = float(np.float32(1 / divisor))
-        if max(map(abs, formula.sum_bounds)) * divisor > 1 << 24 or (
-            largest * divisor > I16.max * scale > 0 < divisor - scale
-        ):
+        outgrows_int16 = divisor > scale and largest * divisor > I16.max * scale
+        if outgrows_int16 or max(map(abs, formula.sum_bounds)) * divisor > 1 << 24:
             break
         if abs(Fraction(reciprocal) * divisor - 1) < Fraction(1, 1 << 25):
-            value = formula.in_units(Fraction(1, divisor), is_for_floats=True).to_float(F32) * Vec.parameter(
-                reciprocal, F32
-            )
-            return stored_quotient(value, I32.max, result)
+            above = formula.in_units(Fraction(1, divisor), is_for_floats=True).to_float(F32)
+            return stored_quotient(above * Vec.parameter(reciprocal, F32), I32.max, result)
     return None
 
 
 def _with_float32_estimate(codes: Vec, formula: Formula, result: IntegerResult) -> Vec:
-    """For a byte. Each weight, product and partial sum is off by at most 2**-24 of the size of them all."""
+    """An estimate for 8-bit results. Each weight, product and partial sum errs by at most `size * 2**-24`."""
     terms = list(formula.terms.values())
     size = abs(formula.constant) + 1 + sum([abs(weight) * term.magnitude for term, weight in terms])
     suits = result.element.bits <= 8 and result.saturates and result.rounding.is_nearest and formula.denominator is None
     margin = 1 << int((len(terms) + 3) * size / 256 + 2).bit_length()
-    if (
-        not suits
-        or not terms
-        or margin > 256
-        or any(term.magnitude > 1 << 24 or abs(weight) > size for term, weight in terms)
-    ):
+    are_small = all(term.magnitude <= 1 << 24 and abs(weight) <= size for term, weight in terms)
+    if not (suits and terms and are_small) or margin > 256:
         return codes
     pairs = [(term.to_float(F32), Vec.parameter(float(weight), F32)) for term, weight in terms]
     origin = Vec.parameter(float(formula.constant + _HALF), F32)
@@ -199,9 +189,8 @@ def to_float(formula: Formula, lane: Lane, *, odd: bool = False) -> Vec:
             value = estimate.as_float32(value)
     if not formula.may_be_infinite or not formula.denominator:
         return value
-    return (formula.denominator.vec.equal(0) & above.vec.not_equal(0)).select(
-        Vec.constant(math.inf, lane).copysign(value), value
-    )
+    is_infinite = formula.denominator.vec.equal(0) & above.vec.not_equal(0)
+    return is_infinite.select(Vec.constant(math.inf, lane).copysign(value), value)
 
 
 def _narrow(positive: Exact, high: int) -> Exact:

@@ -30,7 +30,7 @@ MAX_BITS = 512
 _MOST_CORNER_FACTORS = 8
 _ONE = Fraction(1)
 
-#: Each product of distinct integers, which are named by their lanes and bounds, and its weight.
+#: Each product of distinct integers, which are named by their `Vec` and bounds, and its weight.
 _Polynomial: TypeAlias = dict[frozenset[tuple[Vec, int, int]], Fraction]
 
 
@@ -44,7 +44,7 @@ def check_width(magnitude: int) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    #: Each integer and its weight, by its lanes.
+    #: Each integer and its weight, keyed by its `Vec`.
     terms: dict[Vec, tuple[Exact, Fraction]]
     constant: Fraction = Fraction(0)
     denominator: Exact | None = None
@@ -60,9 +60,8 @@ class Formula:
         if isinstance(value, Formula):
             return value
         if isinstance(value, Exact):
-            return Formula(
-                {value.vec: (value, _ONE)}, polynomial={frozenset({(value.vec, value.low, value.high)}): _ONE}
-            )
+            factor = value.vec, value.low, value.high
+            return Formula({value.vec: (value, _ONE)}, polynomial={frozenset({factor}): _ONE})
         if not isinstance(value, Variable):
             return Formula({}, Fraction(value), polynomial={frozenset(): Fraction(value)})
         numerator, unit, denominator, estimate = variables.as_ratio(value)
@@ -93,7 +92,7 @@ class Formula:
 
     @property
     def bounds(self) -> tuple[Fraction, Fraction]:
-        """Of the finite values."""
+        """The bounds of the finite values."""
         low, high = self.sum_bounds
         least = 1 if self.denominator is None else max(self.denominator.low, 1)
         return (low, high) if self.denominator is None else (min(low / least, 0 * low), max(high / least, 0 * high))
@@ -130,9 +129,8 @@ class Formula:
     def estimate(self) -> Estimate | None:
         integers = [term for term, _ in self.terms.values()] + ([self.denominator] if self.denominator else [])
         weights = [abs(each) for each in (self.constant, *[weight for _, weight in self.terms.values()]) if each]
-        if any(each.vec.lane.bits > 64 for each in integers) or not all(
-            2.0**-200 < each < 2.0**200 for each in weights
-        ):
+        are_moderate = all(2.0**-200 < each < 2.0**200 for each in weights)
+        if not are_moderate or any(each.vec.lane.bits > 64 for each in integers):
             return self.composed()
         total = Estimate.of_fraction(self.constant)
         for term, weight in self.terms.values():
@@ -140,7 +138,7 @@ class Formula:
         total = total._replace(grain=Vec.parameter(min(self.unit.denominator, 2**200), F64))
         return total / Estimate.of_integer(self.denominator) if self.denominator else total
 
-    def _from(self, combine: Callable[..., Estimate | None], *operands: Formula) -> Formula:
+    def _estimated_by(self, combine: Callable[..., Estimate | None], *operands: Formula) -> Formula:
         def composed() -> Estimate | None:
             estimates = [each.estimate for each in operands]
             return None if any(each is None for each in estimates) else combine(*estimates)
@@ -187,15 +185,16 @@ class Formula:
     def __add__(self, value: Any) -> Formula:
         other = Formula.of(value)
         if self.denominator is other.denominator and not self.may_be_infinite:
-            return self._plus(other)._over(self.denominator)._from(operator.add, self, other)
-        a, b = (each._nonzero_under_zero() for each in (self, other))
+            return self._plus(other)._over(self.denominator)._estimated_by(operator.add, self, other)
+        a, b = (each._denominator_for_sums() for each in (self, other))
         total = self._times(b)._plus(other._times(a))
         if a and b and not a.low and not b.low:  # Opposite infinities cancel.
             both = Exact((a.vec.equal(0) & b.vec.equal(0)).to(U8), 0, 1)
             total = total._plus(Formula.of((self.numerator.sign() + other.numerator.sign()) * both)._scaled(total.unit))
-        return total._over(a, b)._from(operator.add, self, other)
+        return total._over(a, b)._estimated_by(operator.add, self, other)
 
-    def _nonzero_under_zero(self) -> Exact | None:
+    def _denominator_for_sums(self) -> Exact | None:
+        """With 0/0 as 0/1, so that adding it changes nothing."""
         if not (below := self.denominator) or below.low:
             return below
         return Exact((self.numerator.vec.equal(0) & below.vec.equal(0)).select(1, below.vec), 0, max(below.high, 1))
@@ -208,7 +207,7 @@ class Formula:
 
     def __mul__(self, value: Any) -> Formula:
         other = Formula.of(value)
-        return self._times(other)._over(self.denominator, other.denominator)._from(operator.mul, self, other)
+        return self._times(other)._over(self.denominator, other.denominator)._estimated_by(operator.mul, self, other)
 
     def __truediv__(self, value: Any) -> Formula:
         other = Formula.of(value)
@@ -217,16 +216,16 @@ class Formula:
         below, above = other.numerator, self._times(other.denominator)._scaled(1 / other.unit)
         if below.low < 0:
             above = above._times(Exact((below.vec < 0).select(-1, Vec.constant(1, I8)), -1, 1))
-        return above._over(self.denominator, abs(below))._from(operator.truediv, self, other)
+        return above._over(self.denominator, abs(below))._estimated_by(operator.truediv, self, other)
 
     def __abs__(self) -> Formula:
         if self.sum_bounds[0] >= 0:
             return replace(self, direct=None)
-        return Formula.of(abs(self.numerator))._scaled(self.unit)._over(self.denominator)._from(abs, self)
+        return Formula.of(abs(self.numerator))._scaled(self.unit)._over(self.denominator)._estimated_by(abs, self)
 
     def max(self, value: Any) -> Formula:
         other = Formula.of(value)
-        return self._chosen((self - other).sign().vec > 0, other)._from(Estimate.max, self, other)
+        return self._chosen((self - other).sign().vec > 0, other)._estimated_by(Estimate.max, self, other)
 
     def min(self, value: Any) -> Formula:
         return -(-self).max(-Formula.of(value))

@@ -57,7 +57,7 @@ def mul(result: IntegerResult, a: Factor, b: Factor, scale: Fraction | Variable 
 
 
 def _constant(scale: Fraction | Variable) -> Fraction:
-    """A product has room for one variable."""
+    """A product takes only one variable, so any other must be a known number."""
     if isinstance(scale, Variable):
         raise ValueNeededError(scale.position)
     return scale

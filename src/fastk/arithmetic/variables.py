@@ -12,7 +12,7 @@ from fastk.core.scalars import MAX_DENOMINATOR, ValueNeededError, Variable
 from fastk.ir.lane import F32, F64, I64, U32, Lane
 from fastk.ir.vec import Vec
 
-#: Under this size, float64 holds an integer, and estimates a quotient to within an eighth.
+#: Under the first, float64 holds an integer exactly. Under the second, it estimates a quotient to within an eighth.
 _MOST_EXACT, _MOST_ESTIMATED = 2.0**52, 2.0**47
 #: The sizes of the numbers that a formula takes with each call. Others get a plan of their own.
 _SMALLEST_BITS, _LARGEST = 64, 1 << 32
@@ -67,9 +67,8 @@ def scaled(
     def stored(value: Vec) -> Vec:
         if limit == _MOST_ESTIMATED:
             return from_float(value, result)
-        return stored_quotient(
-            value.max(element.min).min(element.max) if element.bits == 32 else value, element.max, result
-        )
+        value = value.max(element.min).min(element.max) if element.bits == 32 else value
+        return stored_quotient(value, element.max, result)
 
     half = (value + value).rint() * 0.5
     product = half * bottom * d
@@ -106,15 +105,15 @@ def _split(value: Vec) -> tuple[Exact, Vec]:
 
 
 def _in_integers(result: IntegerResult, top: Exact, bottom: Exact, n: Vec, d: Vec) -> Vec:
-    """Past these shifts, every quotient but zero is under a quarter; or else saturates, and wraps to zero."""
+    """`top * n / (bottom * d)`, exactly."""
     (n_bits, n_exponent), (d_bits, d_exponent) = _split(n), _split(d)
+    # Longer shifts change nothing: up, a quotient saturates or wraps to zero; down, it stays under a quarter.
     up, down = bottom.high.bit_length() + 118, top.magnitude.bit_length() + 4
 
     def shifted(value: Exact, count: Vec, most: int) -> Exact:
-        lane = Lane("i", lane_for(-value.magnitude << most, value.magnitude << most).bits)
-        return Exact(
-            value.vec.to(lane) << count.max(0).min(most).to(lane), -value.magnitude << most, value.magnitude << most
-        )
+        bound = value.magnitude << most
+        lane = Lane("i", lane_for(-bound, bound).bits)
+        return Exact(value.vec.to(lane) << count.max(0).min(most).to(lane), -bound, bound)
 
     numerator = top * shifted(n_bits, n_exponent - d_exponent, up)
     divisor = abs(bottom * shifted(d_bits.max(Exact.constant(1)), d_exponent - n_exponent, down))

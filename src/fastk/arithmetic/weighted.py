@@ -12,7 +12,7 @@ from fastk.ir.vec import Vec
 def weighted_sum(
     terms: Sequence[tuple[Exact, int]], constant: int, low: int, high: int, *, is_for_floats: bool = False
 ) -> Exact:
-    """The total lies in `[low, high]`. The way there may wrap. Floats are made from 32 bits."""
+    """The total lies in `[low, high]`, though partial sums may wrap. `is_for_floats` favours 32-bit lanes."""
     lane, weights = lane_for(low, high), sorted([weight for _, weight in terms])
     if not constant and weights in ([1], [1, 1], [-1, 1]):
         first, *others = sorted(terms, key=lambda term: -term[1])

@@ -33,9 +33,8 @@ class _Line(NamedTuple):
 
     def at(self, code: Vec) -> Vec:
         value = Vec.constant(0, U8).join(code).mul_high(Vec.parameter(self.factor, U16))
-        value = (Vec.add_saturated if self.offset > 0 else Vec.sub_saturated)(
-            value, Vec.parameter(abs(self.offset), U16)
-        )
+        offset = Vec.parameter(abs(self.offset), U16)
+        value = value.add_saturated(offset) if self.offset > 0 else value.sub_saturated(offset)
         if self.nudge:
             value = value.add_saturated((value >> self.shift & 1) * Vec.parameter(self.nudge, U16))
         return (value >> self.shift).view(I16).saturate_to(U8)

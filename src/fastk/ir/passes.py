@@ -17,7 +17,7 @@ _WORTH_HOLDING = 40
 
 
 class State(NamedTuple):
-    """What a load or a store reaches: one value for each row. Threads that share a row each fold a `partial` one."""
+    """Memory with one value for each row. Threads that share a row each fold into a partial state of their own."""
 
     place: int
     lane: Lane
@@ -26,7 +26,7 @@ class State(NamedTuple):
 
 
 class Result(NamedTuple):
-    """What a store reaches: a tensor among the results, or a part of it."""
+    """A store's target: a tensor among the results, or a part of it."""
 
     place: int
     picks: Picks = ()
@@ -35,7 +35,7 @@ class Result(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """What a tally reaches: the counters of the one row that is being settled."""
+    """A tally's target: the counters of the one row that is being settled."""
 
 
 class Settling(NamedTuple):
@@ -83,7 +83,7 @@ def passes_of(
     return passes, cut.states
 
 
-def _of_elements(node: Vec) -> tuple[Vec, ...]:
+def _element_arguments(node: Vec) -> tuple[Vec, ...]:
     return node.args[ESTIMATE_LENGTH:] if isinstance(node.attribute, ExactSum) else node.args
 
 
@@ -102,8 +102,10 @@ class _Cut:
         self._varying = [node for node in nodes if node not in per_row]
         self.states: list[State] = []
         self.folded = {node: self._states_of(node) for node in nodes if node.op == "reduce"}
-        # What elements need of a row's values is computed once, for many rows side by side, and kept.
-        used = [each for node in nodes if node not in per_row or node in self.folded for each in _of_elements(node)]
+        # A row's value that its elements need is computed once, in a pass over the rows, and kept in a state.
+        used = [
+            each for node in nodes if node not in per_row or node in self.folded for each in _element_arguments(node)
+        ]
         self.kept: dict[Vec, State | Result] = {
             node: self._new_state(node.lane)
             for node in dict.fromkeys([*used, *stored])
@@ -134,7 +136,9 @@ class _Cut:
         """A costly value that a fold and the result both need, and that can wait in the result's own memory."""
         behind, in_folds = set(ordered([value])), set(ordered([each for node in self.folded for each in node.args]))
         for node in (each for each in reversed(self._varying) if each in behind and each in in_folds):
-            later = [each for fold in self.folded if self.depth[fold] > self.depth[node] for each in _of_elements(fold)]
+            later = [
+                each for fold in self.folded if self.depth[fold] > self.depth[node] for each in _element_arguments(fold)
+            ]
             rest = ordered(self.reading_states([value, *later], self.kept | {node: target}))
             # The result may be a source too, so none may be read afterwards.
             is_enough = not any(isinstance(each.attribute, Source) for each in rest)
@@ -147,7 +151,7 @@ class _Cut:
         """One pass for each exact sum, and one for all folds."""
         passes = [
             Pass(
-                self.reading_states(_of_elements(node), self.kept),
+                self.reading_states(_element_arguments(node), self.kept),
                 [Scratch()],
                 tally=Tally.AMOUNTS,
                 settling=Settling(node.attribute, *self.folded[node]),

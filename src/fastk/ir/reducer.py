@@ -15,7 +15,7 @@ Combine: TypeAlias = "Callable[[Sequence[Vec], Sequence[Vec]], Sequence[Vec]]"
 #: The state of no elements, given its lanes.
 Identity: TypeAlias = Callable[[Sequence[Lane]], Sequence[float]]
 
-#: A batch has at most so many elements, and none of them goes through more than so many combinations.
+#: The most elements in a batch, and the most combinations that one of them goes through.
 BATCH_ELEMENTS, BATCH_DEPTH = 1 << 14, 48
 
 
@@ -39,11 +39,11 @@ class Reducer(NamedTuple):
     #: For a state of a key and the first index that has it: `Vec.min` or `Vec.max`, by which keys are chosen.
     #: Loops then count vectors in the key's narrow lanes instead of carrying each element's index.
     best: Callable[[Vec, Vec], Vec] | None = None
-    #: With one, what an element gives is the state of a batch.
+    #: If set, each element gives a batch's state instead of a row's.
     batch: Batch | None = None
 
     def state_lanes(self, lanes: Sequence[Lane]) -> Sequence[Lane]:
-        """Those of a row's state, given those of an element's."""
+        """The lanes of a row's state, given the lanes that an element gives."""
         return self.batch.row_lanes if self.batch else lanes
 
 
@@ -78,5 +78,5 @@ class ExactSum(NamedTuple):
         return F64, F64
 
 
-#: How many of an `ExactSum`'s arguments are values of the row.
+#: How many leading arguments of an `ExactSum` belong to the row: the estimate's two parts, and the doubt.
 ESTIMATE_LENGTH = 3

@@ -17,7 +17,7 @@ from fastk.ir.vec import Vec
 
 #: The weight of the arithmetic from which a gather from 65,536 entries is faster.
 _GATHER_PAYS = 400
-#: The weights of so little work that a table of its own gains nothing: on two bytes, and after a look-up.
+#: Up to these weights a table gains nothing: for a byte that is made of two, and for work after a shared look-up.
 _QUICK, _QUICK_FROM_TABLE = 8, 24
 _MOST_PATCHES = 24
 _STORABLE_BITS = 8, 16, 32, 64
@@ -26,7 +26,7 @@ _STORABLE_BITS = 8, 16, 32, 64
 class Machine(NamedTuple):
     """What tabulation needs of the compiler."""
 
-    #: A value's bits for each number of so many bits, which is its only load. `None` if a user's function fails.
+    #: `table_of(value, bits)` evaluates `value` for every code of its one load. `None` if a user's function fails.
     table_of: Callable[[Vec, int], Array | None]
     #: The weight of reading one of 256 entries of this size.
     lookup_weight: Callable[[int], int]

@@ -14,7 +14,7 @@ from fastk.jit import engine, internals
 from fastk.jit.index_ranges import Indices, indexing
 from fastk.jit.scalar import compiled, refusal
 
-#: For one signature, beside the version with every check.
+#: The most versions for one signature, besides the one with every check.
 _MOST_VERSIONS = 4
 
 
@@ -25,13 +25,12 @@ class _Version(NamedTuple):
 
 
 def _check_flat_index(lowering: Any, statement: Any) -> None:
-    """Numba never checks those."""
+    """Numba's own bounds checks leave out `array.flat[index]`."""
     flat, index = indexing(statement)  # type: ignore[misc]
     if isinstance(lowering.typeof(flat.name), types.NumpyFlatType):
         context, builder = lowering.context, lowering.builder
-        length = context.get_function(len, types.intp(lowering.typeof(flat.name)))(
-            builder, [lowering.loadvar(flat.name)]
-        )
+        length_of = context.get_function(len, types.intp(lowering.typeof(flat.name)))
+        length = length_of(builder, [lowering.loadvar(flat.name)])
         if isinstance(index, int):
             position = context.get_constant(types.intp, index)
         else:
@@ -45,7 +44,7 @@ class CheckedFunction:
         self._versions: dict[tuple[Any, ...], list[_Version]] = {}
 
     def version_for(self, values: Sequence[Any]) -> Callable[..., Any]:
-        """It serves all arguments of these types, shapes and integers."""
+        """A version that is safe for all arguments with these types, shapes and integers."""
         if internals.is_jit_disabled():
             return self._function
         signature = tuple(map(numba.typeof, values))

@@ -26,7 +26,7 @@ class Given(NamedTuple):
     strides: int
     #: NumPy's character for a number's type, or 0.
     kind: int
-    #: In the place of the type, which the caller has checked.
+    #: Where NumPy has the dtype. The caller has checked that, so the size is enough for a signature.
     itemsize: int
     #: `C_CONTIGUOUS` if the caller knows that it is.
     flags: int
@@ -38,7 +38,7 @@ class Given(NamedTuple):
 
 class Binding(NamedTuple):
     next: int
-    #: How the key of a call starts.
+    #: It serves calls whose key starts with these words.
     key: list[int]
     plan: Packed
     #: The plan's arguments: how many there are, their `Value`s and then their arrays.
@@ -65,10 +65,10 @@ class DeferredCall(NamedTuple):
 
     given: int
     size: int
-    #: Whether the results only want their shapes, and whether no binding served.
+    #: Whether only the results' shapes are wanted, and whether no binding matched.
     is_measuring: bool
     is_unbound: bool
-    #: The key, and its length with the signature, with the numbers too, and with the extents too.
+    #: The key holds the signature, the numbers and the extents. The three fields after it tell where each ends.
     key: int
     signature: int
     numbers: int
@@ -76,7 +76,7 @@ class DeferredCall(NamedTuple):
 
 
 def _is_contiguous(array: View) -> Word:
-    """As NumPy decides it."""
+    """Whether NumPy would flag it as C-contiguous."""
     code = array.address.code
     step, differs = code.variable(array.itemsize), code.variable(0)
     with code.range(0, array.ndim) as back:
@@ -149,7 +149,7 @@ def _with_binding(code: Code, address: Word, given: Word, action: Word, context:
 
 @routine
 def _write_shapes(code: Code, arguments: Word, plan: Word, results: Word) -> int:
-    """Into the `Given`s of the results, whose ranks Python has checked."""
+    """Write each result's shape into its `Given`. Python has checked the ranks."""
     measuring = Measuring(code, arguments, plan)
     with code.when(measuring.recall().equal(0)):
         measuring.measure()
@@ -159,25 +159,25 @@ def _write_shapes(code: Code, arguments: Word, plan: Word, results: Word) -> int
     return SERVED
 
 
-def _bound(code: Code, bindings: Word, request: View, action: int, context: Word) -> Word:
+def _bound(code: Code, bindings: Word, deferred: View, action: int, context: Word) -> Word:
     """The outcome with the first binding that suits."""
     outcome, candidate = code.variable(Refusal.MISS), code.variable(View(bindings, Bindings).latest)
     code.builder.fence("acquire")
     with code.repeat(lambda: outcome.equal(Refusal.MISS) & candidate.not_equal(0)):
         binding = View(candidate, Binding)
-        differs = code.variable(binding.key[0] > request.extents)
-        with code.range(0, binding.key[0].min(request.extents)) as at:
-            differs.set(differs | binding.key[at + 1] ^ request.key[at])
+        differs = code.variable(binding.key[0] > deferred.extents)
+        with code.range(0, binding.key[0].min(deferred.extents)) as at:
+            differs.set(differs | binding.key[at + 1] ^ deferred.key[at])
         with code.when(differs.equal(0)):
-            outcome.set(code.call(_with_binding(), binding.address, request.given, action, context))
+            outcome.set(code.call(_with_binding(), binding.address, deferred.given, action, context))
         candidate.set(binding.next)
-    request.is_unbound = outcome.equal(Refusal.MISS)
+    deferred.is_unbound = outcome.equal(Refusal.MISS)
     return outcome.get()
 
 
 @routine
-def _leave_to_python(code: Code, visit: Word, request: Word, failed: Word) -> Word:
-    """Calls `visit` with the request's address, unless a call has `failed`, and then with any exception.
+def _leave_to_python(code: Code, visit: Word, deferred: Word, failed: Word) -> Word:
+    """Calls `visit` with the deferred call's address, unless a call has `failed`, and then with any exception.
 
     The exception stays set. Returns whether there is one.
     """
@@ -185,7 +185,7 @@ def _leave_to_python(code: Code, visit: Word, request: Word, failed: Word) -> Wo
     with code.when(code.api("PyErr_Occurred").equal(0)), code.either(failed) as (raising, serving):
         with raising:
             set_exception(View(failed, Call))
-        with serving, code.when(address := code.api("PyLong_FromLongLong", request)):
+        with serving, code.when(address := code.api("PyLong_FromLongLong", deferred)):
             code.api("Py_DecRef", code.api("PyObject_CallOneArg", visit, address))
             code.api("Py_DecRef", address)
     with code.when(has_failed := code.api("PyErr_Occurred")):
@@ -200,16 +200,16 @@ def _leave_to_python(code: Code, visit: Word, request: Word, failed: Word) -> Wo
 @routine
 def run(code: Code, bindings: Word, visit: Word, given: Word, sources: Word, count: Word) -> Word:
     """Runs on `count` operands, of which the first are `sources`. Returns 0, or else a Python exception is set."""
-    request, failed = _keyed(code, given, count, size=count), code.buffer(size_of(Call))
-    outcome = _bound(code, bindings, request, serve(), failed)
+    deferred, failed = _keyed(code, given, count, size=count), code.buffer(size_of(Call))
+    outcome = _bound(code, bindings, deferred, serve(), failed)
     code.leave_if(outcome.equal(SERVED), 0)
-    return code.call(_leave_to_python(), visit, request.address, outcome.select(0, failed))
+    return code.call(_leave_to_python(), visit, deferred.address, outcome.select(0, failed))
 
 
 @routine
 def measure(code: Code, bindings: Word, visit: Word, given: Word, sources: Word, count: Word) -> Word:
     """Like `run`, but it only writes the shapes that the results need."""
-    request = _keyed(code, given, sources, size=count, is_measuring=1)
-    outcome = _bound(code, bindings, request, _write_shapes(), given + sources * size_of(Given))
+    deferred = _keyed(code, given, sources, size=count, is_measuring=1)
+    outcome = _bound(code, bindings, deferred, _write_shapes(), given + sources * size_of(Given))
     code.leave_if(outcome.equal(SERVED), 0)
-    return code.call(_leave_to_python(), visit, request.address, 0)
+    return code.call(_leave_to_python(), visit, deferred.address, 0)

@@ -102,7 +102,7 @@ def is_finite(bits: Word) -> Word:
 
 
 class _Signing:
-    """The signature starts with its hash."""
+    """Sorts a call's arguments into its signature, whose first word is its hash, and its values."""
 
     def __init__(self, code: Code, objects: Word, count: Word, part: View) -> None:
         self.code, self.objects, self.part = code, objects, part
@@ -150,11 +150,8 @@ class _Signing:
         self.forms[position], first = words[0], code.variable(position)
         self.add_value(position, words[1], words[2])
         with code.range(0, position) as at, code.when(self.forms[at].equal(words[0])):
-            first.set(
-                (self.value(at).value.equal(words[1]) & self.value(at).second.equal(words[2])).select(
-                    at.min(first), first
-                )
-            )
+            is_equal = self.value(at).value.equal(words[1]) & self.value(at).second.equal(words[2])
+            first.set(is_equal.select(at.min(first), first))
         self.add(words[0] << 12 | first << 3 | 5)
         arrays = quantization.at(py.QUANTIZATION_ARRAYS)
         with code.range(0, arrays.at(py.LENGTH)) as at:
@@ -178,7 +175,7 @@ class _Signing:
         self.add(identity)
 
     def read_number(self, number: Word, kind: Word) -> tuple[Word, Word, Word]:
-        """The bits of its parts as float64s, and whether those hold it."""
+        """The bits of a number's real and imaginary parts as float64s, and whether those are exact."""
         code, builder = self.code, self.code.builder
         value, second, is_exact = code.variable(0), code.variable(0), code.variable(1)
 
@@ -239,7 +236,7 @@ def _entry(code: Code, state: Word, objects: Word, given: Word, keywords: Word) 
         with code.when(condition):
             code.leave(code.api("PyObject_Vectorcall", state[refusal], objects, given, keywords))
 
-    with code.when(keywords):  # Its value follows the others, just where a kernel takes its result.
+    with code.when(keywords):  # The value of `out=` follows the others, just where a kernel takes its result.
         is_out = keywords.at(py.LENGTH).equal(1) & keywords.at(py.TUPLE_ITEMS).equal(state[_TAKES_OUT])
         hand_over(is_out.equal(0), Refusal.MISS)
         count.set(given + 1)
@@ -280,7 +277,7 @@ def _entry(code: Code, state: Word, objects: Word, given: Word, keywords: Word) 
                 with code.when(outcome.equal(SERVED)):
                     outcome.set(signing.found(planned, count.get()))
             at.set(at + 1)
-        with code.when(is_held):  # It has kept the plan alive, whatever other threads did meanwhile.
+        with code.when(is_held):  # The reference kept the plan alive while other threads changed the buckets.
             code.api("Py_DecRef", bucket)
         attempt.set(attempt + 1)
     hand_over((outcome >= Refusal.MISS) & (outcome <= Refusal.HOT), outcome)

@@ -99,7 +99,7 @@ def indexing(statement: Any) -> tuple[Any, Any] | None:
 
 
 class Indices:
-    """Those of a function whose types are known."""
+    """The statements of a typed Numba function that index an array."""
 
     def __init__(self, function: Any, types_by_name: dict[str, Any]) -> None:
         self.types, self.assigned = types_by_name, defaultdict[str, list[Any]](list)
@@ -135,7 +135,7 @@ class _Evaluation:
         return _EMPTY in ranges or all(-extent * wraps <= low and high < extent for (low, high), extent in pairs)
 
     def ranges(self, index: Any) -> tuple[Range, ...] | None:
-        """For an index of integers only."""
+        """The range along each axis, or `None` unless the index consists of integers."""
         value = self.value(index) if isinstance(index, ir.Var) else _known(index)
         ranges = value if type(value) is tuple else (value,)
         return ranges if all(type(each) is Range for each in ranges) else None
@@ -143,7 +143,7 @@ class _Evaluation:
     def value(self, variable: Any) -> Any:
         name, kind = variable.name, self.types[variable.name]
         if name not in self.values:
-            # A variable that depends on itself finds this, and so does one whose arithmetic may wrap.
+            # The type's whole range stands for a variable that depends on itself, or whose arithmetic may wrap.
             whole = self.values[name] = Range(kind.minval, kind.maxval) if isinstance(kind, types.Integer) else None
             found = _joined([self.evaluated(each) for each in self.assigned[name]] or [None])
             fits = whole and whole.low <= found.low and found.high <= whole.high if type(found) is Range else not whole

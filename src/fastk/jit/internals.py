@@ -171,7 +171,7 @@ def openmp_library() -> str | None:
 
 
 def adopt_openmp_pool() -> None:
-    """Numba kills any process that uses its OpenMP layer but the one that started it. This makes it that one."""
+    """Numba kills a process that uses an OpenMP layer which another started. Make this process its owner."""
     ctypes.CFUNCTYPE(None, ctypes.c_int)(imported(_OPENMP_LAYER).launch_threads)(0)
 
 

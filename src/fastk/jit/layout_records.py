@@ -16,7 +16,7 @@ class Staging(NamedTuple):
     load_count: int
     #: Whether the block sees each tile as one row.
     joins_rows: bool
-    #: A tile's most columns and rows. Without the latter, the former counts its elements.
+    #: A tile's most columns and rows. If `tile_rows` is 0, `tile_columns` is its most elements.
     tile_columns: int
     tile_rows: int
     #: Whether the buffers' rows are padded so that they do not evict each other.

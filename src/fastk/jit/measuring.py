@@ -29,7 +29,7 @@ def in_cost_units(nanoseconds: float) -> int:
 
 
 class Measuring:
-    """Its `recent` record holds what it finds."""
+    """Measures one call, and writes what it finds into `recent`."""
 
     def __init__(self, code: Code, arguments: Word, plan: Word) -> None:
         self.code, self.arguments, self.plan = code, View(arguments, Arguments), View(plan, Plan)
@@ -50,7 +50,7 @@ class Measuring:
         return (operand.source < 0).select(operand.constant, self.arrays[operand.source.max(0)])
 
     def recall(self) -> Word:
-        """Whether the plan's recent call had this geometry. The key is this call's either way."""
+        """Write this call's key, and return whether the plan's recent call had the same one."""
         code, part, place = self.code, self.part, self.code.variable(self.key)
         differs = code.variable(replay.recall(self.plan.recent, self.recent) ^ 1)
 
@@ -103,7 +103,7 @@ class Measuring:
                 self.bases[operand.column] = array.at(py.DATA)
 
     def fill_columns(self) -> None:
-        """With their strides, and with their starts and ranges as offsets from their bases."""
+        """Set each column's strides, and its start and address range as offsets from its base."""
         code, space, may_overlap_itself, traffic = self.code, self.space, self.code.variable(0), self.code.variable(0)
         with code.each(self.plan.operands, OperandPlan) as (_, operand), code.when(operand.column >= 0):
             array, column, itemsize = self.array_of(operand), operand.column, operand.itemsize
@@ -160,7 +160,7 @@ class Measuring:
         return found.not_equal(0)
 
     def estimated_cost(self, kept: Word) -> Word:
-        """In nanoseconds on one thread."""
+        """The call's time on one thread, in nanoseconds."""
         code, space, plan = self.code, self.space, self.plan
         elements, size = space.size().min(_MOST_COUNTED), self.recent.traffic
         per_byte = [in_cost_units(each) for each in (FITTED.ns_per_byte, FITTED.ns_per_byte_past_l2)]

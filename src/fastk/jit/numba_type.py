@@ -31,11 +31,11 @@ class Parameter(NamedTuple):
 
 
 class Interface(NamedTuple):
-    """All that compiled code assumes about a kernel. Those that agree in it share the code."""
+    """All that compiled code assumes about a kernel. Kernels with equal interfaces share that code."""
 
     sources: tuple[Parameter, ...] = ()
     results: tuple[Parameter, ...] = ()
-    #: Why the kernel cannot run there, if so.
+    #: Why the kernel cannot run in compiled code, or empty if it can.
     refusal: str = ""
 
 
@@ -219,10 +219,8 @@ class _Operands:
 def _run(context: Any, builder: Any, signature: Any, arguments: Sequence[Any]) -> Any:
     (type, *given), returned = signature.args, signature.return_type
     kernel = cgutils.create_struct_proxy(type)(context, builder, arguments[0])
-    count, results = (
-        len(_split(type.interface, given)[0]),
-        [returned] if isinstance(returned, types.Array) else returned,
-    )
+    count = len(_split(type.interface, given)[0])
+    results = [returned] if isinstance(returned, types.Array) else returned
     operands, outs = _Operands(context, builder, count + len(results)), arguments[1 + count :]
     for at in range(count):
         operands.put(at, given[at], arguments[1 + at])

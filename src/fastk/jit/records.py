@@ -28,7 +28,7 @@ class Guard(NamedTuple):
     word: int
     low: int
     high: int
-    #: Whether it is the number's size that must, unless that is 0.
+    #: Whether the bounds apply to the number's absolute value instead. Zero then always passes.
     of_size: bool = False
 
 
@@ -50,7 +50,7 @@ class Blocks(NamedTuple):
     period: int
     #: Each operand's block size, or 0.
     sizes: list[int]
-    #: The same without the largest.
+    #: The `Blocks` that remain without the largest.
     smaller: "Blocks | None"
 
 
@@ -94,7 +94,7 @@ class OperandPlan(NamedTuple):
     itemsize: int
     axes: list[OperandAxis]
     is_result: bool = False
-    #: Whether an index stays at its end instead, which is the number of elements.
+    #: Whether it does not step, but holds the number of elements along its axes.
     is_count: bool = False
 
 
@@ -159,7 +159,7 @@ class PassPlan(NamedTuple):
     #: The pointer whose strides order the loops, and whether the loops may be reversed to make it ascend.
     leader: int
     may_reverse: bool
-    #: What stands in for the extent of the reduced loops, or 0.
+    #: The extent to use for each reduced loop, or 0 for the loop's own.
     row_length: int
     lane_count: int
     data: tuple[Any, ...]
@@ -175,7 +175,7 @@ class PassPlan(NamedTuple):
 class Settings(NamedTuple):
     """The thresholds of one kernel family. They change in place."""
 
-    #: The cost from which the entry asks Python for the `prange` driver, which also brings these up to date.
+    #: From this cost on, the entry asks Python for the `prange` driver. Python then also updates these fields.
     ask_from: int
     threads: int
     thread_cost: int
@@ -352,7 +352,8 @@ class Job(NamedTuple):
     loop: int
     windows: int
     workers: int
-    #: For a shared pass: the pass, the states of all threads that lie between two windows', and the widening.
+    #: For a pass whose rows threads share: the pass, the number of states from one window's copy to the next, and
+    #: how many short rows are reduced as one.
     shared_pass: int
     span: int
     width: int

@@ -14,7 +14,6 @@ def _plan_of(job: View) -> View:
 
 @routine
 def run_without_states(code: Code, address: Word, space: Word, _: Word) -> Word:
-    """For a plan without states."""
     job = View(address, Job)
     plan = _plan_of(job)
     with code.each(plan.passes, PassPlan) as (_, pass_):
@@ -70,7 +69,7 @@ def _width(plan: View, space: Space, kept: Word) -> Word:
 
 
 def lies_across(plan: View, space: Space, kept: Word) -> Word:
-    """Whether neighbours in the first operand belong to different rows."""
+    """Whether neighbouring elements of the first operand belong to different rows."""
     is_across, column = space.code.variable(0), item(plan.operands, OperandPlan, 0).column.max(0)
     with space.code.when((kept > 0) & (kept < space.count)):
         is_across.set(abs(space.loop(0).end[column]) < abs(space.loop(kept).end[column]))

@@ -1,4 +1,4 @@
-"""The blocks of a pass that only finds the first index of the best key. Their vectors hold keys, and count rows."""
+"""The blocks of a pass that finds the first index of the best key. Their lanes hold keys and vector numbers."""
 
 from collections.abc import Iterator, Sequence
 
@@ -17,7 +17,7 @@ from fastk.jit.shuffles import filled, pieces, resized, splat
 from fastk.jit.target import TARGET
 
 _GROUPS_WORTH_SEARCHING = 8
-#: So that a byte can number them, with those at both ends.
+#: Few enough for a byte to number them, together with the partial vectors at both ends.
 _VECTORS_IN_CHUNK = 252
 
 

@@ -105,7 +105,7 @@ class _Serving(Measuring):
         self.stop(is_hot & self.part.mode.equal(Mode.RUN), Refusal.HOT)
 
     def split(self, job: View, call: View, kept: Word, cost: Word) -> None:
-        """Among as many threads as the cost, or the given workload, justifies."""
+        """Split the job among as many threads as the cost, or the given workload, justifies."""
         code, space, part, settings = self.code, self.space, self.part, View(self.plan.settings, Settings)
         asked = code.api("PyLong_FromLongLong", call.is_rehearsal.select(0, part.workload.select(NO_LIMIT, cost)))
         driver = code.api("PyObject_CallOneArg", self.plan.get_driver, asked)
@@ -133,14 +133,14 @@ class _Serving(Measuring):
     def run(self, job: View, call: View, cost: Word, is_replayed: Word) -> None:
         code, plan, cpu = self.code, self.plan, CPUInfo.get()
         settings, threads = View(plan.settings, Settings), job.workers.max(call.sharers)
-        beyond_l2 = self.recent.traffic > int(FITTED.share_of_l2 * cpu.l2_cache_size) * threads
-        further = (self.recent.traffic > int(FITTED.share_of_last_level * cpu.last_level_cache_size)) + (
-            self.recent.traffic > settings.usable_cache
-        )
+        traffic = self.recent.traffic
+        beyond_l2 = traffic > int(FITTED.share_of_l2 * cpu.l2_cache_size) * threads
+        near_last_level = traffic > int(FITTED.share_of_last_level * cpu.last_level_cache_size)
+        further = near_last_level + (traffic > settings.usable_cache)
         call.flags = as_bytes(
             Geometry,
             distance=beyond_l2 * (1 + further),
-            streams=plan.may_stream & (self.recent.traffic >= settings.streaming_bytes),
+            streams=plan.may_stream & (traffic >= settings.streaming_bytes),
             is_frozen=plan.is_frozen,
         )
         target, thread = TargetLowering(code, 1, cost), code.variable(0)
@@ -199,8 +199,8 @@ class _Serving(Measuring):
 def serve(code: Code, arguments: Word, plan: Word, detached: Word) -> Word:
     """The call's result, a `Refusal` with nothing written, or 0 with an exception set.
 
-    A caller without the GIL gives all results, and as `detached` the room for a `Call` that fails. Its work stays on
-    its thread, and it gets `SERVED` for a result.
+    A caller without the GIL supplies all results, and passes as `detached` a buffer that receives a failed `Call`.
+    Its work stays on its thread, and success returns `SERVED`.
     """
     self = _Serving(code, arguments, plan, detached)
     recent, part, is_known = self.recent, self.part, self.recall()
@@ -236,10 +236,9 @@ def serve(code: Code, arguments: Word, plan: Word, detached: Word) -> Word:
             self.split(job, call, self.space.kept_count(), cost)
         report, size = code.variable(0), code.variable(0)
         with code.when(is_rehearsal):
-            for variable, word in zip(
-                (report, size), self.rehearsal(job, call, self.space.kept_count(), cost), strict=True
-            ):
-                variable.set(word)
+            address, length = self.rehearsal(job, call, self.space.kept_count(), cost)
+            report.set(address)
+            size.set(length)
         # A brief call is logged when it comes a second time, and repeated from the third on.
         is_brief = is_known & (cost < FITTED.ns_worth_replaying) & (job.workers * call.sharers).equal(1)
         is_replayed, is_logged = is_brief & (recent.log > 0), is_brief & recent.log.equal(0)

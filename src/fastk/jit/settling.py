@@ -16,7 +16,7 @@ from fastk.jit.shuffles import splat
 from fastk.jit.space import Space
 from fastk.jit.tally import COUNTER
 
-#: The leading digits of 32 bits that are kept of a sum. They leave a quotient by 115 bits with over 75.
+#: The leading digits of 32 bits that are kept of a sum. After a division by 115 bits, over 75 remain.
 _WINDOW_DIGITS = 8
 _WINDOW = Lane("i", 32 * _WINDOW_DIGITS)
 #: The bits that are kept of what the nearest float64 lacks: enough to round to a 64-bit integer.
@@ -25,7 +25,7 @@ _LEAST_EXPONENT = -1074
 
 
 def _scaled(whole: Vec, exponent: Vec) -> Vec:
-    """In two steps, since the power of two may lie outside float64."""
+    """`whole * 2**exponent`, in two products, since the power alone may lie outside float64."""
     exponent = exponent.min(1100)
     halves = exponent >> 1, exponent - (exponent >> 1)
     first, second = ((each + 1023 << 52).view(F64) for each in halves)
@@ -76,7 +76,7 @@ def _divided(code: Code, size: Value, first: Word, second: Word) -> Value:
 
 
 def _round(plan: View, counters: Word, digits: Word, count: Word, high: Word, low: Word) -> None:
-    """Store the state of an `ExactSum`, and clear its counters. Zeros lie before `digits`."""
+    """Store the state of an `ExactSum`, and clear its counters. The words before `digits` must be zero."""
     code, builder, window = counters.code, counters.code.builder, ir.IntType(_WINDOW.bits)
     length = plan.counters - SPECIAL_COUNTERS
     sign = _carried(counters + 16 * SPECIAL_COUNTERS, length, digits)
@@ -97,9 +97,8 @@ def _round(plan: View, counters: Word, digits: Word, count: Word, high: Word, lo
     with builder.if_then(builder.icmp_unsigned("!=", value, window(0))):
         size = _divided(code, builder.select(code.truth(sign), builder.neg(value), value), count, plan.denominator)
         inputs = [splat(builder, each, 1) for each in (size, (plan.lowest + 32 * first).value)]
-        for place, part in zip(
-            (high, low), TargetLowering(code, 1, high).expand_all(_nearest, [_WINDOW, I64], inputs), strict=True
-        ):
+        parts = TargetLowering(code, 1, high).expand_all(_nearest, [_WINDOW, I64], inputs)
+        for place, part in zip((high, low), parts, strict=True):
             place.store(part)
             place[0] ^= sign << 63
     above, under, invalid = (counters[2 * at].not_equal(0) for at in range(SPECIAL_COUNTERS))
@@ -112,7 +111,7 @@ def _round(plan: View, counters: Word, digits: Word, count: Word, high: Word, lo
 
 @routine
 def settle(code: Code, address: Word, pass_: Word, given: Word) -> int:
-    """A rehearsal takes the first row, so that it meets the pass's layout."""
+    """Tally and round each row in doubt. A rehearsal takes the first row, so that the pass's layout is chosen."""
     call, tile, plan = View(address, Call), Space(given), View(View(pass_, PassPlan).settling, SettlingPlan)
     replay.abandon(call)
     kept, doubts, any_doubt = tile.kept_count(), tile.addresses[plan.doubt], code.variable(call.is_rehearsal)
@@ -121,21 +120,21 @@ def settle(code: Code, address: Word, pass_: Word, given: Word) -> int:
         any_doubt.set(any_doubt | doubts.at(4 * row))
     code.leave_if(any_doubt.equal(0), 0)
 
-    one, words = Space.with_room(code, tile.count, tile.columns), 3 * plan.counters + _WINDOW_DIGITS
+    single, words = Space.with_room(code, tile.count, tile.columns), 3 * plan.counters + _WINDOW_DIGITS
     counters = code.words(words)
     with code.range(0, words) as at:
         counters[at] = 0
     digits = counters + 16 * plan.counters + 4 * _WINDOW_DIGITS
     with code.range(0, rows) as row, code.when(call.is_rehearsal | code.word(doubts.load(INT, 4 * row))):
-        one.assign(tile)
+        single.assign(tile)
         rest = code.variable(row)
-        with one.loops(0, kept) as (_, loop):
+        with single.loops(0, kept) as (_, loop):
             extent = loop.extent
-            one.narrow(loop, rest % extent, 1)
+            single.narrow(loop, rest % extent, 1)
             rest.set(rest // extent)
-        one.addresses[plan.scratch] = counters
-        code.call(View(call.plan, Plan).run_pass, address, pass_, one.address)
+        single.addresses[plan.scratch] = counters
+        code.call(View(call.plan, Plan).run_pass, address, pass_, single.address)
         code.leave_if(call.failure, 0)
         count = plan.length.select(plan.length, tile.size(kept))
-        _round(plan, counters, digits, count, one.addresses[plan.high], one.addresses[plan.low])
+        _round(plan, counters, digits, count, single.addresses[plan.high], single.addresses[plan.low])
     return 0

@@ -1,4 +1,4 @@
-"""A block that runs its layout's own on tiles, passing awkward operands through dense buffers in the cache."""
+"""Running a layout's block on tiles, with awkward operands passed through dense buffers in the cache."""
 
 from fastk.core.thresholds import FITTED
 from fastk.jit.code import Code, View, Word, item, routine

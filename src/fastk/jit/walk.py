@@ -31,8 +31,8 @@ class _Walk:
     def distance(self, loop: View) -> Word:
         return abs(loop.end[self.pass_.leader])
 
-    def gather(self) -> None:
-        """The box has the pass's own pointers, and the loops that move, by the leader's strides."""
+    def fill_box(self) -> None:
+        """Fill the box with the pass's pointers and its loops of several iterations, sorted by the leader's stride."""
         code, box, whole, pass_ = self.code, self.box, self.whole, self.pass_
         leader = item(pass_.pointers, Pair, pass_.leader).first
         with code.each(pass_.pointers, Pair) as (at, pointer):
@@ -47,31 +47,28 @@ class _Walk:
                     box.move(box.loop(place), box.loop(place - 1))
                     place.set(place - 1)
                 loop, reverses = box.loop(place), pass_.may_reverse & (stride < 0)
-                loop.extent, loop.is_reduced, loop.blocks = (
-                    extent,
-                    given.is_reduced & pass_.loops.not_equal(Loops.ANY),
-                    0,
-                )
+                is_reduced = given.is_reduced & pass_.loops.not_equal(Loops.ANY)
+                loop.extent, loop.is_reduced, loop.blocks = extent, is_reduced, 0
                 with code.each(pass_.pointers, Pair) as (at, pointer):
                     loop.end[at] = given.end[pointer.first]
                 with code.when(reverses):
                     box.narrow(loop, extent - 1, extent, -1)
         box.merge()
 
-    def single(self, is_reduced: WordLike, *, is_dense: bool) -> Word:
+    def add_unit_loop(self, is_reduced: WordLike, *, is_dense: bool) -> Word:
         """The index of a new loop of one iteration."""
         loop = self.box.append(1, is_reduced)
         with self.code.range(0, self.count) as at:
             loop.end[at] = self.size(at) if is_dense else 0
         return self.box.count - 1
 
-    def choose_any(self, x: Variable, y: Variable) -> None:
-        """Beside the row goes the loop along which a transposed operand runs, or for a small block the longest."""
+    def choose_for_store(self, x: Variable, y: Variable) -> None:
+        """`x` is the innermost loop. `y` is the next, a transposed operand's own, or for a small block the longest."""
         code, box = self.code, self.box
         with code.when(box.count.equal(0)):
-            self.single(0, is_dense=True)
+            self.add_unit_loop(0, is_dense=True)
         with code.when(box.count.equal(1)):
-            self.single(0, is_dense=False)
+            self.add_unit_loop(0, is_dense=False)
         x.set(0)
         y.set(1)
         with code.when(box.count > 2):
@@ -87,7 +84,7 @@ class _Walk:
             with code.when((far >= 0) | is_small), box.loops(2) as (index, loop):
                 y.set((badness(loop) < badness(box.loop(y))).select(index, y))
 
-    def choose_fold(self, x: Variable, y: Variable, is_along: Variable) -> None:
+    def choose_for_fold(self, x: Variable, y: Variable, is_along: Variable) -> None:
         code, box, kind, shortest = self.code, self.box, self.pass_.loops, FITTED.shortest_folded_row
         reduced, kept = code.variable(-1), code.variable(-1)
         with box.loops() as (index, loop):
@@ -107,13 +104,13 @@ class _Walk:
         x.set(is_along.select(reduced, kept))
         y.set(is_along.select(kept, reduced))
         with code.when(x < 0):
-            x.set(self.single(is_along, is_dense=True))
+            x.set(self.add_unit_loop(is_along, is_dense=True))
         with code.when(is_along & kind.equal(Loops.FOLD)):  # Any loop will do, so take the nearest.
             y.set(x.equal(0).select((box.count > 1).select(1, -1), 0))
         with code.when(y < 0):
-            y.set(self.single(1 - is_along, is_dense=False))
+            y.set(self.add_unit_loop(1 - is_along, is_dense=False))
 
-    def describe(self, columns: Word, rows: Word, is_along: Word) -> Word:
+    def fill_key(self, columns: Word, rows: Word, is_along: Word) -> Word:
         """Fill the key with all that a layout may depend on, and return its hash."""
         code, key, (few, many, most) = self.code, self.key, FITTED.row_classes
         row_class = (self.box.size() * rows >= few) + (rows >= many) + (rows >= most)
@@ -121,9 +118,8 @@ class _Walk:
         power = code.variable(1) << columns.bit_length() - 1
         is_exact |= power.equal(columns)
         # Where there are few rows or long ones, their length does not matter.
-        matters = row_class.not_equal(0) & (columns <= FITTED.longest_repeated_row) | self.pass_.loops.equal(
-            Loops.ALONG
-        )
+        matters = row_class.not_equal(0) & (columns <= FITTED.longest_repeated_row)
+        matters |= self.pass_.loops.equal(Loops.ALONG)
         key[1] = matters.select(is_exact.select(columns, power + 1), 1)
         key[2] = matters.select(is_exact.select(columns, 2 * power - 1), NO_LIMIT)
         digest, has_far = code.variable(key[2]), code.variable(0)
@@ -186,16 +182,8 @@ class _Walk:
         with code.range(0, box.count) as index:
             counters[index] = 0
         with code.repeat(lambda: is_done.equal(0)):
-            replay.log(
-                call,
-                self.pass_,
-                box.addresses,
-                self.steps,
-                block=block,
-                layout=layout.address,
-                columns=columns,
-                rows=rows,
-            )
+            shape = {"columns": columns, "rows": rows}
+            replay.log(call, self.pass_, box.addresses, self.steps, block=block, layout=layout.address, **shape)
             failure = code.call(block, box.addresses, self.steps, columns, rows, context.address)
             with code.when(failure):
                 call.failure = failure
@@ -215,20 +203,20 @@ class _Walk:
 
 @routine
 def walk(code: Code, call: Word, pass_: Word, space: Word) -> int:
-    """For a space without blocks. A failure goes into the call."""
+    """Run a pass over a space without `Blocks`. A failure is noted in the call."""
     self, (x, y, is_along) = _Walk(code, call, pass_, space), [code.variable(0) for _ in range(3)]
-    self.gather()
+    self.fill_box()
     with code.either(self.pass_.loops.equal(Loops.ANY)) as (storing, folding):
         with storing:
-            self.choose_any(x, y)
+            self.choose_for_store(x, y)
         with folding:
-            self.choose_fold(x, y, is_along)
-    row, column = self.box.loop(x), self.box.loop(y)
-    columns, rows = row.extent, column.extent
-    row.extent = column.extent = 1
+            self.choose_for_fold(x, y, is_along)
+    inner, outer = self.box.loop(x), self.box.loop(y)
+    columns, rows = inner.extent, outer.extent
+    inner.extent = outer.extent = 1
     with code.range(0, self.count) as at:
-        self.steps[at], self.steps[self.count + at] = row.end[at], column.end[at]
-    self.repeat(self.layout(self.describe(columns, rows, is_along)), columns, rows)
+        self.steps[at], self.steps[self.count + at] = inner.end[at], outer.end[at]
+    self.repeat(self.layout(self.fill_key(columns, rows, is_along)), columns, rows)
     return 0
 
 

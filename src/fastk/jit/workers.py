@@ -8,7 +8,7 @@ from fastk.jit.space import Space
 
 
 def split_dimension(space: Space, start: WordLike, stop: Word, threads: Word) -> Word:
-    """Among these loops, the second (DimY), unless there is one row or another loop gives more or longer runs."""
+    """The loop in `range(start, stop)` to split: the second (DimY), unless another divides the work better."""
     code, enough = space.code, FITTED.rows_per_thread * threads
     chosen = code.variable(start)
     with code.when(stop - start > 1):

@@ -97,9 +97,8 @@ class Configuration:
         )
 
     def rehearsal(self) -> Rehearsed:
-        return self._rehearsals.get(count := threads.get_num_threads()) or self._rehearsals.setdefault(
-            count, self.rehearsed(Part())
-        )
+        count = threads.get_num_threads()
+        return self._rehearsals.get(count) or self._rehearsals.setdefault(count, self.rehearsed(Part()))
 
     @cached_property
     def _rehearsals(self) -> dict[int, Rehearsed]:

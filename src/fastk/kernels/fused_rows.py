@@ -1,4 +1,4 @@
-"""Reductions among a recipe's steps as one row program. That takes rows which all of them share."""
+"""A recipe with reductions as one row program. All its reductions must have the same rows."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -118,26 +118,26 @@ class JittedKernel:
     def visit(self, kernel: Kernel) -> Visit:
         return Visit(kernel, self)
 
-    def serve(self, request: DeferredCall) -> None:
+    def serve(self, deferred: DeferredCall) -> None:
         """Do what native code could not, and bind the call so that it can next time."""
         size, configured, dsts = len(Given._fields), self._kernel._arguments, self._kernel._configuration.dsts
-        given = [Given(*_words(request.given + 8 * size * at, size)) for at in range(request.size)]
+        given = [Given(*_words(deferred.given + 8 * size * at, size)) for at in range(deferred.size)]
         sources, results = given[: -len(dsts)], given[-len(dsts) :]
         wanted = TensorInfo if not any(each.kind for each in sources) else object
         places = [at for at, each in enumerate(configured) if _is_operand(each) and isinstance(each, wanted)]
         arguments = list(configured)
         for at, each in zip(places, sources, strict=True):
             arguments[at] = _number(each) if each.kind else _array(each, configured[at])
-        outs = [] if request.is_measuring else list(map(_array, results, dsts))
+        outs = [] if deferred.is_measuring else list(map(_array, results, dsts))
         resolved = self._kernel._resolved(arguments)
         with threads.serial():
             made = resolved.configuration.run(*resolved.sources, *outs)
-        if request.is_measuring:
+        if deferred.is_measuring:
             _give_shapes(made if len(dsts) > 1 else [made], results)
-        if request.is_unbound and len(self._held) < MAX_BINDINGS:
-            self._bind(request, resolved, {at: arguments[at] for at in places}, outs)
+        if deferred.is_unbound and len(self._held) < MAX_BINDINGS:
+            self._bind(deferred, resolved, {at: arguments[at] for at in places}, outs)
 
-    def _bind(self, request: DeferredCall, resolved: Resolved, given: dict[int, Any], outs: Sequence[Any]) -> None:
+    def _bind(self, deferred: DeferredCall, resolved: Resolved, given: dict[int, Any], outs: Sequence[Any]) -> None:
         """`given` has the operands that came from compiled code, by their places among the kernel's arguments."""
         operands = [*[canonical_source(readable(each), "an operand") for each in resolved.sources], *outs]
         found = resolved.configuration.any_shape.call_if_planned(*operands, packed(Part(Mode.FIND)))
@@ -151,9 +151,9 @@ class JittedKernel:
         numbers = [at for at, each in given.items() if not isinstance(each, np.ndarray)]
         are_read = all(at in positions and is_readable(readable(given[at])) for at in numbers)
         are_read &= len(derived) == len(resolved.derived)
-        length = request.extents if not resolved.still_holds else request.signature if are_read else request.numbers
-        key = list(_words(request.key, length))
-        derivation = (instructions, derived) if length == request.signature else ([], [])
+        length = deferred.extents if not resolved.still_holds else deferred.signature if are_read else deferred.numbers
+        key = list(_words(deferred.key, length))
+        derivation = (instructions, derived) if length == deferred.signature else ([], [])
         binding = Packed(Binding(self.record.words[0], key, planned.memory, len(operands), words, places, *derivation))
         self._held.append((binding, planned, operands[len(resolved.places) : len(resolved.sources)]))
         self._checks |= {resolved.still_holds}
@@ -161,7 +161,7 @@ class JittedKernel:
 
 
 def _derivation(resolved: Resolved, given: dict[int, Any]) -> tuple[list[Instruction], list[Pair] | None]:
-    """For those derived numbers that native code can compute. `None` if one is a fresh seed, which nothing repeats."""
+    """The instructions for the derived numbers that native code can compute. `None` if one is a fresh seed."""
     instructions: list[Instruction] = []
     arguments: Any = defaultdict(object)
     for index, (at, each) in enumerate(given.items()):
@@ -188,7 +188,7 @@ def _give_shapes(made: Sequence[Any], results: Sequence[Given]) -> None:
 
 
 class Visit:
-    """A kernel's stay in one call of a compiled function. Native code calls it with each request and each exception."""
+    """A kernel during one call of a compiled function. Native code passes it each deferred call and exception."""
 
     __slots__ = ("_error", "_has_ended", "_jitted", "address", "kernel")
 

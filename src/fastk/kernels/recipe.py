@@ -44,7 +44,7 @@ class Recipe(Operation):
 
     @cached_property
     def reductions(self) -> list[tuple[Slot, Step]]:
-        """Those that the outputs need, in order."""
+        """The reducing steps that the outputs need, in order."""
         steps = [(Slot(place), self.values[place]) for place in self._needed(self.outputs)]
         return [
             (slot, step) for slot, step in steps if isinstance(step, Step) and isinstance(step.operation, Reduction)

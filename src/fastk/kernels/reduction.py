@@ -47,7 +47,7 @@ class Rows(NamedTuple):
         return bool(self.kept) and self.kept[0] != len(self.whole) - len(self.kept)
 
     def aligned(self, value: Vec) -> Vec:
-        """A value that was written for a result's axes, with what it reads stepping along the tensor's."""
+        """`value`, with its loads moved from the axes of a result to those of the whole tensor."""
 
         def moved(axis: Any) -> Any:
             return None if axis is None or -axis > len(self.kept) else self.kept[axis] - len(self.whole)
@@ -70,9 +70,8 @@ class Rows(NamedTuple):
 
     def work(self, sources: Sequence[Any], results: Sequence[Operand], lacking: Sequence[bool], **fields: Any) -> Work:
         """`lacking` tells for each result whether it lacks the reduced axes."""
-        values = [
-            self.aligned(each.stored) if lacks else each.stored for each, lacks in zip(results, lacking, strict=True)
-        ]
+        pairs = zip(results, lacking, strict=True)
+        values = [self.aligned(each.stored) if lacks else each.stored for each, lacks in pairs]
         targets = [Result(place, (), lacks) for place, lacks in enumerate(lacking)]
         return Work(
             infos_of(sources), infos_of(results), self.whole, values, "reduction", targets, self.from_end, **fields
@@ -99,7 +98,7 @@ class Reduction(Operation):
         return Rows.of(shapes[0], options.axis, options.keepdims)
 
     def storable(self, source: Operand) -> Operand:
-        """What a temporary array would have to hold in the place of `source`, which may be an exact value."""
+        """`source`, which may be an exact value, in a type that a temporary array can hold."""
         return source
 
     def _checked(

@@ -14,7 +14,7 @@ from fastk.core.numbers import is_value
 from fastk.core.scalars import MAX_DENOMINATOR, SCALAR_TYPES, ValueNeededError, is_readable
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
-from fastk.core.tensors import CodedTensor
+from fastk.core.tensors import codes_of
 from fastk.jit.records import PartBytes
 from fastk.kernels.entry import Entry, Names
 from fastk.kernels.operation import Described, Operation
@@ -189,7 +189,7 @@ class ExactShape(AnyShape):
 
     def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any], part: Sequence[PartBytes]) -> Any:
         for tensor in arguments:  # It would go through a whole copy, which other windows may be writing.
-            codes = tensor.data if isinstance(tensor, CodedTensor) else tensor
+            codes = codes_of(tensor)
             if isinstance(codes, np.ndarray) and not codes.dtype.isnative:
                 raise ValidationError("a tensor of the pack is byte-swapped; use native byte order, or run")
         if (window := unpacked(part[0])[1]) is not None:

@@ -1,4 +1,4 @@
-"""A recipe that no one row program fits runs in stages. Only the results of its reductions wait between them."""
+"""A recipe that fits no single row program runs in stages. Only the results of its reductions wait between them."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ _MOST_PATTERNS = 256
 
 @dataclass(frozen=True, eq=False)
 class _StoredOperand(Elementwise):
-    """An operand of a reduction, to be stored for it."""
+    """Gives a reduction's operand as an array that can be stored."""
 
     reduction: Any = None
 
@@ -84,7 +84,7 @@ def inferred(recipe: Recipe, sources: Sequence[Described]) -> TensorInfo:
 
 
 class _StagedFunction(Function):
-    """Stages are right for any call, so it is enough to remember roughly which calls have needed them."""
+    """Remembers which types and patterns of extents needed stages. A false match costs only speed."""
 
     operation: Recipe
 
@@ -120,7 +120,7 @@ def _blank_like(out: Any) -> Any:
 
 
 def _by_shape(recipe: Recipe, sources: Sequence[Any], outs: Sequence[Any]) -> tuple[Any, ...]:
-    """Results that may not fit one loop. The smaller ones wait until the largest, which may be in place, are done."""
+    """Results of several shapes. The largest may overwrite a source, so the others go to temporaries first."""
 
     def computed(places: Sequence[int], outs: Sequence[Any]) -> Any:
         part, used = recipe.only(*[recipe.outputs[at] for at in places])
@@ -138,7 +138,7 @@ def _by_shape(recipe: Recipe, sources: Sequence[Any], outs: Sequence[Any]) -> tu
 
 @lru_cache(maxsize=256)
 def function_of(recipe: Recipe, are_values: tuple[bool, ...] = ()) -> Function:
-    """Calls that have numbers in other places get another, so that no trace meets a plan for those."""
+    """`are_values` only keys the cache: traces with numbers in different places must not share plans."""
     return _StagedFunction(recipe) if recipe.reductions else Function(recipe)
 
 

@@ -23,7 +23,7 @@ MAX_CHANNELS = 16
 
 
 class NeedsStagesError(ValidationError):
-    """No one row program fits a recipe. A function then runs it in stages, so only a kernel's user sees this."""
+    """A recipe fits no single row program. A function then runs it in stages, so only a kernel's user sees this."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"the body is no single kernel, since {reason}; call the fused function, or split the body")

@@ -1,4 +1,4 @@
-"""Operands of any real type as the terms of a sum, and any real type as the way to round one."""
+"""From operands to the `Term`s of a sum, and from a result's type to its `Rounding`."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -32,7 +32,7 @@ def of_floats(value: Vec, precision: int | None = None) -> Term:
 
 
 def _of_formula(formula: Formula) -> Term:
-    """Fractions with ever new denominators have no sum of bounded length, so each is rounded to float64."""
+    """A quotient by an array is first rounded to float64, since an exact sum of those has no bounded size."""
     if formula.denominator:
         for node in (each for each in ordered([formula.denominator.vec]) if each.op == "variable"):
             raise ValueNeededError(node.attribute.position)
@@ -60,7 +60,7 @@ def _of_operand(x: Operand, rows: Rows, lane: Lane | None) -> Term:
 
 
 def product_of(sources: Sequence[Operand], rows: Rows) -> Term:
-    """Of real operands. A list of numbers means what it would in `mul`."""
+    """The term for the product of real operands. A list of numbers means what it would in `mul`."""
     floats = [each for each in types_of(sources) if each.kind is not Kind.INTEGER]
     lane = codec.compute_lane(*floats) if floats else None
     return reduce(Term.times, [_of_operand(each, rows, lane) for each in sources])
@@ -74,7 +74,7 @@ def parts_of(sources: Sequence[Operand], rows: Rows) -> list[Term]:
 
 
 def rounding_to(element: ElementType) -> Rounding:
-    """For a complex type, to that of its parts."""
+    """A complex type is rounded as its parts are."""
     element = {DataType.C64: DataType.F32, DataType.C128: DataType.F64}.get(element, element)  # type: ignore[arg-type]
     if isinstance(element, DataType) and element.kind is Kind.INTEGER:
         return Rounding.to_integers(element)

@@ -14,12 +14,12 @@ from fastk.core.data_type import DataType, ElementType, Format, Kind, element_ty
 from fastk.core.float_mode import in_ieee_mode
 from fastk.core.scalars import Real, as_index, as_real
 from fastk.core.status import ValidationError
-from fastk.core.tensors import CodedTensor
+from fastk.core.tensors import CodedTensor, codes_of
 from fastk.ir.lane import F32, F64, I32, Lane
 from fastk.ir.vec import Vec
 from fastk.kernels.evaluation import float_value
 from fastk.kernels.function import Function
-from fastk.ops.counting import counting, counts, data_of
+from fastk.ops.counting import counting, counts
 from fastk.runtime.arguments import canonical_tensor, with_codes
 
 MOST_BINS = 1 << 28
@@ -113,12 +113,12 @@ def histogram(x: Any, bins: int, range: tuple[Real, Real]) -> Any:
     bins, range = as_index(bins, "bins"), _checked_range(range)
     if not 1 <= bins <= MOST_BINS:
         raise ValidationError(f"bins is {bins}; use 1 to {MOST_BINS}")
-    x = x if is_lazy(data_of(x)) else canonical_tensor(x, "x")
+    x = x if is_lazy(codes_of(x)) else canonical_tensor(x, "x")
     element = x.data_type if isinstance(x, CodedTensor) else element_type(x.dtype, "x")
     if element.kind is Kind.COMPLEX:
         raise ValidationError(f"x is {element}, which has no order; histogram needs real values")
-    if is_lazy(data_of(x)):
-        return adapter_for(data_of(x)).counted(partial(histogram, bins=bins, range=range), x, (bins,), None)
+    if is_lazy(codes_of(x)):
+        return adapter_for(codes_of(x)).counted(partial(histogram, bins=bins, range=range), x, (bins,), None)
     numpy_type, q = _numpy_type(element), getattr(x, "quantization", None)
     if element.itemsize <= 2 and (q is None or q.axis is None):  # NumPy then sorts each code into its bin just once.
         found = counts(_by_code, x, (), 1 << 8 * element.itemsize)

@@ -1,4 +1,4 @@
-"""Exact sums of parts of their rows, as digits that can be added up in any order and rounded at the end."""
+"""Exact sums of parts of rows, for Dask, as digits that can be added up in any order and rounded at the end."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ from fastk.kernels.reduction import Reduction, Rows
 from fastk.ops.sums import Sum, joined
 from fastk.runtime.work import Work
 
-#: A counter's digits of 32 bits. So many more also cover a part whose zero points need wider arithmetic.
+#: The digits of 32 bits in a counter. As many spare counters cover a part whose zero points need wider arithmetic.
 _DIGITS = 4
 
 
 def _amounts(recipe: Recipe, sources: Sequence[Described]) -> tuple[Rows, list[tuple[list[Vec], ExactSum]]]:
-    """Those of the real part of the recipe's one sum, and of any imaginary part."""
+    """The rows of the recipe's one sum, and `amounts_of` its real part and any imaginary part."""
     ((_, step),), values = recipe.reductions, recipe.all_values(sources, [None], Options())
     assert isinstance(step.operation, Sum)
     operands = [values[each.place] for each in step.slots]

@@ -28,7 +28,7 @@ from fastk.kernels.reduction import Axes, Reduction, ReductionKernel, Rows
 
 @dataclass(frozen=True, eq=False)
 class Sum(Reduction):
-    """Of the product of its sources."""
+    """The sum, or the mean, of the product of its sources."""
 
     is_mean: bool = False
     selects = False
@@ -113,7 +113,7 @@ class CpuMeanKernel(ReductionKernel, function=mean):
 
 class Dot(Sum):
     def stand_ins(self, sources: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
-        """An axis that counts from the start is each operand's own, so the shorter one gains axes before it."""
+        """A non-negative axis counts within each operand, so one of lower rank gains axes that keep it in place."""
         sources, axis = with_numbers(super().stand_ins(sources, options), self.sources), options["axis"]
         if axis is None:
             raise ValidationError("axis is None, but dot takes one axis; flatten the operands first")

@@ -24,7 +24,7 @@ class Positions(NamedTuple):
     quantizations: dict[int, QuantizationInfo]
 
     def of(self, q: QuantizationInfo, ndim: int | None = None) -> int | None:
-        """That of an argument with the same values, and for a tensor of `ndim` dimensions also the same meaning."""
+        """The position of an argument with the values of `q`. With `ndim`, its axis must be the same too."""
         wanted = q.values, q.position, q.form._replace(axis=None)
         for position, given in self.quantizations.items():
             suits = not ndim or given.axis is None or given.axis % ndim == q.axis
@@ -106,7 +106,7 @@ class Columns:
         return OperandAxis(own, self.loops.index(axis)) if axis in self.loops else OperandAxis(own, -1, 1)
 
     def own_axes(self, tensor: Source | Result) -> list[OperandAxis]:
-        """All of them, by ascending stride."""
+        """All of a tensor's axes, by ascending stride."""
         info, work = self.info_of(tensor), self.work
         axes = [
             self._along(own, axis if info.shape[own] != 1 else None) for own, axis in enumerate(self._axes_of(tensor))
@@ -127,13 +127,12 @@ class Columns:
         if q.axis is not None and q.block_size:
             axes[q.axis] = axes[q.axis]._replace(block_size=q.block_size)
         position = self.positions.of(q)
-        source, constant = (
-            (-1, Object(q.arrays[read.part])) if position is None else (3 * position + 1 + read.part, None)
-        )
-        return OperandPlan(column, source, constant, 4, axes[::-1])
+        if position is None:
+            return OperandPlan(column, -1, Object(q.arrays[read.part]), 4, axes[::-1])
+        return OperandPlan(column, 3 * position + 1 + read.part, None, 4, axes[::-1])
 
     def operands(self) -> list[OperandPlan]:
-        """Also the scales that are not read, since they must fit their tensor all the same."""
+        """These include scales that are never read, since their shape must still be checked."""
         operands = [operand for operand in self._operands.values() if operand]
         read = [each for each, _ in self._tensors if isinstance(each, Source)]
         operands += [self._operand(each, -1, INDEX) for each in self.work.measured if each not in read]
@@ -145,17 +144,15 @@ class Columns:
 
     def axes(self) -> list[Axis]:
         work, operands = self.work, [operand for operand in self._operands.values() if operand]
-        spanned = set.intersection(
-            *[self.moving_axes(each) for each, _ in self._tensors if isinstance(each, Result)] or [set()]
-        )
+        of_results = [self.moving_axes(each) for each, _ in self._tensors if isinstance(each, Result)]
+        spanned = set.intersection(*of_results or [set()])
         read = [key[1] for key in self._operands if key[0] in (Parameters, Channels)]  # type: ignore[index]
         axes, multiples = [], dict([node.attribute for node in ordered(work.values) if node.op == "in_multiples"])
         for loop, axis in enumerate(self.loops):
             sizes = [0] * len(self)
             for operand in operands:
-                sizes[operand.column] = sum(
-                    [own.block_size for own in operand.axes if own.loop == loop and own.block_size > 1]
-                )
+                blocked = [own.block_size for own in operand.axes if own.loop == loop and own.block_size > 1]
+                sizes[operand.column] = sum(blocked)
             is_reduced = axis in work.reduced
             is_skipped = (
                 is_reduced
@@ -176,9 +173,8 @@ class Columns:
                 continue
             for other, second in self._tensors:
                 if isinstance(other, Source) or other.place < result.place:
-                    overlaps.append(
-                        Overlap(column, second, isinstance(other, Source) and self._may_be_same(other, result))
-                    )
+                    may_be_same = isinstance(other, Source) and self._may_be_same(other, result)
+                    overlaps.append(Overlap(column, second, may_be_same))
         return overlaps
 
     def _may_be_same(self, source: Source, result: Result) -> bool:

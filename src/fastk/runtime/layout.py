@@ -27,7 +27,7 @@ _FEW_ROWS, _MANY_ROWS, _MOST_ROWS = 1, 2, 3
 
 
 class Box(NamedTuple):
-    """A class of boxes: those with `least` to `most` columns, and such steps."""
+    """A class of two-loop boxes that share a layout: `least` to `most` columns, and pointers that step alike."""
 
     geometry: Geometry
     least: int
@@ -40,7 +40,7 @@ Note: TypeAlias = tuple[str, Callable[[], Code] | None]
 
 
 class _Rehearsed(threading.local):
-    #: Those that this thread's last rehearsal chose.
+    #: The layouts that this thread's last rehearsal chose.
     layouts: list[Note]
 
 
@@ -69,7 +69,7 @@ class Layouts(ABC):
 
     @abstractmethod
     def layout(self, box: Box) -> Layout:
-        """For a frozen box, it uses only code that exists."""
+        """The layout for `box`. If that is frozen, it uses only code that is compiled already."""
 
     @abstractmethod
     def rehearse(self, box: Box) -> Note:
@@ -232,29 +232,20 @@ class ProgramLayouts(Layouts):
             Staged(movers.compiled(*mover) if mover else 0, size)
             for mover, size in zip(self._movers(choice), self.sizes, strict=True)
         ]
-        tile = Staging(
-            staging.staged(),
-            pointers,
-            self.loads,
-            choice.joins_rows,
-            self._tile_elements(choice),
-            0,
-            False,
-            ahead_if_split,
-        )
+        elements = self._tile_elements(choice)
+        tile = Staging(staging.staged(), pointers, self.loads, choice.joins_rows, elements, 0, False, ahead_if_split)
         transposed = [size for side, size in zip(choice.staged, self.sizes, strict=True) if side == (None, 1)]
-        return layout._replace(
-            staging=self._transposing(tile, transposed, box) if transposed and not choice.joins_rows else tile
-        )
+        if transposed and not choice.joins_rows:
+            tile = self._transposing(tile, transposed, box)
+        return layout._replace(staging=tile)
 
     def _tile_elements(self, choice: _Choice) -> int:
-        """As many as keep the buffers, the result and the gaps of stepped operands in the first-level cache."""
+        """The most elements whose buffers, result and gaps in stepped operands fit the first-level cache."""
         sizes = [size for side, size in zip(choice.staged, self.sizes, strict=True) if side]
         pairs = zip(choice.staged, choice.block.steps, self.sizes, strict=False)
         gaps = sum([max(abs(side.x or 0) if side else step, 1) * size - size for side, step, size in pairs])
-        return _in_vectors(
-            FITTED.tile_bytes // (self.sizes[-1] + (sum(sizes) or 1) + 2 * gaps * (not choice.joins_rows))
-        )
+        per_element = self.sizes[-1] + (sum(sizes) or 1) + 2 * gaps * (not choice.joins_rows)
+        return _in_vectors(FITTED.tile_bytes // per_element)
 
     def _transposing(self, tile: Staging, transposed: Sequence[int], box: Box) -> Staging:
         """Tiles that take whole cache lines of a transposed operand."""
@@ -279,7 +270,7 @@ class ProgramLayouts(Layouts):
         if not distance or any(key.has_gaps and key.x != FAR for key in moving):
             return 0, 0
         furthest = FITTED.most_prefetched // max(advancing, 1)
-        if distance == 1:  # Beside a repeated row it is a loss.
+        if distance == 1:  # Prefetching beside a repeated row is slower.
             return (min(FITTED.ahead_in_cache, furthest) * (advancing == len(moving)),) * 2
         # A copy that runs at the speed of memory is faster when left to the CPU's own prefetcher.
         size = sum([size for size, key in zip(self.sizes, box.pointers, strict=True) if key.x])

@@ -54,7 +54,7 @@ class Conditions(NamedTuple):
     #: Whether a plain `out` that holds codes comes back as a coded tensor.
     wraps: bool
     is_frozen: bool
-    #: Whether to ask for a plan of their own for values that recur.
+    #: Whether values that recur should get a plan of their own.
     counts_usage: bool
 
 
@@ -107,9 +107,8 @@ def _with_channels_folded(values: Sequence[Vec], columns: Columns) -> Sequence[V
         for node in tabulation.per_channel_nodes(values, axis):
             reads = list(dict.fromkeys(each.attribute for each in ordered([node]) if each.op == "load"))
             arrays = [read.quantization.arrays[read.part] for read in reads]
-            if 0 < arrays[0].size <= _MOST_FOLDED_CHANNELS and all(
-                read.quantization.position is None for read in reads
-            ):
+            are_known = all(read.quantization.position is None for read in reads)
+            if are_known and 0 < arrays[0].size <= _MOST_FOLDED_CHANNELS:
                 (value,) = rewritten([node], partial(_numbered, reads))
                 folded[node] = Vec.load(Channels(tables.evaluated(value, *arrays), axis), node.lane)
     return rewritten(values, lambda node, _: folded.get(node)) if folded else values
@@ -136,11 +135,8 @@ class _Passes:
         self.data += [*program.data, *[each.values for each in reached if isinstance(each, Channels)]]
         pointers = self._pointers(reached, structure.pointer_lanes, layouts.sizes)
         # A fold follows its widest-ranging source, and a store its widest-ranging result.
-        candidates = (
-            range(structure.load_count)
-            if pass_.reducers or pass_.tally
-            else reversed(range(structure.load_count, len(reached)))
-        )
+        loads, stores = range(structure.load_count), range(structure.load_count, len(reached))
+        candidates = loads if pass_.reducers or pass_.tally else stores[::-1]
         leader = max(candidates, key=lambda at: self._reach(reached[at]), default=0)
         return self._plan(
             layouts,
@@ -209,6 +205,11 @@ def _output(columns: Columns, place: int, out: object, wraps: bool) -> Output:
     )
 
 
+def _recent_bytes(key_length: int, loops: int, columns: int, pointers: int) -> int:
+    geometry: int = key_length + 2 * columns + loops + words_of_space(loops, columns)
+    return 8 * (len(Recent._fields) + geometry + _LOGGED_CALLS * (len(Logged._fields) + 3 * pointers))
+
+
 def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditions: Conditions) -> Planned:
     columns = Columns(work, positions)
     (*_, (_, values)), passes, states = lowered(work, columns)
@@ -219,18 +220,12 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
     given, axes = [out is not None for out in outs], columns.axes()
     element_cost = total_weight(values) * FITTED.ns_per_weight + bool(work.tally) * FITTED.ns_per_tally
     costs = sorting.costs(work.sort) if work.sort else (element_cost, 0)
-    numbers = {
-        node.attribute.position
-        for node in ordered(values)
-        if node.op == "variable" and node.attribute.name == "numerator"
-    }
+    fields = [node.attribute for node in ordered(values) if node.op == "variable"]
+    numbers = {field.position for field in fields if field.name == "numerator"}
     family = settings.of_family(work.family)
     operands, pointer_count = columns.operands(), max([len(each.pointers) for each in plans], default=0)
     key_length = 2 * sum([len(each.axes) for each in operands]) + 1 + 3 * RECENT_WINDOW_RANK
-    recent_words = (
-        len(Recent._fields) + key_length + 2 * len(columns) + len(axes) + words_of_space(len(axes), len(columns))
-    )
-    recent_words += _LOGGED_CALLS * (len(Logged._fields) + 3 * pointer_count)
+    recent_bytes = _recent_bytes(key_length, len(axes), len(columns), pointer_count)
     memory = Packed(
         Plan(
             *conditions[:3],
@@ -255,8 +250,8 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
             and not any(isinstance(each.attribute, Result) for pass_ in passes for each in ordered(pass_.values)),
             is_frozen=conditions.is_frozen,
             usage=Packed((0, 0) * USAGE_ENTRIES) if conditions.counts_usage else None,
-            recent=bytes(8 * recent_words),
-            recent_bytes=8 * recent_words,
+            recent=bytes(recent_bytes),
+            recent_bytes=recent_bytes,
             key_length=key_length,
             pointer_count=pointer_count,
             misses_tables=conditions.counts_usage and misses_tables(work),

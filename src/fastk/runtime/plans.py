@@ -122,7 +122,7 @@ class Plans:
         self.buckets: list[tuple[Any, ...]] = [()] * PLAN_BUCKETS
         self._filed: deque[tuple[int, Planned]] = deque()
         self._bytes = 0
-        #: For each signature, the values of its first plan, and the positions at which others have come since.
+        #: For each signature, the values of its first plan, and the positions at which later calls differed.
         self._history: dict[int, tuple[dict[int, tuple[int, int]], set[int]]] = {}
 
     def make(
@@ -135,15 +135,14 @@ class Plans:
     ) -> list[Planned]:
         """File a plan for any values at the positions that `may_vary`, and before it one for just these if that gains.
 
-        `constants` vary only where that costs nothing, or once they have `changed`. That is by default wherever calls
-        of this signature have differed, and it rules out the plan for just these values.
+        `constants` vary only where that costs nothing, or once they have `changed`. By default, those are the positions
+        at which calls of this signature have differed. If any has changed, no plan for just these values is made.
         """
         candidates = {call.leader(at) for at in may_vary if call.can_vary(at)}
         changed = candidates & set(map(call.leader, self._changes(call) if changed is None else changed))
         draft = _drafted(call, bind, candidates)
-        if (draft.gains or draft.variables != candidates) and (
-            likely := candidates - set(constants) | changed
-        ) != candidates:
+        likely = candidates - set(constants) | changed
+        if (draft.gains or draft.variables != candidates) and likely != candidates:
             draft = _drafted(call, bind, likely)
         if not changed <= draft.variables:
             draft = _drafted(call, bind, changed)
@@ -177,12 +176,12 @@ class Plans:
 
 
 def _drafted(call: Signed, bind: Callable[[Sequence[Any]], Bound], variables: set[int]) -> _Draft:
-    """With as many of `variables` as the arithmetic allows. Only known values give errors that name them."""
+    """A draft with as many of `variables` as the arithmetic allows. An error is redone with none, to name values."""
     while True:
         try:
             described, quantizations = call.with_variables(variables)
             bound = bind(described)
-            guards, gains = (call.guards(variables, bound.work), bool(variables) and gains_from_values(bound.work))
+            guards, gains = call.guards(variables, bound.work), bool(variables) and gains_from_values(bound.work)
             return _Draft(bound, variables, quantizations, guards, gains)
         except ValueNeededError as needed:
             assert needed.position in variables

@@ -38,7 +38,7 @@ class Work(NamedTuple):
     family: str
     targets: Sequence[Result] = ()
     reduced: tuple[int, ...] = ()
-    #: With one, the values go to counters that start at the one result's elements, and go on beyond them.
+    #: If set, the values are added to counters. Each element of the one result is the first counter of its row.
     tally: Tally | None = None
     #: The fewest elements that a reduced axis may have.
     least_extent: int = 0
@@ -47,7 +47,7 @@ class Work(NamedTuple):
     sort: Sort | None = None
     #: Sources that give the work its shape, whether or not the values read them.
     measured: Sequence[Source] = ()
-    #: Pairs of numbers of which the first lies below the second, which variables among them must keep to.
+    #: Pairs of numbers of which the first lies below the second. Later calls' values must keep that order.
     ordered: Sequence[tuple[Real, Real]] = ()
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fastk.ir.lane import F64
 from fastk.ir.vec import Vec
 
-#: Twice the most that one rounding adds to a result, relative to it. The rest covers the bounds' own roundings.
+#: Twice the relative error of one rounding. The factor of two covers the roundings in computing the bounds.
 ROUNDING = 2.0**-52
 #: Stands in for an error that may have underflowed.
 _TINY = 2.0**-1000
@@ -29,7 +29,7 @@ def two_product(a: Vec, b: Vec) -> tuple[Vec, Vec]:
 
 
 class Approximation(NamedTuple):
-    """An `error` of 0 means that it is exact."""
+    """The number lies within `error` of `high + low`."""
 
     high: Vec
     low: Vec
@@ -47,11 +47,11 @@ class Approximation(NamedTuple):
         return Approximation(high, low, self.error + other.error + (abs(lows) + abs(low)) * ROUNDING)
 
     def in_multiples(self, quantum: Vec) -> Approximation:
-        """For a sum of multiples of a power of two above `quantum`. Its error is one too, so a smaller one is none."""
+        """If all terms are multiples of a power of two, so is the error. One under `quantum` is then zero."""
         return self._replace(error=(self.error < quantum).select(0, self.error))
 
     def normalized(self) -> Approximation:
-        """With `high` as the float64 that is nearest to it."""
+        """The same number, with `high` rounded to nearest."""
         return Approximation(*two_sum(self.high, self.low), self.error)
 
     def times(self, factor: Vec) -> Approximation:

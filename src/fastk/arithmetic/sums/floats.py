@@ -1,7 +1,7 @@
 """The sum of a row of floats or their products, estimated in one float64 or in two.
 
-Beside the sum go the sum of the sizes, which bounds the error, and the least size that is not zero. Every term is a
-multiple of that one's last place, which often shows that the estimate is exact: short rows land on ties all the time.
+The fold also finds the sum of the absolute values, which bounds the error, and the least nonzero one. Every term is a
+multiple of the latter's last place, which often proves the estimate exact. That matters, since short sums often tie.
 """
 
 import math
@@ -16,12 +16,12 @@ from fastk.ir.reducer import BATCH_DEPTH, Batch, Reducer
 from fastk.ir.vec import Vec
 
 #: The roundings that a term of the widest formula meets before it is added.
-_IN_A_TERM = 24
-_DEPTH = BATCH_DEPTH + _IN_A_TERM
-#: A batch's error, relative to the sum of its sizes, by its number of float64s. With two, each step's exact error goes
-#: to the second, where it meets two roundings for each later step.
+_ROUNDINGS_IN_TERM = 24
+_DEPTH = BATCH_DEPTH + _ROUNDINGS_IN_TERM
+#: A batch's error relative to the sum of its absolute values, for a state of one float64 or two. The second collects
+#: each addition's exact error, and is itself rounded twice in each later addition.
 _BATCH_ERROR = {1: _DEPTH * ROUNDING, 2: _DEPTH**2 * ROUNDING**2}
-#: Floats of more bits often hold pixels or narrower floats, whose long sums tie. So the bits that they use are watched.
+#: Wider floats often hold pixels or narrower floats, whose long sums tie. So the fold notes which bits they use.
 _MOST_ASSUMED_BITS = 11
 _LEAST_SAFE_PRODUCT = 2.0**-900
 
@@ -67,7 +67,7 @@ def _size_of(key: Vec, lane: Lane) -> Vec:
 
 
 def _last_place(bits: Vec) -> Vec:
-    """`2**-n`, where `n` counts the significant bits that floats use whose bits are all among these."""
+    """`2**-n`, given the OR of some floats' bits, where `n` is the most significant bits that any of them uses."""
     fraction = bits.lane.bits - (9 if bits.lane == U32 else 12)
     bits = bits.to(U64) | 1 << fraction
     lowest = ((bits & -bits) - 1 | _bits(Vec.constant(2.0**52, F64))).view(F64) - (2.0**52 - 1)
@@ -75,7 +75,7 @@ def _last_place(bits: Vec) -> Vec:
 
 
 def _product(term: Term, parts: int) -> list[Vec]:
-    """In one float64, or in two whose second is small."""
+    """The term's value as `parts` float64s: the rounded product, and what that lacks."""
     factors, low = list(term.factors), Vec.constant(-0.0, F64)
     if term.integer and term.integer.magnitude >> 53:
         high, low, _ = Approximation.of_sum(float_digits(digits_of(term.integer, 32), 32)).normalized()
@@ -104,7 +104,7 @@ def _is_never_negative(term: Term) -> bool:
 
 
 def _size(term: Term, product: Vec) -> Vec:
-    """Infinite where the product may have lost bits to underflow, which leaves the row in doubt."""
+    """The absolute value. It is infinite where the product may have underflowed, which puts the row in doubt."""
     if len(term.factors) == 1 and not term.integer:
         return term.factors[0].value if _is_never_negative(term) else abs(term.factors[0].value)
     if not _may_underflow(term):
@@ -116,7 +116,7 @@ def _size(term: Term, product: Vec) -> Vec:
 
 
 def total(term: Term, parts: int) -> Approximation:
-    """Without the scales and the denominator. Where a term is not finite, `high` is their IEEE sum."""
+    """Each row's sum, without the scales and the denominator. If a term is not finite, `high` is the IEEE sum."""
     integer_bits = term.integer.magnitude.bit_length() if term.integer else 0
     precision = integer_bits + sum([each.precision for each in term.factors])
     watched = [each for each in term.factors if each.precision > _MOST_ASSUMED_BITS]

@@ -1,4 +1,4 @@
-"""The sum of a row of integers. It is exact as it is, in digits of 32 bits that carry into each other."""
+"""The sum of a row of integers. It is exact, in digits of 32 bits that carry into each other."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -57,7 +57,7 @@ def total(x: Exact) -> list[Vec]:
 
 
 def stored(digits: Sequence[Vec], element: DataType) -> Vec:
-    """Saturated."""
+    """The digits' value, saturated to `element`."""
     bound = 1 << 32 * len(digits) + 31
     lane, (*lower, top) = lane_for(-bound, bound - 1), digits
     wide, short, is_beyond = top.to(lane), top, Vec.constant(0, I64)

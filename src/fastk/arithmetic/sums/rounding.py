@@ -25,10 +25,11 @@ _LEAST_SAFE_SUM = 2.0**-800
 class Rounding(NamedTuple):
     """How a value becomes a result, given the nearest float64 and what that lacks."""
 
-    #: Lanes that are equal wherever the results are, and the result from those.
+    #: Two values have the same result if their keys have the same bits.
     key: Callable[..., Vec]
-    #: Whether a float64 alone is too coarse to estimate the result. Otherwise `key` also takes just that.
+    #: Whether the estimate needs two float64s. If not, `key` can also be called with the first alone.
     is_fine: bool
+    #: The result for a key.
     stored: Callable[[Vec], Vec] = lambda key: key
     integer_type: DataType | None = None
 
@@ -41,17 +42,16 @@ class Rounding(NamedTuple):
 
 
 def _whole(high: Vec, low: Vec) -> Exact:
-    """Ties go to even. Where `low` reaches 1/2, `high` is even already."""
+    """`high + low` rounded to nearest even. Where `low` reaches 1/2, `high` is an even integer already."""
     high, bound = high.bounded(Vec.constant(2.0**65, F64)), 1 << 65
     nearest, step = high.rint(), Vec.constant(0.5, F64).copysign(low)
     nearest = ((high - nearest).equal(step) & low.not_equal(0)).select(high + step, nearest)
-    return variables.as_exact(nearest, bound) + variables.as_exact(
-        low.bounded(Vec.constant(2.0**13, F64)).rint(), 1 << 13
-    )
+    rest = low.bounded(Vec.constant(2.0**13, F64)).rint()
+    return variables.as_exact(nearest, bound) + variables.as_exact(rest, 1 << 13)
 
 
 def _is_undecided(value: Approximation, rounding: Rounding) -> Vec:
-    """Whether the two ends of what the value may be have different results."""
+    """Whether the two ends of the error interval round to different results."""
     high, low, error = value
     if rounding.is_fine:
         margin = error + abs(low) * ROUNDING
@@ -99,11 +99,10 @@ def total(term: Term, count: Vec | None, rounding: Rounding) -> Vec:
         is_special, plain = is_special | count.equal(0), plain / count
     high, low = is_special.select(plain, value.high), is_special.select(0, value.low)
     amounts, exact = amounts_of(term)
-    return settled(
-        high, low, doubt & ~is_special, amounts, exact._replace(length=1 if count is None else None), rounding
-    )
+    exact = exact._replace(length=1 if count is None else None)
+    return settled(high, low, doubt & ~is_special, amounts, exact, rounding)
 
 
 def settled(high: Vec, low: Vec, doubt: Vec, amounts: Sequence[Vec], exact: ExactSum, rounding: Rounding) -> Vec:
-    """The stored sum of the `amounts`, which is that of the estimate where there is no `doubt`."""
+    """The stored result: from the estimate, or for rows in `doubt` from the exact sum of the `amounts`."""
     return rounding.stored(rounding.key(*high.reduce(exact, low, doubt, *amounts)))  # type: ignore[arg-type]

@@ -103,5 +103,5 @@ def amounts_of(term: Term) -> tuple[list[Vec], ExactSum]:
 
 
 def float_digits(digits: Sequence[Vec], bits: int) -> list[Vec]:
-    """What each of an integer's digits stands for, exactly, if they have at most 53 bits."""
+    """Each digit times its place value, as a float64. That is exact for digits of up to 53 bits."""
     return [digit.to(F64) * 2.0 ** (at * bits) for at, digit in enumerate(digits)]

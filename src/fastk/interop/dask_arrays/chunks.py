@@ -15,7 +15,7 @@ from fastk.core.data_type import Format, element_type
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
-from fastk.core.tensors import CodedTensor, CustomTensor, QTensor, as_tensor
+from fastk.core.tensors import CodedTensor, CustomTensor, QTensor, as_tensor, codes_of
 
 #: A tensor's codes as a Dask array, and its description.
 Lazy: TypeAlias = tuple[Any, TensorInfo]
@@ -23,7 +23,7 @@ Lazy: TypeAlias = tuple[Any, TensorInfo]
 
 def described(tensor: Any, argument: str) -> TensorInfo:
     """The description of a tensor whose codes may be lazy."""
-    codes = tensor.data if isinstance(tensor, CodedTensor) else tensor
+    codes = codes_of(tensor)
     if not isinstance(codes, da.Array | np.ndarray):
         raise ValidationError(f"{argument} is a {type(codes).__name__}; use a dask.array.Array")
     if any(map(math.isnan, codes.shape)):
@@ -36,7 +36,7 @@ def described(tensor: Any, argument: str) -> TensorInfo:
 def lazy(source: Any, argument: str) -> Lazy:
     tensor = source if is_lazy(source) else as_tensor(source, argument)
     info = described(tensor, argument)
-    return da.asarray(tensor.data if isinstance(tensor, CodedTensor) else tensor), info
+    return da.asarray(codes_of(tensor)), info
 
 
 def wrapped(codes: Any, coding: object) -> Any:

@@ -53,7 +53,7 @@ class Distribution(NamedTuple):
 
     #: The least values, and then the greatest ones.
     extremes: Array
-    #: For each row, those of the positive values and those of the negative ones, by size.
+    #: For each row, the counts of the positive values and of the negative ones, by ascending size.
     counts: Array
 
     @staticmethod
@@ -97,7 +97,7 @@ def widest(a: Array, b: Array) -> Array:
 
 
 class _Bins(NamedTuple):
-    """Those of one row that hold anything, in ascending order."""
+    """One row's bins that are not empty, in ascending order."""
 
     low: Array
     high: Array
@@ -120,7 +120,7 @@ class _Bins(NamedTuple):
         return _Bins(-self.high[::-1], -self.low[::-1], self.counts[::-1])
 
     def value_under(self, clipped: int) -> float:
-        """The value that so many exceed."""
+        """The value that `clipped` values exceed."""
         above = self.counts.sum() - self.counts.cumsum()
         at = np.argmax(above <= clipped)
         return float(self.high[at] - (self.high[at] - self.low[at]) * (clipped - above[at] + 0.5) / self.counts[at])
@@ -132,7 +132,7 @@ class _Bins(NamedTuple):
 
 
 def _mean_squared_distance(start: Vec, stop: Vec, scale: Vec, low: Vec, high: Vec) -> Vec:
-    """Between two codes the integral grows by 1/12, and from a code by the cube of the distance over 3."""
+    """The squared distance integrates to 1/12 from code to code, and to `d**3 / 3` over `d` from a code."""
     a, b = start * (1 / scale), stop * (1 / scale)
     first, last = (each.rint().max(low).min(high) for each in (a, b))
     u, v = a - first, b - last

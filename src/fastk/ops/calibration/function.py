@@ -12,7 +12,7 @@ from fastk.core.data_type import TypeLike
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real, as_index
 from fastk.core.status import ValidationError
-from fastk.core.tensors import QTensor, as_tensor
+from fastk.core.tensors import QTensor, as_tensor, codes_of
 from fastk.kernels.order import checked_axes
 from fastk.ops.calibration import search
 from fastk.ops.calibration.distribution import Distribution
@@ -27,7 +27,6 @@ from fastk.ops.calibration.parameters import (
 )
 from fastk.ops.casts import cast
 from fastk.ops.conversions import dequantize
-from fastk.ops.counting import data_of
 from fastk.ops.sorting import topk
 from fastk.ops.unary import abs
 
@@ -60,7 +59,8 @@ def calibrate(
     """
     is_plain = isinstance(dtype, type) and type(method) is str and percentile is DEFAULT_PERCENTILE
     choices = (_known_choices if is_plain else Choices.of)(dtype, bool(symmetric), method, percentile)
-    if type(x) is not np.ndarray and not is_lazy(data_of(x)):
+    is_dask = type(x) is not np.ndarray and is_lazy(codes_of(x))
+    if type(x) is not np.ndarray and not is_dask:
         x = as_tensor(x, "x")
     if axis is not None:
         (axis,) = checked_axes((as_index(axis, "axis"),), x.shape)
@@ -71,7 +71,7 @@ def calibrate(
                 f"block_size is {block_size} with axis={axis}; blocks need a positive size and an axis"
             )
         x, others = _ends_of_blocks(choices, dequantize(x) if isinstance(x, QTensor) else x, axis, block_size), (0,)
-    elif choices.method is not Method.MINMAX or not x.size or (type(x) is not np.ndarray and is_lazy(data_of(x))):
+    elif choices.method is not Method.MINMAX or not x.size or is_dask:
         x, others = _ends(choices, x, others), (0,)
     scale, zero_point = row_parameters.call(x, None, None, others, choices.codes, choices.symmetric)
     return choices.quantization(scale, zero_point, axis, block_size)
@@ -100,15 +100,14 @@ def _ends(choices: Choices, x: Any, axes: tuple[int, ...] | None) -> Array:
 
 
 def _ends_of_blocks(choices: Choices, x: Any, axis: int, size: int) -> Array:
-    if is_lazy(data_of(x)):
-        return adapter_for(data_of(x)).ranges_by_chunk(partial(_ends_of_blocks, choices), x, axis, size)  # type: ignore[no-any-return]
+    if is_lazy(codes := codes_of(x)):
+        return adapter_for(codes).ranges_by_chunk(partial(_ends_of_blocks, choices), x, axis, size)  # type: ignore[no-any-return]
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     whole, ranges = length // size * size, []
     for start, stop in (0, whole), (whole, length):
         if stop > start or not length:
             count = -(-(stop - start) // size)
-            blocks = x[(slice(None),) * axis + (slice(start, stop),)].reshape(
-                *before, count, min(size, stop - start), *after
-            )
+            part = x[(slice(None),) * axis + (slice(start, stop),)]
+            blocks = part.reshape(*before, count, min(size, stop - start), *after)
             ranges.append(_ends(choices, blocks, (axis + 1,)))
     return np.concatenate(ranges, axis + 1)

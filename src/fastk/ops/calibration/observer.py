@@ -10,11 +10,10 @@ from fastk.core.float_mode import in_ieee_mode
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real, as_index
 from fastk.core.status import ValidationError
-from fastk.core.tensors import as_tensor
+from fastk.core.tensors import as_tensor, codes_of
 from fastk.kernels.order import checked_axes
 from fastk.ops.calibration.distribution import Distribution, widest
 from fastk.ops.calibration.parameters import DEFAULT_PERCENTILE, Choices, Method, other_axes, range_of
-from fastk.ops.counting import data_of
 
 
 class Observer:
@@ -51,7 +50,7 @@ class Observer:
     def update(self, batch: Any) -> Self:
         """Take in the values of `batch`. One with NaN or infinity is refused, and changes nothing."""
         x = batch.detach() if hasattr(batch, "detach") else batch  # Activations often carry a gradient.
-        x = x if is_lazy(data_of(x)) else as_tensor(x, "batch")
+        x = x if is_lazy(codes_of(x)) else as_tensor(x, "batch")
         axis = None if self._axis is None else checked_axes((self._axis,), x.shape)[0]
         if x.size:
             self._choices.check(extremes := range_of(x, other_axes(x.ndim, axis)), "batch")

@@ -16,6 +16,7 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import as_fraction, as_real
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensors import codes_of
 from fastk.ir.lane import F32, F64, I64
 from fastk.ir.vec import Vec
 from fastk.kernels.elementwise import traced
@@ -25,7 +26,6 @@ from fastk.kernels.order import check_ordered
 from fastk.kernels.reduction import Reduction, Rows
 from fastk.kernels.results import as_integer_type
 from fastk.ops.casts import cast
-from fastk.ops.counting import data_of
 from fastk.ops.reductions import extreme_of, minmax
 
 _SMALLEST_SCALE = 2.0**-126
@@ -91,7 +91,7 @@ class Choices(NamedTuple):
         return Choices(codes, bool(symmetric) or codes.symmetric or codes.has_float_codes, chosen, share)
 
     def clipped(self, count: int) -> int:
-        """How many of so many values lie beyond the percentile."""
+        """How many of `count` values lie beyond the percentile."""
         return int(count * (100 - as_fraction(self.percentile)) / 100)
 
     def arrays(self, ends: Array) -> tuple[Array, Array]:
@@ -125,7 +125,7 @@ def other_axes(ndim: int, axis: int | None) -> tuple[int, ...] | None:
 
 
 def computed(*tensors: Any) -> Sequence[Any]:
-    codes = data_of(tensors[0])
+    codes = codes_of(tensors[0])
     return adapter_for(codes).computed(*tensors) if is_lazy(codes) else tensors
 
 

@@ -32,7 +32,7 @@ _PURE = [
 _OPAQUE = {"IMPORT_NAME", "LOAD_BUILD_CLASS", "MATCH_CLASS", "STORE_SLICE"} | {
     f"{verb}_{place}" for verb in ("STORE", "DELETE") for place in ("GLOBAL", "ATTR", "SUBSCR")
 }
-#: The starts of attributes that lead from an array or a function to state that is not compared.
+#: Prefixes of the attributes that lead from an array or a function to state that is not compared.
 _UNCOMPARED = ("_", "base", "ctypes", "flags", "strides")
 MISSING = object()
 
@@ -75,7 +75,7 @@ class Captures:
         try:
             self._note(body)
             self.are_known = True
-        except (_MayChangeError, ValueError):  # The second is an empty cell.
+        except (_MayChangeError, ValueError):  # An empty closure cell raises ValueError.
             self.are_known = False
         self.are_unchanged = self._checker() if self.are_known else bool
 

@@ -44,11 +44,11 @@ class Trace(NamedTuple):
     recipe: Recipe
     function: Function
     places: Sequence[int]
-    #: What the body captured or worked out, and how the latter follows from the arguments.
+    #: The sources that the body captured or computed, and how each computed one follows from the arguments.
     known: tuple[Any, ...]
     derived: Sequence[tuple[int, Callable[[Sequence[Any]], Any]]]
     returns_tuple: bool
-    #: Without them, the trace holds for one call only.
+    #: `None` if the trace holds for one call only.
     captures: Captures | None
 
     def extras(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -87,7 +87,7 @@ class Fused:
         __call__ = property(operator.attrgetter("_current"))
 
     def _shortcut(self, trace: Trace, captures: Captures) -> Callable[..., Any]:
-        """For a trace that passes all arguments on and has one result. Only such arguments match its plans."""
+        """A native call path for a trace with one result. Arguments that match none of its plans go to `_call`."""
 
         def extras(*arguments: Any) -> tuple[Any, ...]:
             if captures.arrays and not captures.are_unchanged():
@@ -155,10 +155,9 @@ class Fused:
             values[at] = (
                 Placeholder.of_argument(tape, at, values[at], slot) if at in placeholders else Traced(tape, slot)
             )
+        named = dict(zip(keywords, values[len(arguments) :], strict=True))
         try:
-            returned = self._fused_body(
-                *values[: len(arguments)], **dict(zip(keywords, values[len(arguments) :], strict=True))
-            )
+            returned = self._fused_body(*values[: len(arguments)], **named)
             recipe = _recipe_of(tape, returned)
         except Exception:
             if not placeholders:
@@ -184,7 +183,7 @@ class Fused:
         return trace
 
     def _traced_with_values(self, demanded: set[int], arguments: Sequence[Any], keywords: dict[str, Any]) -> Trace:
-        """A call that is wrong with any values says nothing about what the body needs."""
+        """Trace again with the real values. If that fails too, the call is wrong, so the demand is not remembered."""
         before, self._demanded = self._demanded, self._demanded | demanded
         try:
             return self.traced(arguments, keywords)
@@ -213,9 +212,8 @@ def _unpickled(body: bytes) -> Fused:
 
 def _recipe_of(tape: Tape, returned: Any) -> Recipe:
     results = returned if isinstance(returned, tuple | list) else (returned,)
-    if not 1 <= len(results) <= MAX_RESULTS or not all(
-        isinstance(each, Traced | np.ndarray | CodedTensor) for each in results
-    ):
+    are_arrays = all(isinstance(each, Traced | np.ndarray | CodedTensor) for each in results)
+    if not are_arrays or not 1 <= len(results) <= MAX_RESULTS:
         raise ValidationError(
             f"the fused function returned a {type(returned).__name__}; return a value computed from an array "
             f"argument, or a tuple of up to {MAX_RESULTS}"

@@ -48,9 +48,8 @@ class FusedKernel(Kernel):
                 signature.bind(*given)
             except TypeError:
                 continue
-            if keywords.keys() <= {"dst"} and not any(
-                is_tensor(each) and not isinstance(each, TensorInfo) for each in given
-            ):
+            has_arrays = any(is_tensor(each) and not isinstance(each, TensorInfo) for each in given)
+            if keywords.keys() <= {"dst"} and not has_arrays:
                 return tuple(given), dst
         raise ValidationError(f"the kernel takes a TensorInfo or a number for each of {signature}, and then dst")
 
@@ -119,15 +118,14 @@ class FusedKernel(Kernel):
         return route
 
     def _configuration_for(self, trace: Trace, described: Sequence[Any], *, any_shape: bool) -> Configuration:
-        """The configured one, unless the body now does something else."""
+        """The kernel's configuration, or a new one if the body now does something else."""
         configured, sources = self._configuration, list(map(description, trace.sources(described)))
 
         def essence(source: Any) -> object:
             return isinstance(source, TensorInfo) and ((source.data_type, source.quantization) if any_shape else source)
 
-        if trace.recipe == configured.operation and list(map(essence, sources)) == list(
-            map(essence, configured.sources)
-        ):
+        are_alike = list(map(essence, sources)) == list(map(essence, configured.sources))
+        if are_alike and trace.recipe == configured.operation:
             return configured
         dsts = described_results(configured.dsts, trace.recipe.result_count)
         try:
@@ -143,11 +141,9 @@ class FusedKernel(Kernel):
         if not (route and route.still_holds()):
             route = self._route(tensors, any_shape=True)
         configuration, operands, _, has_hooks, _ = route
-        return (
-            self._run(configuration, operands(tensors), out)
-            if has_hooks
-            else configuration.run(*operands(tensors), **out)
-        )
+        if has_hooks:
+            return self._run(configuration, operands(tensors), out)
+        return configuration.run(*operands(tensors), **out)
 
     @property
     def _arguments(self) -> Sequence[Any]:

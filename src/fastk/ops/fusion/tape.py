@@ -11,7 +11,7 @@ from fastk.core.numbers import is_value, leaves_of
 from fastk.core.scalars import as_scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.core.tensors import CodedTensor
+from fastk.core.tensors import CodedTensor, codes_of
 from fastk.kernels.elementwise import Elementwise
 from fastk.kernels.operation import OPERATIONS, Described, Operation
 from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
@@ -38,14 +38,14 @@ class Tape:
         self.values: list[int | Step] = []
         #: The place of each source that follows from the arguments, and how.
         self.derived: list[tuple[int, Callable[[Sequence[Any]], Any]]] = []
-        #: The places of the numbers and quantizations among the others.
+        #: The places of the sources that are the body's own numbers and quantizations.
         self.constants: list[int] = []
         #: The positions of the arguments whose values the body has asked for.
         self.demanded: set[int] = set()
         #: Whether the body asked about its arrays, so that other arrays might take another course.
         self.was_inspected = False
         self.is_open = True
-        #: By identity. An argument is never among them: the next call may pass another array in its place.
+        #: The slots of captured arrays, by `id`. Arguments are left out, since the next call may pass others.
         self._captured: dict[int, Slot] = {}
         self._tensor_count = 0
 
@@ -136,7 +136,7 @@ def _actual(value: Any) -> Any:
 def description(source: Any) -> Described:
     if is_value(source) or isinstance(source, TensorInfo):
         return source  # type: ignore[no-any-return]
-    codes: Any = source.data if isinstance(source, CodedTensor) else source
+    codes = codes_of(source)
     return adapter_for(codes).described(source, "an array") if is_lazy(codes) else TensorInfo.of(source)
 
 
