@@ -14,7 +14,7 @@ from tests.reference.schemes import weights
 
 pytestmark = pytest.mark.full
 #: Changes only with a definition in docs/schemes.md, or with a search.
-EXPECTED = "49bc6be7648081a9"
+EXPECTED = "dc75bba84bb8534b"
 _PRINT = "from tests.formats.test_digest import digest; print(digest())"
 CASES = [
     *[(name, {}) for name in ("fp8", "mxfp6_e3m2", "nf4", "q8_0", "q5_1", "q4_k", "q6_k")],

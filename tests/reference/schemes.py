@@ -74,6 +74,8 @@ def _block(x, scheme, scale_type, whole):
             scale_type
         )
     scale = F32(scale if largest or scheme.tensor_scale else 1)
+    if isinstance(scheme.code_type, tuple) and not largest:
+        return 0, x
     real = combine(scale, whole)
     if scheme.zero_point:
         zero = min(int(np.rint(-low / real)) + ends[0], ends[1])

@@ -237,7 +237,9 @@ class Scheme:
         if (whole := block.tensor_scale) is not None:
             ideal = ideal * whole if self.tensor_scale == "divides" else ideal / whole
         scale = scales.held(ideal, element, RoundingPolicy.CEIL if self.rule == "up" else EVEN)
-        if whole is None:
+        if isinstance(codes, Listed):  # They may lack a zero.
+            scale = largest.equal(0).select(0, scale)
+        elif whole is None:
             scale = largest.equal(0).select(1, scale)
         if isinstance(codes, Integers) and self.zero_point:
             zero = ((below / self._real(scale, whole)).rint().max(0) + codes.lowest).min(codes.highest)
