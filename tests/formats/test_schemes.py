@@ -44,7 +44,7 @@ OWN = [
     fk.get_scheme("nvfp4").replace(tensor_scale="divides"),
     fk.Scheme(fk.posit(6, 1), 32, np.float16, name="posits"),
     fk.Scheme(fk.posit(11), 8),
-    fk.Scheme([-1, 0, 0.25, 1, 3], 40),
+    fk.Scheme([-1, -0.125, 0.25, 1, 3], 40),
 ]
 
 
@@ -205,6 +205,24 @@ def test_out(rng, scheme):
     assert_same(np.asarray(out), before)
 
 
+def test_a_view_as_out_leaves_the_other_rows_alone(rng):
+    x = weights(rng, (8, 64))
+    for scheme in "nvfp4", "int8":
+        t = fk.quantize(x, scheme)
+        before = np.asarray(t)
+        fk.quantize(x[5:] / 2, out=t[5:])
+        assert_same(np.asarray(t[:5]), before[:5])
+        assert decibels(x[5:] / 2, t[5:]) > 10
+    for scheme, key in (
+        ("int8", np.s_[:, :32]),
+        ("fp8_block", np.s_[:5]),
+        ("fp8_block", np.s_[3:]),
+        ("int4", np.s_[:, :32]),
+    ):
+        with pytest.raises(fk.ValidationError, match="shares"):
+            fk.quantize(x[key], out=fk.quantize(x, scheme)[key])
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -264,6 +282,8 @@ def test_a_small_stack():
         threading.stack_size(128 << 10)
         x = np.ones((64, 512), np.float32)
         work = lambda: print(all(np.asarray(fk.quantize(x, name, method="mse")).all() for name in SCHEMES))
-        threading.Thread(target=work).start()
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
     """
     assert processes.python("-c", code).strip() == "True"

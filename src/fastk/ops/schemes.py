@@ -90,15 +90,28 @@ def _check_out(out: Any, encoding: Encoding, shape: Shape) -> None:
     wanted = encoding.scheme, encoding.scale_type, shape, encoding.scheme.zero_point
     if (
         type(out) is not PackedTensor
+        or out.is_lazy
         or (out.scheme, out.scale_type, out.shape, out.packed.zero_point is not None) != wanted
     ):
         raise ValidationError(
             f"out is {out if type(out) is PackedTensor else f'a {type(out).__name__}'}; use a QTensor of shape {shape} "
             f"in {encoding.scheme}, with scales of {encoding.scale_type}"
         )
-    for part in out.packed:
-        if part is not None:
-            check_writable(part, "out")
+    check_writable(out.packed.codes, "out")
+    for part in (each for each in out.packed[1:3] if each is not None):
+        if not part.flags.writeable:
+            raise ValidationError("out has read-only scales, or shares them with other values; use whole rows")
+        check_writable(part, "out")
+
+
+def _kept_tensor_scale(out: PackedTensor, given: Any) -> Any:
+    """A view of some rows keeps the one that the others have too."""
+    own = out.packed.tensor_scale
+    if own is None or own.flags.writeable:
+        return given
+    if given is not None and read_tensor_scale(given) != own:
+        raise ValidationError(f"tensor_scale is {given!r}, but out shares its own, {own}, with other values")
+    return own
 
 
 def _as_source(x: Any) -> Any:
@@ -127,6 +140,7 @@ def quantize(x: Tensor, out: Any, encoding: Encoding, tensor_scale: Any, origin:
     scheme = encoding.scheme
     if out is not None:
         _check_out(out, encoding, x.shape)
+        tensor_scale = _kept_tensor_scale(out, tensor_scale)
     # Nothing may be written before a refusal, so with `out` the values are checked first.
     is_checked = out is not None and (scheme.is_interleaved or encoding.scale_type is not scales.E8M0)
     is_measured = x.size and (is_checked or (scheme.tensor_scale and tensor_scale is None))
@@ -140,7 +154,7 @@ def quantize(x: Tensor, out: Any, encoding: Encoding, tensor_scale: Any, origin:
         read = x.packed if type(x) is PackedTensor else [codes_of(x)]
         if any(np.may_share_memory(a, b) for a in out.packed if a is not None for b in read if b is not None):
             x = x.copy()
-        if tensor_scale is not None:
+        if tensor_scale is not None and out.packed.tensor_scale.flags.writeable:
             out.packed.tensor_scale[...] = tensor_scale
     if not x.size:
         for part in (each for each in out.packed[1:3] if each is not None):

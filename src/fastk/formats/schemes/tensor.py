@@ -168,7 +168,7 @@ class PackedTensor(LazyParts, QTensor):
         if len(self.scheme.sizes) < 2:
             return self
         rows = np.arange(self._shape[-2]) // self.scheme.sizes[0]
-        packed = self.packed.changed(lambda codes: codes, lambda part: np.take(part, rows, -2))
+        packed = self.packed.changed(lambda codes: codes, lambda part: _read_only(np.take(part, rows, -2)))
         return PackedTensor(self.scheme.by_rows, self._shape, packed)
 
     def __getitem__(self, key: Any) -> Any:
@@ -183,7 +183,10 @@ class PackedTensor(LazyParts, QTensor):
         else:
             tensor, rows = self.by_rows(), outer
         packed = tensor.packed.changed(itemgetter((*outer, columns[0])), itemgetter((*rows, columns[1])))
-        return PackedTensor(tensor.scheme, shape, packed)
+        # Scales that other values may have too must not change through this view.
+        if shape[-1] != self._shape[-1] or sizes[1:] or self.scheme.block_shape == "tensor":
+            packed = packed._replace(scale=_read_only(packed.scale))
+        return PackedTensor(tensor.scheme, shape, packed._replace(tensor_scale=_read_only(packed.tensor_scale)))
 
     def _columns(self, taken: slice) -> tuple[slice, slice] | None:
         """The bytes and the blocks of a row that hold exactly these values, if any do."""
@@ -227,6 +230,10 @@ class PackedTensor(LazyParts, QTensor):
 _set_anchors, _set_shape, _set_packed, _set_scheme = (
     vars(PackedTensor)[name].__set__ for name in PackedTensor.__slots__
 )
+
+
+def _read_only(part: Any) -> Any:
+    return np.broadcast_to(part, part.shape) if isinstance(part, np.ndarray) else part
 
 
 def _blocks_of(taken: slice, length: int, size: int) -> slice | None:
