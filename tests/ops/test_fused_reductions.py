@@ -192,3 +192,10 @@ def test_softmax_of_special_values():
         fk.layer_norm(x, eps=-1)
     with pytest.raises(fk.ValidationError, match="only real values"):
         fk.softmax(np.ones(3, complex))
+
+
+@pytest.mark.parametrize("function", [fk.softmax, fk.layer_norm, fk.rms_norm])
+@pytest.mark.parametrize("shape", [(3, 0), (0, 3)])
+def test_normalizing_nothing(function, shape):
+    result = function(np.zeros(shape, np.uint8))
+    assert (result.shape, result.dtype) == (shape, np.float32)

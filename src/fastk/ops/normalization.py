@@ -114,10 +114,11 @@ def _cast_like(
 
 
 @lru_cache(maxsize=256)
-def _softmax(axis: Axes, dtype: ElementType | None) -> Callable[..., Any]:
+def _softmax(axis: Axes, dtype: ElementType | None, is_empty: bool) -> Callable[..., Any]:
     def body(x: Any, quantization: QuantizationInfo | None = None) -> Any:
         values = _as_float_or_bytes(x)
-        powers = exp(_less_peak(values, max(values, axis, keepdims=True)))
+        # An empty row has no maximum.
+        powers = _as_float(x) if is_empty else exp(_less_peak(values, max(values, axis, keepdims=True)))
         return _cast_like(powers * (1 / sum(powers, axis, keepdims=True)), x, dtype=dtype, quantization=quantization)
 
     return fuse(body)
@@ -171,7 +172,8 @@ def softmax(
     if type(axis) is not int or dtype is not None:
         options = read_options([("axis", axis), ("dtype", dtype)])
         axis, dtype = options.axis, options.dtype
-    body, x = _softmax(axis, dtype), _tensor(x)
+    x = _tensor(x)
+    body = _softmax(axis, dtype, not isinstance(x, Placeholder) and 0 in getattr(x, "shape", ()))
     return body(x, out=out) if quantization is None else body(x, quantization, out=out)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from fastk.core.arrays import Array, adapter_for, is_lazy
 from fastk.core.data_type import TypeLike
+from fastk.core.float_mode import in_ieee_mode
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real, as_index
 from fastk.core.status import ValidationError
@@ -77,6 +78,7 @@ def calibrate(
     return choices.quantization(scale, zero_point, axis, block_size)
 
 
+@in_ieee_mode
 def _ends(choices: Choices, x: Any, axes: tuple[int, ...] | None) -> Array:
     """The low ends of the rows' ranges, and then the high ones."""
     ends, axes = range_of(x, axes), tuple(range(x.ndim)) if axes is None else axes
