@@ -1,9 +1,10 @@
-"""llama.cpp's own quantizers, from the `libggml-base` that `FASTK_GGML` names or that the system has."""
+"""llama.cpp's own quantizers, from the `libggml-base` that belongs to the programs on the PATH, or `FASTK_GGML`."""
 
 import ctypes
-import ctypes.util
 import functools
 import os
+import shutil
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -12,8 +13,11 @@ import pytest
 
 @functools.cache
 def library():
-    if not (path := os.environ.get("FASTK_GGML") or ctypes.util.find_library("ggml-base")):
-        pytest.skip("needs llama.cpp's libggml-base; set FASTK_GGML to its path")
+    program = shutil.which("llama-quantize")
+    folders = [Path(program).resolve().parents[1] / name for name in ("lib", "bin")] if program else []
+    found = [str(path) for folder in folders for path in folder.glob("libggml-base.*")]
+    if not (path := os.environ.get("FASTK_GGML") or min(found, default=None)):
+        pytest.skip("needs llama.cpp's programs on the PATH, or the path of its libggml-base in FASTK_GGML")
     return ctypes.CDLL(path)
 
 

@@ -95,7 +95,7 @@ KEYS += [
 ]
 
 
-@pytest.mark.parametrize("scheme", some_quick(EVERY, "nvfp4", "fp8_block", "q4_k"))
+@pytest.mark.parametrize("scheme", some_quick(EVERY, "nvfp4", "fp8_block"))
 def test_views(rng, scheme):
     t, values = sample(rng, scheme, (2, 9, 512))
     for key in KEYS:

@@ -83,7 +83,7 @@ def ggml_type(name):
     return gguf.GGMLQuantizationType[name.removeprefix("gguf_").upper()]
 
 
-@pytest.mark.parametrize("name", some_quick(GGUF, "q8_0", "q4_0", "q4_k", "q6_k"))
+@pytest.mark.parametrize("name", some_quick(GGUF, "q8_0", "q4_0", "q4_k"))
 def test_gguf_blocks(rng, name):
     x, size = weights(rng, (37, 512)), gguf.GGML_QUANT_SIZES[ggml_type(name)][1]
     t = fk.quantize(x, name)
@@ -132,7 +132,7 @@ def test_reported_layouts():
 
 
 @pytest.mark.parametrize("method", ["minmax", pytest.param("mse", marks=pytest.mark.full)])
-@pytest.mark.parametrize("scheme", some_quick([*SCHEMES, *OWN], "int8", "mxfp4", "nvfp4", "q8_0", "q4_0", "q6_k"))
+@pytest.mark.parametrize("scheme", some_quick([*SCHEMES, *OWN], "int8", "mxfp4", "nvfp4", "q8_0", "q4_0"))
 def test_extreme_blocks(rng, scheme, method):
     shape = rng.uniform(-1, 1, (4, 512))
     assert not np.asarray(fk.quantize(np.zeros((4, 512), np.float32), scheme, method=method)).any()
