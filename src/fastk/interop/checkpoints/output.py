@@ -87,7 +87,8 @@ class OpenFile:
     """A file that threads fill in any order. It gets its header last, so that it never looks whole too early."""
 
     def __init__(self, path: Path, layout: FileLayout) -> None:
-        self._file, self._layout, self._lock = path.open("wb"), layout, threading.Lock()
+        path.touch()  # Not "wb": ext4 makes the close of a file that was truncated wait for the disk.
+        self._file, self._layout, self._lock = path.open("r+b"), layout, threading.Lock()
 
     def __enter__(self) -> Self:
         return self
