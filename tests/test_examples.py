@@ -25,6 +25,12 @@ def test_custom_formats(tmp_path):
 
 
 @pytest.mark.full
+def test_scheme_errors(tmp_path, rng):
+    fk.save(tmp_path / "weights", {"w": rng.standard_normal((8, 256), np.float32)})
+    assert "| `q4_k` | 4.50 |" in python("examples/scheme_errors.py", tmp_path / "weights", "-o", tmp_path / "a.png")
+
+
+@pytest.mark.full
 def test_blend(tmp_path):
     assert "same bits" in python("examples/blend.py", "-o", tmp_path / "a.png")
     assert "512 x 512" in python("examples/blend.py", *[tmp_path / "a.png"] * 2, "-o", tmp_path / "b.jpg")
