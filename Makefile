@@ -16,7 +16,7 @@ lint: .venv/lint.installed
 
 # Once this has installed PyTorch, xarray and pandas, `make test` runs their quick tests too.
 test-interop: .venv/test.installed .venv/test-interop.installed
-	$(BIN)/pytest -q -m "" tests/interop $(ARGS)
+	$(BIN)/pytest -q -n auto tests/interop $(ARGS)
 
 # The comparisons with llama.cpp, here and in `bench`, run where its programs are on the PATH.
 test-full: .venv/test.installed .venv/test-interop.installed .venv/demo.installed .venv/bench.installed .venv/torch-peers.installed

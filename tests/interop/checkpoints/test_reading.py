@@ -10,7 +10,7 @@ from gguf import GGUFValueType as ValueType
 from numpy.testing import assert_array_equal
 
 import fastk as fk
-from tests.checkpoints.models import BF16, E2M1, E4M3, UP, convert, llama, real, save_folder, save_gguf
+from tests.interop.checkpoints.models import BF16, E2M1, E4M3, UP, convert, llama, real, save_folder, save_gguf
 
 F32 = np.float32
 ROWS, WIDTH = 204, 320  # Neither is a multiple of 128, and the rows do not fill words of zero points.

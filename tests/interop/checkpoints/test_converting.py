@@ -13,8 +13,21 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fastk as fk
 from fastk.formats.schemes.named import SCHEMES
-from tests.checkpoints.models import BF16, DOWN, UP, K, Q, V, config_of, convert, llama, real, save_folder, save_gguf
-from tests.checkpoints.test_reading import LAYOUTS, VALUES
+from tests.interop.checkpoints.models import (
+    BF16,
+    DOWN,
+    UP,
+    K,
+    Q,
+    V,
+    config_of,
+    convert,
+    llama,
+    real,
+    save_folder,
+    save_gguf,
+)
+from tests.interop.checkpoints.test_reading import LAYOUTS, VALUES
 
 TARGETS = "int8", "int4", "fp8", "fp8_block", "mxfp4", "mxfp8", "nvfp4"
 pytestmark = pytest.mark.usefixtures("small_slabs")

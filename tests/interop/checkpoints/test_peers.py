@@ -10,8 +10,8 @@ import pytest
 
 import fastk as fk
 from fastk.interop.checkpoints import model_types
-from tests.checkpoints.models import real, run, save_folder
-from tests.checkpoints.test_converting import TARGETS, quantized
+from tests.interop.checkpoints.models import real, run, save_folder
+from tests.interop.checkpoints.test_converting import TARGETS, quantized
 
 pytestmark = pytest.mark.full
 pytest.importorskip("compressed_tensors")
@@ -19,7 +19,7 @@ import torch  # noqa: E402
 import transformers  # noqa: E402
 from compressed_tensors.quantization import QuantizationArgs  # noqa: E402
 
-from tests.checkpoints import peers  # noqa: E402
+from tests.interop.checkpoints import peers  # noqa: E402
 from tools import survey_models  # noqa: E402
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
