@@ -17,7 +17,7 @@ from fastk.jit.target import TARGET
 #: The 32-bit lanes of a register, and the members whose codes fill one with AVX2.
 LANES, LONGEST_RUN = TARGET.vector_bytes // 4, 32
 #: A bundle of more registers hides the wait for its scales, unless those take more than so many steps.
-_MOST_STEPS_IN_WIDE_BUNDLES, _MEMBERS_IN_BUNDLE, _MOST_REGISTERS = 100, 2048, 4
+_MOST_STEPS_IN_WIDE_BUNDLES, _MEMBERS_IN_BUNDLE, _MOST_REGISTERS = 100, 2048, 2
 _LEAST_AHEAD = 8192
 
 
