@@ -157,6 +157,7 @@ assert not {"torch", "transformers"} & sys.modules.keys()
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGKILL", None)])
+@pytest.mark.sampled(3)
 def test_an_ended_conversion_leaves_no_model_and_the_next_clears_up(number, model, tmp_path):
     arguments = "convert", model, tmp_path / "out", "--to", "bfloat16"
     process = processes.start("-c", SIGNALLED, int(number), *arguments)

@@ -144,6 +144,7 @@ def test_broadcast_and_degenerate_shapes(rng):
 
 @pytest.mark.parametrize("dtype", ["int8", "int32", ml_dtypes.int4])
 @pytest.mark.parametrize(("q_axis", "block_size"), [(None, None), (0, None), (2, None), (1, 8), (2, 32)])
+@pytest.mark.sampled(8)
 def test_quantized_reductions(rng, dtype, q_axis, block_size):
     codes = drawn(rng, dtype, (5, 300, 70))
     q = samples.parameters(rng, dtype, codes.shape, q_axis, block_size)
@@ -187,6 +188,7 @@ def check_sort(x, axis=-1, ks=()):
 
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("pattern", ["random", "tied", "constant", "ascending", "descending"])
+@pytest.mark.sampled(24)
 def test_sort_and_topk(rng, dtype, pattern):
     for length in 1, 8, 13, 32, 33, 100, 256, 300, 4095, 5001:
         check_sort(drawn(rng, dtype, (3, length), pattern), ks={0, 1, min(5, length), length // 3, length - 1, length})

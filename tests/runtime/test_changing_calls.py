@@ -65,6 +65,7 @@ def policies(rng):
 
 @pytest.mark.parametrize("op", ["mul", "div", "add", "sub", "minimum"])
 @pytest.mark.parametrize("dtype", INTEGERS)
+@pytest.mark.sampled(8)
 def test_any_number_beside_integers(rng, op, dtype):
     x = samples.values(rng, dtype, 60)
     for options in policies(rng):

@@ -27,7 +27,13 @@ PRANGE = """
 """
 
 
-@pytest.fixture(params=["omp", "workqueue", pytest.param("tbb", marks=pytest.mark.skipif(not TBB, reason="needs tbb"))])
+@pytest.fixture(
+    params=[
+        "omp",
+        pytest.param("workqueue", marks=pytest.mark.full),
+        pytest.param("tbb", marks=[pytest.mark.full, pytest.mark.skipif(not TBB, reason="needs tbb")]),
+    ]
+)
 def layer(request):
     libraries = {"LD_LIBRARY_PATH": str(TBB.parent)} if request.param == "tbb" else {}
     return {"NUMBA_THREADING_LAYER": request.param, **libraries}
