@@ -201,7 +201,8 @@ def test_a_single_file_takes_float8_without_scales(tmp_path, rng, capsys):
     x, path = rng.normal(size=(8, 32)).astype(np.float32), tmp_path / "x.safetensors"
     fk.save(path, {"w": x * 1000})
     assert "overflows float8_e4m3fn" in refusal(capsys, path, "float8_e4m3fn")
-    fk.save(path, {"w": x, "bias": x[0]})
+    # The refusal's traceback may still map the first file, which Windows then cannot replace.
+    fk.save(path := tmp_path / "y.safetensors", {"w": x, "bias": x[0]})
     result = fk.load(convert(path, "float8_e5m2"))
     assert_array_equal(result["w"], x.astype("float8_e5m2"), strict=True)
     assert_array_equal(result["bias"], x[0], strict=True)
