@@ -55,7 +55,7 @@ def test_installation(rng, tmp_path, source):
             list(map(str, command)), cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True
         ).stdout
 
-    location = f"git+{ROOT.as_uri()}"
+    location = f"git+file://localhost{ROOT}"  # Beside extras, older pips want a host.
     if source != "git":
         run(sys.executable, "-m", "build", "--sdist" if source == "sdist" else "--wheel", "-o", "dist", ROOT)
         location = next((tmp_path / "dist").iterdir()).as_uri()
