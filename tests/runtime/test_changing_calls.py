@@ -1,6 +1,5 @@
 """Extents, numbers and scales that are new on every call: right results, without planning or compiling."""
 
-import gc
 import math
 from contextlib import contextmanager
 from fractions import Fraction
@@ -12,7 +11,7 @@ import pytest
 import fastk as fk
 from fastk.jit.engine import compilation_count
 from fastk.kernels.entry import Entry
-from tests import samples
+from tests import processes, samples
 from tests.layouts import assert_same
 from tests.reference import floating, integer, quantized
 
@@ -209,15 +208,26 @@ def test_reductions_never_compile_for_an_extent(rng, name, axis):
 
 
 def test_a_run_makes_no_garbage():
-    x, kernel = np.ones(9000, np.int16), fk.CpuMulKernel()
-    kernel.configure(Info.of(x), 0.5, Info.of(x))
-    kernel.run(x, 0.5, x)
-    gc.collect()
-    with nothing_new():
-        before = gc.get_count()[0]
-        for size in range(2, 600):
-            kernel.run(x[:size], size / 599, x[-size:])
-        assert gc.get_count()[0] - before < 9
+    """In a process of its own, because the collector also counts what other threads allocate."""
+    processes.script(
+        """
+        import gc
+        import fastk as fk
+
+        x, kernel = np.ones(9000, np.int16), fk.CpuMulKernel()
+        kernel.configure(fk.TensorInfo.of(x), 0.5, fk.TensorInfo.of(x))
+
+        def objects_left(sizes):
+            before = gc.get_count()[0]
+            for size in sizes:
+                kernel.run(x[:size], size / 599, x[-size:])
+            return gc.get_count()[0] - before
+
+        gc.disable()
+        objects_left(range(2, 9))  # Python counts the objects in its free lists, which these calls fill.
+        assert objects_left(range(9, 600)) == 0
+        """
+    )
 
 
 @pytest.mark.parametrize(

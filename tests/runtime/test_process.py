@@ -77,12 +77,13 @@ def test_the_default_thread_count():
 @needs_linux
 def test_no_more_threads_start_than_were_asked_for():
     code = """
-        import numba, fastk as fk
+        import time, numba, fastk as fk
         before = len(os.listdir("/proc/self/task"))
         fk.set_num_threads(3)
         check()
         assert numba.get_num_threads() == 9
-        __import__("time").sleep(0.2)  # The thread that compiled takes a moment to leave the list.
+        for _ in range(100):  # The thread that compiled takes a moment to leave the list.
+            time.sleep(0.1 * (len(os.listdir("/proc/self/task")) - before > 2))
         print(len(os.listdir("/proc/self/task")) - before)
     """
     assert script(code, NUMBA_NUM_THREADS="9", NUMBA_THREADING_LAYER="omp", OPENBLAS_NUM_THREADS="1") == "2\n"
