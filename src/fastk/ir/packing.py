@@ -99,3 +99,8 @@ def packs(structure: Structure) -> bool:
 
 def unpacks(structure: Structure) -> bool:
     return any(step.op == "unpacked" for step in structure.steps)
+
+
+def packed_rows(structure: Structure) -> list[int]:
+    """The loads that give the addresses of packed rows, in the order in which they are unpacked."""
+    return [structure.steps[step.args[0]].attribute for step in structure.steps if step.op == "unpacked"]
