@@ -14,19 +14,21 @@ from fastk.core.status import ValidationError
 
 Array: TypeAlias = npt.NDArray[Any]
 
-#: Top-level package -> the module of `fastk.interop` that adapts its arrays, imported when the first
-#: one arrives. It has `as_array`, and may have:
+#: For another library's top-level package, its adapter: a module of `fastk.interop` that is imported when the first of
+#: that library's arrays arrives. An adapter has `as_array`, and may have:
 #:
 #: - `apply`, which takes over a function's call, and the rest of `dask_arrays.__all__`, if the arrays are lazy;
 #: - `note_written`, if the library tracks writes;
-#: - `check_aligned`, if elements are paired by their labels.
+#: - `check_aligned`, if the library pairs elements by their labels;
+#: - `fake_quantize`, if the library has gradients.
 ADAPTERS = {"torch": "torch_tensors", "dask": "dask_arrays", "pandas": "labelled", "xarray": "labelled"}
-#: Exact types whose instances are in memory -> their `as_array`. Adapters add to it.
+#: The `as_array` of each class whose instances can be viewed in place. Adapters add theirs; subclasses do not count.
 VIEWERS: dict[type, Callable[..., Array]] = {}
-_NESTS = (list, tuple, deque)
+_SEQUENCES = (list, tuple, deque)
 
 
 def adapter_for(value: Any) -> Any:
+    """The adapter of the library that `value` comes from, or `None`."""
     return adapter_of_class(value.__class__)
 
 
@@ -41,11 +43,21 @@ def is_lazy(value: object) -> bool:
     return type(value) is not np.ndarray and hasattr(adapter_for(value), "apply")
 
 
-def as_array(value: Any, argument: str, *, writable: bool | None = None) -> Array:
-    """`value` as an exact `ndarray`.
+def _is_labelled(value: object) -> bool:
+    return type(value) is not np.ndarray and hasattr(adapter_for(value), "check_aligned")
 
-    With `writable=True`, a value that would have to be copied is refused. With `None` the array may outlive the
-    call, so its owner is stopped from moving the memory.
+
+def detached(value: Any) -> Any:
+    """A torch tensor without its gradient. Anything else comes back as it is."""
+    return value.detach() if hasattr(value, "detach") else value
+
+
+def as_array(value: Any, argument: str, *, writable: bool | None = None) -> Array:
+    """`value` as an `ndarray`, never as a subclass. `argument` is its name in errors.
+
+    `writable` is `True` for an array that the call writes, which is refused if it would have to be copied, and
+    `False` for one that the call only reads. `None` is for an array that outlives the call, whose owner must not
+    move its memory afterwards.
     """
     if type(value) is np.ndarray:
         return value
@@ -55,13 +67,13 @@ def as_array(value: Any, argument: str, *, writable: bool | None = None) -> Arra
         if isinstance(each, np.ndarray) and hasattr(each, "mask"):
             verb = "is" if each is value else "holds"
             raise ValidationError(f"{argument} {verb} a masked array, whose mask would be lost; pass .filled(value)")
-        if hasattr(adapter_for(each), "check_aligned"):
+        if _is_labelled(each):
             raise ValidationError(f"{argument} holds a {type(each).__name__}, whose labels would be lost; use .values")
     return converted(value, argument, writable=bool(writable))
 
 
 def converted(value: Any, argument: str, *, writable: bool) -> Array:
-    """NumPy's own conversion."""
+    """`value` as NumPy converts it, with a `ValidationError` where NumPy cannot."""
     try:
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return from_dlpack(_Producer(value), writable=writable)
@@ -74,7 +86,7 @@ def converted(value: Any, argument: str, *, writable: bool) -> Array:
 
 
 class _Producer:
-    """NumPy 2.0 looks for `__dlpack__` on an object's class only."""
+    """Gives any object's `__dlpack__` a class, since NumPy 2.0 does not look for it on instances."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -87,7 +99,8 @@ def from_dlpack(value: Any, *, writable: bool | None) -> Array:
     array = np.from_dlpack(value)
     if not writable or array.flags.writeable:
         return array
-    # The first protocol, NumPy 2.0's only one, has no flag for writing. It refuses to export read-only memory instead.
+    # NumPy 2.0 knows only the first version of DLPack, and marks all its arrays read-only. In that version a producer
+    # refuses to export read-only memory, so the memory is writable if this export succeeds.
     value.__dlpack__()
     interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
@@ -98,7 +111,7 @@ def _nested(value: Any) -> Iterator[Any]:
     pending, seen = [value], set()
     while pending:
         each = pending.pop()
-        if not isinstance(each, _NESTS):
+        if not isinstance(each, _SEQUENCES):
             yield each
         elif id(each) not in seen and not {int, float, bool, complex}.issuperset(map(type, each)):
             seen.add(id(each))
@@ -106,16 +119,17 @@ def _nested(value: Any) -> Iterator[Any]:
 
 
 def check_aligned(operands: Iterable[Any]) -> None:
-    """Refuse operands whose labels pair their elements otherwise than their positions do."""
-    labelled = [
-        each for each in operands if type(each) is not np.ndarray and hasattr(adapter_for(each), "check_aligned")
-    ]
+    """Refuse operands whose labels would pair their elements differently from their positions."""
+    labelled = list(filter(_is_labelled, operands))
     if len(labelled) > 1:
         adapter_for(labelled[0]).check_aligned(labelled)
 
 
 def writing(outs: Sequence[Any], function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call `function`, which writes to views of `outs`, and tell their libraries unless it refuses."""
+    """Call `function`, which writes to views of `outs`, and tell their libraries that they have changed.
+
+    They are also told if it fails halfway, but not after a `ValidationError`, which comes before any write.
+    """
     try:
         return function(*arguments)
     except ValidationError:

@@ -6,8 +6,6 @@ writer in that place can tell what a killed one left, and clears it.
 
 import os
 import re
-import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -26,7 +24,7 @@ def replacing(target: str | os.PathLike[str], *, durable: bool = True) -> Iterat
     with _workspace(path) as workspace:
         new = workspace / "new"
         new.touch()
-        # A writer may make its file private; the result has the mode that `open` would leave.
+        # Some libraries make the file private as they write it. The result gets the mode that `open` would leave.
         mode = (path if path.exists() else new).stat().st_mode
         yield str(new)
         if durable:
@@ -57,20 +55,22 @@ def replacing_folder(target: str | os.PathLike[str], *, durable: bool = True) ->
 
 @contextmanager
 def _workspace(target: Path) -> Iterator[Path]:
-    target.parent.stat()  # The lock would make a missing folder.
+    """A new hidden folder beside `target`, which is locked while in use and removed afterwards."""
+    target.parent.stat()  # Raises if the folder is missing, which `FileLock` would silently create.
     _clear_leftovers(target)
-    with _owning(target.with_name(f".fastk-{secrets.token_hex(8)}"), wait=True) as workspace:
+    with _owning(target.with_name(f".fastk-{os.urandom(8).hex()}"), wait=True) as workspace:
         workspace.mkdir()
         yield workspace
 
 
 def _clear_leftovers(target: Path) -> None:
+    """Remove the workspaces beside `target` whose writers have died."""
     try:
         names = os.listdir(target.parent)
-    except PermissionError:  # A drop box can be written to, but not listed.
+    except PermissionError:  # A folder may allow writing but not listing.
         return
     for stem in {match[1] for match in map(_LEFTOVER.fullmatch, names) if match}:
-        # A living writer's workspace raises TimeoutError, and another user's PermissionError.
+        # Locking raises TimeoutError for a living writer's workspace, and PermissionError for another user's.
         with suppress(OSError), _owning(target.with_name(stem), wait=False):
             pass
 
@@ -78,7 +78,10 @@ def _clear_leftovers(target: Path) -> None:
 @contextmanager
 def _owning(stem: Path, *, wait: bool) -> Iterator[Path]:
     """Lock a workspace, and remove it afterwards."""
-    from filelock import FileLock  # It takes longer to import than a small file takes to write.
+    # These are imported here to keep them out of `import fastk`.
+    import shutil
+
+    from filelock import FileLock
 
     workspace, lock = stem.with_suffix(".tmp"), stem.with_suffix(".lock")
     with FileLock(lock, blocking=wait):
@@ -87,7 +90,7 @@ def _owning(stem: Path, *, wait: bool) -> Iterator[Path]:
         finally:
             shutil.rmtree(workspace, ignore_errors=True)
             workspace.unlink(missing_ok=True)
-            with suppress(OSError):  # Windows keeps an open file, which filelock then removes.
+            with suppress(OSError):  # Windows cannot remove an open file. There filelock removes it on release.
                 lock.unlink()
 
 

@@ -18,15 +18,17 @@ from fastk.core.loading import imported
 Description = tuple[str, dict[int, int]]
 _WINDOWS_CPU_KEY = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
 #: SYSTEM_LOGICAL_PROCESSOR_INFORMATION: its relationship, and for a cache its level, size and type.
-_WINDOWS_RECORD, _RELATION_CACHE, _INSTRUCTION_CACHE = struct.Struct("8xi4xB3xIi4x"), 2, 1
+_WINDOWS_RECORD = struct.Struct("8xi4xB3xIi4x")
+_RELATION_CACHE, _INSTRUCTION_CACHE = 2, 1
+_TYPICAL_CACHES = {1: 32 << 10, 2: 512 << 10, 3: 16 << 20}
 
 
 @dataclass(frozen=True)
 class CPUInfo:
-    """The cores that this process may use, and the data caches of one of them in bytes.
+    """The processor's name, the number of cores that this process may use, and one core's data caches in bytes.
 
-    The cores are within its affinity and its container's quota. Where the system does not report a cache, a typical
-    size stands in.
+    `num_cpus` respects the process's affinity and its container's quota. Where the system does not report a cache, a
+    typical size stands in.
     """
 
     model: str
@@ -38,11 +40,16 @@ class CPUInfo:
     @staticmethod
     @cache
     def get() -> CPUInfo:
-        model, caches = {"darwin": _on_macos, "win32": _on_windows}.get(sys.platform, _on_linux)()
-        caches = {level: size for level, size in caches.items() if size} or {1: 32 << 10, 2: 512 << 10, 3: 16 << 20}
-        last_level, cores = caches[max(caches)], imported("loky").cpu_count()
+        """The description of this machine. The system is asked only once."""
+        model, reported = {"darwin": _on_macos, "win32": _on_windows}.get(sys.platform, _on_linux)()
+        caches = {level: size for level, size in reported.items() if size} or _TYPICAL_CACHES
+        last_level = caches[max(caches)]
         return CPUInfo(
-            model or platform.machine(), cores, caches.get(1, last_level), caches.get(2, last_level), last_level
+            model=model or platform.machine(),
+            num_cpus=imported("loky").cpu_count(),
+            l1_cache_size=caches.get(1, last_level),
+            l2_cache_size=caches.get(2, last_level),
+            last_level_cache_size=last_level,
         )
 
 
@@ -58,12 +65,13 @@ def _read(path: Path) -> str:
 
 
 def _on_linux() -> Description:
-    found = re.search(r"^(?:model name|CPU part)\s*: (.+)", _read(Path("/proc/cpuinfo")), re.MULTILINE)
-    return found[1] if found else "", {
-        int(_read(index / "level")): int(size[:-1]) << 10
-        for index in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")
-        if _read(index / "type") != "Instruction" and (size := _read(index / "size")).endswith("K")
-    }
+    model = re.search(r"^(?:model name|CPU part)\s*: (.+)", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    caches = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        size = _read(folder / "size")
+        if _read(folder / "type") != "Instruction" and size.endswith("K"):
+            caches[int(_read(folder / "level"))] = int(size[:-1]) << 10
+    return model[1] if model else "", caches
 
 
 def _sysctl(name: str) -> bytes:
@@ -73,12 +81,12 @@ def _sysctl(name: str) -> bytes:
 
 
 def _on_macos() -> Description:
-    """Apple's own processors list their fastest cores as level 0, and the others under the plain names."""
-    names = {1: "l1dcachesize", 2: "l2cachesize", 3: "l3cachesize"}
-    return _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode(), {
-        level: int.from_bytes(_sysctl(f"hw.perflevel0.{name}") or _sysctl(f"hw.{name}"), "little")
-        for level, name in names.items()
-    }
+    model = _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode()
+    caches = {}
+    for level, name in enumerate(("l1dcachesize", "l2cachesize", "l3cachesize"), 1):
+        # On Apple's own processors, `perflevel0` describes the fastest cores and the plain name describes the others.
+        caches[level] = int.from_bytes(_sysctl(f"hw.perflevel0.{name}") or _sysctl(f"hw.{name}"), "little")
+    return model, caches
 
 
 def _on_windows() -> Description:
@@ -88,8 +96,8 @@ def _on_windows() -> Description:
     records, size = ctypes.create_string_buffer(1 << 16), ctypes.c_uint32(1 << 16)
     kernel = vars(ctypes)["WinDLL"]("kernel32")
     found = records.raw[: size.value] if kernel.GetLogicalProcessorInformation(records, ctypes.byref(size)) else b""
-    return model, {  # The first core has the last word.
-        level: cache_size
-        for relation, level, cache_size, kind in reversed(list(_WINDOWS_RECORD.iter_unpack(found)))
-        if relation == _RELATION_CACHE and kind != _INSTRUCTION_CACHE
-    }
+    caches: dict[int, int] = {}
+    for relation, level, cache_size, kind in _WINDOWS_RECORD.iter_unpack(found):
+        if relation == _RELATION_CACHE and kind != _INSTRUCTION_CACHE:
+            caches.setdefault(level, cache_size)  # Where cores differ, the first one counts.
+    return model, caches

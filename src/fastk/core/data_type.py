@@ -25,11 +25,14 @@ class Kind(StrEnum):
 
 
 class DataType(Enum):
-    """An element type, by Arm Compute's name.
+    """An element type, by Arm Compute's name. Functions also take its NumPy or PyTorch dtype, or its name.
 
-    `min` and `max` bound the integers or codes. Types of under 8 bits take a byte each.
+    The types whose names start with Q are quantized: their elements are codes, which need a `QuantizationInfo`.
+    `min` and `max` bound the values of an integer type, or the integer codes of a quantized one. A type of under 8
+    bits takes a byte for each element.
     """
 
+    # Each value has the arguments of `__init__`. A symmetric type allows no zero point but 0.
     BOOL = "bool", Kind.INTEGER, 1, False
     U2 = "uint2", Kind.INTEGER, 2, False
     S2 = "int2", Kind.INTEGER, 2
@@ -82,7 +85,7 @@ class DataType(Enum):
     QF8_E5M2 = "float8_e5m2", Kind.QUANTIZED, 8, False, True
     QF8_E5M2FNUZ = "float8_e5m2fnuz", Kind.QUANTIZED, 8, False, True
 
-    __hash__ = object.__hash__  # Enum's own is a Python call, and types key every cache.
+    __hash__ = object.__hash__  # Enum's own hash is a slow Python call, and types are in the key of every cache.
 
     def __init__(self, dtype_name: str, kind: Kind, bits: int, signed: bool = True, symmetric: bool = False):
         self.dtype_name = dtype_name
@@ -118,13 +121,16 @@ class DataType(Enum):
 
     @cached_property
     def plain(self) -> DataType:
-        """The type of a quantized type's codes; any other type itself."""
+        """For a quantized type, the type of its codes. Any other type gives itself."""
         return _PLAIN[self.dtype_name]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Format:
-    """A real number format stored as unsigned integers of `bits` bits."""
+    """A real number format whose values are stored as unsigned integers of `bits` bits, in a `CustomTensor`.
+
+    `posit` and `register_format` make formats. One is accepted wherever a `DataType` is.
+    """
 
     name: str
     bits: int
@@ -142,6 +148,7 @@ class Format:
 
     @property
     def itemsize(self) -> int:
+        """The bytes of one element: 1, 2, 4 or 8."""
         return next(size for size in (1, 2, 4, 8) if self.bits <= 8 * size)
 
     @property
@@ -169,7 +176,7 @@ _TORCH = {f"torch.{name}": member for name, member in _PLAIN.items()} | {
 
 
 def is_torch_dtype(value: object) -> bool:
-    """Known by name, so that PyTorch is not imported."""
+    """Whether `value` is a `torch.dtype`. It goes by the name of its class, so that PyTorch is not imported."""
     return type(value).__name__ == "dtype" and type(value).__module__ == "torch"
 
 

@@ -1,4 +1,8 @@
-"""Working out numbers and scales in IEEE's float mode, since what is worked out is cached for every thread."""
+"""Running Python code in IEEE 754's default mode, whatever mode the calling thread has.
+
+Scales and constants are computed once and then cached for all threads, so one thread's rounding or flush-to-zero
+mode must not affect them.
+"""
 
 import ctypes
 import sys
@@ -9,14 +13,14 @@ from typing import Any, ParamSpec, TypeVar
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# Names, so that the compiler cannot fold the probes.
-_SUBNORMAL, _TRIFLE = 5e-324, 1e-30
+# These are variables, since Python would compute an expression of literals once, when it compiles the module.
+_SUBNORMAL, _NEGLIGIBLE = 5e-324, 1e-30
 _ENVIRONMENT_BYTES = 128  # More than any `fenv_t`.
 
 
 def is_ieee_mode() -> bool:
     """Whether this thread keeps subnormals and rounds to nearest."""
-    return _SUBNORMAL + _SUBNORMAL > 0.0 and 1.0 + _TRIFLE == 1.0 - _TRIFLE
+    return _SUBNORMAL + _SUBNORMAL > 0.0 and 1.0 + _NEGLIGIBLE == 1.0 - _NEGLIGIBLE
 
 
 @cache

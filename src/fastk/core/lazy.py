@@ -23,14 +23,17 @@ class LazyData:
         return self.with_data(self.data.persist(**options)) if is_lazy(self.data) else self
 
     def with_data(self, data: Any) -> Self:
-        """Other codes with the same meaning."""
+        """A tensor of the codes `data`, with the quantization or the format of this one."""
         return type(self)(data, self._coding)  # type: ignore[call-arg]
 
     def __dask_graph__(self) -> Any:
         return self.data.__dask_graph__() if is_lazy(self.data) else None
 
     def __dask_exprs__(self) -> tuple[Any, ...] | None:
-        """Under `array.query-planning`. Dask mixes up the results of graphs that it computes beside expressions."""
+        """The expression of the codes, which exists only under `array.query-planning`.
+
+        Without it, Dask would mix up the results when it computes this tensor together with arrays.
+        """
         return (self.data.expr,) if is_lazy(self.data) and hasattr(self.data, "expr") else None
 
     def __dask_rebuild_from_exprs__(self, expressions: Any) -> Self:
@@ -43,7 +46,7 @@ class LazyData:
         return self.data.__dask_layers__()
 
     def __dask_tokenize__(self) -> Any:
-        # Dask would hash the parts' reprs, which leave elements out.
+        # By default Dask would hash the parts' reprs, which leave out elements of long arrays.
         return imported("dask.base").normalize_token((type(self).__name__, self.data, self._coding))
 
     @property
@@ -56,7 +59,8 @@ class LazyData:
 
     def __dask_postcompute__(self) -> tuple[Any, ...]:
         build, extra = self.data.__dask_postcompute__()
-        return _rebuilt_from_one if self.__dask_exprs__() else _rebuilt, (type(self), self._coding, build, extra)
+        rebuild = _rebuilt_from_expression if self.__dask_exprs__() else _rebuilt
+        return rebuild, (type(self), self._coding, build, extra)
 
     def __dask_postpersist__(self) -> tuple[Any, ...]:
         return _rebuilt, (type(self), self._coding, *self.data.__dask_postpersist__())
@@ -65,8 +69,9 @@ class LazyData:
 def _rebuilt(
     parts: Any, cls: type, coding: object, build: Callable[..., Any], extra: tuple[Any, ...], **options: Any
 ) -> Any:
+    """The tensor around the array that `build` makes of Dask's computed chunks, or of its persisted graph."""
     return cls(build(parts, *extra, **options), coding)
 
 
-def _rebuilt_from_one(parts_of_each_expression: Any, *recipe: Any) -> Any:
-    return _rebuilt(parts_of_each_expression[0], *recipe)
+def _rebuilt_from_expression(parts_of_each_expression: Any, *arguments: Any) -> Any:
+    return _rebuilt(parts_of_each_expression[0], *arguments)

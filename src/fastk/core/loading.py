@@ -12,17 +12,19 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 Pure = TypeVar("Pure", bound=Callable[..., Any])
 
-#: What runs before a fork, and then in the parent or in the child. Changed only while `loading`: a hook
-#: that was given to `os.register_at_fork` during another thread's fork would run only its second half.
+#: Triples of functions, to run before a fork, after it in the parent, and after it in the child. Add to this only while
+#: `loading`. `os.register_at_fork` would not do: called during another thread's fork, it skips the first function.
 FORK_HOOKS: list[tuple[Callable[[], object], Callable[[], object], Callable[[], object]]] = []
-#: Optional package -> the extra that installs it.
+#: For each optional package, the extra that installs it.
 _EXTRAS = {"torch": "torch", "safetensors": "files", "gguf": "files", "rich": "files", "dask": "dask"}
 _STACK_BYTES = 16 << 20
-_LOCK, _SPAWNING = threading.RLock(), threading.RLock()
+_LOCK = threading.RLock()
+#: Held while `threading.stack_size`, which applies to the whole process, is changed.
+_SPAWNING = threading.RLock()
 
 
 class _ThisThread(threading.local):
-    #: How many times it holds the lock.
+    #: How many times this thread holds `_LOCK`.
     depth = 0
 
 
@@ -31,7 +33,7 @@ _this_thread = _ThisThread()
 
 @contextmanager
 def loading() -> Iterator[None]:
-    """Held while importing or compiling, and across `fork`, so that a child finds neither half done."""
+    """Hold the lock for importing and compiling. A `fork` waits for it, so a child finds neither half done."""
     before = _this_thread.depth
     with _LOCK:
         try:
@@ -42,10 +44,10 @@ def loading() -> Iterator[None]:
 
 
 def sheltered(function: Callable[[], Result]) -> Result:
-    """Call `function` while `loading`, on a thread of its own.
+    """Call `function` while `loading`, on a thread of its own, and wait for its result.
 
-    LLVM needs more stack than the caller may have, and neither it nor an import survives an exception at any
-    point. Ctrl-C reaches only the waiting caller.
+    LLVM needs more stack than the caller may have. An interrupted import or compilation would also leave broken
+    state behind, and Ctrl-C reaches only the waiting caller.
     """
     if _this_thread.depth:
         return function()
@@ -70,11 +72,16 @@ def sheltered(function: Callable[[], Result]) -> Result:
 
 
 def _is_importing() -> bool:
-    """Then another thread would wait for ever for the caller's module, which Numba imports to compile its functions."""
+    """Whether the calling thread is in the middle of importing a module.
+
+    Numba imports the module of each function that it compiles. On another thread, that would wait for ever for this
+    import to end.
+    """
     return any(frame.f_globals.get("__name__") == "importlib._bootstrap" for frame, _ in traceback.walk_stack(None))
 
 
 def _started(thread: threading.Thread) -> bool:
+    """Start `thread` with a large stack, and tell whether that was possible."""
     with _SPAWNING:
         before = threading.stack_size()
         try:
@@ -96,8 +103,8 @@ def _before_fork() -> None:
 
 
 def _after_fork(*, in_child: bool) -> None:
-    for hooks in FORK_HOOKS:
-        hooks[1 + in_child]()
+    for _, parent_hook, child_hook in FORK_HOOKS:
+        (child_hook if in_child else parent_hook)()
     _this_thread.depth -= 1
     _SPAWNING.release()
     _LOCK.release()
@@ -128,7 +135,10 @@ def imported(name: str) -> Any:
 
 
 def constant_when_traced(function: Pure) -> Pure:
-    """`torch.compiler.assume_constant_result` without importing PyTorch, whose compiler then just calls it."""
+    """Make `torch.compile` call `function` and keep its result as a constant, instead of tracing it.
+
+    This is `torch.compiler.assume_constant_result`, without the import of PyTorch.
+    """
     vars(function)["_dynamo_marked_constant"] = True
     return function
 

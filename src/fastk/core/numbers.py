@@ -16,12 +16,16 @@ from fastk.core.tensors import CustomTensor
 
 _PYTHON_TYPES = frozenset({bool, int, float, complex, Fraction})
 _VALUE_TYPES = (*SCALAR_TYPES, QuantizationInfo)
-_DEEPEST = 64
+_MAX_DEPTH = 64
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Numbers(Format):
-    """The format of indices into `values`. As a tensor they broadcast, fuse and split into chunks like any other."""
+    """A format in which the code `i` stands for `values[i]`.
+
+    A list becomes a `CustomTensor` of such codes, so it broadcasts, fuses and splits into chunks like any other
+    tensor.
+    """
 
     values: tuple[Scalar, ...]
 
@@ -31,19 +35,25 @@ class Numbers(Format):
 
 @lru_cache(maxsize=256)
 def _numbers(values: tuple[Scalar, ...], spelled: str) -> Numbers:
+    """`spelled` is only for the cache, which must tell apart 1, 1.0 and True, and also 0.0 and -0.0."""
     return Numbers("numbers", max(len(values) - 1, 1).bit_length(), values or (0,))
 
 
 def leaves_of(value: Any, depth: int = 0) -> Iterator[Any]:
+    """The items of nested lists and tuples, in C order."""
     for item in value:
-        if type(item) in (list, tuple) and depth < _DEEPEST:
+        if type(item) in (list, tuple) and depth < _MAX_DEPTH:
             yield from leaves_of(item, depth + 1)
         else:
             yield item
 
 
 def as_numbers(sequence: Any, argument: str, *, any_type: bool = False) -> Any:
-    """A list or tuple as a tensor of `Numbers`, or as it is if it is ragged or holds anything else."""
+    """A list or tuple as a tensor of `Numbers`.
+
+    It comes back unchanged if it is ragged, or holds anything but Python numbers. `any_type` also admits NumPy's
+    numbers and variables.
+    """
     leaves = list(leaves_of(sequence))
     if not any_type and not _PYTHON_TYPES.issuperset(map(type, leaves)):
         return sequence
@@ -52,12 +62,12 @@ def as_numbers(sequence: Any, argument: str, *, any_type: bool = False) -> Any:
     except ValueError:
         return sequence
     values = tuple([as_scalar(each, argument) for each in leaves])
-    numbers = _numbers(values, repr(values))  # 1, 1.0 and True are equal, and so are the zeros.
+    numbers = _numbers(values, repr(values))
     return CustomTensor(np.arange(len(values), dtype=numbers.dtype).reshape(shape), numbers)
 
 
 def is_value(source: object) -> bool:
-    """Whether it is a number or a quantization: what a plan may take with each call, beside tensors."""
+    """Whether `source` is a number or a quantization. Like tensors, these may change between calls of one plan."""
     return isinstance(source, _VALUE_TYPES)
 
 
@@ -70,14 +80,17 @@ def with_numbers(operands: Sequence[Any], names: Sequence[str]) -> Sequence[Any]
 
 
 def numpy_type(numbers: Sequence[Any]) -> ElementType:
-    """NumPy's common type, in which Python's numbers give way to NumPy's. Beyond int64, float64 stands in."""
+    """NumPy's common type of some numbers, in which Python's numbers adapt to NumPy's.
+
+    A `Fraction` counts as a float. So does an int beyond int64, if there is no NumPy number to adapt to.
+    """
     numbers = [each.type() if isinstance(each, Variable) else each for each in numbers]
-    are_weak = not any(isinstance(each, np.generic) for each in numbers)
+    are_all_python = not any(isinstance(each, np.generic) for each in numbers)
 
     def stand_in(number: Any) -> Any:
         if isinstance(number, np.generic):
             return number.dtype
-        is_huge = are_weak and isinstance(number, int) and not -(1 << 63) <= number < 1 << 63
+        is_huge = are_all_python and isinstance(number, int) and not -(1 << 63) <= number < 1 << 63
         return 0.0 if is_huge or isinstance(number, Fraction) else type(number)()
 
     try:

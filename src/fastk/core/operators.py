@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-#: Function name -> function. They live in a higher layer, so `declared` fills this in.
+#: fastk's functions by name, for the layers below them, which cannot import them. `declared` fills this in.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 Operator = Callable[[Any, Any], Any]
@@ -19,6 +19,7 @@ def _binary(name: str, *, reflected: bool = False) -> Operator:
 
 
 def in_place(name: str) -> Operator:
+    """The method for an operator such as `+=`, which writes the result of the function `name` to its left operand."""
     return lambda self, other: FUNCTIONS[name](self, other, out=self)
 
 

@@ -9,14 +9,21 @@ Member = TypeVar("Member", bound=Enum)
 
 
 class ConvertPolicy(StrEnum):
-    """What happens to an integer result outside its type."""
+    """The `overflow` option: whether an integer result outside its type wraps around or saturates.
+
+    Functions also take a member's name in lower case, such as `"wrap"`.
+    """
 
     WRAP = auto()
     SATURATE = auto()
 
 
 class RoundingPolicy(StrEnum):
-    """Which neighbour an inexact result becomes. `TO_NEAREST_UP` sends ties toward +inf: floor(x + 1/2)."""
+    """The `rounding` option: which of its two neighbours an inexact result becomes.
+
+    `TO_NEAREST_UP` sends ties toward +inf, as floor(x + 1/2) does. Functions also take a member's name in lower
+    case, such as `"floor"`.
+    """
 
     TO_ZERO = auto()
     TO_NEAREST_UP = auto()
@@ -31,7 +38,10 @@ class RoundingPolicy(StrEnum):
 
 
 class Convention(StrEnum):
-    """A runtime whose quantized arithmetic is reproduced bit for bit."""
+    """The `convention` option: a runtime whose quantized arithmetic is reproduced bit for bit.
+
+    Functions also take a member's name in lower case, such as `"litert"`.
+    """
 
     LITERT = auto()
     XNNPACK = auto()

@@ -29,6 +29,7 @@ def transposed(q: QuantizationInfo, shape: Shape, order: Shape) -> QuantizationI
 
 def reshaped(q: QuantizationInfo, shape: Shape, new_shape: Shape) -> QuantizationInfo:
     assert q.axis is not None
+    # The quantized axis survives where a new one has its length, and as many elements after it.
     length, inner = shape[q.axis], math.prod(shape[q.axis + 1 :])
     for axis, extent in enumerate(new_shape):
         if extent == length and math.prod(new_shape[axis + 1 :]) == inner:
@@ -41,24 +42,27 @@ def reshaped(q: QuantizationInfo, shape: Shape, new_shape: Shape) -> Quantizatio
 
 
 def indexed(q: QuantizationInfo, shape: Shape, key: Any) -> QuantizationInfo:
+    assert q.axis is not None
     items = one_item_per_axis(key, len(shape))
-    position = [place for place, item in enumerate(items) if item is not None][q.axis or 0]
-    picked = np.arange(shape[q.axis or 0])[items[position]]
-    axis = sum(not isinstance(item, int) for item in items[:position]) if picked.ndim else None
+    place = [at for at, item in enumerate(items) if item is not None][q.axis]
+    # The indices that are taken along the quantized axis. A single integer drops that axis.
+    picked = np.arange(shape[q.axis])[items[place]]
+    keeps_axis = picked.ndim > 0
+    new_axis = sum(not isinstance(item, int) for item in items[:place]) if keeps_axis else None
     if not q.block_size:
-        return _mapped(q, lambda values: values[picked], axis, None)
+        return _mapped(q, lambda values: values[picked], new_axis, None)
 
-    blocks, block_size = picked // q.block_size, 1
-    firsts = blocks.reshape(-1)[:: q.block_size]
-    if picked.ndim and np.array_equal(firsts.repeat(q.block_size)[: picked.size], blocks):
-        blocks, block_size = firsts, q.block_size
     # Where the selection cuts across blocks, each element keeps its parameters in a block of one.
-    items[position] = slice(None) if picked.ndim else 0
+    blocks, block_size = picked.reshape(-1) // q.block_size, 1
+    new_blocks = blocks[:: q.block_size]
+    if keeps_axis and np.array_equal(new_blocks.repeat(q.block_size)[: picked.size], blocks):
+        blocks, block_size = new_blocks, q.block_size
+    items[place] = slice(None) if keeps_axis else 0
 
     def select(values: Any) -> Any:
-        return values.take(blocks.reshape(-1), q.axis)[tuple(items)]
+        return values.take(blocks, q.axis)[tuple(items)]
 
-    return _mapped(q, select, axis or 0, block_size if select(q.scale).ndim else None)
+    return _mapped(q, select, new_axis or 0, block_size if select(q.scale).ndim else None)
 
 
 def one_item_per_axis(key: Any, ndim: int) -> list[Any]:

@@ -14,7 +14,10 @@ from fastk.core.status import ValidationError
 
 
 class ValueNeededError(Exception):
-    """Arithmetic has asked for the value of a variable. The call is then planned for that value alone."""
+    """Arithmetic has asked for the value of the `Variable` at `position`.
+
+    The planner catches this, and makes a plan for that one value instead.
+    """
 
     def __init__(self, position: int) -> None:
         self.position = position
@@ -37,14 +40,18 @@ Real: TypeAlias = int | float | Fraction | np.floating[Any] | Variable
 Scalar: TypeAlias = Real | complex
 
 SCALAR_TYPES = (int, float, complex, Fraction, np.generic, Variable)
-#: The types of number that the native entry reads, where float64s hold them exactly.
+#: The types of number whose value the native entry can read, as long as float64 holds it exactly.
 VARIABLE_TYPES: tuple[type, ...] = (float, int, complex, np.float64, np.float32, np.complex128)
 VARIABLE_TYPES += (np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64)
-MAX_DENOMINATOR, _MAX_BITS = 1 << 20, 4096
+MAX_DENOMINATOR = 1 << 20
+_MAX_BITS = 4096
 
 
 def as_scalar(value: Any, argument: str) -> Scalar:
-    """`value` as a checked number. Its type may decide a result's, and arithmetic takes its `plain` form."""
+    """Check that `value` is a number, or a 0-d array of one, and return the number.
+
+    It keeps its type, which may decide a result's. Arithmetic takes its `plain` form.
+    """
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
     if isinstance(value, np.generic):
@@ -60,7 +67,7 @@ def as_scalar(value: Any, argument: str) -> Scalar:
 
 
 def plain(number: Any) -> Scalar:
-    """A Python number. float16 and float32 stay, since their precision tells what they mean."""
+    """`number` as a Python number. float16 and float32 stay, since `as_fraction` depends on their precision."""
     if isinstance(number, np.generic) and not isinstance(number, np.float16 | np.float32):
         kind = element_type(number.dtype).kind
         return {Kind.INTEGER: int, Kind.FLOAT: float, Kind.COMPLEX: complex}[kind](number)  # type: ignore[no-any-return]
@@ -86,7 +93,7 @@ def is_complex(number: object) -> bool:
 
 
 def is_readable(value: Any) -> bool:
-    """Whether the native entry takes `value` as a number, instead of by its identity."""
+    """Whether the native entry reads the value of this number. It recognises other numbers by their identity."""
     return type(value) in VARIABLE_TYPES and (not isinstance(value, int | np.integer) or abs(int(value)) < 1 << 53)
 
 
@@ -108,24 +115,31 @@ def as_fraction(number: Any) -> Fraction:
     size: Any = abs(number)
     numerator, denominator = size.as_integer_ratio()
     if denominator > 1:
-        neighbours = (np.nextafter(size, type(number)(end)) for end in (0, math.inf))
-        low, high = (
-            (n * denominator + numerator * d, 2 * d * denominator)
-            for n, d in (neighbour.as_integer_ratio() for neighbour in neighbours)
-        )
+        # The reals that round to a float lie between its midpoints with its two neighbours.
+        low, high = (_midpoint(size, np.nextafter(size, type(number)(end))) for end in (0, math.inf))
         numerator, denominator = _simplest_between(*low, *high) or (numerator, denominator)
     return Fraction(-numerator if number < 0 else numerator, denominator)
 
 
+def _midpoint(a: Any, b: Any) -> tuple[int, int]:
+    """The numerator and denominator of the mean of two floats. `Fraction` would take longer, to reduce them."""
+    (a_n, a_d), (b_n, b_d) = a.as_integer_ratio(), b.as_integer_ratio()
+    return a_n * b_d + b_n * a_d, 2 * a_d * b_d
+
+
 def _simplest_between(low_n: int, low_d: int, high_n: int, high_d: int) -> tuple[int, int] | None:
-    """The fraction of least denominator in an open interval, from the ends' continued fractions."""
+    """The fraction `n / d` of least denominator in an open interval, or `None` if `d` would be too large.
+
+    Its continued fraction has the terms that those of the two ends share, and then the least term that lies between
+    theirs.
+    """
     previous_n, previous_d, n, d = 0, 1, 1, 0
     while d <= MAX_DENOMINATOR:
         whole = low_n // low_d
-        last = (whole + 1) * high_d < high_n
-        term = whole + last
+        is_last = (whole + 1) * high_d < high_n
+        term = whole + is_last
         previous_n, previous_d, n, d = n, d, term * n + previous_n, term * d + previous_d
-        if last and d <= MAX_DENOMINATOR:
+        if is_last and d <= MAX_DENOMINATOR:
             return n, d
         low_n, low_d, high_n, high_d = high_d, high_n - whole * high_d, low_d, low_n - whole * low_d
     return None
@@ -139,8 +153,9 @@ def as_float(number: Any, bits: int = 64) -> float:
         return math.inf if number > 0 else -math.inf
     if bits == 64:
         return nearest
-    if isinstance(number, int | Fraction) and nearest != number and not np.float64(nearest).view(np.int64) & 1:
-        # An odd last bit keeps the second rounding from seeing a tie that the first one made.
+    is_inexact = isinstance(number, int | Fraction) and nearest != number
+    if is_inexact and not np.float64(nearest).view(np.int64) & 1:
+        # Round to odd, so that the rounding to float32 cannot see a tie that the rounding to float64 made.
         nearest = math.nextafter(nearest, math.inf if number > nearest else -math.inf)
-    overflows = abs(nearest) >= 2.0**128 - 2.0**103
+    overflows = abs(nearest) >= 2.0**128 - 2.0**103  # Half a last place above the largest float32.
     return math.copysign(math.inf, nearest) if overflows else float(np.float32(nearest))

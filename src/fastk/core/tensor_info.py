@@ -12,7 +12,7 @@ from fastk.core.data_type import DataType, ElementType, Kind, TypeLike, element_
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
-from fastk.core.tensors import CodedTensor, QTensor, as_tensor, codes_of
+from fastk.core.tensors import QTensor, as_tensor, codes_of, type_of
 
 Shape = tuple[int, ...]
 
@@ -22,7 +22,10 @@ _MAX_BYTES = 1 << 62
 
 @dataclass(frozen=True, init=False)
 class TensorInfo:
-    """A shape, an element type, its quantization, and byte strides (`None` is C order).
+    """An immutable description of a tensor, which is what a kernel's `configure` and `validate` take.
+
+    `shape` is in NumPy's order. `data_type` is a `DataType`, a NumPy or PyTorch dtype, a name, or a format; with a
+    `quantization` it is the type of the codes. `strides` are in bytes, and `None` means C order.
 
     >>> TensorInfo((2, 3), "uint8", QuantizationInfo(0.5)).data_type
     DataType.QASYMM8
@@ -74,8 +77,7 @@ class TensorInfo:
     def of(cls, tensor: object, argument: str = "tensor") -> TensorInfo:
         """The description of an array, `QTensor`, `CustomTensor`, or anything that converts to one."""
         tensor = as_tensor(tensor, argument)
-        data = codes_of(tensor)
-        data_type = tensor.data_type if isinstance(tensor, CodedTensor) else element_type(data.dtype, argument)
+        data, data_type = codes_of(tensor), type_of(tensor, argument)
         if data.itemsize != data_type.itemsize:
             raise ValidationError(f"{argument} holds {data.dtype}, but {data_type} needs {data_type.dtype}")
         quantization = tensor.quantization if isinstance(tensor, QTensor) else None
@@ -95,6 +97,7 @@ class TensorInfo:
 
     @property
     def byte_strides(self) -> Shape:
+        """The strides in bytes, also where `strides` is `None`."""
         return self.strides or dense_strides(self.shape, self.data_type.itemsize)
 
     def broadcast_strides(self, ndim: int) -> Shape:
@@ -146,8 +149,11 @@ def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
 
 
 def pixel_axes(info: TensorInfo) -> list[int]:
-    """Where the last axis has the least stride: that axis, and the one with the next, if there is one."""
-    axes = sorted(
-        [axis for axis in range(info.ndim) if info.shape[axis] > 1], key=lambda at: abs(info.byte_strides[at])
-    )
-    return axes[:2] if info.size and axes[:1] == [info.ndim - 1] else []
+    """The axis of an interleaved tensor's channels, and then that of its pixels if it has more than one.
+
+    A tensor is interleaved if its last axis has the least stride. For any other the list is empty.
+    """
+    long_axes = [axis for axis in range(info.ndim) if info.shape[axis] > 1]
+    by_stride = sorted(long_axes, key=lambda axis: abs(info.byte_strides[axis]))
+    is_interleaved = info.size and by_stride[:1] == [info.ndim - 1]
+    return by_stride[:2] if is_interleaved else []

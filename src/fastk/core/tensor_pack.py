@@ -7,7 +7,7 @@ from fastk.core.cpu_info import CPUInfo
 
 
 class TensorPack:
-    """The tensors of one run: sources in order, and `dst` (a tuple for several outputs)."""
+    """The tensors of one `run_op` or `schedule`: the sources in order, and `dst`, a tuple for several results."""
 
     __slots__ = ("tensors",)
 
@@ -17,7 +17,7 @@ class TensorPack:
 
 @dataclass(frozen=True)
 class ThreadInfo:
-    """Which of how many threads is calling."""
+    """Which of how many threads is calling `run_op`. It is part of Arm Compute's interface, and changes no result."""
 
     thread_id: int = 0
     num_threads: int = 1

@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from fastk.core import quantized_views
-from fastk.core.arrays import Array, as_array, is_lazy
-from fastk.core.data_type import DataType, Format, element_type, quantized_type
+from fastk.core.arrays import Array, adapter_for, as_array, is_lazy
+from fastk.core.data_type import DataType, ElementType, Format, element_type, quantized_type
 from fastk.core.float_mode import in_ieee_mode
 from fastk.core.lazy import LazyData
 from fastk.core.operators import FUNCTIONS, Operators, in_place
@@ -19,7 +19,10 @@ from fastk.core.status import ValidationError
 
 
 class CodedTensor(Operators, LazyData):
-    """An array of codes and the immutable record that decodes them. The native entry reads both slots."""
+    """An array of codes, `data`, and the immutable quantization or format that says what they mean.
+
+    The native entry reads both slots directly.
+    """
 
     __slots__ = ("_coding", "data")
     data: Array
@@ -61,6 +64,7 @@ class CodedTensor(Operators, LazyData):
 
     @property
     def _stored(self) -> Array:
+        """See `codes_of`. Only for a packed tensor does this differ from `data`."""
         return self.data
 
     @property
@@ -90,28 +94,34 @@ class CodedTensor(Operators, LazyData):
         return self.transpose()
 
     def copy(self) -> Self:
+        """This tensor with a copy of its codes."""
         return self.with_data(self.data.copy())
 
     def __getitem__(self, key: Any) -> Self:
         return self._view(self.data[key], quantized_views.indexed, key)
 
     def reshape(self, *shape: Any) -> Self:
+        """Like `ndarray.reshape`. A new shape that would split or merge a quantized axis is refused."""
         data = self.data.reshape(*shape)
         return self._view(data, quantized_views.reshaped, data.shape)
 
     def transpose(self, *axes: Any) -> Self:
+        """Like `ndarray.transpose`. Per-axis and blocked parameters follow their axis."""
         order = self._order_of(axes)
         return self._view(self.data.transpose(order), quantized_views.transposed, order)
 
     def _order_of(self, axes: tuple[Any, ...]) -> tuple[int, ...]:
-        """An array whose strides are the axis numbers shows the order in which NumPy reads `axes`."""
-        return np.ndarray((1,) * self.ndim, np.uint8, bytes(1), 0, range(self.ndim)).transpose(*axes).strides
+        """The arguments of `transpose` as a permutation of the axes."""
+        # NumPy checks and reads them, on an array whose stride along each axis is that axis's number.
+        probe = np.ndarray((1,) * self.ndim, np.uint8, buffer=bytes(1), strides=range(self.ndim))
+        return probe.transpose(*axes).strides
 
     def ordinary(self) -> QTensor | CustomTensor:
-        """This tensor in exactly one of those two classes."""
+        """This tensor as a plain `QTensor` or `CustomTensor`, if it is packed or of a subclass."""
         return (QTensor if isinstance(self, QTensor) else CustomTensor)(self.data, self._coding)
 
     def _view(self, data: Any, follow: Callable[..., QuantizationInfo], change: object) -> Self:
+        """The tensor of `data`, which is a view of the codes. `follow` applies the same `change` to parameters."""
         return self.with_data(data)
 
     def _real_values(self) -> Array:
@@ -119,7 +129,10 @@ class CodedTensor(Operators, LazyData):
 
 
 class QTensor(CodedTensor):
-    """Codes, which are integers or narrow floats, with their quantization; shares memory with `codes`.
+    """An array of `codes`, which are integers or narrow floats, with the `quantization` that gives their values.
+
+    `data` is the codes, and shares their memory. `np.asarray` gives the real values in float32. Indexing, `reshape`
+    and `transpose` give `QTensor`s, and Python's operators are fastk's functions.
 
     >>> t = QTensor(np.array([126, 130], np.uint8), QuantizationInfo(0.5, 128))
     >>> np.asarray(t)
@@ -127,7 +140,7 @@ class QTensor(CodedTensor):
     """
 
     __slots__ = ()
-    #: For a tensor that is packed, its `Scheme` and its arrays.
+    #: For a packed tensor, its `Scheme` and its arrays. For any other, both are `None`.
     scheme: Any = None
     packed: Any = None
 
@@ -144,7 +157,9 @@ class QTensor(CodedTensor):
     def from_packed(
         scheme: Any, shape: Any, codes: Any, scale: Any = None, zero_point: Any = None, tensor_scale: Any = None
     ) -> QTensor:
-        """The tensor of `shape` whose `packed` arrays these are. They are neither read nor, with dense rows, copied.
+        """The tensor of `shape` in `scheme` that has these arrays as its `packed`.
+
+        The arrays are not read, and are copied only if their rows have gaps.
 
         >>> np.asarray(QTensor.from_packed("int4", (3,), np.uint8([0xE1, 0x03]), np.float32([0.5])))
         array([ 0.5, -1. ,  1.5], dtype=float32)
@@ -153,10 +168,12 @@ class QTensor(CodedTensor):
 
     @property
     def quantization(self) -> QuantizationInfo:
+        """The scales and zero points."""
         return self._coding  # type: ignore[no-any-return]
 
     @property
     def data_type(self) -> DataType:
+        """The quantized type, such as `DataType.QASYMM8` for uint8 codes."""
         data_type = quantized_type(element_type(self.data.dtype, "codes"), "codes")
         symmetric = data_type is DataType.QASYMM16_SIGNED and self.quantization.form.is_symmetric
         return DataType.QSYMM16 if symmetric else data_type
@@ -170,11 +187,9 @@ class QTensor(CodedTensor):
     @in_ieee_mode
     def _real_values(self) -> Array:
         q = self.quantization
-        steps = (
-            self.data
-            if self.data_type.has_float_codes
-            else self.data.astype(np.int64) - q.expanded(q.zero_point, self.shape)
-        )
+        steps = self.data
+        if not self.data_type.has_float_codes:
+            steps = steps.astype(np.int64) - q.expanded(q.zero_point, self.shape)
         with np.errstate(over="ignore", invalid="ignore"):
             values = np.asarray(steps.astype(np.float32) * np.float32(q.expanded(q.scale, self.shape)))
         largest = np.finfo(np.float32).max
@@ -182,7 +197,11 @@ class QTensor(CodedTensor):
 
 
 class CustomTensor(CodedTensor):
-    """Raw bits with their number format; shares memory with `raw_bits`."""
+    """An array of `raw_bits`, which are unsigned integers, with the `format` that gives their values.
+
+    `data` is the raw bits, and shares their memory. `np.asarray` gives the real values in float64. To make one from
+    values, use `cast(x, format)`.
+    """
 
     __slots__ = ()
 
@@ -211,8 +230,22 @@ def codes_of(tensor: Any) -> Array:
     return tensor._stored if isinstance(tensor, CodedTensor) else tensor
 
 
+def type_of(tensor: Any, argument: str) -> ElementType:
+    """The element type of an array or a coded tensor, which may be lazy."""
+    return tensor.data_type if isinstance(tensor, CodedTensor) else element_type(tensor.dtype, argument)
+
+
+def lazy_adapter(tensor: Any) -> Any:
+    """The adapter that computes with a lazy array, or with a tensor of lazy codes. For anything else, `None`."""
+    codes = codes_of(tensor)
+    return adapter_for(codes) if is_lazy(codes) else None
+
+
 def as_tensor(value: object, argument: str, *, writable: bool = False) -> Tensor:
-    """`value` as an exact `ndarray`, `QTensor` or `CustomTensor`, sharing its memory if it has any."""
+    """`value` as an `ndarray`, `QTensor` or `CustomTensor`, and never as a subclass.
+
+    The result shares the memory of `value` where it can. A packed tensor is unpacked, and a Dask array is computed.
+    """
     if type(value) in (np.ndarray, QTensor, CustomTensor):
         return value  # type: ignore[return-value]
     if isinstance(value, CodedTensor):

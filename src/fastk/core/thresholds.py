@@ -8,16 +8,19 @@ class Thresholds(NamedTuple):
     ns_per_byte: float = 0.010
     ns_per_byte_past_l2: float = 0.015
     ns_per_transposed_byte: float = 0.04
+    #: For each element, and each unit of the total weight of its arithmetic.
     ns_per_weight: float = 0.0025
     ns_per_row: int = 2
     sort_ns_per_row: float = 20.0
+    #: For each element that is sorted, that `topk` only scans, and that is added to a counter.
     ns_per_sorted: float = 1.5
     ns_per_scanned: float = 0.05
     ns_per_tally: float = 0.3
     #: Taking the GIL back can cost a whole switch interval, so brief work keeps it.
     ns_worth_releasing_gil: int = 1_000
-    #: After this long with the same numbers or scales, a plan for them alone has repaid its making.
+    #: Once calls with the same numbers or scales have taken this long in all, those values get a plan of their own.
     ns_worth_planning: int = 500_000
+    #: What each call adds to that time, besides its work.
     ns_per_call: int = 200
     #: Under this cost, finding the blocks to call is a noticeable share, so a repeated call replays them.
     ns_worth_replaying: int = 4_000
@@ -27,11 +30,13 @@ class Thresholds(NamedTuple):
     least_thread_ns: int = 1_000
     #: The work that repays one more thread, by threading layer.
     thread_ns: tuple[tuple[str, float], ...] = ("omp", 6_300), ("tbb", 15_000), ("workqueue", 300_000)
-    #: The estimates for these families run high, since so many of their steps cost little or nothing.
+    #: These families need more work for each thread, since their costs are overestimated: many steps are nearly free.
     thread_factors: tuple[tuple[str, float], ...] = ("integer", 1.2), ("quantized", 1.55)
     #: With fewer rows than this for each thread, whole rows do not divide evenly.
     rows_per_thread: int = 8
+    #: In that case, rows that are longer than this are themselves split among the threads.
     long_row: int = 1024
+    #: Planes of fewer elements are not split, if the outermost dimension has enough of them for all threads.
     large_plane: int = 16384
     #: Windows along a row start at multiples of this, since threads that share a cache line slow each other.
     row_granule: int = 64
@@ -39,6 +44,7 @@ class Thresholds(NamedTuple):
     # Reductions.
     #: Up to so many results, threads may each take a share of every row and merge their states afterwards.
     few_results: int = 8192
+    #: The room for the states of the rows that are reduced together.
     state_bytes: int = 64 << 10
     #: The elements that stay in the cache from one pass to the next.
     tile_elements: int = 32768
@@ -47,23 +53,26 @@ class Thresholds(NamedTuple):
     #: Shorter rows are reduced side by side, unless there are fewer than `fewest_side_by_side` of them.
     shortest_folded_row: int = 25
     fewest_side_by_side: int = 5
-    #: Rows of up to so many results, such as pixels, are reduced so many at a time.
+    #: A reduction down rows of up to `widest_short_row` results, such as pixels, joins `widening` of them into one.
     widest_short_row: int = 64
     widening: int = 64
     #: From so many elements on, each thread counts a share of them.
     elements_worth_own_counters: int = 1 << 17
 
     # Layouts.
-    #: Rows are joined up to these lengths: in any layout, under a column of sources, and beside a repeated row.
+    #: Short rows are joined into long ones. Up to this length, that is done in any layout.
     longest_flat_row: int = 16
+    #: Up to this length and size, it is done where a source has one element for each row, as an alpha channel does.
     longest_spread_row: int = 48
-    longest_repeated_row: int = 511
     most_spread_bytes: int = 135
-    #: The fewest rows that repay narrower vectors, joining, and joining under a column.
+    #: Up to this length, it is done where a source is the same for every row, as a gain for each channel is.
+    longest_repeated_row: int = 511
+    #: The fewest rows that repay narrower vectors, joining rows, and joining them beside one element for each row.
     row_classes: tuple[int, int, int] = 16, 64, 512
-    #: What shuffles still gather well: so many separate planes, or elements so far apart.
+    #: Shuffles gather elements from up to so many separate planes, or from up to so many elements apart.
     most_planes: int = 4
     longest_near_step: int = 4
+    #: The two innermost loops count as small if they have fewer elements than this.
     small_block: int = 48
     #: The bytes of a tile of all operands, which stays in the first-level cache, and of a transposed one.
     tile_bytes: int = 16 << 10
@@ -77,7 +86,8 @@ class Thresholds(NamedTuple):
     ahead_in_cache: int = 1024
     ahead_in_memory: int = 8192
     most_prefetched: int = 16 << 10
-    #: Prefetching starts at this share of each thread's L2, and reaches further from this share of the last level.
+    #: Prefetching starts once the operands exceed this share of each thread's L2 cache, and reaches further ahead once
+    #: they exceed this share of the last-level cache.
     share_of_l2: float = 1.5
     share_of_last_level: float = 0.4
 

@@ -1,1 +1,1 @@
-"""The geometry of a kernel's work: windows, and the merged dimensions that they index."""
+"""The geometry of a kernel's work: which of its iterations a thread runs."""

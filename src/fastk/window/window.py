@@ -12,7 +12,7 @@ from fastk.core.tensor_info import MAX_DIMENSIONS, TensorInfo
 
 
 class Dimension(NamedTuple):
-    """The indices from `start` up to but without `end`."""
+    """One loop of a `Window`: the indices from `start` up to but without `end`, in steps of `step`."""
 
     start: int = 0
     end: int = 1
@@ -27,7 +27,10 @@ _SINGLE = Dimension()
 
 
 class Window:
-    """A `Dimension` for each loop, innermost first. Those not given are `Dimension(0, 1, 1)`.
+    """A box of a kernel's iterations, with a `Dimension` for each loop, innermost first.
+
+    Dimensions that are not given are `Dimension(0, 1, 1)`. `DimX`, `DimY` and so on are their indices. `set`,
+    `set_dimension_step`, `shift` and `adjust` change the window in place and return it.
 
     >>> Window(Dimension(0, 8), Dimension(0, 10)).split_window(Window.DimY, 1, 4).y
     Dimension(start=3, end=6, step=1)
@@ -57,8 +60,7 @@ class Window:
         return self
 
     def __getitem__(self, dimension: int) -> Dimension:
-        if not 0 <= as_index(dimension, "dimension") < MAX_DIMENSIONS:
-            raise ValidationError(f"dimension is {dimension}; use 0 (DimX) to {MAX_DIMENSIONS - 1}")
+        _check_index(dimension)
         return self.dimensions[dimension] if dimension < len(self.dimensions) else _SINGLE
 
     def __iter__(self) -> Iterator[Dimension]:
@@ -86,24 +88,27 @@ class Window:
         return self._of(self.dimensions)
 
     def set(self, dimension: int, value: Sequence[int]) -> Window:
-        """Replace one dimension in place. Like the other mutators, it returns this window."""
-        self[dimension]
+        """Replace one dimension by `value`, a `Dimension` or a tuple of its fields."""
+        _check_index(dimension)
         dimensions = [*self.dimensions, *[_SINGLE] * (dimension + 1 - len(self.dimensions))]
         dimensions[dimension] = _as_dimension(value)
         return self._assign(dimensions)
 
     def set_dimension_step(self, dimension: int, step: int) -> Window:
+        """Replace the step of one dimension."""
         return self.set(dimension, self[dimension]._replace(step=step))
 
     def shift(self, dimension: int, amount: int) -> Window:
+        """Add `amount` to both the start and the end of one dimension."""
         return self.adjust(dimension, amount, True).adjust(dimension, amount, False)
 
     def adjust(self, dimension: int, amount: int, is_at_start: bool) -> Window:
-        """Add `amount` to the start or the end."""
+        """Add `amount` to the start of one dimension, or else to its end."""
         start, end, step = self[dimension]
         return self.set(dimension, (start + amount, end, step) if is_at_start else (start, end + amount, step))
 
     def validate(self) -> None:
+        """Raise a `ValidationError` unless each dimension goes forward by a whole number of steps."""
         for index, (start, end, step) in enumerate(self.dimensions):
             if end < start or step < 0 or (step and (end - start) % step):
                 raise ValidationError(
@@ -112,13 +117,15 @@ class Window:
                 )
 
     def num_iterations(self, dimension: int) -> int:
+        """The number of steps along one dimension."""
         return self[dimension].num_iterations
 
     def num_iterations_total(self) -> int:
+        """The product of the numbers of steps along all dimensions."""
         return math.prod(dimension.num_iterations for dimension in self.dimensions)
 
     def split_window(self, dimension: int, id: int, total: int) -> Window:
-        """Part `id` of `total` along `dimension`. The first parts take one more iteration each."""
+        """A new window for part `id` of `total` along `dimension`. The first parts take any remainder."""
         if not 0 <= as_index(id, "id") < as_index(total, "total"):
             raise ValidationError(f"id is {id} and total is {total}; they need 0 <= id < total")
         start, _, step = self[dimension]
@@ -131,7 +138,10 @@ class Window:
         return self._collapsed(full_window, first, last) or self.copy()
 
     def collapse(self, full_window: Window, first: int, last: int | None = None) -> Window:
-        """The window with dimensions `first` up to but without `last` multiplied into `first`."""
+        """A new window in which the dimensions from `first` up to but without `last` are merged into `first`.
+
+        They must cover those of `full_window`, or the merged iterations would not be one interval.
+        """
         collapsed = self._collapsed(full_window, first, last)
         if collapsed is None:
             raise ValidationError(f"{self} cannot collapse: the dimensions must span {full_window} in steps of 1")
@@ -144,7 +154,8 @@ class Window:
         # A partial first dimension is no longer one interval once others are multiplied into it.
         for index in later if factor == 1 else (first, *later):
             start, end, step = self[index]
-            if start or full_window[index].start or end != full_window[index].end or (step > 1 and index > first):
+            is_whole = start == full_window[index].start == 0 and end == full_window[index].end
+            if not is_whole or (step > 1 and index > first):
                 return None
         collapsed = self.copy().set(first, self[first]._replace(end=self[first].end * factor))
         for index in later:
@@ -165,3 +176,8 @@ def _as_dimension(value: Sequence[int]) -> Dimension:
     if not isinstance(value, tuple | list) or len(value) > 3:
         raise ValidationError(f"a window dimension is {value!r}; use Dimension(start, end, step)")
     return Dimension(*[as_index(bound, "a window bound") for bound in value])
+
+
+def _check_index(dimension: int) -> None:
+    if not 0 <= as_index(dimension, "dimension") < MAX_DIMENSIONS:
+        raise ValidationError(f"dimension is {dimension}; use 0 (DimX) to {MAX_DIMENSIONS - 1}")
