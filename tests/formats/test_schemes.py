@@ -94,7 +94,7 @@ def test_gguf_blocks(rng, name):
         assert decibels(x, t) > 6 * t.scheme.bits - 3
     else:
         assert_same(t.packed.codes, gguf.quantize(x + 0, ggml_type(name)))
-    noise = rng.integers(0, 256, (*x.shape[:1], 512 // t.scheme.sizes[0] * size), np.uint8)
+    noise = rng.integers(0, 256, (*x.shape[:1], 512 // t.scheme.block_extents[0] * size), np.uint8)
     noise[:, ::size] %= 255  # As a scale of E8M0 that byte is NaN, though not for ggml.
     with np.errstate(all="ignore"):
         expected = gguf.dequantize(noise, ggml_type(name))
@@ -148,7 +148,7 @@ def test_extreme_blocks(rng, scheme, method):
         x[2, 300] = odd
         if fk.get_scheme(scheme).scale_type is fk.DataType.F8_E8M0FNU and scheme != "gguf_mxfp4":
             t = fk.quantize(x, scheme, method=method)
-            assert np.isnan(t)[2, 300] and np.isnan(t).sum() == np.prod(t.scheme.sizes)
+            assert np.isnan(t)[2, 300] and np.isnan(t).sum() == np.prod(t.scheme.block_extents)
         else:
             with pytest.raises(fk.ValidationError, match="NaN or infinity"):
                 fk.quantize(x, scheme, method=method)

@@ -14,7 +14,7 @@ from fastk.core.arrays import Array
 from fastk.core.atomic import replacing
 from fastk.core.data_type import element_type
 from fastk.core.status import ValidationError
-from fastk.ops.blocks import pack_bits, unpack_bits
+from fastk.ops.units import pack_bits, unpack_bits
 
 #: The types that safetensors stores as NumPy does, by its names for them.
 DTYPES: dict[str, np.dtype[Any]] = {

@@ -15,47 +15,51 @@ from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape
 from fastk.core.tensors import as_tensor
 from fastk.formats.schemes.scheme import Scheme
-from fastk.formats.schemes.tensor import Packed, PackedTensor, from_packed
+from fastk.formats.schemes.tensor import PackedArrays, PackedTensor, from_packed
 from fastk.interop.dask_arrays.chunks import described, sizes_between
 from fastk.kernels.packing import Encoding
 from fastk.kernels.unpacking import unpack
 from fastk.ops import schemes
-from fastk.ops.blocks import Origin
+from fastk.ops.blocks import Noise
 from fastk.ops.reductions import minmax
 from fastk.runtime.threads import serial
 
 Chunks = Sequence[Shape]
 
 
-def _in_whole_blocks(scheme: Scheme, chunks: Chunks, shape: Shape, *, shares_rows: bool) -> list[Shape]:
-    """`chunks` with their cuts moved back to where blocks and bytes start. With `shares_rows`, any row may be cut."""
-    granules = [*[1] * len(shape), *scheme.sizes][-len(shape) :]
+def _in_whole_blocks(scheme: Scheme, chunks: Chunks, shape: Shape, *, shares_scales: bool) -> list[Shape]:
+    """`chunks`, with their cuts moved back to where blocks and bytes start.
+
+    A block that is a row or the tensor must lie in one chunk to be quantized. Chunks that are only read can share its
+    scale, which `shares_scales` allows.
+    """
+    granules = [*[1] * len(shape), *scheme.block_extents][-len(shape) :]
     granules[-1] = math.lcm(granules[-1], 8 // math.gcd(8, scheme.bits))
-    if not scheme.sizes and not shares_rows:
+    if not scheme.block_extents and not shares_scales:
         granules = [*(granules if scheme.block_shape == "row" else shape)[:-1], shape[-1]]
     cuts = [{cut // max(size, 1) * size for cut in accumulate(own)} for own, size in zip(chunks, granules, strict=True)]
     return [sizes_between(each, extent, 1) for each, extent in zip(cuts, shape, strict=True)]
 
 
 def _chunks_of_parts(scheme: Scheme, chunks: Chunks) -> tuple[list[Shape], list[Shape]]:
-    """Those of the codes, and those of the scales."""
-    sizes = [*[1] * len(chunks), *(scheme.sizes or [max(*chunks[-1], 1)])][-len(chunks) :]
+    """The chunks of the codes and the chunks of the scales, for values that have these `chunks`."""
+    sizes = [*[1] * len(chunks), *(scheme.block_extents or [max(*chunks[-1], 1)])][-len(chunks) :]
     blocks = [tuple([-(-extent // size) for extent in own]) for own, size in zip(chunks, sizes, strict=True)]
-    if not scheme.sizes:
+    if not scheme.block_extents:
         blocks[-1] = (1,)
     return [*chunks[:-1], tuple(map(scheme.row_bytes, chunks[-1]))], blocks
 
 
 def quantized(x: Any, out: Any, encoding: Encoding, tensor_scale: Any, seed: int | None) -> PackedTensor:
-    """A scale for the whole tensor is computed at once, and all else lazily."""
+    """A lazy packed tensor. Only a scale for the whole tensor is computed at once."""
     scheme, shape = encoding.scheme, described(x, "x").shape
     if out is not None:
         raise ValidationError("out= cannot take a lazy result; use the returned tensor")
-    scheme.scale_shape(shape)
+    scheme.scale_shape(shape)  # This refuses a shape that the scheme cannot take.
     if scheme.tensor_scale:
         largest = schemes.largest_magnitude(dask.compute(*minmax(x))) if x.size and tensor_scale is None else 0
         tensor_scale = schemes.tensor_scale_of(encoding, tensor_scale, largest)
-    x = x.rechunk(tuple(_in_whole_blocks(scheme, x.chunks, shape, shares_rows=False)))
+    x = x.rechunk(tuple(_in_whole_blocks(scheme, x.chunks, shape, shares_scales=False)))
     task, meta = partial(_quantized_chunk, encoding, tensor_scale, seed, shape), np.zeros((0,) * x.ndim, object)
     tensors, (rows, blocks) = da.map_blocks(task, x, dtype=object, meta=meta), _chunks_of_parts(scheme, x.chunks)
 
@@ -68,19 +72,19 @@ def quantized(x: Any, out: Any, encoding: Encoding, tensor_scale: Any, seed: int
 
     scale = None if scheme.is_interleaved else part(1, encoding.scale_type.dtype, blocks)
     zero_point = part(2, scheme.codes.byte.dtype, blocks) if scheme.zero_point else None  # type: ignore[attr-defined]
-    return PackedTensor(scheme, shape, Packed(part(0, np.uint8, rows), scale, zero_point, tensor_scale))
+    return PackedTensor(scheme, shape, PackedArrays(part(0, np.uint8, rows), scale, zero_point, tensor_scale))
 
 
 def _quantized_chunk(
     encoding: Encoding, tensor_scale: Any, seed: int | None, shape: Shape, chunk: Any, block_info: Any = None
 ) -> Array:
-    """The chunk's arrays, as the one item of an array."""
-    origin = Origin(seed, shape, tuple([start for start, _ in block_info[0]["array-location"]]))
-    held = np.empty((1,) * len(shape), object)
+    """The chunk's `PackedArrays`, as the only item of an array of objects, since a Dask task has one result."""
+    starts = tuple([start for start, _ in block_info[0]["array-location"]])
+    noise, held = None if seed is None else Noise(seed, shape, starts), np.empty((1,) * len(shape), object)
     with serial():
-        held[(0,) * len(shape)] = schemes.quantize(
-            as_tensor(chunk, "a chunk"), None, encoding, tensor_scale, origin
-        ).packed
+        held[(0,) * len(shape)] = (
+            schemes.Quantizer(encoding).new(as_tensor(chunk, "a chunk"), tensor_scale, noise).packed
+        )
     return held
 
 
@@ -88,30 +92,33 @@ def _part(place: int, held: Array) -> Any:
     return held.item()[place]
 
 
-def _aligned(t: PackedTensor) -> tuple[Packed, list[Shape]]:
-    """Dask arrays whose chunks belong together, and the chunks of the values."""
+def _aligned(t: PackedTensor) -> tuple[PackedArrays, list[Shape]]:
+    """The tensor's arrays, rechunked so that their chunks hold the same blocks, and the chunks of its values."""
     scheme, codes = t.scheme, da.asarray(t.packed.codes)
     per_byte = t.shape[-1] / max(codes.shape[-1], 1)
     columns = np.diff([0, *[math.ceil(cut * per_byte) for cut in accumulate(codes.chunks[-1])]]).tolist()
-    chunks = _in_whole_blocks(scheme, [*codes.chunks[:-1], tuple(columns)], t.shape, shares_rows=True)
+    chunks = _in_whole_blocks(scheme, [*codes.chunks[:-1], tuple(columns)], t.shape, shares_scales=True)
     rows, blocks = _chunks_of_parts(scheme, chunks)
-    return t.packed.changed(
-        lambda _: codes.rechunk(tuple(rows)), lambda part: da.asarray(part).rechunk(tuple(blocks))
-    ), chunks
+    packed = t.packed.changed(
+        lambda _: codes.rechunk(tuple(rows)), lambda each: da.asarray(each).rechunk(tuple(blocks))
+    )
+    return packed, chunks
 
 
 def unpacked(t: PackedTensor, wanted: str) -> Any:
-    (*parts, whole), chunks = _aligned(t)
+    (*parts, tensor_scale), chunks = _aligned(t)
     dtype = t.dtype if wanted == "codes" else np.dtype(np.float32)
-    task, arrays = partial(_unpacked_chunk, t.scheme, whole, wanted), [part for part in parts if part is not None]
+    task, arrays = (
+        partial(_unpacked_chunk, t.scheme, tensor_scale, wanted),
+        [part for part in parts if part is not None],
+    )
     return da.map_blocks(task, *arrays, chunks=chunks, dtype=dtype, meta=np.zeros((0,) * t.ndim, dtype))
 
 
-def _unpacked_chunk(scheme: Scheme, whole: Any, wanted: str, *parts: Any, block_info: Any = None) -> Any:
+def _unpacked_chunk(scheme: Scheme, tensor_scale: Any, wanted: str, *parts: Any, block_info: Any = None) -> Any:
+    packed = PackedArrays(*parts)._replace(tensor_scale=tensor_scale)
     with serial():
-        return unpack(
-            from_packed(scheme, block_info[None]["chunk-shape"], *Packed(*parts)._replace(tensor_scale=whole)), wanted
-        )
+        return unpack(from_packed(scheme, block_info[None]["chunk-shape"], *packed), wanted)
 
 
 def computed(t: PackedTensor, options: dict[str, Any]) -> PackedTensor:
@@ -119,4 +126,4 @@ def computed(t: PackedTensor, options: dict[str, Any]) -> PackedTensor:
 
 
 def persisted(t: PackedTensor, options: dict[str, Any]) -> PackedTensor:
-    return PackedTensor(t.scheme, t.shape, Packed(*dask.persist(*t.packed, **options)))
+    return PackedTensor(t.scheme, t.shape, PackedArrays(*dask.persist(*t.packed, **options)))

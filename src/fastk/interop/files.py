@@ -20,9 +20,9 @@ from fastk.core.tensors import CustomTensor, QTensor, Tensor, as_tensor, codes_o
 from fastk.formats.registry import get_format
 from fastk.formats.schemes.named import SCHEMES, get_scheme
 from fastk.formats.schemes.scheme import Scheme
-from fastk.formats.schemes.tensor import Packed, PackedTensor, from_packed
+from fastk.formats.schemes.tensor import PackedArrays, PackedTensor, from_packed
 from fastk.interop import container
-from fastk.ops.blocks import pack_bits, unpack_bits
+from fastk.ops.units import pack_bits, unpack_bits
 
 VERSION = 2
 METADATA_KEY = "fastk"
@@ -99,7 +99,7 @@ def stored(name: str, value: Any, taken: Container[str]) -> tuple[dict[str, Arra
     argument, parts = f"tensors[{name!r}]", {}
     if type(value) is PackedTensor:
         codes, *others = value.compute().packed
-        parts, fields = dict(zip(Packed._fields[1:], others, strict=True)), dict[str, Any](shape=value.shape)
+        parts, fields = dict(zip(PackedArrays._fields[1:], others, strict=True)), dict[str, Any](shape=value.shape)
         entry = {"scheme": _scheme_entry(value, argument), "packed": fields}
     else:
         tensor = as_tensor(value, argument)
@@ -211,7 +211,7 @@ def _taken(arrays: dict[str, Array], name: str) -> Array:
 
 
 def _parts(fields: Any, arrays: dict[str, Array]) -> dict[str, Array]:
-    return {name: _taken(arrays, _field(fields, name, str)) for name in Packed._fields[1:] if name in fields}
+    return {name: _taken(arrays, _field(fields, name, str)) for name in PackedArrays._fields[1:] if name in fields}
 
 
 def _format(fields: Any, name: str) -> Any:

@@ -1,7 +1,8 @@
 """Blocks of numbers that are packed into bits: where each lies, and the operations that read, fold and write them.
 
-These operations take addresses. A pass that `unpacks` has a lane for each element, like any other. A pass that
-writes `packed` has a lane for each block, and each of its values has one or more *members* in that block.
+These operations take addresses, not elements. A pass that reads packed numbers has a lane for each element, like any
+other pass. A pass that writes them has a lane for each block. There a value may have several *members* in each block,
+such as one for each element or one for each part, and a value with one member describes the whole block.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,8 +17,12 @@ from fastk.ir.vec import Vec
 class BitField(NamedTuple):
     """Where some bits of each element lie, in bits from the start of its row, lowest bits first.
 
-    An element's index is split into digits. Each of `digits`, from the lowest, has a count and a distance in bits,
-    and what is left of the index moves by `stride`. A first distance of 0 shares the bits, as a scale is shared.
+    An element's index is split into digits of mixed radix. Each of `digits`, from the lowest, is a radix and the bits
+    by which one step of that digit moves. What is left of the index moves by `stride` bits a step. If the first digit
+    moves by 0, neighbouring elements share their bits, as they share a scale.
+
+    For example, `BitField(16, 4, ((16, 8), (2, 4)), 144)` has blocks of 144 bits. After 16 bits of scale, elements 0 to
+    15 lie in the low halves of 16 bytes, and elements 16 to 31 in the high halves.
     """
 
     offset: int
@@ -31,10 +36,11 @@ class BitField(NamedTuple):
 
     @property
     def shared_by(self) -> int:
+        """How many neighbouring elements have the same bits."""
         return self.digits[0][0] if self.digits and not self.digits[0][1] else 1
 
     def position(self, index: Any) -> Any:
-        """For a Python integer, or for a word of native code."""
+        """The first bit of the element at `index`, which is a Python integer or a `Word` of native code."""
         position = self.offset
         for count, distance in self.digits:
             position, index = position + index % count * distance, index // count
@@ -46,12 +52,12 @@ Number: TypeAlias = tuple[BitField, ...]
 
 
 def lane_of(number: Number) -> Lane:
-    """The narrowest unsigned lane that holds it."""
+    """The narrowest unsigned lane that holds all of a number's bits."""
     return Lane("u", max(8, 1 << (sum([field.bits for field in number]) - 1).bit_length()))
 
 
 def _structure_of(function: Callable[..., Vec], lanes: Sequence[Lane]) -> Structure:
-    """`function` uses each of its arguments, and neither tables nor parameters."""
+    """The steps of `function`, which must use each of its arguments, and no tables or parameters."""
     program = Program.of([function(*map(Vec.load, range(len(lanes)), lanes))])
     assert program.loads == tuple(range(len(lanes))) and not program.data
     return program.structure
@@ -60,14 +66,14 @@ def _structure_of(function: Callable[..., Vec], lanes: Sequence[Lane]) -> Struct
 def unpacked(row: Vec, index: Vec, numbers: Sequence[Number], function: Callable[..., Vec]) -> Vec:
     """`function` of the `numbers` of element `index` in the row at the address `row`. Both are `INDEX` loads.
 
-    Elements that share their numbers share the work too.
+    `function` is computed only once for neighbouring elements that share their numbers.
     """
     structure = _structure_of(function, list(map(lane_of, numbers)))
     return Vec("unpacked", structure.steps[structure.results[0]].lane, (row, index), (tuple(numbers), structure))
 
 
 def members(block: Vec, size: int, stored: Lane, decode: Callable[[Vec], Vec]) -> Vec:
-    """`decode` of the `size` elements from the address `block` on."""
+    """A value with `size` members: `decode` of each element from the address `block` on."""
     structure = _structure_of(decode, [stored])
     return Vec("members", structure.steps[structure.results[0]].lane, (block,), (size, structure))
 
@@ -78,7 +84,7 @@ def places(model: Vec) -> Vec:
 
 
 def folded(reducer: Reducer, count: int, values: Sequence[Vec]) -> list[Vec]:
-    """The state of each `count` neighbouring members, which are combined in a fixed order."""
+    """Reduce each `count` neighbouring members to one, in an order that is the same on every CPU."""
     whole = Vec("folded", values[0].lane, tuple(values), (reducer, count))
     return [Vec("state", each.lane, (whole,), place) for place, each in enumerate(values)]
 
@@ -94,11 +100,13 @@ def flag(mask: Vec) -> Vec:
 
 
 def packs(structure: Structure) -> bool:
+    """Whether a pass writes packed numbers."""
     return structure.steps[structure.results[0]].op == "packed"
 
 
 def unpacks(structure: Structure) -> bool:
-    return any(step.op == "unpacked" for step in structure.steps)
+    """Whether a pass reads packed numbers."""
+    return bool(packed_rows(structure))
 
 
 def packed_rows(structure: Structure) -> list[int]:

@@ -1,7 +1,8 @@
-"""The block of a pass that packs. It takes a bundle of short blocks at a time.
+"""The loop of a pass that packs. It takes a `Bundle` of a scheme's short blocks at a time.
 
-Work on members has vectors along a block. Work on a whole block, such as finding its scale, has a lane for each block
-of the bundle. A fold leads from the one to the other, in an order that is the same on every CPU.
+Work on the members of a block has its vectors along that block. Work that is done once for a block, such as finding its
+scale, has a lane for each block of the bundle. A fold leads from the first kind to the second, in an order that is the
+same on every CPU.
 """
 
 import math
@@ -41,11 +42,12 @@ def build(structure: Structure) -> Code:
 class _Packing(Bundle):
     def __init__(self, structure: Structure, code: Code, context: Word) -> None:
         super().__init__(structure, code, context)
-        #: Every fold passes its states through these, to spare the stack.
         most = max([len(step.args) for step in self.steps if step.op == "folded"], default=0)
+        #: The buffers through which folds pass their states. All folds share them, to keep the stack small.
         self._states = [self.buffer(4 * LANES * LANES) for _ in range(most)]
 
     def emit(self, result: int, pointer: int) -> None:
+        """Compute and store one result, which is "packed" or "flag"."""
         step = self.steps[result]
         self._prepare(step.args)
         if step.op == "packed":
@@ -74,11 +76,12 @@ class _Packing(Bundle):
                 self.blocks.evaluate(self.structure, [index], self.single, no_load)
 
     def _gather(self, index: int) -> None:
+        """Read an operand that has one element for each block."""
         self.each(self.count, lambda block: self.store(index, block, self.read(index, block, 0, 1)))
         self.single[index] = self.load(index, 0, self.width)
 
     def _settle(self, index: int) -> None:
-        """An estimate for each block spares whole folds, where no block of the bundle is in doubt."""
+        """Emit an `or_estimate`. The folds behind its exact value run only if a block of the bundle is in doubt."""
         exact, estimate, doubt = self.steps[index].args
         if self.sizes[index] > 1:
             return self._prepare([exact])
@@ -90,7 +93,7 @@ class _Packing(Bundle):
         ((self.single[index],),) = result.get()
 
     def _fold(self, index: int) -> None:
-        """Each group of members becomes one vector, and then a register of those becomes one with a lane for each."""
+        """Fold in two stages: each group of members to one vector, and then `LANES` of those to a lane for each."""
         step, groups, (reducer, size) = self.steps[index], self.sizes[index], self.steps[index].attribute
         lanes = [self.steps[each].lane for each in step.args]
         assert all(lane.bits == 32 for lane in lanes)
@@ -105,6 +108,7 @@ class _Packing(Bundle):
             return lowering.expand_all(lambda *two: reducer.combine(two[: len(a)], two[len(a) :]), lanes * 2, [*a, *b])
 
         def narrowed(state: State) -> State:
+            """Fold vectors in half until they fit a register."""
             while (length := state[0].type.count) > width:
                 places = range(length)
                 halves = (places[::2], places[1::2]) if are_products else (places[: length // 2], places[length // 2 :])
@@ -144,7 +148,11 @@ class _Packing(Bundle):
             self.single |= {at: self.load(at, 0, self.width) for at in states}
 
     def _write(self, index: int, pointer: int) -> None:
-        """Codes go from registers to their place, where a run of them is a block or fills bytes of its own."""
+        """Emit a "packed" result.
+
+        If a run of codes is a whole block, or fills bytes of its own, it goes straight from its register to memory.
+        Otherwise all the codes are kept in a buffer first, and each block is written from there.
+        """
         (size, numbers), (codes, *others) = self.steps[index].attribute, self.steps[index].args
         bits = numbers[0][0].bits
         if self.sizes[codes] == size:
@@ -166,7 +174,7 @@ class _Packing(Bundle):
         self.each((self.count * runs).divided_up(together), body)
 
     def _put(self, index: int, pointer: int, block: Word, start: WordLike, size: int, known: Sequence[Value]) -> None:
-        """The bytes of `size` elements of a block, from `start` on. Values but the `known` first ones are kept."""
+        """Write `size` elements of a block from the byte `start` on. Values after the `known` ones are in buffers."""
         step = self.steps[index]
         kept = [self.load(at, block * self.sizes[at], self.sizes[at]) for at in step.args[len(known) :]]
         for offset, data in arranging.arranged(self.builder, size, step.attribute[1], [*known, *kept]):

@@ -1,4 +1,8 @@
-"""Reading packed numbers into a vector: a few loads and shuffles for neighbours in a row, and else lane by lane."""
+"""Reading packed numbers into a vector.
+
+A *run* of neighbours in a row takes a few loads and shuffles, if it starts at a multiple of its length. Any other
+lanes, as at the ragged end of a row, are read one by one.
+"""
 
 import functools
 import math
@@ -13,9 +17,9 @@ from fastk.jit.code import BYTE, INT, Value, Word
 from fastk.jit.lowering import Lowering
 from fastk.jit.shuffles import filled, joined, resized, shuffle, stretched, vector_type
 
-#: Rows of a multiple of so many elements are never read lane by lane.
+#: Rows whose length is a multiple of this are never read lane by lane.
 _LONGEST_RUN = 32
-#: Every field's positions within bytes recur after so many elements.
+#: In every field, the positions of elements within their bytes repeat after this many elements.
 _PERIOD = 256
 
 
@@ -48,14 +52,16 @@ class Unpacking(Lowering):
 
         def decoded(step: Step, lane: Word | int, count: int) -> Value:
             row, index = (start + stride * lane for start, stride in map(known.__getitem__, step.args))
-            return self._decoded(step, row, index & (1 << 60) - count, count)  # LLVM learns the index's sign and step.
+            # The mask changes nothing, but tells LLVM that the index is a positive multiple of `count`.
+            return self._decoded(step, row, index & (1 << 60) - count, count)
 
         if self.count == 1:
             return [decoded(step, 0, 1) for step in steps]
         low, high = (Word(code, code.raw(each)) for each in self.active)
         results, is_awkward = list(map(code.slot, types)), (low > first) | (high < first + run)
         for row, index in dict.fromkeys(step.args for step in steps):
-            is_awkward |= known[index][0] & run - 1 | Word(code, code.raw(known[index][1])) ^ 1 | known[row][1]
+            (first_index, index_step), (_, row_step) = known[index], known[row]
+            is_awkward |= (first_index & run - 1) | (Word(code, code.raw(index_step)) ^ 1) | row_step
         with builder.if_else(code.truth(is_awkward), likely=False) as (awkward, in_line):
             with awkward:
                 buffers = [code.buffer(run * step.lane.itemsize) for step in steps]
@@ -72,8 +78,9 @@ class Unpacking(Lowering):
         return list(map(builder.load, results))
 
     def _decoded(self, step: Step, row: Word, index: Word, run: int) -> Value:
-        """`run` neighbours from `index` on, which is a multiple of it."""
+        """The step's value for `run` neighbours from `index` on, which is a multiple of `run`."""
         numbers, structure = step.attribute
+        # Neighbours that share all their numbers need only one lane between them.
         shared = math.gcd(run, *[field.shared_by for number in numbers for field in number])
         few, values = type(self)(self.code, run // shared, self.context.address), dict[int, Value]()
         few.evaluate(
@@ -82,6 +89,7 @@ class Unpacking(Lowering):
         return stretched(self.builder, values[structure.results[0]], run)
 
     def _number(self, number: Number, row: Word, index: Word, shared: int) -> Value:
+        """A lane for every `shared`th element from `index` on, with the bits of all the number's fields."""
         builder, type, parts, below = self.builder, self.type_of(lane_of(number)), [], 0
         for field in number:
             if self.count >= 8 and field.shared_by == 1 and field.bits <= 8:
@@ -96,7 +104,7 @@ class Unpacking(Lowering):
         return functools.reduce(builder.or_, parts)
 
     def _single(self, field: BitField, row: Word, index: Word) -> Word:
-        """A word whose low bits are one element's."""
+        """A word whose low bits are those of the element at `index`."""
         (first, shift), shifts = _place(field, index), _shifts(field)
         last = first + (shift + field.bits - 1 >> 3)
         if shifts == {0} and field.bits % 8 == 0:
@@ -108,7 +116,10 @@ class Unpacking(Lowering):
         return sum(parts[1:], parts[0]) >> shift
 
     def _neighbours(self, field: BitField, row: Word, index: Word) -> Value:
-        """Bytes whose low bits are the elements'. All runs have the pattern of the first, but for a shift."""
+        """A byte for each element of a run, with the field in its low bits.
+
+        Every run has the same pattern of bytes and bits as the first of its row, but for one shift of all its bytes.
+        """
         builder, (first, shift) = self.builder, _place(field, index)
         pattern = [field.position(lane) - field.offset for lane in range(self.count)]
         size = (max(pattern) + field.bits + 7) // 8
@@ -121,10 +132,11 @@ class Unpacking(Lowering):
             )
             data = builder.bitcast(builder.lshr(builder.bitcast(data, pairs), by), data.type)
         shifts = sorted({each % 8 for each in pattern})
-        if len(shifts) <= 2:
+        if len(shifts) <= 2:  # No element crosses a byte, so one shuffle picks from two shifted copies.
             one, *other = [builder.lshr(data, filled(data.type, each)) for each in shifts]
             picks = [each // 8 + size * shifts.index(each % 8) for each in pattern]
             return shuffle(builder, one, other[0] if other else None, picks)
+        # Otherwise each element gets the 16 bits around it, which a shift of its own moves to the high byte.
         picks = [min(each // 8 + half, size - 1) for each in pattern for half in (0, 1)]
         windows = builder.bitcast(shuffle(builder, data, None, picks), self.type_of(U16))
         raised = builder.shl(windows, ir.Constant(windows.type, [8 - each % 8 for each in pattern]))
@@ -132,7 +144,10 @@ class Unpacking(Lowering):
 
 
 def _place(field: BitField, index: Word) -> tuple[Word, Word]:
-    """An element's first byte, and its first bit in that. Where bits never add up to a byte, the two stay apart."""
+    """An element's first byte, and its first bit in that byte.
+
+    Where the bits never carry into the next byte, the two are computed separately, so that LLVM can simplify each.
+    """
 
     def with_each(change: Callable[[int], int]) -> BitField:
         digits = tuple([(count, change(distance)) for count, distance in field.digits])
@@ -146,4 +161,5 @@ def _place(field: BitField, index: Word) -> tuple[Word, Word]:
 
 @functools.cache
 def _shifts(field: BitField) -> set[int]:
+    """The positions within a byte at which the field's elements start."""
     return {field.position(at * field.shared_by) % 8 for at in range(_PERIOD)}

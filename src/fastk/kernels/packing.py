@@ -1,5 +1,6 @@
 """The operations that write a scheme's arrays: short blocks side by side, and long ones as the rows of a program."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,11 +10,11 @@ from fastk.arithmetic import noise
 from fastk.arithmetic.extremes import GREATEST
 from fastk.arithmetic.operand import Operand
 from fastk.arithmetic.rounding import Dither, Rounding
-from fastk.core.data_type import DataType
+from fastk.core.data_type import DataType, ElementType
 from fastk.core.policies import RoundingPolicy
 from fastk.core.tensor_info import TensorInfo
-from fastk.formats import codec
-from fastk.formats.schemes.block import Block
+from fastk.formats import codec, coded
+from fastk.formats.schemes.block import SourceBlock
 from fastk.formats.schemes.scheme import Encoded, Scheme
 from fastk.ir import packing
 from fastk.ir.lane import F32, I32, I64, INDEX, Lane, storage_lane
@@ -27,34 +28,38 @@ from fastk.runtime.work import Work
 
 
 class Encoding(NamedTuple):
-    """All that selects the code which quantizes."""
+    """The options of a call to `quantize` that select its machine code."""
 
     scheme: Scheme
     scale_type: DataType
     searches: bool
-    #: `None` is stochastic.
+    #: `None` stands for stochastic rounding.
     rounding: RoundingPolicy | None
 
     @property
     def sources(self) -> tuple[str, ...]:
-        """`rows` and `columns` add up to an element's index, or to that of a block's first."""
-        return (
-            "x",
-            *["tensor_scale"] * bool(self.scheme.tensor_scale),
-            *["seed", "rows", "columns"] * (not self.rounding),
-        )
+        """For stochastic rounding, `rows + columns` is the index of an element, or of a unit's first element."""
+        scaled = ("tensor_scale",) if self.scheme.tensor_scale else ()
+        return "x", *scaled, *(() if self.rounding else ("seed", "rows", "columns"))
 
     @property
-    def results(self) -> list[str]:
-        parts = dict.fromkeys(each.part for each in self.scheme.layout(self.scale_type).values())
-        return [*parts, "is_refused"]
+    def arrays(self) -> list[str]:
+        """The names of the `PackedArrays` that are written. The operations have one more result, for refusals."""
+        return list(dict.fromkeys(each.array for each in self.scheme.layout(self.scale_type).values()))
 
-    def encoded(self, values: dict[str, Vec], size: int | None, within: Vec | int = 0) -> Encoded:
+    def encoded(self, sources: Sequence[Vec], size: int | None, place_in_unit: Vec | int = 0) -> Encoded:
+        named = dict(zip(self.sources, sources, strict=True))
         rounding: Rounding = self.rounding or Dither(
-            noise.uniform(values["seed"], values["rows"] + values["columns"] + within)
+            noise.uniform(named["seed"], named["rows"] + named["columns"] + place_in_unit)
         )
-        block = Block(values["x"], size, rounding, self.searches, self.scale_type, values.get("tensor_scale"))
+        block = SourceBlock(named["x"], size, rounding, self.searches, self.scale_type, named.get("tensor_scale"))
         return self.scheme.encode(block)
+
+
+def _float32(stored: Vec, element: ElementType) -> Vec:
+    """The values of a float type as float32, in which finite ones stay finite."""
+    value = codec.decode(stored, element, F32)
+    return (abs(stored) < math.inf).select(coded.finite(value), value) if element is DataType.F64 else value
 
 
 def _address(operand: Operand) -> Vec:
@@ -63,21 +68,20 @@ def _address(operand: Operand) -> Vec:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _SideBySide(Operation):
-    """Each element of its operands stands for the `unit` elements from there on, which fill whole bytes."""
+    """Encodes short blocks. Each element of `x` and of the results is the first of a `unit` (see `ops/units.py`)."""
 
     encoding: Encoding
     unit: int
 
     def describe(self, sources: Sequence[Described], dsts: Sequence[Any], options: Options) -> Work:
         x, *others = operands = loaded(sources)
-        scheme, element, size = self.encoding.scheme, x.info.data_type, self.encoding.scheme.sizes[0]
-        values = [packing.members(_address(x), self.unit, x.stored.lane, lambda each: codec.decode(each, element, F32))]
+        scheme, element, size = self.encoding.scheme, x.info.data_type, self.encoding.scheme.block_extents[0]
+        values = [packing.members(_address(x), self.unit, x.stored.lane, lambda each: _float32(each, element))]
         values += [packing.members(_address(each), 1, each.stored.lane, lambda value: value) for each in others]
-        places = packing.places(values[0]).to(I64)
-        numbers, is_refused = self.encoding.encoded(dict(zip(self.sources, values, strict=True)), size, places)
+        numbers, is_refused = self.encoding.encoded(values, size, packing.places(values[0]).to(I64))
         layout, stored = scheme.layout(self.encoding.scale_type), []
-        for part in self.encoding.results[:-1]:
-            names = [name for name, each in layout.items() if each.part == part]
+        for array in self.encoding.arrays:
+            names = [name for name, each in layout.items() if each.array == array]
             stored.append(packing.packed(self.unit, [layout[n].number for n in names], [numbers[n] for n in names]))
         if self.unit > size:
             is_refused = packing.folded(GREATEST.of_keys, self.unit // size, [is_refused.to(I32)])[0] > 0
@@ -86,15 +90,15 @@ class _SideBySide(Operation):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _AsRows(Operation):
-    """Its blocks lie along `axis`. It leaves codes unpacked."""
+    """Encodes long blocks, which lie along the option `axis`. It gives each code a byte or two of its own."""
 
     encoding: Encoding
 
     def describe(self, sources: Sequence[Described], dsts: Sequence[Any], options: Options) -> Work:
         x, *others = operands = loaded(sources)
-        values = [codec.decode(x.stored, x.info.data_type, F32), *[each.stored for each in others]]
-        numbers, is_refused = self.encoding.encoded(dict(zip(self.sources, values, strict=True)), None)
-        stored = [*[numbers[name] for name in self.encoding.results[:-1]], is_refused]
+        values = [_float32(x.stored, x.info.data_type), *[each.stored for each in others]]
+        numbers, is_refused = self.encoding.encoded(values, None)
+        stored = [*[numbers[name] for name in self.encoding.arrays], is_refused]
         results = list(map(Operand, dsts, map(_as_stored, stored, dsts)))
         return Rows.of(x.info.shape, options.axis, True).work(operands, results, [False] * len(dsts), least_extent=1)
 
@@ -120,7 +124,7 @@ class _Bits(Operation):
 
 @lru_cache(maxsize=256)
 def side_by_side(encoding: Encoding, unit: int) -> Function:
-    count = len(encoding.results)
+    count = len(encoding.arrays) + 1
     return Function(
         _SideBySide(name="quantize", sources=encoding.sources, result_count=count, encoding=encoding, unit=unit)
     )
@@ -128,7 +132,7 @@ def side_by_side(encoding: Encoding, unit: int) -> Function:
 
 @lru_cache(maxsize=256)
 def as_rows(encoding: Encoding) -> Function:
-    count = len(encoding.results)
+    count = len(encoding.arrays) + 1
     return Function(
         _AsRows(name="quantize", sources=encoding.sources, options=("axis",), result_count=count, encoding=encoding)
     )

@@ -16,7 +16,7 @@ from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import as_tensor, codes_of
 from fastk.formats import coded
 from fastk.formats.schemes.scheme import Scheme
-from fastk.formats.schemes.tensor import Packed, PackedTensor
+from fastk.formats.schemes.tensor import PackedArrays, PackedTensor
 from fastk.ir import packing
 from fastk.ir.lane import F32, INDEX, storage_lane
 from fastk.ir.vec import Vec
@@ -32,7 +32,7 @@ from fastk.kernels.steps import Slot, Step
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Unpack(Elementwise):
-    """The `wanted` "values", "codes" or "scale" of each element. Its sources are a tensor's `anchors`."""
+    """Gives each element's "values", "codes" or "scale", as `wanted` says. Its sources are a tensor's `anchors`."""
 
     scheme: Scheme
     scale_type: DataType
@@ -43,25 +43,26 @@ class _Unpack(Elementwise):
         layout, shape = self.scheme.layout(self.scale_type), parts["codes"].info.shape
 
         def read(function: Callable[..., Vec], *names: str) -> Vec:
-            if (part := parts.get(layout[names[0]].part)) is None:  # Zero points that are left out are 0.
+            if (part := parts.get(layout[names[0]].array)) is None:  # Zero points that are left out are 0.
                 return Vec.constant(0, F32)
-            # The row comes first, since the loops of a reduction follow the strides of their first load.
-            row, index = Vec.load(part.stored.attribute, INDEX), Vec.load((-1,) if shape[-1] != 1 else (), INDEX)
+            row = Vec.load(part.stored.attribute, INDEX)
+            index = Vec.load((-1,) if shape[-1] != 1 else (), INDEX)  # The element's index along the last axis.
             return packing.unpacked(row, index, [layout[name].number for name in names], function)
 
-        whole = parts.get("tensor_scale")
-        codes, steps, scale, offset = self.scheme.decode(read, self.scale_type, whole and whole.stored)
+        tensor_scale = parts["tensor_scale"].stored if "tensor_scale" in parts else None
+        codes, steps, scale, offset = self.scheme.decode(read, self.scale_type, tensor_scale)
         if self.wanted == "codes":
             element = self.scheme.codes.element
             return Operand(results.result_info(shape, element, None, dst), codes.view(storage_lane(element)))
         value = steps * scale if offset is None else steps * scale + offset
-        if self.scale_type is not DataType.F16 or whole or self.scheme.codes.largest > 2.0**100:
+        # A float16 scale times a code of ordinary size cannot overflow, and needs no saturation.
+        if self.scale_type is not DataType.F16 or tensor_scale is not None or self.scheme.codes.largest > 2.0**100:
             value = coded.finite(value)
         return Unpacked(results.result_info(shape, DataType.F32, None, dst), scale if self.wanted == "scale" else value)
 
 
 class _Stored(Elementwise):
-    """The float32 values of a packed tensor, where they had to be stored first."""
+    """Marks an array as the values of a packed tensor, for recipes that cannot decode one as they read it."""
 
     def trace(self, sources: Sequence[Any], dst: TensorInfo | None, options: Options) -> Operand:
         return Unpacked(*sources[0])
@@ -74,8 +75,8 @@ OPERATIONS[_STORED.name] = _STORED
 @lru_cache(maxsize=256)
 def _decoder(scheme: Scheme, scale_type: DataType, has_zero_points: bool, wanted: str) -> Elementwise:
     present = True, not scheme.is_interleaved, has_zero_points, bool(scheme.tensor_scale)
-    parts = tuple([name for name, has in zip(Packed._fields, present, strict=True) if has])
-    scheme = scheme.by_rows if scheme.sizes[1:] else scheme
+    parts = tuple([name for name, has in zip(PackedArrays._fields, present, strict=True) if has])
+    scheme = scheme.by_rows if scheme.block_extents[1:] else scheme
     return _Unpack(name="unpack", sources=parts, scheme=scheme, scale_type=scale_type, wanted=wanted)
 
 
@@ -84,12 +85,13 @@ def _decoder_of(t: PackedTensor, wanted: str) -> Elementwise:
 
 
 def unpack(t: PackedTensor, wanted: str) -> Any:
-    """For each element its "codes", its "scale" or its "values"."""
+    """An array of the tensor's shape with each element's "codes", "scale" or "values"."""
     if t.is_lazy:
         return t.lazily.unpacked(t, wanted)
     count = len(views := t.anchors())
     step = Step(_decoder_of(t, wanted), tuple(map(Slot, range(count))), Options())
-    out = np.empty(t.shape, np.float32) if wanted == "scale" else None  # Without the codes, nothing has the shape.
+    # The scales do not read the codes, which are the only source with the whole shape, so `out` has to give it.
+    out = np.empty(t.shape, np.float32) if wanted == "scale" else None
     return stages.run(Recipe((*range(count), step), (Slot(count),)), views, [out])
 
 
@@ -97,7 +99,7 @@ FUNCTIONS["unpack"] = unpack
 
 
 def _as_recipe(operation: Operation, options: dict[str, Any]) -> tuple[Recipe, list[Any]]:
-    """A function's call as a recipe, and the options that are its last sources."""
+    """A function's call as a recipe. Numeric options become extra sources of the recipe, and are returned too."""
     checked, count = read_options(options.items()), len(operation.sources)
     lifted = [
         name
@@ -106,17 +108,15 @@ def _as_recipe(operation: Operation, options: dict[str, Any]) -> tuple[Recipe, l
     ]
     slots: dict[str, Any] = {name: Slot(at) for at, name in enumerate(lifted, count)}
     operations: Any = [OPERATIONS["min"], OPERATIONS["max"]] if operation.name == "minmax" else [operation]
-    steps, first = (
-        [Step(each, tuple(map(Slot, range(count))), checked._replace(**slots)) for each in operations],
-        count + len(lifted),
-    )
+    steps = [Step(each, tuple(map(Slot, range(count))), checked._replace(**slots)) for each in operations]
+    first = count + len(lifted)
     outputs = tuple(map(Slot, range(first, first + len(steps))))
     return Recipe((*range(first), *steps), outputs), [getattr(checked, name) for name in lifted]
 
 
 @lru_cache(maxsize=256)
 def _with_decoders(recipe: Recipe, decoders: tuple[Elementwise | None, ...]) -> Recipe:
-    """`recipe` with each source that has a decoder replaced by that, and by the decoder's own sources."""
+    """`recipe`, with each source that has a decoder replaced by the decoder's sources and a step that runs it."""
     firsts = np.cumsum([0, *[len(each.sources) if each else 1 for each in decoders]]).tolist()
     values: list[int | Step] = []
     slots: dict[int, Slot] = {}
@@ -130,7 +130,7 @@ def _with_decoders(recipe: Recipe, decoders: tuple[Elementwise | None, ...]) -> 
                 values.append(Step(decoder, tuple(map(Slot, range(start, len(values)))), Options()))
         slots[place] = Slot(len(values) - 1)
     outputs = [slots[each.place] for each in recipe.outputs]
-    for at, each in enumerate(recipe.outputs):
+    for at, each in enumerate(recipe.outputs):  # A packed source that is returned as it is gives its values.
         if isinstance(source := recipe.values[each.place], int) and decoders[source]:
             values.append(Step(OPERATIONS["dequantize"], (outputs[at],), Options()))  # type: ignore[arg-type]
             outputs[at] = Slot(len(values) - 1)
@@ -138,7 +138,7 @@ def _with_decoders(recipe: Recipe, decoders: tuple[Elementwise | None, ...]) -> 
 
 
 def _apart(t: PackedTensor, outs: Sequence[Any]) -> PackedTensor:
-    """A tensor's anchors do not show all the memory that is read, so overlap is settled here."""
+    """`t`, or a copy if it overlaps a result. The native entry cannot tell that, since it sees only the anchors."""
     for out in outs:
         if out is not None:
             written = out if type(out) is np.ndarray else codes_of(as_tensor(out, "out", writable=True))
@@ -149,7 +149,7 @@ def _apart(t: PackedTensor, outs: Sequence[Any]) -> PackedTensor:
 
 
 def detour(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Detour | None:
-    """For a call that has packed tensors among its arguments. Without one, they become ordinary tensors."""
+    """The way to run a call with packed arguments. Given `None`, the caller unpacks them into ordinary tensors."""
     if PackedTensor in map(type, outs):
         return None
     if isinstance(operation, Recipe):
@@ -158,13 +158,14 @@ def detour(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], op
         recipe, lifted = _as_recipe(operation, options)
     else:
         return None
+    # Dask and channels cannot work on anchors, so for them the values are stored first.
     stores_first = any(is_lazy(codes_of(each)) for each in sources) or has_channels(recipe.values)
     decoders: list[Elementwise | None] = []
     are_values: list[bool] = []
     for source in (*sources, *lifted):
-        decoder = (
-            None if type(source) is not PackedTensor else _STORED if stores_first else _decoder_of(source, "values")
-        )
+        decoder = None
+        if type(source) is PackedTensor:
+            decoder = _STORED if stores_first else _decoder_of(source, "values")
         decoders.append(decoder)
         are_values += [False] * len(decoder.sources) if decoder else [is_value(source)]
     function = stages.function_of(_with_decoders(recipe, tuple(decoders)), tuple(are_values))

@@ -16,18 +16,18 @@ from fastk.core.tensor_info import Shape
 from fastk.core.tensors import CodedTensor, Tensor, as_tensor, codes_of
 from fastk.formats.schemes import scales
 from fastk.formats.schemes.scheme import Scheme
-from fastk.formats.schemes.tensor import OWN_SCALE_TYPES, Packed, PackedTensor, read_tensor_scale
+from fastk.formats.schemes.tensor import OWN_SCALE_TYPES, PackedArrays, PackedTensor, read_tensor_scale
 from fastk.kernels.elementwise import Detour
 from fastk.kernels.options import read_seed
 from fastk.kernels.packing import Encoding
 from fastk.ops import blocks
-from fastk.ops.blocks import Origin
+from fastk.ops.blocks import Noise
 from fastk.ops.casts import cast
 from fastk.ops.reductions import minmax
 from fastk.runtime.arguments import check_writable
 
 _METHODS = "minmax", "mse"
-#: Within these bounds, neither a tensor's scale nor its reciprocal overflows beside a block's.
+#: A tensor's scale lies between the first and its reciprocal, so that neither overflows beside a block's scale.
 _LEAST_TENSOR_SCALE, _LARGEST = 2.0**-120, float(np.finfo(np.float32).max)
 
 
@@ -48,42 +48,33 @@ def _encoding(x: Any, scheme: Scheme, options: dict[str, Any]) -> Encoding:
     return Encoding(scheme, scheme.scale_type or own, method == "mse", policy)
 
 
-def refusal(scheme: Scheme) -> ValidationError:
+def _refusal(scheme: Scheme) -> ValidationError:
     return ValidationError(f"x has NaN or infinity, which {scheme} cannot hold; replace those values first")
 
 
 def largest_magnitude(ends: Any) -> float:
+    """The largest magnitude of values whose minimum and maximum are `ends`."""
     low, high = map(float, ends)
     return math.nan if low != low else max(-low, high)
 
 
 @in_ieee_mode
 def tensor_scale_of(encoding: Encoding, given: Any, largest: float) -> Array:
-    """Unless it is `given`, the one that gives a block of the `largest` magnitude the top scale of a narrow type."""
+    """The scale of a whole tensor: the `given` one, or else one that suits the `largest` magnitude.
+
+    With a narrow type of scales, that gives the largest block the type's largest scale, and otherwise a scale of 1.
+    """
     if given is not None:
         if not _LEAST_TENSOR_SCALE <= (scale := read_tensor_scale(given)) <= 1 / _LEAST_TENSOR_SCALE:
             raise ValidationError(f"tensor_scale is {given!r}; use a positive number between 2**-120 and 2**120")
         return scale.copy()
     if not largest < math.inf:
-        raise refusal(encoding.scheme)
+        raise _refusal(encoding.scheme)
     top = scales.largest_scale(encoding.scale_type)
-    reach, largest = encoding.scheme.peak * (top if top < 2**16 else 1), float(np.float32(min(largest, _LARGEST)))
-    ideal = 1 if not largest else reach / largest if encoding.scheme.tensor_scale == "divides" else largest / reach
+    reach = encoding.scheme.peak * (top if top < 2**16 else 1)
+    largest = float(np.float32(min(largest, _LARGEST))) or reach
+    ideal = reach / largest if encoding.scheme.tensor_scale == "divides" else largest / reach
     return np.array(min(max(ideal, _LEAST_TENSOR_SCALE), 1 / _LEAST_TENSOR_SCALE), np.float32)
-
-
-@lru_cache(maxsize=256)
-def shapes_of(scheme: Scheme, shape: Shape) -> tuple[Shape, Shape]:
-    """Those of the codes and of the scales, for a `shape` that is checked."""
-    scale_shape = scheme.scale_shape(shape)
-    return (*shape[:-1], scheme.row_bytes(shape[-1])), scale_shape
-
-
-def _empty(encoding: Encoding, shape: Shape, tensor_scale: Array | None) -> PackedTensor:
-    scheme, (rows, shared) = encoding.scheme, shapes_of(encoding.scheme, shape)
-    scale = None if scheme.is_interleaved else np.empty(shared, encoding.scale_type.dtype)
-    zero_point = np.empty(shared, scheme.codes.byte.dtype) if scheme.zero_point else None  # type: ignore[attr-defined]
-    return PackedTensor(scheme, shape, Packed(np.empty(rows, np.uint8), scale, zero_point, tensor_scale))
 
 
 def _check_out(out: Any, encoding: Encoding, shape: Shape) -> None:
@@ -98,14 +89,14 @@ def _check_out(out: Any, encoding: Encoding, shape: Shape) -> None:
             f"in {encoding.scheme}, with scales of {encoding.scale_type}"
         )
     check_writable(out.packed.codes, "out")
-    for part in (each for each in out.packed[1:3] if each is not None):
+    for part in out.packed.per_block:
         if not part.flags.writeable:
             raise ValidationError("out has read-only scales, or shares them with other values; use whole rows")
         check_writable(part, "out")
 
 
 def _kept_tensor_scale(out: PackedTensor, given: Any) -> Any:
-    """A view of some rows keeps the one that the others have too."""
+    """The tensor scale to use for `out`. A view of some rows must keep its own, which the other rows share."""
     own = out.packed.tensor_scale
     if own is None or own.flags.writeable:
         return given
@@ -115,7 +106,7 @@ def _kept_tensor_scale(out: PackedTensor, given: Any) -> Any:
 
 
 def _as_source(x: Any) -> Any:
-    """A tensor, or a Dask array."""
+    """`x` as a tensor or a Dask array."""
     if type(x) is np.ndarray or is_lazy(x):
         return x
     if is_lazy(codes_of(x)):
@@ -123,42 +114,67 @@ def _as_source(x: Any) -> Any:
     return x if type(x) is PackedTensor else as_tensor(x, "x")
 
 
-def detour(model: Any, scheme: Scheme, options: dict[str, Any]) -> Detour:
-    """For values of the type of `model`."""
-    encoding, tensor_scale = _encoding(_as_source(model), scheme, options), options["tensor_scale"]
+def detour(example: Any, scheme: Scheme, options: dict[str, Any]) -> Detour:
+    """Check the options once, and give the function that quantizes any values of the type of `example`."""
+    encoding, tensor_scale = _encoding(_as_source(example), scheme, options), options["tensor_scale"]
+    quantizer = Quantizer(encoding)
 
     def run(sources: Sequence[Any], outs: Sequence[Any]) -> Any:
         x, seed = _as_source(sources[0]), None if encoding.rounding else read_seed(options)
         if type(x) is not np.ndarray and is_lazy(x):
             return PackedTensor.lazily.quantized(x, outs[0], encoding, tensor_scale, seed)
-        return quantize(x, outs[0], encoding, tensor_scale, Origin(seed, x.shape, (0,) * x.ndim))
+        noise = None if seed is None else Noise(seed, x.shape, (0,) * x.ndim)
+        if outs[0] is None:
+            return quantizer.new(x, tensor_scale, noise)
+        return quantizer.refill(outs[0], x, tensor_scale, noise)
 
     return run
 
 
-def quantize(x: Tensor, out: Any, encoding: Encoding, tensor_scale: Any, origin: Origin) -> PackedTensor:
-    scheme = encoding.scheme
-    if out is not None:
-        _check_out(out, encoding, x.shape)
-        tensor_scale = _kept_tensor_scale(out, tensor_scale)
-    # Nothing may be written before a refusal, so with `out` the values are checked first.
-    is_checked = out is not None and (scheme.is_interleaved or encoding.scale_type is not scales.E8M0)
-    is_measured = x.size and (is_checked or (scheme.tensor_scale and tensor_scale is None))
-    largest = largest_magnitude(minmax(x)) if is_measured else 0
-    if not largest < math.inf:
-        raise refusal(scheme)
-    tensor_scale = tensor_scale_of(encoding, tensor_scale, largest) if scheme.tensor_scale else None
-    if out is None:
-        out = _empty(encoding, x.shape, tensor_scale)
-    else:
+class Quantizer:
+    """Quantizes tensors in memory with one `Encoding`."""
+
+    def __init__(self, encoding: Encoding) -> None:
+        self._encoding, self._scheme, self._encode = encoding, encoding.scheme, blocks.encoder(encoding)
+        self._scale_shape = lru_cache(maxsize=64)(encoding.scheme.scale_shape)
+
+    def new(self, x: Tensor, tensor_scale: Any, noise: Noise | None) -> PackedTensor:
+        scheme, shape = self._scheme, x.shape
+        scale_shape = self._scale_shape(shape)
+        if scheme.tensor_scale:
+            largest = self._largest(x) if tensor_scale is None else 0
+            tensor_scale = tensor_scale_of(self._encoding, tensor_scale, largest)
+        codes = np.empty((*shape[:-1], scheme.row_bytes(shape[-1])), np.uint8)
+        scale = None if scheme.is_interleaved else np.empty(scale_shape, self._encoding.scale_type.dtype)
+        zero_point = np.empty(scale_shape, scheme.codes.byte.dtype) if scheme.zero_point else None  # type: ignore[attr-defined]
+        packed = PackedArrays(codes, scale, zero_point, tensor_scale)
+        self._fill(packed, x, noise)
+        return PackedTensor(scheme, shape, packed)
+
+    def refill(self, out: Any, x: Tensor, tensor_scale: Any, noise: Noise | None) -> Any:
+        """Nothing may be written before a refusal, so a first pass checks the values if the scheme can refuse any."""
+        _check_out(out, self._encoding, x.shape)
+        scheme, packed, tensor_scale = self._scheme, out.packed, _kept_tensor_scale(out, tensor_scale)
+        largest = self._largest(x) if scheme.is_interleaved or self._encoding.scale_type is not scales.E8M0 else 0
+        if scheme.tensor_scale:
+            tensor_scale = tensor_scale_of(self._encoding, tensor_scale, largest)
         read = x.packed if type(x) is PackedTensor else [codes_of(x)]
-        if any(np.may_share_memory(a, b) for a in out.packed if a is not None for b in read if b is not None):
+        if any(np.may_share_memory(a, b) for a in packed if a is not None for b in read if b is not None):
             x = x.copy()
-        if tensor_scale is not None and out.packed.tensor_scale.flags.writeable:
-            out.packed.tensor_scale[...] = tensor_scale
-    if not x.size:
-        for part in (each for each in out.packed[1:3] if each is not None):
-            part[...] = part is out.packed.scale
-    elif not blocks.encode(x, encoding, out.packed, origin):
-        raise refusal(scheme)
-    return out  # type: ignore[no-any-return]
+        if scheme.tensor_scale and packed.tensor_scale.flags.writeable:
+            packed.tensor_scale[...] = tensor_scale
+        self._fill(packed, x, noise)
+        return out
+
+    def _largest(self, x: Tensor) -> float:
+        """The largest magnitude. Values that are not finite are refused."""
+        if not (largest := largest_magnitude(minmax(x)) if x.size else 0) < math.inf:
+            raise _refusal(self._scheme)
+        return largest
+
+    def _fill(self, packed: PackedArrays, x: Tensor, noise: Noise | None) -> None:
+        if not x.size:  # Empty rows still have scales, if the block is a row or the tensor.
+            for array, value in zip(packed.per_block, (1, 0), strict=False):
+                array[...] = value
+        elif not self._encode(x, packed, noise):
+            raise _refusal(self._scheme)

@@ -22,46 +22,51 @@ from fastk.ir.lane import F32, I8, I32, U8, storage_lane
 from fastk.ir.vec import Vec, VecLike
 
 EVEN = RoundingPolicy.TO_NEAREST_EVEN
-MODEST_STEPS = 2.0**30
+#: Steps up to this size convert to int32 without overflow, so they need no clamping as floats.
+MOST_STEPS = 2.0**30
+_MOST_LISTED = 64
 
 
 class Codes(ABC):
+    """Each kind supplies these four as fields or as properties."""
+
     bits: int
-    #: What a scheme shows as its `code_type`, and the type of the unpacked codes.
+    #: What a scheme shows as its `code_type`.
     code_type: Any
+    #: The type of an array of unpacked codes.
     element: DataType
-    #: The largest value, and the one that a block's largest magnitude becomes by default.
+    #: The largest value that a code has.
     largest: float
 
     @property
     def peak(self) -> float:
+        """The value to which a block's largest magnitude is scaled by default."""
         return self.largest
 
     @abstractmethod
     def encode(self, steps: Vec, rounding: Rounding) -> Vec:
         """Saturated codes, in the low bits of their storage. NaN gives some code, the same on every CPU."""
 
-    def encode_modest(self, steps: Vec, rounding: Rounding) -> Vec:
-        """`encode` for steps of at most `MODEST_STEPS`."""
+    def encode_bounded(self, steps: Vec, rounding: Rounding) -> Vec:
+        """The same as `encode`, and perhaps faster, for steps of at most `MOST_STEPS`."""
         return self.encode(steps, rounding)
 
     @abstractmethod
     def decode(self, stored: Vec) -> Vec:
         """The float32 values of unsigned codes."""
 
-    def miss(self, steps: Vec) -> Vec:
-        """The distance to the nearest value, with either sign."""
-        stored = self.encode(steps, EVEN)
-        return steps - self.decode(stored)
+    def residual(self, steps: Vec) -> Vec:
+        """The distance to the nearest code's value. Its sign is arbitrary, since callers square it."""
+        return steps - self.decode(self.encode(steps, EVEN))
 
     def unpacked(self, stored: Vec) -> Vec:
-        """Unsigned codes as an array of `element` stores them."""
+        """The bits of packed codes, as an array of the type `element` stores them."""
         return stored
 
 
 @dataclass(frozen=True)
 class Integers(Codes):
-    """`zero` is the code of 0. With a zero point for each block, it is a `Vec`."""
+    """`zero` is the code that stands for 0. It is a `Vec` where each block has its own zero point."""
 
     bits: int
     signed: bool
@@ -77,6 +82,7 @@ class Integers(Codes):
 
     @property
     def byte(self) -> DataType:
+        """The one-byte type that holds a code or a zero point."""
         return DataType.S8 if self.signed else DataType.U8
 
     @property
@@ -95,21 +101,21 @@ class Integers(Codes):
     def largest(self) -> float:  # type: ignore[override]
         return (1 << self.bits - 1) - 1
 
-    def around(self, zero: VecLike) -> "Integers":
+    def with_zero(self, zero: VecLike) -> "Integers":
         return Integers(self.bits, self.signed, zero)
 
     def clamped(self, steps: Vec) -> Vec:
         return steps.max(self.lowest - self.zero).min(self.highest - self.zero)
 
     def encode(self, steps: Vec, rounding: Rounding) -> Vec:
-        return self.encode_modest(self.clamped(steps), rounding)
+        return self.encode_bounded(self.clamped(steps), rounding)
 
-    def encode_modest(self, steps: Vec, rounding: Rounding) -> Vec:
+    def encode_bounded(self, steps: Vec, rounding: Rounding) -> Vec:
         zero = self.zero.to(I32) if isinstance(self.zero, Vec) else self.zero
         return self.saturated(rounded_to(steps, I32, rounding) + zero)
 
     def saturated(self, codes: Vec) -> Vec:
-        """32-bit codes as bytes, which are cheaper to bound."""
+        """32-bit integers, saturated to codes. They are narrowed first, because bytes are cheaper to clamp."""
         return codes.saturate_to(storage_lane(self.byte)).max(self.lowest).min(self.highest)
 
     def _signed(self, stored: Vec) -> Vec:
@@ -119,13 +125,13 @@ class Integers(Codes):
     def decode(self, stored: Vec) -> Vec:
         if isinstance(self.zero, Vec):
             return (self._signed(stored) if self.signed else stored).to(I32).to(F32) - self.zero
-        return (
-            (self._signed(stored) if self.signed else (stored - self.zero).view(I8) if self.zero else stored)
-            .to(I32)
-            .to(F32)
-        )
+        if self.signed:
+            stored = self._signed(stored)
+        elif self.zero:
+            stored = (stored - self.zero).view(I8)
+        return stored.to(I32).to(F32)
 
-    def miss(self, steps: Vec) -> Vec:
+    def residual(self, steps: Vec) -> Vec:
         return steps - whole(self.clamped(steps), EVEN)
 
     def unpacked(self, stored: Vec) -> Vec:
@@ -158,7 +164,7 @@ class Floats(Codes):
     def decode(self, stored: Vec) -> Vec:
         return self.format.decode(stored, F32)
 
-    def miss(self, steps: Vec) -> Vec:
+    def residual(self, steps: Vec) -> Vec:
         return abs(steps) - self.format.nearest_magnitude(abs(steps))
 
 
@@ -197,7 +203,7 @@ class OfFormat(Codes):
 
 @dataclass(frozen=True)
 class Listed(Codes):
-    """Ascending float32 values, each of which has its place as its code. A tie takes the lower one."""
+    """Ascending float32 values, whose indices are their codes. A tie rounds to the lower value."""
 
     code_type: tuple[float, ...]
 
@@ -228,15 +234,12 @@ class Listed(Codes):
         spare = (1 << self.bits) - len(self.code_type)
         return stored.lookup(np.float32(self.code_type + self.code_type[-1:] * spare), F32)  # type: ignore[arg-type]
 
-    def miss(self, steps: Vec) -> Vec:
+    def residual(self, steps: Vec) -> Vec:
         return functools.reduce(Vec.min, [abs(steps - value) for value in self.code_type])
 
 
-_MOST_LISTED = 64
-
-
 def codes_for(code_type: Any) -> Codes:
-    """Unsigned integers count from the middle code."""
+    """The codes for a scheme's `code_type`. For unsigned integers, the middle code stands for 0."""
     if isinstance(code_type, tuple | list | np.ndarray):
         return _listed(code_type)
     name = code_type if isinstance(code_type, str) else ""

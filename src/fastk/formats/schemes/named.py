@@ -2,7 +2,7 @@
 
 from fastk.core.data_type import DataType
 from fastk.core.status import ValidationError
-from fastk.formats.schemes.gguf import LAYOUTS
+from fastk.formats.schemes.gguf import GGUF_SCHEMES
 from fastk.formats.schemes.scales import E4M3, E8M0
 from fastk.formats.schemes.scheme import Scheme
 
@@ -28,7 +28,7 @@ SCHEMES = {
         Scheme("int8", 32, E8M0, name="mxint8"),
         Scheme(DataType.F4_E2M1FN, 16, E4M3, tensor_scale="multiplies", name="nvfp4"),
         Scheme(_NORMAL_FLOATS, 64, name="nf4"),
-        *LAYOUTS,
+        *GGUF_SCHEMES,
     )
 }
 

@@ -12,8 +12,8 @@ from fastk.core.policies import RoundingPolicy
 from fastk.core.scalars import as_index, as_real
 from fastk.core.status import ValidationError
 from fastk.formats.schemes import scales
-from fastk.formats.schemes.block import Block, modest, reciprocal
-from fastk.formats.schemes.codes import EVEN, MODEST_STEPS, Codes, Integers, Listed, codes_for
+from fastk.formats.schemes.block import SourceBlock, bounded_factor, reciprocal
+from fastk.formats.schemes.codes import EVEN, MOST_STEPS, Codes, Integers, Listed, codes_for
 from fastk.formats.schemes.scales import E8M0
 from fastk.ir.lane import F32, I8, I32
 from fastk.ir.packing import BitField, Number
@@ -23,16 +23,16 @@ _FIELDS = "code_type", "block_shape", "scale_type", "rule", "peak", "zero_point"
 _LONGEST_BLOCK = 1 << 40
 
 
-class Stored(NamedTuple):
-    """A number's place: its array among those of `Packed`, and its bits in each row of that."""
+class Location(NamedTuple):
+    """Where a number is stored: the name of one of the `PackedArrays`, and its bits in each row of that array."""
 
-    part: str
+    array: str
     number: Number
 
 
-class Reader(Protocol):
+class ReadNumbers(Protocol):
     def __call__(self, function: Callable[..., Vec], *names: str) -> Vec:
-        """For each element, `function` of the bits of these numbers, which lie in one array."""
+        """`function` of each element's bits of the numbers `names`, which all lie in one array."""
 
 
 class Decoded(NamedTuple):
@@ -45,7 +45,7 @@ class Decoded(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    #: By name, in the low bits of integer lanes.
+    #: The numbers to store, by their names in the scheme's `layout`, in the low bits of integer lanes.
     numbers: dict[str, Vec]
     #: Whether a block has a value that the scheme cannot stand for.
     is_refused: Vec
@@ -74,10 +74,12 @@ class Scheme:
     zero_point: bool
     tensor_scale: str | None
     codes: Codes
-    #: Whether the scales lie among the codes, in whole blocks.
+    #: Whether the scales are stored in the array of codes, as in GGUF. Rows then hold only whole blocks.
     is_interleaved = False
-    #: Whether values have a term beside that of their code, and the number that changes with each scale.
-    has_offsets, scale_name = False, "scale"
+    #: Whether a value is `code * scale + offset`, which no zero point can express.
+    has_offsets = False
+    #: The name in `layout` of the number that is stored once for each distinct scale.
+    scale_name = "scale"
 
     def __init__(
         self,
@@ -91,7 +93,8 @@ class Scheme:
         tensor_scale: str | None = None,
         name: str | None = None,
     ) -> None:
-        codes, scale = codes_for(code_type), None if scale_type is None else element_type(scale_type, "scale_type")
+        codes = codes_for(code_type)
+        scale = None if scale_type is None else element_type(scale_type, "scale_type")
         if scale is not None and scale not in scales.LEAST_SCALES:
             raise ValidationError(f"scale_type is {scale}; use {', '.join(map(str, scales.LEAST_SCALES))} or None")
         rules = ("mx", "up") if scale is E8M0 else ("nearest", "up")
@@ -110,15 +113,8 @@ class Scheme:
         if name is not None and not isinstance(name, str):
             raise ValidationError(f"name is {name!r}; use a string")
         peak = float(np.float32(min(codes.peak, 2.0**60) if peak is None else float(peak)))
-        fields = (
-            codes.code_type,
-            _block_shape(block_shape),
-            scale,
-            rule or rules[0],
-            peak,
-            bool(zero_point),
-            tensor_scale,
-        )
+        block_shape = _block_shape(block_shape)
+        fields = codes.code_type, block_shape, scale, rule or rules[0], peak, bool(zero_point), tensor_scale
         vars(self).update(zip(_FIELDS, fields, strict=True), name=name, codes=codes)
         vars(self).update(_key=(type(self), *fields), _hash=hash(fields))
 
@@ -138,13 +134,14 @@ class Scheme:
         """The arguments that make this scheme."""
         return {field: getattr(self, field) for field in (*_FIELDS, "name")}
 
-    def replace(self, **fields: Any) -> "Scheme":
-        """A scheme without a name that differs in these fields. A rule and a peak that were defaults follow them."""
+    def _given_fields(self) -> dict[str, Any]:
+        """The first three fields, and those of the others that differ from their defaults."""
         plain = Scheme(self.code_type, self.block_shape, self.scale_type)
-        own = {
-            name: value for name, value in self.fields.items() if name in _FIELDS[:3] or value != getattr(plain, name)
-        }
-        return _from_fields(own | {"name": None} | fields)
+        return {name: each for name, each in self.fields.items() if name in _FIELDS[:3] or each != getattr(plain, name)}
+
+    def replace(self, **fields: Any) -> "Scheme":
+        """A copy without a name, with these fields changed. A default rule or peak becomes the new scheme's default."""
+        return _from_fields(self._given_fields() | {"name": None} | fields)
 
     @cached_property
     def by_rows(self) -> "Scheme":
@@ -155,38 +152,35 @@ class Scheme:
         return _from_fields, (self.fields,)
 
     def __repr__(self) -> str:
-        def shown(value: object) -> str:
-            return repr(str(value) if isinstance(value, DataType) else value)
-
-        plain = Scheme(self.code_type, self.block_shape, self.scale_type)
-        others = [f"{name}={value!r}" for name, value in self.fields.items() if value != getattr(plain, name)]
-        return f"Scheme({', '.join([*[shown(getattr(self, name)) for name in _FIELDS[:3]], *others])})"
+        given = {name: str(each) if isinstance(each, DataType) else each for name, each in self._given_fields().items()}
+        shown = [repr(value) if name in _FIELDS[:3] else f"{name}={value!r}" for name, value in given.items()]
+        return f"Scheme({', '.join(shown)})"
 
     def __str__(self) -> str:
         return self.name or repr(self)
 
     @property
-    def sizes(self) -> tuple[int, ...]:
-        """A block's extents, or none if it is a row or the tensor."""
+    def block_extents(self) -> tuple[int, ...]:
+        """`block_shape` as a tuple, which is empty if the block is a row or the tensor."""
         return () if isinstance(self.block_shape, str) else self.block_shape
 
     @property
     def bits(self) -> int:
-        """Those of one code."""
+        """The bits of one code."""
         return self.codes.bits
 
     @property
     def bits_per_value(self) -> float:
-        """With the scales and zero points of whole blocks. A scale of the values' own type counts as 16 bits."""
+        """The bits of a code, plus its share of a scale and a zero point. A `scale_type` of `None` counts as 16."""
         shared = (self.scale_type.bits if self.scale_type else 16) + 8 * self.zero_point
-        return self.bits + (shared / math.prod(self.sizes) if self.sizes else 0)
+        return self.bits + (shared / math.prod(self.block_extents) if self.block_extents else 0)
 
     def row_bytes(self, length: int) -> int:
         """The bytes of `codes` for a row of `length` values."""
         return -(-length * self.bits // 8)
 
     def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """That of the scales of a tensor of `shape`, which is checked."""
+        """The shape of the scales of a tensor of `shape`. A shape that the scheme cannot take is refused."""
         block = self.block_shape
         if len(shape) < (1 if isinstance(block, str) else len(block)):
             raise ValidationError(f"the shape {shape} has too few axes for the blocks of {self}; reshape the tensor")
@@ -194,85 +188,96 @@ class Scheme:
             return (*shape[:-1], 1) if block == "row" else ()
         return *shape[: -len(block)], *[-(-n // size) for n, size in zip(shape[-len(block) :], block, strict=True)]
 
-    def layout(self, scale_type: DataType) -> dict[str, Stored]:
-        """Where each number lies, starting with the codes."""
+    def layout(self, scale_type: DataType) -> dict[str, Location]:
+        """Where each kind of number is stored, starting with the codes."""
 
         def shared(bits: int) -> Number:
             if isinstance(self.block_shape, str):
                 return (BitField(0, bits, ((_LONGEST_BLOCK, 0),), 0),)
             return (BitField.dense(bits, self.block_shape[-1]),)
 
-        numbers = {"codes": (BitField.dense(self.bits),), "scale": shared(scale_type.bits), "zero_point": shared(8)}
-        return {name: Stored(name, numbers[name]) for name in list(numbers)[: 2 + self.zero_point]}
+        numbers = {"codes": (BitField.dense(self.bits),), "scale": shared(scale_type.bits)}
+        if self.zero_point:
+            numbers["zero_point"] = shared(8)
+        return {name: Location(name, number) for name, number in numbers.items()}
 
     @property
-    def step(self) -> float:
+    def _unit(self) -> float:
         """The value of the code 1 under a scale of 1. As in MX, integers beside E8M0 scales have one whole bit."""
         return 2.0 ** (2 - self.bits) if isinstance(self.codes, Integers) and self.scale_type is E8M0 else 1
 
-    def _real(self, scale: Vec, tensor_scale: Vec | None) -> Vec:
+    def _effective(self, scale: Vec, tensor_scale: Vec | None) -> Vec:
+        """A block's scale, combined with the tensor's."""
         if tensor_scale is None:
             return scale
         return scale / tensor_scale if self.tensor_scale == "divides" else scale * tensor_scale
 
-    def decode(self, read: Reader, scale_type: DataType, tensor_scale: Vec | None) -> Decoded:
+    def decode(self, read: ReadNumbers, scale_type: DataType, tensor_scale: Vec | None) -> Decoded:
+        """What the stored numbers mean for each element."""
         codes, stored = self.codes, read(lambda bits: bits, "codes")
         if isinstance(codes, Integers) and self.zero_point:
             signed = codes.signed
-            codes = codes.around(read(lambda bits: (bits.view(I8) if signed else bits).to(I32).to(F32), "zero_point"))
-        scale = read(lambda bits: scales.scale_of(bits, scale_type) * self.step, "scale")
-        return Decoded(codes.unpacked(stored), codes.decode(stored), self._real(scale, tensor_scale))
+            codes = codes.with_zero(
+                read(lambda bits: (bits.view(I8) if signed else bits).to(I32).to(F32), "zero_point")
+            )
+        scale = read(lambda bits: scales.scale_of(bits, scale_type) * self._unit, "scale")
+        return Decoded(codes.unpacked(stored), codes.decode(stored), self._effective(scale, tensor_scale))
 
-    def encode(self, block: Block) -> Encoded:
-        largest, element = block.largest(), block.scale_type
-        is_unusual = ~(largest < math.inf)
-        if element is E8M0:
-            scale, steps = self._by_exponent(block, largest)
-            byte = is_unusual.select(255, scales.bits_of(scale, E8M0))
-            return Encoded({"codes": self.codes.encode(steps, block.rounding), "scale": byte}, largest < 0)
-        codes, numbers, ideal = self.codes, {}, largest / self.peak
+    def encode(self, block: SourceBlock) -> Encoded:
+        """The numbers to store for a block."""
+        if block.scale_type is E8M0:
+            return self._encode_mx(block)
+        codes, largest, tensor_scale = self.codes, block.largest(), block.tensor_scale
+        numbers = {}
         if isinstance(codes, Integers) and self.zero_point:
-            high, below = block.greatest(block.values, -block.values)
-            ideal = (high * 0.5 + below * 0.5) / ((codes.highest - codes.lowest) / 2)
-        if (whole := block.tensor_scale) is not None:
-            ideal = ideal * whole if self.tensor_scale == "divides" else ideal / whole
-        scale = scales.held(ideal, element, RoundingPolicy.CEIL if self.rule == "up" else EVEN)
-        if isinstance(codes, Listed):  # They may lack a zero.
-            scale = largest.equal(0).select(0, scale)
-        elif whole is None:
-            scale = largest.equal(0).select(1, scale)
-        if isinstance(codes, Integers) and self.zero_point:
-            zero = ((below / self._real(scale, whole)).rint().max(0) + codes.lowest).min(codes.highest)
-            codes, numbers["zero_point"] = codes.around(zero), zero.to(I32)
+            above, below = block.greatest(block.values, -block.values)
+            half_range = above * 0.5 + below * 0.5  # The whole range could overflow.
+            scale = self._stored_scale(block, half_range / ((codes.highest - codes.lowest) / 2), largest)
+            zero = ((below / self._effective(scale, tensor_scale)).rint().max(0) + codes.lowest).min(codes.highest)
+            codes, numbers["zero_point"] = codes.with_zero(zero), zero.to(I32)
+        else:
+            scale = self._stored_scale(block, largest / self.peak, largest)
         if block.searches:
-            others = scales.neighbours(scale, codes, element)
-            scale = scales.searched(block, codes, [scale, *others], lambda each: self._real(each, whole))
-        steps = self._steps(block, scale, largest)
-        numbers |= {"codes": codes.encode_modest(steps, block.rounding), "scale": scales.bits_of(scale, element)}
-        return Encoded(numbers, is_unusual)
+            scale = scales.searched(block, codes, scale, lambda each: self._effective(each, tensor_scale))
+        numbers["codes"] = codes.encode_bounded(self._steps(block, scale, largest), block.rounding)
+        numbers["scale"] = scales.bits_of(scale, block.scale_type)
+        return Encoded(numbers, ~(largest < math.inf))
 
-    def _steps(self, block: Block, scale: Vec, largest: Vec) -> Vec:
-        """NVFP4 and NF4, as their makers compute them, multiply by a reciprocal. The others divide."""
-        whole = block.tensor_scale
-        if whole is not None and self.tensor_scale == "multiplies":
-            factor = (reciprocal(whole) / scale).min(2.0**127)
-            return block.values * (modest(factor, largest) if isinstance(self.codes, Integers) else factor)
+    def _stored_scale(self, block: SourceBlock, ideal: Vec, largest: Vec) -> Vec:
+        """The scale of the scheme's type whose effective value is near `ideal`."""
+        if (tensor_scale := block.tensor_scale) is not None:
+            ideal = ideal * tensor_scale if self.tensor_scale == "divides" else ideal / tensor_scale
+        scale = scales.rounded(ideal, block.scale_type, RoundingPolicy.CEIL if self.rule == "up" else EVEN)
+        if isinstance(self.codes, Listed):  # The list may lack a zero, so a block of zeros needs a scale of zero.
+            return largest.equal(0).select(0, scale)
+        return largest.equal(0).select(1, scale) if tensor_scale is None else scale
+
+    def _steps(self, block: SourceBlock, scale: Vec, largest: Vec) -> Vec:
+        """The values over their scale. NVFP4 and NF4 multiply by a reciprocal, because their makers do."""
+        tensor_scale, are_integers = block.tensor_scale, isinstance(self.codes, Integers)
+        if tensor_scale is not None and self.tensor_scale == "multiplies":
+            factor = (reciprocal(tensor_scale) / scale).min(2.0**127)
+            return block.values * (bounded_factor(factor, largest) if are_integers else factor)
+        divisor = self._effective(scale, tensor_scale)
         if isinstance(self.codes, Listed):
-            return block.values * reciprocal(self._real(scale, whole))
-        least = largest * (1 / MODEST_STEPS) if isinstance(self.codes, Integers) else 0
-        return block.values / self._real(scale, whole).max(2.0**-149).max(least)
+            return block.values * reciprocal(divisor)
+        return block.values / divisor.max(2.0**-149).max(largest * (1 / MOST_STEPS) if are_integers else 0)
 
-    def _by_exponent(self, block: Block, largest: Vec) -> tuple[Vec, Vec]:
-        """A scale that is a power of two, and the values' steps."""
-        scale = scales.shared_exponent(largest, self.peak * self.step, rounds_up=self.rule == "up")
+    def _encode_mx(self, block: SourceBlock) -> Encoded:
+        """The scale is a power of two. No block is refused, because E8M0's NaN marks one that is not finite."""
+        largest, unit = block.largest(), self._unit
+        scale = scales.shared_exponent(largest, self.peak * unit, rounds_up=self.rule == "up")
         if block.searches:
-            others = scales.neighbours(scale, self.codes, E8M0)
-            scale = scales.searched(block, self.codes, [scale, *others], lambda each: each * self.step)
+            scale = scales.searched(block, self.codes, scale, lambda each: each * unit)
         steps = block.values * scales.exact_reciprocal(scale)
-        return scale, steps if self.step == 1 else steps * (1 / self.step)
+        codes = self.codes.encode(steps if unit == 1 else steps * (1 / unit), block.rounding)
+        byte = (~(largest < math.inf)).select(scales.E8M0_NAN, scales.bits_of(scale, E8M0))
+        never = largest < 0
+        return Encoded({"codes": codes, "scale": byte}, never)
 
 
 def _from_fields(fields: dict[str, Any]) -> Scheme:
+    """Pickles refer to this function by name."""
     return Scheme(**fields)
 
 

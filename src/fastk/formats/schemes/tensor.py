@@ -20,14 +20,15 @@ from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, check_shape
 from fastk.core.tensors import QTensor
 from fastk.formats.schemes.codes import Floats, Integers
-from fastk.formats.schemes.lazy import LazyParts
+from fastk.formats.schemes.lazy import LazyArrays
 from fastk.formats.schemes.named import get_scheme
 from fastk.formats.schemes.scheme import Scheme
 
+#: Values of these types give their own type to the scales, in a scheme whose `scale_type` is `None`.
 OWN_SCALE_TYPES = DataType.F32, DataType.F16, DataType.BF16
 
 
-class Packed(NamedTuple):
+class PackedArrays(NamedTuple):
     """A tensor's arrays. Those that its scheme lacks are `None`."""
 
     codes: Any
@@ -35,23 +36,28 @@ class Packed(NamedTuple):
     zero_point: Any = None
     tensor_scale: Any = None
 
-    def changed(self, of_codes: Callable[[Any], Any], of_blocks: Callable[[Any], Any]) -> Packed:
-        """`of_blocks` applies to the scales and zero points, unless there is one for the whole tensor."""
+    @property
+    def per_block(self) -> list[Any]:
+        """The scales and the zero points, as far as it has them."""
+        return [each for each in (self.scale, self.zero_point) if each is not None]
+
+    def changed(self, of_codes: Callable[[Any], Any], of_blocks: Callable[[Any], Any]) -> PackedArrays:
+        """Apply one function to the codes, and another to the scales and zero points if those have axes."""
         scale, zero_point = (of_blocks(part) if part is not None and part.ndim else part for part in self[1:3])
-        return Packed(of_codes(self.codes), scale, zero_point, self.tensor_scale)
+        return PackedArrays(of_codes(self.codes), scale, zero_point, self.tensor_scale)
 
 
-class PackedTensor(LazyParts, QTensor):
+class PackedTensor(LazyArrays, QTensor):
     """Made by `quantize(x, scheme)` or `QTensor.from_packed`. In arithmetic it stands for its float32 values."""
 
     __slots__ = ("_anchors", "_shape", "packed", "scheme")
     scheme: Scheme
-    packed: Packed
+    packed: PackedArrays
     _shape: Shape
     _anchors: list[Array] | None
 
-    def __init__(self, scheme: Scheme, shape: Shape, packed: Packed) -> None:
-        """The arrays are known to fit."""
+    def __init__(self, scheme: Scheme, shape: Shape, packed: PackedArrays) -> None:
+        """The arrays are not checked; `from_packed` does that."""
         _set_scheme(self, scheme)
         _set_shape(self, shape)
         _set_packed(self, packed)
@@ -97,19 +103,22 @@ class PackedTensor(LazyParts, QTensor):
 
     @property
     def kind(self) -> tuple[Any, ...] | None:
-        """All that decides how it is read, unless it is lazy."""
+        """A key that is equal for tensors which the same code can read, or `None` for a lazy tensor."""
         codes, scale, zero_point, _ = self.packed
         if type(codes) is not np.ndarray:
             return None
         return self.scheme, codes.ndim, None if scale is None else scale.dtype, zero_point is None
 
     def anchors(self) -> list[Array]:
-        """Views whose elements lie at the starts of the rows of its arrays `by_rows`. The first has its shape."""
+        """The operands through which a kernel finds the arrays: views that repeat the first item of each row.
+
+        The kernel uses only their addresses. The first has the tensor's shape, so that it gives the loops theirs.
+        """
         if self._anchors is None:
             codes, *others = self.by_rows().packed
             views = [np.broadcast_to(codes[..., :1], self._shape)]
             views += [part[..., :1] if part.ndim else part for part in others if part is not None]
-            if self.scheme.sizes[1:]:  # Repeated scales would not follow a change of its own.
+            if self.scheme.block_extents[1:]:  # The repeated scales are copies, which would go stale if kept.
                 return views
             _set_anchors(self, views)
         return self._anchors  # type: ignore[return-value]
@@ -124,7 +133,7 @@ class PackedTensor(LazyParts, QTensor):
 
     @property
     def quantization(self) -> QuantizationInfo:
-        """Ordinary parameters for `data`, with float32 scales, where there are any."""
+        """The ordinary parameters that describe `data`, with float32 scales. Some schemes have none, and raise."""
         if (found := self._parameters()) is None:
             raise ValidationError(
                 f"no QuantizationInfo describes this tensor in {self.scheme}; its scales are in .packed"
@@ -161,30 +170,38 @@ class PackedTensor(LazyParts, QTensor):
         return QTensor(data, self.quantization)
 
     def copy(self) -> PackedTensor:
-        return PackedTensor(self.scheme, self._shape, Packed(*[None if p is None else p.copy() for p in self.packed]))
+        return PackedTensor(
+            self.scheme, self._shape, PackedArrays(*[None if p is None else p.copy() for p in self.packed])
+        )
 
     def by_rows(self) -> PackedTensor:
         """The same codes, with the scales of two-dimensional blocks repeated for each of their rows."""
-        if len(self.scheme.sizes) < 2:
+        if len(self.scheme.block_extents) < 2:
             return self
-        rows = np.arange(self._shape[-2]) // self.scheme.sizes[0]
+        rows = np.arange(self._shape[-2]) // self.scheme.block_extents[0]
         packed = self.packed.changed(lambda codes: codes, lambda part: _read_only(np.take(part, rows, -2)))
         return PackedTensor(self.scheme.by_rows, self._shape, packed)
 
     def __getitem__(self, key: Any) -> Any:
-        """Whole rows, and whole blocks of them, stay packed."""
-        shape, sizes = np.broadcast_to(False, self._shape)[key].shape, self.scheme.sizes
+        """The result stays packed if the key takes whole rows, or whole blocks and bytes of them."""
+        shape, extents = np.broadcast_to(False, self._shape)[key].shape, self.scheme.block_extents
         *outer, last = items = one_item_per_axis(key, self.ndim)
         if not (columns := isinstance(last, slice) and self._columns(last)):
+            # Only the rows that the key selects are unpacked.
             at = max([place for place, item in enumerate(items) if item is not None])
             return self[(*items[:at], slice(None))].ordinary()[(..., *items[at:])]
-        if sizes[1:] and isinstance(outer[-1], slice) and (blocks := _blocks_of(outer[-1], self._shape[-2], sizes[0])):
+        has_two_axes = len(extents) == 2
+        if (
+            has_two_axes
+            and isinstance(outer[-1], slice)
+            and (blocks := _blocks_of(outer[-1], self._shape[-2], extents[0]))
+        ):
             tensor, rows = self, [*outer[:-1], blocks]
         else:
             tensor, rows = self.by_rows(), outer
         packed = tensor.packed.changed(itemgetter((*outer, columns[0])), itemgetter((*rows, columns[1])))
-        # Scales that other values may have too must not change through this view.
-        if shape[-1] != self._shape[-1] or sizes[1:] or self.scheme.block_shape == "tensor":
+        # Values outside the view may share these scales, so `quantize(out=view)` must not change them.
+        if shape[-1] != self._shape[-1] or has_two_axes or self.scheme.block_shape == "tensor":
             packed = packed._replace(scale=_read_only(packed.scale))
         return PackedTensor(tensor.scheme, shape, packed._replace(tensor_scale=_read_only(packed.tensor_scale)))
 
@@ -192,14 +209,14 @@ class PackedTensor(LazyParts, QTensor):
         """The bytes and the blocks of a row that hold exactly these values, if any do."""
         scheme, length = self.scheme, self._shape[-1]
         start, stop, step = taken.indices(length)
-        granule = scheme.sizes[0] if scheme.is_interleaved else 8 // math.gcd(8, scheme.bits)
-        blocks = _blocks_of(taken, length, scheme.sizes[-1]) if scheme.sizes else slice(None)
+        granule = scheme.block_extents[0] if scheme.is_interleaved else 8 // math.gcd(8, scheme.bits)
+        blocks = _blocks_of(taken, length, scheme.block_extents[-1]) if scheme.block_extents else slice(None)
         if blocks is None or step != 1 or stop < start or start % granule or (stop % granule and stop < length):
             return None
         return slice(scheme.row_bytes(start), scheme.row_bytes(stop)), blocks
 
     def reshape(self, *shape: Any) -> Any:
-        """It stays packed where the blocks stay whole."""
+        """The result stays packed if the blocks stay whole."""
         new = np.broadcast_to(False, self._shape).reshape(*shape).shape
         if new == self._shape:
             return self
@@ -210,12 +227,12 @@ class PackedTensor(LazyParts, QTensor):
         return from_packed(tensor.scheme, new, *tensor.packed.changed(*changes))
 
     def _is_whole(self, length: int) -> bool:
-        """Whether a row of this length ends with a block and a byte."""
+        """Whether a row of this length ends at the end of a block and of a byte."""
         scheme = self.scheme
-        return not (scheme.block_shape == "row" or length * scheme.bits % 8 or length % (1, *scheme.sizes)[-1])
+        return not (scheme.block_shape == "row" or length * scheme.bits % 8 or length % (1, *scheme.block_extents)[-1])
 
     def transpose(self, *axes: Any) -> Any:
-        """It stays packed where the last axis stays last."""
+        """The result stays packed if the last axis stays last."""
         order = self._order_of(axes)
         if order[-1] != self.ndim - 1:
             return self.ordinary().transpose(order)
@@ -227,6 +244,7 @@ class PackedTensor(LazyParts, QTensor):
         return FUNCTIONS["dequantize"](self)  # type: ignore[no-any-return]
 
 
+# A `QTensor` refuses assignments. The slots' own setters get past that, and are faster than `object.__setattr__`.
 _set_anchors, _set_shape, _set_packed, _set_scheme = (
     vars(PackedTensor)[name].__set__ for name in PackedTensor.__slots__
 )
@@ -237,13 +255,16 @@ def _read_only(part: Any) -> Any:
 
 
 def _blocks_of(taken: slice, length: int, size: int) -> slice | None:
-    """The blocks that a slice covers, if it starts with one."""
+    """The blocks that a slice covers, or `None` unless it starts where a block does and has a step of 1."""
     start, stop, step = taken.indices(length)
     return slice(start // size, -(-stop // size)) if step == 1 and start % size == 0 and stop >= start else None
 
 
-def _part(given: Any, name: str, types: tuple[DataType, ...], shape: Shape) -> Any:
-    """Axes of one element do not matter, and bytes may stand for a type of one byte."""
+def _checked_array(given: Any, name: str, types: tuple[DataType, ...], shape: Shape) -> Any:
+    """One of the arrays for `from_packed`, as one of `types` with this `shape` and dense rows.
+
+    It may have extra axes of one element, and may be uint8 in the place of any type of one byte.
+    """
     part = given if is_lazy(given) else as_array(given.detach() if hasattr(given, "detach") else given, name)
     element = element_type(part.dtype, name)
     if element not in types and not (element is DataType.U8 and types[0].bits == 8):
@@ -260,7 +281,7 @@ def _part(given: Any, name: str, types: tuple[DataType, ...], shape: Shape) -> A
 
 @in_ieee_mode
 def read_tensor_scale(given: Any) -> Array:
-    """As a float32 without axes."""
+    """`given` as a float32 array without axes."""
     value = as_array(given.detach() if hasattr(given, "detach") else given, "tensor_scale")
     if value.size != 1 or element_type(value.dtype, "tensor_scale").kind not in ("float", "integer"):
         raise ValidationError(f"tensor_scale is {given!r:.200}; use one real number")
@@ -281,16 +302,16 @@ def from_packed(
             raise ValidationError(f"{name} is given, but {scheme} has no such array; leave it out")
     if not is_lazy(codes):
         scale, zero_point = (part.compute() if is_lazy(part) else part for part in (scale, zero_point))
-    codes = _part(codes, "codes", (DataType.U8,), (*shape[:-1], scheme.row_bytes(shape[-1])))
+    codes = _checked_array(codes, "codes", (DataType.U8,), (*shape[:-1], scheme.row_bytes(shape[-1])))
     if not scheme.is_interleaved:
         if scale is None:
             raise ValidationError(f"scale is None, but {scheme} needs an array of shape {blocks}")
-        scale = _part(scale, "scale", (scheme.scale_type,) if scheme.scale_type else OWN_SCALE_TYPES, blocks)
+        scale = _checked_array(scale, "scale", (scheme.scale_type,) if scheme.scale_type else OWN_SCALE_TYPES, blocks)
     if zero_point is not None:
-        zero_point = _part(zero_point, "zero_point", (scheme.codes.byte,), blocks)  # type: ignore[attr-defined]
+        zero_point = _checked_array(zero_point, "zero_point", (scheme.codes.byte,), blocks)  # type: ignore[attr-defined]
     if scheme.tensor_scale:
         tensor_scale = read_tensor_scale(1 if tensor_scale is None else tensor_scale)
-    return PackedTensor(scheme, shape, Packed(codes, scale, zero_point, tensor_scale))
+    return PackedTensor(scheme, shape, PackedArrays(codes, scale, zero_point, tensor_scale))
 
 
 FUNCTIONS["from_packed"] = from_packed
