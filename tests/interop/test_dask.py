@@ -141,6 +141,14 @@ def test_topk_holds_only_a_few_chunks():
     assert values.tolist() == indices.tolist() == list(range(2**22 - 1, 2**22 - 6, -1)) and peak < 8 << 20
 
 
+def test_packed_tensors_stand_for_their_values(rng):
+    x = rng.standard_normal((4, 64), np.float32)
+    t, values = fk.quantize(da.from_array(x, (2, 32)), "mxfp4"), np.asarray(fk.quantize(x, "mxfp4"))
+    assert_same(fk.topk(t, 3)[1].compute(), fk.topk(values, 3)[1])
+    assert_same(fk.histogram(t, 4, (-2, 2)).compute(), np.histogram(values, 4, (-2, 2))[0])
+    assert fk.calibrate(t) == fk.calibrate(values)
+
+
 def test_an_operand_in_memory_is_read_at_once():
     other = np.ones(4)
     result = fk.add(da.zeros(4, chunks=2), other)

@@ -78,6 +78,12 @@ def test_opcheck(op):
     torch.library.opcheck(packet.out, (x,), outs)
 
 
+def test_statistics_of_a_tensor_that_needs_a_gradient():
+    x = torch.tensor([-1.0, 0.5, 3.0], requires_grad=True) * 2
+    assert fk.histogram(x, 2, (x.min(), x.max())).tolist() == [2, 1]
+    assert fk.Observer(method="minmax").update(x).result() == fk.calibrate(x) == fk.calibrate(x.tolist())
+
+
 @pytest.mark.parametrize(
     "write",
     [

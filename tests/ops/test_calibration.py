@@ -135,6 +135,12 @@ def test_zeros_and_constants(method):
     assert fk.calibrate(np.zeros((0, 2)), axis=1, method=method).scale.tolist() == [1, 1]
 
 
+def test_symmetric_is_a_truth_value():
+    for call in lambda: fk.calibrate([1.0], symmetric="no"), lambda: fk.Observer(symmetric="no"):
+        with pytest.raises(fk.ValidationError, match="True or False"):
+            call()
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -40,6 +40,17 @@ def test_other_types(rng, dtype):
         assert_same(fk.histogram(x, bins, range), np.histogram(x, bins, range)[0])
 
 
+def test_a_range_beyond_float64_is_refused():
+    with pytest.raises(fk.ValidationError, match="finite"):
+        fk.histogram([1.0], 2, (0, 10**400))
+
+
+def test_statistics_do_not_fuse():
+    for body in lambda x: fk.histogram(x, 2, (0, 1)), fk.calibrate, fk.Observer().update:
+        with pytest.raises(fk.ValidationError, match="does not fuse"):
+            fk.fuse(body)(np.ones(3))
+
+
 def test_coded_tensors_count_the_values_that_users_see(rng):
     x = rng.standard_normal((30, 70), np.float32)
     tensors = [fk.quantize(x, fk.calibrate(x, axis=axis)) for axis in (None, 0)] + [fk.cast(x, fk.posit(16))]

@@ -67,6 +67,7 @@ def check_reductions(x, axis, names=REDUCTIONS):
 
 
 @pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.sampled(6)
 def test_reductions_of_every_type(rng, dtype):
     for pattern, axis in itertools.product(("random", "tied", "constant", "ascending"), (None, 0, 1)):
         x = drawn(rng, dtype, (70, 131), pattern)
@@ -77,6 +78,7 @@ def test_reductions_of_every_type(rng, dtype):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
+@pytest.mark.sampled(12)
 def test_reductions_in_every_layout(rng, layout, dtype):
     for shape, axis in itertools.product([(6, 35, 70), (21, 300, 3)], [None, 0, 1, 2, (0, 1), (0, 2), (2, 1)]):
         check_reductions(place(drawn(rng, dtype, shape), layout), axis, ("min", "argmax"))
@@ -86,6 +88,7 @@ def test_reductions_in_every_layout(rng, layout, dtype):
     "shape", [(1_000_003,), (1021, 1031), (300_001, 3), (3, 300_001), (5, 40_001, 7), (70_001, 20), (2, 3, 70_000)]
 )
 @pytest.mark.parametrize("dtype", ["int8", "float32"])
+@pytest.mark.sampled(6)
 def test_large_reductions_at_any_thread_count(rng, threads, shape, dtype):
     x = drawn(rng, dtype, shape)
     for axis in None, *range(len(shape)):
@@ -144,7 +147,7 @@ def test_broadcast_and_degenerate_shapes(rng):
 
 @pytest.mark.parametrize("dtype", ["int8", "int32", ml_dtypes.int4])
 @pytest.mark.parametrize(("q_axis", "block_size"), [(None, None), (0, None), (2, None), (1, 8), (2, 32)])
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(4)
 def test_quantized_reductions(rng, dtype, q_axis, block_size):
     codes = drawn(rng, dtype, (5, 300, 70))
     q = samples.parameters(rng, dtype, codes.shape, q_axis, block_size)
@@ -188,7 +191,7 @@ def check_sort(x, axis=-1, ks=()):
 
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("pattern", ["random", "tied", "constant", "ascending", "descending"])
-@pytest.mark.sampled(24)
+@pytest.mark.sampled(16)
 def test_sort_and_topk(rng, dtype, pattern):
     for length in 1, 8, 13, 32, 33, 100, 256, 300, 4095, 5001:
         check_sort(drawn(rng, dtype, (3, length), pattern), ks={0, 1, min(5, length), length // 3, length - 1, length})
@@ -196,6 +199,7 @@ def test_sort_and_topk(rng, dtype, pattern):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "float32"])
+@pytest.mark.sampled(14)
 def test_sort_in_every_layout(rng, layout, dtype):
     for axis in range(3):
         check_sort(place(drawn(rng, dtype, (5, 40, 150)), layout), axis, [3])
@@ -238,6 +242,20 @@ def test_sort_of_quantized_and_degenerate_tensors(rng):
     kernel = fk.CpuSortKernel()
     kernel.configure(fk.TensorInfo((4, 50), "int8", source), (fk.TensorInfo((4, 50), "uint8", other), None))
     assert_same(kernel.run(codes)[0].data, quantized.requantize(np.sort(codes), (0.5,), (2, 100), "uint8"))
+
+
+@pytest.mark.parametrize("scheme", ["int4", pytest.param("nf4", marks=pytest.mark.full)])
+def test_a_packed_tensor_is_sorted_by_its_values(rng, scheme):
+    t = fk.quantize(rng.standard_normal((3, 300), np.float32), scheme)
+    values = np.asarray(t)
+    for axis in -1, 0, None:
+        order = (-values).argsort(axis, kind="stable")
+        for actual in (
+            fk.sort(t, axis, descending=True),
+            fk.topk(t, values.size if axis is None else t.shape[axis], axis),
+        ):
+            assert_same(actual[0], np.take_along_axis(values, order, axis))
+            assert_same(actual[1], order)
 
 
 @pytest.mark.full

@@ -49,11 +49,12 @@ def mul(
     convention: Convention | str | None = None,
     out: Any = None,
 ) -> Any:
-    """`a * b * scale`. An integer result is exact, rounded once, and then saturated or wrapped.
+    """`a * b * scale`, where `a` and `b` are arrays, coded tensors or numbers that broadcast together.
 
-    The result has the type of `out`, else `dtype`, else the arrays' common type; numbers never widen it.
-    A quantized result takes its parameters from `out` or `quantization`, and `convention` names a runtime
-    whose bits to reproduce.
+    An integer result is the exact value, rounded once by `rounding`, and then saturated or wrapped as `overflow`
+    says. The result is written to `out`, which is returned, or else to a new array. It has the type of `out`, else
+    `dtype`, else the arrays' common type; numbers never widen it. A quantized result takes its parameters from `out`
+    or `quantization`, and `convention` names a runtime whose bits to reproduce.
 
     >>> mul(np.uint8([255, 128]), np.uint8([200, 128]), scale=1 / 255)
     array([200,  64], dtype=uint8)
@@ -82,6 +83,8 @@ def complex_mul(a: Any, b: Any, *, scale: Real = 1, out: Any = None) -> Any:
 
 
 class CpuComplexMulKernel(Kernel, function=complex_mul):
+    """The kernel of `mul` for complex results alone, as Arm Compute has it."""
+
     @configuring
     def configure(self, src1: Src, src2: Src, dst: Dst = None, scale: Real = 1) -> None: ...
 
@@ -222,7 +225,7 @@ def minimum(
     quantization: QuantizationInfo | None = None,
     out: Any = None,
 ) -> Any:
-    """The smaller of `a` and `b`. NaN propagates, and -0 is below +0.
+    """The smaller of `a` and `b`, with the options of `mul`. NaN propagates, and -0 is below +0.
 
     >>> minimum(np.float32([1, 3, np.nan]), 2)
     array([ 1.,  2., nan], dtype=float32)
@@ -246,7 +249,7 @@ def maximum(
     quantization: QuantizationInfo | None = None,
     out: Any = None,
 ) -> Any:
-    """The larger of `a` and `b`. NaN propagates, and -0 is below +0.
+    """The larger of `a` and `b`, with the options of `mul`. NaN propagates, and -0 is below +0.
 
     >>> maximum(np.float32([1, 3, np.nan]), 2)
     array([ 2.,  3., nan], dtype=float32)
@@ -269,9 +272,10 @@ class CpuMaximumKernel(PolicyKernel, function=maximum):
     )
 )
 def clamp(x: Any, min: Bound = None, max: Bound = None, *, out: Any = None) -> Any:
-    """`x` within `[min, max]`. NaN stays. For a `QTensor` the bounds are real values.
+    """`x` limited to `[min, max]`, in the type of `x` or of `out`. NaN stays NaN.
 
-    A bound may also be a sequence, with one for each channel of the last axis.
+    A bound is a number, `None` for no limit, or a sequence with a number for each channel of the last axis. For a
+    `QTensor` the bounds are real values, and the result keeps its parameters.
 
     >>> clamp(np.uint8([0, 77, 255]), 20, 300)
     array([ 20,  77, 255], dtype=uint8)

@@ -33,25 +33,29 @@ class OnIntegers(Elementwise):
 
 class Shift(OnIntegers):
     def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
-        """Counts have no say in it, unless a number is shifted."""
-        return super().default_type(sources[:1] if set(types_of(sources[:1])) - {DataType.BOOL} else sources, options)
+        """The type of `x`. Only where `x` is a number or a mask does the type of `count` matter."""
+        has_own_type = any(each is not DataType.BOOL for each in types_of(sources[:1]))
+        return super().default_type(sources[:1] if has_own_type else sources, options)
 
 
 def _shifted_left(result: IntegerResult, x: Number, count: Number) -> Vec:
     formula = Formula.of(x)
-    below = formula.unit.denominator * (formula.denominator.high if formula.denominator else 1)
-    if not result.saturates and (formula.denominator or below.bit_count() > 1):  # Every count leaves another residue.
+    divisor = formula.unit.denominator * (formula.denominator.high if formula.denominator else 1)
+    # Once a count has cancelled the divisor and passed the result's bits, a larger one gives the same result. That
+    # does not hold for a wrapped quotient, whose bits go on for ever unless its divisor is a power of two.
+    if not result.saturates and (formula.denominator or divisor.bit_count() > 1):
         return stored(bits.shift_left(formula, count), result)
-    return stored(
-        bits.shift_left(formula, count, result.element.bits + below.bit_length() - (below.bit_count() == 1)), result
-    )
+    largest_count = result.element.bits + (divisor - 1).bit_length()
+    return stored(bits.shift_left(formula, count, largest_count), result)
 
 
 @declared(Shift({INTEGER: _shifted_left}))
 def shift_left(
     x: Any, count: Any, *, overflow: ConvertPolicy | str = "saturate", dtype: TypeLike | None = None, out: Any = None
 ) -> Any:
-    """`x * 2**count`, saturated. A negative count is refused, or in an array is taken as 0.
+    """`x * 2**count` for integers, saturated or wrapped as `overflow` says. The result has the type of `x`.
+
+    A negative `count` is refused if it is a number, and is taken as 0 if it is in an array.
 
     >>> shift_left(np.int8([3, -40, 40]), 2)
     array([  12, -128,  127], dtype=int8)
@@ -69,7 +73,9 @@ class CpuShiftLeftKernel(Kernel, function=shift_left):
 def shift_right(
     x: Any, count: Any, *, rounding: RoundingPolicy | str = "floor", dtype: TypeLike | None = None, out: Any = None
 ) -> Any:
-    """`x / 2**count`, rounded down by default, and saturated to a narrower `dtype`.
+    """`x / 2**count` for integers, rounded down unless `rounding` says otherwise.
+
+    The result has the type of `x`, or is saturated to `dtype`. `count` is as for `shift_left`.
 
     >>> shift_right(np.int16([7, -7]), 1), shift_right(np.int16([7, -7]), 1, rounding="to_nearest_up")
     (array([ 3, -4], dtype=int16), array([ 4, -3], dtype=int16))
@@ -89,7 +95,7 @@ def _low_bits(function: Callable[[Vec, Vec], Vec]) -> Callable[..., Vec]:
 
 @declared(OnIntegers({INTEGER: _low_bits(Vec.__and__)}))
 def bitwise_and(a: Any, b: Any, *, out: Any = None) -> Any:
-    """`a & b` in two's complement, of which the result keeps the low bits.
+    """`a & b` for integers and masks, in two's complement. The result keeps the low bits that its type holds.
 
     >>> bitwise_and(np.uint8([7, 255]), -2)
     array([  6, 254], dtype=uint8)
@@ -127,6 +133,8 @@ class CpuBitwiseXorKernel(BinaryKernel, function=bitwise_xor):
 
 
 class Inversion(OnIntegers):
+    """`x ^ b`, where `b` has every bit of the type of `x` set: -1 if that is signed, and else its maximum."""
+
     def evaluate(self, request: Request) -> Vec:
         (element,) = request.types
         ones = element.min + element.max if isinstance(element, DataType) and element.kind is INTEGER else 0

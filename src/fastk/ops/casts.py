@@ -29,16 +29,15 @@ _EVEN = RoundingPolicy.TO_NEAREST_EVEN
 
 
 def exact_lane(request: Request) -> Lane:
-    """The narrowest lane that holds the source, so that the only rounding is to the result."""
+    """The narrowest float lane through which the source reaches the result with only one rounding."""
     if not request.types or request.result.is_quantized:
         return F64
     source = request.types[0]
+    if source.kind is Kind.QUANTIZED:  # It stands for its float32 values.
+        return F32
+    # The conversion of an integer to float32 is itself the one rounding.
     is_direct = source.kind is Kind.INTEGER and request.result.data_type in (DataType.F32, DataType.C64)
-    return (
-        F32
-        if (is_direct and request.options.rounding is _EVEN) or source.kind is Kind.QUANTIZED
-        else compute_lane(source)
-    )
+    return F32 if is_direct and request.options.rounding is _EVEN else compute_lane(source)
 
 
 class Cast(Rounds):
@@ -49,10 +48,10 @@ class Cast(Rounds):
         raise ValidationError("x is a QTensor; cast it to a float, use fastk.requantize, or take its codes from .data")
 
     def evaluate(self, request: Request) -> Vec:
-        (source,), element = request.sources, request.result.data_type
-        options, own = request.options, next(iter(request.types), None)
+        (source,), element, options = request.sources, request.result.data_type, request.options
         _check_policies(element, options)
-        if isinstance(source, Operand) and own is not None:
+        if isinstance(source, Operand) and request.types:
+            own = request.types[0]
             if own.kind is Kind.QUANTIZED and element.kind is Kind.QUANTIZED:
                 return coded.requantize(request.result, source, rounding=options.rounding)
             if own is element and not options.saturate and not isinstance(source, Computed):
@@ -64,17 +63,20 @@ class Cast(Rounds):
                 return from_float(evaluation.float_value(source, F64), request.integer_result)
             if is_exact(source):  # Integers have nothing to round.
                 return super().evaluate(request._replace(options=options._replace(rounding=_EVEN)))
-        if element.kind not in (Kind.FLOAT, Kind.COMPLEX):
-            return super().evaluate(request)
-        value = _castable(source, request)
-        if element.kind is Kind.FLOAT:
-            is_real = value.lane.kind != "c"
-            return encode(value, element, options.saturate, options.rounding) if is_real else super().evaluate(request)
-        if options.saturate is None and options.rounding is _EVEN:
-            return evaluation.stored_value(value, request)
-        value, part = floating.promoted(value), DataType.F32 if element is DataType.C64 else DataType.F64
-        real, imag = (encode(each, part, options.saturate, options.rounding) for each in (value.real(), value.imag()))
-        return real.with_imag(imag)
+        if element.kind is Kind.COMPLEX:
+            return _as_complex(_castable(source, request), request)
+        if element.kind is Kind.FLOAT and (value := _castable(source, request)).lane.kind != "c":
+            return encode(value, element, options.saturate, options.rounding)
+        return super().evaluate(request)
+
+
+def _as_complex(value: Vec, request: Request) -> Vec:
+    options = request.options
+    if options.saturate is None and options.rounding is _EVEN:
+        return evaluation.stored_value(value, request)
+    value, part = floating.promoted(value), DataType.F32 if request.result.data_type is DataType.C64 else DataType.F64
+    real, imag = (encode(each, part, options.saturate, options.rounding) for each in (value.real(), value.imag()))
+    return real.with_imag(imag)
 
 
 def _check_policies(element: ElementType, options: Options) -> None:
@@ -87,25 +89,30 @@ def _check_policies(element: ElementType, options: Options) -> None:
 
 
 def _castable(source: OperandLike, request: Request) -> Vec:
-    """Floats that round to the result as the source does."""
+    """The source as floats that round to the same result as it does.
+
+    Where float64 cannot hold the source, it is rounded to odd, which a second and coarser rounding cannot notice.
+    """
     element, rounding, lane = request.result.data_type, request.options.rounding, exact_lane(request)
+    part_bits = element.bits // 2 if element.kind is Kind.COMPLEX else element.bits
     if isinstance(source, Computed):
-        bits = element.bits // (1 + (element.kind is Kind.COMPLEX)) if isinstance(element, DataType) else 0
+        bits = part_bits if isinstance(element, DataType) else 0  # No lane rounds as a format does.
         if bits == 64 and rounding is not _EVEN:
             raise ValidationError(f"an exact value becomes {element} only by 'to_nearest_even'; leave rounding out")
         is_direct = bits in (32, 64) and rounding is _EVEN
         return formula_rounding.to_float(source.formula, Lane("f", bits) if is_direct else F64, odd=not is_direct)
     if isinstance(source, Operand) and source.info.data_type in (DataType.S64, DataType.U64) and lane == F64:
-        if element.bits <= (64 if element.kind is Kind.COMPLEX else 32):
+        if part_bits <= 32:
             return floating.rounded_to_odd(source.stored)
         if isinstance(rounding, Dither):
-            raise ValidationError(f"rounding is 'stochastic', but 64-bit integers become {element} only by the others")
+            raise ValidationError(f"rounding is 'stochastic', which a cast of 64-bit integers to {element} lacks")
         if rounding is not _EVEN:
             return to_float64(source.stored, rounding)
     return evaluation.float_value(source, lane)
 
 
 def is_nonzero(source: OperandLike) -> Vec:
+    """A mask that is true where `source` is not zero, also where it is NaN."""
     if isinstance(source, Variable):
         return Vec.variable(source.position).not_equal(0) | Vec.variable(source.position, "second").not_equal(0)
     if not isinstance(source, Operand):
@@ -138,11 +145,11 @@ def cast(
     seed: int | None = None,
     out: Any = None,
 ) -> Any:
-    """`x` in another type or number format, rounded once.
+    """`x` in the type or number format `dtype_or_format`, or in that of `out`, rounded once by `rounding`.
 
-    `overflow` is for integer results, where NaN gives 0, and `saturate` for floats. A float that overflows becomes
-    infinite, or the largest finite value in a format without infinity; `saturate=True` always gives the latter,
-    and `saturate=False` overflows as ml_dtypes does.
+    A format gives a `CustomTensor`. `overflow` is for integer results, where NaN gives 0, and `saturate` is for
+    floats. A float that overflows becomes infinite, or the largest finite value in a type without infinity.
+    `saturate=True` always gives the latter, and `saturate=False` overflows as ml_dtypes does.
 
     `rounding="stochastic"` is unbiased. Its random bits follow from `seed` and each element's index in C order.
 

@@ -24,7 +24,7 @@ from fastk.kernels.options import Options
 
 
 class Comparison(Elementwise):
-    """Its table has the relation on lanes as its FLOAT entry, which serves integers too."""
+    """The FLOAT entry of its function table compares two `Vec`s, and serves integers too."""
 
     def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
         return DataType.BOOL
@@ -37,7 +37,8 @@ class Comparison(Elementwise):
     def _mask(self, request: Request) -> Vec:
         kinds, relation = {element.kind for element in request.types}, self.functions[Kind.FLOAT]
         is_real = not request.has_complex_operand
-        if is_real and kinds == {Kind.INTEGER} and all(each == each for each in request.numbers):
+        has_nan = any(each != each for each in request.numbers)
+        if is_real and kinds == {Kind.INTEGER} and not has_nan:
             return integer.compared(relation, *[_exactly(each, request.sources) for each in request.sources])
         lane = F32 if Kind.QUANTIZED in kinds else compute_lane(*request.types)
         values = [_as_seen(source, request.types, lane) for source in request.sources]
@@ -49,7 +50,9 @@ class Comparison(Elementwise):
 
 
 def _exactly(source: OperandLike, sources: Sequence[OperandLike]) -> integer.Number:
-    """A formula may itself be infinite."""
+    """The exact value of `source`. A huge integer stands in for infinity, but not beside a formula, which has its
+    own.
+    """
     if source in (math.inf, -math.inf) and any(isinstance(each, Computed) for each in sources):
         return Formula.of(1 if source == math.inf else -1) / 0
     return evaluation.exact_value(source, is_bound=True)
@@ -68,7 +71,9 @@ def _as_seen(source: OperandLike, types: Sequence[ElementType], lane: Lane) -> V
 
 @declared(Comparison({FLOAT: operator.lt}))
 def less(a: Any, b: Any, *, out: Any = None) -> Any:
-    """`a < b`.
+    """`a < b` as a bool array, or in `out`. The operands are arrays, coded tensors or numbers that broadcast together.
+
+    A number is first rounded to the type of a float array, and integers are compared exactly.
 
     >>> less([1, 2, 3], 2)
     array([ True, False, False])
@@ -81,7 +86,7 @@ class CpuLessKernel(BinaryKernel, function=less):
 
 @declared(Comparison({FLOAT: operator.le}))
 def less_equal(a: Any, b: Any, *, out: Any = None) -> Any:
-    """`a <= b`.
+    """`a <= b`, like `less`.
 
     >>> less_equal([1, 2, 3], 2)
     array([ True,  True, False])
@@ -94,7 +99,7 @@ class CpuLessEqualKernel(BinaryKernel, function=less_equal):
 
 @declared(Comparison({FLOAT: operator.gt}))
 def greater(a: Any, b: Any, *, out: Any = None) -> Any:
-    """`a > b`.
+    """`a > b`, like `less`.
 
     >>> greater([1, 2, 3], 2)
     array([False, False,  True])
@@ -107,7 +112,7 @@ class CpuGreaterKernel(BinaryKernel, function=greater):
 
 @declared(Comparison({FLOAT: operator.ge}))
 def greater_equal(a: Any, b: Any, *, out: Any = None) -> Any:
-    """`a >= b`.
+    """`a >= b`, like `less`.
 
     >>> greater_equal([1, 2, 3], 2)
     array([False,  True,  True])
@@ -120,7 +125,7 @@ class CpuGreaterEqualKernel(BinaryKernel, function=greater_equal):
 
 @declared(Comparison({FLOAT: Vec.equal, COMPLEX: floating.complex_equal}))
 def equal(a: Any, b: Any, *, out: Any = None) -> Any:
-    """`a == b`.
+    """`a == b`, like `less`, but also for complex values.
 
     >>> equal([1, 2, 3], 2)
     array([False,  True, False])
@@ -133,7 +138,7 @@ class CpuEqualKernel(BinaryKernel, function=equal):
 
 @declared(Comparison({FLOAT: Vec.not_equal, COMPLEX: lambda a, b: ~floating.complex_equal(a, b)}))
 def not_equal(a: Any, b: Any, *, out: Any = None) -> Any:
-    """`a != b`.
+    """`a != b`, like `less`, but also for complex values.
 
     >>> not_equal([1, 2, 3], 2)
     array([ True, False,  True])

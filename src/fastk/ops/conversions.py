@@ -45,11 +45,10 @@ class Quantize(Rounds):
         return DataType.U8
 
     def detour(self, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Detour | None:
-        q = (
-            outs[0].scheme
-            if options["quantization"] is None and type(outs[0]) is PackedTensor
-            else options["quantization"]
-        )
+        """A scheme has kernels of its own. It is given as `q`, or is that of a packed `out`."""
+        q = options["quantization"]
+        if q is None and type(outs[0]) is PackedTensor:
+            q = outs[0].scheme
         if isinstance(q, str | Scheme) and not isinstance(sources[0], Symbolic):
             return schemes.detour(sources[0], get_scheme(q), options)
         return super().detour(sources, outs, options)
@@ -89,12 +88,16 @@ def quantize(
     seed: int | None = None,
     out: Any = None,
 ) -> Any:
-    """The `QTensor` of `x / scale`, rounded, plus `zero_point`, saturated.
+    """The `QTensor` of `x` under `q`, which is a `QuantizationInfo`, a `Scheme` or a scheme's name.
 
-    By default the codes have the type that `q` was calibrated for, or else uint8.
+    With a `QuantizationInfo`, each code is `x / scale`, rounded by `rounding`, plus the zero point, saturated. The
+    codes have the type `dtype`, else the one that `q` was calibrated for, else uint8. `convention` names a runtime
+    whose bits to reproduce. A `QTensor` as `out` can take the place of `q`.
 
-    Given a scheme or its name, it finds the scales too, and packs the codes. `method="mse"` then searches for each
-    block's best scale, and `tensor_scale` fixes that of the whole tensor, where the scheme has one.
+    With a scheme, it finds the scales too, and packs the codes. `method="mse"` then searches for each block's best
+    scale, and `tensor_scale` fixes that of the whole tensor, where the scheme has one.
+
+    `rounding="stochastic"` takes a `seed`, as in `cast`.
 
     >>> quantize(np.float32([-1, 0.3, 99]), QuantizationInfo(0.25, 7)).data
     array([  3,   8, 255], dtype=uint8)
@@ -135,7 +138,10 @@ class Dequantize(Elementwise):
 
 @declared(Dequantize())
 def dequantize(t: Any, dtype: TypeLike | None = None, *, out: Any = None) -> Any:
-    """The real values of a `QTensor`: `(code - zero_point) * scale` in float32, then cast to `dtype`. Both saturate.
+    """The real values of the `QTensor` `t`: `(code - zero_point) * scale` in float32, then cast to `dtype`.
+
+    `dtype` is a float type or a format, and by default float32. Both steps saturate, so finite codes give finite
+    values.
 
     >>> dequantize(QTensor(np.int8([120, -128]), QuantizationInfo(0.5, -100)))
     array([110., -14.], dtype=float32)

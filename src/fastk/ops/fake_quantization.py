@@ -13,7 +13,7 @@ from fastk.core.policies import RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.core.tensors import CodedTensor, CustomTensor, QTensor
+from fastk.core.tensors import CodedTensor, QTensor, type_of
 from fastk.formats.registry import get_format
 from fastk.formats.schemes.named import SCHEMES, get_scheme
 from fastk.formats.schemes.scheme import Scheme
@@ -25,7 +25,8 @@ from fastk.ops.conversions import dequantize, quantize
 from fastk.ops.stochastic import Rounds
 
 _OPTIONS = "quantization", "dtype", "rounding", "method", "tensor_scale", "seed"
-#: `torch.compile` cannot follow the loading of an adapter, but it can read an attribute that is set meanwhile.
+#: Other libraries' versions of `fake_quantize`. `torch.compile` cannot trace the import of an adapter, so that happens
+#: in `_library_of`, which it only calls. That function can return no more than a name, so it leaves the version here.
 _OF_LIBRARIES = SimpleNamespace()
 
 
@@ -34,9 +35,9 @@ def _real_type(element: ElementType) -> ElementType:
 
 
 class _RoundTrip(Rounds):
-    """Through codes, or without a `quantization` through the format `dtype`."""
+    """Quantizes and dequantizes. Without a `quantization`, it casts to the format `dtype` and back instead."""
 
-    def called(self, x: Any, out: Any, options: dict[str, Any]) -> Any:
+    def call_with(self, x: Any, out: Any, options: dict[str, Any]) -> Any:
         return _round_trip.call(x, out, *[options[name] for name in _OPTIONS])
 
     def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
@@ -51,7 +52,7 @@ _round_trip = Function(OPERATIONS["fake_quantize"])
 
 
 def target_of(given: Any) -> QuantizationInfo | Scheme | ElementType:
-    """What `fake_quantize` goes through. "int8" is the scheme."""
+    """What the `q` of `fake_quantize` stands for. A name is first looked up among the schemes, so "int8" is one."""
     if isinstance(given, QuantizationInfo | Scheme):
         return given
     if isinstance(given, str):
@@ -68,11 +69,13 @@ def target_of(given: Any) -> QuantizationInfo | Scheme | ElementType:
 
 @constant_when_traced
 def _library_of(cls: type) -> str:
-    """The name under which `_OF_LIBRARIES` now has the `fake_quantize` of the adapter for `cls`, if there is one."""
-    if function := getattr(adapter_of_class(cls), "fake_quantize", None):
-        setattr(_OF_LIBRARIES, name := function.__module__.rpartition(".")[2], function)
-        return name  # type: ignore[no-any-return]
-    return ""
+    """The attribute of `_OF_LIBRARIES` that has the version for tensors of `cls`, or "" if they need none."""
+    function = getattr(adapter_of_class(cls), "fake_quantize", None)
+    if function is None:
+        return ""
+    name: str = function.__module__.rpartition(".")[2]
+    setattr(_OF_LIBRARIES, name, function)
+    return name
 
 
 def fake_quantize(
@@ -88,7 +91,9 @@ def fake_quantize(
 ) -> Any:
     """`x` quantized and dequantized again, or cast to a format and back, in its own float type or else in float32.
 
-    The options are those of `quantize`, so `dtype` is the type of the codes for a `QuantizationInfo`.
+    `q` is a `QuantizationInfo`, a scheme, a float type or a format, or the name of one of the last three. The
+    options are those of `quantize`, so `dtype` is the type of the codes for a `QuantizationInfo`. A torch tensor
+    gives a torch tensor, with a straight-through gradient.
 
     >>> fake_quantize(np.float32([0.3, 5.2, -7]), "mxfp4")
     array([ 0.5,  6. , -6. ], dtype=float32)
@@ -105,5 +110,5 @@ def fake_quantize(
         return _round_trip.call(x, out, None, target, rounding, method, tensor_scale, seed)
     x = x if isinstance(x, CodedTensor | Symbolic) or is_lazy(x) else as_array(x, "x")
     t = quantize(x, target, dtype, rounding=rounding, method=method, tensor_scale=tensor_scale, seed=seed)
-    own = x.format if isinstance(x, CustomTensor) else DataType.F32 if isinstance(x, QTensor) else element_type(x.dtype)
+    own = DataType.F32 if isinstance(x, QTensor) else type_of(x, "x")
     return dequantize(t, _real_type(own) if out is None else None, out=out)

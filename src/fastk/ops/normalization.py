@@ -62,7 +62,7 @@ class _AsFloatOrBytes(_AsFloat):
     keeps_codes = True
 
 
-class _LessPeak(Elementwise):
+class _MinusPeak(Elementwise):
     def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
         return DataType.F32 if _is_byte_coded(sources[0]) else super().default_type(sources, options)
 
@@ -71,7 +71,7 @@ class _LessPeak(Elementwise):
         assert isinstance(x, Operand) and isinstance(peak, Operand)
         if not _is_byte_coded(x):
             return x.stored - peak.stored
-        # All that follows depends on this one byte, so it comes from a table.
+        # The difference fits one byte, so the planner can replace the exponential that follows by a table.
         low, high = (Exact.of(each.stored, results.as_integer_type(x.info.data_type)) for each in (x, peak))
         steps = abs(high - low).to_float(F32)
         return -(steps * scale_of(x.info, F32) if x.info.is_quantized else steps)
@@ -101,8 +101,8 @@ def _as_float_or_bytes(x: Any, *, out: Any = None) -> Any:
     """Like `_as_float`, but a byte-coded `x` stays as it is."""
 
 
-@declared(_LessPeak())
-def _less_peak(x: Any, peak: Any, *, out: Any = None) -> Any:
+@declared(_MinusPeak())
+def _minus_peak(x: Any, peak: Any, *, out: Any = None) -> Any:
     """`x - peak` as floats. For byte-coded operands it is the difference of the codes times the scale."""
 
 
@@ -118,7 +118,7 @@ def _softmax(axis: Axes, dtype: ElementType | None, is_empty: bool) -> Callable[
     def body(x: Any, quantization: QuantizationInfo | None = None) -> Any:
         values = _as_float_or_bytes(x)
         # An empty row has no maximum.
-        powers = _as_float(x) if is_empty else exp(_less_peak(values, max(values, axis, keepdims=True)))
+        powers = _as_float(x) if is_empty else exp(_minus_peak(values, max(values, axis, keepdims=True)))
         return _cast_like(powers * (1 / sum(powers, axis, keepdims=True)), x, dtype=dtype, quantization=quantization)
 
     return fuse(body)
@@ -145,6 +145,7 @@ def _tensor(x: Any) -> Any:
 
 
 def _parameter(given: Any, default: float) -> Any:
+    """A weight or a bias as a fused body takes it. The default must change no value, so that of a bias is -0.0."""
     return default if given is None else list(given) if isinstance(given, tuple) else given
 
 
@@ -164,7 +165,8 @@ def softmax(
 ) -> Any:
     """`e * (1 / sum(e))` along `axis`, for `e = exp(x - max(x))`.
 
-    The result has the float type of `x`, or else float32. With `quantization` it is a `QTensor`.
+    The result has the type of `out`, else `dtype`, else the float type of `x`, else float32. With `quantization` it
+    is a `QTensor`.
 
     >>> softmax(np.float32([0, 0, -np.inf]))
     array([0.5, 0.5, 0. ], dtype=float32)
@@ -180,6 +182,9 @@ def softmax(
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: Real = 1e-5, out: Any = None) -> Any:
     """`c * (1 / sqrt(mean(c * c) + eps)) * weight + bias` along the last axis, for `c = x - mean(x)`.
 
+    `weight` and `bias` are optional, and broadcast against `x`. The result has the type of `out`, else the float
+    type of `x`, else float32.
+
     >>> layer_norm(np.float32([1, 3]), eps=0)
     array([-1.,  1.], dtype=float32)
     """
@@ -187,7 +192,7 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: Real = 1e-5
 
 
 def rms_norm(x: Any, weight: Any = None, *, eps: Real = 1e-5, out: Any = None) -> Any:
-    """`x * (1 / sqrt(mean(x * x) + eps)) * weight` along the last axis.
+    """`x * (1 / sqrt(mean(x * x) + eps)) * weight` along the last axis. The arguments are as for `layer_norm`.
 
     >>> rms_norm(np.float32([2, -2]), eps=0)
     array([ 1., -1.], dtype=float32)

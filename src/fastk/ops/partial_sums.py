@@ -1,4 +1,8 @@
-"""Exact sums of parts of rows, for Dask, as digits that can be added up in any order and rounded at the end."""
+"""Exact sums of parts of rows, for Dask.
+
+A part's sum is a long integer in base 2**32, whose digits are int64s. So the digits of many parts can be added in
+any order without a carry, and only the total is rounded.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,7 @@ from fastk.kernels.reduction import Reduction, Rows
 from fastk.ops.sums import Sum, joined
 from fastk.runtime.work import Work
 
-#: The digits of 32 bits in a counter. As many spare counters cover a part whose zero points need wider arithmetic.
+#: How many digits one 128-bit counter of a tally spans.
 _DIGITS = 4
 
 
@@ -88,40 +92,47 @@ def _rounding(exact: ExactSum, parts: int) -> Function:
 
 
 class PartialSums(NamedTuple):
-    """For a recipe that ends in a sum. Each row's digits are one `record`."""
+    """The steps of a sum across chunks, for a recipe that ends in a sum. A row's digits are one `record`."""
 
     rows: Rows
     exact: ExactSum
+    #: 1 for real values, and 2 for complex ones.
     parts: int
 
     @staticmethod
     def of(recipe: Recipe, sources: Sequence[TensorInfo]) -> PartialSums:
         rows, parts = _amounts(recipe, sources)
-        return PartialSums(rows, parts[0][1]._replace(counters=parts[0][1].counters + _DIGITS), len(parts))
+        _, exact = parts[0]
+        # A chunk has zero points of its own, which may need wider arithmetic. Spare counters leave room for that.
+        return PartialSums(rows, exact._replace(counters=exact.counters + _DIGITS), len(parts))
 
     @property
     def record(self) -> np.dtype[Any]:
         return np.dtype([("digits", np.int64, (self.parts, self.exact.counters + _DIGITS))])
 
-    def of_part(self, recipe: Recipe, sources: Sequence[Any], shape: Shape) -> Array:
-        """The records of the same recipe on parts of its sources. Their `shape` keeps the reduced axes."""
+    def of_chunk(self, recipe: Recipe, sources: Sequence[Any], shape: Shape) -> Array:
+        """The records of the recipe on one chunk of each source. Their `shape` keeps the reduced axes."""
         records, count = np.zeros(shape, self.record), self.exact.counters
         for part in range(self.parts):
             counters, digits = np.zeros((*shape, 2 * count), np.int64), records["digits"][..., part, :]
             _tallying(recipe, part, count).call(*sources, counters[..., 0])
+            # Of infinities and NaN it matters only whether there are any, so their counts must not carry.
             counters[..., : 2 * SPECIAL_COUNTERS] = counters[..., : 2 * SPECIAL_COUNTERS] > 0
-            counters[..., 2 * NAN_COUNTER] |= self.exact.length == 0  # The mean of no elements.
+            counters[..., 2 * NAN_COUNTER] |= self.exact.length == 0  # The mean of no elements is NaN.
             for at in range(_DIGITS):
-                digits[..., at : at + count] += counters.view(np.int32 if at == 3 else np.uint32)[..., at::_DIGITS]
+                digit_type = np.int32 if at == _DIGITS - 1 else np.uint32  # A counter's top digit has its sign.
+                digits[..., at : at + count] += counters.view(digit_type)[..., at::_DIGITS]
         return records
 
     @staticmethod
     def added(records: Array, axes: Shape) -> Array:
+        """The sum of the records along `axes`, which are kept."""
         digits = records["digits"].sum(axes, keepdims=True)
         total = np.empty(digits.shape[:-2], records.dtype)
         total["digits"] = digits
         return total
 
     def rounded(self, records: Array, element: ElementType) -> Any:
+        """Each record's value, rounded once to `element`."""
         exact = self.exact._replace(counters=self.exact.counters + 2 * _DIGITS)
         return _rounding(exact, self.parts).call(*np.moveaxis(records["digits"], -2, 0), None, -1, element)

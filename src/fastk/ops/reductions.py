@@ -22,6 +22,7 @@ from fastk.kernels.options import Options
 from fastk.kernels.reduction import Axes, Reduction, ReductionKernel, Rows, rounded
 from fastk.kernels.results import as_integer_type
 
+#: The bits of infinity in each IEEE type. Values of these types are compared by their bits.
 _INFINITIES: dict[ElementType, int] = {
     DataType.F16: 0x7C00,
     DataType.BF16: 0x7F80,
@@ -36,7 +37,7 @@ def _are_real(x: Operand, rows: Rows) -> bool:
 
 
 def _keys(x: Operand, rows: Rows) -> tuple[Vec, ElementType]:
-    """The values as the stored elements of an integer or IEEE type, and that type."""
+    """What is compared for each element, and its type: an integer type of 8 bits or more, or an IEEE type."""
     element = x.info.data_type
     if _are_real(x, rows):
         return coded.dequantize(x), DataType.F32
@@ -50,7 +51,7 @@ def _keys(x: Operand, rows: Rows) -> tuple[Vec, ElementType]:
 
 
 def extreme_of(x: Operand, rows: Rows, extreme: Extreme) -> Operand:
-    """Each row's, in the type of its keys."""
+    """The least or the greatest value of each row, in the type of its keys."""
     key, element = _keys(x, rows)
     if infinity := _INFINITIES.get(element):
         (state,) = extremes.ordinal(key.view(Lane("i", key.lane.bits)), infinity, extreme).reduce(extreme.of_keys)
@@ -58,13 +59,15 @@ def extreme_of(x: Operand, rows: Rows, extreme: Extreme) -> Operand:
     else:
         (found,) = key.reduce(extreme.of_keys)
     q = None if infinity else x.info.quantization
-    if q is not None and q.axis is not None and q.axis != rows.kept.index(q.axis):
+    if q is not None and q.axis is not None and q.axis != rows.kept.index(q.axis):  # Axes before it are dropped.
         q = QuantizationInfo(q.scale, q.zero_point, rows.kept.index(q.axis), dtype=q.code_type)
     return Operand(TensorInfo.checked(rows.shape, element, q), found)
 
 
 @dataclass(frozen=True, eq=False)
 class Extremes(Reduction):
+    """`min`, `max` and `minmax`, which give one result for each of `extremes`."""
+
     extremes: tuple[Extreme, ...]
 
     def storable(self, source: Operand) -> Operand:
@@ -86,6 +89,7 @@ class Extremes(Reduction):
 
 
 def _stored(found: Operand, result: TensorInfo) -> Vec:
+    """An extreme as a stored element of `result`. The keys of 2 and 4-bit integers are bytes, which are narrowed."""
     lane = found.stored.lane
     if result.data_type.bits in (2, 4) and result.quantization == found.info.quantization and lane.bits == 8:
         return Exact(found.stored, lane.min, lane.max).stored(as_integer_type(result.data_type))
@@ -94,6 +98,8 @@ def _stored(found: Operand, result: TensorInfo) -> Vec:
 
 @dataclass(frozen=True, eq=False)
 class Position(Reduction):
+    """`argmin` and `argmax`."""
+
     extreme: Extreme
 
     def storable(self, source: Operand) -> Operand:
@@ -105,7 +111,8 @@ class Position(Reduction):
         (x,) = sources
         order.check_ordered(self.name, x.info)
         if isinstance(x, Computed) and not x.formula.denominator and not x.formula.numerator.magnitude >> 50:
-            key = x.formula.numerator.vec  # They have the order of their float64 values, in narrower lanes.
+            # Numerators this small are in the same order as the float64 values, and may take narrower lanes.
+            key = x.formula.numerator.vec
         else:
             key, element = _keys(self.storable(x), rows)
             if infinity := _INFINITIES.get(element):
@@ -116,9 +123,10 @@ class Position(Reduction):
 
 @declared(Extremes((LEAST,)))
 def min(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None) -> Any:
-    """The least value of `x`, or along `axis`. NaN propagates.
+    """The least value of `x`, or of each row along `axis`, which may be a tuple. NaN propagates.
 
-    A `QTensor` keeps its quantization, except that across a per-channel axis the result is float32.
+    The result has the type of `x`, and with `keepdims` its number of dimensions. A `QTensor` keeps its parameters,
+    unless they vary along `axis` or it is packed: then the result is float32.
 
     >>> min(np.uint8([[4, 9], [1, 7]]), axis=1)
     array([4, 1], dtype=uint8)
@@ -144,7 +152,7 @@ class CpuMaxKernel(ReductionKernel, function=max):
 
 @declared(Extremes((LEAST, GREATEST), result_count=2))
 def minmax(x: Any, axis: Axes = None, *, keepdims: bool = False, out: tuple[Any, Any] | None = None) -> Any:
-    """`(min(x), max(x))` in one pass.
+    """`(min(x, axis), max(x, axis))` in one pass. `out` is a pair of arrays.
 
     >>> minmax(np.int8([4, -9, 1]))
     (array(-9, dtype=int8), array(4, dtype=int8))
@@ -157,7 +165,9 @@ class CpuMinMaxKernel(ReductionKernel, function=minmax):
 
 @declared(Position(LEAST))
 def argmin(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None) -> Any:
-    """The int64 index of the first least value, or of the first NaN. Over several axes it is flat, in C order.
+    """The int64 index of the first least value, or of the first NaN, in `x` or in each row along `axis`.
+
+    Over several axes it is a flat index in C order.
 
     >>> argmin([4, 9, 9, 1, 1])
     array(3)

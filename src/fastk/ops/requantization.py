@@ -60,10 +60,10 @@ def requantize(
     convention: Convention | str | None = None,
     out: Any = None,
 ) -> Any:
-    """The real values of `t`, times `scale`, with the parameters `q`.
+    """The `QTensor` with the parameters `q` whose real values are those of `t` times `scale`.
 
-    By default the codes have the type that `q` was calibrated for, or else keep theirs. A plain integer array
-    counts as accumulators of scale 1.
+    The codes have the type `dtype`, else the one that `q` was calibrated for, else that of `t`. A plain integer
+    array counts as accumulators of scale 1. `convention` names a runtime whose bits to reproduce.
 
     >>> accumulators = QTensor(np.int32([1000, -50000]), QuantizationInfo(0.001))
     >>> requantize(accumulators, QuantizationInfo(0.125), np.int8).data

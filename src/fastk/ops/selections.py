@@ -10,6 +10,7 @@ from fastk.arithmetic.exact import Exact, lane_for
 from fastk.arithmetic.formula_rounding import stored, whole
 from fastk.arithmetic.operand import Operand, OperandLike, arrays_of
 from fastk.arithmetic.rounding import IntegerResult
+from fastk.core.arrays import Array
 from fastk.core.data_type import DataType, ElementType, TypeLike
 from fastk.core.numbers import numpy_type, with_numbers
 from fastk.core.quantization import QuantizationInfo
@@ -61,7 +62,9 @@ def where(
     quantization: QuantizationInfo | None = None,
     out: Any = None,
 ) -> Any:
-    """`x` where `condition` is not zero and `y` elsewhere, each cast to the result's type.
+    """`x` where `condition` is not zero and `y` elsewhere, each cast to the result's type. All three broadcast.
+
+    `dtype`, `quantization` and `out` are as for `mul`. `QTensor`s with equal parameters keep them.
 
     >>> where([True, False], np.uint8([1, 2]), 300)
     array([  1, 255], dtype=uint8)
@@ -96,25 +99,10 @@ class Lookup(Elementwise):
     def evaluate(self, request: Request) -> Vec:
         (source,), table = request.sources, _table_of(request.options)
         assert isinstance(source, Operand)
-        codes, lane = source.info.data_type.plain, storage_lane(table.data_type)
-        if isinstance(source, Computed) and source.types == (DataType.BOOL,):
-            codes = DataType.U8  # Counts of masks start at 0.
-        if not isinstance(codes, DataType) or codes not in _INDEX_TYPES:
-            raise ValidationError(f"x is {source.info.data_type}; lut takes integers or codes of 8 or 16 bits")
-        entries = np.frombuffer(table.entries, f"{lane.kind}{lane.itemsize}")
-        if not isinstance(source, Computed):
-            value = Exact.of(source.stored, codes)
-        elif source.formula.may_be_infinite:
-            value = Exact.of(stored(source.formula, IntegerResult(DataType.S32)), DataType.S32)
-        else:
-            value = whole(source.formula, request.options.rounding)
-        last = min(len(entries) - 1, max(value.high - codes.min, 0))
-        if value.low >= codes.min and value.high - codes.min == last and (last + 1).bit_count() == 1:
-            index, turn = value.vec.to(lane_for(0, last)), codes.min  # Indices wrap, so the table can turn instead.
-        else:
-            place = (value - Exact.constant(codes.min) if codes.min else value).max(Exact.constant(0))
-            index, turn = place.min(Exact.parameter(last, lane_for(0, last))).vec.to(lane_for(0, last)), 0
-        entries = np.roll(np.resize(entries[: last + 1], max(1 << last.bit_length(), 16)), turn)
+        lane = storage_lane(table.data_type)
+        index, entries = _index_and_entries(
+            source, np.frombuffer(table.entries, f"{lane.kind}{lane.itemsize}"), request
+        )
         if lane.kind == "c":
             part = Lane("f", lane.bits // 2)
             found = index.lookup(entries.real.copy(), part).with_imag(index.lookup(entries.imag.copy(), part))
@@ -126,11 +114,41 @@ class Lookup(Elementwise):
         return converted(Operand(info, found), request)
 
 
+def _index_type(x: Operand) -> DataType:
+    """The type whose least value selects the first entry."""
+    if isinstance(x, Computed) and x.types == (DataType.BOOL,):
+        return DataType.U8  # Counts of masks start at 0.
+    codes = x.info.data_type.plain
+    if not isinstance(codes, DataType) or codes not in _INDEX_TYPES:
+        raise ValidationError(f"x is {x.info.data_type}; lut takes integers or codes of 8 or 16 bits")
+    return codes
+
+
+def _index_and_entries(x: Operand, entries: Array, request: Request) -> tuple[Vec, Array]:
+    """The arguments of `Vec.lookup`, which needs a power of two of entries, and takes the index modulo that."""
+    codes = _index_type(x)
+    if not isinstance(x, Computed):
+        value = Exact.of(x.stored, codes)
+    elif x.formula.may_be_infinite:
+        value = Exact.of(stored(x.formula, IntegerResult(DataType.S32)), DataType.S32)
+    else:
+        value = whole(x.formula, request.options.rounding)
+    last = min(len(entries) - 1, max(value.high - codes.min, 0))
+    lane, padded = lane_for(0, last), np.resize(entries[: last + 1], max(1 << last.bit_length(), 16))
+    is_within = value.low >= codes.min and value.high - codes.min == last
+    if is_within and (last + 1).bit_count() == 1:
+        # Rotating the entries once saves subtracting the least value from every index.
+        return value.vec.to(lane), np.roll(padded, codes.min)
+    place = (value - Exact.constant(codes.min) if codes.min else value).max(Exact.constant(0))
+    return place.min(Exact.parameter(last, lane)).vec.to(lane), padded
+
+
 @declared(Lookup(), table=as_table)
 def lut(x: Any, table: Any, *, out: Any = None) -> Any:
-    """`table[x - minimum of x's type]` for values or codes of 8 or 16 bits. Past its end, the last entry.
+    """Look up each element of `x`, which has integers or codes of 8 or 16 bits, in the vector `table`.
 
-    The table has up to 65,536 entries, and the result has the table's type.
+    The least value of the type of `x` takes the first entry, so int8 reads `table[x + 128]`. An index past the end
+    takes the last entry. The table has up to 65,536 entries, and the result has its type.
 
     >>> lut(np.uint8([0, 200]), np.arange(256, dtype=np.uint8)[::-1])
     array([255,  55], dtype=uint8)

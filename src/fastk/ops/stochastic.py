@@ -26,13 +26,14 @@ class Rounds(Elementwise):
             seed: Any = fresh_seed()
             if isinstance(x := sources[0], Symbolic):
                 seed = Placeholder(x.tape, seed, lambda _: fresh_seed(), set())
-            return self.called(x, outs[0], options | {"seed": seed})
+            return self.call_with(x, outs[0], options | {"seed": seed})
 
         return seeded if options["seed"] is None and is_stochastic(options["rounding"]) else None
 
-    def called(self, x: Any, out: Any, options: dict[str, Any]) -> Any:
-        first = [options.pop(name) for name in ("quantization", "dtype") if name in options]
-        return FUNCTIONS[self.name](x, *first, out=out, **options)
+    def call_with(self, x: Any, out: Any, options: dict[str, Any]) -> Any:
+        """Call the public function. It has other names for two of the options, so those go by position."""
+        positional = [options.pop(name) for name in ("quantization", "dtype") if name in options]
+        return FUNCTIONS[self.name](x, *positional, out=out, **options)
 
     def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
         if is_stochastic(options.rounding):
@@ -48,7 +49,7 @@ def _seed(seed: int | Variable) -> Vec:
 
 
 def _index(shape: Shape, origin: tuple[Shape, Shape] | None) -> Vec:
-    """Each element's in C order, within the whole tensor if this is a part of one."""
+    """Each element's index in C order. For a chunk, `origin` has its start and the shape of the whole tensor."""
     if origin is None:
         return Vec.index(tuple(range(-len(shape), 0)))
     index = Vec.constant(0, I64)

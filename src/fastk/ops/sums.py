@@ -73,6 +73,7 @@ class Sum(Reduction):
 
 
 def _widened(element: ElementType) -> ElementType:
+    """The type of a sum of such elements, unless they are integers."""
     is_narrow = isinstance(element, DataType) and element.kind is Kind.FLOAT and element.bits < 32
     return DataType.F32 if is_narrow or element.kind is Kind.QUANTIZED else element
 
@@ -84,10 +85,11 @@ def joined(parts: Sequence[Vec], element: ElementType) -> Vec:
 
 @declared(Sum())
 def sum(x: Any, axis: Axes = None, *, dtype: TypeLike | None = None, keepdims: bool = False, out: Any = None) -> Any:
-    """The exact sum of `x`, or along `axis`, rounded once to nearest even. An empty sum is 0.
+    """The exact sum of `x`, or of each row along `axis`, rounded once to nearest even. An empty sum is 0.
 
-    By default integers give int64 (uint64 for uint64), saturated. Floats under 32 bits and quantized tensors give
-    float32, and other floats and formats keep their type.
+    `axis` may be a tuple, and `keepdims` keeps the reduced axes. Unless `dtype` or `out` says otherwise, integers
+    give int64 (uint64 for uint64), saturated. Floats under 32 bits and quantized tensors give float32, and other
+    floats and formats keep their type.
 
     >>> sum(np.float32([1e30, 1, -1e30]))
     array(1., dtype=float32)
@@ -100,7 +102,9 @@ class CpuSumKernel(ReductionKernel, function=sum):
 
 @declared(Sum(is_mean=True))
 def mean(x: Any, axis: Axes = None, *, dtype: TypeLike | None = None, keepdims: bool = False, out: Any = None) -> Any:
-    """The exact sum over the number of elements, rounded once. Integers give float64, and no elements give NaN.
+    """The exact sum divided by the number of elements, rounded once. The options are those of `sum`.
+
+    By default integers give float64. The mean of no elements is NaN.
 
     >>> mean(np.float16([40000, 40000]))
     array(40000., dtype=float32)
@@ -113,7 +117,10 @@ class CpuMeanKernel(ReductionKernel, function=mean):
 
 class Dot(Sum):
     def stand_ins(self, sources: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
-        """A non-negative axis counts within each operand, so one of lower rank gains axes that keep it in place."""
+        """Make an `axis` that is not negative mean the same axis in operands of different ranks.
+
+        As in `np.vecdot`, it counts within each operand, so the one of lower rank gains axes that keep it in place.
+        """
         sources, axis = with_numbers(super().stand_ins(sources, options), self.sources), options["axis"]
         if axis is None:
             raise ValidationError("axis is None, but dot takes one axis; flatten the operands first")
@@ -123,7 +130,7 @@ class Dot(Sum):
         ndim = max(each.ndim for each in tensors)
         if not axis < min(each.ndim for each in tensors) < ndim:
             return sources
-        return [
+        return [  # The `transpose` of a torch tensor only swaps two axes.
             _with_axes(as_tensor(each, "an operand") if hasattr(each, "detach") else each, ndim, int(axis))
             for each in tensors
         ]
@@ -146,8 +153,9 @@ class Dot(Sum):
 
 def _with_axes(x: Any, ndim: int, axis: int) -> Any:
     """`x` with `ndim` axes, of which `axis` stays where it is and the others line up from the end."""
-    others = [each for each in range(ndim) if each != axis + ndim - x.ndim]
-    return x[(None,) * (ndim - x.ndim)].transpose(*others[:axis], axis + ndim - x.ndim, *others[axis:])
+    added = ndim - x.ndim
+    others = [each for each in range(ndim) if each != axis + added]
+    return x[(None,) * added].transpose(*others[:axis], axis + added, *others[axis:])
 
 
 @declared(Dot())

@@ -19,7 +19,7 @@ from fastk.kernels.options import Options
 
 
 def _lane_of_approximation(request: Request) -> Lane:
-    """Only a float32 result has a bound in ulp. Narrower ones are the float64 result, rounded once."""
+    """float32 results may be computed in float32. Narrower ones are the float64 result, rounded once."""
     return float_lane(request) if request.result.data_type is DataType.F32 else F64
 
 
@@ -45,7 +45,7 @@ class Magnitude(Elementwise):
 
 @declared(Elementwise({INTEGER: integer.additive(operator.neg), FLOAT: operator.neg, COMPLEX: operator.neg}))
 def neg(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
-    """`-x`, saturated.
+    """`-x`, saturated. `dtype`, `quantization` and `out` describe the result, as for `mul`.
 
     >>> neg(np.int8([-128, 3]))
     array([127,  -3], dtype=int8)
@@ -58,7 +58,7 @@ class CpuNegKernel(UnaryKernel, function=neg):
 
 @declared(Magnitude({INTEGER: integer.additive(operator.abs), FLOAT: operator.abs}))
 def abs(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
-    """`|x|`. The most negative integer saturates, and complex values give real ones.
+    """`|x|`, with the options of `neg`. The most negative integer saturates, and complex values give real ones.
 
     >>> abs(np.int8([-128, -3]))
     array([127,   3], dtype=int8)
@@ -73,7 +73,7 @@ class CpuAbsKernel(UnaryKernel, function=abs):
 def conj(
     x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
 ) -> Any:
-    """The complex conjugate; real values stay as they are.
+    """The complex conjugate of `x`, with the options of `neg`. Real values stay as they are.
 
     >>> conj(np.complex64([1 + 2j]))
     array([1.-2.j], dtype=complex64)
@@ -88,7 +88,7 @@ class CpuConjKernel(UnaryKernel, function=conj):
 def sqrt(
     x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
 ) -> Any:
-    """The correctly rounded square root. Plain integers give float32.
+    """The correctly rounded square root of `x`, with the options of `neg`. Plain integers give float32.
 
     >>> sqrt(np.uint8([4, 9]))
     array([2., 3.], dtype=float32)
@@ -101,7 +101,7 @@ class CpuSqrtKernel(UnaryKernel, function=sqrt):
 
 @declared(Elementwise({FLOAT: transcendental.exp}, float_lane=_lane_of_approximation))
 def exp(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
-    """`e**x`, within 2 ulp in float32 and 4 in float64.
+    """`e**x`, within 2 ulp in float32 and 4 in float64. The result's type is as for `sqrt`.
 
     >>> exp(np.float32([0, -np.inf]))
     array([1., 0.], dtype=float32)
@@ -114,7 +114,7 @@ class CpuExpKernel(UnaryKernel, function=exp):
 
 @declared(Elementwise({FLOAT: transcendental.log}, float_lane=_lane_of_approximation))
 def log(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
-    """The natural logarithm, within 2 ulp in float32 and 4 in float64.
+    """The natural logarithm, within 2 ulp in float32 and 4 in float64. The result's type is as for `sqrt`.
 
     >>> log(np.float32([1, 0]))
     array([  0., -inf], dtype=float32)
@@ -129,7 +129,7 @@ class CpuLogKernel(UnaryKernel, function=log):
 def sigmoid(
     x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
 ) -> Any:
-    """`1 / (1 + e**-x)`, within 3 ulp in float32 and 4 in float64.
+    """`1 / (1 + e**-x)`, within 3 ulp in float32 and 4 in float64. The result's type is as for `sqrt`.
 
     >>> sigmoid(np.float32([0, 100]))
     array([0.5, 1. ], dtype=float32)
@@ -144,7 +144,7 @@ class CpuSigmoidKernel(UnaryKernel, function=sigmoid):
 def tanh(
     x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
 ) -> Any:
-    """The hyperbolic tangent, within 2 ulp in float32 and 4 in float64.
+    """The hyperbolic tangent, within 2 ulp in float32 and 4 in float64. The result's type is as for `sqrt`.
 
     >>> tanh(np.float32([0, -20]))
     array([ 0., -1.], dtype=float32)

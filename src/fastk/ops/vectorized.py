@@ -35,26 +35,32 @@ _RESULTS = {"f": (F64, DataType.F64), "i": (I64, DataType.S64), "u": (U64, DataT
 
 
 def _argument(source: OperandLike) -> Vec:
-    """Whole numbers as 64-bit integers, and all else as float64."""
+    """What the function receives: a 64-bit integer for a whole number that fits, and a float64 for all else."""
     source = source if isinstance(source, Operand) else plain(source)
-    kinds = [each.type if isinstance(each, Variable) else type(plain(each)) for each in numbers_of(source)]
     if isinstance(source, Variable) and source.type.__name__.startswith(("int", "uint")):
         return Vec.variable(source.position).to(I64)
-    if set(kinds) == {int} or (
-        not kinds and isinstance(source, Operand) and source.info.data_type.kind is Kind.INTEGER
-    ):
+    if _has_integer_type(source):
         formula = Formula.of(evaluation.exact_value(source))
         if formula.denominator is None and formula.unit.denominator == 1:
             value: Exact = formula_rounding.whole(formula, Options().rounding)
-            if lane := next((each for each in (I64, U64) if value.fits(each)), None):
-                return value.vec.to(lane)
+            for lane in I64, U64:
+                if value.fits(lane):
+                    return value.vec.to(lane)
     real = evaluation.float_value(source, F64)
     if real.lane.kind == "c":
         raise ValidationError("a vectorized function takes real values; pass the .real and .imag parts")
     return real
 
 
+def _has_integer_type(source: OperandLike) -> bool:
+    if numbers := numbers_of(source):
+        return all((each.type if isinstance(each, Variable) else type(plain(each))) is int for each in numbers)
+    return isinstance(source, Operand) and source.info.data_type.kind is Kind.INTEGER
+
+
 class _Call(Elementwise):
+    """A call of a scalar function with `count` arguments. It is compiled once for each combination of their kinds."""
+
     def __init__(self, function: Callable[..., Any], count: int) -> None:
         sources = tuple([f"argument {at}" for at in range(count)])
         super().__init__(
@@ -74,11 +80,16 @@ class _Call(Elementwise):
         return Operand(TensorInfo.checked((), element), arguments[0].call(self._compiled[takes], lane, *arguments[1:]))
 
     def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
-        own, common = self._called(sources).info.data_type, results.common_type(*types_of(sources))
-        if own is DataType.BOOL or (common is DataType.BOOL and own.kind is Kind.INTEGER):
-            return own
-        is_real = own.kind is Kind.FLOAT and common.kind is Kind.INTEGER and options.quantization is None
-        return DataType.F32 if is_real else common
+        returned, types = self._called(sources).info.data_type, types_of(sources)
+        common = results.common_type(*types)
+        if returned is DataType.BOOL or (common is DataType.BOOL and returned.kind is Kind.INTEGER):
+            return returned
+        if options.quantization is not None:
+            return common
+        # The type of a quantized tensor's codes says nothing about the range of its values.
+        is_quantized = all(each.kind is Kind.QUANTIZED for each in types)
+        is_real = returned.kind is Kind.FLOAT and common.kind is Kind.INTEGER
+        return DataType.F32 if is_real or is_quantized else common
 
     def evaluate(self, request: Request) -> Vec:
         found = self._called(request.sources)
@@ -93,7 +104,7 @@ def _unpickled_call(function: bytes, count: int) -> _Call:
 
 
 class Vectorized:
-    """The result of `vectorize`."""
+    """The result of `vectorize`. It compiles again when a value that the function captured has changed."""
 
     _fused_body: Any = None
 
@@ -129,11 +140,11 @@ def _unpickled(function: bytes) -> Vectorized:
 
 
 def vectorize(scalar_function: Callable[..., Any]) -> Vectorized:
-    """An elementwise function, which also fuses, from one of numbers that Numba compiles.
+    """Turn a function of numbers that Numba can compile into an elementwise function of arrays, which also fuses.
 
-    It receives int64s for integers and float64s for the rest, and its result is rounded once: to `out`, `dtype` or
-    `quantization`, or else to the arrays' common type. Floats from integers are float32, and truth values are bool.
-    Where it depends on at most 16 bits it becomes a table.
+    `scalar_function` receives int64s for integers and float64s for the rest. Its result is rounded once: to the
+    `out`, `dtype` or `quantization` of the call, or else to the arrays' common type. A float from integers, and any
+    number from quantized tensors, is float32. A truth value is bool. A function of at most 16 bits becomes a table.
 
     >>> gamma = vectorize(lambda x: 255 * (x / 255) ** 0.5)
     >>> gamma(np.uint8([0, 64, 255]), dtype=np.uint8)

@@ -74,7 +74,7 @@ def _digits(chunked: Chunked, sums: PartialSums, *chunks: Any, block_id: Any = N
         [sizes[at] for sizes, at in zip(_result_chunks(chunked, tuple(sums.rows.axes)), block_id, strict=True)]
     )
     with serial():
-        return sums.of_part(*chunked.at(block_id, chunks), shape)
+        return sums.of_chunk(*chunked.at(block_id, chunks), shape)
 
 
 def _added(records: Any, axis: Shape, keepdims: bool, computing_meta: bool = False) -> Any:

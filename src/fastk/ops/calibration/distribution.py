@@ -20,79 +20,92 @@ from fastk.kernels.evaluation import float_value
 from fastk.kernels.function import Function, declared
 from fastk.ops.calibration import search
 from fastk.ops.calibration.parameters import Choices, Method, computed
-from fastk.ops.counting import counting, counts
+from fastk.ops.counting import counting, counts, over_chunks
 from fastk.ops.fusion.fused import fuse
 from fastk.ops.sums import dot
 
+#: A magnitude's key is its float32 bits without so many of the lowest. Each bin holds one key.
 _DROPPED_BITS = 16
-#: The bins of each sign. A tensor has them all. A channel keeps the 16 octaves under its largest size, and its lowest
-#: bin takes all that is smaller.
+_KEY_OF_INFINITY = 0x7F80
+#: The number of bins for each sign. A tensor has all there are. A channel keeps the 16 octaves under its largest
+#: magnitude, and its lowest bin takes all that is smaller.
 _TENSOR_BINS, _CHANNEL_BINS = 1 << 15, 1 << 11
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def _place(bins: int, x: Operand, lowest: Operand) -> Vec:
+def _bin(bins: int, x: Operand, lowest_key: Operand) -> Vec:
+    """The bins of the negative values follow those of the positive ones."""
     bits = float_value(x, F32).view(I32)
-    size = (((bits & I32.max) >> _DROPPED_BITS) - lowest.stored).max(0).min(bins - 1)
-    return size + (bits >> 31 & bins)
+    key = (bits & I32.max) >> _DROPPED_BITS
+    return (key - lowest_key.stored).max(0).min(bins - 1) + (bits >> 31 & bins)
 
 
 @cache
 def _counting(bins: int) -> Function:
-    return counting(partial(_place, bins), 2)
+    return counting(partial(_bin, bins), 2)
+
+
+def _counts(x: Any, bins: int, lowest_keys: Array, axis: int | None) -> Array:
+    return counts(_counting(bins), x, [lowest_keys], 2 * bins, axis)
 
 
 def _lowest_keys(extremes: Array) -> Array:
-    """For each row, the leading bits of the sizes in its lowest bin."""
-    largest = np.float32(abs(extremes).max(0).clip(max=_LARGEST)).view(np.int32) >> _DROPPED_BITS
-    return np.asarray(np.maximum(largest - (_CHANNEL_BINS if extremes.ndim > 1 else _TENSOR_BINS) + 1, 0), np.int32)
+    """The key of the lowest bin, for the tensor or for each channel."""
+    bins = _CHANNEL_BINS if extremes.ndim > 1 else _TENSOR_BINS
+    highest_keys = np.float32(abs(extremes).max(0).clip(max=_LARGEST)).view(np.int32) >> _DROPPED_BITS
+    return np.asarray(np.maximum(highest_keys - bins + 1, 0), np.int32)
 
 
 class Distribution(NamedTuple):
-    """Of a tensor, or of each of its channels."""
+    """The histogram of a tensor, or one for each of its channels. Either is called a row here."""
 
     #: The least values, and then the greatest ones.
     extremes: Array
-    #: For each row, the counts of the positive values and of the negative ones, by ascending size.
+    #: For each row, the counts of the positive values and of the negative ones, by ascending magnitude.
     counts: Array
 
     @staticmethod
     def of(x: Any, axis: int | None, extremes: Array) -> Distribution:
         bins = _TENSOR_BINS if axis is None else _CHANNEL_BINS
         lowest = _lowest_keys(extremes).reshape(() if axis is None else (-1, *[1] * (x.ndim - axis - 1)))
-        (found,) = computed(counts(partial(_counting, bins), x, [lowest], 2 * bins, axis))
-        return Distribution(extremes, found.reshape(*extremes.shape[1:], 2, bins))
+        count, rows = partial(_counts, bins=bins, lowest_keys=lowest, axis=axis), extremes.shape[1:]
+        (found,) = computed(over_chunks(count, x, (*rows, 2 * bins), axis))
+        return Distribution(extremes, found.reshape(*rows, 2, bins))
 
     def merged(self, other: Distribution) -> Distribution:
         extremes = widest(self.extremes, other.extremes)
         return Distribution(extremes, self._counts_under(extremes) + other._counts_under(extremes))
 
     def _counts_under(self, extremes: Array) -> Array:
+        """The counts in the bins of wider `extremes`. Bins that drop off the lower end join the lowest."""
         shifts = _lowest_keys(extremes) - _lowest_keys(self.extremes)
         moved = self.counts.copy() if shifts.any() else self.counts
         for row in np.flatnonzero(shifts):
-            old, moved[row] = self.counts[row, :, shifts[row] :], 0
-            moved[row, :, : old.shape[1]] = old
-            moved[row, :, 0] += self.counts[row, :, : shifts[row]].sum(1)
+            dropped, kept = np.split(self.counts[row], [shifts[row]], axis=1)
+            moved[row] = 0
+            moved[row, :, : kept.shape[1]] = kept
+            moved[row, :, 0] += dropped.sum(1)
         return moved
 
     def ends(self, choices: Choices) -> Array:
         """The range of each row by percentile or by least squared error. A bin's values count as evenly spread."""
         ends, lowest = self.extremes.copy(), _lowest_keys(self.extremes)
+        ignores_signs = choices.symmetric and choices.method is not Method.MSE
         for row in np.ndindex(lowest.shape):
             own = ends[:, *row]
-            bins = _Bins.of(
-                self.counts[row], int(lowest[row]), own, choices.symmetric and choices.method is not Method.MSE
-            )
+            bins = _Bins.of(self.counts[row], int(lowest[row]), own, ignores_signs)
             if choices.method is Method.MSE:
                 own[:] = search.least_error(choices, own, bins.errors)
             elif clipped := choices.clipped(int(bins.counts.sum())):
                 high = bins.value_under(clipped)
-                own[:] = high if choices.symmetric else -bins.mirrored().value_under(clipped), high
+                # A symmetric range needs only its largest magnitude.
+                low = high if choices.symmetric else -bins.mirrored().value_under(clipped)
+                own[:] = low, high
         return ends
 
 
 def widest(a: Array, b: Array) -> Array:
+    """The extremes that cover both `a` and `b`."""
     return np.stack([np.minimum(a[0], b[0]), np.maximum(a[1], b[1])])
 
 
@@ -104,17 +117,19 @@ class _Bins(NamedTuple):
     counts: Array
 
     @staticmethod
-    def of(counts: Array, lowest: int, extremes: Array, of_sizes: bool) -> _Bins:
-        def side(counts: Array, limits: Array) -> _Bins:
-            places = np.flatnonzero(counts > 0)
-            keys = np.stack([(places + lowest) * (places > 0), np.minimum(places + lowest + 1, 0x7F80)])
-            edges = (keys.astype(np.int32) << _DROPPED_BITS).view(np.float32).astype(np.float64)
-            return _Bins(*edges.clip(max(limits[0], 0), max(limits[1], 0)), counts[places])  # type: ignore[call-arg]
+    def of(counts: Array, lowest_key: int, extremes: Array, ignores_signs: bool) -> _Bins:
+        def of_magnitudes(counts: Array, limits: Array) -> _Bins:
+            occupied = np.flatnonzero(counts > 0)
+            low_keys = np.where(occupied > 0, occupied + lowest_key, 0)  # The lowest bin reaches down to zero.
+            high_keys = np.minimum(occupied + lowest_key + 1, _KEY_OF_INFINITY)
+            edges = (np.stack([low_keys, high_keys]).astype(np.int32) << _DROPPED_BITS).view(np.float32)
+            low, high = edges.astype(np.float64).clip(max(limits[0], 0), max(limits[1], 0))
+            return _Bins(low, high, counts[occupied])
 
-        if of_sizes:
-            return side(counts.sum(0), np.array([0, abs(extremes).max()]))
-        both = side(counts[1], -extremes[::-1]).mirrored(), side(counts[0], extremes)
-        return _Bins(*map(np.concatenate, zip(*both, strict=True)))
+        if ignores_signs:
+            return of_magnitudes(counts.sum(0), np.array([0, abs(extremes).max()]))
+        negative, positive = of_magnitudes(counts[1], -extremes[::-1]).mirrored(), of_magnitudes(counts[0], extremes)
+        return _Bins(*map(np.concatenate, zip(negative, positive, strict=True)))
 
     def mirrored(self) -> _Bins:
         return _Bins(-self.high[::-1], -self.low[::-1], self.counts[::-1])
@@ -132,7 +147,10 @@ class _Bins(NamedTuple):
 
 
 def _mean_squared_distance(start: Vec, stop: Vec, scale: Vec, low: Vec, high: Vec) -> Vec:
-    """The squared distance integrates to 1/12 from code to code, and to `d**3 / 3` over `d` from a code."""
+    """The mean of the squared distance to the nearest code, from `start` to `stop`, in units of `scale`.
+
+    Its integral is 1/12 from one code to the next, and `d**3 / 3` from a code to the distance `d`.
+    """
     a, b = start * (1 / scale), stop * (1 / scale)
     first, last = (each.rint().max(low).min(high) for each in (a, b))
     u, v = a - first, b - last
@@ -142,7 +160,10 @@ def _mean_squared_distance(start: Vec, stop: Vec, scale: Vec, low: Vec, high: Ve
 
 @declared(Elementwise({FLOAT: _mean_squared_distance}))
 def _mean_squared_error(start: Any, stop: Any, step: Any, low: Any, high: Any, *, out: Any = None) -> Any:
-    """In squared steps, of values that are spread evenly from `start` to `stop`, with the codes `low` to `high`."""
+    """The mean squared error, in units of `step`, of values spread evenly from `start` to `stop`.
+
+    The codes run from `low` to `high`, less their zero point.
+    """
 
 
 @fuse

@@ -4,16 +4,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from fastk.core.arrays import Array, is_lazy
+from fastk.core.arrays import Array
 from fastk.core.data_type import TypeLike
 from fastk.core.float_mode import in_ieee_mode
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real, as_index
 from fastk.core.status import ValidationError
-from fastk.core.tensors import as_tensor, codes_of
 from fastk.kernels.order import checked_axes
 from fastk.ops.calibration.distribution import Distribution, widest
 from fastk.ops.calibration.parameters import DEFAULT_PERCENTILE, Choices, Method, other_axes, range_of
+from fastk.ops.inputs import input_tensor
 
 
 class Observer:
@@ -38,7 +38,7 @@ class Observer:
     ) -> None:
         self._choices = Choices.of(dtype, symmetric, method, percentile)
         self._axis = None if axis is None else as_index(axis, "axis")
-        #: The extremes, and unless they are all that the method needs, the counts of a `Distribution`.
+        #: The two fields of a `Distribution`. The method "minmax" needs no counts, and has `None` for them.
         self._seen: tuple[Array, Array | None] | None = None
 
     def __repr__(self) -> str:
@@ -48,19 +48,22 @@ class Observer:
 
     @in_ieee_mode
     def update(self, batch: Any) -> Self:
-        """Take in the values of `batch`. One with NaN or infinity is refused, and changes nothing."""
-        x = batch.detach() if hasattr(batch, "detach") else batch  # Activations often carry a gradient.
-        x = x if is_lazy(codes_of(x)) else as_tensor(x, "batch")
+        """Take in the values of `batch`, and return this observer.
+
+        A batch with NaN or infinity is refused, and changes nothing.
+        """
+        x = input_tensor(batch, "batch", "Observer.update")
         axis = None if self._axis is None else checked_axes((self._axis,), x.shape)[0]
         if x.size:
-            self._choices.check(extremes := range_of(x, other_axes(x.ndim, axis)), "batch")
+            extremes = range_of(x, other_axes(x.ndim, axis))
+            self._choices.check(extremes, "batch")
             is_counted = self._choices.method is not Method.MINMAX
             self._add(extremes, Distribution.of(x, axis, extremes).counts if is_counted else None, "batch")
         return self
 
     @in_ieee_mode
     def merge(self, other: "Observer") -> Self:
-        """Take in all that `other` has seen. It must have the same options."""
+        """Take in all that `other` has seen, and return this observer. Both must have the same options."""
         if not isinstance(other, Observer) or (other._choices, other._axis) != (self._choices, self._axis):
             raise ValidationError(f"other is {other!r}; use an {self!r}")
         if other._seen:
@@ -77,13 +80,13 @@ class Observer:
         if counts is None or known_counts is None:
             self._seen = widest(known, extremes), None
         else:
-            self._seen = (*Distribution(known, known_counts).merged(Distribution(extremes, counts)),)
+            self._seen = Distribution(known, known_counts).merged(Distribution(extremes, counts))
 
     @in_ieee_mode
     def result(self) -> QuantizationInfo:
-        """The parameters for all values so far."""
+        """The `QuantizationInfo` for all values so far. More batches may follow."""
         if self._seen is None:
             raise ValidationError("the observer has seen no values; call update first")
         extremes, counts = self._seen
         ends = extremes if counts is None else Distribution(extremes, counts).ends(self._choices)
-        return self._choices.quantization(*self._choices.arrays(ends), self._axis, None)
+        return self._choices.quantization(*self._choices.parameters_for(ends), self._axis, None)

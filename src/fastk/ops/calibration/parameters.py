@@ -9,19 +9,19 @@ import numpy as np
 
 from fastk.arithmetic.extremes import GREATEST, LEAST
 from fastk.arithmetic.operand import Operand
-from fastk.core.arrays import Array, adapter_for, is_lazy
+from fastk.core.arrays import Array
 from fastk.core.data_type import DataType, element_type, quantized_type
 from fastk.core.policies import member_of
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import as_fraction, as_real
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.core.tensors import codes_of
+from fastk.core.tensors import lazy_adapter
 from fastk.ir.lane import F32, F64, I64
 from fastk.ir.vec import Vec
 from fastk.kernels.elementwise import traced
 from fastk.kernels.function import Function
-from fastk.kernels.options import Options
+from fastk.kernels.options import Options, read_options
 from fastk.kernels.order import check_ordered
 from fastk.kernels.reduction import Reduction, Rows
 from fastk.kernels.results import as_integer_type
@@ -32,7 +32,7 @@ _SMALLEST_SCALE = 2.0**-126
 
 
 class Calibration(Reduction):
-    """Each row's scale and zero point."""
+    """For each row, the scale and zero point with which the codes span its extremes and zero."""
 
     def reduced(
         self, sources: Sequence[Operand], rows: Rows, dsts: Sequence[TensorInfo | None], options: Options
@@ -55,10 +55,11 @@ class Calibration(Reduction):
 
 
 def _scale(span: Vec) -> Vec:
+    """`span` as a float32 scale that is normal, or 1 for a row of zeros."""
     return span.equal(0).select(1, span.maximum(_SMALLEST_SCALE)).to(F32)
 
 
-#: `call(x, None, None, axes, codes, symmetric)`
+#: `row_parameters.call(x, None, None, axes, codes, symmetric)` gives the scales and the zero points.
 row_parameters = Function(
     Calibration(name="calibrate", sources=("x",), options=("axis", "dtype", "symmetric"), result_count=2)
 )
@@ -74,6 +75,8 @@ DEFAULT_PERCENTILE = 99.99
 
 
 class Choices(NamedTuple):
+    """The checked options that `calibrate` and `Observer` share."""
+
     codes: DataType
     symmetric: bool
     method: Method
@@ -88,13 +91,14 @@ class Choices(NamedTuple):
             raise ValidationError(f"percentile is {percentile}, but method is '{chosen}'; use method='percentile'")
         if codes.has_float_codes and chosen is Method.MSE:
             raise ValidationError(f"method is 'mse', but {codes.plain} codes are floats; use 'percentile', or a Scheme")
-        return Choices(codes, bool(symmetric) or codes.symmetric or codes.has_float_codes, chosen, share)
+        is_asked = read_options([("symmetric", symmetric)]).symmetric
+        return Choices(codes, is_asked or codes.symmetric or codes.has_float_codes, chosen, share)
 
     def clipped(self, count: int) -> int:
         """How many of `count` values lie beyond the percentile."""
         return int(count * (100 - as_fraction(self.percentile)) / 100)
 
-    def arrays(self, ends: Array) -> tuple[Array, Array]:
+    def parameters_for(self, ends: Array) -> tuple[Array, Array]:
         """The scales and zero points for ranges whose two ends lie along the first axis."""
         return row_parameters.call(ends, None, None, 0, self.codes, self.symmetric)  # type: ignore[no-any-return]
 
@@ -106,14 +110,15 @@ class Choices(NamedTuple):
                 return QuantizationInfo.per_tensor(scale.item(), zero_point.item(), self.codes.plain)
             return QuantizationInfo.per_axis(scale, zero_point, axis, block_size, self.codes.plain)
         except ValidationError:
-            raise not_finite("x") from None
+            raise _not_finite("x") from None
 
     def check(self, ends: Array, argument: str) -> None:
-        if not np.isfinite(self.arrays(ends)[0]).all():
-            raise not_finite(argument)
+        """Refuse ranges that have no finite scale."""
+        if not np.isfinite(self.parameters_for(ends)[0]).all():
+            raise _not_finite(argument)
 
 
-def not_finite(argument: str) -> ValidationError:
+def _not_finite(argument: str) -> ValidationError:
     return ValidationError(
         f"{argument} has NaN, infinity or a range beyond float32 scales; clamp or replace those values first"
     )
@@ -125,8 +130,9 @@ def other_axes(ndim: int, axis: int | None) -> tuple[int, ...] | None:
 
 
 def computed(*tensors: Any) -> Sequence[Any]:
-    codes = codes_of(tensors[0])
-    return adapter_for(codes).computed(*tensors) if is_lazy(codes) else tensors
+    """The tensors in memory. Lazy ones are computed together, so that they share their tasks."""
+    adapter = lazy_adapter(tensors[0])
+    return adapter.computed(*tensors) if adapter else tensors
 
 
 def range_of(x: Any, axes: tuple[int, ...] | None) -> Array:

@@ -15,8 +15,8 @@ from fastk.ops.casts import cast
 from fastk.ops.fusion.fused import fuse
 from fastk.ops.sums import sum
 
-#: Takes the scales, and the lowest and highest codes less the zero points. Candidates lie along the first axis.
-#: Gives their errors in squared steps.
+#: A function that measures candidates, which lie along the first axis. It takes their scales, and their lowest and
+#: highest codes less the zero points. It gives each one's sum of squared errors, in units of its scale.
 Errors: TypeAlias = Callable[[Array, Array, Array], Array]
 
 #: What each round multiplies an end by. The first factor wins ties, so an end moves only where that gains.
@@ -43,7 +43,7 @@ def _summed_errors(axes: tuple[int, ...]) -> Callable[..., Any]:
 
 
 def squared_errors(x: Any, axes: tuple[int, ...], *candidates: Array) -> Array:
-    """The `Errors` of the rows of `x`."""
+    """With `x` and `axes` given, an `Errors` that measures the rows of `x` exactly."""
     shifted = tuple([axis + 1 for axis in axes])
     aligned = [np.expand_dims(each.astype(np.float32), shifted) for each in candidates]
     return computed(_summed_errors(shifted)(x, *aligned))[0]  # type: ignore[no-any-return]
@@ -51,14 +51,17 @@ def squared_errors(x: Any, axes: tuple[int, ...], *candidates: Array) -> Array:
 
 def best_of(choices: Choices, candidates: Array, errors: Errors) -> Array:
     """Each row's best range. The candidates lie along the second axis."""
-    scale, zero_point = choices.arrays(candidates)
+    scale, zero_point = choices.parameters_for(candidates)
     found = errors(scale, choices.codes.min - zero_point, choices.codes.max - zero_point)
     best = np.argmin(found * np.square(scale, dtype=np.float64), 0)
     return np.take_along_axis(candidates, best[None, None], 1)[:, 0]
 
 
 def least_error(choices: Choices, ends: Array, errors: Errors) -> Array:
-    """A range within `ends`. Each round tries one end at a time, or both if they are symmetric."""
+    """The range within `ends` that has the least error among those tried.
+
+    Each round moves one end at a time, or both together if they are symmetric. An end at zero stays there.
+    """
     whole = best = np.stack([np.minimum(ends[0], 0), np.maximum(ends[1], 0)])
     sides = [slice(None)] if choices.symmetric else [side for side in (1, 0) if whole[side].any()]
     for factors in _ROUNDS:
