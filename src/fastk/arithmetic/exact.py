@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from fastk.core.data_type import DataType
 from fastk.core.policies import ConvertPolicy, RoundingPolicy
-from fastk.ir.lane import I8, I32, Lane, storage_lane
+from fastk.ir.lane import I8, I32, U32, U64, Lane, storage_lane
 from fastk.ir.vec import Vec
 
 
@@ -129,21 +129,25 @@ class Exact:
         return Exact(value >> shift, self.low, self.high)
 
     def divided(self, divisor: Exact, rounding: RoundingPolicy) -> Exact:
-        """The rounded quotient by a divisor that is positive in every lane."""
-        bits = lane_for(-self.magnitude - 1, 2 * max(self.magnitude, divisor.high)).bits
-        lane = Lane("i", 192 if bits == 128 else max(bits, 32))  # At 128 bits LLVM calls a missing helper.
-        n, d = self.vec.to(lane), divisor.vec.to(lane)
-        quotient = n / d
-        if rounding is RoundingPolicy.CEIL:
-            quotient = (quotient * d < n).select(quotient + 1, quotient)
-        elif rounding is not RoundingPolicy.TO_ZERO:
-            quotient = (quotient * d > n).select(quotient - 1, quotient)
+        """The rounded quotient by a divisor that is positive in every lane.
+
+        Absolute values are divided, since those of 64-bit integers still fit the CPU's own division.
+        """
+        quotient, rest = _divmod(abs(self), divisor)
+        lane, is_negative = rest.lane, self.vec < 0
+        tie_grows = {
+            RoundingPolicy.TO_NEAREST_EVEN: quotient.to(lane) & 1,
+            RoundingPolicy.TO_NEAREST_UP: (~is_negative).to(lane),
+            RoundingPolicy.TO_NEAREST_AWAY: 1,
+        }
         if rounding.is_nearest:
-            tie_goes_up = quotient & 1 if rounding is RoundingPolicy.TO_NEAREST_EVEN else 1
-            if rounding is RoundingPolicy.TO_NEAREST_AWAY:
-                tie_goes_up = ~n >> lane.bits - 1 & 1
-            quotient = ((n - quotient * d << 1) + tie_goes_up > d).select(quotient + 1, quotient)
-        return Exact(quotient, self.low, self.high)
+            quotient += (rest + tie_grows[rounding] > divisor.vec.to(lane) - rest).to(quotient.lane)
+        elif rounding is not RoundingPolicy.TO_ZERO:
+            points_outward = is_negative if rounding is RoundingPolicy.FLOOR else ~is_negative
+            quotient += (points_outward & rest.not_equal(0)).to(quotient.lane)
+        low, high = min(self.low, 0), max(self.high, 1)
+        size = quotient.to(lane_for(low, high))
+        return Exact(is_negative.select(-size, size), low, high)
 
     def stored(self, element: DataType, overflow: ConvertPolicy = ConvertPolicy.SATURATE) -> Vec:
         """Saturated or wrapped into the storage lane of an integer or quantized type."""
@@ -165,3 +169,19 @@ class Exact:
         if not (a.fits(lane) and b.fits(lane)):
             return self.vec.saturate_to(lane)
         return (Vec.sub_saturated if subtracts else Vec.add_saturated)(a.vec.to(lane), b.vec.to(lane))
+
+
+def _divmod(numerator: Exact, divisor: Exact) -> tuple[Vec, Vec]:
+    """The unsigned quotient and remainder. LLVM divides wide lanes bit by bit, so a short divisor goes by digits."""
+    bits = lane_for(0, max(numerator.high, divisor.high)).bits
+    if bits <= 64 or divisor.high > U32.max:
+        lane = Lane("u", 192 if bits == 128 else max(bits, 32))  # At 128 bits LLVM calls a missing helper.
+        n, d = numerator.vec.to(lane), divisor.vec.to(lane)
+        return (quotient := n / d), n - quotient * d
+    n, d = numerator.vec.to(Lane("u", bits)), divisor.vec.to(U64)
+    quotient, rest = Vec.constant(0, n.lane), Vec.constant(0, U64)
+    for place in reversed(range(0, numerator.high.bit_length(), 32)):
+        part = rest << 32 | (n >> place).to(U64) & U32.max
+        digit = part / d
+        quotient, rest = quotient << 32 | digit.to(n.lane), part - digit * d
+    return quotient, rest

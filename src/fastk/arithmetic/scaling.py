@@ -7,7 +7,7 @@ from fastk.arithmetic.exact import Exact, lane_for
 from fastk.arithmetic.rounding import IntegerResult, rounded_to
 from fastk.core.data_type import DataType
 from fastk.core.policies import RoundingPolicy
-from fastk.ir.lane import F32, F64, I16, I32, U16, Lane
+from fastk.ir.lane import F32, F64, I16, I32, U16, Lane, storage_lane
 from fastk.ir.vec import Vec
 
 _ONE_255TH = Fraction(1, 255)
@@ -18,6 +18,8 @@ def scaled(x: Exact, factor: Fraction, result: IntegerResult) -> Vec:
     n, d = factor.as_integer_ratio()
     if n == d:
         return result.store(x)
+    if d == 1 and n > 0 and result.saturates and x.magnitude > 255 and x.fits(storage_lane(result.element)):
+        return _saturated_multiple(x, n, result.element)
     if factor == _ONE_255TH and x.low >= 0 and x.high <= 255 * 255:
         push = 127 if result.rounding.is_nearest else 254 if result.rounding is RoundingPolicy.CEIL else 0
         # 255 is odd, so there are no ties. The looser bound lets the store be a saturating pack.
@@ -48,6 +50,15 @@ def scaled(x: Exact, factor: Fraction, result: IntegerResult) -> Vec:
         estimates.Estimate.of_integer(x) * estimates.Estimate.of_fraction(simple) if x.vec.lane.bits <= 64 else None
     )
     return estimate._replace(grain=None).rounded(result.store(product), result) if estimate else result.store(product)
+
+
+def _saturated_multiple(x: Exact, count: int, element: DataType) -> Vec:
+    """`x * count` in the result's own lanes: comparing `x` with two limits tells where the product overflows."""
+    value = x.vec.to(lane := storage_lane(element))
+    product = value * Vec.parameter(count, lane)
+    if element.signed:
+        product = (value < Vec.parameter(-(-element.min // count), lane)).select(element.min, product)
+    return (value > Vec.parameter(element.max // count, lane)).select(element.max, product)
 
 
 def equivalent(factor: Fraction, magnitude: int, result: IntegerResult, divisor: int = 1) -> Fraction:

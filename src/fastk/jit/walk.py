@@ -46,8 +46,10 @@ class _Walk:
                 with code.repeat(lambda: (place > 0) & (self.distance(box.loop((place - 1).max(0))) > abs(stride))):
                     box.move(box.loop(place), box.loop(place - 1))
                     place.set(place - 1)
-                loop, reverses = box.loop(place), pass_.may_reverse & (stride < 0)
-                is_reduced = given.is_reduced & pass_.loops.not_equal(Loops.ANY)
+                loop, stores = box.loop(place), pass_.loops.equal(Loops.ANY)
+                is_reduced = given.is_reduced & stores.equal(0)
+                # A fold's states must ascend along its kept loops, or it could not take them as vectors.
+                reverses = pass_.may_reverse & (stride < 0) & (stores | is_reduced)
                 loop.extent, loop.is_reduced, loop.blocks = extent, is_reduced, 0
                 with code.each(pass_.pointers, Pair) as (at, pointer):
                     loop.end[at] = given.end[pointer.first]
