@@ -13,7 +13,7 @@ from fastk.core.thresholds import FITTED
 from fastk.ir import tabulation
 from fastk.ir.graph import NOTES, ordered, rewritten, total_weight
 from fastk.ir.lane import INDEX, Lane, storage_lane
-from fastk.ir.packing import unpacks
+from fastk.ir.packing import packed_rows, unpacks
 from fastk.ir.passes import Pass, Result, Scratch, Settling, State, merger_of, passes_of
 from fastk.ir.program import Program
 from fastk.ir.reads import Channels, Parameters, Source
@@ -134,9 +134,10 @@ class _Passes:
         layouts = layouts_of(structure, total_weight(pass_.values), only_across=is_merger)
         self.data += [*program.data, *[each.values for each in reached if isinstance(each, Channels)]]
         pointers = self._pointers(reached, structure.pointer_lanes, layouts.sizes)
-        # A fold follows its widest-ranging source, and a store its widest-ranging result.
+        # A fold follows its widest-ranging source, and a store its widest-ranging result. Packed rows come
+        # before both, because they are fast to read only from left to right.
         loads, stores = range(structure.load_count), range(structure.load_count, len(reached))
-        candidates = loads if pass_.reducers or pass_.tally else stores[::-1]
+        candidates = packed_rows(structure) or (loads if pass_.reducers or pass_.tally else stores[::-1])
         leader = max(candidates, key=lambda at: self._reach(reached[at]), default=0)
         return self._plan(
             layouts,
