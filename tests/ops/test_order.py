@@ -18,6 +18,7 @@ TYPES = [
     "int16",
     "uint16",
     "int32",
+    "int64",
     "uint64",
     "float16",
     "float32",
@@ -193,7 +194,7 @@ def check_sort(x, axis=-1, ks=()):
 @pytest.mark.parametrize("pattern", ["random", "tied", "constant", "ascending", "descending"])
 @pytest.mark.sampled(16)
 def test_sort_and_topk(rng, dtype, pattern):
-    for length in 1, 8, 13, 32, 33, 100, 256, 300, 4095, 5001:
+    for length in 1, 8, 13, 32, 33, 64, 100, 128, 256, 300, 4095, 5001:
         check_sort(drawn(rng, dtype, (3, length), pattern), ks={0, 1, min(5, length), length // 3, length - 1, length})
 
 
@@ -205,7 +206,12 @@ def test_sort_in_every_layout(rng, layout, dtype):
         check_sort(place(drawn(rng, dtype, (5, 40, 150)), layout), axis, [3])
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32"])
+@pytest.mark.parametrize("varying", [0, 0xFF, 0xFF00FF00, 0xFF << 48, 0x8000_00FF_0000_0001])
+def test_sorting_keys_that_share_some_bytes(rng, varying):
+    check_sort((drawn(rng, "uint64", (2, 700)) & varying | 0x0101 << 16).view(np.int64), ks=[300])
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", pytest.param("float64", marks=pytest.mark.full)])
 @pytest.mark.parametrize("shape", [(1, 300_007), (3, 70_001), (20_001, 9)])
 def test_large_sorts(rng, threads, dtype, shape):
     x = guarded(drawn(rng, dtype, shape), "end")

@@ -138,7 +138,7 @@ class Exact:
         tie_grows = {
             RoundingPolicy.TO_NEAREST_EVEN: quotient.to(lane) & 1,
             RoundingPolicy.TO_NEAREST_UP: (~is_negative).to(lane),
-            RoundingPolicy.TO_NEAREST_AWAY: 1,
+            RoundingPolicy.TO_NEAREST_AWAY: Vec.constant(1, lane),
         }
         if rounding.is_nearest:
             quotient += (rest + tie_grows[rounding] > divisor.vec.to(lane) - rest).to(quotient.lane)

@@ -8,11 +8,13 @@ class Thresholds(NamedTuple):
     ns_per_byte: float = 0.010
     ns_per_byte_past_l2: float = 0.015
     ns_per_transposed_byte: float = 0.04
-    #: For each element, and each unit of the total weight of its arithmetic.
+    #: For each element, and each unit of the total weight of its arithmetic, with vectors of 64 bytes.
     ns_per_weight: float = 0.0025
+    #: For each result of a reduction.
+    ns_per_result: float = 0.5
     ns_per_row: int = 2
     sort_ns_per_row: float = 20.0
-    #: For each element that is sorted, that `topk` only scans, and that is added to a counter.
+    #: For each byte that is sorted or that `topk` only scans, and for each element that is added to a counter.
     ns_per_sorted: float = 1.5
     ns_per_scanned: float = 0.05
     ns_per_tally: float = 0.3
@@ -29,7 +31,7 @@ class Thresholds(NamedTuple):
     #: No thread pays under this cost, so small calls read no profile and start no pool.
     least_thread_ns: int = 1_000
     #: The work that repays one more thread, by threading layer.
-    thread_ns: tuple[tuple[str, float], ...] = ("omp", 6_300), ("tbb", 15_000), ("workqueue", 300_000)
+    thread_ns: tuple[tuple[str, float], ...] = ("omp", 5_500), ("tbb", 15_000), ("workqueue", 300_000)
     #: These families need more work for each thread, since their costs are overestimated: many steps are nearly free.
     thread_factors: tuple[tuple[str, float], ...] = ("integer", 1.2), ("quantized", 1.55)
     #: With fewer rows than this for each thread, whole rows do not divide evenly.

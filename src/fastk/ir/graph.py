@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 
+from fastk.ir.reads import Count
 from fastk.ir.reducer import ESTIMATE_LENGTH, ExactSum
 from fastk.ir.vec import Vec
 
@@ -52,24 +53,27 @@ def with_arguments(node: Vec, arguments: tuple[Vec, ...]) -> Vec:
     return node if arguments == node.args else Vec(node.op, node.lane, arguments, node.attribute)
 
 
-def weight(node: Vec) -> float:
-    """The rough time of one lane of `node`, in additions of one byte."""
-    if node.op == "lookup" and len(node.attribute) > 256:
-        return _GATHER_WEIGHT
+def _fastest_lookup(itemsize: int) -> int:
+    return min(_LOOKUP_WEIGHT * itemsize**2, _GATHER_WEIGHT)
+
+
+def weight(node: Vec, lookup_weight: Callable[[int], int] = _fastest_lookup) -> float:
+    """The rough time of one lane of `node`, in additions of one byte. A look-up's depends most on the CPU."""
+    if node.op == "lookup":
+        return _GATHER_WEIGHT if len(node.attribute) > 256 else lookup_weight(node.lane.itemsize)
     if node.op == "reduce":
         return (3 if getattr(node.attribute, "batch", None) else 1) * sum([each.lane.itemsize for each in node.args])
-    if node.op == "lookup":
-        return min(_LOOKUP_WEIGHT * node.lane.itemsize**2, _GATHER_WEIGHT)
     size = max(node.lane.itemsize, node.args[0].lane.itemsize if node.args else 0)
     if node.op == "div" and not node.lane.is_float:
         return _INTEGER_DIVISION_WEIGHT * size * (size if size > 8 else 1)
     return _WEIGHTS.get(node.op, 1) * size * (_SCALARIZED_WEIGHT if node.lane.is_wide else 1)
 
 
-def total_weight(results: Sequence[Vec]) -> float:
+def total_weight(results: Sequence[Vec], lookup_weight: Callable[[int], int] = _fastest_lookup) -> float:
     """The weight of all that is usually computed for each element."""
     varying: dict[Vec, float] = {}
     for node in ordered(results, usual=True):
-        if node.op == "load" or (node.op != "state" and not varying.keys().isdisjoint(node.args)):
-            varying[node] = weight(node)
+        is_source = node.op == "load" and not isinstance(node.attribute, Count)
+        if is_source or (node.op != "state" and not varying.keys().isdisjoint(node.args)):
+            varying[node] = weight(node, lookup_weight)
     return sum(varying.values())

@@ -1,7 +1,6 @@
 """Calling Python from a running call, on any thread, with or without the GIL."""
 
 from fastk.jit.code import Code, View, Word, routine
-from fastk.jit.layout_records import Context
 from fastk.jit.records import Call, Failure
 
 
@@ -23,11 +22,3 @@ def call_python(code: Code, address: Word, function: Word, data: Word, size: Wor
         call.failure = Failure.PYTHON
     code.api("PyGILState_Release", lock)
     return result
-
-
-@routine
-def python_block(code: Code, pointers: Word, strides: Word, columns: Word, rows: Word, address: Word) -> Word:
-    """A block that passes its first four arguments, as bytes, to the Python function that is its data."""
-    context, words = View(address, Context), code.buffer(32)
-    words[0], words[1], words[2], words[3] = pointers, strides, columns, rows
-    return code.call(call_python(), context.call, context.data[0], words, 32).select(0, Failure.PYTHON)

@@ -167,6 +167,8 @@ class Code:
         self.builder = ir.IRBuilder(self.function.append_basic_block())
         self._frame.position_before(self._frame.branch(self.builder.block))
         self.arguments = [Word(self, argument) for argument in self.function.args]
+        #: What each open `memory` has taken from the heap, or 0.
+        self._taken: list[Word] = []
 
     def raw(self, word: WordLike) -> Value:
         return word.value if isinstance(word, Word) else WORD(word)
@@ -216,7 +218,11 @@ class Code:
         with self.when(size > on_stack):
             taken.set(self.api("PyMem_RawMalloc", size + 64))
             start.set(taken + 63 & -64)
+        self._taken.append(taken)
         yield start.get()
+        self._free(self._taken.pop())
+
+    def _free(self, taken: Word) -> None:
         with self.when(taken):
             self.api("PyMem_RawFree", taken)
 
@@ -275,6 +281,8 @@ class Code:
         self.intrinsic("memcpy.p0.p0.i64", ir.VoidType(), *arguments)
 
     def leave(self, result: WordLike) -> None:
+        for taken in self._taken:
+            self._free(taken)
         self.builder.ret(self.raw(result))
 
     def leave_if(self, condition: Word, result: WordLike) -> None:

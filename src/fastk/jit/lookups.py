@@ -41,6 +41,9 @@ class Portable(Unpacking):
     def _lookup(self, step: Step, source: Lane, index: Value) -> Value:
         (place, entries), builder, lane = step.attribute, self.builder, step.lane
         by_planes = TARGET.planes_suit(entries, lane.itemsize)
+        if by_planes and self.count == lane.itemsize == 1:  # The only plane is the table itself.
+            table = self.context.data.load(POINTER, 8 * place)
+            return self._picked(table, builder.and_(index, filled(index.type, entries - 1)), step)
         is_picked = not by_planes and not TARGET.has("gather")
         index_lane = U8 if by_planes else Lane("u", source.bits if is_picked else max(lane.bits, 32))
         index = self._convert(step._replace(lane=index_lane), Lane("u", source.bits), index)

@@ -4,11 +4,12 @@ Their last argument is how many bytes ahead to prefetch.
 """
 
 from collections import defaultdict
+from itertools import compress
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from fastk.jit.code import Code, Value, Word
+from fastk.jit.code import INT, Code, Value, Word
 from fastk.jit.engine import compiled_once
 from fastk.jit.shuffles import joined, resized, shuffle, suffix
 from fastk.jit.target import TARGET
@@ -79,10 +80,19 @@ def _shuffle_tile(
             picks |= {lane: lanes + at for lane, (vector, at) in wanted.items() if vector == other}
             result = shuffle(builder, result, vectors[other], [picks.get(lane, 0) for lane in range(lanes)])
             picks = {lane: lane for lane in picks}
-        result = resized(builder, result, len(contents))
-        address = places[1].at(*base).start.pointer(start * size)
-        mask = ir.Constant(ir.VectorType(ir.IntType(1), len(contents)), [int(bool(held)) for held in contents])
-        code.intrinsic(f"masked.store.{suffix(result.type)}.p0", ir.VoidType(), result, address, mask)
+        address = places[1].at(*base).start + start * size
+        _store_lanes(address, resized(builder, result, len(contents)), list(map(bool, contents)))
+
+
+def _store_lanes(address: Word, vector: Value, are_stored: list[bool]) -> None:
+    """Before AVX-512, a masked store is slower on AMD's CPUs than a store for each lane."""
+    code = address.code
+    if TARGET.has_masks or all(are_stored):
+        mask = ir.Constant(ir.VectorType(ir.IntType(1), len(are_stored)), list(map(int, are_stored)))
+        code.intrinsic(f"masked.store.{suffix(vector.type)}.p0", ir.VoidType(), vector, address.pointer(), mask)
+        return
+    for lane in compress(range(len(are_stored)), are_stored):
+        address.store(code.builder.extract_element(vector, INT(lane)), lane * vector.type.element.width // 8)
 
 
 def _transpose_tile(code: Code, size: int, places: list[_Place], shape: _Element) -> None:

@@ -130,4 +130,6 @@ class PartialVector:
                     address.store(value)
                 with blended:
                     mask = stretched(builder, self.mask, value.type.count)
-                    address.store(builder.select(mask, value, address.load(value.type)))
+                    # LLVM would make a masked store of this, which is slow on AMD's CPUs.
+                    old = self.code.opaque(address).load(value.type)
+                    address.store(builder.select(mask, value, old))

@@ -1,15 +1,54 @@
-"""What the operations that order values share: axes, and the results that hold selected values."""
+"""What the operations that order values share: comparable values, axes, and the results that hold selected values."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from fastk.arithmetic.exact import Exact
 from fastk.core.data_type import DataType, ElementType, Kind
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
+from fastk.formats import codec
+from fastk.ir.lane import F32, Lane
+from fastk.ir.vec import Vec
 from fastk.kernels import results
 from fastk.kernels.options import Options
+
+#: The bits of infinity in the types whose bits are in the order of their sizes, with NaN above that.
+_INFINITIES: dict[ElementType, int] = {
+    DataType.F16: 0x7C00,
+    DataType.BF16: 0x7F80,
+    DataType.F32: 0x7F80 << 16,
+    DataType.F64: 0x7FF0 << 48,
+}
+
+
+class Comparable(NamedTuple):
+    """Values as the stored elements of an integer or IEEE type."""
+
+    stored: Vec
+    element: ElementType
+
+    @staticmethod
+    def of(stored: Vec, element: ElementType) -> "Comparable":
+        if element.kind is Kind.FLOAT and element not in _INFINITIES:
+            lane = codec.compute_lane(element)
+            return Comparable(codec.decode(stored, element, lane), DataType.F32 if lane == F32 else DataType.F64)
+        if element.bits >= 8:
+            return Comparable(stored, element)
+        value = Exact.of(stored, results.as_integer_type(element)).vec
+        return Comparable(value, DataType.S8 if value.lane.signed else DataType.U8)
+
+    @property
+    def infinity(self) -> int | None:
+        """The bits of infinity, or `None` for integers."""
+        return _INFINITIES.get(self.element)
+
+    @property
+    def bits(self) -> Vec:
+        return self.stored.view(Lane("i", self.stored.lane.bits))
 
 
 def check_ordered(name: str, source: TensorInfo) -> None:

@@ -1,22 +1,22 @@
 """`sort` and `topk`. They compare real values, and the first occurrence wins ties."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastk.arithmetic.exact import Exact
+from fastk.arithmetic import extremes
+from fastk.arithmetic.extremes import GREATEST
 from fastk.arithmetic.operand import Operand
 from fastk.core.arrays import Array
-from fastk.core.data_type import ElementType, Format, Kind
-from fastk.core.float_mode import in_ieee_mode
+from fastk.core.data_type import ElementType
 from fastk.core.loading import LazyModule
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import as_tensor
 from fastk.formats import codec, coded
-from fastk.ir.lane import F64, storage_lane
+from fastk.ir.lane import Lane, storage_lane
 from fastk.ir.reads import Source
 from fastk.ir.vec import Vec
 from fastk.kernels import order
@@ -25,7 +25,6 @@ from fastk.kernels.function import declared
 from fastk.kernels.kernel import Dsts, Kernel, configuring, validating
 from fastk.kernels.operation import Described, Operation
 from fastk.kernels.options import Options
-from fastk.kernels.results import as_integer_type
 from fastk.ops.inputs import values_if_packed
 from fastk.runtime.work import Sort, Work
 
@@ -33,9 +32,6 @@ if TYPE_CHECKING:
     from fastk.runtime import tables
 else:
     tables = LazyModule("fastk.runtime.tables")
-
-#: From this length on, `topk` partitions a row first, and sorts only the candidates.
-_SHORTEST_PARTITIONED_ROW = 512
 
 
 class Sorting(Operation):
@@ -63,11 +59,7 @@ class Sorting(Operation):
         shape = tuple([k if at == axis and k is not None else n for at, n in enumerate(source.shape)])
         values = order.values_info(shape, element, source.quantization, dsts[0], options)
         results = values, order.indices_info(shape, dsts[1])
-        descends = options.largest if is_topk else options.descending
-        if element.itemsize > 2 or not codec.decodes_every_code(element):
-            method = Sort(k, None, partial(_order, element, descends))
-        else:
-            method = Sort(k, _keys(element, descends))
+        method = Sort(k, partial(_key, element, options.largest if is_topk else options.descending))
         reduced, conversion = () if axis is None else (axis - source.ndim,), _conversion(source, values)
         return Work(
             [source], results, source.shape, conversion, "sort", reduced=reduced, least_extent=k or 0, sort=method
@@ -93,47 +85,34 @@ def _conversion(source: TensorInfo, values: TensorInfo) -> list[Vec]:
     return [coded.requantize(values, Operand(source, Vec.load(Source(0), storage_lane(source.data_type))))]
 
 
-def _keys(element: ElementType, descends: bool) -> int | Callable[[], Array]:
-    """How a code becomes an unsigned key that ascends in the wanted order: by a mask to XOR with, or by a table."""
+def _key(element: ElementType, descends: bool) -> Vec:
+    """Unsigned integers that ascend in the wanted order, from the bits of elements."""
     element = element.plain if element.has_float_codes else element
-    if element.kind is Kind.FLOAT or element.bits < 8:
-        return partial(_ranks, element, descends)
-    sign_bit, all_bits = -as_integer_type(element).min, (1 << element.bits) - 1
-    return sign_bit ^ all_bits if descends else sign_bit
+    bits = Vec.load(0, Lane("u", 8 * element.itemsize))
+    key = _computed_key(bits, element, descends)
+    if element.itemsize < key.lane.itemsize and element.itemsize <= 2 and codec.decodes_every_code(element):
+        return bits.lookup(_ranks(element, descends), bits.lane)
+    return key
 
 
-def _comparable(codes: Array, element: ElementType, descends: bool) -> Array:
-    """Numbers whose ascending order is the wanted order of the codes. NumPy puts NaN last either way."""
-    if isinstance(element, Format) or element.itemsize <= 2:
-        stored = Vec.load(0, storage_lane(element))
-        is_float = element.kind is Kind.FLOAT
-        value = (
-            codec.decode(stored, element, F64) if is_float else Exact.of(stored, as_integer_type(element)).to_float(F64)
-        )
-        codes = tables.evaluated(value, codes).view(np.float64)
-    if not descends:
-        return codes
-    return -codes if codes.dtype.kind == "f" else ~codes
+def _computed_key(bits: Vec, element: ElementType, descends: bool) -> Vec:
+    """NaN comes last in either direction, and the two zeros are equal."""
+    value = order.Comparable.of(bits.view(storage_lane(element)), element)
+    lane = Lane("u", value.stored.lane.bits)
+    sign = 1 << lane.bits - 1
+    if value.infinity:
+        signed = value.bits ^ Vec.parameter(sign * descends, value.bits.lane)
+        return extremes.rank(signed, value.infinity, GREATEST).view(lane) ^ sign
+    flips = sign * value.stored.lane.signed ^ lane.max * descends
+    return (bits if value.element is element else value.stored.view(lane)) ^ Vec.parameter(flips, lane)
 
 
 @lru_cache(maxsize=64)
 def _ranks(element: ElementType, descends: bool) -> Array:
-    """For each code, its place among the distinct values."""
+    """Each code's place among the distinct values, which is a narrower key than the value itself."""
     codes = np.arange(1 << 8 * element.itemsize, dtype=f"u{element.itemsize}")
-    return np.unique(_comparable(codes, element, descends), return_inverse=True)[1].astype(codes.dtype)
-
-
-@in_ieee_mode
-def _order(element: ElementType, descends: bool, rows: Array, k: int) -> Array:
-    """The indices of the first `k` elements of each row, by NumPy, for types that are too wide for keys."""
-    keys = _comparable(rows, element, descends)
-    if keys.shape[1] < max(_SHORTEST_PARTITIONED_ROW, 4 * k):
-        return keys.argsort(1, kind="stable")[:, :k]
-    orders = []
-    for row, limit in zip(keys, np.partition(keys, k - 1, 1)[:, k - 1], strict=True):
-        candidates = np.flatnonzero(~(row > limit))  # This keeps NaN, which may be the limit.
-        orders.append(candidates[row[candidates].argsort(kind="stable")[:k]])
-    return np.stack(orders)
+    keys = tables.evaluated(_computed_key(Vec.load(0, Lane("u", 8 * element.itemsize)), element, descends), codes)
+    return np.unique(keys, return_inverse=True)[1].astype(codes.dtype)
 
 
 @declared(Sorting(result_count=2))

@@ -36,11 +36,13 @@ from fastk.jit.records import (
     StateColumns,
 )
 from fastk.jit.settling import settle
+from fastk.jit.sorting.rows import SortData
 from fastk.jit.space import words_of_space
+from fastk.jit.target import TARGET
 from fastk.runtime import settings, sorting, tables
 from fastk.runtime.columns import Columns, Positions
 from fastk.runtime.layout import Layouts, layouts_of
-from fastk.runtime.work import Work
+from fastk.runtime.work import Sort, Work
 
 _MOST_FOLDED_CHANNELS, _LOGGED_CALLS = 1 << 16, 4
 
@@ -159,14 +161,19 @@ class _Passes:
         scratch = self.columns.column_of(Scratch(), INDEX)
         return SettlingPlan(*exact[:3], exact.length or 0, high, low, doubt, scratch, settle())
 
-    def sorting(self) -> PassPlan:
-        assert self.work.sort
-        infos = [*self.work.sources, *self.work.results]
-        layouts, data = sorting.sorter(self.work.sort, infos)
-        lanes = [storage_lane(info.data_type) for info in infos]
-        pointers = self._pointers([Source(0), Result(0), Result(1)], lanes, [lane.itemsize for lane in lanes])
+    def sorting(self, sort: Sort) -> PassPlan:
+        key, lanes = Program.of([sort.key()]), [storage_lane(each.data_type) for each in self.work.results]
+        lanes.insert(0, storage_lane(self.work.sources[0].data_type))
+        self.data += key.data
         return self._plan(
-            layouts, Loops.ALONG, pointers, leader=0, may_reverse=False, row_length=0, lane_count=1, data=data
+            sorting.layouts_of(key.structure, sort.k),
+            Loops.ALONG,
+            self._pointers([Source(0), Result(0), Result(1)], lanes, [lane.itemsize for lane in lanes]),
+            leader=0,
+            may_reverse=False,
+            row_length=0,
+            lane_count=1,
+            data=SortData(tables.packed_data(key), sort.k or 0),
         )
 
     def _reach(self, reached: Any) -> tuple[bool, int]:
@@ -211,16 +218,23 @@ def _recent_bytes(key_length: int, loops: int, columns: int, pointers: int) -> i
     return 8 * (len(Recent._fields) + geometry + _LOGGED_CALLS * (len(Logged._fields) + 3 * pointers))
 
 
+def _costs(work: Work, values: Sequence[Vec]) -> tuple[float, float]:
+    """The nanoseconds for each element and each row."""
+    if work.sort:
+        return sorting.costs(work.sources[0].data_type.itemsize, work.sort.k)
+    computing = total_weight(values, TARGET.lookup_weight) * FITTED.ns_per_weight * 64 / TARGET.vector_bytes
+    return computing + bool(work.tally) * FITTED.ns_per_tally, bool(work.reduced) * FITTED.ns_per_result
+
+
 def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditions: Conditions) -> Planned:
     columns = Columns(work, positions)
     (*_, (_, values)), passes, states = lowered(work, columns)
     builder = _Passes(columns)
-    plans = [*([builder.sorting()] if work.sort else []), *map(builder.planned, passes)]
+    plans = [*([builder.sorting(work.sort)] if work.sort else []), *map(builder.planned, passes)]
     state_columns = [_state_columns(state, columns) for state in states]
     outs = [arguments[position] if position < len(arguments) else None for position in positions.results]
     given, axes = [out is not None for out in outs], columns.axes()
-    element_cost = total_weight(values) * FITTED.ns_per_weight + bool(work.tally) * FITTED.ns_per_tally
-    costs = sorting.costs(work.sort) if work.sort else (element_cost, 0)
+    element_cost, row_cost = _costs(work, values)
     fields = [node.attribute for node in ordered(values) if node.op == "variable"]
     numbers = {field.position for field in fields if field.name == "numerator"}
     family = settings.of_family(work.family)
@@ -241,8 +255,8 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
             run=(row_program.run_passes if states else row_program.run_without_states)(),
             run_pass=(walk.walk_blocks if any(axis.blocks for axis in axes) else walk.walk)(),
             find_fraction=fractions.find_fraction() if numbers else 0,
-            element_cost=in_cost_units(costs[0]),
-            row_cost=in_cost_units(costs[1]),
+            element_cost=in_cost_units(element_cost),
+            row_cost=in_cost_units(row_cost),
             settings=family.record,
             get_driver=Object(family.driver_for),
             raise_failure=Object(partial(tables.raise_failure, builder.data)),

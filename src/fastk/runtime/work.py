@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from fastk.core.arrays import Array
 from fastk.core.scalars import Real
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.ir.passes import Result
@@ -16,11 +15,8 @@ class Sort(NamedTuple):
     """Each row's first `k` elements in order, or all of them, and their indices."""
 
     k: int | None
-    #: For codes of up to 16 bits: the bits to flip for them to sort as unsigned numbers, or a maker of a table of
-    #: such numbers.
-    keys: int | Callable[[], Array] | None
-    #: For others: `order(rows, k)` gives the indices for each row of a matrix.
-    order: Callable[[Array, int], Array] | None = None
+    #: Gives the unsigned key by which to sort, from a load of an element's bits. Making it may compile.
+    key: Callable[[], Vec]
 
 
 class Work(NamedTuple):
