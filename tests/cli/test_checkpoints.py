@@ -139,16 +139,16 @@ def test_a_write_that_fails_keeps_the_old_model(model, tmp_path, capsys):
     assert "too large" in said and contents(tmp_path) == before
 
 
+#: The signal comes when the fifth slab has been written, at a fixed point of the main thread.
 SIGNALLED = """
-import os, signal, sys
+import itertools, os, signal, sys
+from rich.progress import Progress
 from fastk.cli.commands import main
-from fastk.interop.checkpoints.output import OpenFile
-write = OpenFile.write
-def signalling(file, key, *rest):
-    write(file, key, *rest)
-    if key == "model.layers.0.mlp.up_proj.weight":
+slabs = itertools.count(1)
+def signalling(*_):
+    if next(slabs) == 5:
         os.kill(os.getpid(), int(sys.argv[1]))
-OpenFile.write = signalling
+Progress.advance = signalling
 signal.signal(signal.SIGINT, signal.default_int_handler)
 main(sys.argv[2:])
 assert not {"torch", "transformers"} & sys.modules.keys()
@@ -156,9 +156,9 @@ assert not {"torch", "transformers"} & sys.modules.keys()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGKILL", None)])
-@pytest.mark.sampled(3)
-def test_an_ended_conversion_leaves_no_model_and_the_next_clears_up(number, model, tmp_path):
+@pytest.mark.parametrize("name", ["SIGINT", *[pytest.param(n, marks=pytest.mark.full) for n in ("SIGTERM", "SIGKILL")]])
+def test_an_ended_conversion_leaves_no_model_and_the_next_clears_up(name, model, tmp_path):
+    number = getattr(signal, name)
     arguments = "convert", model, tmp_path / "out", "--to", "bfloat16"
     process = processes.start("-c", SIGNALLED, int(number), *arguments)
     assert "Traceback" not in process.communicate(timeout=60)[1] and process.returncode in (128 + number, -number)
@@ -171,6 +171,7 @@ def test_an_ended_conversion_leaves_no_model_and_the_next_clears_up(number, mode
     assert sorted(os.listdir(tmp_path)) == ["model", "out"]
 
 
+@pytest.mark.full
 def test_gguf_does_not_wait_for_the_import_of_ml_dtypes(tmp_path):
     source = save_gguf(tmp_path / "x.gguf", {"blk.0.ffn_up.weight": np.ones((2, 32), np.float16)})
     code = "import sys, fastk.cli.commands as c; c.main(sys.argv[1:]); assert 'ml_dtypes' not in sys.modules"

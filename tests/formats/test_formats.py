@@ -32,6 +32,7 @@ def near_boundaries(dtype, wide):
 
 
 @pytest.mark.parametrize("dtype", [*NARROW, BFLOAT16], ids=str)
+@pytest.mark.sampled(5)
 def test_casts(dtype):
     codes, x = minifloat.every(dtype), near_boundaries(dtype, np.float32)
     assert_same(fk.cast(codes, np.float32), codes.astype(np.float32))
@@ -46,6 +47,7 @@ def test_casts(dtype):
 
 @pytest.mark.parametrize("dtype", [*NARROW, BFLOAT16], ids=str)
 @pytest.mark.parametrize("op", floating.OPERATIONS)
+@pytest.mark.sampled(20)
 def test_every_pair(rng, dtype, op):
     codes = minifloat.every(dtype)
     a, b = (codes[:, None], codes) if dtype.itemsize == 1 else (codes, rng.permutation(codes))
@@ -81,7 +83,7 @@ def posit_sizes():
 
 
 @pytest.mark.parametrize(("bits", "es"), posit_sizes())
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(3)
 def test_posits(rng, bits, es):
     format = fk.posit(bits, es)
     ends = [

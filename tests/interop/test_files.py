@@ -9,7 +9,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -168,9 +168,17 @@ junk = st.recursive(
 )
 
 
-@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.data())
-def test_a_mutated_description_is_refused_or_gives_usable_tensors(tmp_path, data):
+@pytest.mark.parametrize("examples", [40, pytest.param(300, marks=pytest.mark.full)])
+def test_a_mutated_description_is_refused_or_gives_usable_tensors(tmp_path, examples):
+    @settings(max_examples=examples)
+    @given(st.data())
+    def check(data):
+        load_mutated(tmp_path, data)
+
+    check()
+
+
+def load_mutated(tmp_path, data):
     path, ones = tmp_path / "file", np.ones((2, 2), np.uint8)
     tensors = {"x": fk.QTensor(ones, fk.QuantizationInfo([1, 2], axis=0)), "p": fk.CustomTensor(ones, fk.posit(8))}
     packed = fk.QTensor.from_packed(fk.Scheme("int8", 2), (2, 2), ones, np.float32([[1], [2]]))

@@ -15,10 +15,10 @@ from fastk.core.status import ValidationError
 from fastk.interop.checkpoints import open_checkpoint
 from fastk.interop.checkpoints.comparison import Comparison
 from fastk.interop.checkpoints.conversion import Conversion
-from fastk.interop.checkpoints.measures import Error
-from fastk.interop.checkpoints.weights import Weight, label
+from fastk.interop.checkpoints.measures import SquaredError
+from fastk.interop.checkpoints.weights import Weight
 
-#: How many of the worst tensors a conversion lists, and how many patterns of names for each reason.
+#: How many of the worst tensors a conversion lists, and how many patterns of names a summary gives.
 _WORST, _EXAMPLES = 10, 4
 
 
@@ -27,7 +27,7 @@ class _Change(NamedTuple):
     before: Weight
     type_after: str
     nbytes_after: int
-    error: Error
+    error: SquaredError
 
 
 def convert(options: Namespace) -> None:
@@ -44,11 +44,11 @@ def convert(options: Namespace) -> None:
             checked=not options.unchecked,
         )
         _show_plan(conversion)
-        count = sum(step.weight.size for step in conversion.steps)
+        count = sum(decision.weight.size for decision in conversion.decisions)
         with display.progress("Converting", count) as advance:
             errors = conversion.run(advance)
     _show_changes(conversion, errors, len(errors) if options.all else _WORST)
-    before, after = sum(step.weight.nbytes for step in conversion.steps), sum(conversion.sizes.values())
+    before, after = sum(decision.weight.nbytes for decision in conversion.decisions), sum(conversion.sizes.values())
     display.line(
         f"Wrote {options.out} in {time.perf_counter() - started:.1f} s: {size(before)} became {size(after)}, "
         f"{bits(after, count)} bits for each weight."
@@ -56,11 +56,11 @@ def convert(options: Namespace) -> None:
 
 
 def _show_plan(conversion: Conversion) -> None:
-    """It comes first, so that a long run which would leave too much can be stopped."""
+    """List what will be left. This comes before the conversion, so that the user can stop a long one in time."""
     left = defaultdict(list)
-    for step in conversion.steps:
-        if step.reason:
-            left[step.reason].append(step.name)
+    for decision in conversion.decisions:
+        if decision.reason:
+            left[decision.reason].append(decision.name)
     rows = [
         (reason, str(len(names)), size(sum(conversion.sizes[name] for name in names)), _summary(names))
         for reason, names in left.items()
@@ -70,10 +70,10 @@ def _show_plan(conversion: Conversion) -> None:
         display.line(note)
 
 
-def _show_changes(conversion: Conversion, errors: Mapping[str, Error], most: int) -> None:
-    steps = {step.name: step for step in conversion.steps}
+def _show_changes(conversion: Conversion, errors: Mapping[str, SquaredError], most: int) -> None:
+    decisions = {decision.name: decision for decision in conversion.decisions}
     changes = [
-        _Change(name, steps[name].weight, label(steps[name].kind), conversion.sizes[name], error)
+        _Change(name, decisions[name].weight, str(decisions[name].storage), conversion.sizes[name], error)
         for name, error in errors.items()
     ]
     _show_errors(changes, most)
@@ -84,35 +84,35 @@ def _show_errors(changes: Sequence[_Change], most: int) -> None:
     if not changes:
         return
     rows: list[Sequence[str]] = [
-        (name, label(before.kind), type_after, size(before.nbytes), size(nbytes_after), percent(error.relative))
+        (name, str(before.storage), type_after, size(before.nbytes), size(nbytes_after), percent(error.relative))
         for name, before, type_after, nbytes_after, error in sorted(changes, key=lambda each: -each.error.relative)
     ]
     if len(rows) > most:
         rows[most:] = [(f"and {len(rows) - most} more, which --all lists", *[""] * 5)]
     totals = sum(each.before.nbytes for each in changes), sum(each.nbytes_after for each in changes)
-    overall = reduce(Error.plus, (each.error for each in changes))
+    overall = reduce(SquaredError.plus, (each.error for each in changes))
     rows.append((f"{len(changes)} in all", "", "", *map(size, totals), percent(overall.relative)))
-    display.table(("Tensor", "From", "To", ">Before", ">After", ">Error"), rows)
+    display.table(("Tensor", "From", "To", ">Before", ">After", ">SquaredError"), rows)
 
 
 def inspect(options: Namespace) -> None:
     with open_checkpoint(options.model) as checkpoint:
         weights = checkpoint.weights
-        kinds = defaultdict(list)
+        by_storage = defaultdict(list)
         for weight in weights.values():
-            kinds[label(weight.kind)].append(weight)
+            by_storage[str(weight.storage)].append(weight)
         rows = [
-            (name, label(each.kind), " x ".join(map(str, each.shape)), size(each.nbytes), bits(each.nbytes, each.size))
+            (name, str(each.storage), " x ".join(map(str, each.shape)), size(each.nbytes), bits(each.nbytes, each.size))
             for name, each in weights.items()
         ]
         display.table(("Tensor", "Type", ">Shape", ">Size", ">Bits"), rows)
-        totals = [_totals(kind, each) for kind, each in [*kinds.items(), ("all", list(weights.values()))]]
+        totals = [_totals(storage, each) for storage, each in [*by_storage.items(), ("all", list(weights.values()))]]
         display.table(("Type", ">Tensors", ">Weights", ">Size", ">Bits"), totals)
 
 
-def _totals(kind: str, weights: list[Weight]) -> tuple[str, ...]:
+def _totals(storage: str, weights: list[Weight]) -> tuple[str, ...]:
     count, nbytes = sum(weight.size for weight in weights), sum(weight.nbytes for weight in weights)
-    return kind, str(len(weights)), f"{count:,}", size(nbytes), bits(nbytes, count)
+    return storage, str(len(weights)), f"{count:,}", size(nbytes), bits(nbytes, count)
 
 
 def compare(options: Namespace) -> None:
@@ -125,7 +125,7 @@ def compare(options: Namespace) -> None:
             errors = {pair.reference: error for pair, error in comparison.run(advance).items()}
         after = {name: other.weights[twin] for name, twin in twins.items()}
         changes = [
-            _Change(name, reference.weights[name], label(after[name].kind), after[name].nbytes, error)
+            _Change(name, reference.weights[name], str(after[name].storage), after[name].nbytes, error)
             for name, error in errors.items()
         ]
     _show_errors(changes, len(changes))
@@ -151,7 +151,7 @@ def _summary(names: Iterable[str]) -> str:
     return ", ".join(patterns[:_EXAMPLES]) + ", ..." * (len(patterns) > _EXAMPLES)
 
 
-def _plot(errors: Mapping[str, Error], path: Path) -> None:
+def _plot(errors: Mapping[str, SquaredError], path: Path) -> None:
     """A row for each kind of tensor, with a dot for each layer."""
     from matplotlib.figure import Figure
 
@@ -164,7 +164,7 @@ def _plot(errors: Mapping[str, Error], path: Path) -> None:
     for row, (_, dots) in enumerate(rows):
         axes.plot(dots, [row] * len(dots), "o", alpha=0.5, color="C0")
     axes.set_yticks(range(len(rows)), [pattern for pattern, _ in rows], parse_math=False)
-    axes.set(title="Error of each tensor", xlabel="relative RMS error, %", ylim=(len(rows) - 0.5, -0.5))
+    axes.set(title="SquaredError of each tensor", xlabel="relative RMS error, %", ylim=(len(rows) - 0.5, -0.5))
     axes.grid(alpha=0.3)
     figure.savefig(path)
     display.line(f"Drew {path}.")

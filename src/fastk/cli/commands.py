@@ -1,5 +1,7 @@
 """The `fastk` command, which is also `python -m fastk`: its arguments, and how it ends."""
 
+import atexit
+import gc
 import importlib.util
 import os
 import signal
@@ -22,7 +24,7 @@ def _parser() -> ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, module: str, help: str) -> ArgumentParser:
-        """Its function has its name, in a module that is imported only when it runs."""
+        """Add a command. It runs the function `name` in `module`, which is imported only then."""
         subparser = commands.add_parser(name, help=help, description=help.capitalize() + ".")
         subparser.set_defaults(module=f"fastk.cli.{module}", plot=None)
         return subparser
@@ -65,7 +67,16 @@ def _parser() -> ArgumentParser:
     return parser
 
 
+def _spare_the_collector() -> None:
+    """Importing Numba makes many objects that never die. Searching them for cycles takes a quarter of a short run."""
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)  # The interpreter would search them all again as it exits.
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command. Without `arguments` it takes those of the process, and treats the process as its own."""
+    if arguments is None:
+        _spare_the_collector()
     parser = _parser()
     options = parser.parse_args(arguments)
     if options.plot and not importlib.util.find_spec("matplotlib"):

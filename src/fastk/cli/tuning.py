@@ -55,7 +55,7 @@ class Curve(NamedTuple):
 
     @property
     def crossover(self) -> Point | None:
-        """The first point of the tail that gains most in all, which one stray sample cannot shift far."""
+        """The point from which the gains add up to the most. Each is clipped, so a stray one cannot move it far."""
         gains = [max(min(math.log(point.gain / _MARGIN), 0.3), -0.3) for point in self.points]
         start = max(range(len(gains), -1, -1), key=lambda at: sum(gains[at:]))
         return self.points[start] if start < len(gains) else None
@@ -96,7 +96,7 @@ def _sizes(low: float, high: float, per_octave: int) -> list[int]:
 
 
 def measured(thread_count: int, report: Callable[[str], None]) -> list[Curve]:
-    """`report` hears of each curve before it is measured."""
+    """Measure every curve. `report` is called with the title of each before it starts."""
     curves, cpu = [], CPUInfo.get()
     for family, probe in PROBES.items():
         itemsize, base = np.dtype(probe.dtype).itemsize, Settings()

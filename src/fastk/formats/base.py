@@ -26,11 +26,11 @@ class Codec(ABC):
     def encode(self, value: Vec, saturate: bool | None) -> Vec: ...
 
     def rounded(self, value: Vec, rounding: Rounding) -> Vec:
-        """Values for `encode` that leave it nothing to round. They may lie beyond the finite range."""
+        """`value`, rounded by `rounding` so that `encode` has nothing left to round. It may exceed the finite range."""
         raise ValidationError(f"rounding is '{rounding}', but {self} has a rounding of its own; leave it out")
 
     def kept_in_range(self, name: str, value: Vec, operands: Sequence[Vec]) -> Vec:
-        """The `value` of an operation, for a format that must not see it overflow or underflow its lane."""
+        """The result `value` of the operation `name`. A format that never overflows or underflows clamps it here."""
         return value
 
     def own_arithmetic(self, name: str) -> Arithmetic | None:

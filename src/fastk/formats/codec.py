@@ -1,4 +1,4 @@
-"""Any float type or format as a real value: what every operation composes with."""
+"""Decoding and encoding any float type or format. Operations compute between the two, in float32 or float64."""
 
 import math
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ def encode(
 
 
 def nearest(value: Vec, element: DataType) -> Vec:
-    """The nearest values of a float type. What a type without infinity cannot hold stays beyond its range."""
+    """`value`, rounded to the float type `element` but in its own lane. Too large a value does not saturate."""
     held = decode(encode(value, element), element, value.lane)
     return abs(held).equal(math.inf).select(held, _codec(element).rounded(value, RoundingPolicy.TO_NEAREST_EVEN))
 

@@ -15,7 +15,7 @@ _EVEN = RoundingPolicy.TO_NEAREST_EVEN
 
 
 def finite(value: Vec) -> Vec:
-    """Float32s without their infinities. NaN stays."""
+    """Float32 values with their infinities saturated. NaN stays."""
     return floating.at_least(floating.at_most(value, quantized.LARGEST_FLOAT32), -quantized.LARGEST_FLOAT32)
 
 

@@ -58,7 +58,7 @@ class Minifloat(Codec):
 
     @cached_property
     def _upper_halves(self) -> Array:
-        """The upper 16 bits of each code's float32, whose others are zero."""
+        """The upper 16 bits of each code's value as a float32. The lower 16 are always zero."""
         values = np.full(self.sign_bit, np.nan, np.float32)
         values[: self.largest_code + 1] = [self.magnitude(code) for code in range(self.largest_code + 1)]
         if self.specials is Specials.IEEE:
@@ -69,7 +69,7 @@ class Minifloat(Codec):
         return (values.view(np.uint32) >> 16).astype(np.uint16)
 
     def decode(self, stored: Vec, lane: Lane) -> Vec:
-        """A byte's fields move to where float16 has them, which is faster than a table of 256."""
+        """Where it can, this moves a byte's fields to where float16 has them, which is faster than a table of 256."""
         if self.sign_bit < 0x80 or self.largest_code >> self.fraction_bits == 31:
             return _from_upper_half(stored.lookup(self._upper_halves, U16)).to(lane)
         shift = 10 - self.fraction_bits
@@ -132,7 +132,7 @@ class Minifloat(Codec):
 
 @dataclass(frozen=True)
 class WideFloat(Codec):
-    """A float of 16 bits or more, which the CPU converts or nearly does."""
+    """A float of 16 bits or more, which the CPU converts itself or which is the upper half of a float32."""
 
     element: DataType
     fraction_bits: int
@@ -184,7 +184,7 @@ class PowerOfTwo(Codec):
 
 
 def _on_grid(value: Vec, rounding: Rounding, fraction_bits: int, least_normal: float, largest: float) -> Vec:
-    """`value` as a whole number of a narrower float's last places. As in IEEE 754, rounding inward never overflows."""
+    """`value`, rounded to the precision of a narrower float. As in IEEE 754, rounding toward zero never overflows."""
     power = (value.view(Lane("u", value.lane.bits)) & -1 << value.lane.fraction_bits).view(value.lane)
     place = abs(power).max(least_normal).min(2.0 ** (math.frexp(largest)[1] - 1)) * 2.0**-fraction_bits
     result = (whole(value / place, rounding) * place).copysign(value)

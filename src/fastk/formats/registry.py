@@ -31,19 +31,19 @@ _FLOAT_TYPES = {element.dtype_name: element for element in DataType if element.k
 
 class _Definition(NamedTuple):
     format: Format
-    #: `None` if it came in a pickle.
+    #: Where it was registered (see `origin_of`), or `None` if it came in a pickle.
     origin: str | None
-    #: What tells it from the earlier definitions of its name, in any process. Empty for the first.
+    #: A hash that tells it from earlier definitions of its name, also in another process. It is empty for the first.
     edition: str
 
 
 _registered: dict[str, _Definition] = {}
-#: By name and edition. The tensors of a format that was replaced keep their meaning, also through a pickle.
+#: Every definition by name and edition, so that the tensors of a replaced format keep their meaning through a pickle.
 _editions: dict[tuple[str, str], Format] = {}
 
 
 def origin_of(caller: FrameType, *functions: object) -> str:
-    """What stays the same when a cell or module that registers `functions` is edited and run again."""
+    """The names of `functions` and their caller. They stay the same when a cell or module is edited and run again."""
     names = [getattr(function, "__qualname__", type(function).__qualname__) for function in functions]
     return f"{' and '.join(names)} in {caller.f_globals.get('__name__')}.{caller.f_code.co_qualname}"
 
@@ -96,7 +96,7 @@ def register_format(
         if _is_taken(name) and (earlier is None or earlier.origin not in (origin, None)):
             raise ValidationError(f"the format name {name!r} is already registered; use another")
         pickled = None
-        # Now, because Numba fixes the values of the functions' globals now. Few formats ever need to pickle.
+        # Numba freezes the functions' globals now, so the pickle must too. A failure matters only if it is ever used.
         with suppress(Exception):
             pickled = internals.pickled_by_value(parts)
         edition = hashlib.sha256(repr((earlier.edition, bits, pickled)).encode()).hexdigest() if earlier else ""
@@ -128,7 +128,7 @@ def _is_taken(name: str) -> bool:
 
 
 def _unpickled(name: str, bits: int, pickled: bytes, edition: str = "") -> Any:
-    """A process that lacks the format registers it."""
+    """The format that a pickle names. A process that lacks it registers it from the pickled functions."""
     parts = () if (name, edition) in _editions else pickle.loads(pickled)  # An import in here may register it.
 
     def register() -> Format:

@@ -20,7 +20,7 @@ _WIDEST_ENUMERATED = 16
 
 @dataclass(frozen=True, eq=False, repr=False)
 class UserFormat(CodedFormat):
-    """The functions are `CompiledScalar`s. `reduced` is how it pickles."""
+    """`to_float`, `from_float` and the `overrides` are `CompiledScalar`s. `reduced` gives the value of `__reduce__`."""
 
     to_float: Any
     from_float: Any
@@ -79,7 +79,11 @@ class UserFormat(CodedFormat):
         return max((value for value in self._values if value is not None and math.isfinite(value)), default=math.nan)
 
     def _probed(self) -> list[float | None]:
-        """What every negative power of two becomes, and a bisection from the last one that is kept well."""
+        """Candidates for `min_value`, for a format that has too many codes to list.
+
+        They are what each negative power of two rounds to, and then the steps of a bisection beyond the last power
+        that the format keeps within a factor of two.
+        """
 
         def rounded(value: float) -> float | None:
             with suppress(Exception):

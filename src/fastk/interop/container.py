@@ -29,7 +29,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
-#: Those that it packs, lowest bits first and on from row to row. A tensor of them fills whole bytes.
+#: The types that it packs, lowest bits first and without padding between rows. Such a tensor must fill whole bytes.
 PACKED_DTYPES: dict[str, np.dtype[Any]] = {
     "F4": np.dtype(ml_dtypes.float4_e2m1fn),
     "F6_E2M3": np.dtype(ml_dtypes.float6_e2m3fn),
@@ -41,12 +41,12 @@ _LENGTH_BYTES = 8  # A file starts with the length of its header.
 
 
 def bits_of(dtype: np.dtype[Any]) -> int:
-    """Those that an element takes in a file."""
+    """The bits that an element takes in a file."""
     return element_type(dtype).bits if dtype in PACKED_DTYPES.values() else 8 * dtype.itemsize
 
 
 def header(parts: Mapping[str, Any], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int], int]:
-    """For `parts` that have a `dtype` and a `shape`: the header, where in the file each starts, and the file's size.
+    """A file's header, the first byte of each of its arrays, and its size. `parts` need only a `dtype` and a `shape`.
 
     The library's own writer lacks F6, and takes only arrays that are whole in memory.
     """
@@ -62,7 +62,7 @@ def header(parts: Mapping[str, Any], metadata: Mapping[str, str]) -> tuple[bytes
 
 
 def bytes_of(array: Array) -> Array:
-    """As a file holds them."""
+    """An array's bytes as a file holds them."""
     flat = np.ascontiguousarray(array).reshape(-1)
     return pack_bits(flat, bits) if (bits := bits_of(array.dtype)) < 8 else flat.view(np.uint8)
 
@@ -108,7 +108,7 @@ def read(path: str) -> tuple[dict[str, Array], dict[str, str]]:
     while True:
         with open(path, "rb") as file:
             layout, metadata = parsed(path)
-            if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):  # Else it was replaced meanwhile.
+            if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):  # Otherwise it was replaced while opening.
                 file.seek(_LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little"))
                 return {name: _next_array(file, name, *entry) for name, entry in layout.items()}, metadata
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -22,6 +21,7 @@ from fastk.formats.schemes.named import SCHEMES, get_scheme
 from fastk.formats.schemes.scheme import Scheme
 from fastk.formats.schemes.tensor import PackedArrays, PackedTensor, from_packed
 from fastk.interop import container
+from fastk.interop.paths import as_path
 from fastk.ops.units import pack_bits, unpack_bits
 
 VERSION = 2
@@ -42,12 +42,6 @@ _CARRIED: dict[str, tuple[np.dtype[Any], np.dtype[Any]]] = {
 Entry = dict[str, Any]
 
 
-def _path(path: Any) -> str:
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise ValidationError(f"path is a {type(path).__name__}; use a string or a pathlib.Path")
-    return os.fsdecode(path)
-
-
 class Tensors(dict[str, Tensor]):
     """A file's tensors, with the `metadata` that other programs keep in it."""
 
@@ -55,7 +49,7 @@ class Tensors(dict[str, Tensor]):
 
 
 def _format_entry(format: Format, codes: Array, argument: str) -> Entry:
-    """A file holds only a format's name, which may have been defined again since the tensor was made."""
+    """The entry for a format. A file holds only its name, so `codes` must mean the same in its present definition."""
     current = get_format(format.name)
     if current is not format and not (
         current.bits == format.bits
@@ -66,11 +60,12 @@ def _format_entry(format: Format, codes: Array, argument: str) -> Entry:
 
 
 def _is_text(value: object) -> bool:
+    """Whether it is a string that UTF-8 can hold, which one with a lone surrogate is not."""
     return isinstance(value, str) and value.encode(errors="ignore").decode() == value
 
 
 def save(path: Any, tensors: Any, metadata: Any) -> None:
-    path = _path(path)
+    path = as_path(path)
     if not isinstance(tensors, Mapping):
         raise ValidationError(f"tensors is a {type(tensors).__name__}; use a dict such as {{'name': x}}")
     metadata = (tensors.metadata if isinstance(tensors, Tensors) else {}) if metadata is None else metadata
@@ -87,7 +82,7 @@ def save(path: Any, tensors: Any, metadata: Any) -> None:
 
 
 def described(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> dict[str, str]:
-    """A file's metadata. One of plain tensors needs no description, and so stays as other programs wrote it."""
+    """`metadata` with the description of the tensors. A file of only plain tensors gets none."""
     others = {key: value for key, value in metadata.items() if key != METADATA_KEY}
     if not any(entries.values()):
         return others
@@ -95,7 +90,7 @@ def described(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> dict
 
 
 def stored(name: str, value: Any, taken: Container[str]) -> tuple[dict[str, Array], Entry]:
-    """The arrays that hold a tensor, under keys that but for `name` are not `taken`, and its entry."""
+    """The arrays that hold a tensor, and its entry. The codes get `name`, and the others names that are not `taken`."""
     argument, parts = f"tensors[{name!r}]", {}
     if type(value) is PackedTensor:
         codes, *others = value.compute().packed
@@ -127,7 +122,7 @@ def stored(name: str, value: Any, taken: Container[str]) -> tuple[dict[str, Arra
 
 @in_ieee_mode
 def _narrowest(scales: Array) -> Array:
-    """Scales that came in 16 bits go back to those."""
+    """Float32 scales as float16 or bfloat16, if either holds them all exactly."""
     with np.errstate(all="ignore"):
         narrow = [scales.astype(dtype) for dtype in (np.float16, ml_dtypes.bfloat16)]
     return next((each for each in narrow if np.array_equal(each.astype(np.float32), scales)), scales)
@@ -144,7 +139,7 @@ def _scheme_entry(t: PackedTensor, argument: str) -> str | Entry:
 
 
 def _bits(dtype_name: str) -> int:
-    """Those of a type that is packed, and otherwise 0."""
+    """The bits of a type that files pack, or 0 for any other type."""
     return next((each.bits for each in DataType if each.dtype_name == dtype_name and 1 < each.bits < 8), 0)
 
 
@@ -168,7 +163,7 @@ def _stored_array(array: Array, argument: str) -> tuple[Array, Entry]:
 
 
 def load(path: Any) -> Tensors:
-    path = _path(path)
+    path = as_path(path)
     try:
         arrays, metadata = container.read(path)
         tensors = Tensors(restored(arrays, metadata))
@@ -179,7 +174,7 @@ def load(path: Any) -> Tensors:
 
 
 def restored(arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> dict[str, Tensor]:
-    """The tensors that a file's arrays make. Those of a scheme are neither copied nor read."""
+    """The tensors that a file's arrays and description make. A scheme's arrays are neither copied nor read."""
     left = dict(arrays)
     entries = _entries(metadata[METADATA_KEY]) if METADATA_KEY in metadata else {}
     tensors = {name: _restored(name, entry, left) for name, entry in entries.items()}

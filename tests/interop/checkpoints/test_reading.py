@@ -266,14 +266,15 @@ def test_a_split_gguf_is_one_checkpoint(tmp_path):
         fk.open_checkpoint(first)
 
 
-def test_another_or_a_damaged_gguf_is_refused(tmp_path, rng):
+@pytest.mark.parametrize("step", [7, pytest.param(1, marks=pytest.mark.full)])
+def test_another_or_a_damaged_gguf_is_refused(tmp_path, rng, step):
     path = save_gguf(tmp_path / "x.gguf", {"w": random_blocks(rng, TensorType.IQ4_XS, (2, 256))})
     with pytest.raises(fk.ValidationError, match="IQ4_XS"):
         fk.open_checkpoint(path)
     with pytest.raises(fk.ValidationError, match="big-endian"):
         fk.open_checkpoint(save_gguf(path, {"w": SCALE}, endianess=gguf.GGUFEndian.BIG))
     whole = save_gguf(path, {"w": random_blocks(rng, TensorType.Q8_0, (64, 32))}, VALUES).read_bytes()
-    for at in range(400):
+    for at in range(0, 400, step):
         path.write_bytes(whole[:at])
         with pytest.raises(fk.ValidationError):
             fk.open_checkpoint(path)

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from fastk.core.status import ValidationError
 from fastk.interop.checkpoints import layers, model_types
 from fastk.interop.checkpoints.compressed_tensors import IN_BLOCK
-from fastk.interop.checkpoints.plan import Step
 from fastk.interop.checkpoints.weights import Weight
+from fastk.interop.checkpoints.writer import Decision
 
 _CONV1D = {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}
 _LIKE_LLAMA = re.compile(r"(model\.)?layers\.\d+\.(self_attn\.([qkvo]|qkv)|mlp\.(gate|up|gate_up|down))_proj\.weight")
@@ -39,17 +39,17 @@ def check_model(model_type: str, weights: Mapping[str, Weight]) -> None:
             )
 
 
-def check_experts(steps: Sequence[Step], target: str) -> None:
-    for step in (step for step in steps if _EXPERT.search(step.name)):
+def check_experts(decisions: Sequence[Decision], target: str) -> None:
+    for decision in (each for each in decisions if _EXPERT.search(each.name)):
         if target not in _FOR_EXPERTS:
             raise ValidationError(
-                f"transformers would misread experts in {target}, such as {step.name}; use {', '.join(_FOR_EXPERTS)}. "
-                f"{_WAY_OUT}"
+                f"transformers would misread experts in {target}, such as {decision.name}; "
+                f"use {', '.join(_FOR_EXPERTS)}. {_WAY_OUT}"
             )
-        if step.reason and len(step.weight.shape) == 2:
+        if decision.reason and len(decision.weight.shape) == 2:
             raise ValidationError(
-                f"transformers merges experts and needs all of them quantized, but {step.name} would be left: "
-                f"{step.reason}. {_WAY_OUT}"
+                f"transformers merges experts and needs all of them quantized, but {decision.name} would be left: "
+                f"{decision.reason}. {_WAY_OUT}"
             )
 
 

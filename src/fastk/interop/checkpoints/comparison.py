@@ -12,13 +12,13 @@ import numpy as np
 from fastk.core.loading import imported
 from fastk.interop.checkpoints import measures, workers
 from fastk.interop.checkpoints.checkpoint import Checkpoint
-from fastk.interop.checkpoints.measures import Error
-from fastk.interop.checkpoints.weights import Reader, spans, values
+from fastk.interop.checkpoints.measures import SquaredError
+from fastk.interop.checkpoints.weights import SlabReader, spans, values
 
 _HEAD_COUNTS = {"attn_q": "head_count", "attn_k": "head_count_kv"}
 
 
-class Pair(NamedTuple):
+class Twins(NamedTuple):
     """The names of one tensor in the reference and in the other checkpoint."""
 
     reference: str
@@ -29,12 +29,13 @@ class Comparison:
     def __init__(self, reference: Checkpoint, other: Checkpoint) -> None:
         self._checkpoints = reference, other
         ggufs = [each for each in self._checkpoints if each.is_gguf]
-        #: The GGUF side of two different containers.
+        #: The GGUF checkpoint, if only one of the two is GGUF. Names then have to be translated.
         self._gguf = ggufs[0] if len(ggufs) == 1 else None
-        named = [Pair(*names) for names in self._same_names()]
+        named = [Twins(*names) for names in self._same_names()]
         shapes = {pair: (reference.weights[pair.reference].shape, other.weights[pair.other].shape) for pair in named}
+        #: The tensors that are measured.
         self.pairs = [pair for pair, (first, second) in shapes.items() if first == second]
-        #: Those whose shapes differ.
+        #: The tensors that both checkpoints have, but in different shapes.
         self.misfits = [pair for pair, (first, second) in shapes.items() if first != second]
         paired = {pair.reference for pair in named}, {pair.other for pair in named}
         #: The names in each checkpoint that the other lacks.
@@ -52,22 +53,23 @@ class Comparison:
             if (twin := name if name in self._gguf else renamed(name)) in self._gguf:
                 yield (name, twin) if self._gguf is other else (twin, name)
 
-    def run(self, advance: Callable[[int], object] = lambda elements: None) -> dict[Pair, Error]:
-        orders: dict[Pair, list[Error]] = {}
+    def run(self, advance: Callable[[int], object] = lambda elements: None) -> dict[Twins, SquaredError]:
+        # Each tensor has an error for each order of rows that `_errors` tries.
+        orders: dict[Twins, list[SquaredError]] = {}
         with closing(workers.results(self._tasks(), self._checkpoints)) as results:
             for pair, elements, errors in results:
-                orders[pair] = list(map(Error.plus, orders[pair], errors)) if pair in orders else errors
+                orders[pair] = list(map(SquaredError.plus, orders[pair], errors)) if pair in orders else errors
                 advance(elements)
-        return {pair: min(orders.get(pair, [Error()])) for pair in self.pairs}
+        return {pair: min(orders.get(pair, [SquaredError()])) for pair in self.pairs}
 
-    def _tasks(self) -> Iterator[Callable[[], tuple[Pair, int, list[Error]]]]:
+    def _tasks(self) -> Iterator[Callable[[], tuple[Twins, int, list[SquaredError]]]]:
         for pair in self.pairs:
             weights = [each.weights[name] for each, name in zip(self._checkpoints, pair, strict=True)]
             shape, readers, head = weights[0].shape, [weight.reader() for weight in weights], self._head_size(pair)
             unit = math.lcm(*(weight.unit for weight in weights), head or 1)
             yield from (partial(self._errors, pair, readers, span, head) for span in spans(shape, unit))
 
-    def _head_size(self, pair: Pair) -> int | None:
+    def _head_size(self, pair: Twins) -> int | None:
         """The elements of one attention head, if GGUF may have this tensor's rows in another order."""
         if self._gguf is None:
             return None
@@ -82,8 +84,8 @@ class Comparison:
         return weight.size // heads if is_in_halves else None
 
     def _errors(
-        self, pair: Pair, readers: list[Reader], span: range, head: int | None
-    ) -> tuple[Pair, int, list[Error]]:
+        self, pair: Twins, readers: list[SlabReader], span: range, head: int | None
+    ) -> tuple[Twins, int, list[SquaredError]]:
         slabs = [read(span) for read in readers]
         errors = [measures.error(*slabs)]
         if head:

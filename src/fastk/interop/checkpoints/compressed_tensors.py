@@ -11,8 +11,8 @@ from fastk.core.arrays import Array
 from fastk.core.tensors import QTensor
 from fastk.formats.schemes.scheme import Scheme
 from fastk.interop.checkpoints import layers
-from fastk.interop.checkpoints.plan import ANY_BLOCK, BLOCKS, Step, undivided
 from fastk.interop.checkpoints.weights import Weight
+from fastk.interop.checkpoints.writer import BLOCKS, SCHEMES_WITH_ANY_BLOCK, Decision, why_ragged
 
 #: Matches the name of a layer inside a numbered block, such as model.layers.0.mlp.up_proj.
 IN_BLOCK = r"(.*\.)?\d+\."
@@ -20,6 +20,8 @@ _PACKED_INTEGERS = "pack-quantized"
 
 
 class _Target(NamedTuple):
+    """The fields of `quantization_config` that describe a scheme."""
+
     format: str
     type: str
     num_bits: int
@@ -44,15 +46,15 @@ class Compression:
 
     def __init__(self, name: str, scheme: Scheme) -> None:
         self.name, self.scheme, self._target = name, scheme, TARGETS[name]
-        if self._target.format == _PACKED_INTEGERS:  # These are offset-binary.
+        if self._target.format == _PACKED_INTEGERS:  # These count from the middle code, as fastk's unsigned ones do.
             self.scheme = scheme.replace(code_type=f"uint{scheme.bits}", name=name)
         self.has_byte_scales = self._target.scale_dtype is not None
 
-    def why_not(self, weight: Weight) -> str | None:
+    def why_left(self, weight: Weight) -> str | None:
         if isinstance(self.scheme.block_shape, str):
-            return undivided(weight, 4 if self._target.type == "int" else 1, "")  # A row fills whole words.
-        fitting = [block for block in BLOCKS if weight.shape[-1] % block == 0 and self.name in ANY_BLOCK]
-        return undivided(weight, self.scheme.block_shape[-1], f" (--block {fitting[0]} would fit)" if fitting else "")
+            return why_ragged(weight, 4 if self._target.type == "int" else 1)  # Integers fill 32-bit words.
+        fitting = [block for block in BLOCKS if weight.shape[-1] % block == 0 and self.name in SCHEMES_WITH_ANY_BLOCK]
+        return why_ragged(weight, self.scheme.block_shape[-1], f" (--block {fitting[0]} would fit)" if fitting else "")
 
     def stored(self, shape: tuple[int, ...], rows: QTensor) -> dict[str, Array]:
         """The arrays, by the suffix that each adds to the weight's name."""
@@ -67,7 +69,7 @@ class Compression:
             return arrays | {"_packed": codes}
         return arrays | {"": codes.view(ml_dtypes.float8_e4m3fn)}
 
-    def config(self, steps: Sequence[Step]) -> dict[str, Any]:
+    def config(self, decisions: Sequence[Decision]) -> dict[str, Any]:
         format, type, num_bits, strategy, scale_dtype = self._target
         weights = {"type": type, "num_bits": num_bits, "strategy": strategy, "symmetric": True, "dynamic": False}
         if strategy == "block":
@@ -82,19 +84,19 @@ class Compression:
             "format": format,
             "quantization_status": "compressed",
             "config_groups": {"group_0": group},
-            "ignore": _ignored(steps),
+            "ignore": _ignored(decisions),
         }
 
 
-def _ignored(steps: Sequence[Step]) -> list[str]:
-    """Patterns for each linear layer that is not quantized, since the loader would else leave it uninitialized.
+def _ignored(decisions: Sequence[Decision]) -> list[str]:
+    """Patterns for the linear layers that are not quantized. The loader would otherwise leave them uninitialized.
 
     A tied head or a new classifier is not in the file, so one pattern covers all that is outside the blocks.
     """
-    matrices = [step for step in steps if len(step.weight.shape) == 2 and step.name.endswith(".weight")]
-    quantized = [layers.layer_of(step.name) for step in matrices if not step.reason]
-    left = [layers.layer_of(step.name) for step in matrices if step.reason not in (None, layers.TOWER)]
-    towers = [f"re:{layers.IN_TOWER}"] * any(step.reason == layers.TOWER for step in matrices)
+    matrices = [each for each in decisions if len(each.weight.shape) == 2 and each.name.endswith(".weight")]
+    quantized = [layers.layer_of(each.name) for each in matrices if not each.reason]
+    left = [layers.layer_of(each.name) for each in matrices if each.reason not in (None, layers.TOWER)]
+    towers = [f"re:{layers.IN_TOWER}"] * any(each.reason == layers.TOWER for each in matrices)
     outside = sorted({"lm_head", *(layer for layer in left if not re.match(IN_BLOCK, layer))})
     inside = [_pattern(layer, quantized) for layer in left if re.match(IN_BLOCK, layer)]
     return [*outside, f"re:(?!{IN_BLOCK})", *towers, *dict.fromkeys(inside)]

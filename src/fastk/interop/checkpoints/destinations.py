@@ -39,7 +39,7 @@ def check(destination: Path, source: Checkpoint, *, is_folder: bool, force: bool
 
 
 def _with_parents(path: Path) -> list[Path]:
-    """All that exists on the way to a file and, if it is a link, on the way to that link."""
+    """The real path and its parents, as far as they exist. For a link, also the folders that hold the link itself."""
     ends = Path(os.path.realpath(path)), Path(os.path.realpath(path.parent))
     return [place for end in ends[: 1 + path.is_symlink()] for place in (end, *end.parents) if place.exists()]
 

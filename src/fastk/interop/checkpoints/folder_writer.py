@@ -17,10 +17,9 @@ from fastk.core.tensors import QTensor
 from fastk.interop import container
 from fastk.interop.checkpoints import architectures, declarations, layers
 from fastk.interop.checkpoints.compressed_tensors import IN_BLOCK, TARGETS, Compression
-from fastk.interop.checkpoints.output import FileLayout, Layout, Output, Part
-from fastk.interop.checkpoints.plan import Step, named_scheme
 from fastk.interop.checkpoints.safetensors_reader import CONFIG, INDEX_SUFFIX, MODELOPT_CONFIG, SafetensorsCheckpoint
-from fastk.interop.checkpoints.weights import FLOATS, Kind, Weight
+from fastk.interop.checkpoints.weights import FLOATS, Weight
+from fastk.interop.checkpoints.writer import ArraySpec, Contents, Decision, TensorFile, Writer, named_scheme
 
 #: The same weights in other forms, and records of the old quantization. A loader might take them for the new ones.
 _OUTDATED = (
@@ -32,10 +31,11 @@ _OUTDATED = (
 _PRECISE = re.compile(r"\b(e_score_correction_bias|expert_bias|A_log|dt_bias|inv_freq)$")
 
 
-class FolderOutput(Output):
-    fuses = True
+class FolderWriter(Writer):
+    minds_fusion = True
 
     def __init__(self, source: SafetensorsCheckpoint, to: str, block: int | None, *, checked: bool) -> None:
+        """If it is `checked`, a model that transformers may load wrongly is refused."""
         self._source, self._config, self._checked = source, source.config or {}, checked
         self._model_type, self._compression = str(self._config.get("model_type")), None
         self._is_language_model = any(name.endswith("embed_tokens.weight") for name in source)
@@ -53,7 +53,7 @@ class FolderOutput(Output):
         if to in ("mxfp4", "mxfp8"):  # The OCP rule clips large weights, which compressed-tensors' own rounding avoids.
             self.method = "mse"
 
-    def why_not(self, name: str, weight: Weight, target: Kind) -> str | None:
+    def why_left(self, name: str, weight: Weight) -> str | None:
         if self._compression is None:
             is_precise = weight.has(np.dtype(np.float32)) and _PRECISE.search(name) and self.float_type.itemsize < 4
             return "kept in float32 by its model" if is_precise else None
@@ -63,44 +63,43 @@ class FolderOutput(Output):
             return "outside the model's repeated blocks"
         if self._is_language_model and re.match(layers.IN_TOWER, name):
             return layers.TOWER
-        return self._compression.why_not(weight)
+        return self._compression.why_left(weight)
 
-    def stored(self, step: Step, rows: QTensor) -> dict[str, Array]:
+    def stored(self, decision: Decision, rows: QTensor) -> dict[str, Array]:
         assert self._compression
-        return {
-            step.name + suffix: array for suffix, array in self._compression.stored(step.weight.shape, rows).items()
-        }
+        arrays = self._compression.stored(decision.weight.shape, rows)
+        return {decision.name + suffix: array for suffix, array in arrays.items()}
 
-    def layout(self, steps: Sequence[Step], parts: Mapping[str, Mapping[str, Part]]) -> Layout:
+    def contents(self, decisions: Sequence[Decision], specs: Mapping[str, Mapping[str, ArraySpec]]) -> Contents:
         source = self._source
         assert source.folder
         if self._compression and self._checked:
-            architectures.check_experts(steps, self._compression.name)
-        shards: dict[str, dict[str, Part]] = {}
-        for step in steps:
-            shard = source.shard_of[step.name].relative_to(source.folder).as_posix()
-            shards.setdefault(shard, {}).update(parts[step.name])
+            architectures.check_experts(decisions, self._compression.name)
+        shards: dict[str, dict[str, ArraySpec]] = {}
+        for decision in decisions:
+            shard = source.shard_of[decision.name].relative_to(source.folder).as_posix()
+            shards.setdefault(shard, {}).update(specs[decision.name])
         metadata = {"format": "pt", **source.metadata}
-        layout = Layout({shard: FileLayout(*container.header(each, metadata)) for shard, each in shards.items()})
+        contents = Contents({shard: TensorFile(*container.header(each, metadata)) for shard, each in shards.items()})
         if source.index or len(shards) > 1:
             index = {
-                "metadata": {"total_size": sum(part.nbytes for each in shards.values() for part in each.values())},
+                "metadata": {"total_size": sum(spec.nbytes for each in shards.values() for spec in each.values())},
                 "weight_map": {key: shard for shard, each in shards.items() for key in each},
             }
-            layout.texts[source.index.name if source.index else f"model{INDEX_SUFFIX}"] = _as_json(index)
+            contents.texts[source.index.name if source.index else f"model{INDEX_SUFFIX}"] = _as_json(index)
         if source.config is not None:
-            layout.texts[CONFIG] = _as_json(self._new_config(steps))
-        self._add_other_files(source.folder, layout)
-        return layout
+            contents.texts[CONFIG] = _as_json(self._new_config(decisions))
+        self._add_other_files(source.folder, contents)
+        return contents
 
-    def _new_config(self, steps: Sequence[Step]) -> dict[str, Any]:
+    def _new_config(self, decisions: Sequence[Decision]) -> dict[str, Any]:
         config, type_name = copy.deepcopy(self._config), self.float_type.name
         for place in _configurations(config):
             for key in declarations.KEYS:
                 if isinstance(place.get(key), dict):
                     del place[key]
         if self._compression:
-            declared = self._compression.config(steps)
+            declared = self._compression.config(decisions)
             # When it decodes later, compressed-tensors makes bfloat16 of these schemes, whatever the model's type.
             is_other_type = self._compression.has_byte_scales and type_name != "bfloat16"
             if is_other_type or architectures.must_decode_on_load(self._model_type, self._source):
@@ -112,8 +111,8 @@ class FolderOutput(Output):
             place |= {key: type_name for key in ("dtype", "torch_dtype") if key in place}
         return config
 
-    def _add_other_files(self, folder: Path, layout: Layout) -> None:
-        written = {*layout.files, *layout.texts, *(file.path.name for file in self._source.files)}
+    def _add_other_files(self, folder: Path, contents: Contents) -> None:
+        written = {*contents.files, *contents.texts, *(file.path.name for file in self._source.files)}
         outdated = []
         for entry in sorted(folder.glob("[!.]*")):
             if entry.name in written:
@@ -123,15 +122,15 @@ class FolderOutput(Output):
                 continue
             for file in filter(Path.is_file, [entry, *entry.rglob("*")]):
                 if (name := file.relative_to(folder).as_posix()) not in written:
-                    layout.copies[name] = file
+                    contents.copies[name] = file
         if outdated:
-            layout.notes.append(f"Not copied, since they hold or describe the old weights: {', '.join(outdated)}.")
+            contents.notes.append(f"Not copied, since they hold or describe the old weights: {', '.join(outdated)}.")
 
 
 def _float_type(source: SafetensorsCheckpoint) -> np.dtype[Any]:
     """The float type in which the model computes: as its configuration says, or else as most of its tensors are."""
     named = [place.get(key) for place in _configurations(source.config or {}) for key in ("dtype", "torch_dtype")]
-    found = Counter(weight.kind.name for weight in source.weights.values() if isinstance(weight.kind, np.dtype))
+    found = Counter(weight.storage.name for weight in source.weights.values() if isinstance(weight.storage, np.dtype))
     names = [*map(str, named), *(name for name, _ in found.most_common()), "bfloat16"]
     return next(FLOATS[name].dtype for name in names if name in FLOATS)
 

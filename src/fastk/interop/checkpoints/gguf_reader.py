@@ -20,7 +20,7 @@ from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor
 from fastk.formats.schemes.named import get_scheme
 from fastk.interop.checkpoints.checkpoint import Checkpoint, MappedFile
-from fastk.interop.checkpoints.weights import Kind, Weight
+from fastk.interop.checkpoints.weights import Storage, Weight
 
 _PLAIN = {"F16": "float16", "F32": "float32", "F64": "float64", "BF16": "bfloat16"}
 _PLAIN |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
@@ -69,7 +69,7 @@ class _Cursor:
             self._advance(count * _NUMBERS[code].itemsize)
 
     def plausible(self, count: int) -> int:
-        """A count of records, each of which has at least a length."""
+        """`count`, unless the rest of the file is too short for that many records of at least 8 bytes."""
         if self.position + count * _LENGTH.size > len(self.data):
             raise struct.error
         return count
@@ -146,13 +146,14 @@ def _contents(file: MappedFile) -> tuple[Metadata, dict[str, Weight]]:
             if name in records or rank > 4:
                 raise ValidationError(f"its header is damaged at the tensor {name!r}")
             *extents, code, offset = cursor.numbers(f"{rank}QIQ")
-            records[name] = tuple(reversed(extents)), code, offset
+            # An empty tensor sorts before the one with which it shares its offset.
+            records[name] = offset, all(extents), name, tuple(reversed(extents)), code
     except (struct.error, KeyError, OverflowError, RecursionError):
         raise ValidationError(f"the header of {file.path.name} is truncated or damaged") from None
     metadata = Metadata(encoded)
     end = start = cursor.position + -cursor.position % metadata.alignment
     weights = {}
-    for name, (shape, code, offset) in sorted(records.items(), key=lambda item: (item[1][2], 0 not in item[1][0])):
+    for offset, _, name, shape, code in sorted(records.values(), key=lambda record: record[:2]):
         if start + offset < end or offset % metadata.alignment:
             raise ValidationError(f"its header is damaged: {name} is misaligned or overlaps another tensor")
         weights[name] = _weight(file, name, shape, code, start + offset)
@@ -166,14 +167,14 @@ def _weight(file: MappedFile, name: str, shape: tuple[int, ...], code: int, offs
         raise ValidationError(
             f"{name} has the GGUF type {label}; fastk reads {', '.join(each.name for each in LABELS)}"
         )
-    if isinstance(kind := kind_of(code), np.dtype):
-        return Weight.of(file.array(name, offset, kind, shape))
+    if isinstance(storage := storage_of(code), np.dtype):
+        return Weight.of(file.array(name, offset, storage, shape))
     block, block_bytes = gguf.GGML_QUANT_SIZES[code]
     if not shape or shape[-1] % block:
         raise ValidationError(f"its header is damaged: {name} has the shape {shape}, but blocks of {block}")
     blocks = file.array(name, offset, np.uint8, (*shape[:-1], shape[-1] // block * block_bytes))
-    return Weight.of(QTensor.from_packed(kind, shape, blocks))
+    return Weight.of(QTensor.from_packed(storage, shape, blocks))
 
 
-def kind_of(code: int) -> Kind:
+def storage_of(code: int) -> Storage:
     return element_type(LABELS[code]).dtype if TensorType(code).name in _PLAIN else get_scheme(LABELS[code])

@@ -13,10 +13,9 @@ from fastk.core.arrays import Array
 from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor
 from fastk.interop.checkpoints import layers
-from fastk.interop.checkpoints.gguf_reader import LABELS, GGUFCheckpoint, kind_of
-from fastk.interop.checkpoints.output import FileLayout, Layout, Output, Part
-from fastk.interop.checkpoints.plan import Step, undivided
-from fastk.interop.checkpoints.weights import Kind, Weight, label
+from fastk.interop.checkpoints.gguf_reader import LABELS, GGUFCheckpoint, storage_of
+from fastk.interop.checkpoints.weights import Storage, Weight
+from fastk.interop.checkpoints.writer import ArraySpec, Contents, Decision, TensorFile, Writer, why_ragged
 
 #: Target -> its tensors' type, and what llama.cpp calls a file that has mostly those.
 _TARGETS = {
@@ -43,47 +42,47 @@ _NOT_MULTIPLIED = re.compile(
 _TYPES = {name: code for code, name in LABELS.items()}
 
 
-class GGUFOutput(Output):
+class GGUFWriter(Writer):
     def __init__(self, source: GGUFCheckpoint, to: str) -> None:
         to = to.removeprefix("gguf_")
         if to not in _TARGETS:
             raise ValidationError(f"GGUF converts to {', '.join(_TARGETS)}, but not to {to}")
         self._type, self._file_type = _TARGETS[to]
-        self._metadata, self.target = source.metadata, kind_of(self._type)
+        self._metadata, self.target = source.metadata, storage_of(self._type)
 
-    def why_not(self, name: str, weight: Weight, target: Kind) -> str | None:
+    def why_left(self, name: str, weight: Weight) -> str | None:
         role = layers.role(name, weight.shape)
         if role not in (None, layers.EMBEDDING, layers.HEAD):
             return role
         if not name.endswith("weight") or _NOT_MULTIPLIED.search(name):
             return layers.NOT_LINEAR
         remedy = "" if weight.shape[-1] % 32 else " (q4_0 and q8_0 would fit)"
-        return undivided(weight, gguf.GGML_QUANT_SIZES[self._type][0], remedy)
+        return why_ragged(weight, gguf.GGML_QUANT_SIZES[self._type][0], remedy)
 
-    def kept(self, weight: Weight) -> Kind:
-        return weight.kind
+    def kept(self, weight: Weight) -> Storage:
+        return weight.storage
 
-    def stored(self, step: Step, rows: QTensor) -> dict[str, Array]:
-        return {step.name: rows.packed.codes}
+    def stored(self, decision: Decision, rows: QTensor) -> dict[str, Array]:
+        return {decision.name: rows.packed.codes}
 
-    def layout(self, steps: Sequence[Step], parts: Mapping[str, Mapping[str, Part]]) -> Layout:
+    def contents(self, decisions: Sequence[Decision], specs: Mapping[str, Mapping[str, ArraySpec]]) -> Contents:
         values = {key: value for key, value in self._metadata.encoded.items() if not key.startswith("split.")}
         values["general.file_type"] = struct.pack("<II", gguf.GGUFValueType.UINT32, self._file_type)
         if not isinstance(self.target, np.dtype):
             version = struct.pack("<II", gguf.GGUFValueType.UINT32, gguf.GGML_QUANT_VERSION)
             values = {key: value for key, value in values.items() if not key.startswith("quantize.imatrix.")}
             values["general.quantization_version"] = version
-        fields = [struct.pack("<IIQQ", gguf.GGUF_MAGIC, gguf.GGUF_VERSION, len(steps), len(values))]
+        fields = [struct.pack("<IIQQ", gguf.GGUF_MAGIC, gguf.GGUF_VERSION, len(decisions), len(values))]
         fields += [_text(key) + value for key, value in values.items()]
         starts, end, alignment = {}, 0, self._metadata.alignment
-        for step in steps:
-            shape, code = step.weight.shape[::-1], _TYPES[label(step.kind)]
-            fields += [_text(step.name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, code, end)]
-            starts[step.name] = end
-            end += gguf.GGUFWriter.ggml_pad(parts[step.name][step.name].nbytes, alignment)
+        for decision in decisions:
+            shape, code = decision.weight.shape[::-1], _TYPES[str(decision.storage)]
+            fields += [_text(decision.name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, code, end)]
+            starts[decision.name] = end
+            end += gguf.GGUFWriter.ggml_pad(specs[decision.name][decision.name].nbytes, alignment)
         header = b"".join(fields)
         first = gguf.GGUFWriter.ggml_pad(len(header), alignment)
-        return Layout({"": FileLayout(header, {name: first + start for name, start in starts.items()}, first + end)})
+        return Contents({"": TensorFile(header, {name: first + start for name, start in starts.items()}, first + end)})
 
 
 def _text(text: str) -> bytes:

@@ -9,18 +9,20 @@ from fastk.core.arrays import Array
 from fastk.core.tensors import Tensor
 from fastk.interop.checkpoints.weights import values
 
-#: An estimate takes this share of a slab, but no fewer elements than these.
+#: An estimate measures this share of a slab, but at least this many elements.
 _SHARE, _FEWEST = 1 / 32, 1 << 16
 
 
-class Error(NamedTuple):
-    """Sums over some elements, which add up over slabs and tensors."""
+class SquaredError(NamedTuple):
+    """Two sums of squares. Those of slabs and of tensors can be added up."""
 
     squared_difference: float = 0.0
     squared_reference: float = 0.0
 
-    def plus(self, other: "Error") -> "Error":
-        return Error(self[0] + other[0], self[1] + other[1])
+    def plus(self, other: "SquaredError") -> "SquaredError":
+        return SquaredError(
+            self.squared_difference + other.squared_difference, self.squared_reference + other.squared_reference
+        )
 
     @property
     def relative(self) -> float:
@@ -30,26 +32,29 @@ class Error(NamedTuple):
         return math.sqrt(self.squared_difference / self.squared_reference) if self.squared_reference else math.inf
 
 
-def error(reference: Tensor, other: Tensor) -> Error:
+def error(reference: Tensor, other: Tensor) -> SquaredError:
     """Equal infinities do not differ, and nor do two NaNs. Any other value that is not finite differs infinitely."""
     with np.errstate(all="ignore"):
         if all(map(_fits_float32, (reference, other))):
             first, second = (values(slab, np.dtype(np.float32)) for slab in (reference, other))
-            quick = Error(_squares(first - second), _squares(first))
+            quick = SquaredError(_squares(first - second), _squares(first))
             if math.isfinite(sum(quick)) and quick.squared_reference > 2.0**-60:
                 return quick
+        # Float32 overflowed or underflowed, or there are values that are not finite.
         first, second = (np.asarray(slab).reshape(-1) for slab in (reference, other))
         differs = (first != second) & ~(np.isnan(first) & np.isnan(second))
         first, second = (x.astype(np.complex128 if x.dtype.kind == "c" else np.float64) for x in (first, second))
         difference = _squares(np.abs(first[differs] - second[differs]))
-        return Error(math.inf if math.isnan(difference) else difference, _squares(np.abs(first[np.isfinite(first)])))
+        return SquaredError(
+            math.inf if math.isnan(difference) else difference, _squares(np.abs(first[np.isfinite(first)]))
+        )
 
 
-def estimated(reference: Tensor, other: Tensor, unit: int) -> Error:
-    """The error of two slabs from their first units. All of it would take longer than converting them."""
+def estimated(reference: Tensor, other: Tensor, unit: int) -> SquaredError:
+    """The error of a slab, estimated from its first `unit`s. Measuring all would take longer than converting it."""
     count = min(-(-max(int(reference.size * _SHARE), _FEWEST) // unit) * unit, reference.size)
     first, second = (slab[: len(slab) * count // slab.size] if slab.ndim else slab for slab in (reference, other))
-    return Error(*(total * reference.size / count for total in error(first, second)))
+    return SquaredError(*(total * reference.size / count for total in error(first, second)))
 
 
 def _fits_float32(slab: Any) -> bool:

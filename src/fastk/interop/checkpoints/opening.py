@@ -6,13 +6,12 @@ from pathlib import Path
 from fastk.core.loading import imported
 from fastk.core.status import ValidationError
 from fastk.interop.checkpoints.checkpoint import Checkpoint
+from fastk.interop.paths import as_path
 
 
 def opened(location: str | os.PathLike[str]) -> Checkpoint:
-    if not isinstance(location, str | bytes | os.PathLike):
-        raise ValidationError(f"path is a {type(location).__name__}; use a string or a pathlib.Path")
-    path = Path(os.fsdecode(location))
-    path.stat()
+    path = Path(as_path(location))
+    path.stat()  # A missing path raises the system's own error.
     try:
         if _is_gguf(path):
             checkpoint: Checkpoint = imported(f"{__package__}.gguf_reader").GGUFCheckpoint(path)

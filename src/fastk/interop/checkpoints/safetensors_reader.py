@@ -13,7 +13,7 @@ from fastk.core.status import ValidationError
 from fastk.interop import container, files
 from fastk.interop.checkpoints.checkpoint import Checkpoint, MappedFile
 from fastk.interop.checkpoints.declarations import declaration
-from fastk.interop.checkpoints.layouts import assembled
+from fastk.interop.checkpoints.split_weights import assembled
 from fastk.interop.checkpoints.weights import Weight
 
 CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
@@ -80,7 +80,7 @@ def _optional_json(folder: Path | None, name: str) -> dict[str, Any] | None:
 
 
 def _visible(folder: Path, suffix: str) -> list[Path]:
-    """The model's own file if it has the usual name, and else all of that kind."""
+    """`model` with this suffix if the folder has it, and otherwise all files with the suffix that are not hidden."""
     usual = folder / f"model{suffix}"
     return [usual] if usual.exists() else sorted(folder.glob(f"[!.]*{suffix}"))
 
@@ -117,7 +117,7 @@ def _weight_map(index: Path) -> dict[str, Path]:
 
 
 def _contents(file: MappedFile) -> tuple[dict[str, Weight], dict[str, str]]:
-    """The arrays, which lie end to end, and the metadata."""
+    """A file's arrays and its metadata. safetensors has checked that the arrays lie end to end."""
     try:
         layout, metadata = container.parsed(str(file.path))
     except ValidationError as error:

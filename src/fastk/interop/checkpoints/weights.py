@@ -1,4 +1,7 @@
-"""A tensor in a file, which can be read a slab at a time."""
+"""`Weight`: a tensor in a file, which can be read a slab at a time.
+
+A *slab* is a piece of a tensor that one task converts, and a *span* is the range of its elements in C order.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,11 +18,11 @@ from fastk.ops.casts import cast
 from fastk.ops.conversions import dequantize
 
 #: How a tensor is stored: in a plain type, a scheme, codes with a `QuantizationInfo`, or a number format.
-Kind: TypeAlias = np.dtype[Any] | Scheme | DataType | Format
-#: Reads the elements in a range of C order.
-Reader: TypeAlias = Callable[[range], Tensor]
+Storage: TypeAlias = np.dtype[Any] | Scheme | DataType | Format
+#: Gives the slab at a span.
+SlabReader: TypeAlias = Callable[[range], Tensor]
 
-#: No dtypes, because ml_dtypes is slow to import, and most GGUF files do without it.
+#: The wide float types by name. They are not dtypes, since ml_dtypes is slow to import and GGUF seldom needs it.
 FLOATS = {str(each): each for each in (DataType.BF16, DataType.F16, DataType.F32, DataType.F64)}
 #: A slab of this many elements stays in the cache, and hides the cost of the calls.
 SLAB = 1 << 21
@@ -28,9 +31,10 @@ SLAB = 1 << 21
 @dataclass(frozen=True)
 class Weight:
     shape: tuple[int, ...]
-    kind: Kind
+    storage: Storage
     #: The bytes that it takes in its file, with its scales.
     nbytes: int
+    #: Makes the tensor. For a few layouts that takes a copy, so it is put off until the tensor is needed.
     tensor: Callable[[], Tensor]
 
     @staticmethod
@@ -44,26 +48,22 @@ class Weight:
         return math.prod(self.shape)
 
     @property
-    def is_plain(self) -> bool:
-        return isinstance(self.kind, np.dtype)
-
-    @property
     def is_real(self) -> bool:
         """Whether it holds floats, or codes that stand for them."""
-        return not isinstance(self.kind, np.dtype) or "float" in self.kind.name
+        return not isinstance(self.storage, np.dtype) or "float" in self.storage.name
 
     @property
     def unit(self) -> int:
-        """The elements that are read together."""
-        if isinstance(self.kind, DataType) and isinstance(tensor := self.tensor(), QTensor):
-            return unit(self.kind, self.shape) * (tensor.quantization.block_size or 1)
-        return unit(self.kind, self.shape)
+        """Spans must start at multiples of this many elements."""
+        if isinstance(self.storage, DataType) and isinstance(tensor := self.tensor(), QTensor):
+            return unit(self.storage, self.shape) * (tensor.quantization.block_size or 1)
+        return unit(self.storage, self.shape)
 
-    def has(self, kind: Kind) -> bool:
-        """Whether its codes and scales are as good as they are for `kind`, by whatever rule they were chosen."""
-        return type(self.kind) is type(kind) and _storage(self.kind) == _storage(kind)
+    def has(self, storage: Storage) -> bool:
+        """Whether it can be copied as `storage`. The rule by which its scales were chosen does not matter."""
+        return type(self.storage) is type(storage) and _on_disk(self.storage) == _on_disk(storage)
 
-    def reader(self) -> Reader:
+    def reader(self) -> SlabReader:
         tensor = self.tensor()
         if isinstance(tensor, np.ndarray):
             flat = tensor.reshape(-1)
@@ -78,7 +78,7 @@ class TransposedWeight(Weight):
     def unit(self) -> int:
         return 32 * self.shape[-1]
 
-    def reader(self) -> Reader:
+    def reader(self) -> SlabReader:
         tensor = self.tensor()
 
         def read(span: range) -> Tensor:
@@ -96,27 +96,28 @@ def _rows(shape: tuple[int, ...], span: range) -> tuple[Any, ...]:
     return *map(int, np.unravel_index(matrix, shape[:-2])), slice(start, start + len(span) // shape[-1])
 
 
-def _storage(kind: Kind) -> object:
-    if not isinstance(kind, Scheme) or kind.is_interleaved:
-        return kind
-    narrow_scale = kind.scale_type if kind.scale_type and kind.scale_type.bits == 8 else None
-    return kind.code_type, kind.block_shape, kind.zero_point, bool(kind.tensor_scale), narrow_scale
+def _on_disk(storage: Storage) -> object:
+    """What a loader has to know of a storage. Wide scales may have any type, and a tensor scale may be inverted."""
+    if not isinstance(storage, Scheme) or storage.is_interleaved:
+        return storage
+    narrow_scale = storage.scale_type if storage.scale_type and storage.scale_type.bits == 8 else None
+    return storage.code_type, storage.block_shape, storage.zero_point, bool(storage.tensor_scale), narrow_scale
 
 
-def unit(kind: Kind, shape: tuple[int, ...]) -> int:
-    """The fewest elements that stand alone: one float, or the rows of one block."""
-    if isinstance(kind, np.dtype) or not shape:
+def unit(storage: Storage, shape: tuple[int, ...]) -> int:
+    """The fewest elements that can be converted on their own: one plain element, or the whole rows of one block."""
+    if isinstance(storage, np.dtype) or not shape:
         return 1
-    return shape[-1] * block_height(kind)
+    return shape[-1] * block_height(storage)
 
 
-def block_height(kind: Kind) -> int:
-    block = getattr(kind, "block_shape", None)
+def block_height(storage: Storage) -> int:
+    block = getattr(storage, "block_shape", None)
     return int(block[0]) if isinstance(block, tuple) and len(block) == 2 else 1
 
 
 def spans(shape: tuple[int, ...], unit: int) -> Iterator[range]:
-    """Slabs of whole units. One of rows stays inside its matrix."""
+    """Cut a tensor into spans of whole units. If a unit is made of rows, no span crosses into the next matrix."""
     size = math.prod(shape)
     if size:
         is_by_rows = bool(shape) and unit >= shape[-1]
@@ -132,7 +133,3 @@ def values(slab: Tensor, dtype: np.dtype[Any]) -> Array:
     if not isinstance(slab, np.ndarray) or slab.dtype != dtype:
         slab = dequantize(slab, dtype) if isinstance(slab, QTensor) else cast(slab, dtype)
     return np.reshape(slab, -1)
-
-
-def label(kind: Kind) -> str:
-    return str(kind)

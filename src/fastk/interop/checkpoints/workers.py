@@ -10,7 +10,7 @@ from fastk.runtime import threads
 
 Result = TypeVar("Result")
 
-#: More threads than these would only wait for the disk, each with a slab in memory.
+#: More threads would only wait for the disk, and each holds a slab in memory.
 _MOST_WORKERS = 8
 #: The pages of the sources are given back after this many slabs.
 _SLABS_RESIDENT = 8
@@ -36,5 +36,6 @@ def results(tasks: Iterable[Callable[[], Result]], sources: Sequence[Checkpoint]
 
 
 def _alone(task: Callable[[], Result]) -> Result:
+    """Run a task without fastk's own threads, since the pool already has one for each core."""
     with threads.serial():
         return task()

@@ -11,7 +11,7 @@
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -43,7 +43,7 @@ _ANY_FOREIGN = re.compile(f"({'|'.join(_FOREIGN)})$")
 
 
 class _Parts:
-    """The arrays of one weight, by their suffixes. It notes which were taken."""
+    """The arrays of one weight, by the suffixes that they add to its name. It records which were read."""
 
     def __init__(self, name: str, arrays: Mapping[str, Array]) -> None:
         self.name, self._arrays, self.taken = name, arrays, dict[str, Array]()
@@ -57,15 +57,18 @@ class _Parts:
         return self.taken.setdefault(self.name + suffix, self._arrays[self.name + suffix])
 
 
+_Assembler = Callable[[_Parts, Declaration], Weight]
+
+
 def assembled(stored: Mapping[str, Weight], declared: Declaration) -> Iterator[tuple[str, str, Weight]]:
-    """Each tensor's name, the name of the array that has its codes, and the tensor."""
+    """For each tensor of the model: its name, the name of the stored array that has its codes, and the tensor."""
     arrays = {key: _array(key, weight) for key, weight in stored.items()}
     for key in filter(_ANY_FOREIGN.search, arrays):
         method = next(method for ending, method in _FOREIGN.items() if re.search(ending + "$", key))
         raise ValidationError(f"{key} shows the layout of {method}, which fastk does not read")
     rest = dict(arrays)
     for key, array in arrays.items():
-        if found := _layout(key, array, arrays):
+        if found := _recognized(key, array, arrays):
             name, read = found
             if name != key and name in arrays:
                 raise ValidationError(f"it has both {name} and {key}")
@@ -82,18 +85,17 @@ def assembled(stored: Mapping[str, Weight], declared: Declaration) -> Iterator[t
 
 
 def _array(key: str, weight: Weight) -> Array:
-    """No layout has a type of under a byte, so zeros stand in for one that would have to be unpacked."""
+    """The array of a stored tensor. Zeros stand in for a type of under a byte, which no quantized layout uses."""
     try:
-        is_packed = weight.nbytes < weight.size
-        return (
-            np.broadcast_to(np.zeros((), str(weight.kind)), weight.shape) if is_packed else np.asarray(weight.tensor())
-        )
+        if weight.nbytes < weight.size:
+            return np.broadcast_to(np.zeros((), str(weight.storage)), weight.shape)
+        return np.asarray(weight.tensor())
     except ValueError as error:
         raise ValidationError(f"{key} does not make an array of shape {weight.shape} ({error})") from None
 
 
-def _layout(key: str, array: Array, arrays: Mapping[str, Array]) -> tuple[str, Any] | None:
-    """The weight whose codes this array holds, and the function that reads it."""
+def _recognized(key: str, array: Array, arrays: Mapping[str, Array]) -> tuple[str, _Assembler] | None:
+    """If this array holds the codes of a weight: that weight's name, and the function that assembles it."""
     if key.endswith("weight_packed"):
         return key.removesuffix("_packed"), _packed_integers if array.dtype == np.int32 else _packed_floats
     if array.dtype.itemsize > 1 or array.ndim < 2:
@@ -136,8 +138,7 @@ def _nibbles(codes: Array, scheme: Scheme, scale: Array, tensor_scale: Array | N
     if not codes.ndim or (tensor_scale is not None and tensor_scale.size != 1):
         raise ValidationError("its codes are no matrix, or it has several tensor scales")
     shape = *codes.shape[:-1], 2 * codes.shape[-1]
-    whole = None if tensor_scale is None else tensor_scale.astype(np.float32).reshape(())
-    return Weight.of(QTensor.from_packed(scheme, shape, _expect(codes, np.uint8, "codes"), scale, tensor_scale=whole))
+    return Weight.of(QTensor.from_packed(scheme, shape, _expect(codes, np.uint8, "codes"), scale, None, tensor_scale))
 
 
 def _packed_floats(parts: _Parts, declared: Declaration) -> Weight:
@@ -158,10 +159,11 @@ def _blocks_and_scales(parts: _Parts, declared: Declaration) -> Weight:
     if len(weight.shape) != 3 or not parts.name.endswith(("gate_up_proj", "down_proj")):
         return weight
     experts, outputs, inputs = weight.shape  # The model's parameter has inputs before outputs.
-    return TransposedWeight((experts, inputs, outputs), weight.kind, weight.nbytes, weight.tensor)
+    return TransposedWeight((experts, inputs, outputs), weight.storage, weight.nbytes, weight.tensor)
 
 
 def _bytes(parts: _Parts, declared: Declaration) -> Weight:
+    """Codes of int8 or a float8 type, under the weight's own name."""
     codes, is_float = parts[""], parts[""].dtype.name.startswith("float8")
     scale = parts["_scale_inv" if is_float and parts.get("_scale_inv") is not None else "_scale"]
     if not is_float:
@@ -183,7 +185,7 @@ def _bytes(parts: _Parts, declared: Declaration) -> Weight:
 
 
 def _packed_integers(parts: _Parts, declared: Declaration) -> Weight:
-    """Codes and zero points are offset-binary, from the lowest bits of a word up."""
+    """Integers in 32-bit words, from the lowest bits up. Codes and zero points count from the middle code."""
     words, extents = parts["_packed"], parts["_shape"]
     if extents.dtype.kind not in "iu" or extents.shape != (words.ndim,) or words.ndim < 2 or (extents < 1).any():
         raise ValidationError(f"its shape is given as {extents}")
@@ -200,22 +202,18 @@ def _packed_integers(parts: _Parts, declared: Declaration) -> Weight:
         zeros = None if zero_point is None else _zero_points(zero_point, bits, scale.shape)
         return QTensor.from_packed(scheme, shape, codes, scale, zeros)
 
-    return Weight(shape, Weight.of(tensor()).kind, sum(part.nbytes for part in parts.taken.values()), tensor)
+    return Weight(shape, Weight.of(tensor()).storage, sum(part.nbytes for part in parts.taken.values()), tensor)
 
 
 def _zero_points(stored: Array, bits: int, shape: tuple[int, ...]) -> Array:
-    """They are packed down the columns, or else are signed bytes."""
+    """Unsigned zero points of this `shape`, from signed bytes or from words that are packed down the columns."""
     if stored.dtype == np.int8 and stored.size == np.prod(shape):
         return (stored.view(np.uint8) + np.uint8(1 << bits - 1)).reshape(shape)
-    if (
-        len(shape) < 2
-        or stored.dtype != np.int32
-        or stored.shape != (*shape[:-2], -(-shape[-2] * bits // 32), shape[-1])
-    ):
+    words = None if len(shape) < 2 else (*shape[:-2], -(-shape[-2] * bits // 32), shape[-1])
+    if stored.dtype != np.int32 or stored.shape != words:
         raise ValidationError(f"its zero points are {stored.dtype} of shape {stored.shape}")
-    fields: Array = (
-        stored.view(np.uint32)[..., None, :] >> np.arange(0, 32, bits, dtype=np.uint32)[:, None] & (1 << bits) - 1
-    )
+    shifts = np.arange(0, 32, bits, dtype=np.uint32)[:, None]
+    fields: Array = stored.view(np.uint32)[..., None, :] >> shifts & (1 << bits) - 1
     return fields.astype(np.uint8).reshape(*shape[:-2], -1, shape[-1])[..., : shape[-2], :]
 
 
@@ -229,7 +227,8 @@ def _block_of(shape: tuple[int, ...], scale: Array, declared: Declaration) -> tu
     if scale.ndim == len(shape) and list(scale.shape[:-2]) == leading and scale.size:
         rows, columns = scale.shape[-2:]
         exact = [(height // rows, width // columns)] if height % rows == width % columns == 0 < height * width else []
-        # A declared block that divides the weight is the likeliest, and an undeclared ragged one is DeepSeek's.
+        # Several blocks may give this many scales. A declared one that divides the weight is the likeliest, and then
+        # any declared one. DeepSeek's 128 by 128 comes before other undeclared ones, since it may be ragged.
         for block in [*(each for each in exact if each in declared.blocks), *declared.blocks, (128, 128), *exact]:
             if (-(-height // block[0]), -(-width // block[1])) == (rows, columns):
                 return block[1:] if block[0] == 1 else block, scale
