@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from fastk.arithmetic.operand import Operand, OperandLike
-from fastk.core.arrays import is_lazy
 from fastk.core.data_type import DataType
 from fastk.core.numbers import is_value
 from fastk.core.operators import FUNCTIONS
 from fastk.core.tensor_info import TensorInfo
-from fastk.core.tensors import as_tensor, codes_of
+from fastk.core.tensors import as_tensor, codes_of, lazy_adapter
 from fastk.formats import coded
 from fastk.formats.schemes.scheme import Scheme
 from fastk.formats.schemes.tensor import PackedArrays, PackedTensor
@@ -137,6 +136,11 @@ def _with_decoders(recipe: Recipe, decoders: tuple[Elementwise | None, ...]) -> 
     return Recipe(tuple(values), tuple(outputs), frozenset([firsts[at] for at in recipe.constants]))
 
 
+def with_stored_values(recipe: Recipe, are_packed: Sequence[bool]) -> Recipe:
+    """`recipe` for a call in which a float32 array of its values stands in for each packed source."""
+    return _with_decoders(recipe, tuple([_STORED if each else None for each in are_packed]))
+
+
 def _apart(t: PackedTensor, outs: Sequence[Any]) -> PackedTensor:
     """`t`, or a copy if it overlaps a result. The native entry cannot tell that, since it sees only the anchors."""
     for out in outs:
@@ -154,12 +158,12 @@ def detour(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], op
         return None
     if isinstance(operation, Recipe):
         recipe, lifted = operation, list[Any]()
-    elif isinstance(operation, Elementwise | Reduction) and OPERATIONS.get(operation.name) is operation:
+    elif isinstance(operation, Elementwise) or (isinstance(operation, Reduction) and operation in OPERATIONS.values()):
         recipe, lifted = _as_recipe(operation, options)
     else:
         return None
     # Dask and channels cannot work on anchors, so for them the values are stored first.
-    stores_first = any(is_lazy(codes_of(each)) for each in sources) or has_channels(recipe.values)
+    stores_first = any(map(lazy_adapter, sources)) or has_channels(recipe.values)
     decoders: list[Elementwise | None] = []
     are_values: list[bool] = []
     for source in (*sources, *lifted):

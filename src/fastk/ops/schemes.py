@@ -13,7 +13,7 @@ from fastk.core.float_mode import in_ieee_mode
 from fastk.core.policies import RoundingPolicy, member_of
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape
-from fastk.core.tensors import CodedTensor, Tensor, as_tensor, codes_of
+from fastk.core.tensors import CodedTensor, Tensor, as_tensor, codes_of, lazy_adapter
 from fastk.formats.schemes import scales
 from fastk.formats.schemes.scheme import Scheme
 from fastk.formats.schemes.tensor import OWN_SCALE_TYPES, PackedArrays, PackedTensor, read_tensor_scale
@@ -109,7 +109,7 @@ def _as_source(x: Any) -> Any:
     """`x` as a tensor or a Dask array."""
     if type(x) is np.ndarray or is_lazy(x):
         return x
-    if is_lazy(codes_of(x)):
+    if lazy_adapter(x):
         return cast(x, np.float32)
     return x if type(x) is PackedTensor else as_tensor(x, "x")
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastk.core.arrays import Array, as_array, is_lazy
+from fastk.core.arrays import Array, as_array, detached, is_lazy
 from fastk.core.data_type import DataType, element_type
 from fastk.core.float_mode import in_ieee_mode
 from fastk.core.operators import FUNCTIONS
@@ -265,7 +265,7 @@ def _checked_array(given: Any, name: str, types: tuple[DataType, ...], shape: Sh
 
     It may have extra axes of one element, and may be uint8 in the place of any type of one byte.
     """
-    part = given if is_lazy(given) else as_array(given.detach() if hasattr(given, "detach") else given, name)
+    part = given if is_lazy(given) else as_array(detached(given), name)
     element = element_type(part.dtype, name)
     if element not in types and not (element is DataType.U8 and types[0].bits == 8):
         raise ValidationError(f"{name} is {element}; use {' or '.join(map(str, types))}")
@@ -282,7 +282,7 @@ def _checked_array(given: Any, name: str, types: tuple[DataType, ...], shape: Sh
 @in_ieee_mode
 def read_tensor_scale(given: Any) -> Array:
     """`given` as a float32 array without axes."""
-    value = as_array(given.detach() if hasattr(given, "detach") else given, "tensor_scale")
+    value = as_array(detached(given), "tensor_scale")
     if value.size != 1 or element_type(value.dtype, "tensor_scale").kind not in ("float", "integer"):
         raise ValidationError(f"tensor_scale is {given!r:.200}; use one real number")
     with np.errstate(over="ignore"):
