@@ -1,7 +1,6 @@
 """Dask arrays give the bits of NumPy arrays, lazily."""
 
 import os
-import tracemalloc
 from unittest import mock
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 
 import fastk as fk
 from tests import processes, samples
+from tests.allocations import peak_bytes
 from tests.catalogue import codes
 from tests.layouts import assert_same
 from tests.ops.test_fusion import blend
@@ -47,6 +47,7 @@ def test_calibrate(rng, granularity):
 
 
 @pytest.mark.parametrize("granularity", GRANULARITIES)
+@pytest.mark.sampled(2)
 def test_quantization(rng, granularity):
     x = samples.noise(rng, "float32", SHAPE)
     q = fk.calibrate(x, np.int8, **granularity)
@@ -59,6 +60,7 @@ def test_quantization(rng, granularity):
 
 @pytest.mark.parametrize("dtype", ["uint8", "float32", "int64"])
 @pytest.mark.parametrize("axis", [None, 0, -1])
+@pytest.mark.sampled(4)
 def test_order(rng, dtype, axis):
     x = rng.choice(samples.edges(dtype), SHAPE)
     both(
@@ -122,6 +124,7 @@ def test_nothing_is_computed_early_and_errors_come_at_once():
 
 @pytest.mark.parametrize("k", [0, 1, 4, 50])
 @pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.sampled(3)
 def test_topk_across_many_chunks(rng, k, largest):
     x = rng.choice(np.float32([-0.0, 0, 1, 2, np.nan]), (3, 50))
     lazy = da.from_array(x, (2, (0, *[2] * 20, 0, 7, 3)))
@@ -133,12 +136,9 @@ def test_topk_across_many_chunks(rng, k, largest):
 
 def test_topk_holds_only_a_few_chunks():
     x = da.arange(2**22, dtype=np.float64, chunks=2**16)  # 32 MiB
-    dask.compute(*fk.topk(x[: 2**17], 5))
-    tracemalloc.start()
     values, indices = dask.compute(*fk.topk(x, 5), scheduler="sync")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert values.tolist() == indices.tolist() == list(range(2**22 - 1, 2**22 - 6, -1)) and peak < 8 << 20
+    assert values.tolist() == indices.tolist() == list(range(2**22 - 1, 2**22 - 6, -1))
+    assert peak_bytes(lambda: dask.compute(*fk.topk(x, 5), scheduler="sync"), 2) < 8 << 20
 
 
 def test_packed_tensors_stand_for_their_values(rng):

@@ -80,6 +80,7 @@ def test_the_gradient_is_pytorchs(rng, dtype, low, high):
 
 @pytest.mark.parametrize("q", TARGETS.values(), ids=TARGETS)
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.full)])
+@pytest.mark.sampled(6)
 def test_values_are_those_of_arrays(x, q, dtype):
     x = x.detach().to(dtype).T.contiguous().T
     expected = fk.fake_quantize(fk.from_torch(x), q)

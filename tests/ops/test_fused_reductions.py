@@ -1,7 +1,6 @@
 """Reductions in fused bodies have the bits of the unfused calls, as one row program or in stages."""
 
 import pickle
-import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 
 import fastk as fk
 from tests import samples
+from tests.allocations import peak_bytes
 from tests.catalogue import codes
 from tests.layouts import LAYOUTS, assert_same, place
 from tests.reference import sums
@@ -52,7 +52,7 @@ def assert_all_same(actual, expected):
 
 
 @pytest.mark.parametrize("name", [*ONE_PROGRAM, *STAGED])
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(4)
 def test_the_bits_of_the_unfused_calls(rng, name):
     body = (ONE_PROGRAM | STAGED)[name]
     fused = fk.fuse(body)
@@ -94,10 +94,17 @@ def test_equal_extents_do_not_decide_later_calls():
 
 def test_exact_values_are_summed_before_they_are_rounded(rng):
     a, b = rng.integers(0, 256, (2, 40, 50), np.uint8)
-    p, wide = rng.integers(0, 256, (40, 50, 3), np.uint8), a.astype(int)
+    wide = a.astype(int)
     assert_same(fk.fuse(lambda a, b: fk.sum((a - b) * (a - b)))(a, b), np.asarray(((wide - b) ** 2).sum()))
     assert_same(fk.fuse(lambda a, b: (a - b).argmin(1))(a, b), (wide - b).argmin(1))
     assert_same(fk.fuse(lambda a, b: (a - b).max(1))(a, b), np.uint8((wide - b).max(1)))
+
+
+@pytest.mark.full
+def test_exact_channels_gains_and_quotients_are_summed(rng):
+    a, b = rng.integers(0, 256, (2, 40, 50), np.uint8)
+    p, wide = rng.integers(0, 256, (40, 50, 3), np.uint8), a.astype(int)
+    a[0, 0] = wide[0, 0] = 255
     gray = sums.real_values(p.astype(int) @ [299, 587, 114]) / 1000
     fused = fk.fuse(lambda p: fk.mean(0.299 * p[..., 0] + 0.587 * p[..., 1] + 0.114 * p[..., 2], -1))
     assert_same(fused(p), sums.reduced(gray, -1, "float64", is_mean=True))
@@ -120,10 +127,7 @@ def test_no_temporaries():
     calls = [lambda: fk.softmax(x, out=x), lambda: fk.layer_norm(x, out=x), lambda: fk.fuse(cosine)(x, x[0])]
     for call in calls:
         call()
-        tracemalloc.start()
-        call()
-        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 16
-        tracemalloc.stop()
+        assert peak_bytes(call) < x.nbytes / 16
 
 
 def softmax(x, axis=-1):

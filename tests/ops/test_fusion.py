@@ -5,7 +5,6 @@ import enum
 import math
 import pickle
 import sys
-import tracemalloc
 import types
 
 import numpy as np
@@ -15,6 +14,7 @@ from hypothesis import strategies as st
 
 import fastk as fk
 from fastk.jit.engine import compilation_count
+from tests.allocations import peak_bytes
 from tests.catalogue import BF16, F8, POSIT8, POSIT16, QS8, QU8, S8, U8, codes, drawn, tensor
 from tests.layouts import LAYOUTS, assert_same, blank, guarded, place
 
@@ -94,7 +94,7 @@ def fused_equals_unfused(seed):
 
 
 seeds = given(st.integers(0, 2**32))
-test_random_expressions = settings(max_examples=50)(seeds(fused_equals_unfused))
+test_random_expressions = settings(max_examples=12)(seeds(fused_equals_unfused))
 test_random_expressions_at_length = pytest.mark.full(settings(max_examples=4000)(seeds(fused_equals_unfused)))
 
 
@@ -102,11 +102,7 @@ def test_no_temporaries(rng):
     (fg, bg), alpha = (rng.integers(0, 256, (2, 500, 600, 3), np.uint8), rng.integers(0, 256, (500, 600, 1), np.uint8))
     out = blend(fg, bg, alpha, out=np.empty_like(fg))
     assert_same(out, blend.__wrapped__(fg, bg, alpha))
-    tracemalloc.start()
-    blend(fg, bg, alpha, out=out)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 10_000
+    assert peak_bytes(lambda: blend(fg, bg, alpha, out=out)) < 10_000
     assert_same(blend(fg, bg, alpha, out=fg), out)
 
 
@@ -382,7 +378,7 @@ def too_long(x):
         (lambda x: np.where(x > 0, x, 0), "fastk.where"),
         (lambda x: fk.sort(x)[0], "outside the fused function"),
         (lambda x: (x > 0).any(), "fastk.max"),
-        (lambda x: fk.calibrate(x), "traced"),
+        (lambda x: fk.calibrate(x), "calibrate does not fuse"),
         (lambda x: x[0], "slice the array first"),
         (lambda x: x**2, r"x \* x"),
         (lambda x: ~x, "mask"),

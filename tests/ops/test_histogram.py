@@ -33,7 +33,9 @@ def test_values_at_the_edges(dtype, bins, low, width, number):
         assert_same(fk.histogram(x, bins, range), expected)
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "int16", "int32", "uint64", "float16"])
+@pytest.mark.parametrize(
+    "dtype", ["uint8", "int16", "int32", "uint64", pytest.param("float16", marks=pytest.mark.full)]
+)
 def test_other_types(rng, dtype):
     x = samples.values(rng, dtype, 5000)
     for bins, range in (256, (0, 256)), (7, (-3, 100.5)), (3, (2, 2)):

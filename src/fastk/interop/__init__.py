@@ -31,7 +31,7 @@ def to_torch(x: Any) -> Any:
 
     An array's memory is shared where torch can describe it: writable, aligned, in native byte order
     and without negative strides. A `QTensor` is copied into a `quint4x2`, `quint8`, `qint8` or `qint32`
-    tensor. Other 4-bit integers widen to 8 bits.
+    tensor. Other 2 and 4-bit integers widen to 8 bits.
 
     >>> to_torch(np.arange(3, dtype=np.uint8))  # doctest: +SKIP
     tensor([0, 1, 2], dtype=torch.uint8)
@@ -40,10 +40,11 @@ def to_torch(x: Any) -> Any:
 
 
 def save(path: str | os.PathLike[str], tensors: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> None:
-    """Write named arrays, `QTensor`s and `CustomTensor`s to a safetensors file. Needs the `files` extra.
+    """Write `tensors`, a mapping from names to arrays, `QTensor`s and `CustomTensor`s, to a safetensors file.
 
-    The file is replaced in one step: a reader, or a crash, finds the whole old file or the whole new one.
-    `metadata` is text for other programs. By default, what `load` returned keeps that of its file.
+    The file is replaced in one step: a reader, or a crash, finds the whole old file or the whole new one. `metadata`
+    is text for other programs. If it is left out and `tensors` came from `load`, the metadata of that file is kept.
+    Needs the `files` extra.
 
     >>> save("weights.safetensors", {"bias": np.zeros(3)})  # doctest: +SKIP
     """
@@ -51,10 +52,10 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Any], metadata: Map
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
-    """Read a safetensors file, whether `save` or another program wrote it. Needs the `files` extra.
+    """The tensors of a safetensors file by name, whether `save` or another program wrote it.
 
-    A format of the user's own must be registered first. Nothing in the file is executed. The dict that
-    it returns also has the file's `metadata`.
+    The dict also has the file's `metadata` as an attribute. A format of your own must be registered first. Nothing
+    in the file is executed. Needs the `files` extra.
 
     >>> load("weights.safetensors")  # doctest: +SKIP
     {'bias': array([0., 0., 0.])}

@@ -1,4 +1,4 @@
-"""xarray's and pandas' arrays, which are taken by position where their labels agree with that."""
+"""The adapter for xarray and pandas. fastk pairs elements by position, so it refuses labels that disagree."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -13,7 +13,9 @@ from fastk.core.status import ValidationError
 def as_array(value: Any, argument: str, *, writable: bool | None = None) -> Array:
     if _is_pandas(value) and hasattr(value, "isna"):
         dtypes = value.dtypes if value.ndim == 2 and hasattr(value, "columns") else [value.dtype]
-        if not all(isinstance(dtype, np.dtype) for dtype in dtypes) and np.asarray(value.isna()).any():
+        # NumPy's types hold a missing value as NaN. pandas' own types keep a mask beside the values.
+        may_have_mask = not all(isinstance(dtype, np.dtype) for dtype in dtypes)
+        if may_have_mask and np.asarray(value.isna()).any():
             raise ValidationError(f"{argument} has missing values, whose mask would be lost; pass .fillna(value)")
     return converted(value, argument, writable=bool(writable))
 

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.ops.custom.operator import CustomOp, get_op
+from fastk.ops.custom.operator import CustomOp, get_op, one_or_tuple
 from fastk.ops.custom.schema import Schema
 
 #: Full name -> the schema that PyTorch knows, and the library that keeps its definitions alive.
@@ -18,34 +18,30 @@ _defined: dict[str, tuple[Schema, torch.library.Library]] = {}
 
 
 def _symbolic(shape: tuple[int, ...], tensors: list[torch.Tensor]) -> list[Any]:
-    """`shape` with the sizes of the tensors that broadcast to it."""
+    """`shape`, in which an extent that a tensor has along the same axis is that tensor's, and so may be symbolic."""
     sizes = {(axis, optimization_hint(size)): size for x in tensors for axis, size in enumerate(x.shape, -x.ndim)}
-    return [sizes.get(place, place[1]) for place in enumerate(shape, -len(shape))]
+    return [sizes.get((axis, extent), extent) for axis, extent in enumerate(shape, -len(shape))]
 
 
 def _fresh_outputs(op: CustomOp, inputs: list[Any]) -> list[torch.Tensor]:
-    """Also for fake tensors, whose symbolic sizes stay symbolic where the results follow them."""
+    """New tensors for the results. The inputs may be fake, and symbolic sizes stay so where the results follow them."""
     tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
-    size_of = optimization_hint if op.follows_inputs else int  # int makes a symbolic size a fixed one.
-    results = op.results(
-        [
-            TensorInfo(map(size_of, x.shape), str(x.dtype).removeprefix("torch.")) if isinstance(x, torch.Tensor) else x
-            for x in inputs
-        ]
-    )
-    shapes = [_symbolic(result.shape, tensors) if op.follows_inputs else result.shape for result in results]
-    return [
-        torch.empty(
-            shape, dtype=getattr(torch, result.data_type.dtype.name), device=tensors[0].device if tensors else "cpu"
-        )
-        for shape, result in zip(shapes, results, strict=True)
-    ]
+    device = tensors[0].device if tensors else "cpu"
+    size_of = optimization_hint if op.follows_inputs else int  # `int` fixes a symbolic size for the whole graph.
+
+    def described(x: torch.Tensor) -> TensorInfo:
+        return TensorInfo(map(size_of, x.shape), str(x.dtype).removeprefix("torch."))
+
+    outputs = []
+    for result in op.results([described(each) if isinstance(each, torch.Tensor) else each for each in inputs]):
+        shape = _symbolic(result.shape, tensors) if op.follows_inputs else result.shape
+        outputs.append(torch.empty(shape, dtype=getattr(torch, result.data_type.dtype.name), device=device))
+    return outputs
 
 
 def _fake(name: str, /, *arguments: Any, **keywords: Any) -> Any:
     op = get_op(name)
-    outs = _fresh_outputs(op, op.bound(arguments, keywords))
-    return outs[0] if len(outs) == 1 else tuple(outs)
+    return one_or_tuple(_fresh_outputs(op, op.bound(arguments, keywords)))
 
 
 def _functional(name: str, /, *arguments: Any, **keywords: Any) -> Any:
@@ -59,7 +55,7 @@ def _into_outputs(name: str, /, *arguments: Any, **keywords: Any) -> Any:
 
 
 class _WithoutGradient(torch.autograd.Function):  # type: ignore[misc]
-    """Ties results to their inputs, so that a backward pass fails and does not leave their gradients out."""
+    """Ties results to their inputs, so that a backward pass fails instead of silently leaving out gradients."""
 
     @staticmethod
     def forward(context: Any, name: str, call: Callable[[], Any], *tensors: torch.Tensor) -> Any:
@@ -76,7 +72,7 @@ class _WithoutGradient(torch.autograd.Function):  # type: ignore[misc]
 
 
 class _WithGradient(torch.autograd.Function):  # type: ignore[misc]
-    """Its inputs are all of the operator's, in the schema's order."""
+    """Runs the gradient that `register_torch` was given. It takes all of the operator's inputs, in order."""
 
     @staticmethod
     def forward(context: Any, op: CustomOp, call: Callable[[], Any], *inputs: Any) -> Any:
@@ -101,6 +97,8 @@ class _WithGradient(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _under_autograd(name: str, form: Any, keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """The operator's kernel for autograd, which records the call if any argument needs a gradient."""
+
     def call() -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             return form.redispatch(keys & torch._C._after_autograd_keyset, *arguments, **keywords)
@@ -121,7 +119,10 @@ def _under_autograd(name: str, form: Any, keys: Any, /, *arguments: Any, **keywo
 
 
 def register(name: str) -> None:
-    """The forms look the operator up on each call, so only a new schema needs new definitions."""
+    """Define the operator `name` under `torch.ops`.
+
+    The forms look the operator up on each call, so defining it again needs new ones only if its schema has changed.
+    """
     schema = get_op(name).schema
     if not schema.overload:
         raise ValidationError(f"{name} has no overload name, so its two forms would clash; add .out")
@@ -129,6 +130,7 @@ def register(name: str) -> None:
         if _defined[name][0] == schema:
             return
         _defined.pop(name)[1]._destroy()
+    # As in ATen, the functional form of `.Scalar_out` is `.Scalar`. That of any other overload has no overload name.
     base = schema.overload.removesuffix("out").removesuffix("_")
     overloads = base if base != schema.overload else "", schema.overload
     names = [f"{schema.name}.{overload}".removesuffix(".") for overload in overloads]

@@ -1,9 +1,11 @@
-"""`fake_quantize` on torch tensors, with its gradient. Importing this defines `torch.ops.fastk.fake_quantize`."""
+"""`fake_quantize` on torch tensors, with its gradient. Importing this defines `torch.ops.fastk.fake_quantize`.
 
-import json
+A plain tensor is computed on directly. Under `torch.compile`, `torch.export` and `torch.func` the call goes through
+the operator, which `torch_arguments` gives its arguments as text.
+"""
+
 import operator
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,17 +15,14 @@ from fastk.arithmetic.operand import Operand
 from fastk.arithmetic.parameters import codes_type, scale_of, zero_point_of
 from fastk.arithmetic.rounding import whole
 from fastk.core.arrays import Array
-from fastk.core.data_type import DataType, ElementType, Format, element_type
+from fastk.core.data_type import DataType
 from fastk.core.loading import constant_when_traced
 from fastk.core.policies import RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.formats.codec import compute_lane
-from fastk.formats.posit import Posit
-from fastk.formats.registry import get_format
-from fastk.formats.schemes.named import SCHEMES
-from fastk.formats.schemes.scheme import Scheme
+from fastk.interop.torch_arguments import as_text, from_text, has_mask
 from fastk.interop.torch_tensors import as_array
 from fastk.ir.lane import F64, U8
 from fastk.kernels.elementwise import traced
@@ -36,7 +35,7 @@ from fastk.ops.arithmetic import mul
 from fastk.runtime.work import Work
 
 _OPTIONS = OPERATIONS["fake_quantize"].options
-_in_order = operator.itemgetter(*_OPTIONS[2:])
+_other_options = operator.itemgetter(*_OPTIONS[2:])  # Those after the quantization and the dtype.
 _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 
 
@@ -52,7 +51,8 @@ class _WithMask(Operation):
             is_within = abs(steps) <= -element.plain.min_value
         else:
             rounding = RoundingPolicy.TO_NEAREST_EVEN if is_stochastic(options.rounding) else options.rounding
-            steps = whole(steps, rounding).to(lane := lane if element.bits <= 16 else F64)
+            lane = lane if element.bits <= 16 else F64  # float32 cannot hold the ends of wider codes.
+            steps = whole(steps, rounding).to(lane)
             zero_point = zero_point_of(codes, lane)
             is_within = (steps >= element.min - zero_point) & (steps <= element.max - zero_point)
         mask = Operand(dsts[1] or TensorInfo(values.info.shape, DataType.BOOL), is_within.to(U8))
@@ -75,11 +75,11 @@ def _computed(x: torch.Tensor, q: Any, dtype: Any, options: dict[str, Any]) -> t
 def _with_mask(x: torch.Tensor, q: Any, dtype: Any, options: dict[str, Any], mask: Array | None) -> tuple[Any, Any]:
     """The values, and the mask as an array."""
     source, out = as_array(x, "x", writable=False), as_array(values := _values_like(x), "out", writable=True)
-    return values, _masking.call(source, out, mask, q, dtype, *_in_order(options))[1]
+    return values, _masking.call(source, out, mask, q, dtype, *_other_options(options))[1]
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether it has memory, and nothing is recording what is done with it."""
+    """Whether the tensor has memory of its own, and no compiler or transform is recording what is done with it."""
     return (
         not torch.compiler.is_compiling()
         and type(tensor) in _PLAIN_TYPES
@@ -90,18 +90,21 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 
 class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]
-    """The operator's twin for plain tensors, which takes any `q` as it is and saves the dispatcher's time."""
+    """The gradient for plain tensors. Unlike the operator, it takes `q` as it is and skips the dispatcher."""
 
     @staticmethod
     def forward(context: Any, x: torch.Tensor, arguments: tuple[Any, Any, dict[str, Any]]) -> Any:
-        has_mask = isinstance(arguments[0], QuantizationInfo)
-        values, context.mask = _with_mask(x, *arguments, None) if has_mask else (_computed(x, *arguments), None)
+        if isinstance(arguments[0], QuantizationInfo):
+            values, context.mask = _with_mask(x, *arguments, None)
+        else:
+            values, context.mask = _computed(x, *arguments), None
         return values
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> Any:
         if (mask := context.mask) is None:
             return gradient, None
+        # fastk's product is faster, but PyTorch's is needed for a second derivative and for batched gradients.
         if torch.is_grad_enabled() or not _is_plain(gradient) or not torch._C._has_storage(gradient):
             return gradient * torch.from_numpy(mask), None
         out = as_array(result := torch.empty_like(gradient), "out", writable=True)
@@ -113,65 +116,17 @@ class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]
         return tangent.clone() if context.mask is None else tangent * torch.from_numpy(context.mask)
 
 
-# The operator. A graph can hold only text and tensors, and an exported one must mean the same in another process.
-
-
-@constant_when_traced
-def _is_blank(q: object) -> bool:
-    """An object that is made inside a compiled function has its attributes only in the compiler's records."""
-    return not vars(q)
-
-
 @constant_when_traced
 def _is_stochastic(rounding: Any) -> bool:
     return is_stochastic(rounding)
-
-
-@constant_when_traced
-def _as_text(q: Any, dtype: Any, rounding: Any, method: Any, **fields: Any) -> str:
-    """In JSON: what `q` is, `dtype`, the options, and the name of a format that stands for `null` in the first.
-
-    `fields` make a scheme in the place of `q`.
-    """
-    target = Scheme(**fields) if fields else fake_quantization.target_of(q)
-    format: ElementType | None = None
-    if isinstance(target, QuantizationInfo):
-        codes = target.code_type and str(target.code_type)
-        described: Any = [target.scale, target.zero_point, target.axis, target.block_size, codes]
-    elif isinstance(target, Scheme):
-        described = target.name if SCHEMES.get(target.name or "") == target else target.fields
-        if isinstance(target.code_type, Format):
-            described, format = described | {"code_type": None}, target.code_type
-    else:
-        described, format = None, target
-    if format and get_format(str(format)) is not format:
-        raise ValidationError(f"the format {format} has been registered again since; use the current one")
-    options = {"rounding": rounding, "method": method}
-    arguments = [described, None if dtype is None else element_type(dtype), options, format and str(format)]
-    return json.dumps(arguments, default=lambda value: str(value) if isinstance(value, DataType) else value.tolist())
-
-
-@lru_cache(maxsize=1024)
-def _parsed(text: str) -> Any:
-    described, *others = json.loads(text)
-    return QuantizationInfo(*described) if isinstance(described, list) else described, *others
-
-
-@lru_cache(maxsize=256)
-def _target(text: str, format: Any) -> Any:
-    described = _parsed(text)[0]
-    if isinstance(described, dict):
-        return Scheme(**described | {"code_type": described["code_type"] or format})
-    return format if described is None else described
 
 
 @torch.library.custom_op("fastk::fake_quantize", mutates_args=(), device_types="cpu")  # type: ignore[untyped-decorator]
 def _operator(
     x: torch.Tensor, arguments: str, seed: torch.Tensor | None, tensor_scale: float | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The values, and where the gradient passes or else an empty tensor."""
-    _, dtype, options, format = _parsed(arguments)
-    q = _target(arguments, format and get_format(format))
+    """The values, and the mask of where the gradient passes. If it passes everywhere, the mask is empty."""
+    q, dtype, options = from_text(arguments)
     options = options | {"seed": seed if seed is None else seed.item(), "tensor_scale": tensor_scale}
     mask = _mask_like(x, arguments)
     if isinstance(q, QuantizationInfo):
@@ -179,12 +134,8 @@ def _operator(
     return _computed(x, q, dtype, options), mask
 
 
-def _has_mask(arguments: str) -> bool:
-    return isinstance(_parsed(arguments)[0], QuantizationInfo)
-
-
 def _mask_like(x: torch.Tensor, arguments: str) -> torch.Tensor:
-    return torch.empty_like(x, dtype=torch.bool) if _has_mask(arguments) else x.new_empty(0, dtype=torch.bool)
+    return torch.empty_like(x, dtype=torch.bool) if has_mask(arguments) else x.new_empty(0, dtype=torch.bool)
 
 
 _operator.register_fake(lambda x, arguments, *numbers: (_values_like(x), _mask_like(x, arguments)))
@@ -201,7 +152,7 @@ class _Transformable(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
-        ctx.save_for_backward(output[1] if _has_mask(inputs[1]) else None)
+        ctx.save_for_backward(output[1] if has_mask(inputs[1]) else None)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor, of_mask: object) -> Any:
@@ -215,17 +166,14 @@ _operator.register_autograd(_Transformable.backward, setup_context=_Transformabl
 def _through_operator(x: torch.Tensor, q: Any, dtype: Any, options: dict[str, Any]) -> Any:
     if x.device.type not in ("cpu", "meta"):
         raise ValidationError(f"x is on the device {x.device}, but fastk runs on the CPU; pass x.cpu()")
-    fields = {}
-    if isinstance(q, Scheme) and _is_blank(q):
-        q, fields = None, q.fields
-    text = _as_text(q.name if isinstance(q, Posit) else q, dtype, options["rounding"], options["method"], **fields)
+    text = as_text(q, dtype, options["rounding"], options["method"])
     seed, tensor_scale = options["seed"], options["tensor_scale"]
     if seed is not None and not isinstance(seed, torch.Tensor):
         seed = torch.full((), seed, dtype=torch.uint64, device="cpu")
     is_transformed = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
-    return (_Transformable.apply if is_transformed else _operator)(x, text, seed, tensor_scale and float(tensor_scale))[
-        0
-    ]
+    apply = _Transformable.apply if is_transformed else _operator
+    values, _ = apply(x, text, seed, tensor_scale and float(tensor_scale))
+    return values
 
 
 def fake_quantize(x: torch.Tensor, q: Any, dtype: Any, options: dict[str, Any]) -> Any:
@@ -233,13 +181,15 @@ def fake_quantize(x: torch.Tensor, q: Any, dtype: Any, options: dict[str, Any]) 
     if out is not None and is_tracked:
         raise ValidationError("x needs a gradient, which out cannot carry; leave it out, or use torch.no_grad()")
     if options["seed"] is None and _is_stochastic(options["rounding"]):
-        options["seed"] = torch.randint(1 << 52, (), device="cpu")  # So that checkpointing draws it again.
+        # From PyTorch's generator, so that activation checkpointing draws the same seed when it repeats the call.
+        options["seed"] = torch.randint(1 << 52, (), device="cpu")
     if out is None and not _is_plain(x):
         return _through_operator(x, q, dtype, options)
     if isinstance(options["seed"], torch.Tensor):
         options["seed"] = options["seed"].item()
     if out is not None:
         return fake_quantization.fake_quantize(as_array(x, "x", writable=False), q, dtype, out=out, **options)
-    if is_tracked or forward_ad._current_level >= 0:
+    may_have_tangent = forward_ad._current_level >= 0
+    if is_tracked or may_have_tangent:
         return _StraightThrough.apply(x, (q, dtype, options))
     return _computed(x, q, dtype, options)

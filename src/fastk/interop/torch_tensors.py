@@ -12,22 +12,22 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
 from fastk.core.tensors import CustomTensor, QTensor, Tensor, as_tensor
 
-#: The types that `Tensor.numpy` lacks, and the integers as which their bits cross.
+#: For each torch type that `Tensor.numpy` refuses: the integer type that carries its bits, and fastk's type.
 _CARRIED = {
     getattr(torch, t.dtype_name): (getattr(torch, f"int{t.bits}"), t)
     for t in DataType
     if t.dtype_name.startswith(("bfloat", "float8")) and hasattr(torch, t.dtype_name)
 }
 _CODES = {torch.quint8: torch.uint8, torch.qint8: torch.int8, torch.qint32: torch.int32}
-#: PyTorch cannot compute with its own types of these names.
-_WIDENED = {"uint4": np.uint8, "int4": np.int8}
+#: PyTorch has types of these names, but cannot compute with them.
+_WIDENED = {"uint2": np.uint8, "int2": np.int8, "uint4": np.uint8, "int4": np.int8}
 
-#: Autograd then notices if a tensor that it saved was overwritten.
+#: Called for each tensor that fastk has written, so that autograd notices if it had saved that tensor.
 note_written = increment_version
 
 
 class _Exported:
-    """A tensor's memory. `Tensor.numpy` forbids resizing it for good, and `Tensor.__dlpack__` is slow."""
+    """Hands a tensor's memory to NumPy. `Tensor.numpy` would forbid ever resizing it, and `__dlpack__` is slow."""
 
     __slots__ = ("tensor",)
     tensor: torch.Tensor
@@ -46,11 +46,12 @@ def as_array(tensor: Any, argument: str, *, writable: bool | None = None) -> Arr
         source = tensor.detach().view(carried[0]) if carried else tensor
         # DLPack would export lazy signs, absent memory and subclasses that only wrap others as if they were plain.
         is_plain = type(source) in VIEWERS or type(source).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        if writable is not None and is_plain and source.data_ptr() and not (source.is_neg() or source.is_conj()):
+        may_borrow = writable is not None and is_plain  # The array will not outlive the call.
+        if may_borrow and source.data_ptr() and not (source.is_neg() or source.is_conj()):
             exported = _Exported()
             exported.tensor = source
             array = from_dlpack(exported, writable=writable)
-        elif writable is not None and is_plain and source.is_cpu and not source.numel():
+        elif may_borrow and source.is_cpu and not source.numel():  # It has no memory to export.
             array = torch.empty_like(source).numpy()
         else:
             array = source.detach().numpy()
@@ -63,6 +64,7 @@ VIEWERS.update(dict.fromkeys((torch.Tensor, torch.nn.Parameter), as_array))
 
 
 def _as_unusual_array(tensor: Any, argument: str, writable: bool | None, error: Exception) -> Array:
+    """For a tensor that could not be viewed: its values if they are only lazily signed, or else the reason."""
     _check_dense_on_cpu(tensor, argument)
     if tensor.is_quantized:
         raise ValidationError(f"{argument} is a quantized torch tensor; pass fastk.from_torch({argument})")

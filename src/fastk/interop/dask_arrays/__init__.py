@@ -15,7 +15,7 @@ from fastk.core.data_type import Format
 from fastk.core.numbers import is_value
 from fastk.core.status import ValidationError
 from fastk.core.tensors import as_tensor
-from fastk.interop.dask_arrays.chunks import Lazy, described, lazy, wrapped
+from fastk.interop.dask_arrays.chunks import Lazy, described, lazy, result_of, wrapped
 from fastk.interop.dask_arrays.elementwise import mapped
 from fastk.interop.dask_arrays.extremes import extremes
 from fastk.interop.dask_arrays.sorting import sorted_along
@@ -30,10 +30,10 @@ from fastk.kernels.stages import operand_of
 from fastk.kernels.steps import NeedsStagesError, Slot, Step
 from fastk.ops.sums import Sum
 
-#: What `core.arrays.ADAPTERS` reaches.
+#: What the lower layers call, through `adapter_for` and `lazy_adapter`.
 __all__ = ["apply", "as_array", "computed", "counted", "described", "ranges_by_chunk"]
 
-# Dask would walk the fields of a format or an operation, among which is compiled code.
+# By default Dask would hash every field of a format or an operation, including compiled code.
 normalize_token.register(Format, pickle.dumps)
 normalize_token.register(Operation, lambda operation: normalize_token(operation.__reduce__()[1]))
 
@@ -45,6 +45,7 @@ def as_array(array: Any, argument: str, *, writable: bool | None = None) -> Arra
 
 
 def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], options: Options) -> Any:
+    """The lazy result of a function's call. Elementwise operations and sums run as recipes of one step."""
     if any(out is not None for out in outs):
         raise ValidationError("out= cannot take a lazy result; use the returned Dask array, or dask.array.store")
     named = zip(sources, operation.sources, strict=True)
@@ -54,7 +55,8 @@ def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], opt
         operation = Recipe((*range(len(sources)), step), (Slot(len(sources)),))
     tensors = [each for each in given if isinstance(each, tuple)]
     if isinstance(operation, Recipe):
-        if operation.reductions and operation.outputs != (operation.reductions[0][0],):
+        reductions = [slot for slot, _ in operation.reductions]
+        if reductions and list(operation.outputs) != reductions[:1]:
             raise NeedsStagesError("each reduction of Dask arrays is a task of its own")
         operation = operation.with_values(given)
     infos = operation.describe([info for _, info in tensors], outs, options).results
@@ -91,8 +93,11 @@ def _extremes(operation: Reduction, x: Lazy, options: Options) -> list[Any]:
 
 
 def _without_reduced_axes(x: Any, rows: Rows) -> Any:
-    """Axes are dropped last: under `array.query-planning` a reduction to no dimensions takes the type of a sum."""
+    """Drop the reduced axes that a result should not keep.
+
+    The reductions all keep them, since under `array.query-planning` one to no dimensions takes the type of a sum.
+    """
     if len(rows.shape) == x.ndim:
         return x
-    axes, meta = tuple(rows.axes), np.zeros((0,) * len(rows.shape), x.dtype)
-    return da.map_blocks(partial(np.squeeze, axis=axes), x, drop_axis=axes, dtype=x.dtype, meta=meta)
+    axes = tuple(rows.axes)
+    return da.map_blocks(partial(np.squeeze, axis=axes), x, drop_axis=axes, **result_of(len(rows.shape), x.dtype))

@@ -11,11 +11,11 @@ import numpy as np
 
 from fastk.core import quantized_views
 from fastk.core.arrays import Array, is_lazy
-from fastk.core.data_type import Format, element_type
+from fastk.core.data_type import Format
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
-from fastk.core.tensors import CodedTensor, CustomTensor, QTensor, as_tensor, codes_of
+from fastk.core.tensors import CustomTensor, QTensor, as_tensor, codes_of, type_of
 
 #: A tensor's codes as a Dask array, and its description.
 Lazy: TypeAlias = tuple[Any, TensorInfo]
@@ -28,25 +28,32 @@ def described(tensor: Any, argument: str) -> TensorInfo:
         raise ValidationError(f"{argument} is a {type(codes).__name__}; use a dask.array.Array")
     if any(map(math.isnan, codes.shape)):
         raise ValidationError(f"{argument} has chunks of unknown size; call its compute_chunk_sizes() first")
-    as_tensor(getattr(codes, "_meta", codes), f"a chunk of {argument}")
-    element = tensor.data_type if isinstance(tensor, CodedTensor) else element_type(codes.dtype, argument)
-    return TensorInfo(codes.shape, element, getattr(tensor, "quantization", None))
+    as_tensor(getattr(codes, "_meta", codes), f"a chunk of {argument}")  # This refuses masked chunks, for instance.
+    return TensorInfo(tensor.shape, type_of(tensor, argument), getattr(tensor, "quantization", None))
 
 
 def lazy(source: Any, argument: str) -> Lazy:
+    """Any tensor as a Dask array of codes and its description."""
     tensor = source if is_lazy(source) else as_tensor(source, argument)
     info = described(tensor, argument)
     return da.asarray(codes_of(tensor)), info
 
 
 def wrapped(codes: Any, coding: object) -> Any:
+    """The tensor of `codes` under `coding`, which is a quantization, a format or a plain type."""
     if isinstance(coding, QuantizationInfo):
         return QTensor(codes, coding)
     return CustomTensor(codes, coding) if isinstance(coding, Format) else codes
 
 
-def meta_of(info: TensorInfo) -> Array:
-    return np.zeros((0,) * info.ndim, info.data_type.dtype)
+def result_of(ndim: int, dtype: Any) -> dict[str, Any]:
+    """The keywords that tell Dask a task's result, so that it does not run the task to find out."""
+    return {"dtype": dtype, "meta": np.zeros((0,) * ndim, dtype)}
+
+
+def reduced_chunks(chunks: Sequence[Shape], axes: Sequence[int]) -> list[Shape]:
+    """The chunks of an array in which each of these has been reduced to one element along `axes`."""
+    return [(1,) * len(sizes) if axis in axes else sizes for axis, sizes in enumerate(chunks)]
 
 
 def local_coding(info: TensorInfo, location: Sequence[tuple[int, int]]) -> Any:
@@ -59,7 +66,7 @@ def local_coding(info: TensorInfo, location: Sequence[tuple[int, int]]) -> Any:
 
 
 def sizes_between(cuts: set[int], extent: int, least: int) -> Shape:
-    """The pieces between `cuts`, joined until they have `least` elements."""
+    """The sizes of the pieces between `cuts`. A cut that would leave fewer than `least` elements is skipped."""
     kept = [0]
     for cut in sorted(cuts):
         if kept[-1] + least <= cut <= extent - least:
@@ -68,7 +75,10 @@ def sizes_between(cuts: set[int], extent: int, least: int) -> Shape:
 
 
 def with_common_chunks(arrays: Sequence[Any], shape: Shape, granule: int) -> list[Any]:
-    """Each array cut wherever any is. Dask's `unify_chunks` is missing under `array.query-planning`."""
+    """The arrays, which broadcast to `shape`, each cut wherever any of them is, at multiples of `granule`.
+
+    Dask's own `unify_chunks` is missing under `array.query-planning`.
+    """
     cuts: list[set[int]] = [set() for _ in shape]
     for array in arrays:
         for axis, sizes in enumerate(array.chunks, -array.ndim):
@@ -87,4 +97,5 @@ def _field(name: str, dtype: Any, records: Array) -> Array:
 
 
 def column(records: Any, name: str, dtype: Any) -> Any:
-    return da.map_blocks(partial(_field, name, dtype), records, dtype=dtype, meta=np.zeros((0,) * records.ndim, dtype))
+    """One field of a Dask array of records, viewed as `dtype`."""
+    return da.map_blocks(partial(_field, name, dtype), records, **result_of(records.ndim, dtype))

@@ -10,7 +10,7 @@ from fastk.arithmetic.conventions import TORCH_VECTOR
 from fastk.core.arrays import Array
 from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from fastk.core.tensors import as_tensor, codes_of
-from fastk.interop.dask_arrays.chunks import Lazy, local_coding, meta_of, with_common_chunks, wrapped
+from fastk.interop.dask_arrays.chunks import Lazy, local_coding, result_of, with_common_chunks, wrapped
 from fastk.ir.passes import Result
 from fastk.kernels.channels import Split, has_channels, key_of
 from fastk.kernels.options import Options
@@ -21,16 +21,16 @@ from fastk.runtime.threads import serial
 
 
 def without_channels(recipe: Recipe, tensors: Sequence[Lazy]) -> tuple[Recipe, list[Lazy], Sequence[Result]]:
-    """Dask itself takes the channels of the sources. The plain recipe's results are these parts of the whole ones."""
+    """The recipe without channels, its sources, and the part of a whole result that each of its results is.
+
+    Dask's own indexing takes the channels of the sources.
+    """
     if not has_channels(recipe.values):
         return recipe, list(tensors), list(map(Result, range(recipe.result_count)))
     split = Split(recipe.values, recipe.outputs, [info for _, info in tensors], [None] * recipe.result_count)
     codes = [tensors[place][0][key_of(picks, tensors[place][1].ndim)] for place, picks, _ in split.sources]
-    return (
-        Recipe(tuple(split.values), split.outputs),
-        list(zip(codes, split.described()[0], strict=True)),
-        split.targets,
-    )
+    parts = list(zip(codes, split.described()[0], strict=True))
+    return Recipe(tuple(split.values), split.outputs), parts, split.targets
 
 
 def mapped(recipe: Recipe, tensors: Sequence[Lazy]) -> list[Any]:
@@ -39,6 +39,7 @@ def mapped(recipe: Recipe, tensors: Sequence[Lazy]) -> list[Any]:
     found = {target: _one_mapped(plain, output, parts) for target, output in zip(targets, plain.outputs, strict=True)}
 
     def joined(place: int, picks: Any) -> Any:
+        """Stack the parts of one result whose picks, each an axis and an index along it, start with `picks`."""
         own = [each.picks for each in found if each.place == place and each.picks[: len(picks)] == picks]
         if own == [picks]:
             return found[Result(place, picks)]
@@ -54,11 +55,12 @@ class Chunked(NamedTuple):
     recipe: Recipe
     #: The description of each of its values.
     infos: Sequence[TensorInfo]
-    #: Along each axis of what the sources broadcast to.
+    #: The sizes of the chunks along each axis of the shape that the sources broadcast to.
     chunks: Sequence[Shape]
 
     @staticmethod
     def of(recipe: Recipe, tensors: Sequence[Lazy]) -> tuple["Chunked", list[Any]]:
+        """Also returns the sources' codes, in those chunks."""
         codes, sources = zip(*tensors, strict=True)
         values, shape = recipe.all_values(sources, [None], Options()), broadcast_shape([each.shape for each in sources])
         infos = [value.info for value in (*values[:-1], *recipe.results(values, [None], Options()))]
@@ -66,6 +68,7 @@ class Chunked(NamedTuple):
         # A convention's formula may depend on which operand is broadcast, and on the rows' length.
         arrays = with_common_chunks(codes, shape, TORCH_VECTOR if any(each.convention for each in options) else 1)
         if any(tuple in (type(each.min), type(each.max)) for each in options):
+            # There is a bound for each channel, so every chunk needs all channels.
             arrays = [each.rechunk({each.ndim - 1: -1}) if each.ndim else each for each in arrays]
         chunks = [
             next(x.chunks[axis] for x in arrays if -axis <= x.ndim and x.shape[axis] == extent)
@@ -82,6 +85,7 @@ class Chunked(NamedTuple):
                 sources.append(wrapped(as_tensor(chunks[value], "a chunk"), local_coding(info, location)))
             elif info.quantization is not None:
                 value = value._replace(options=value.options._replace(quantization=local_coding(info, location)))
+            # Stochastic rounding depends on each element's index in the whole tensor.
             if isinstance(value, Step) and value.options.seed is not None:
                 spans = zip(info.shape, location[len(location) - info.ndim :], strict=True)
                 origin = tuple([start * (extent > 1) for extent, (start, _) in spans]), info.shape
@@ -94,7 +98,7 @@ def _one_mapped(recipe: Recipe, output: Slot, tensors: Sequence[Lazy]) -> Any:
     recipe, used = recipe.only(output)
     chunked, arrays = Chunked.of(recipe, [tensors[at] for at in used])
     task, result = partial(on_chunks, chunked), chunked.infos[-1]
-    return da.map_blocks(task, *arrays, chunks=chunked.chunks, dtype=result.data_type.dtype, meta=meta_of(result))
+    return da.map_blocks(task, *arrays, chunks=chunked.chunks, **result_of(result.ndim, result.data_type.dtype))
 
 
 def on_chunks(chunked: Chunked, *chunks: Any, block_id: Any = None) -> Array:

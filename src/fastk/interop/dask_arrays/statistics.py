@@ -9,19 +9,20 @@ import numpy as np
 
 from fastk.core.arrays import Array
 from fastk.core.tensor_info import Shape
-from fastk.interop.dask_arrays.chunks import lazy, sizes_between, wrapped
+from fastk.interop.dask_arrays.chunks import lazy, result_of, sizes_between, wrapped
 from fastk.ops.conversions import dequantize
 from fastk.runtime.threads import serial
 
 
 def ranges_by_chunk(ranges: Any, x: Any, axis: int, size: int) -> Array:
-    """`ranges(x, axis, size)`, the two ends of each block along `axis`, from chunks of whole blocks."""
+    """Compute `ranges(x, axis, size)`, the two ends of each block along `axis`, from chunks of whole blocks."""
     codes, info = lazy(x, "x")
     sizes = sizes_between({cut // size * size for cut in accumulate(codes.chunks[axis])}, info.shape[axis], 1)
     codes = codes.rechunk({axis: sizes})
     chunks = ((2,), *codes.chunks[:axis], tuple([-(-n // size) for n in sizes]), *codes.chunks[axis + 1 :])
-    task, meta = partial(_ranges_in_chunk, ranges, info.data_type, axis, size), np.zeros((0,) * len(chunks))
-    return np.asarray(da.map_blocks(task, codes, chunks=chunks, new_axis=0, dtype=meta.dtype, meta=meta).compute())
+    task = partial(_ranges_in_chunk, ranges, info.data_type, axis, size)
+    ends = da.map_blocks(task, codes, chunks=chunks, new_axis=0, **result_of(len(chunks), np.float64))
+    return np.asarray(ends.compute())
 
 
 def _ranges_in_chunk(ranges: Any, element: Any, axis: int, size: int, chunk: Any) -> Array:
@@ -37,8 +38,8 @@ def counted(count: Any, x: Any, shape: Shape, whole_axis: int | None) -> Any:
     codes = codes if whole_axis is None else codes.rechunk({whole_axis: -1})
     chunks = (*[(1,) * blocks for blocks in codes.numblocks], *[(extent,) for extent in shape])
     task = partial(_counts_in_chunk, count, info.quantization or info.data_type)
-    new_axes, meta = list(range(info.ndim, len(chunks))), np.zeros((0,) * len(chunks), np.int64)
-    parts = da.map_blocks(task, codes, chunks=chunks, new_axis=new_axes, dtype=meta.dtype, meta=meta)
+    new_axes = list(range(info.ndim, len(chunks)))
+    parts = da.map_blocks(task, codes, chunks=chunks, new_axis=new_axes, **result_of(len(chunks), np.int64))
     return parts.sum(tuple(range(info.ndim)))
 
 

@@ -5,13 +5,12 @@ from functools import partial
 from typing import Any
 
 import dask.array as da
-import numpy as np
 
 from fastk.core.arrays import Array
 from fastk.core.data_type import ElementType
 from fastk.core.tensor_info import Shape
 from fastk.core.tensors import codes_of
-from fastk.interop.dask_arrays.chunks import Lazy
+from fastk.interop.dask_arrays.chunks import Lazy, reduced_chunks, result_of
 from fastk.interop.dask_arrays.elementwise import Chunked, on_chunks, without_channels
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Rows
@@ -30,31 +29,30 @@ def summed(recipe: Recipe, tensors: Sequence[Lazy]) -> tuple[Any, Rows]:
     chunked, arrays = Chunked.of(recipe, parts)
     sums, element = PartialSums.of(recipe, [info for _, info in parts]), chunked.infos[-1].data_type
     axes, ndim = tuple(sums.rows.axes), len(chunked.chunks)
-    meta = np.zeros((0,) * ndim, element.dtype)
-    if all(len(chunked.chunks[axis]) == 1 for axis in axes):
-        task = partial(_whole_rows, chunked, axes)
-        return da.map_blocks(
-            task, *arrays, chunks=_result_chunks(chunked, axes), dtype=meta.dtype, meta=meta
-        ), sums.rows
+    as_results, as_records = result_of(ndim, element.dtype), result_of(ndim, sums.record)
+    if all(len(chunked.chunks[axis]) == 1 for axis in axes):  # No row crosses chunks, so each task can round.
+        task, chunks = partial(_whole_rows, chunked, axes), reduced_chunks(chunked.chunks, axes)
+        return da.map_blocks(task, *arrays, chunks=chunks, **as_results), sums.rows
 
+    # A row's digits may be far larger than the row, so each task gets a limited number of rows.
     cuts = _finer(chunked.chunks, axes, _DIGIT_BYTES // sums.record.itemsize)
     finer = [
         x.rechunk({axis % x.ndim: size for axis, size in cuts.items() if -axis <= x.ndim and x.shape[axis] > 1})
         for x in arrays
     ]
     chunked, arrays = Chunked.of(recipe, [(x, info) for x, (_, info) in zip(finer, parts, strict=True)])
-    as_records = {"dtype": sums.record, "meta": np.zeros((0,) * ndim, sums.record)}
-    digits = da.map_blocks(partial(_digits, chunked, sums), *arrays, chunks=_result_chunks(chunked, axes), **as_records)
+    task, chunks = partial(_digits, chunked, sums), reduced_chunks(chunked.chunks, axes)
+    digits = da.map_blocks(task, *arrays, chunks=chunks, **as_records)
     total = da.reduction(digits, _added, _added, axis=axes, keepdims=True, **as_records)
-    return da.map_blocks(partial(_rounded, sums, element), total, dtype=meta.dtype, meta=meta), sums.rows
+    return da.map_blocks(partial(_rounded, sums, element), total, **as_results), sums.rows
 
 
-def _result_chunks(chunked: Chunked, axes: Shape) -> list[Shape]:
-    return [(1,) * len(sizes) if axis in axes else sizes for axis, sizes in enumerate(chunked.chunks)]
+def _result_shape(chunked: Chunked, axes: Sequence[int], block_id: Sequence[int]) -> Shape:
+    return tuple([sizes[at] for sizes, at in zip(reduced_chunks(chunked.chunks, axes), block_id, strict=True)])
 
 
 def _finer(chunks: Sequence[Shape], reduced: Shape, most_rows: int) -> dict[int, Shape]:
-    """Pieces of the chunks along kept axes, which count from the end, so that none has over `most_rows` rows."""
+    """Smaller chunks for the kept axes, so that none has over `most_rows` rows. Its keys count axes from the end."""
     cuts = {}
     for axis in (axis for axis in reversed(range(len(chunks))) if axis not in reduced):
         if (longest := max(chunks[axis])) > most_rows:
@@ -65,16 +63,12 @@ def _finer(chunks: Sequence[Shape], reduced: Shape, most_rows: int) -> dict[int,
 
 
 def _whole_rows(chunked: Chunked, axes: Shape, *chunks: Any, block_id: Any = None) -> Array:
-    shape = [sizes[at] for sizes, at in zip(_result_chunks(chunked, axes), block_id, strict=True)]
-    return on_chunks(chunked, *chunks, block_id=block_id).reshape(shape)
+    return on_chunks(chunked, *chunks, block_id=block_id).reshape(_result_shape(chunked, axes, block_id))
 
 
 def _digits(chunked: Chunked, sums: PartialSums, *chunks: Any, block_id: Any = None) -> Array:
-    shape = tuple(
-        [sizes[at] for sizes, at in zip(_result_chunks(chunked, tuple(sums.rows.axes)), block_id, strict=True)]
-    )
     with serial():
-        return sums.of_chunk(*chunked.at(block_id, chunks), shape)
+        return sums.of_chunk(*chunked.at(block_id, chunks), _result_shape(chunked, sums.rows.axes, block_id))
 
 
 def _added(records: Any, axis: Shape, keepdims: bool, computing_meta: bool = False) -> Any:

@@ -21,12 +21,12 @@ def custom_op(
     elementwise: bool = True,
     result: Callable[..., TensorInfo | Sequence[TensorInfo]] | None = None,
 ) -> Callable[[Callable[..., Any]], CustomOp]:
-    """Register a function as the out-variant operator that `schema` describes, for tensors of `dtypes`.
+    """A decorator that registers a function as the out-variant operator that `schema` describes.
 
-    The body is fused: it receives the inputs and returns the results. With `elementwise=False` it is Numba
-    code that receives the inputs and then the outputs. `result` then describes the outputs, given the inputs
-    with tensors as `TensorInfo`s; without it, an output that has to be made is like the first tensor.
-    Running a definition again replaces it.
+    The operator refuses input tensors of other types than `dtypes`, if those are given. The body is fused: it
+    receives the inputs and returns the results. With `elementwise=False` it is Numba code that receives the inputs
+    and then the outputs. `result` then describes the outputs, given the inputs with tensors as `TensorInfo`s;
+    without it, an output that has to be made is like the first tensor. Running a definition again replaces it.
 
     >>> @custom_op("demo::double.out(Tensor x, *, Tensor(a!) out) -> Tensor(a!)", dtypes=[np.int8])
     ... def double(x):

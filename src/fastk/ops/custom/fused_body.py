@@ -57,7 +57,7 @@ class _Checked(Operation):
 
 
 class _OtherShapeError(ValidationError):
-    pass
+    """An output has the rank and the element count of its result, but another shape. `ElementwiseOp` handles that."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -85,19 +85,24 @@ class ElementwiseOp(CustomOp):
             return function.call(*sources, *outs)
         except _OtherShapeError:
             pass
-        # Elements are paired in C order, through a copy where no view has the result's shape.
+        return self._run_reshaped(function, sources, self.results(inputs), outs)
+
+    def _run_reshaped(
+        self, function: Function, sources: Sequence[Any], results: Sequence[TensorInfo], outs: list[Any]
+    ) -> Any:
+        """Pair the elements in C order. An output that has no view of its result's shape is written through a copy."""
         given = [out if out is None else as_tensor(out, "output", writable=True) for out in outs]
         shaped = [
             out if out is None else with_codes(out, codes_of(out).reshape(result.shape))
-            for out, result in zip(given, self.results(inputs), strict=True)
+            for out, result in zip(given, results, strict=True)
         ]
-        results = writing(outs, function.call, *sources, *shaped)
+        made = writing(outs, function.call, *sources, *shaped)
         for out, written in zip(given, shaped, strict=True):
             if out is not None and written is not None and not np.may_share_memory(codes_of(out), codes_of(written)):
                 codes_of(out)[...] = codes_of(written).reshape(out.shape)
         if len(outs) == 1:
             return outs[0]
-        return tuple([new if out is None else out for new, out in zip(results, outs, strict=True)])
+        return tuple([new if out is None else out for new, out in zip(made, outs, strict=True)])
 
     def results(self, inputs: list[Any]) -> Sequence[TensorInfo]:
         function, sources = self.prepared(inputs)

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fastk.core.arrays import writing
+from fastk.core.arrays import Array, writing
 from fastk.core.data_type import ElementType
 from fastk.core.loading import LazyModule
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import as_tensor, codes_of
-from fastk.ops.custom.operator import CustomOp
+from fastk.ops.custom.operator import CustomOp, one_or_tuple
 from fastk.ops.custom.schema import Schema
 from fastk.ops.fusion.captures import FrozenByNumba
 from fastk.runtime.arguments import canonical_tensor, check_writable, shares_memory, spelling
@@ -28,7 +28,7 @@ _MOST_KNOWN = 256
 class _Compiled(NamedTuple):
     frozen: FrozenByNumba
     function: "checked.CheckedFunction"
-    #: For calls that were served without copies: the version to call, and the outputs to make for it.
+    #: By the keys of their arguments, the calls that needed no copies: the version to call, and the outputs to make.
     known: dict[tuple[Any, ...], tuple[Callable[..., Any], Sequence[TensorInfo]]]
 
 
@@ -53,8 +53,8 @@ class NumbaOp(CustomOp):
             latest = self._latest = _Compiled(frozen, function, {})
         return latest
 
-    def _essence(self, value: Any) -> object:
-        """All that the checks of a call look at, but for where its arrays lie."""
+    def _key_of(self, value: Any) -> object:
+        """All that the checks look at in an argument, except an array's address. `object` if there is no telling."""
         if type(value) is np.ndarray:
             return value.dtype, value.shape, value.strides, value.flags.num
         if type(value) is float and self._result is None:
@@ -80,42 +80,27 @@ class NumbaOp(CustomOp):
         return array
 
     def run(self, inputs: list[Any], outs: list[Any]) -> Any:
-        compiled, key = self._compiled, tuple(map(self._essence, (*inputs, *outs)))
+        compiled, key = self._compiled, tuple(map(self._key_of, (*inputs, *outs)))
         if not (known := compiled.known.get(key)) or _may_overlap(inputs, outs):
             return self._run_checked(compiled, key, inputs, outs)
         call, results = known
         for at, result in enumerate(results):
             outs[at] = _blank(result) if outs[at] is None else outs[at]
         call(*inputs, *outs)
-        return outs[0] if len(outs) == 1 else tuple(outs)
+        return one_or_tuple(outs)
 
-    def _run_checked(self, compiled: _Compiled, key: tuple[Any, ...], inputs: list[Any], outs: list[Any]) -> Any:
-        schema, given, results = self.schema, inputs, list[TensorInfo]()
+    def _run_checked(self, compiled: _Compiled, key: tuple[Any, ...], given: list[Any], outs: list[Any]) -> Any:
+        """Check a call and run it, through copies where Numba needs them. A call without copies is remembered."""
         inputs = [
             self._array(value, argument.name) if argument.type == "Tensor" and value is not None else value
-            for value, argument in zip(inputs, schema.inputs, strict=True)
+            for value, argument in zip(given, self.schema.inputs, strict=True)
         ]
-        arrays: list[Any] = [
-            None if out is None else self._array(out, each.name, writable=True)
-            for out, each in zip(outs, schema.outputs, strict=True)
-        ]
-        if self._result is not None or any(array is None for array in arrays):
-            results += self.results([TensorInfo.of(each) if isinstance(each, np.ndarray) else each for each in inputs])
-            for at, result in enumerate(results):
-                if arrays[at] is None:
-                    arrays[at] = outs[at] = _blank(result)
-                elif self._result is not None:
-                    self.check_output(TensorInfo.of(arrays[at]), result, schema.outputs[at].name)
-        for array, argument in zip(arrays, schema.outputs, strict=True):
-            check_writable(array, argument.name)
-            inputs = [
-                each.copy() if isinstance(each, np.ndarray) and shares_memory(each, array) else each for each in inputs
-            ]
-        # Numba assumes aligned elements.
-        written = [np.require(array, requirements="A") for array in arrays]
-        inputs = [np.require(each, requirements="A") if isinstance(each, np.ndarray) else each for each in inputs]
+        arrays, results = self._outputs(inputs, outs)
+        inputs = [_apart_from(each, arrays) if isinstance(each, np.ndarray) else each for each in inputs]
+        written = list(map(_aligned, arrays))
         call = compiled.function.version_for((*inputs, *written))
-        if object not in key and all(map(operator.is_, (*inputs, *written), (*given, *outs))):
+        has_no_copies = all(map(operator.is_, (*inputs, *written), (*given, *outs)))
+        if has_no_copies and object not in key:
             if len(compiled.known) >= _MOST_KNOWN:
                 compiled.known.clear()
             compiled.known[key] = call, results
@@ -123,11 +108,40 @@ class NumbaOp(CustomOp):
         for out, array in zip(outs, written, strict=True):
             if not np.may_share_memory(target := as_tensor(out, "output", writable=True), array):
                 codes_of(target)[...] = array
-        return outs[0] if len(outs) == 1 else tuple(outs)
+        return one_or_tuple(outs)
+
+    def _outputs(self, inputs: list[Any], outs: list[Any]) -> tuple[list[Any], Sequence[TensorInfo]]:
+        """The checked array of each output, and their descriptions if needed. Missing ones are made, also in `outs`."""
+        names = [each.name for each in self.schema.outputs]
+        arrays: list[Any] = [
+            None if out is None else self._array(out, name, writable=True)
+            for out, name in zip(outs, names, strict=True)
+        ]
+        results: list[TensorInfo] = []
+        if self._result is not None or any(array is None for array in arrays):
+            results += self.results([TensorInfo.of(each) if isinstance(each, np.ndarray) else each for each in inputs])
+        for at, result in enumerate(results):
+            if arrays[at] is None:
+                arrays[at] = outs[at] = _blank(result)
+            elif self._result is not None:
+                self.check_output(TensorInfo.of(arrays[at]), result, names[at])
+        for array, name in zip(arrays, names, strict=True):
+            check_writable(array, name)
+        return arrays, results
 
 
 def _blank(info: TensorInfo) -> Any:
     return np.zeros(info.shape, info.data_type.dtype)
+
+
+def _aligned(array: Array) -> Array:
+    """Numba assumes that elements are aligned."""
+    return np.require(array, requirements="A")
+
+
+def _apart_from(array: Array, outputs: Sequence[Array]) -> Array:
+    """An input that is aligned, and that writing the outputs cannot change."""
+    return array.copy() if any(shares_memory(array, each) for each in outputs) else _aligned(array)
 
 
 def _may_overlap(inputs: Sequence[Any], outs: Sequence[Any]) -> bool:

@@ -11,19 +11,29 @@ from fastk.core.status import Status, ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.ops.custom.schema import Schema
 
+#: By an operator's full name: its latest definition, the code that first defined it, and whether PyTorch has it.
 _registered: dict[str, "CustomOp"] = {}
 _origins: dict[str, str] = {}
 _in_torch: set[str] = set()
 
 
+def one_or_tuple(outs: Sequence[Any]) -> Any:
+    """What an operator with these outputs returns."""
+    return outs[0] if len(outs) == 1 else tuple(outs)
+
+
 class KernelContext:
-    """Given as an operator's first argument, it receives a failure that would otherwise be raised."""
+    """Given as a custom operator's first argument, it receives a failure that would otherwise be raised.
+
+    `failure_state` is then the `Status` that describes it.
+    """
 
     def __init__(self) -> None:
         #: The latest failure. A call that succeeds does not clear it.
         self.failure_state = Status()
 
     def fail(self, status: Status) -> None:
+        """Record `status` as the `failure_state`."""
         self.failure_state = status
 
 
@@ -48,10 +58,10 @@ class CustomOp:
             return self.run(self.bound(arguments[1:], keywords), outs)
         except Exception as error:
             arguments[0].fail(Status.failure(error))
-            return outs[0] if len(outs) == 1 else tuple(outs)
+            return one_or_tuple(outs)
 
     def bound(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
-        """The value of each input."""
+        """The checked value of each input, in the schema's order."""
         schema = self.schema
         given = {argument.name: value for argument, value in zip(schema.inputs, arguments, strict=False)}
         if len(arguments) > schema.positional or not keywords.keys() <= self._keywords - given.keys():
@@ -121,7 +131,7 @@ def add_op(op: CustomOp, origin: str) -> None:
 
 
 def get_op(name: str) -> CustomOp:
-    """The operator of this full name, such as "my_ops::mul4.out"."""
+    """The operator that `custom_op` registered under this full name, such as "my_ops::mul4.out"."""
     if not isinstance(name, str) or name not in _registered:
         raise ValidationError(f"the operator {name!r} is not registered (registered: {list(_registered)})")
     return _registered[name]

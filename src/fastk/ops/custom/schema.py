@@ -10,7 +10,9 @@ from fastk.core.status import ValidationError
 
 MAX_LENGTH = 4096
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+#: Its groups are the namespace, the name, the overload, the arguments and the returns.
 _SCHEMA = re.compile(rf"({_NAME})::({_NAME})(?:\.({_NAME}))? ?\((.*)\) ?-> ?(.+)")
+#: Its groups are the type, the alias of an output, a list's brackets, the question mark, the name and the default.
 _ARGUMENT = re.compile(rf"({_NAME})(?:\(([a-z])!\))?(\[[0-9]*\])?(\?)? ({_NAME})(?: ?= ?(.+))?")
 _INTEGERS, _REALS = (int, np.integer), (int, float, np.integer, np.floating)
 _TYPES: dict[str, tuple[type, ...]] = {
@@ -22,6 +24,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "bool": (bool, np.bool_),
     "str": (str,),
 }
+#: The default of an argument that has none.
 REQUIRED: Any = object()
 
 
@@ -60,13 +63,15 @@ class Schema(NamedTuple):
 
     @property
     def full_name(self) -> str:
-        return f"{self.namespace}::{self.name}{'.' * bool(self.overload)}{self.overload}"
+        return f"{self.namespace}::{self.name}" + (f".{self.overload}" if self.overload else "")
 
     def signature(self, *, with_outputs: bool) -> str:
-        texts = [argument.text for argument in (*self.inputs, *self.outputs * with_outputs)]
-        texts[self.positional : self.positional] = ["*"] * (len(texts) > self.positional)
-        fresh = "Tensor" if len(self.outputs) == 1 else f"({', '.join(['Tensor'] * len(self.outputs))})"
-        return f"({', '.join(texts)}) -> {self.returns if with_outputs else fresh}"
+        """The arguments and returns of the out form, or of the functional form, which returns new tensors."""
+        texts = [argument.text for argument in (self.inputs + self.outputs if with_outputs else self.inputs)]
+        if len(texts) > self.positional:
+            texts.insert(self.positional, "*")
+        new = "Tensor" if len(self.outputs) == 1 else f"({', '.join(['Tensor'] * len(self.outputs))})"
+        return f"({', '.join(texts)}) -> {self.returns if with_outputs else new}"
 
 
 def parsed(text: object) -> Schema:
@@ -85,21 +90,23 @@ def _parsed(text: str) -> Schema:
     whole = _SCHEMA.fullmatch(text)
     if not whole:
         raise ValueError("it needs namespace::name.overload(arguments) -> returns")
-    items = [item.strip() for item in re.split(r",(?![^\[]*\])", whole[4])]
+    namespace, name, overload, listed, given_returns = whole.groups("")
+    items = [item.strip() for item in re.split(r",(?![^\[]*\])", listed)]  # Commas in brackets do not count.
     if items.count("*") != 1:
         raise ValueError("it needs one * before the outputs")
     arguments = [_argument(item) for item in items if item != "*"]
-    inputs, outputs = (tuple([each for each in arguments if bool(each.alias) == side]) for side in (False, True))
+    inputs = tuple([each for each in arguments if not each.alias])
+    outputs = tuple([each for each in arguments if each.alias])
     if not outputs or arguments != [*inputs, *outputs] or items.index("*") > len(inputs):
         raise ValueError("its outputs, written Tensor(a!), must come last and after the *")
     if len({each.name for each in arguments}) < len(arguments) or len({each.alias for each in outputs}) < len(outputs):
         raise ValueError("it uses a name or an alias twice")
     returned = ", ".join(f"Tensor({each.alias}!)" for each in outputs)
-    spelled = re.sub(rf"(?<=!\)) {_NAME}", "", whole[5]).replace(" ", "")
+    spelled = re.sub(rf"(?<=!\)) {_NAME}", "", given_returns).replace(" ", "")  # The returns may have names.
     if spelled not in ("()", f"({returned})".replace(" ", ""), returned):
         raise ValueError(f"it must return its outputs, {returned}")
     returns = returned if len(outputs) == 1 else f"({returned})"
-    return Schema(whole[1], whole[2], whole[3] or "", inputs, items.index("*"), outputs, returns)
+    return Schema(namespace, name, overload, inputs, items.index("*"), outputs, returns)
 
 
 def _argument(text: str) -> Argument:
@@ -107,17 +114,17 @@ def _argument(text: str) -> Argument:
     if not found or found[1] not in _TYPES:
         raise ValueError(f"{text!r} is not a type and a name; the types are {', '.join(_TYPES)}")
     type, alias, brackets, question, name, default = found.groups("")
-    if (alias and (type != "Tensor" or question or default)) or (
-        type == "Tensor" and (brackets or default not in ("", "None"))
-    ):
+    is_odd_output = alias and (type != "Tensor" or question or default)
+    is_odd_tensor = type == "Tensor" and (brackets or default not in ("", "None"))
+    if is_odd_output or is_odd_tensor:
         raise ValueError(f"{text!r} is not supported; a tensor is Tensor, Tensor? or the output Tensor(a!)")
     argument = Argument(name, type, alias, bool(brackets), bool(question), REQUIRED, text)
-    if not default:
-        return argument
+    return argument._replace(default=argument.checked(_literal(default))) if default else argument
+
+
+def _literal(text: str) -> Any:
+    """The value of a default. It is read as JSON, which needs double quotes, and a digit after a number's point."""
     constants = {"None": None, "True": True, "False": False}
-    value = (
-        constants[default]
-        if default in constants
-        else json.loads(re.sub(r"\.(?![0-9])(?!.*\")", ".0", default.replace("'", '"')))
-    )
-    return argument._replace(default=argument.checked(value))
+    if text in constants:
+        return constants[text]
+    return json.loads(re.sub(r"\.(?![0-9])(?!.*\")", ".0", text.replace("'", '"')))

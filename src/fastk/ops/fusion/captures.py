@@ -1,7 +1,8 @@
 """Telling, without running a body, that it would compute just what it did the last time.
 
-That holds when it reaches only values that cannot change, through names that still have those values.
-Any other body is run again on every call.
+A body's captures are the globals, closure cells, defaults and attributes that it reads. If each is a constant, a
+small array or another such function, comparing them with what they were is enough. Any other body is run again on
+every call.
 """
 
 import builtins
@@ -28,16 +29,18 @@ _PURE = [
     *[function for name, function in vars(math).items() if callable(function) and not name.startswith("_")],
     *(Fraction, QuantizationInfo, posit, np.array, np.asarray, np.dtype),
 ]
-#: Instructions with side effects, or whose names are looked up in ways that are not followed here.
+#: Bytecode instructions that have side effects, or that look up names in ways that are not followed here.
 _OPAQUE = {"IMPORT_NAME", "LOAD_BUILD_CLASS", "MATCH_CLASS", "STORE_SLICE"} | {
     f"{verb}_{place}" for verb in ("STORE", "DELETE") for place in ("GLOBAL", "ATTR", "SUBSCR")
 }
 #: Prefixes of the attributes that lead from an array or a function to state that is not compared.
 _UNCOMPARED = ("_", "base", "ctypes", "flags", "strides")
+#: The value of a name that is not defined.
 MISSING = object()
 
 
 def is_constant(value: object) -> bool:
+    """Whether `value` is of a type whose instances never change, or is such a type."""
     if type(value) is tuple:
         return all(map(is_constant, value))
     if isinstance(value, np.dtype):
@@ -55,19 +58,30 @@ class _MayChangeError(Exception):
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """The bytecode of a function, and then that of the functions and comprehensions that it defines."""
     yield from (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _instructions(constant)
 
 
+def never() -> bool:
+    """The `are_unchanged` of a body that must run on every call."""
+    return False
+
+
 class Captures:
-    """What a function reaches besides its arguments, as it is now."""
+    """What a function reads besides its arguments, as it is now.
+
+    `are_known` tells whether all of it can be watched. `are_unchanged()` tells whether it is known and still the
+    same.
+    """
 
     #: The largest array that is compared.
     _most_bytes = 4096
 
     def __init__(self, body: Callable[..., Any]) -> None:
+        #: Each entry says where to look, and ends with what was found there.
         self.names: list[tuple[dict[str, Any], str, object]] = []
         self.attributes: list[tuple[object, str, object]] = []
         self.arrays: list[tuple[np.ndarray[Any, Any], object]] = []
@@ -77,10 +91,13 @@ class Captures:
             self.are_known = True
         except (_MayChangeError, ValueError):  # An empty closure cell raises ValueError.
             self.are_known = False
-        self.are_unchanged = self._checker() if self.are_known else bool
+        self.are_unchanged = self._checker() if self.are_known else never
 
     def _checker(self) -> Callable[[], bool]:
-        """One expression, since a loop would take longer than a small call. Only numbers go into its text."""
+        """All comparisons as one compiled expression, since a loop over them would take longer than a small call.
+
+        The user's names and values are passed to it as variables, and never become part of its text.
+        """
         checks: list[tuple[str, tuple[Any, ...]]] = [("{}.get({}, missing) is {}", each) for each in self.names]
         checks += [("getattr({}, {}, missing) is {}", each) for each in self.attributes]
         checks += [("{}({}) == {}", (_contents, *each)) for each in self.arrays]
@@ -92,6 +109,7 @@ class Captures:
         raise _MayChangeError
 
     def _note(self, value: Any) -> None:
+        """Watch `value` and all that it leads to."""
         if is_constant(value) or not self._is_new(id(value)):
             return
         array = value.data if type(value) in (QTensor, CustomTensor) else value
@@ -101,7 +119,7 @@ class Captures:
             return
         elif type(value) is FunctionType and not vars(value):
             self._note_function(value)
-        elif hasattr(type(value), "_fused_body"):
+        elif hasattr(type(value), "_fused_body"):  # A fused or vectorized function.
             self._note(self._attribute(value, "_fused_body"))
         else:
             self._give_up()
@@ -114,10 +132,13 @@ class Captures:
             self._note(default)
         for name in self._attribute(function, "__kwdefaults__") if function.__kwdefaults__ else ():
             self._note(self._name(function.__kwdefaults__ or {}, name))
-        value: object = None
+        self._note_loads(code, function.__globals__, cells)
+
+    def _note_loads(self, code: CodeType, namespace: dict[str, Any], cells: dict[str, Any]) -> None:
+        value: object = None  # What the previous instruction loaded.
         for instruction in _instructions(code):
             operation, name = instruction.opname, instruction.argval
-            # Of a module or an object, only an attribute that is taken at once counts.
+            # In a chain such as `config.camera.gain`, each link is watched, and only the last value must be constant.
             if operation in ("LOAD_ATTR", "LOAD_METHOD"):
                 if _is_own_attribute(value, name):
                     value = self._attribute(value, name)
@@ -129,7 +150,7 @@ class Captures:
             if operation in _OPAQUE or (operation == "STORE_DEREF" and name in cells):
                 self._give_up()
             if operation == "LOAD_GLOBAL":
-                value = self._name(function.__globals__, name)
+                value = self._name(namespace, name)
                 value = self._name(vars(builtins), name) if value is MISSING else value
             elif operation == "LOAD_DEREF" and name in cells:
                 value = self._attribute(cells[name], "cell_contents")
@@ -141,7 +162,7 @@ class Captures:
         return value
 
     def _attribute(self, owner: object, name: str) -> Any:
-        if type(owner) is ModuleType:  # Quicker to check.
+        if type(owner) is ModuleType:  # A name in its dictionary is quicker to check than an attribute.
             return self._name(vars(owner), name)
         value = getattr(owner, name)
         if self._is_new(id(owner), name):
@@ -155,7 +176,10 @@ class Captures:
 
 
 class FrozenByNumba(Captures):
-    """What Numba takes as constants when it compiles a function. It cannot compile the rest, or reads it in place."""
+    """The captures that Numba takes as constants when it compiles a function.
+
+    Others need no watching: Numba either refuses them, or reads them in place as it does large arrays.
+    """
 
     _most_bytes = 10**6
 
@@ -164,6 +188,7 @@ class FrozenByNumba(Captures):
 
 
 def _is_own_attribute(owner: object, name: str) -> bool:
+    """Whether reading the attribute just takes it from the object's dictionary, and runs no code."""
     return (
         not isinstance(owner, type)
         and name in getattr(owner, "__dict__", ())

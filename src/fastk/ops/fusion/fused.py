@@ -39,19 +39,24 @@ _PLACEHOLDER_TYPES = frozenset({*VARIABLE_TYPES, Fraction, QuantizationInfo})
 
 
 class Trace(NamedTuple):
-    """What a body does. Its function takes the arguments at `places`, then the `extras`, and then outs."""
+    """What a body does, as a recipe and the function that runs it.
+
+    The function takes the body's arguments at `places`, then the `extras`, and then the outs.
+    """
 
     recipe: Recipe
     function: Function
     places: Sequence[int]
-    #: The sources that the body captured or computed, and how each computed one follows from the arguments.
+    #: The sources that the body captured or computed, as they were when it was traced.
     known: tuple[Any, ...]
+    #: For each of those that it computed from its arguments, the place in `known` and how to compute it again.
     derived: Sequence[tuple[int, Callable[[Sequence[Any]], Any]]]
     returns_tuple: bool
     #: `None` if the trace holds for one call only.
     captures: Captures | None
 
     def extras(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        """The sources that are not arguments, for a call with these `arguments`."""
         if not self.derived:
             return self.known
         extras = list(self.known)
@@ -77,6 +82,7 @@ class Fused:
         self._captures: Captures | None = None
         #: The positions of the numbers and quantizations whose values the body looks at.
         self._demanded: frozenset[int] = frozenset()
+        #: What a call goes to: `_call`, or the native shortcut for the latest trace.
         self._current: Callable[..., Any] = self._call
 
     if TYPE_CHECKING:
@@ -84,6 +90,7 @@ class Fused:
         def __call__(self, *arguments: Any, out: Any = None, **keywords: Any) -> Any: ...
 
     else:
+        # As a property, a call reaches the shortcut without running any Python code.
         __call__ = property(operator.attrgetter("_current"))
 
     def _shortcut(self, trace: Trace, captures: Captures) -> Callable[..., Any]:
@@ -91,7 +98,7 @@ class Fused:
 
         def extras(*arguments: Any) -> tuple[Any, ...]:
             if captures.arrays and not captures.are_unchanged():
-                raise LookupError
+                raise LookupError  # The shortcut then falls back on `_call`.
             return trace.extras(arguments)
 
         known = extras if trace.derived or captures.arrays else trace.known
@@ -104,7 +111,7 @@ class Fused:
         trace = None if keywords else self._traces.get(tuple(map(type, arguments)))
         if not (trace and trace.captures and trace.captures.are_unchanged()):
             self._current = self._call
-            if out is None and Traced in map(type, values):
+            if out is None and Traced in map(type, values):  # Inside another fused body, it becomes a part of that.
                 return self._fused_body(*arguments, **keywords)
             trace = self.traced(arguments, keywords)
         function, sources = trace.function, trace.sources(values)
@@ -123,7 +130,11 @@ class Fused:
         return (results,) if trace.returns_tuple and count == 1 else results
 
     def _key_parts(self, values: Sequence[Any]) -> list[object]:
-        """The class of each argument that becomes a source, the spelling of each other constant, and else `None`."""
+        """What a trace may depend on, for each argument.
+
+        That is the class of one that becomes a source, and the value of a constant. For anything else it is `None`,
+        and no trace can be kept.
+        """
         parts: list[object] = []
         for position, value in enumerate(values):
             cls = type(value)
@@ -136,18 +147,18 @@ class Fused:
         return parts
 
     def traced(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Trace:
+        """The trace for these arguments. The body runs unless an earlier trace still holds."""
         values = [*arguments, *keywords.values()]
         parts = self._key_parts(values)
-        trace = self._traces.get((*parts, *keywords))
+        key = *parts, *keywords
+        trace = self._traces.get(key)
         if trace and trace.captures and trace.captures.are_unchanged():
             return trace
-        captures = self._captures
-        if captures is None or (captures.are_known and not captures.are_unchanged()):
-            captures = self._captures = Captures(self._fused_body)
+        captures = self._current_captures()
         # A body whose captures are known has no side effects, so it may be tried with placeholders first.
-        is_kept = captures.are_known and None not in parts
+        is_pure = captures.are_known and None not in parts
         places = [
-            at for at, part in enumerate(parts) if isinstance(part, type) and (is_kept or not is_value(values[at]))
+            at for at, part in enumerate(parts) if isinstance(part, type) and (is_pure or not is_value(values[at]))
         ]
         tape, placeholders = Tape(), {at for at in places if is_value(values[at])}
         for at in places:
@@ -162,25 +173,32 @@ class Fused:
         except Exception:
             if not placeholders:
                 raise
+            # Any placeholder may be the cause, unless the body has said which it needs.
             tape.demanded = tape.demanded or placeholders
         finally:
             tape.is_open = False
         if tape.demanded:
             return self._traced_with_values(tape.demanded, arguments, keywords)
         trace = Trace(
-            recipe,
-            function_of(recipe, tuple(map(is_value, tape.sources))),
-            places,
-            tuple(tape.sources[len(places) :]),
-            [(place - len(places), derive) for place, derive in tape.derived],
-            isinstance(returned, tuple | list),
-            captures if is_kept and not tape.was_inspected else None,
+            recipe=recipe,
+            function=function_of(recipe, tuple(map(is_value, tape.sources))),
+            places=places,
+            known=tuple(tape.sources[len(places) :]),
+            derived=[(place - len(places), derive) for place, derive in tape.derived],
+            returns_tuple=isinstance(returned, tuple | list),
+            captures=captures if is_pure and not tape.was_inspected else None,
         )
         if trace.captures:
             if len(self._traces) >= _MAX_TRACES:
                 self._traces.clear()
-            self._traces[(*parts, *keywords)] = trace
+            self._traces[key] = trace
         return trace
+
+    def _current_captures(self) -> Captures:
+        captures = self._captures
+        if captures is None or (captures.are_known and not captures.are_unchanged()):
+            captures = self._captures = Captures(self._fused_body)
+        return captures
 
     def _traced_with_values(self, demanded: set[int], arguments: Sequence[Any], keywords: dict[str, Any]) -> Trace:
         """Trace again with the real values. If that fails too, the call is wrong, so the demand is not remembered."""
@@ -225,8 +243,10 @@ def _recipe_of(tape: Tape, returned: Any) -> Recipe:
 def fuse(body: Callable[..., Any]) -> Fused:
     """Turn a function of fastk's elementwise functions, operators and reductions into one pass over memory.
 
-    The result has the bits of the unfused calls. It takes `out=`, which is the `out` of the last call,
-    or a tuple of them for several results.
+    The fused function takes the arguments of `body`, and `out=`: an array, or a tuple of them if `body` returns
+    several. fastk's functions give the bits of the unfused calls. Python's operators on integers are exact, and
+    their value is rounded and saturated only where it is returned or passed to a function. The fused function's
+    `kernel` is a `Kernel` class for it.
 
     >>> @fuse
     ... def brighten(image, gain):

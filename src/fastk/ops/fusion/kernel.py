@@ -14,6 +14,7 @@ from fastk.kernels.configuration import Configuration, Resolved
 from fastk.kernels.kernel import HOOKS, Kernel, configuration_of, described_results
 from fastk.kernels.options import Options
 from fastk.kernels.runners import as_configured, with_shape
+from fastk.ops.fusion.captures import never
 from fastk.ops.fusion.tape import description, is_tensor
 from fastk.runtime.scheduler import packed_window
 from fastk.window.window import Window
@@ -23,11 +24,14 @@ if TYPE_CHECKING:
 
 
 class _Route(NamedTuple):
-    """How a run's operands become those of a configuration."""
+    """How the operands of a run become those of a configuration."""
 
     configuration: Configuration
+    #: Takes what a run was given, and returns the configuration's sources and outs.
     operands: Callable[[tuple[Any, ...]], tuple[Any, ...]]
+    #: Whether the body's captures are as they were.
     still_holds: Callable[[], bool]
+    #: Whether the kernel overrides how its work is split.
     has_hooks: bool
     trace: Trace
 
@@ -43,7 +47,9 @@ class FusedKernel(Kernel):
     def _split_off_dst(cls, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[tuple[Any, ...], Any]:
         """The body's arguments, and `dst`, which may follow the last one that the body takes."""
         signature = inspect.signature(cls.fused._fused_body)
-        for given, dst in ((arguments, keywords.get("dst")), (arguments[:-1], [None, *arguments][-1])):
+        dst_by_name = arguments, keywords.get("dst")
+        dst_last = arguments[:-1], arguments[-1] if arguments else None
+        for given, dst in dst_by_name, dst_last:
             try:
                 signature.bind(*given)
             except TypeError:
@@ -72,11 +78,11 @@ class FusedKernel(Kernel):
         vars(self).update(_configured=configuration, _state=(self._split_off_dst(arguments, keywords)[0], {}))
 
     def __setattr__(self, name: str, value: object) -> None:
-        self._state[1].clear()
+        self._state[1].clear()  # The attribute may override a hook, and routes remember whether any is.
         super().__setattr__(name, value)
 
     def _route(self, tensors: tuple[Any, ...], *, any_shape: bool) -> _Route:
-        """Numbers may be given in their places, or left out."""
+        """The route for a run's operands, which have either all of the body's arguments or only its arrays."""
         (configured, routes), key = self._state, (any_shape, *map(type, tensors))
         if (route := routes.get(key)) and route.still_holds():
             return route
@@ -87,14 +93,7 @@ class FusedKernel(Kernel):
             raise ValidationError(f"the kernel got {len(tensors)} operands, but it takes {count} and then dst")
         described = list(configured)
         for at, given in zip(places, tensors, strict=False):
-            if not isinstance(configured[at], TensorInfo):
-                if is_tensor(given):
-                    raise ValidationError(
-                        f"argument {at} is an array, but the kernel was configured for {configured[at]!r}"
-                    )
-                described[at] = given
-            elif any_shape:  # The body may ask for shapes, and what it captured may suit only the given ones.
-                described[at] = as_configured(TensorInfo.of(given, f"argument {at}"), configured[at], f"argument {at}")
+            described[at] = _described(given, configured[at], f"argument {at}", any_shape=any_shape)
         trace: Trace = self.fused.traced(described, {})
 
         def in_order(given: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -109,11 +108,11 @@ class FusedKernel(Kernel):
         route = _Route(
             self._configuration_for(trace, described, any_shape=any_shape),
             in_order if count == len(configured) == len(trace.places) else rearranged,
-            trace.captures.are_unchanged if trace.captures else bool,
+            trace.captures.are_unchanged if trace.captures else never,
             bool(self._overridden(*HOOKS)),
             trace,
         )
-        if set(places) <= set(trace.places):
+        if set(places) <= set(trace.places):  # Otherwise the trace holds only for the values that were given.
             routes[key] = route
         return route
 
@@ -121,10 +120,12 @@ class FusedKernel(Kernel):
         """The kernel's configuration, or a new one if the body now does something else."""
         configured, sources = self._configuration, list(map(description, trace.sources(described)))
 
-        def essence(source: Any) -> object:
-            return isinstance(source, TensorInfo) and ((source.data_type, source.quantization) if any_shape else source)
+        def fixed_part(source: Any) -> object:
+            if not isinstance(source, TensorInfo):
+                return None  # Any run may give another number.
+            return (source.data_type, source.quantization) if any_shape else source
 
-        are_alike = list(map(essence, sources)) == list(map(essence, configured.sources))
+        are_alike = list(map(fixed_part, sources)) == list(map(fixed_part, configured.sources))
         if are_alike and trace.recipe == configured.operation:
             return configured
         dsts = described_results(configured.dsts, trace.recipe.result_count)
@@ -133,6 +134,7 @@ class FusedKernel(Kernel):
         except ValidationError:
             if not any_shape:
                 raise
+        # The configured results do not fit these sources, so they keep only their types.
         shapes = trace.recipe.result_shapes(sources, configured.dsts[0], Options())
         return configuration_of(trace.recipe, sources, list(map(with_shape, configured.dsts, shapes)), Options())
 
@@ -171,6 +173,16 @@ class FusedKernel(Kernel):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _kernel_of, (self.fused, self._state[0], self._configured and tuple(self._configured.dsts))
+
+
+def _described(given: Any, configured: Any, argument: str, *, any_shape: bool) -> Any:
+    """One of a run's operands, as the body is traced with it."""
+    if not isinstance(configured, TensorInfo):
+        if is_tensor(given):
+            raise ValidationError(f"{argument} is an array, but the kernel was configured for {configured!r}")
+        return given
+    # The body may ask for shapes, and what it captured may suit only the given ones.
+    return as_configured(TensorInfo.of(given, argument), configured, argument) if any_shape else configured
 
 
 def _kernel_of(fused: Fused, arguments: Sequence[Any], dsts: Any) -> FusedKernel:

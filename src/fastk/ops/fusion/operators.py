@@ -23,9 +23,12 @@ from fastk.kernels.options import Options
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Operator(Elementwise):
+    """An operator whose result is an exact value, which is not rounded yet, if its operands are integers."""
+
     exact: Callable[..., Formula]
-    #: The function that it means on other types, and on masks alone.
+    #: The name of the function that it means on other types. Without one, it refuses them.
     function: str = ""
+    #: The name of the function that it means if all operands are masks.
     of_masks: str = ""
 
     def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
@@ -43,8 +46,9 @@ class Operator(Elementwise):
         numbers = [evaluation.exact_value(each if isinstance(each, Operand) else plain(each)) for each in sources]
         formula = self.exact(*numbers)
         if self.function and not any(isinstance(each, Formula) for each in numbers):
-            tuned = getattr(OPERATIONS[self.function], "functions", {})[INTEGER]
-            formula = replace(formula, direct=lambda result: tuned(result, *numbers))
+            # If this one step is all there is to round, the function's own arithmetic is faster, with the same bits.
+            of_integers = getattr(OPERATIONS[self.function], "functions", {})[INTEGER]
+            formula = replace(formula, direct=lambda result: of_integers(result, *numbers))
         else:
             check_size(formula)
         return Computed.of(
@@ -65,7 +69,7 @@ def _operator(symbol: str, exact: Callable[..., Formula], *, count: int = 2, **f
     return made
 
 
-#: By the names of their methods.
+#: The operators by the names of their special methods, without the underscores.
 OPERATORS = {
     "add": _operator("+", _on_formulas(operator.add), function="add"),
     "sub": _operator("-", _on_formulas(operator.sub), function="sub"),

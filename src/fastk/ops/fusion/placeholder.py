@@ -17,7 +17,11 @@ _NEEDING_VALUE = (
 
 
 class Placeholder(Symbolic):
-    """It can be passed to fastk's functions and computed with. Otherwise the body is traced again with the value."""
+    """Stands for an argument's value, so that one trace serves all values.
+
+    It can be passed to fastk's functions, and arithmetic on it gives another placeholder. Any other use demands the
+    value, and the body is traced again with that.
+    """
 
     __slots__ = ("derive", "positions", "slot", "value")
 
@@ -43,7 +47,7 @@ class Placeholder(Symbolic):
     __getattr__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = demand
 
     def _derived(self, function: Callable[..., Any], other: Any) -> Any:
-        """`function(self, other)`."""
+        """The placeholder for `function(self, other)`."""
         first = self.derive
         if isinstance(other, Placeholder):
             second, value = other.derive, function(self.value, other.value)
@@ -59,6 +63,7 @@ class Placeholder(Symbolic):
 
 def _add_operators() -> None:
     def method(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+        """A unary operator is called without `other`, and ignores the default."""
         return lambda self, other=0: self._derived(function, other)
 
     def reflected(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

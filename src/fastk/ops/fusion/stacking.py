@@ -13,9 +13,10 @@ from fastk.ops.fusion.tape import is_tensor
 
 
 def stack(values: Sequence[Any], axis: int = -1, *, out: Any = None) -> Any:
-    """The values side by side along a new last axis, or with `axis=0` as planes. They broadcast, and may be numbers.
+    """`values`, a list of up to 16 arrays or numbers that broadcast, side by side along a new last axis.
 
-    The result has their common type. In a fused body this costs no pass of its own.
+    With `axis=0` they become planes instead. The result has their common type, or that of `out`. In a fused body
+    this costs no pass of its own.
 
     >>> stack([np.uint8([1, 2]), np.uint8([3, 4]), 255])
     array([[  1,   3, 255],
@@ -36,4 +37,5 @@ def stack(values: Sequence[Any], axis: int = -1, *, out: Any = None) -> Any:
 
 
 FUNCTIONS["stack"] = stack
+#: Outside a fused body, `stack` is a fused body of its own.
 _STACKED = {-1: fuse(lambda *values: stack(values, -1)), 0: fuse(lambda *values: stack(values, 0))}

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from fastk.core.arrays import adapter_for, is_lazy
+from fastk.core.arrays import is_lazy
 from fastk.core.numbers import is_value, leaves_of
 from fastk.core.scalars import as_scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.core.tensors import CodedTensor, codes_of
+from fastk.core.tensors import CodedTensor, lazy_adapter
 from fastk.kernels.elementwise import Elementwise
 from fastk.kernels.operation import OPERATIONS, Described, Operation
 from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
@@ -24,13 +24,16 @@ from fastk.ops.fusion.placeholder import Placeholder
 from fastk.ops.fusion.traced import Traced
 
 MAX_STEPS, MAX_TENSORS = 256, 64
-#: Further constants stay in their steps, where another value makes another recipe.
+#: Beyond so many sources, a constant is written into its step. Another value of it then makes another recipe.
 _MOST_SOURCES = 256
 _DEFAULTS = Options()
 
 
 class Tape:
-    """Numbers and quantizations become sources like arrays, so that a recipe serves all their values."""
+    """The values of a recipe, as a body makes them. Each is the index of a source, or a step.
+
+    Numbers and quantizations become sources as arrays do, so that one recipe serves all their values.
+    """
 
     def __init__(self) -> None:
         #: The arguments, and then what the body captured or worked out.
@@ -42,7 +45,7 @@ class Tape:
         self.constants: list[int] = []
         #: The positions of the arguments whose values the body has asked for.
         self.demanded: set[int] = set()
-        #: Whether the body asked about its arrays, so that other arrays might take another course.
+        #: Whether the body asked for a shape or a type. It might then do something else for other arrays.
         self.was_inspected = False
         self.is_open = True
         #: The slots of captured arrays, by `id`. Arguments are left out, since the next call may pass others.
@@ -63,6 +66,7 @@ class Tape:
         return self._append(len(self.sources) - 1)
 
     def slot_of(self, value: object) -> Slot:
+        """The slot of a traced value, a placeholder or a captured array. The last two become sources on first use."""
         if not isinstance(value, Traced | Placeholder):
             if id(value) not in self._captured:
                 self._captured[id(value)] = self.source(value)
@@ -84,13 +88,8 @@ class Tape:
         return self.source(value)
 
     def record(self, operation: Operation, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Any:
-        is_traced = any(isinstance(each, Traced) for each in sources)
-        for name, value in (*zip(operation.sources, sources, strict=True), *options.items()):
-            if isinstance(value, Placeholder) and not (is_traced and name in (*operation.sources, *VARIABLE_OPTIONS)):
-                value.demand()
-        for each in leaves_of([source for source in sources if type(source) in (list, tuple)]):
-            if isinstance(each, Placeholder):
-                each.demand()
+        """Add a call as a step, and return its traced result."""
+        _demand_needed_values(operation, sources, options)
         if not isinstance(operation, Elementwise | Reduction):
             raise ValidationError(
                 f"{operation.name} does not fuse; call it outside the fused function and pass its result in"
@@ -99,25 +98,30 @@ class Tape:
             raise ValidationError(
                 "out= has no place inside a fused function; return the value, and give out= to the call"
             )
-        if operation.name == "minmax":
+        if operation.name == "minmax":  # A step has one result.
             return tuple([self.record(OPERATIONS[name], sources, [], options) for name in ("min", "max")])
-        checked = read_options([(name, _actual(value)) for name, value in options.items()])
-        lifted = {
-            name: self._operand(value if isinstance(value, Placeholder) else getattr(checked, name))
-            for name, value in options.items()
-            if name in VARIABLE_OPTIONS
-            and type(getattr(checked, name)) is not tuple
-            and (isinstance(value, Placeholder) or getattr(checked, name) != getattr(_DEFAULTS, name))
-        }
+        checked = self._options(options)
         actual = [_actual(each) for each in sources]
         operands = []
         for given, value, stand_in, name in zip(
             sources, actual, operation.stand_ins(actual, options), operation.sources, strict=True
         ):
             if is_value(value):
-                as_scalar(value, name)
+                as_scalar(value, name)  # This refuses a quantization, or a number that is too long.
             operands.append(self._operand(given if stand_in is value else stand_in))
-        return Traced(self, self._append(Step(operation, tuple(operands), checked._replace(**lifted))))
+        return Traced(self, self._append(Step(operation, tuple(operands), checked)))
+
+    def _options(self, given: dict[str, Any]) -> Options:
+        """A step's checked options. Those that may change from call to call become sources, and hold their slots."""
+        checked = read_options([(name, _actual(value)) for name, value in given.items()])
+        slots = {}
+        for name, value in given.items():
+            if name in VARIABLE_OPTIONS and type(read := getattr(checked, name)) is not tuple:
+                if isinstance(value, Placeholder):
+                    slots[name] = self._operand(value)
+                elif read != getattr(_DEFAULTS, name):
+                    slots[name] = self._operand(read)
+        return checked._replace(**slots)
 
     def channel(self, value: Traced, key: Any) -> Traced:
         """`key` is an index into the last axis, or the start, stop and step of a slice."""
@@ -129,15 +133,27 @@ class Tape:
         return inferred(recipe, [description(self.sources[at]) for at in used])
 
 
+def _demand_needed_values(operation: Operation, sources: Sequence[Any], options: dict[str, Any]) -> None:
+    """A step takes a placeholder only beside a traced array, and only as a source or an option that may vary."""
+    is_traced = any(isinstance(each, Traced) for each in sources)
+    for name, value in (*zip(operation.sources, sources, strict=True), *options.items()):
+        if isinstance(value, Placeholder) and not (is_traced and name in (*operation.sources, *VARIABLE_OPTIONS)):
+            value.demand()
+    for each in leaves_of([source for source in sources if type(source) in (list, tuple)]):
+        if isinstance(each, Placeholder):
+            each.demand()
+
+
 def _actual(value: Any) -> Any:
     return value.value if isinstance(value, Placeholder) else value
 
 
 def description(source: Any) -> Described:
+    """What an operation learns of a source. A lazy one is not computed."""
     if is_value(source) or isinstance(source, TensorInfo):
         return source  # type: ignore[no-any-return]
-    codes = codes_of(source)
-    return adapter_for(codes).described(source, "an array") if is_lazy(codes) else TensorInfo.of(source)
+    adapter = lazy_adapter(source)
+    return adapter.described(source, "an array") if adapter else TensorInfo.of(source)
 
 
 def is_tensor(value: Any) -> bool:

@@ -17,7 +17,7 @@ from fastk.ops.fusion.operators import OPERATORS
 if TYPE_CHECKING:
     from fastk.ops.fusion.tape import Tape
 
-#: NumPy's operators on an array or a NumPy scalar reach a traced value as these ufuncs, which mean these methods.
+#: For `array + traced` and the like, NumPy calls a ufunc. These are the traced value's methods for those ufuncs.
 _REFLECTED = {"add": "radd", "subtract": "rsub", "multiply": "rmul", "divide": "rtruediv", "floor_divide": "rfloordiv"}
 _REFLECTED |= {"remainder": "rmod", "left_shift": "rlshift", "right_shift": "rrshift"}
 _REFLECTED |= {"bitwise_and": "rand", "bitwise_or": "ror", "bitwise_xor": "rxor", "equal": "eq", "not_equal": "ne"}
@@ -25,7 +25,7 @@ _REFLECTED |= {"less": "gt", "less_equal": "ge", "greater": "lt", "greater_equal
 
 
 class _MissingError(ValidationError, AttributeError):
-    pass
+    """As an `AttributeError` too, it lets `hasattr` work on a traced value."""
 
 
 def _refusal(what: str, advice: str) -> Any:
@@ -70,20 +70,21 @@ class Traced(Symbolic, Operators):
         return self * -1  # Unlike 0 - x, this turns 0.0 into -0.0.
 
     def __getitem__(self, key: Any) -> Any:
-        last = key[1] if type(key) is tuple and len(key) == 2 and key[0] is ... else False
-        if last is None:
-            return FUNCTIONS["stack"]([self])
-        if isinstance(last, slice) and last.step != 0:
-            parts = last.start, last.stop, last.step
-            return self.tape.channel(
-                self, tuple([each if each is None else as_index(each, "a slice") for each in parts])
-            )
-        if isinstance(last, bool) or not hasattr(type(last), "__index__") or bool(getattr(last, "shape", ())):
-            raise ValidationError(
-                "a traced value stands for a whole array, so it can be indexed only along its last axis, as x[..., 0], "
-                "x[..., :3] or x[..., None]; slice the array first and pass that in, or use fastk.lut"
-            )
-        return self.tape.channel(self, as_index(last, "a channel"))
+        if type(key) is tuple and len(key) == 2 and key[0] is ...:
+            last = key[1]
+            if last is None:
+                return FUNCTIONS["stack"]([self])
+            if isinstance(last, slice) and last.step != 0:
+                parts = [
+                    each if each is None else as_index(each, "a slice") for each in (last.start, last.stop, last.step)
+                ]
+                return self.tape.channel(self, tuple(parts))
+            if hasattr(type(last), "__index__") and not isinstance(last, bool) and not getattr(last, "shape", ()):
+                return self.tape.channel(self, as_index(last, "a channel"))
+        raise ValidationError(
+            "a traced value stands for a whole array, so it can be indexed only along its last axis, as x[..., 0], "
+            "x[..., :3] or x[..., None]; slice the array first and pass that in, or use fastk.lut"
+        )
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
@@ -119,13 +120,16 @@ class Traced(Symbolic, Operators):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         is_reflected = isinstance(inputs[0], np.ndarray | np.generic) and len(inputs) == 2
         if method != "__call__" or keywords or not is_reflected or ufunc.__name__ not in _REFLECTED:
-            self.__array__()
+            self.__array__()  # This raises the error for NumPy's functions.
         return getattr(self, f"__{_REFLECTED[ufunc.__name__]}__")(inputs[0])
 
 
 def _add_operators() -> None:
-    def method(operation: Operation, order: int) -> Any:
-        return lambda *operands: operands[0].tape.record(operation, operands[::order], [], {})
+    def method(operation: Operation) -> Any:
+        return lambda *operands: operands[0].tape.record(operation, operands, [], {})
+
+    def reflected(operation: Operation) -> Any:
+        return lambda self, other: self.tape.record(operation, (other, self), [], {})
 
     def reduction(name: str) -> Any:
         return lambda *arguments, **options: FUNCTIONS[name](*arguments, **options)
@@ -133,9 +137,9 @@ def _add_operators() -> None:
     for name in "sum", "mean", "min", "max", "argmin", "argmax":
         setattr(Traced, name, reduction(name))
     for name, operation in OPERATORS.items():
-        setattr(Traced, f"__{name}__", method(operation, 1))
+        setattr(Traced, f"__{name}__", method(operation))
         if len(operation.sources) == 2:
-            setattr(Traced, f"__r{name}__", method(operation, -1))
+            setattr(Traced, f"__r{name}__", reflected(operation))
 
 
 _add_operators()

@@ -1,0 +1,18 @@
+"""`vectorize` on quantized tensors. Plain arrays are in tests/arithmetic/test_bits_and_tables.py."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import fastk as fk
+from tests.layouts import assert_same
+
+doubled = fk.vectorize(lambda x: 2 * x)
+thousandths = fk.vectorize(lambda x: round(1000 * x))
+
+
+@pytest.mark.parametrize("codes", [np.int8, ml_dtypes.float8_e4m3fn])
+def test_the_result_does_not_take_the_type_of_the_codes(codes):
+    t = fk.QTensor(np.array([-3, 7], codes), fk.QuantizationInfo(100.5))
+    assert_same(doubled(t), np.float32([-603, 1407]))
+    assert_same(thousandths(t), np.float32([-301_500, 703_500]))
