@@ -147,6 +147,7 @@ def test_packed_tensors_stand_for_their_values(rng):
     assert_same(fk.topk(t, 3)[1].compute(), fk.topk(values, 3)[1])
     assert_same(fk.histogram(t, 4, (-2, 2)).compute(), np.histogram(values, 4, (-2, 2))[0])
     assert fk.calibrate(t) == fk.calibrate(values)
+    assert_same(fk.fuse(lambda t: t / t.shape[-1])(t).compute(), values / 64)
 
 
 def test_an_operand_in_memory_is_read_at_once():

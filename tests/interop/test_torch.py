@@ -84,6 +84,16 @@ def test_statistics_of_a_tensor_that_needs_a_gradient():
     assert fk.Observer(method="minmax").update(x).result() == fk.calibrate(x) == fk.calibrate(x.tolist())
 
 
+def test_a_tensor_as_the_index_of_a_qtensor():
+    t = fk.QTensor(np.arange(8, dtype=np.uint8).reshape(2, 2, 2), fk.QuantizationInfo([1, 10], axis=1))
+    for index in torch.tensor(1), torch.tensor([1]), torch.tensor([1, 0]):
+        assert np.asarray(t[index]).tolist() == np.asarray(t)[index].tolist()
+
+
+def test_two_bit_integers_widen():
+    assert fk.to_torch(np.array([1, -2], ml_dtypes.int2)).tolist() == [1, -2]
+
+
 @pytest.mark.parametrize(
     "write",
     [

@@ -289,6 +289,19 @@ def test_a_body_may_ask_for_shapes_and_types():
     assert_same(mean(np.int16([4, 8])), np.int16([2, 4]))
 
 
+def test_a_body_may_ask_about_values_from_a_packed_tensor(rng):
+    x = rng.standard_normal((2, 64), np.float32)
+    t = fk.quantize(x, "int4")
+
+    @fk.fuse
+    def body(t, x):
+        product = t * x
+        assert (t.shape, t.dtype, product.dtype, product.quantization) == (x.shape, "int4", np.float32, None)
+        return product / product.shape[-1]
+
+    assert_same(body(t, x), np.asarray(t) * x / 64)
+
+
 def test_as_a_method():
     class Amplifier:
         gain = 2

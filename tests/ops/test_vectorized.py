@@ -16,3 +16,8 @@ def test_the_result_does_not_take_the_type_of_the_codes(codes):
     t = fk.QTensor(np.array([-3, 7], codes), fk.QuantizationInfo(100.5))
     assert_same(doubled(t), np.float32([-603, 1407]))
     assert_same(thousandths(t), np.float32([-301_500, 703_500]))
+
+
+def test_a_packed_tensor_stands_for_its_values(rng):
+    t = fk.quantize(rng.standard_normal((2, 64), np.float32), "mxfp4")
+    assert_same(doubled(t), 2 * np.asarray(t))

@@ -67,10 +67,7 @@ def indexed(q: QuantizationInfo, shape: Shape, key: Any) -> QuantizationInfo:
 
 def one_item_per_axis(key: Any, ndim: int) -> list[Any]:
     """`key` without an ellipsis, and with a slice for each axis that it leaves out."""
-    items = [
-        int(item) if getattr(item, "shape", None) == () and item.dtype.kind in "iu" else item
-        for item in (key if isinstance(key, tuple) else (key,))
-    ]
+    items = [_as_int_if_index(item) for item in (key if isinstance(key, tuple) else (key,))]
     arrays = [item for item in items if item is not None and type(item) not in (int, slice, type(...))]
     if arrays and (len(arrays) > 1 or np.ndim(arrays[0]) != 1 or any(type(item) is int for item in items)):
         raise ValidationError(
@@ -80,3 +77,11 @@ def one_item_per_axis(key: Any, ndim: int) -> list[Any]:
     missing = ndim - sum(item is not None and item is not ... for item in items)
     gap = next((place for place, item in enumerate(items) if item is ...), len(items))
     return [*items[:gap], *[slice(None)] * missing, *items[gap + 1 :]]
+
+
+def _as_int_if_index(item: Any) -> Any:
+    """Like NumPy, take anything but a bool that has `__index__` as an integer, such as a torch tensor of one."""
+    try:
+        return item if isinstance(item, bool) else operator.index(item)
+    except TypeError:
+        return item

@@ -230,6 +230,11 @@ def codes_of(tensor: Any) -> Array:
     return tensor._stored if isinstance(tensor, CodedTensor) else tensor
 
 
+def is_packed(value: object) -> bool:
+    """Whether `value` is a `QTensor` that has a scheme."""
+    return isinstance(value, QTensor) and value.packed is not None
+
+
 def type_of(tensor: Any, argument: str) -> ElementType:
     """The element type of an array or a coded tensor, which may be lazy."""
     return tensor.data_type if isinstance(tensor, CodedTensor) else element_type(tensor.dtype, argument)
@@ -249,7 +254,7 @@ def as_tensor(value: object, argument: str, *, writable: bool = False) -> Tensor
     if type(value) in (np.ndarray, QTensor, CustomTensor):
         return value  # type: ignore[return-value]
     if isinstance(value, CodedTensor):
-        if writable and getattr(value, "packed", None) is not None:
+        if writable and is_packed(value):
             raise ValidationError(f"{argument} is packed, which only quantize can write; quantize the result")
         return value.ordinary()
     return as_array(value, argument, writable=writable)

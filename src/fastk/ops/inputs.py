@@ -3,14 +3,14 @@
 from typing import Any
 
 from fastk.core.status import ValidationError
-from fastk.core.tensors import QTensor, as_tensor, lazy_adapter
+from fastk.core.tensors import as_tensor, is_packed, lazy_adapter
 from fastk.kernels.function import Symbolic
 from fastk.ops.conversions import dequantize
 
 
 def values_if_packed(x: Any) -> Any:
     """The float32 values of a packed tensor, which are lazy if it is. Anything else comes back as it is."""
-    return dequantize(x) if isinstance(x, QTensor) and x.packed is not None else x
+    return dequantize(x) if is_packed(x) else x
 
 
 def input_tensor(x: Any, argument: str, function: str) -> Any:

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from fastk.core.arrays import is_lazy
+from fastk.core.data_type import DataType
 from fastk.core.numbers import is_value, leaves_of
 from fastk.core.scalars import as_scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.core.tensors import CodedTensor, lazy_adapter
+from fastk.core.tensors import CodedTensor, is_packed, lazy_adapter
 from fastk.kernels.elementwise import Elementwise
 from fastk.kernels.operation import OPERATIONS, Described, Operation
 from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
@@ -19,6 +20,7 @@ from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction
 from fastk.kernels.stages import inferred
 from fastk.kernels.steps import CHANNEL, Slot, Step
+from fastk.kernels.unpacking import with_stored_values
 from fastk.ops.fusion.captures import is_constant
 from fastk.ops.fusion.placeholder import Placeholder
 from fastk.ops.fusion.traced import Traced
@@ -128,9 +130,20 @@ class Tape:
         return Traced(self, self._append(Step(CHANNEL, (self.slot_of(value),), Options(axis=key))))
 
     def described(self, slot: Slot) -> TensorInfo:
+        """The description of a value. As in arithmetic, a packed tensor stands for its float32 values."""
         self.was_inspected = True
         recipe, used = Recipe(tuple(self.values), (slot,)).only(slot)
-        return inferred(recipe, [description(self.sources[at]) for at in used])
+        sources = [self.sources[at] for at in used]
+        infos = [TensorInfo(each.shape, DataType.F32) if is_packed(each) else description(each) for each in sources]
+        return inferred(with_stored_values(recipe, list(map(is_packed, sources))), infos)
+
+    def stored(self, slot: Slot) -> TensorInfo:
+        """Like `described`, but for a packed tensor itself it has the type and the parameters of the codes."""
+        value = self.values[slot.place]
+        if isinstance(value, int) and is_packed(self.sources[value]):
+            self.was_inspected = True
+            return TensorInfo.of(self.sources[value])
+        return self.described(slot)
 
 
 def _demand_needed_values(operation: Operation, sources: Sequence[Any], options: dict[str, Any]) -> None:

@@ -60,11 +60,11 @@ class Traced(Symbolic, Operators):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.tape.described(self.slot).data_type.dtype
+        return self.tape.stored(self.slot).data_type.dtype
 
     @property
     def quantization(self) -> Any:
-        return self.tape.described(self.slot).quantization
+        return self.tape.stored(self.slot).quantization
 
     def __neg__(self) -> Any:
         return self * -1  # Unlike 0 - x, this turns 0.0 into -0.0.
