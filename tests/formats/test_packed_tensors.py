@@ -92,6 +92,13 @@ KEYS += [
     np.s_[..., None],
     np.s_[:, :0],
     np.s_[..., 9:3],
+    np.s_[1, [3, 2]],
+    np.s_[[1, 0], :, 3],
+    np.s_[[1, 0], [2, 8], [5, 300]],
+    np.s_[..., [[1, 40], [7, 500]]],
+    np.eye(2, 9, dtype=bool),
+    np.arange(2 * 9 * 512).reshape(2, 9, 512) % 77 == 0,
+    True,
 ]
 
 
@@ -100,8 +107,12 @@ def test_views(rng, scheme):
     t, values = sample(rng, scheme, (2, 9, 512))
     for key in KEYS:
         assert np.array_equal(fk.dequantize(t[key]), values[key]), key
-    for change in (lambda x: x.T, lambda x: x.transpose(1, 0, 2), lambda x: x.reshape(18, 512)):
+    for change in (lambda x: x.T, lambda x: x.transpose(1, 0, 2)):
         assert np.array_equal(change(t), change(values))
+    for shape in (18, 512), (-1,), (-1, 9):
+        assert np.array_equal(t.reshape(shape), values.reshape(shape))
+    tokens = np.array([[8, 0, 3], [3, 3, 1]])
+    assert t[1][tokens].packed.codes.ndim == 3 and np.array_equal(t[1][tokens], values[1][tokens])
     assert t[:, 3:].scheme is not None and np.shares_memory(t[:, 3:].packed.codes, t.packed.codes)
     for other in pickle.loads(pickle.dumps(t[1])), copy.deepcopy(t[1]), t[1].copy():
         assert other.nbytes == t[1].nbytes and np.array_equal(other, values[1])

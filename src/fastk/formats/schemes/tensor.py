@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple
 
@@ -157,14 +158,16 @@ class PackedTensor(LazyArrays, QTensor):
         return QuantizationInfo(scale, zero_point, self.ndim - 1, size) if np.isfinite(scale).all() else None
 
     def ordinary(self) -> QTensor:
-        """An unpacked copy. Where no parameters describe the codes, each value is its own scale."""
-        if self.is_lazy:
-            return self.compute().ordinary()  # type: ignore[no-any-return]
-        if found := self._parameters():
-            return QTensor(FUNCTIONS["unpack"](self, "codes"), found)
-        is_nan = np.isnan(values := self._real_values())
-        codes = np.where(is_nan, np.nan, 1).astype(DataType.F8_E4M3FN.dtype)
-        return QTensor(codes, QuantizationInfo(np.where(is_nan, 1, values), 0, self.ndim - 1, 1))
+        """An unpacked copy."""
+        return self._rearranged(lambda each: each)
+
+    def _rearranged(self, change: Callable[[Any], Any]) -> QTensor:
+        """`change` of an unpacked copy. Where no parameters describe the result, each value is its own scale."""
+        t = self.compute()
+        if parameters := t._parameters():
+            with suppress(ValidationError):  # The change would break up the blocks.
+                return change(QTensor(FUNCTIONS["unpack"](t, "codes"), parameters))  # type: ignore[no-any-return]
+        return _with_values_as_scales(np.asarray(change(t._real_values()), order="C"))
 
     def with_data(self, data: Any) -> Any:
         return QTensor(data, self.quantization)
@@ -185,11 +188,14 @@ class PackedTensor(LazyArrays, QTensor):
     def __getitem__(self, key: Any) -> Any:
         """The result stays packed if the key takes whole rows, or whole blocks and bytes of them."""
         shape, extents = np.broadcast_to(False, self._shape)[key].shape, self.scheme.block_extents
-        *outer, last = items = one_item_per_axis(key, self.ndim)
+        try:
+            *outer, last = items = one_item_per_axis(key, self.ndim)
+        except ValidationError:
+            return self._gathered(key, shape)
         if not (columns := isinstance(last, slice) and self._columns(last)):
             # Only the rows that the key selects are unpacked.
             at = max([place for place, item in enumerate(items) if item is not None])
-            return self[(*items[:at], slice(None))].ordinary()[(..., *items[at:])]
+            return self[(*items[:at], slice(None))]._rearranged(itemgetter((..., *items[at:])))
         has_two_axes = len(extents) == 2
         if (
             has_two_axes
@@ -204,6 +210,15 @@ class PackedTensor(LazyArrays, QTensor):
         if shape[-1] != self._shape[-1] or has_two_axes or self.scheme.block_shape == "tensor":
             packed = packed._replace(scale=_read_only(packed.scale))
         return PackedTensor(tensor.scheme, shape, packed._replace(tensor_scale=_read_only(packed.tensor_scale)))
+
+    def _gathered(self, key: Any, shape: Shape) -> Any:
+        """`self[key]` for a key with several arrays, or one of several axes, such as a batch of token numbers."""
+        items = key if isinstance(key, tuple) else (key,)
+        axes = [np.ndim(item) if np.asarray(item).dtype == bool else 1 for item in items if item is not None]
+        if self.is_lazy or sum(axes) >= self.ndim or any(item is ... for item in items):
+            return self._rearranged(itemgetter(key))
+        tensor = self.by_rows()
+        return from_packed(tensor.scheme, shape, *tensor.packed.changed(itemgetter(key), itemgetter(key))).copy()
 
     def _columns(self, taken: slice) -> tuple[slice, slice] | None:
         """The bytes and the blocks of a row that hold exactly these values, if any do."""
@@ -221,7 +236,7 @@ class PackedTensor(LazyArrays, QTensor):
         if new == self._shape:
             return self
         if not new or (new[-1] != self._shape[-1] and not all(map(self._is_whole, (new[-1], self._shape[-1])))):
-            return self.ordinary().reshape(new)
+            return self._rearranged(methodcaller("reshape", new))
         tensor, rows = self.by_rows(), (*new[:-1], self.scheme.row_bytes(new[-1]))
         changes = (methodcaller("reshape", each) for each in (rows, tensor.scheme.scale_shape(new)))
         return from_packed(tensor.scheme, new, *tensor.packed.changed(*changes))
@@ -235,7 +250,7 @@ class PackedTensor(LazyArrays, QTensor):
         """The result stays packed if the last axis stays last."""
         order = self._order_of(axes)
         if order[-1] != self.ndim - 1:
-            return self.ordinary().transpose(order)
+            return self._rearranged(methodcaller("transpose", order))
         tensor = self if order[-2:] == tuple(range(self.ndim))[-2:] else self.by_rows()
         shape, change = tuple([self._shape[axis] for axis in order]), methodcaller("transpose", order)
         return PackedTensor(tensor.scheme, shape, tensor.packed.changed(change, change))
@@ -248,6 +263,13 @@ class PackedTensor(LazyArrays, QTensor):
 _set_anchors, _set_shape, _set_packed, _set_scheme = (
     vars(PackedTensor)[name].__set__ for name in PackedTensor.__slots__
 )
+
+
+def _with_values_as_scales(values: Array) -> QTensor:
+    """A tensor whose codes are 1, or NaN where a value is, since a scale cannot be NaN."""
+    is_nan, one, nan = np.isnan(values), *np.array([1, np.nan], DataType.F8_E4M3FN.dtype)
+    along = (values.ndim - 1, 1) if values.ndim else (None, None)
+    return QTensor(np.where(is_nan, nan, one), QuantizationInfo(np.where(is_nan, 1, values), 0, *along))
 
 
 def _read_only(part: Any) -> Any:
