@@ -42,6 +42,32 @@ def test_other_types(rng, dtype):
         assert_same(fk.histogram(x, bins, range), np.histogram(x, bins, range)[0])
 
 
+@pytest.mark.parametrize(
+    "dtype",
+    ["uint8", "int8", "int16", "uint16", "float16", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.int4],
+)
+@pytest.mark.sampled(2)
+def test_every_code_in_short_and_long_arrays(dtype):
+    """Long arrays are counted by code, and short ones by value."""
+    dtype = np.dtype(dtype)
+    x = np.arange(16 if dtype == ml_dtypes.int4 else 1 << 8 * dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype)
+    with np.errstate(invalid="ignore"):
+        values = x if dtype.type.__module__ == "numpy" else x.astype(np.int8 if dtype == ml_dtypes.int4 else np.float32)
+        repeats = (1 << 19) // x.size
+        for number in float, np.float32, np.float64:
+            for bins, low, high in (256, 0, 256), (7, -3, 100.5), (30, -0.1, 2.9), (3, 2, 2):
+                range = number(low), number(high)
+                expected = np.histogram(values, bins, range)[0]
+                assert_same(fk.histogram(x, bins, range), expected)
+                assert_same(fk.histogram(np.tile(x, repeats), bins, range), expected * repeats)
+
+
+def test_quantized_values_are_float32_beside_float64_ends():
+    t = fk.QTensor(np.uint8([[3], [3]]), fk.QuantizationInfo([0.1, 0.7], axis=0))
+    range = tuple(np.asarray(t, np.float64)[:, 0])
+    assert fk.histogram(t, 2, range).tolist() == [1, 1]
+
+
 def test_a_range_beyond_float64_is_refused():
     with pytest.raises(fk.ValidationError, match="finite"):
         fk.histogram([1.0], 2, (0, 10**400))

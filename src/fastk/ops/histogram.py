@@ -1,8 +1,10 @@
 """`histogram`: NumPy's counts in bins of equal width."""
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,18 +15,24 @@ from fastk.core.data_type import DataType, ElementType, Format, Kind
 from fastk.core.float_mode import in_ieee_mode
 from fastk.core.scalars import Real, as_float, as_index, as_real
 from fastk.core.status import ValidationError
+from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import CodedTensor, type_of
 from fastk.ir.lane import F32, F64, I32, Lane
 from fastk.ir.vec import Vec
 from fastk.kernels.evaluation import float_value
 from fastk.kernels.function import Function
+from fastk.kernels.operation import Described, Operation, elementwise_work, loaded
+from fastk.kernels.options import Options
 from fastk.ops.counting import counting, counts, over_chunks
 from fastk.ops.inputs import input_tensor
 from fastk.runtime.arguments import canonical_tensor, with_codes
+from fastk.runtime.work import Work
 
 MOST_BINS = 1 << 28
 #: The least width of a bin, in ulp of its edges. Narrower bins are so uneven that `_bin` could miss the nearest edge.
 _LEAST_WIDTH = 16
+#: For elements of 1 and 2 bytes, the size from which it is faster to count each code, and to bin only the codes.
+_LEAST_SIZE_BY_CODE = {1: 1 << 16, 2: 1 << 19}
 
 
 def _bin(lane: Lane, edge_lane: Lane, x: Operand, first_edge: Real, step: Real, *numbers: Real) -> Vec:
@@ -32,7 +40,7 @@ def _bin(lane: Lane, edge_lane: Lane, x: Operand, first_edge: Real, step: Real, 
 
     It finds the nearest edge, computes that edge as NumPy does, and tests which side of it `x` lies on.
     """
-    value = float_value(x, lane)
+    value = float_value(x, F32).to(lane) if x.info.is_quantized else float_value(x, lane)
     low, high, density, bins = (in_lanes(each, lane) for each in numbers)
     nearest = ((value - low) * density).max(0).min(bins).round_to(I32)
     edge = (nearest.to(edge_lane) * in_lanes(step, edge_lane) + in_lanes(first_edge, edge_lane)).to(lane)
@@ -40,9 +48,27 @@ def _bin(lane: Lane, edge_lane: Lane, x: Operand, first_edge: Real, step: Real, 
     return ((value >= low) & (value <= high)).select(inside.min(outside - 1).max(0), outside)
 
 
+@dataclass(frozen=True, eq=False)
+class _BinOfEach(Operation):
+    bin_of: Callable[..., Vec]
+
+    def describe(self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options) -> Work:
+        operands = loaded(sources)
+        bins = Operand(TensorInfo.checked(operands[0].info.shape, DataType.S32), self.bin_of(*operands))
+        return elementwise_work(operands, [bins], ())
+
+
+class _Binning(NamedTuple):
+    """Two functions of the sources of `_bin`: one for `counts`, and one that gives each element's bin."""
+
+    counting: Function
+    bin_of_each: Function
+
+
 @cache
-def _by_value(lane: Lane, edge_lane: Lane) -> Function:
-    return counting(partial(_bin, lane, edge_lane), 7)
+def _by_value(lane: Lane, edge_lane: Lane) -> _Binning:
+    bin_of, sources = partial(_bin, lane, edge_lane), ("x", "first_edge", "step", "low", "high", "density", "bins")
+    return _Binning(counting(bin_of, len(sources)), Function(_BinOfEach(bin_of, name="histogram", sources=sources)))
 
 
 @cache
@@ -61,8 +87,8 @@ def _numpy_type(element: ElementType) -> np.dtype[Any]:
 
 
 @lru_cache(maxsize=64, typed=True)
-def _binning(numpy_type: np.dtype[Any], bins: int, low: Any, high: Any) -> tuple[Function, list[float]] | None:
-    """The function that bins by the edges of `np.linspace`, and its other sources. `None` if only NumPy can do it."""
+def _binning(numpy_type: np.dtype[Any], bins: int, low: Any, high: Any) -> tuple[_Binning, list[float]] | None:
+    """The functions that bin by the edges of `np.linspace`, and their numbers. `None` if only NumPy can do it."""
     if low == high:  # NumPy widens an empty range like this.
         low, high = low - 0.5, high + 0.5
     # NumPy computes the edges in one type, and compares the values with them in another.
@@ -110,21 +136,31 @@ def _end(given: Any) -> Any:
     return given if isinstance(given, np.floating) else as_float(real)
 
 
+def _distinct(x: Any) -> tuple[Any, Array]:
+    """The distinct elements of a tensor of 1 or 2 bytes each, and how often each occurs."""
+    element = type_of(x, "x")
+    found = counts(_by_code(), x, (), 1 << 8 * element.itemsize)
+    codes = np.flatnonzero(found != 0)
+    return with_codes(x, codes.astype(f"u{element.itemsize}").view(element.dtype)), found[codes]
+
+
 @in_ieee_mode
 def _counts_in_memory(x: Any, bins: int, range: tuple[Any, Any]) -> Array:
-    x = canonical_tensor(x, "x")
+    x, weights = canonical_tensor(x, "x"), None
     element, q = type_of(x, "x"), getattr(x, "quantization", None)
     numpy_type = _numpy_type(element)
-    if element.itemsize <= 2 and (q is None or q.axis is None):
-        # There are few codes, so each is counted, and NumPy finds the bins of those that occur.
-        found = counts(_by_code(), x, (), 1 << 8 * element.itemsize)
-        codes = np.flatnonzero(found)
-        values = with_codes(x, codes.astype(f"u{element.itemsize}").view(element.dtype))
-        return _with_numpy(values, found[codes], numpy_type, bins, range)
-    if binning := _binning(numpy_type, bins, *range):
-        function, numbers = binning
-        return counts(function, x, numbers, bins + 1)[:bins]
-    return _with_numpy(x, None, numpy_type, bins, range)
+    binning = _binning(numpy_type, bins, *range)
+    has_few_values = element.itemsize <= 2 and (q is None or q.axis is None)
+    if has_few_values and (not binning or x.size >= _LEAST_SIZE_BY_CODE[element.itemsize]):
+        x, weights = _distinct(x)
+    if not binning:
+        return _with_numpy(x, weights, numpy_type, bins, range)
+    functions, numbers = binning
+    if weights is None:
+        return counts(functions.counting, x, numbers, bins + 1)[:bins]
+    found = np.zeros(bins + 1, np.int64)
+    np.add.at(found, functions.bin_of_each.call(x, *numbers, None), weights)
+    return found[:bins]
 
 
 @in_ieee_mode

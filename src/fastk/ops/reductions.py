@@ -9,11 +9,10 @@ from fastk.arithmetic.computed import Computed
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.extremes import GREATEST, LEAST, Extreme
 from fastk.arithmetic.operand import Operand
-from fastk.core.data_type import DataType, ElementType, Kind
+from fastk.core.data_type import DataType
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.tensor_info import TensorInfo
-from fastk.formats import codec, coded
-from fastk.ir.lane import F32, Lane
+from fastk.formats import coded
 from fastk.ir.vec import Vec
 from fastk.kernels import order
 from fastk.kernels.elementwise import traced
@@ -22,46 +21,30 @@ from fastk.kernels.options import Options
 from fastk.kernels.reduction import Axes, Reduction, ReductionKernel, Rows, rounded
 from fastk.kernels.results import as_integer_type
 
-#: The bits of infinity in each IEEE type. Values of these types are compared by their bits.
-_INFINITIES: dict[ElementType, int] = {
-    DataType.F16: 0x7C00,
-    DataType.BF16: 0x7F80,
-    DataType.F32: 0x7F80 << 16,
-    DataType.F64: 0x7FF0 << 48,
-}
-
 
 def _are_real(x: Operand, rows: Rows) -> bool:
     """Whether quantized elements are compared by their float32 values."""
     return order.parameters_vary(x.info, rows.axes) or x.info.data_type.has_float_codes
 
 
-def _keys(x: Operand, rows: Rows) -> tuple[Vec, ElementType]:
-    """What is compared for each element, and its type: an integer type of 8 bits or more, or an IEEE type."""
-    element = x.info.data_type
+def _keys(x: Operand, rows: Rows) -> order.Comparable:
     if _are_real(x, rows):
-        return coded.dequantize(x), DataType.F32
-    if element.kind is Kind.FLOAT and element not in _INFINITIES:
-        lane = codec.compute_lane(element)
-        return codec.decode(x.stored, element, lane), DataType.F32 if lane == F32 else DataType.F64
-    if element.bits >= 8:
-        return x.stored, element
-    key = Exact.of(x.stored, as_integer_type(element)).vec
-    return key, DataType.S8 if key.lane.signed else DataType.U8
+        return order.Comparable(coded.dequantize(x), DataType.F32)
+    return order.Comparable.of(x.stored, x.info.data_type)
 
 
 def extreme_of(x: Operand, rows: Rows, extreme: Extreme) -> Operand:
     """The least or the greatest value of each row, in the type of its keys."""
-    key, element = _keys(x, rows)
-    if infinity := _INFINITIES.get(element):
-        (state,) = extremes.ordinal(key.view(Lane("i", key.lane.bits)), infinity, extreme).reduce(extreme.of_keys)
-        found = extremes.from_ordinal(state, infinity, extreme).view(key.lane)
+    keys = _keys(x, rows)
+    if infinity := keys.infinity:
+        (state,) = extremes.ordinal(keys.bits, infinity, extreme).reduce(extreme.of_keys)
+        found = extremes.from_ordinal(state, infinity, extreme).view(keys.stored.lane)
     else:
-        (found,) = key.reduce(extreme.of_keys)
+        (found,) = keys.stored.reduce(extreme.of_keys)
     q = None if infinity else x.info.quantization
     if q is not None and q.axis is not None and q.axis != rows.kept.index(q.axis):  # Axes before it are dropped.
         q = QuantizationInfo(q.scale, q.zero_point, rows.kept.index(q.axis), dtype=q.code_type)
-    return Operand(TensorInfo.checked(rows.shape, element, q), found)
+    return Operand(TensorInfo.checked(rows.shape, keys.element, q), found)
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,9 +97,8 @@ class Position(Reduction):
             # Numerators this small are in the same order as the float64 values, and may take narrower lanes.
             key = x.formula.numerator.vec
         else:
-            key, element = _keys(self.storable(x), rows)
-            if infinity := _INFINITIES.get(element):
-                key = extremes.rank(key.view(Lane("i", key.lane.bits)), infinity, self.extreme)
+            keys = _keys(self.storable(x), rows)
+            key = extremes.rank(keys.bits, keys.infinity, self.extreme) if keys.infinity else keys.stored
         _, index = key.reduce(self.extreme.with_index, Vec.index(rows.from_end))
         return [Operand(order.indices_info(rows.shape, dsts[0]), index)]
 

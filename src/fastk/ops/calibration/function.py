@@ -35,7 +35,8 @@ from fastk.ops.unary import abs
 #: Longer rows are counted into a histogram once, instead of being searched or ordered.
 _LONGEST_EXACT_ROW = 1 << 16
 
-_known_choices: Callable[..., Choices] = lru_cache(maxsize=64)(Choices.of)
+#: Dynamic quantization calibrates many small arrays, for which checking the options would take longer than the work.
+_known_choices: Callable[..., Choices] = lru_cache(maxsize=64, typed=True)(Choices.of)
 
 
 def calibrate(
@@ -60,10 +61,11 @@ def calibrate(
     >>> calibrate(np.float32([-1, 0.5, 2.984375]))
     QuantizationInfo(scale=0.015625, zero_point=64, dtype='uint8')
     """
-    # A dynamic quantization calibrates every small array, so the usual arguments take the shortest way.
-    are_usual = isinstance(dtype, type) and type(symmetric) is bool and type(method) is str
-    read = _known_choices if are_usual and percentile is DEFAULT_PERCENTILE else Choices.of
-    choices, is_lazy = read(dtype, symmetric, method, percentile), False
+    try:
+        choices = _known_choices(dtype, symmetric, method, percentile)
+    except TypeError:  # An option cannot be hashed.
+        choices = Choices.of(dtype, symmetric, method, percentile)
+    is_lazy = False
     if type(x) is not np.ndarray:
         x = input_tensor(x, "x", "calibrate")
         is_lazy = bool(lazy_adapter(x))

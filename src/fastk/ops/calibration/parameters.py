@@ -21,7 +21,7 @@ from fastk.ir.lane import F32, F64, I64
 from fastk.ir.vec import Vec
 from fastk.kernels.elementwise import traced
 from fastk.kernels.function import Function
-from fastk.kernels.options import Options, read_options
+from fastk.kernels.options import Options
 from fastk.kernels.order import check_ordered
 from fastk.kernels.reduction import Reduction, Rows
 from fastk.kernels.results import as_integer_type
@@ -91,8 +91,9 @@ class Choices(NamedTuple):
             raise ValidationError(f"percentile is {percentile}, but method is '{chosen}'; use method='percentile'")
         if codes.has_float_codes and chosen is Method.MSE:
             raise ValidationError(f"method is 'mse', but {codes.plain} codes are floats; use 'percentile', or a Scheme")
-        is_asked = read_options([("symmetric", symmetric)]).symmetric
-        return Choices(codes, is_asked or codes.symmetric or codes.has_float_codes, chosen, share)
+        if not isinstance(symmetric, int | np.bool_ | np.integer):
+            raise ValidationError(f"symmetric is {symmetric!r}; use True or False")
+        return Choices(codes, bool(symmetric) or codes.symmetric or codes.has_float_codes, chosen, share)
 
     def clipped(self, count: int) -> int:
         """How many of `count` values lie beyond the percentile."""
