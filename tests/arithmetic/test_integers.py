@@ -151,6 +151,26 @@ def test_narrow_floats_fill_64_bit_integers(source, overflow):
     assert fk.cast(x, np.int64, overflow=overflow).tolist() == [2**31, -(2**40), 3 * 2**60, -(2**63)]
 
 
+@pytest.mark.parametrize("dtype", ["int16", "uint16", "int32", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize("gain", [3, 2**15, 2**64 + 1])
+@pytest.mark.sampled(5)
+def test_where_a_whole_gain_starts_to_saturate(dtype, gain):
+    ends = np.iinfo(dtype)
+    near = [end // gain + step for end in (ends.min, 0, ends.max) for step in range(-2, 3)]
+    x = np.array([min(max(each, ends.min), ends.max) for each in near], dtype)
+    assert_same(fk.fuse(lambda x: fk.mul(x, gain))(x), integer.binary("mul", x, gain, dtype))
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.sampled(3)
+def test_64_bit_integers_times_a_simple_fraction(rng, dtype, rounding):
+    x = np.concatenate([samples.noise(rng, dtype, 300), samples.edges(dtype), np.arange(30).astype(dtype)])
+    for factor in Fraction(1, 2**32 - 2), Fraction(3, 10), Fraction(-(2**31) - 1, 2**31 - 2):
+        scaled = fk.fuse(lambda x, factor=factor: fk.mul(x, factor, rounding=rounding))
+        assert_same(scaled(x), integer.binary("mul", x, factor, dtype, rounding=rounding))
+
+
 def test_result_types():
     u8, s8 = np.uint8([200]), np.int8([-100])
     assert_same(fk.mul(u8, s8), np.int16([-20000]))

@@ -70,6 +70,21 @@ def test_lists_that_are_equal_but_differ():
         assert_same(fk.mul(np.float32([1, 1]), numbers), np.float32(numbers))
 
 
+def test_a_list_that_changes_between_calls():
+    gains, x = [1, 2], np.uint8([3, 3])
+    for gain in 1, 1, 2.5, 1:
+        gains[0] = gain
+        assert_same(fk.mul(x, gains), np.uint8([round(3 * gain), 6]))
+        assert_same(fk.mul(x.astype(np.float32)[None], gains), np.float32([[3 * gain, 6]]))
+
+
+def test_bounds_for_many_channels():
+    x, bounds = np.full((2, 300), 100, np.int16), np.arange(300, dtype=np.int16)
+    assert_same(fk.clamp(x, bounds), np.maximum(x, bounds))
+    with pytest.raises(fk.ValidationError, match=r"fastk\.maximum"):
+        fk.clamp(x, x)
+
+
 @pytest.mark.parametrize("number", [255, 0.25, True, np.uint8(254), np.int64(3), np.float32(2), np.float64(2), 1j])
 def test_a_mask_beside_a_number_follows_numpy(number):
     assert_same(fk.mul(MASK, number), MASK * number)

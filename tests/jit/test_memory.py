@@ -103,6 +103,16 @@ def test_short_rows_with_any_gaps(rng, dtype, columns):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "complex128"])
+@pytest.mark.parametrize("channels", [2, 3, 4, 7, 16])
+@pytest.mark.sampled(4)
+def test_turned_images(rng, dtype, channels):
+    image = rng.integers(0, 15, (70, 131, channels)).astype(dtype)
+    turned = guarded(np.rot90(np.rot90(image, -1).copy()), "end")
+    assert_same(fk.mul(turned, image, out=guarded(image, "end")), image * image)
+    assert_same(fk.mul(image, image, out=turned), image * image)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "complex128"])
 @pytest.mark.parametrize("columns", [17, 32, 47, 301, 599])
 def test_many_rows_times_a_column_or_a_row(rng, dtype, columns):
     a = rng.integers(0, 15, (531, columns)).astype(dtype)

@@ -2,7 +2,7 @@
 
 import math
 
-from fastk.ir.lane import F32, I32, U16, U32, Lane
+from fastk.ir.lane import F32, F64, I32, U16, U32, U64, Lane
 from fastk.ir.vec import Vec
 
 _REBIAS = 127 - 15 << 23
@@ -24,6 +24,13 @@ def to_half(value: Vec) -> Vec:
     subnormal = (magnitude + 0.5).view(I32) & 0x7FF
     code = value.is_nan().select(0x7E00, (magnitude < 2.0**-14).select(subnormal, normal))
     return (code.view(U32) | value.view(U32) >> 16 & 0x8000).to(U16)
+
+
+def int64_to_float64(value: Vec) -> Vec:
+    """Each half becomes the fraction of a float. Taking away their exponents' worth is exact, and the sum rounds."""
+    bits = value.view(U64)
+    high, low = bits >> 32 ^ 0x45300000_80000000, bits & 0xFFFFFFFF | 0x43300000_00000000
+    return high.view(F64) - (2.0**84 + 2.0**63 + 2.0**52) + low.view(F64)
 
 
 def roundeven(value: Vec) -> Vec:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from fastk.jit.code import INT, Code, Value, Word
+from fastk.jit.code import INT, Code, Value, Word, WordLike
 from fastk.jit.engine import compiled_once
 from fastk.jit.shuffles import joined, resized, shuffle, suffix
 from fastk.jit.target import TARGET
@@ -28,8 +28,8 @@ class _Place(NamedTuple):
     """A tile's first element on one side, and that side's byte steps."""
 
     start: Word
-    x_step: Word
-    y_step: Word
+    x_step: WordLike
+    y_step: WordLike
 
     def at(self, column: Word | int, row: Word | int) -> "_Place":
         return self._replace(start=self.start + self.x_step * column + self.y_step * row)
@@ -38,10 +38,10 @@ class _Place(NamedTuple):
 _Element = tuple[int, int]
 
 
-def _shuffle_bytes(itemsize: int) -> int:
-    """The widest vector whose elements of this size can be rearranged freely."""
-    free = itemsize >= 4 or (TARGET.has_masks and (itemsize == 2 or TARGET.has("avx512vbmi")))
-    return TARGET.vector_bytes if free else 16
+def _shuffle_bytes(itemsize: int, only_reverses: bool) -> int:
+    """The widest vector whose elements of this size can be rearranged quickly."""
+    is_free = itemsize >= 4 or (TARGET.has_masks and (itemsize == 2 or TARGET.has("avx512vbmi")))
+    return TARGET.vector_bytes if is_free or only_reverses else 16
 
 
 def _chunks(side: Side, elements: list[_Element], lanes: int) -> list[tuple[_Element, int, list[Any]]]:
@@ -129,38 +129,36 @@ def _transpose(
         _transpose_tile(code, size, [place.at(x.min(columns - lanes), y.min(rows - side)) for place in places], shape)
 
 
-@compiled_once
-def compiled(size: int, source: Side, target: Side, period: int) -> int:
-    """With a `period`, rows have exactly that many columns. Unknown steps on both axes give a scalar loop."""
-    code = Code("move", 5)
-    pointers, strides, columns, rows, ahead = code.arguments
-    if not period and (source, target) == (Side(1, None), Side(None, 1)):
-        places = [_Place(pointers[side], strides[2 + side], strides[side]) for side in (0, 1)]
-        source, target, columns, rows = target, source, rows, columns
-    else:
-        places = [_Place(pointers[side], strides[side], strides[2 + side]) for side in (0, 1)]
+def _shuffle(
+    code: Code, size: int, sides: tuple[Side, Side], places: list[_Place], extents: tuple[Word, Word], period: int
+) -> None:
+    """Move everything by shuffles, and leave, unless there is less than one tile."""
+    (columns, rows), source, ahead = extents, sides[0], code.arguments[4]
+    lanes = _shuffle_bytes(size, {side.x for side in sides} == {1, -1} and not period) // size
+    width, height = (period, lanes) if period else (lanes, 1)
 
-    has_vectors = Side(None, None) not in (source, target) and size in (1, 2, 4, 8)
-    if has_vectors and not period and source.x is None:
-        lanes = TARGET.vector_bytes // size
-        # Only with AVX-512 do lanes cross 16 bytes in one instruction.
-        for side in dict.fromkeys((min(lanes, 16) if TARGET.has_masks else 16 // size, 16 // size)):
-            with code.when((columns >= lanes) & (rows >= side)):
-                _transpose(code, size, places, (columns, rows), (lanes, side), ahead)
-                code.leave(0)
-    elif has_vectors:
-        lanes = _shuffle_bytes(size) // size
-        shape = (period, lanes) if period else (lanes, 1)
-        with code.when((columns >= shape[0]) & (rows >= shape[1])):
-            # The last tiles move back to fit. Copying twice is harmless, since the sides are disjoint.
-            with code.range(0, rows, shape[1]) as y, code.range(0, columns, shape[0]) as x:
-                tile = [place.at(x.min(columns - shape[0]), y.min(rows - shape[1])) for place in places]
-                if source.x is not None and (source.y is not None or not period):
-                    with code.when(ahead):
-                        span = source.x * shape[0] if source.y is None else source.y * shape[1]
-                        tile[0].start.prefetch(ahead if span > 0 else -ahead, abs(span) * size)
-                _shuffle_tile(code, size, (source, target), tile, shape, lanes)
-            code.leave(0)
+    def move_tile(x: Word | int, y: Word) -> None:
+        tile = [place.at(x, y) for place in places]
+        if source.x is not None and (source.y is not None or not period):
+            with code.when(ahead):
+                span = source.x * width if source.y is None else source.y * height
+                tile[0].start.prefetch(ahead if span > 0 else -ahead, abs(span) * size)
+        _shuffle_tile(code, size, sides, tile, (width, height), lanes)
+
+    # The last tiles move back to fit. Copying twice is harmless, since the sides are disjoint.
+    with code.when((columns >= width) & (rows >= height)):
+        with code.range(0, rows, height) as y:
+            if period:
+                move_tile(0, y.min(rows - height))
+            else:
+                with code.range(0, columns, width) as x:
+                    move_tile(x.min(columns - width), y)
+        code.leave(0)
+
+
+def _copy(code: Code, size: int, places: list[_Place], extents: tuple[Word, Word], period: int) -> None:
+    """Move one element at a time."""
+    columns, rows = extents
 
     def move(x: Word | int, y: Word) -> None:
         places[1].at(x, y).start.store(places[0].at(x, y).start.load(ir.IntType(8 * size)))
@@ -168,11 +166,42 @@ def compiled(size: int, source: Side, target: Side, period: int) -> int:
     with code.range(0, rows) as y:
         for column in range(period):
             move(column, y)
-        whole = period or columns & -4
-        with code.range(period, whole, 4) as x:
-            for step in range(4):
-                move(x + step, y)
-        with code.range(whole, columns) as x:
-            move(x, y)
+        if not period:
+            with code.range(0, columns & -4, 4) as x:
+                for step in range(4):
+                    move(x + step, y)
+            with code.range(columns & -4, columns) as x:
+                move(x, y)
+
+
+@compiled_once
+def compiled(size: int, source: Side, target: Side, period: int) -> int:
+    """With a `period`, rows have exactly that many columns. Unknown steps on both axes give a scalar loop."""
+    code = Code("move", 5)
+    pointers, strides, columns, rows, ahead = code.arguments
+    steps = [(strides[side], strides[2 + side]) for side in (0, 1)]
+    if not period and (source, target) == (Side(1, None), Side(None, 1)):  # The same transposition, axes swapped.
+        source, target, columns, rows, steps = target, source, rows, columns, [each[::-1] for each in steps]
+    sides, extents = (source, target), (columns, rows)
+    places = [
+        _Place(
+            pointers[at], *[given if known is None else known * size for known, given in zip(side, own, strict=True)]
+        )
+        for at, (side, own) in enumerate(zip(sides, steps, strict=True))
+    ]
+
+    if period and Side(1, None) in sides:  # Each short row, such as a pixel, moves as one element.
+        size, period = size * period, 1
+    elif Side(None, None) not in sides and size in (1, 2, 4, 8):
+        if period or source.x is not None:
+            _shuffle(code, size, sides, places, extents, period)
+        else:
+            lanes = TARGET.vector_bytes // size
+            # Only with AVX-512 do lanes cross 16 bytes in one instruction.
+            for side in dict.fromkeys((min(lanes, 16) if TARGET.has_masks else 16 // size, 16 // size)):
+                with code.when((columns >= lanes) & (rows >= side)):
+                    _transpose(code, size, places, extents, (lanes, side), ahead)
+                    code.leave(0)
+    _copy(code, size, places, extents, period)
     code.leave(0)
     return code.compile()

@@ -5,8 +5,9 @@ from functools import partial, reduce
 from llvmlite import ir
 
 from fastk.core.caching import cached_property
-from fastk.ir.lane import I16, I32, I64, U16, Lane
+from fastk.ir.lane import F64, I16, I32, I64, U16, Lane
 from fastk.ir.program import Step
+from fastk.jit import expansions
 from fastk.jit.code import INT, Value, Word, WordLike
 from fastk.jit.lookups import Portable
 from fastk.jit.shuffles import filled, pieces, resized, shuffle, splat, vector_type
@@ -29,6 +30,11 @@ _LEAST_MAGNITUDE, _LEAST, _GREATEST, _POSITIVE_FROM_THREE_QUARTERS = 2, 4, 5, 0b
 
 
 class X86(Portable):
+    def _convert(self, step: Step, source: Lane, value: Value) -> Value:
+        if (source, step.lane) == (I64, F64) and self.count > 1 and not TARGET.has_masks:
+            return self.expand(expansions.int64_to_float64, source, value)
+        return super()._convert(step, source, value)
+
     def _round_to(self, step: Step, source: Lane, value: Value) -> Value:
         size = min(max(self.count * source.itemsize, 16), _BYTES)
         if step.lane != I32 or (source.bits, size) not in _ROUND:

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from fastk.core.arrays import adapter_for, is_lazy
 from fastk.core.data_type import DataType
 from fastk.core.loading import LazyModule
 from fastk.core.operators import FUNCTIONS
 from fastk.core.scalars import SCALAR_TYPES
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.core.tensors import codes_of
+from fastk.core.tensors import lazy_adapter
 from fastk.formats.schemes.named import SCHEMES
 from fastk.formats.schemes.tensor import PackedTensor
 from fastk.jit.records import PartBytes
@@ -43,7 +42,11 @@ class Symbolic:
     tape: Any
 
 
-_MOST_DETOURS = 64
+def _spelled_numbers(items: Sequence[Any]) -> str | None:
+    return repr(items) if len(items) <= _LONGEST_REMEMBERED and {int, float}.issuperset(map(type, items)) else None
+
+
+_MOST_DETOURS, _LONGEST_REMEMBERED = 64, 16
 #: For each type of argument, all that a detour may depend on. It looks at an argument of another type each time.
 _KINDS: dict[type, Callable[[Any], object]] = {
     **dict.fromkeys((type(None), str, int, type, DataType), lambda value: (value,)),
@@ -51,6 +54,7 @@ _KINDS: dict[type, Callable[[Any], object]] = {
     PackedTensor: attrgetter("kind"),
     **dict.fromkeys(map(type, SCHEMES.values()), lambda scheme: (scheme, scheme.name)),
     float: float.hex,
+    **dict.fromkeys((list, tuple), _spelled_numbers),
 }
 
 
@@ -88,6 +92,11 @@ class Function(Entry):
             self._detours = (self._detours if len(self._detours) < _MOST_DETOURS else {}) | {kinds: detour}
         return result
 
+    def _with_stand_ins(
+        self, stand_ins: dict[int, Any], options: Sequence[Any], sources: Sequence[Any], outs: Sequence[Any]
+    ) -> Any:
+        return self.call(*[stand_ins.get(at, each) for at, each in enumerate(sources)], *outs, *options)
+
     def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any], part: Sequence[PartBytes]) -> Any:
         given, outs, options = self._parts(arguments)
         if isinstance(self.operation, Elementwise) and (detour := self.operation.detour(given, outs, options)):
@@ -96,7 +105,10 @@ class Function(Entry):
             if isinstance(each, Symbolic):
                 return each.tape.record(self.operation, given, outs, options)
         sources = self.operation.stand_ins(given, options)
-        if any(a is not b for a, b in zip(sources, given, strict=True)):
+        stand_ins = {at: new for at, (old, new) in enumerate(zip(given, sources, strict=True)) if new is not old}
+        if stand_ins and all(type(given[at]) in (list, tuple) for at in stand_ins):
+            return self._taking(functools.partial(self._with_stand_ins, stand_ins, tuple(options.values())), arguments)
+        if stand_ins:
             result = self.call(*sources, *arguments[len(given) :])
             # Numbers give a number again, so that it widens nothing later, as in `mul(image, sub(255, alpha))`.
             are_numbers = all(isinstance(each, SCALAR_TYPES) for each in given) and outs[0] is None
@@ -104,9 +116,9 @@ class Function(Entry):
         if PackedTensor in map(type, arguments):
             detour = unpacking.detour(self.operation, sources, outs, options)
             return self._taking(detour, arguments) if detour else NotImplemented
-        for source in sources:
-            if is_lazy(codes := codes_of(source)):
-                return adapter_for(codes).apply(self.operation, sources, outs, read_options(options.items()))
+        for adapter in map(lazy_adapter, sources):
+            if adapter:
+                return adapter.apply(self.operation, sources, outs, read_options(options.items()))
         return NotImplemented
 
     def bind(self, described: Sequence[Any]) -> Bound:

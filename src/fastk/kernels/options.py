@@ -17,9 +17,9 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real, Variable, as_index, as_real, is_finite
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
-from fastk.core.tensors import codes_of
+from fastk.core.tensors import as_tensor, codes_of
 from fastk.formats.schemes.scheme import Scheme
-from fastk.runtime.arguments import Constant, canonical_tensor, spelling
+from fastk.runtime.arguments import LONGEST_VECTOR, Constant, canonical_tensor, spelling
 
 
 class Table(Constant):
@@ -83,7 +83,14 @@ def _scale(value: object, argument: str) -> Real:
 
 
 def _bounds(value: Any, argument: str) -> Real | tuple[Real, ...]:
-    if isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1:
+    if getattr(value, "ndim", 0):
+        if value.ndim > 1 or len(value) > LONGEST_VECTOR:
+            raise ValidationError(
+                f"{argument} has shape {tuple(value.shape)}; use a number, or one for each of up to {LONGEST_VECTOR} "
+                "channels. For a bound on each element, use fastk.maximum and fastk.minimum"
+            )
+        value = list(np.asarray(as_tensor(value, argument)))
+    if isinstance(value, tuple | list):
         return tuple([_bound(each, argument) for each in value])
     return _bound(value, argument)
 

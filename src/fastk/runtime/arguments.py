@@ -25,6 +25,8 @@ class Constant:
 
 _AS_THEY_ARE = frozenset({type(None), bool, QuantizationInfo, type})
 _INEXACT = (float, complex, np.generic, tuple)
+#: The most elements of an array that is given as an option.
+LONGEST_VECTOR = 4096
 _IMMUTABLE = (int, str, tuple, Fraction, Enum, type, np.dtype, Format, Constant)
 
 
@@ -47,8 +49,8 @@ def canonical_option(value: Any) -> Any:
         return element_type(value)
     if getattr(value, "shape", None) == () and not isinstance(value, CodedTensor):
         return canonical_option(as_tensor(value, "an option")[()])
-    if type(value) is np.ndarray and value.ndim == 1 and value.size <= 64:
-        return canonical_option(list(value))
+    if getattr(value, "ndim", 0) == 1 and len(value) <= LONGEST_VECTOR:
+        return canonical_option(list(np.asarray(as_tensor(value, "an option"))))
     raise TypeError
 
 

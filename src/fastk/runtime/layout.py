@@ -198,6 +198,8 @@ class ProgramLayouts(Layouts):
         )
 
     def _joined_side(self, key: PointerKey, columns: int) -> movers.Side:
+        if (key.x, key.y) == (1, FAR):
+            return movers.Side(1, None)
         if key.y == FAR or (key.x == FAR and (columns > FITTED.most_planes or abs(key.y) > 2)):
             return _ANYWHERE
         return movers.Side(_near(key.x), key.y)

@@ -14,7 +14,7 @@ from fastk.arithmetic.sums import floats, integers
 from fastk.arithmetic.sums.approximations import ROUNDING, Approximation, two_sum
 from fastk.arithmetic.sums.terms import Term, amounts_of, float_digits
 from fastk.core.data_type import DataType
-from fastk.ir.lane import BOOL, F64, Lane
+from fastk.ir.lane import BOOL, F64, U64, Lane
 from fastk.ir.reducer import ExactSum
 from fastk.ir.vec import Vec
 
@@ -69,38 +69,58 @@ def _of_digits(digits: Sequence[Vec]) -> Approximation:
     return Approximation.of_sum(parts[::-1]).in_multiples(Vec.constant(1, F64))
 
 
-def total(term: Term, count: Vec | None, rounding: Rounding) -> Vec:
-    """The stored sum of each row, divided by its `count` of elements if there is one."""
-    if term.factors:
-        estimate = floats.total(term, 1 + rounding.is_fine)
-    else:
-        assert term.integer
-        digits = integers.total(term.integer)
-        if rounding.integer_type and count is None and not term.scales and term.denominator == 1:
-            return integers.stored(digits, rounding.integer_type)
-        estimate = _of_digits(digits)
+class _Estimated(NamedTuple):
+    """Unless there is a `doubt`, `high` and what it lacks round as the exact value does."""
 
+    high: Vec
+    low: Vec
+    doubt: Vec
+
+
+def _short_quotient(digits: Sequence[Vec], count: Vec) -> _Estimated:
+    """For two digits. While a float64 holds the sum, one division rounds correctly and its remainder is exact."""
+    lower, top = digits
+    whole = (top << 32 | lower).to(F64)
+    high = whole / count
+    low = (count > 0).select((-high).fma(count, whole) * (1 / count), 0)
+    return _Estimated(high, low, (top + (1 << 20)).view(U64) >= 1 << 21)
+
+
+def _scaled(estimate: Approximation, term: Term, count: Vec | None, rounding: Rounding) -> _Estimated:
+    """The estimate of a sum, times the term's scales, and over its denominator and the `count`."""
     value, plain = estimate.normalized(), estimate.high
     if term.scales:
         scale = reduce(operator.mul, [each.to(F64) for each in term.scales])
         value, plain = value.times(scale), plain * scale
     divisors = [Vec.parameter(term.denominator, F64)] * (term.denominator > 1) + ([] if count is None else [count])
     value = reduce(Approximation.over, divisors, value)
-    doubt = _is_undecided(value, rounding)
-    if (term.scales or divisors) and any(each.value.lane == F64 for each in term.factors):
+    doubt, has_float64 = _is_undecided(value, rounding), any(each.value.lane == F64 for each in term.factors)
+    if (term.scales or divisors) and has_float64:
         size = abs(estimate.high + estimate.low)
         doubt |= (size > 0) & (size.min(abs(value.high)) < _LEAST_SAFE_SUM)
 
     # Float64 holds any sum of narrower floats, so an estimate of one that is not finite is the result.
-    is_special = Vec.constant(0, BOOL)
-    if all(each.value.lane != F64 for each in term.factors):
-        is_special = ~(abs(plain) < math.inf)
+    is_special = Vec.constant(0, BOOL) if has_float64 else ~(abs(plain) < math.inf)
     if count is not None:
         is_special, plain = is_special | count.equal(0), plain / count
-    high, low = is_special.select(plain, value.high), is_special.select(0, value.low)
+    return _Estimated(is_special.select(plain, value.high), is_special.select(0, value.low), doubt & ~is_special)
+
+
+def total(term: Term, count: Vec | None, rounding: Rounding) -> Vec:
+    """The stored sum of each row, divided by its `count` of elements if there is one."""
+    if term.factors:
+        estimated = _scaled(floats.total(term, 1 + rounding.is_fine), term, count, rounding)
+    else:
+        assert term.integer
+        digits, is_plain = integers.total(term.integer), not term.scales and term.denominator == 1
+        if is_plain and count is None and rounding.integer_type:
+            return integers.stored(digits, rounding.integer_type)
+        if is_plain and term.integer.magnitude <= 1 << 16:
+            estimated = _short_quotient(digits, Vec.constant(1, F64) if count is None else count)
+        else:
+            estimated = _scaled(_of_digits(digits), term, count, rounding)
     amounts, exact = amounts_of(term)
-    exact = exact._replace(length=1 if count is None else None)
-    return settled(high, low, doubt & ~is_special, amounts, exact, rounding)
+    return settled(*estimated, amounts, exact._replace(length=1 if count is None else None), rounding)
 
 
 def settled(high: Vec, low: Vec, doubt: Vec, amounts: Sequence[Vec], exact: ExactSum, rounding: Rounding) -> Vec:
