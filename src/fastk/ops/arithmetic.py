@@ -62,6 +62,8 @@ def mul(
 
 
 class CpuMulKernel(Kernel, function=mul):
+    """The `Kernel` of `mul`."""
+
     @configuring
     def configure(
         self,
@@ -121,7 +123,7 @@ def add(
 
 
 class CpuAddKernel(ConventionKernel, function=add):
-    pass
+    """The `Kernel` of `add`."""
 
 
 @declared(
@@ -153,7 +155,7 @@ def sub(
 
 
 class CpuSubKernel(ConventionKernel, function=sub):
-    pass
+    """The `Kernel` of `sub`."""
 
 
 @declared(Elementwise({INTEGER: integer.additive(lambda a, b: abs(a - b)), FLOAT: lambda a, b: abs(a - b)}))
@@ -175,7 +177,7 @@ def absdiff(
 
 
 class CpuAbsDiffKernel(PolicyKernel, function=absdiff):
-    pass
+    """The `Kernel` of `absdiff`."""
 
 
 @declared(Elementwise({INTEGER: integer.div, FLOAT: floating.div}))
@@ -198,6 +200,8 @@ def div(
 
 
 class CpuDivKernel(Kernel, function=div):
+    """The `Kernel` of `div`."""
+
     @configuring
     def configure(
         self,
@@ -233,7 +237,7 @@ def minimum(
 
 
 class CpuMinimumKernel(PolicyKernel, function=minimum):
-    pass
+    """The `Kernel` of `minimum`."""
 
 
 @declared(
@@ -257,7 +261,7 @@ def maximum(
 
 
 class CpuMaximumKernel(PolicyKernel, function=maximum):
-    pass
+    """The `Kernel` of `maximum`."""
 
 
 @declared(
@@ -283,6 +287,8 @@ def clamp(x: Any, min: Bound = None, max: Bound = None, *, out: Any = None) -> A
 
 
 class CpuClampKernel(Kernel, function=clamp):
+    """The `Kernel` of `clamp`."""
+
     @configuring
     def configure(self, src: TensorInfo, dst: Dst = None, min: Bound = None, max: Bound = None) -> None: ...
 

@@ -63,6 +63,8 @@ def shift_left(
 
 
 class CpuShiftLeftKernel(Kernel, function=shift_left):
+    """The `Kernel` of `shift_left`."""
+
     @configuring
     def configure(self, src1: Src, src2: Src, dst: Dst = None, overflow: ConvertPolicy | str = "saturate") -> None: ...
 
@@ -83,6 +85,8 @@ def shift_right(
 
 
 class CpuShiftRightKernel(Kernel, function=shift_right):
+    """The `Kernel` of `shift_right`."""
+
     @configuring
     def configure(self, src1: Src, src2: Src, dst: Dst = None, rounding: RoundingPolicy | str = "floor") -> None: ...
 
@@ -103,7 +107,7 @@ def bitwise_and(a: Any, b: Any, *, out: Any = None) -> Any:
 
 
 class CpuBitwiseAndKernel(BinaryKernel, function=bitwise_and):
-    pass
+    """The `Kernel` of `bitwise_and`."""
 
 
 @declared(OnIntegers({INTEGER: _low_bits(Vec.__or__)}))
@@ -116,7 +120,7 @@ def bitwise_or(a: Any, b: Any, *, out: Any = None) -> Any:
 
 
 class CpuBitwiseOrKernel(BinaryKernel, function=bitwise_or):
-    pass
+    """The `Kernel` of `bitwise_or`."""
 
 
 @declared(OnIntegers({INTEGER: _low_bits(Vec.__xor__)}))
@@ -129,7 +133,7 @@ def bitwise_xor(a: Any, b: Any, *, out: Any = None) -> Any:
 
 
 class CpuBitwiseXorKernel(BinaryKernel, function=bitwise_xor):
-    pass
+    """The `Kernel` of `bitwise_xor`."""
 
 
 class Inversion(OnIntegers):
@@ -151,4 +155,4 @@ def bitwise_not(x: Any, *, out: Any = None) -> Any:
 
 
 class CpuBitwiseNotKernel(UnaryKernel, function=bitwise_not):
-    pass
+    """The `Kernel` of `bitwise_not`."""

@@ -159,6 +159,8 @@ def cast(
 
 
 class CpuCastKernel(Kernel, function=cast):
+    """The `Kernel` of `cast`."""
+
     @configuring
     def configure(
         self,

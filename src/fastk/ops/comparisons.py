@@ -81,7 +81,7 @@ def less(a: Any, b: Any, *, out: Any = None) -> Any:
 
 
 class CpuLessKernel(BinaryKernel, function=less):
-    pass
+    """The `Kernel` of `less`."""
 
 
 @declared(Comparison({FLOAT: operator.le}))
@@ -94,7 +94,7 @@ def less_equal(a: Any, b: Any, *, out: Any = None) -> Any:
 
 
 class CpuLessEqualKernel(BinaryKernel, function=less_equal):
-    pass
+    """The `Kernel` of `less_equal`."""
 
 
 @declared(Comparison({FLOAT: operator.gt}))
@@ -107,7 +107,7 @@ def greater(a: Any, b: Any, *, out: Any = None) -> Any:
 
 
 class CpuGreaterKernel(BinaryKernel, function=greater):
-    pass
+    """The `Kernel` of `greater`."""
 
 
 @declared(Comparison({FLOAT: operator.ge}))
@@ -120,7 +120,7 @@ def greater_equal(a: Any, b: Any, *, out: Any = None) -> Any:
 
 
 class CpuGreaterEqualKernel(BinaryKernel, function=greater_equal):
-    pass
+    """The `Kernel` of `greater_equal`."""
 
 
 @declared(Comparison({FLOAT: Vec.equal, COMPLEX: floating.complex_equal}))
@@ -133,7 +133,7 @@ def equal(a: Any, b: Any, *, out: Any = None) -> Any:
 
 
 class CpuEqualKernel(BinaryKernel, function=equal):
-    pass
+    """The `Kernel` of `equal`."""
 
 
 @declared(Comparison({FLOAT: Vec.not_equal, COMPLEX: lambda a, b: ~floating.complex_equal(a, b)}))
@@ -146,4 +146,4 @@ def not_equal(a: Any, b: Any, *, out: Any = None) -> Any:
 
 
 class CpuNotEqualKernel(BinaryKernel, function=not_equal):
-    pass
+    """The `Kernel` of `not_equal`."""

@@ -105,6 +105,8 @@ def quantize(
 
 
 class CpuQuantizeKernel(Kernel, function=quantize):
+    """The `Kernel` of `quantize`."""
+
     @configuring
     def configure(
         self,
@@ -149,4 +151,4 @@ def dequantize(t: Any, dtype: TypeLike | None = None, *, out: Any = None) -> Any
 
 
 class CpuDequantizeKernel(UnaryKernel, function=dequantize):
-    pass
+    """The `Kernel` of `dequantize`."""

@@ -116,7 +116,7 @@ def min(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None) -
 
 
 class CpuMinKernel(ReductionKernel, function=min):
-    pass
+    """The `Kernel` of `min`."""
 
 
 @declared(Extremes((GREATEST,)))
@@ -129,7 +129,7 @@ def max(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None) -
 
 
 class CpuMaxKernel(ReductionKernel, function=max):
-    pass
+    """The `Kernel` of `max`."""
 
 
 @declared(Extremes((LEAST, GREATEST), result_count=2))
@@ -142,7 +142,7 @@ def minmax(x: Any, axis: Axes = None, *, keepdims: bool = False, out: tuple[Any,
 
 
 class CpuMinMaxKernel(ReductionKernel, function=minmax):
-    pass
+    """The `Kernel` of `minmax`."""
 
 
 @declared(Position(LEAST))
@@ -157,7 +157,7 @@ def argmin(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None
 
 
 class CpuArgMinKernel(ReductionKernel, function=argmin):
-    pass
+    """The `Kernel` of `argmin`."""
 
 
 @declared(Position(GREATEST))
@@ -170,4 +170,4 @@ def argmax(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None
 
 
 class CpuArgMaxKernel(ReductionKernel, function=argmax):
-    pass
+    """The `Kernel` of `argmax`."""

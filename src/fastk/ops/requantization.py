@@ -72,6 +72,8 @@ def requantize(
 
 
 class CpuRequantizeKernel(Kernel, function=requantize):
+    """The `Kernel` of `requantize`."""
+
     @configuring
     def configure(
         self, src: TensorInfo, dst: Dst, scale: Real = 1, convention: Convention | str | None = None

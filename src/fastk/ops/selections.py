@@ -72,6 +72,8 @@ def where(
 
 
 class CpuWhereKernel(Kernel, function=where):
+    """The `Kernel` of `where`."""
+
     @configuring
     def configure(self, condition: Src, x: Src, y: Src, dst: Dst = None) -> None: ...
 
@@ -156,6 +158,8 @@ def lut(x: Any, table: Any, *, out: Any = None) -> Any:
 
 
 class CpuLutKernel(Kernel, function=lut):
+    """The `Kernel` of `lut`."""
+
     @configuring
     def configure(self, src: TensorInfo, dst: Dst, table: Any) -> None: ...
 

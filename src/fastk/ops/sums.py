@@ -97,7 +97,7 @@ def sum(x: Any, axis: Axes = None, *, dtype: TypeLike | None = None, keepdims: b
 
 
 class CpuSumKernel(ReductionKernel, function=sum):
-    pass
+    """The `Kernel` of `sum`."""
 
 
 @declared(Sum(is_mean=True))
@@ -112,7 +112,7 @@ def mean(x: Any, axis: Axes = None, *, dtype: TypeLike | None = None, keepdims: 
 
 
 class CpuMeanKernel(ReductionKernel, function=mean):
-    pass
+    """The `Kernel` of `mean`."""
 
 
 class Dot(Sum):
@@ -170,6 +170,8 @@ def dot(a: Any, b: Any, axis: int = -1, *, dtype: TypeLike | None = None, out: A
 
 
 class CpuDotKernel(Kernel, function=dot):
+    """The `Kernel` of `dot`."""
+
     @configuring
     def configure(self, src1: TensorInfo, src2: TensorInfo, dst: Dst = None, axis: int = -1) -> None: ...
 

@@ -53,7 +53,7 @@ def neg(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo
 
 
 class CpuNegKernel(UnaryKernel, function=neg):
-    pass
+    """The `Kernel` of `neg`."""
 
 
 @declared(Magnitude({INTEGER: integer.additive(operator.abs), FLOAT: operator.abs}))
@@ -66,7 +66,7 @@ def abs(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo
 
 
 class CpuAbsKernel(UnaryKernel, function=abs):
-    pass
+    """The `Kernel` of `abs`."""
 
 
 @declared(Elementwise({INTEGER: integer.identity, FLOAT: floating.identity, COMPLEX: floating.conj}))
@@ -81,7 +81,7 @@ def conj(
 
 
 class CpuConjKernel(UnaryKernel, function=conj):
-    pass
+    """The `Kernel` of `conj`."""
 
 
 @declared(Elementwise({FLOAT: Vec.sqrt}, float_lane=_lane_of_root))
@@ -96,7 +96,7 @@ def sqrt(
 
 
 class CpuSqrtKernel(UnaryKernel, function=sqrt):
-    pass
+    """The `Kernel` of `sqrt`."""
 
 
 @declared(Elementwise({FLOAT: transcendental.exp}, float_lane=_lane_of_approximation))
@@ -109,7 +109,7 @@ def exp(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo
 
 
 class CpuExpKernel(UnaryKernel, function=exp):
-    pass
+    """The `Kernel` of `exp`."""
 
 
 @declared(Elementwise({FLOAT: transcendental.log}, float_lane=_lane_of_approximation))
@@ -122,7 +122,7 @@ def log(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo
 
 
 class CpuLogKernel(UnaryKernel, function=log):
-    pass
+    """The `Kernel` of `log`."""
 
 
 @declared(Elementwise({FLOAT: transcendental.sigmoid}, float_lane=_lane_of_approximation))
@@ -137,7 +137,7 @@ def sigmoid(
 
 
 class CpuSigmoidKernel(UnaryKernel, function=sigmoid):
-    pass
+    """The `Kernel` of `sigmoid`."""
 
 
 @declared(Elementwise({FLOAT: transcendental.tanh}, float_lane=_lane_of_approximation))
@@ -152,4 +152,4 @@ def tanh(
 
 
 class CpuTanhKernel(UnaryKernel, function=tanh):
-    pass
+    """The `Kernel` of `tanh`."""
