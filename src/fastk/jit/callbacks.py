@@ -1,7 +1,7 @@
 """Calling Python from a running call, on any thread, with or without the GIL."""
 
+from fastk.jit.call_records import Call, Failure
 from fastk.jit.code import Code, View, Word, routine
-from fastk.jit.records import Call, Failure
 
 
 @routine

@@ -109,7 +109,7 @@ class Word:
         self.store(self.code.raw(value), index * 8)
 
 
-class Variable(Word):
+class MutableWord(Word):
     """A word that reads as whatever was last assigned to it."""
 
     @property
@@ -188,8 +188,8 @@ class Code:
         """A local variable of any type."""
         return self._frame.alloca(type)
 
-    def variable(self, initial: WordLike) -> Variable:
-        variable = Variable(self, self.slot(WORD))
+    def variable(self, initial: WordLike) -> MutableWord:
+        variable = MutableWord(self, self.slot(WORD))
         variable.set(initial)
         return variable
 

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fastk.jit import internals as py
+from fastk.jit.call_records import Arguments, Call, Refusal, ValueWords
 from fastk.jit.code import Code, View, Word, WordLike, routine, size_of
 from fastk.jit.derivation import Instruction, evaluate, is_exact_float
 from fastk.jit.entry import WHOLE_WORK, fails_guards, is_finite, sign_array
 from fastk.jit.measuring import Measuring
 from fastk.jit.packing import Packed
-from fastk.jit.records import Arguments, Call, OperandAxis, Output, Pair, Plan, Refusal, Value
+from fastk.jit.plan_records import OperandAxis, Output, Pair, Plan
 from fastk.jit.serving import SERVED, serve, set_exception
 
 
@@ -41,7 +42,7 @@ class Binding(NamedTuple):
     #: It serves calls whose key starts with these words.
     key: list[int]
     plan: Packed
-    #: The plan's arguments: how many there are, their `Value`s and then their arrays.
+    #: The plan's arguments: how many there are, their `ValueWords` and then their arrays.
     size: int
     words: bytes
     #: The index of a `Given`, and its position among those arguments.
@@ -130,18 +131,18 @@ def _keyed(code: Code, given: Word, count: Word, **fields: WordLike) -> View:
 def _with_binding(code: Code, address: Word, given: Word, action: Word, context: Word) -> Word:
     """`action(arguments, plan, context)` on the binding's arguments, with the given ones in their places."""
     binding = View(address, Binding)
-    words = len(Value._fields) + 3
+    words = len(ValueWords._fields) + 3
     values = code.words(words * binding.size + 3 * View(binding.plan, Plan).outputs[0])
-    arrays = values + binding.size * size_of(Value)
+    arrays = values + binding.size * size_of(ValueWords)
     code.copy(values, binding.words, 8 * words * binding.size)
     with code.each(binding.places, Pair) as (_, place):
         operand = View(given + place.first * size_of(Given), Given)
-        value = View(values + place.second * size_of(Value), Value)
+        value = View(values + place.second * size_of(ValueWords), ValueWords)
         value.value, value.second, arrays[3 * place.second] = operand.value, operand.second, operand.address - py.DATA
     results = code.words(binding.instructions[0])
     are_exact = evaluate(binding.instructions, results, lambda at: View(given + at * size_of(Given), Given).value)
     with code.each(binding.derived, Pair) as (_, place):
-        View(values + place.second * size_of(Value), Value).value = results[place.first]
+        View(values + place.second * size_of(ValueWords), ValueWords).value = results[place.first]
     code.leave_if(are_exact.equal(0) | fails_guards(View(binding.plan, Plan), values), Refusal.MISS)
     arguments = code.new(Arguments, arrays=arrays, values=values, part=WHOLE_WORK.address)
     return code.call(action, arguments.address, binding.plan, context)

@@ -20,26 +20,22 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import VARIABLE_TYPES
 from fastk.core.tensors import CustomTensor, QTensor
 from fastk.jit import internals as py
+from fastk.jit.call_records import (
+    MAX_ARGUMENTS,
+    MAX_RESULTS,
+    MAX_SIGNATURE,
+    Arguments,
+    Mode,
+    Part,
+    PartBytes,
+    Refusal,
+    ValueWords,
+)
 from fastk.jit.code import INT, WORD, Code, View, Word, WordLike, routine, size_of
 from fastk.jit.emitter import TargetLowering
 from fastk.jit.engine import compiled_once
 from fastk.jit.packing import Packed
-from fastk.jit.records import (
-    MAX_ARGUMENTS,
-    MAX_RESULTS,
-    MAX_SIGNATURE,
-    PLAN_BUCKETS,
-    Arguments,
-    Guard,
-    Mode,
-    Pair,
-    Part,
-    PartBytes,
-    Plan,
-    Refusal,
-    Value,
-    in_order,
-)
+from fastk.jit.plan_records import PLAN_BUCKETS, Guard, Pair, Plan, in_order
 from fastk.jit.serving import SERVED, serve
 
 #: The items of an entry's state, beside the callbacks.
@@ -92,7 +88,9 @@ def fails_guards(plan: View, values: Word) -> Word:
         word = guard.of_size.select(size.select(size, guard.low), in_order(bits))
         fails.set(fails | (word < guard.low) | (word > guard.high))
     with code.each(plan.ordered, Pair) as (_, pair):
-        low, high = (in_order(View(values + at * size_of(Value), Value).value) for at in (pair.first, pair.second))
+        low, high = (
+            in_order(View(values + at * size_of(ValueWords), ValueWords).value) for at in (pair.first, pair.second)
+        )
         fails.set(fails | (low > high))
     return fails.get()
 
@@ -107,7 +105,7 @@ class _Signing:
     def __init__(self, code: Code, objects: Word, count: Word, part: View) -> None:
         self.code, self.objects, self.part = code, objects, part
         self.signature, self.length = code.buffer(8 * MAX_SIGNATURE), code.variable(1)
-        self.arrays, self.values = code.words(3 * (count + MAX_RESULTS)), code.words(len(Value._fields) * count)
+        self.arrays, self.values = code.words(3 * (count + MAX_RESULTS)), code.words(len(ValueWords._fields) * count)
         self.forms, self.digest, self.of_values = code.words(count), code.variable(0), code.variable(0)
 
     def add(self, word: WordLike) -> None:
@@ -116,7 +114,7 @@ class _Signing:
         self.length.set(self.length + 1)
 
     def value(self, position: Word) -> View:
-        return View(self.values + position * size_of(Value), Value)
+        return View(self.values + position * size_of(ValueWords), ValueWords)
 
     def add_value(self, position: Word, value: WordLike, second: WordLike = 0) -> None:
         self.value(position).value, self.value(position).second = value, second
@@ -215,7 +213,7 @@ class _Signing:
 
     def found(self, planned: Word, count: Word) -> Word:
         """What `Mode.FIND` returns."""
-        code, size = self.code, count * size_of(Value)
+        code, size = self.code, count * size_of(ValueWords)
         words, pair = code.api("PyBytes_FromStringAndSize", 0, size + 24 * count), code.variable(0)
         with code.when(words):
             code.copy(words + py.BYTES_DATA, self.values, size)
@@ -251,7 +249,7 @@ def _entry(code: Code, state: Word, objects: Word, given: Word, keywords: Word) 
         signing.add_argument(position)
     digest = signing.finish()
     with code.when(signing.part.mode.equal(Mode.SIGN)):
-        size = count * size_of(Value)
+        size = count * size_of(ValueWords)
         result = code.api("PyBytes_FromStringAndSize", 0, 8 + size + 8 * signing.length)
         with code.when(result):
             (result + py.BYTES_DATA)[0] = digest

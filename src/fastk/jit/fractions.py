@@ -3,8 +3,8 @@
 from llvmlite import ir
 
 from fastk.core.scalars import MAX_DENOMINATOR
+from fastk.jit.call_records import ValueWords
 from fastk.jit.code import WORD, Code, Value, View, Word, routine
-from fastk.jit.records import Value as Number
 
 _DOUBLE = ir.DoubleType()
 
@@ -12,7 +12,7 @@ _DOUBLE = ir.DoubleType()
 @routine
 def find_fraction(code: Code, address: Word, is_single: Word) -> int:
     """Walks the continued fraction. Remainders of floats are exact, and so is every term that is needed."""
-    builder, number = code.builder, View(address, Number)
+    builder, number = code.builder, View(address, ValueWords)
     value = builder.bitcast(number.value.value, _DOUBLE)
     size = code.intrinsic("fabs.f64", _DOUBLE, value)
 

@@ -4,21 +4,9 @@ from fastk.core.cpu_info import CPUInfo
 from fastk.core.thresholds import FITTED
 from fastk.jit import internals as py
 from fastk.jit import replay
+from fastk.jit.call_records import RECENT_WINDOW_RANK, Arguments, Mode, Part, Recent, Refusal
 from fastk.jit.code import Code, View, Word, WordLike
-from fastk.jit.records import (
-    RECENT_WINDOW_RANK,
-    Arguments,
-    Axis,
-    Mode,
-    OperandAxis,
-    OperandPlan,
-    Output,
-    Overlap,
-    Part,
-    Plan,
-    Recent,
-    Refusal,
-)
+from fastk.jit.plan_records import Axis, OperandAxis, OperandPlan, Output, Overlap, Plan
 from fastk.jit.space import Space
 
 _CACHE_LINE, _MOST_COUNTED = 64, 1 << 40
@@ -34,12 +22,12 @@ class Measuring:
     def __init__(self, code: Code, arguments: Word, plan: Word) -> None:
         self.code, self.arguments, self.plan = code, View(arguments, Arguments), View(plan, Plan)
         self.part, self.arrays = View(self.arguments.part, Part), self.arguments.arrays
-        self.recent, columns = View(code.words(self.plan.recent_bytes >> 3), Recent), self.plan.column_count
+        self.recent, cursors = View(code.words(self.plan.recent_bytes >> 3), Recent), self.plan.cursor_count
         self.key = self.recent.end
         self.lows = self.key + 8 * self.plan.key_length
-        self.highs, self.extents = self.lows + 8 * columns, self.lows + 16 * columns
-        self.space = Space(self.extents + 8 * self.plan.axes[0], columns)
-        self.bases, self.starts, self.pointers = map(code.words, (columns, columns, self.plan.pointer_count))
+        self.highs, self.extents = self.lows + 8 * cursors, self.lows + 16 * cursors
+        self.space = Space(self.extents + 8 * self.plan.axes[0], cursors)
+        self.bases, self.starts, self.pointers = map(code.words, (cursors, cursors, self.plan.pointer_count))
         #: What the call returns once that is known: a `Refusal`, or 0 for an exception.
         self.outcome = code.variable(-1)
 
@@ -77,8 +65,8 @@ class Measuring:
         space.clear()
         with code.each(plan.axes, Axis) as (_, axis):
             loop = space.append(-1, axis.is_reduced, axis.blocks)
-            with code.range(0, space.columns) as column:
-                loop.end[column] = 0
+            with code.range(0, space.cursors) as cursor:
+                loop.end[cursor] = 0
         with code.each(plan.operands, OperandPlan) as (_, operand), code.when(self.array_of(operand)):
             shape, strides = (self.array_of(operand).at(field) for field in (py.SHAPE, py.STRIDES))
             with code.each(operand.axes, OperandAxis) as (_, own):
@@ -97,20 +85,20 @@ class Measuring:
 
     def find_bases(self) -> None:
         code = self.code
-        with code.each(self.plan.operands, OperandPlan) as (_, operand), code.when(operand.column >= 0):
-            self.bases[operand.column] = 0
+        with code.each(self.plan.operands, OperandPlan) as (_, operand), code.when(operand.cursor >= 0):
+            self.bases[operand.cursor] = 0
             with code.when(array := self.array_of(operand)):
-                self.bases[operand.column] = array.at(py.DATA)
+                self.bases[operand.cursor] = array.at(py.DATA)
 
-    def fill_columns(self) -> None:
-        """Set each column's strides, and its start and address range as offsets from its base."""
+    def fill_cursors(self) -> None:
+        """Set each cursor's strides, and its start and address range as offsets from its base."""
         code, space, may_overlap_itself, traffic = self.code, self.space, self.code.variable(0), self.code.variable(0)
-        with code.each(self.plan.operands, OperandPlan) as (_, operand), code.when(operand.column >= 0):
-            array, column, itemsize = self.array_of(operand), operand.column, operand.itemsize
+        with code.each(self.plan.operands, OperandPlan) as (_, operand), code.when(operand.cursor >= 0):
+            array, cursor, itemsize = self.array_of(operand), operand.cursor, operand.itemsize
             start, low, high = code.variable(0), code.variable(0), code.variable(itemsize)
             with code.either(array) as (in_memory, index):
                 with index, code.each(operand.axes, OperandAxis) as (_, own):
-                    space.loop(own.loop).end[column] = operand.is_count.select(0, high)
+                    space.loop(own.loop).end[cursor] = operand.is_count.select(0, high)
                     high.set(high * space.loop(own.loop).extent)
                 with in_memory:
                     shape, strides = array.at(py.SHAPE), array.at(py.STRIDES)
@@ -126,17 +114,17 @@ class Measuring:
                         high.set(high + reach.max(0))
                         start.set(start + stride * own.start)
                         with code.when(own.loop >= 0):
-                            space.loop(own.loop).end[column] = stride
+                            space.loop(own.loop).end[cursor] = stride
                             count.set(count * stride.select(extent, 1))
                             pitch.set(pitch.select(pitch, abs(stride)))
                     traffic.set(traffic + count.min(_MOST_COUNTED) * pitch.min(_CACHE_LINE).max(itemsize))
-                    self.lows[column], self.highs[column] = low, high
-            space.addresses[column] = operand.is_count.select(high, start)
+                    self.lows[cursor], self.highs[cursor] = low, high
+            space.addresses[cursor] = operand.is_count.select(high, start)
         self.recent.may_overlap_itself, self.recent.traffic = may_overlap_itself, traffic
 
     def work_out_geometry(self) -> None:
         code, space, recent = self.code, self.space, self.recent
-        self.fill_columns()
+        self.fill_cursors()
         recent.is_empty, recent.has_work = space.size().equal(0), 1
         with code.each(self.plan.axes, Axis) as (index, axis), code.when(axis.is_skipped):
             space.loop(index).extent = 1
@@ -172,9 +160,9 @@ class Measuring:
             cost.set(cost + FITTED.ns_per_row * elements // (length > FITTED.longest_flat_row).select(length, 128))
             with (
                 code.each(plan.operands, OperandPlan) as (_, operand),
-                code.when((operand.column >= 0) & kept.equal(space.count)),
+                code.when((operand.cursor >= 0) & kept.equal(space.count)),
             ):
-                transposed = (abs(first.end[operand.column]) > _CACHE_LINE) * operand.itemsize * elements
+                transposed = (abs(first.end[operand.cursor]) > _CACHE_LINE) * operand.itemsize * elements
                 cost.set(cost + (transposed * in_cost_units(FITTED.ns_per_transposed_byte) >> 10))
         with code.when(plan.row_cost):
             cost.set(cost + (space.size(0, kept).min(_MOST_COUNTED) * plan.row_cost >> 10))

@@ -3,9 +3,10 @@
 Each call works on a copy. Another thread may be replacing the original, which the `version` then shows.
 """
 
+from fastk.jit.call_records import Logged, Recent
 from fastk.jit.code import WORD, Code, View, Word, item, size_of
 from fastk.jit.layout_records import Context
-from fastk.jit.records import Logged, Pair, PassPlan, Recent, StateColumns
+from fastk.jit.plan_records import Pair, PassPlan, StateCursors
 from fastk.jit.shuffles import splat
 
 STATE_BYTES_ON_STACK = 4096
@@ -66,7 +67,7 @@ def fill_state(state: View, start: Word, rows: Word) -> None:
 
 def replay(code: Code, recent: View, plan: View, call: View, pointers: Word) -> None:
     start = code.variable(code.buffer(STATE_BYTES_ON_STACK))
-    with code.each(plan.states, StateColumns) as (_, state):
+    with code.each(plan.states, StateCursors) as (_, state):
         call.bases[state.whole] = call.bases[state.partial] = start
         fill_state(state, start.get(), recent.state_rows)
         start.set(start + (recent.state_rows + 63 & -64) * state.itemsize)

@@ -2,8 +2,9 @@
 
 from fastk.core.thresholds import FITTED
 from fastk.jit import replay
+from fastk.jit.call_records import Call, Failure, Job, Recent
 from fastk.jit.code import Code, View, Word, WordLike, item, routine
-from fastk.jit.records import Call, Failure, Job, OperandPlan, PassPlan, Plan, Recent, SettlingPlan, StateColumns
+from fastk.jit.plan_records import OperandPlan, PassPlan, Plan, SettlingPlan, StateCursors
 from fastk.jit.space import Space
 from fastk.jit.workers import launch, split_dimension
 
@@ -24,9 +25,9 @@ def run_without_states(code: Code, address: Word, space: Word, _: Word) -> Word:
 def _add_copies(space: Space, plan: View, count: WordLike, apart: Word, is_reduced: int) -> View:
     """A loop over `count` copies of the partial states, `apart` rows from each other, that moves nothing else."""
     code, loop = space.code, space.append(count, is_reduced)
-    with code.range(0, space.columns) as column:
-        loop.end[column] = 0
-    with code.each(plan.states, StateColumns) as (_, state):
+    with code.range(0, space.cursors) as cursor:
+        loop.end[cursor] = 0
+    with code.each(plan.states, StateCursors) as (_, state):
         loop.end[state.partial] = apart * state.itemsize
     return loop
 
@@ -38,8 +39,8 @@ def _run_share(code: Code, address: Word, given: Word, number: Word) -> int:
     With a `width`, that many short rows at a time count as one long one, each with its own copy of the states.
     """
     job, whole = View(address, Job), Space(given)
-    plan, space = _plan_of(job), Space.with_room(code, whole.count + 1, whole.columns)
-    with code.each(plan.states, StateColumns) as (_, state):
+    plan, space = _plan_of(job), Space.with_room(code, whole.count + 1, whole.cursors)
+    with code.each(plan.states, StateCursors) as (_, state):
         whole.addresses[state.partial] += number * job.span * state.itemsize
     with code.when(job.width.equal(1)):
         code.leave(code.call(plan.run_pass, job.call, job.shared_pass, given))
@@ -49,8 +50,8 @@ def _run_share(code: Code, address: Word, given: Word, number: Word) -> int:
         space.assign(whole)
         space.narrow(space.loop(1), start, count, job.width)
         copies = _add_copies(space, plan, width, whole.loop(0).extent, 0)
-        with code.range(0, whole.columns) as column:
-            copies.end[column] += rows.end[column]
+        with code.range(0, whole.cursors) as cursor:
+            copies.end[cursor] += rows.end[cursor]
         code.call(plan.run_pass, job.call, job.shared_pass, space.address)
     return 0
 
@@ -61,8 +62,8 @@ def _width(plan: View, space: Space, kept: Word) -> Word:
     with code.when(kept.equal(1) & (space.count > 1)):
         results, rows = space.loop(0), space.loop(1)
         differs = code.variable(results.blocks | rows.blocks)
-        with code.range(0, space.columns) as column, code.when(rows.end[column]):
-            differs.set(differs | rows.end[column] ^ results.end[column] * results.extent)
+        with code.range(0, space.cursors) as cursor, code.when(rows.end[cursor]):
+            differs.set(differs | rows.end[cursor] ^ results.end[cursor] * results.extent)
         suits = (results.extent <= FITTED.widest_short_row) & (rows.extent >= 4 * FITTED.widening)
         width.set((suits & differs.equal(0)).select(FITTED.widening, 1))
     return width.get()
@@ -70,9 +71,9 @@ def _width(plan: View, space: Space, kept: Word) -> Word:
 
 def lies_across(plan: View, space: Space, kept: Word) -> Word:
     """Whether neighbouring elements of the first operand belong to different rows."""
-    is_across, column = space.code.variable(0), item(plan.operands, OperandPlan, 0).column.max(0)
+    is_across, cursor = space.code.variable(0), item(plan.operands, OperandPlan, 0).cursor.max(0)
     with space.code.when((kept > 0) & (kept < space.count)):
-        is_across.set(abs(space.loop(0).end[column]) < abs(space.loop(kept).end[column]))
+        is_across.set(abs(space.loop(0).end[cursor]) < abs(space.loop(kept).end[cursor]))
     return is_across.get()
 
 
@@ -80,12 +81,12 @@ def lies_across(plan: View, space: Space, kept: Word) -> Word:
 def run_passes(code: Code, address: Word, given: Word, _: Word) -> int:
     outer, whole = View(address, Job), Space(given)
     call, plan, kept = View(outer.call, Call), _plan_of(outer), whole.kept_count()
-    tile, merged = (Space.with_room(code, whole.count + extra, whole.columns) for extra in (0, 2))
+    tile, merged = (Space.with_room(code, whole.count + extra, whole.cursors) for extra in (0, 2))
     code.leave_if(whole.size(0, kept).equal(0), 0)
 
     # A tile takes whole kept loops while its states fit, and then a part of the next.
     row_bytes, visits = code.variable(0), code.variable(0)
-    with code.each(plan.states, StateColumns) as (_, state):
+    with code.each(plan.states, StateCursors) as (_, state):
         row_bytes.set(row_bytes + state.itemsize)
     with code.each(plan.passes, PassPlan) as (_, pass_):
         visits.set(visits + (pass_.row_length | pass_.settling).equal(0))
@@ -96,7 +97,7 @@ def run_passes(code: Code, address: Word, given: Word, _: Word) -> int:
     takes, rows, tiles = code.words(kept), code.variable(1), code.variable(1)
     with whole.loops(0, kept) as (index, loop):
         takes[index] = loop.extent.min(room)
-        with code.each(plan.states, StateColumns) as (_, state):
+        with code.each(plan.states, StateCursors) as (_, state):
             loop.end[state.whole] = loop.end[state.partial] = rows * state.itemsize
         room.set(room // takes[index])
         rows.set(rows * takes[index])
@@ -126,7 +127,7 @@ def run_passes(code: Code, address: Word, given: Word, _: Word) -> int:
                 first = rest % count * takes[index]
                 tile.narrow(loop, first, takes[index].min(loop.extent - first))
                 rest.set(rest // count)
-            with code.each(plan.states, StateColumns) as (_, state):
+            with code.each(plan.states, StateCursors) as (_, state):
                 tile.addresses[state.whole] = start
                 tile.addresses[state.partial] = start + has_copies * job.span * state.itemsize
                 replay.fill_state(state, start.get(), has_copies.select(length, rows))

@@ -5,26 +5,12 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.thresholds import FITTED
 from fastk.jit import internals as py
 from fastk.jit import replay
+from fastk.jit.call_records import MAX_RESULTS, Call, Failure, Job, Mode, Refusal, Rehearsal, ValueWords
 from fastk.jit.code import Code, View, Word, routine, size_of
 from fastk.jit.emitter import TargetLowering
 from fastk.jit.layout_records import Geometry
 from fastk.jit.measuring import Measuring
-from fastk.jit.records import (
-    MAX_RESULTS,
-    USAGE_ENTRIES,
-    Call,
-    Failure,
-    Job,
-    Mode,
-    OperandAxis,
-    Output,
-    Pair,
-    Plan,
-    Refusal,
-    Rehearsal,
-    Settings,
-    Value,
-)
+from fastk.jit.plan_records import USAGE_ENTRIES, FamilySettings, OperandAxis, Output, Pair, Plan
 from fastk.jit.row_program import lies_across
 from fastk.jit.walk import NO_LIMIT, as_bytes
 from fastk.jit.workers import launch, split_dimension
@@ -106,7 +92,7 @@ class _Serving(Measuring):
 
     def split(self, job: View, call: View, kept: Word, cost: Word) -> None:
         """Split the job among as many threads as the cost, or the given workload, justifies."""
-        code, space, part, settings = self.code, self.space, self.part, View(self.plan.settings, Settings)
+        code, space, part, settings = self.code, self.space, self.part, View(self.plan.settings, FamilySettings)
         asked = code.api("PyLong_FromLongLong", call.is_rehearsal.select(0, part.workload.select(NO_LIMIT, cost)))
         driver = code.api("PyObject_CallOneArg", self.plan.get_driver, asked)
         code.api("Py_DecRef", asked)
@@ -132,7 +118,7 @@ class _Serving(Measuring):
 
     def run(self, job: View, call: View, cost: Word, is_replayed: Word) -> None:
         code, plan, cpu = self.code, self.plan, CPUInfo.get()
-        settings, threads = View(plan.settings, Settings), job.workers.max(call.sharers)
+        settings, threads = View(plan.settings, FamilySettings), job.workers.max(call.sharers)
         traffic = self.recent.traffic
         beyond_l2 = traffic > int(FITTED.share_of_l2 * cpu.l2_cache_size) * threads
         near_last_level = traffic > int(FITTED.share_of_last_level * cpu.last_level_cache_size)
@@ -146,18 +132,18 @@ class _Serving(Measuring):
         target, thread = TargetLowering(code, 1, cost), code.variable(0)
         with target.in_ieee_mode():
             with code.each(plan.fractions, Pair) as (_, number):
-                code.call(plan.find_fraction, self.arguments.values + number.first * size_of(Value), number.second)
+                code.call(plan.find_fraction, self.arguments.values + number.first * size_of(ValueWords), number.second)
             with code.when(self.has_gil & threads.equal(1) & (cost >= FITTED.ns_worth_releasing_gil)):
                 thread.set(code.api("PyEval_SaveThread"))
             with code.either(is_replayed) as (replayed, launched):
                 with replayed:
                     replay.replay(code, self.recent, plan, call, self.pointers)
                 with launched:
-                    with code.range(0, self.space.columns) as column:
-                        self.starts[column] = self.space.addresses[column]
-                        self.space.addresses[column] += self.bases[column]
+                    with code.range(0, self.space.cursors) as cursor:
+                        self.starts[cursor] = self.space.addresses[cursor]
+                        self.space.addresses[cursor] += self.bases[cursor]
                     launch(job)
-                    code.copy(self.space.addresses, self.starts, 8 * self.space.columns)
+                    code.copy(self.space.addresses, self.starts, 8 * self.space.cursors)
             with code.when(call.flags):
                 target.finish_streaming()
         with code.when(thread):
@@ -228,7 +214,7 @@ def serve(code: Code, arguments: Word, plan: Word, detached: Word) -> Word:
             bases=self.bases,
         )
         job = code.new(Job, call=call.address, run=self.plan.run, space=self.space.address, windows=1, workers=1)
-        settings = View(self.plan.settings, Settings)
+        settings = View(self.plan.settings, FamilySettings)
         may_pay = (cost >= settings.ask_from) | part.workload.not_equal(0) | is_rehearsal
         # Only Python can read the profile, which a call of this size needs.
         self.stop(detached * (may_pay & settings.thread_cost.equal(NO_LIMIT)), Refusal.HOT)

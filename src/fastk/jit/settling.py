@@ -9,9 +9,10 @@ from fastk.ir.lane import F64, I64, Lane
 from fastk.ir.reducer import SPECIAL_COUNTERS
 from fastk.ir.vec import Vec
 from fastk.jit import replay
+from fastk.jit.call_records import Call
 from fastk.jit.code import INT, Code, Value, View, Word, routine
 from fastk.jit.emitter import TargetLowering
-from fastk.jit.records import Call, PassPlan, Plan, SettlingPlan
+from fastk.jit.plan_records import PassPlan, Plan, SettlingPlan
 from fastk.jit.shuffles import splat
 from fastk.jit.space import Space
 from fastk.jit.tally import COUNTER
@@ -120,7 +121,7 @@ def settle(code: Code, address: Word, pass_: Word, given: Word) -> int:
         any_doubt.set(any_doubt | doubts.at(4 * row))
     code.leave_if(any_doubt.equal(0), 0)
 
-    single, words = Space.with_room(code, tile.count, tile.columns), 3 * plan.counters + _WINDOW_DIGITS
+    single, words = Space.with_room(code, tile.count, tile.cursors), 3 * plan.counters + _WINDOW_DIGITS
     counters = code.words(words)
     with code.range(0, words) as at:
         counters[at] = 0

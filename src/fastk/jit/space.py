@@ -1,4 +1,4 @@
-"""`Space`: the nested loops of a call, in native memory. Each of its columns is an operand that they step through."""
+"""`Space`: the nested loops of a call, in native memory. Each of its cursors is an operand that they step through."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from fastk.jit.code import Code, View, Word, WordLike, size_of
-from fastk.jit.records import Blocks
+from fastk.jit.plan_records import ScaleBlocks
 
 
 class Loop(NamedTuple):
-    """Each column's stride in bytes follows. A blocked column's stride is from one block to the next."""
+    """Each cursor's stride in bytes follows. A blocked cursor's stride is from one block to the next."""
 
     extent: int
     is_reduced: bool
@@ -21,34 +21,34 @@ class Loop(NamedTuple):
     step: int
 
 
-def words_of_space(loops: Any, columns: Any) -> Any:
-    return 2 + columns + (len(Loop._fields) + columns) * loops
+def words_of_space(loops: Any, cursors: Any) -> Any:
+    return 2 + cursors + (len(Loop._fields) + cursors) * loops
 
 
 class Space:
-    """In memory: the number of loops, the number of columns, each column's address, and the loops."""
+    """In memory: the number of loops, the number of cursors, each cursor's address, and the loops."""
 
-    def __init__(self, address: Word, columns: Word | None = None) -> None:
+    def __init__(self, address: Word, cursors: Word | None = None) -> None:
         self.code, self.address = address.code, address
-        self.columns, self.addresses = address[1] if columns is None else columns, address + 16
-        self._pitch = size_of(Loop) + 8 * self.columns
+        self.cursors, self.addresses = address[1] if cursors is None else cursors, address + 16
+        self._pitch = size_of(Loop) + 8 * self.cursors
 
     @staticmethod
-    def with_room(code: Code, loops: WordLike, columns: Word) -> Space:
+    def with_room(code: Code, loops: WordLike, cursors: Word) -> Space:
         """One without loops yet, on the stack."""
-        space = Space(code.words(words_of_space(loops, columns)), columns)
+        space = Space(code.words(words_of_space(loops, cursors)), cursors)
         space.clear()
         return space
 
     def clear(self) -> None:
-        self.address[0], self.address[1] = 0, self.columns
+        self.address[0], self.address[1] = 0, self.cursors
 
     @property
     def count(self) -> Word:
         return self.address[0]
 
     def loop(self, index: WordLike) -> View:
-        return View(self.addresses + 8 * self.columns + self._pitch * index, Loop)
+        return View(self.addresses + 8 * self.cursors + self._pitch * index, Loop)
 
     @contextmanager
     def loops(self, start: WordLike = 0, stop: WordLike | None = None) -> Iterator[tuple[Word, View]]:
@@ -66,7 +66,7 @@ class Space:
         self.code.copy(self.address, other.address, other.loop(other.count).address - other.address)
 
     def move(self, target: View, source: View) -> None:
-        with self.code.range(0, len(Loop._fields) + self.columns) as at:
+        with self.code.range(0, len(Loop._fields) + self.cursors) as at:
             target.address[at] = source.address[at]
 
     def kept_count(self) -> Word:
@@ -85,9 +85,9 @@ class Space:
     def narrow(self, loop: View, start: WordLike, count: WordLike, step: WordLike = 1) -> None:
         """Keep `count` iterations of `loop`, which are `step` apart."""
         code, strides = self.code, loop.end
-        with code.range(0, self.columns) as column, code.when(block_size(loop, column).equal(0)):
-            self.addresses[column] += strides[column] * start
-            strides[column] *= step
+        with code.range(0, self.cursors) as cursor, code.when(block_size(loop, cursor).equal(0)):
+            self.addresses[cursor] += strides[cursor] * start
+            strides[cursor] *= step
         loop.extent, loop.first, loop.step = count, loop.first + loop.step * start, loop.step * step
 
     def merge(self) -> None:
@@ -96,8 +96,8 @@ class Space:
         with self.loops(1) as (index, outer):
             inner = self.loop(count - 1)
             differs = code.variable(inner.is_reduced ^ outer.is_reduced | inner.blocks | outer.blocks)
-            with code.range(0, self.columns) as column:
-                differs.set(differs | outer.end[column] ^ inner.end[column] * inner.extent)
+            with code.range(0, self.cursors) as cursor:
+                differs.set(differs | outer.end[cursor] ^ inner.end[cursor] * inner.extent)
             with code.either(differs) as (apart, together):
                 with apart:
                     with code.when(count < index):
@@ -108,9 +108,9 @@ class Space:
         self.address[0] = count
 
 
-def block_size(loop: View, column: Word) -> Word:
-    """The size of a column's blocks along `loop`, or 0."""
-    size = column.code.variable(0)
-    with column.code.when(loop.blocks):
-        size.set(View(loop.blocks, Blocks).sizes[column + 1])
+def block_size(loop: View, cursor: Word) -> Word:
+    """The size of a cursor's blocks along `loop`, or 0."""
+    size = cursor.code.variable(0)
+    with cursor.code.when(loop.blocks):
+        size.set(View(loop.blocks, ScaleBlocks).sizes[cursor + 1])
     return size.get()

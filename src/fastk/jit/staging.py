@@ -1,9 +1,9 @@
 """Running a layout's block on tiles, with awkward operands passed through dense buffers in the cache."""
 
 from fastk.core.thresholds import FITTED
+from fastk.jit.call_records import Failure
 from fastk.jit.code import Code, View, Word, item, routine
 from fastk.jit.layout_records import Context, Layout, Staged, Staging
-from fastk.jit.records import Failure
 
 
 def _in_lines(size: Word) -> Word:

@@ -2,10 +2,11 @@
 
 from fastk.core.thresholds import FITTED
 from fastk.jit import replay
+from fastk.jit.call_records import Call
 from fastk.jit.callbacks import call_python
-from fastk.jit.code import Code, Variable, View, Word, WordLike, item, routine
+from fastk.jit.code import Code, MutableWord, View, Word, WordLike, item, routine
 from fastk.jit.layout_records import FAR, Context, Geometry, Layout, PointerKey, Staging
-from fastk.jit.records import LAYOUT_BUCKETS, Blocks, Call, Loops, Pair, PassPlan
+from fastk.jit.plan_records import LAYOUT_BUCKETS, Loops, Pair, PassPlan, ScaleBlocks
 from fastk.jit.space import Space, block_size
 
 NO_LIMIT = 1 << 62
@@ -64,7 +65,7 @@ class _Walk:
             loop.end[at] = self.size(at) if is_dense else 0
         return self.box.count - 1
 
-    def choose_for_store(self, x: Variable, y: Variable) -> None:
+    def choose_for_store(self, x: MutableWord, y: MutableWord) -> None:
         """`x` is the innermost loop. `y` is the next, a transposed operand's own, or for a small block the longest."""
         code, box = self.code, self.box
         with code.when(box.count.equal(0)):
@@ -86,7 +87,7 @@ class _Walk:
             with code.when((far >= 0) | is_small), box.loops(2) as (index, loop):
                 y.set((badness(loop) < badness(box.loop(y))).select(index, y))
 
-    def choose_for_fold(self, x: Variable, y: Variable, is_along: Variable) -> None:
+    def choose_for_fold(self, x: MutableWord, y: MutableWord, is_along: MutableWord) -> None:
         code, box, kind, shortest = self.code, self.box, self.pass_.loops, FITTED.shortest_folded_row
         reduced, kept = code.variable(-1), code.variable(-1)
         with box.loops() as (index, loop):
@@ -205,7 +206,7 @@ class _Walk:
 
 @routine
 def walk(code: Code, call: Word, pass_: Word, space: Word) -> int:
-    """Run a pass over a space without `Blocks`. A failure is noted in the call."""
+    """Run a pass over a space without `ScaleBlocks`. A failure is noted in the call."""
     self, (x, y, is_along) = _Walk(code, call, pass_, space), [code.variable(0) for _ in range(3)]
     self.fill_box()
     with code.either(self.pass_.loops.equal(Loops.ANY)) as (storing, folding):
@@ -231,19 +232,19 @@ def walk_blocks(code: Code, call: Word, pass_: Word, address: Word) -> int:
         index.set((loop.blocks.not_equal(0) & is_walked).select(at, index))
     with code.when(index < 0):
         code.leave(code.call(walk(), call, pass_, address))
-    loop, box = space.loop(index), Space.with_room(code, space.count + 1, space.columns)
-    blocks, start = View(loop.blocks, Blocks), code.variable(0)
+    loop, box = space.loop(index), Space.with_room(code, space.count + 1, space.cursors)
+    blocks, start = View(loop.blocks, ScaleBlocks), code.variable(0)
 
     def run(start: Word, length: Word, repeats: WordLike) -> None:
         box.assign(space)
         inner, outer = box.loop(index), box.append(repeats, loop.is_reduced)
         box.narrow(inner, start, length)
-        with code.range(0, space.columns) as column:
-            size, stride = block_size(loop, column), loop.end[column]
-            outer.end[column] = stride * size.select(blocks.period * loop.step // size.max(1), blocks.period)
+        with code.range(0, space.cursors) as cursor:
+            size, stride = block_size(loop, cursor), loop.end[cursor]
+            outer.end[cursor] = stride * size.select(blocks.period * loop.step // size.max(1), blocks.period)
             with code.when(size.equal(blocks.largest)):
-                box.addresses[column] += inner.first // size * stride
-                inner.end[column] = 0
+                box.addresses[cursor] += inner.first // size * stride
+                inner.end[cursor] = 0
         inner.blocks = blocks.smaller
         code.recurse(call, pass_, box.address)
 

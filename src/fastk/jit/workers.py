@@ -1,9 +1,9 @@
 """Splitting a space into windows along one loop, and running them on the threads of `prange`."""
 
 from fastk.core.thresholds import FITTED
+from fastk.jit.call_records import Call, Job
 from fastk.jit.code import WORD, Code, View, Word, WordLike, routine
 from fastk.jit.emitter import TargetLowering
-from fastk.jit.records import Call, Job
 from fastk.jit.space import Space
 
 
@@ -28,7 +28,7 @@ def _worker(code: Code, address: Word, first: Word) -> int:
     """Runs window `first`, and then those that no worker has claimed, in IEEE's float mode."""
     job = View(address, Job)
     call, whole, number = View(job.call, Call), Space(job.space), code.variable(first)
-    space, target = Space.with_room(code, whole.count, whole.columns), TargetLowering(code, 1, address)
+    space, target = Space.with_room(code, whole.count, whole.cursors), TargetLowering(code, 1, address)
     length = whole.loop(job.loop).extent
     is_row = job.loop.equal(0) | whole.loop(job.loop).is_reduced
     granule = (is_row & (length >= 8 * FITTED.row_granule * job.windows)).select(FITTED.row_granule, 1)

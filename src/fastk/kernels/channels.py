@@ -16,14 +16,14 @@ from fastk.ir.reads import Picks, Source
 from fastk.ir.vec import Vec
 from fastk.kernels import results
 from fastk.kernels.reduction import Reduction
-from fastk.kernels.steps import CHANNEL, MAX_CHANNELS, NeedsStagesError, Slot, Stack, Step
+from fastk.kernels.steps import CHANNEL, MAX_CHANNELS, NeedsStagesError, RecipeStep, Slot, Stack
 from fastk.runtime.work import Work
 
 _LARGEST_GROUP, _MOST_PARTS = 4, 64
 
 
-def has_channels(values: Sequence[int | Step]) -> bool:
-    steps = [each for each in values if isinstance(each, Step)]
+def has_channels(values: Sequence[int | RecipeStep]) -> bool:
+    steps = [each for each in values if isinstance(each, RecipeStep)]
     return any(
         each.operation is CHANNEL or (isinstance(each.operation, Stack) and each.options.k is None) for each in steps
     )
@@ -52,7 +52,7 @@ class _Extent(NamedTuple):
     stacked: frozenset[int] = frozenset()
 
 
-def _taken(step: Step, count: int) -> Any:
+def _taken(step: RecipeStep, count: int) -> Any:
     """The index or the range of them that a `CHANNEL` step takes."""
     key: Any = step.options.axis
     try:
@@ -61,7 +61,7 @@ def _taken(step: Step, count: int) -> Any:
         raise ValidationError(f"channel {key} is out of range for a last axis of {count}") from None
 
 
-def _extent(step: Step, operands: Sequence[_Extent]) -> _Extent:
+def _extent(step: RecipeStep, operands: Sequence[_Extent]) -> _Extent:
     if isinstance(step.operation, Reduction):
         return _Extent(step.operation.rows([each.shape for each in operands], step.options).shape)
     shape, stacked = (
@@ -87,7 +87,7 @@ class Split:
 
     def __init__(
         self,
-        values: Sequence[int | Step],
+        values: Sequence[int | RecipeStep],
         outputs: Sequence[Slot],
         given: Sequence[Any],
         dsts: Sequence[TensorInfo | None],
@@ -99,7 +99,7 @@ class Split:
                 self._extents.append(_Extent(given[value].shape if isinstance(given[value], TensorInfo) else ()))
             else:
                 self._extents.append(_extent(value, [self._extents[each.place] for each in value.slots]))
-        self.values: list[int | Step] = []
+        self.values: list[int | RecipeStep] = []
         self.sources: list[Source] = []
         self.targets: list[Result] = []
         self.shapes: list[Shape] = []

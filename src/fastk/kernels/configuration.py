@@ -9,7 +9,7 @@ from fastk.core.caching import cached_property
 from fastk.core.float_mode import in_ieee_mode
 from fastk.core.tensor_info import TensorInfo
 from fastk.ir.program import Program
-from fastk.jit.records import Mode, Part, Rehearsal
+from fastk.jit.call_records import Mode, Part, Rehearsal
 from fastk.kernels.elementwise import is_per_axis
 from fastk.kernels.entry import Entry
 from fastk.kernels.operation import Described, Operation

@@ -16,7 +16,8 @@ from fastk.core.loading import LazyModule
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import CodedTensor, as_tensor, codes_of
-from fastk.jit.records import PLAN_BUCKETS, Mode, Part, PartBytes
+from fastk.jit.call_records import Mode, Part, PartBytes
+from fastk.jit.plan_records import PLAN_BUCKETS
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import VARIABLE_OPTIONS
 from fastk.runtime.arguments import (

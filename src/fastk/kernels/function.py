@@ -18,7 +18,7 @@ from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import lazy_adapter
 from fastk.formats.schemes.named import SCHEMES
 from fastk.formats.schemes.tensor import PackedTensor
-from fastk.jit.records import PartBytes
+from fastk.jit.call_records import PartBytes
 from fastk.kernels.elementwise import Detour, Elementwise
 from fastk.kernels.entry import Entry, Names
 from fastk.kernels.operation import OPERATIONS, Operation

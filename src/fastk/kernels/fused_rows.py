@@ -7,7 +7,7 @@ from fastk.arithmetic.operand import Operand
 from fastk.core.tensor_info import Shape
 from fastk.ir.reads import Source
 from fastk.kernels.reduction import Reduction, Rows
-from fastk.kernels.steps import NeedsStagesError, Slot, Step
+from fastk.kernels.steps import NeedsStagesError, RecipeStep, Slot
 from fastk.runtime.work import Work
 
 
@@ -16,7 +16,7 @@ def _trimmed(shape: Shape) -> Shape:
 
 
 def row_work(
-    steps: Sequence[int | Step],
+    steps: Sequence[int | RecipeStep],
     outputs: Sequence[Slot],
     values: Sequence[Any],
     sources: Sequence[Any],
@@ -27,7 +27,7 @@ def row_work(
     #: For each value, whether the reductions that it follows from have left out their axes.
     lacks: list[set[bool]] = []
     for place, step in enumerate(steps):
-        if isinstance(step, Step) and isinstance(step.operation, Reduction):
+        if isinstance(step, RecipeStep) and isinstance(step.operation, Reduction):
             rows[place] = step.operation.rows([values[each.place].info.shape for each in step.slots], step.options)
             lacks.append({rows[place].lacks_reduced})
         else:
@@ -39,7 +39,7 @@ def row_work(
     for place, is_lacking in needed:
         if lacks[place] - {is_lacking}:
             raise NeedsStagesError("it combines values that lack the reduced axes with others; use keepdims=True")
-        if isinstance(step := steps[place], Step):
+        if isinstance(step := steps[place], RecipeStep):
             wanted = dict.fromkeys((each.place, is_lacking and place not in rows) for each in step.slots)
             needed += [each for each in wanted if each not in needed]
     used = {place: rows[place] for place, _ in needed if place in rows}

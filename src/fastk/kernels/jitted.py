@@ -17,11 +17,12 @@ from fastk.core.scalars import SCALAR_TYPES, is_readable
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.jit import detached
+from fastk.jit.call_records import Mode, Part
 from fastk.jit.derivation import Instruction, Opcode, TracedNumber
 from fastk.jit.detached import Binding, Bindings, DeferredCall, Given
 from fastk.jit.numba_type import Interface, Parameter, type_of
 from fastk.jit.packing import Packed
-from fastk.jit.records import Mode, Pair, Part
+from fastk.jit.plan_records import Pair
 from fastk.kernels.configuration import Configuration, Resolved
 from fastk.kernels.runners import readable, result_names, source_names
 from fastk.runtime import threads

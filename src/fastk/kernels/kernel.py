@@ -1,19 +1,17 @@
 """`Kernel`: Arm Compute's interface to any operation."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, ParamSpec, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fastk.core.cpu_info import CPUInfo
 from fastk.core.loading import LazyModule
-from fastk.core.policies import Convention, ConvertPolicy, RoundingPolicy
 from fastk.core.scalars import SCALAR_TYPES, Scalar, as_index, as_scalar
 from fastk.core.status import Status, ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensor_pack import TensorPack, ThreadInfo
-from fastk.jit.records import Part
+from fastk.jit.call_records import Part
 from fastk.kernels.configuration import Configuration, Resolved
 from fastk.kernels.operation import OPERATIONS, Described, Operation
 from fastk.kernels.options import Options, read_options
@@ -26,11 +24,6 @@ if TYPE_CHECKING:
     from fastk.kernels import jitted
 else:
     jitted = LazyModule("fastk.kernels.jitted")
-
-Arguments = ParamSpec("Arguments")
-Src: TypeAlias = TensorInfo | Scalar
-Dst: TypeAlias = TensorInfo | None
-Dsts: TypeAlias = Sequence[TensorInfo | None] | None
 
 #: Operation name -> its kernel. Tests, benchmarks and the tuner go through this.
 KERNELS: dict[str, type["Kernel"]] = {}
@@ -46,12 +39,12 @@ def _configuration(
 
 
 def configuration_of(
-    operation: Operation, sources: Sequence[Described], dsts: Sequence[Dst], options: Options
+    operation: Operation, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options
 ) -> Configuration:
     return _configuration(operation, tuple(sources), tuple(dsts), options, options.spelled(sources))
 
 
-def _described_source(value: object, argument: str) -> Src:
+def _described_source(value: object, argument: str) -> TensorInfo | Scalar:
     if isinstance(value, TensorInfo):
         return value
     if not isinstance(value, SCALAR_TYPES):
@@ -69,33 +62,6 @@ def described_results(dst: object, count: int) -> tuple[TensorInfo | None, ...]:
         if info.size and any(abs(step) < info.data_type.itemsize and extent > 1 for step, extent in steps):
             raise ValidationError(f"dst has strides {info.strides}, so its elements share memory; use others")
     return tuple(dsts)
-
-
-def configuring(signature: Callable[Concatenate[Any, Arguments], None]) -> Callable[Concatenate[Any, Arguments], None]:
-    """Give a kernel's `configure`, which has only a signature, its body. It takes sources, `dst` and then options."""
-
-    @functools.wraps(signature)
-    def configure(self: "Kernel", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> None:
-        self._adopt(self._checked(arguments, keywords))
-
-    configure.__doc__ = signature.__doc__ or Kernel.configure.__doc__
-    vars(configure)["parameter_names"] = list(inspect.signature(signature).parameters)[1:]
-    return configure
-
-
-class validating(Generic[Arguments]):
-    """The `validate` that takes the arguments of this `configure`."""
-
-    def __init__(self, configure: Callable[Concatenate[Any, Arguments], None]) -> None:
-        def validate(cls: type, /, *arguments: Any, **keywords: Any) -> Status:
-            return vars(Kernel)["validate"].__func__(cls, *arguments, **keywords)  # type: ignore[no-any-return]
-
-        vars(validate)["__signature__"] = inspect.signature(configure).replace(return_annotation=Status)
-        validate.__doc__ = Kernel.validate.__doc__
-        self._method: Any = classmethod(validate)
-
-    def __get__(self, instance: object, owner: type) -> Callable[Arguments, Status]:
-        return self._method.__get__(instance, owner)  # type: ignore[no-any-return]
 
 
 class Kernel:
@@ -299,46 +265,3 @@ class Kernel:
 
     def __setstate__(self, state: Any) -> None:
         self._adopt(configuration_of(self.operation, *state))
-
-
-class UnaryKernel(Kernel):
-    @configuring
-    def configure(self, src: TensorInfo, dst: Dst = None) -> None: ...
-
-    validate = validating(configure)
-
-
-class BinaryKernel(Kernel):
-    @configuring
-    def configure(self, src1: Src, src2: Src, dst: Dst = None) -> None: ...
-
-    validate = validating(configure)
-
-
-class PolicyKernel(Kernel):
-    @configuring
-    def configure(
-        self,
-        src1: Src,
-        src2: Src,
-        dst: Dst = None,
-        overflow: ConvertPolicy | str = "saturate",
-        rounding: RoundingPolicy | str = "to_nearest_even",
-    ) -> None: ...
-
-    validate = validating(configure)
-
-
-class ConventionKernel(Kernel):
-    @configuring
-    def configure(
-        self,
-        src1: Src,
-        src2: Src,
-        dst: Dst = None,
-        overflow: ConvertPolicy | str = "saturate",
-        rounding: RoundingPolicy | str = "to_nearest_even",
-        convention: Convention | str | None = None,
-    ) -> None: ...
-
-    validate = validating(configure)

@@ -2,10 +2,9 @@
 
 import itertools
 import math
-import os
 from collections.abc import Callable, Iterable
 from fractions import Fraction
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,16 +16,11 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real, Variable, as_index, as_real, is_finite
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
-from fastk.core.tensors import as_tensor, codes_of
+from fastk.core.tensors import as_tensor
 from fastk.formats.schemes.scheme import Scheme
-from fastk.runtime.arguments import LONGEST_VECTOR, Constant, canonical_tensor, spelling
-
-
-class Table(Constant):
-    """A copy of the entries of a look-up table."""
-
-    def __init__(self, data_type: ElementType, quantization: QuantizationInfo | None, entries: bytes) -> None:
-        self.data_type, self.quantization, self.entries = data_type, quantization, entries
+from fastk.kernels.lookup_tables import Table, as_table
+from fastk.kernels.seeds import as_seed, check_seed, is_stochastic
+from fastk.runtime.arguments import LONGEST_VECTOR, spelling
 
 
 class Options(NamedTuple):
@@ -129,72 +123,8 @@ def _of_schemes(value: object, argument: str) -> object:
     return value
 
 
-def _seed(value: Any, argument: str) -> Any:
-    if isinstance(value, Variable) and issubclass(value.type, int | np.integer):
-        return value
-    if not 0 <= (seed := as_index(value, argument)) < 1 << 64:
-        raise ValidationError(f"{argument} is {seed}; use an integer from 0 to 2**64 - 1")
-    return seed
-
-
-def is_stochastic(rounding: object) -> bool:
-    return isinstance(rounding, str) and rounding.lower() == "stochastic"
-
-
 def _rounding(value: object, argument: str) -> object:
     return "stochastic" if is_stochastic(value) else member_of(RoundingPolicy, value, argument)
-
-
-def _check_seed(rounding: object, seed: object) -> None:
-    if is_stochastic(rounding) and seed is None:
-        raise ValidationError(
-            "rounding is 'stochastic', which only cast and quantize take, and their kernels with a seed"
-        )
-    if seed is not None and not is_stochastic(rounding):
-        raise ValidationError(f"seed is {seed}, but only rounding='stochastic' takes one; leave it out")
-
-
-def fresh_seed() -> int:
-    """From the system, so that forked processes differ. The native entry takes numbers of 53 bits as they come."""
-    return int.from_bytes(os.urandom(8)) >> 12
-
-
-def read_seed(options: dict[str, Any]) -> int | None:
-    """The seed of a call's stochastic rounding, which is fresh unless it is given."""
-    seed = fresh_seed() if options["seed"] is None and is_stochastic(options["rounding"]) else options["seed"]
-    _check_seed(options["rounding"], seed)
-    return None if seed is None else _seed(seed, "seed")
-
-
-_MOST_ENTRIES = 1 << 16
-_interned_table = lru_cache(maxsize=32)(Table)
-#: The table that an array at some address last held. Comparing with it is quicker than hashing the entries.
-_seen_at = lru_cache(maxsize=32)(lambda *array: [None])
-
-
-def as_table(value: Any, argument: str = "table") -> Table:
-    """The one `Table` with these entries, so that changing the array later can never give stale results."""
-    seen: list[Any] = (
-        _seen_at(id(value), value.dtype, value.shape, value.strides) if type(value) is np.ndarray else [None]
-    )
-    if (table := seen[0]) and table.entries.startswith(value):
-        return table  # type: ignore[no-any-return]
-    if isinstance(value, Table):
-        return value
-    tensor = canonical_tensor(value, argument)
-    info = TensorInfo.of(tensor, argument)
-    if (
-        info.ndim != 1
-        or not 1 <= info.size <= _MOST_ENTRIES
-        or (info.quantization and info.quantization.axis is not None)
-    ):
-        raise ValidationError(
-            f"{argument} has shape {info.shape}; use 1 to {_MOST_ENTRIES} entries, with one scale if they are quantized"
-        )
-    table = _interned_table(info.data_type, info.quantization, codes_of(tensor).tobytes())
-    if type(value) is np.ndarray and value.dtype.kind in "iuf" and value.dtype.isnative and value.flags.c_contiguous:
-        seen[0] = table
-    return table
 
 
 _READERS: dict[str, Callable[[Any, str], Any]] = {
@@ -208,7 +138,7 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "axis": _axis,
     "k": as_index,
     "dtype": element_type,
-    "seed": _seed,
+    "seed": as_seed,
     "method": _of_schemes,
     "tensor_scale": _of_schemes,
     "quantization": _quantization,
@@ -222,7 +152,7 @@ def read_options(given: Iterable[tuple[str, Any]], base: Options = Options()) ->
     options = base._replace(
         **{name: _READERS[name](value, name) for name, value in given if value is not None or name not in _MAY_BE_NONE}
     )
-    _check_seed(options.rounding, options.seed)
+    check_seed(options.rounding, options.seed)
     for pair in options.ordered[1:]:
         if not any(isinstance(each, Variable) for each in pair):
             low, high = (x if isinstance(x, int | Fraction) else float(x) for x in pair)

@@ -15,7 +15,7 @@ from fastk.kernels.fused_rows import row_work
 from fastk.kernels.operation import Described, Operation, elementwise_work, loaded
 from fastk.kernels.options import Options
 from fastk.kernels.reduction import Reduction, rounded
-from fastk.kernels.steps import Slot, Stack, Step
+from fastk.kernels.steps import RecipeStep, Slot, Stack
 from fastk.runtime.work import Work
 
 
@@ -25,7 +25,7 @@ class Recipe(Operation):
     takes_quantizations = True
 
     def __init__(
-        self, values: tuple[int | Step, ...], outputs: tuple[Slot, ...], constants: frozenset[int] = frozenset()
+        self, values: tuple[int | RecipeStep, ...], outputs: tuple[Slot, ...], constants: frozenset[int] = frozenset()
     ) -> None:
         sources = tuple([f"operand {value}" for value in values if isinstance(value, int)])
         super().__init__(name="fused", sources=sources, result_count=len(outputs), constants=constants)
@@ -43,11 +43,13 @@ class Recipe(Operation):
         return Recipe, (self.values, self.outputs, self.constants)
 
     @cached_property
-    def reductions(self) -> list[tuple[Slot, Step]]:
+    def reductions(self) -> list[tuple[Slot, RecipeStep]]:
         """The reducing steps that the outputs need, in order."""
         steps = [(Slot(place), self.values[place]) for place in self._needed(self.outputs)]
         return [
-            (slot, step) for slot, step in steps if isinstance(step, Step) and isinstance(step.operation, Reduction)
+            (slot, step)
+            for slot, step in steps
+            if isinstance(step, RecipeStep) and isinstance(step.operation, Reduction)
         ]
 
     def stand_ins(self, sources: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
@@ -60,7 +62,7 @@ class Recipe(Operation):
             plain, parts = Recipe(tuple(split.values), split.outputs), split.with_known_entries(parts)
             return split.work(plain.describe(parts, dsts, options))
         numbers = {place: sources[value] for place, value in enumerate(self.values) if isinstance(value, int)}
-        steps = [value._replace(operands=()).filled(numbers) for value in self.values if isinstance(value, Step)]
+        steps = [value._replace(operands=()).filled(numbers) for value in self.values if isinstance(value, RecipeStep)]
         ordered = [pair for step in steps for pair in step.options.ordered]
         operands, values = loaded(sources), self.all_values(sources, dsts, options)
         results = self.results(values, dsts, options)
@@ -81,7 +83,7 @@ class Recipe(Operation):
     def _needed(self, outputs: Sequence[Slot]) -> list[int]:
         needed = {each.place for each in outputs}
         for place in range(max(needed), -1, -1):
-            if place in needed and isinstance(step := self.values[place], Step):
+            if place in needed and isinstance(step := self.values[place], RecipeStep):
                 needed.update([each.place for each in step.slots])
         return sorted(needed)
 
@@ -132,6 +134,6 @@ class Recipe(Operation):
         return results
 
 
-def _applied(step: Step, values: Sequence[Any], dst: TensorInfo | None, outer: Options) -> Operand:
+def _applied(step: RecipeStep, values: Sequence[Any], dst: TensorInfo | None, outer: Options) -> Operand:
     operation, operands, options = step.filled(values)
     return operation.trace(operands, dst, options._replace(keeps_order=outer.keeps_order))  # type: ignore[arg-type]

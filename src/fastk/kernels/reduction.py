@@ -13,10 +13,11 @@ from fastk.ir.passes import Result
 from fastk.ir.reads import Channels, Count, Parameters, Source
 from fastk.ir.vec import Vec
 from fastk.kernels.elementwise import Elementwise, traced
-from fastk.kernels.kernel import Dst, Dsts, Kernel, configuring, validating
+from fastk.kernels.kernel import Kernel
 from fastk.kernels.operation import Described, Operation, loaded
 from fastk.kernels.options import Options
 from fastk.kernels.order import checked_axes
+from fastk.kernels.typed_kernels import Dst, Dsts, configuring, validating
 from fastk.runtime.work import Work
 
 Axes: TypeAlias = int | Sequence[int] | None

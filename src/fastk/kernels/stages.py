@@ -19,7 +19,7 @@ from fastk.kernels.operation import Described
 from fastk.kernels.options import Options
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction
-from fastk.kernels.steps import NeedsStagesError, Slot, Step
+from fastk.kernels.steps import NeedsStagesError, RecipeStep, Slot
 from fastk.runtime.arguments import check_writable, with_codes
 
 _MOST_PATTERNS = 256
@@ -44,9 +44,9 @@ def _stored_operand(reduction: Reduction) -> _StoredOperand:
     return _StoredOperand(name=f"operand of {reduction.name}", sources=("x",), reduction=reduction)
 
 
-def operand_of(recipe: Recipe, step: Step, slot: Slot) -> tuple[Recipe, list[int]]:
+def operand_of(recipe: Recipe, step: RecipeStep, slot: Slot) -> tuple[Recipe, list[int]]:
     """The recipe that stores one operand of a reducing `step`, and the sources that it needs."""
-    values = (*recipe.values, Step(_stored_operand(step.operation), (slot,), Options()))
+    values = (*recipe.values, RecipeStep(_stored_operand(step.operation), (slot,), Options()))
     return Recipe(values, recipe.outputs, recipe.constants).only(Slot(len(recipe.values)))
 
 
@@ -65,7 +65,7 @@ def stages_of(recipe: Recipe) -> Stages:
     """Cut after the first reduction. If that is all there is, its operand is stacked, and has to be stored."""
     slot, step = recipe.reductions[0]
     if recipe.outputs == (slot,):
-        slot = next(each for each in step.slots if isinstance(recipe.values[each.place], Step))
+        slot = next(each for each in step.slots if isinstance(recipe.values[each.place], RecipeStep))
         first = operand_of(recipe, step, slot)
     else:
         first = recipe.only(slot)

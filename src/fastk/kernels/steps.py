@@ -35,7 +35,7 @@ class Slot(NamedTuple):
     place: int
 
 
-class Step(NamedTuple):
+class RecipeStep(NamedTuple):
     """The `VARIABLE_OPTIONS` among its options may be slots too."""
 
     operation: Elementwise | Reduction
@@ -50,16 +50,18 @@ class Step(NamedTuple):
     def slots(self) -> list[Slot]:
         return [each for each in (*self.operands, *self.options) if type(each) is Slot]
 
-    def filled(self, values: Any) -> "Step":
+    def filled(self, values: Any) -> "RecipeStep":
         """This step with `values[place]` in the place of each slot."""
         operands = tuple([values[each.place] if type(each) is Slot else each for each in self.operands])
         slots = [(name, getattr(self.options, name)) for name in VARIABLE_OPTIONS]
         given = {name: values[each.place] for name, each in slots if type(each) is Slot}
         if any(type(each) is Slot for each in given.values()):
-            return Step(self.operation, operands, self.options._replace(**given))
-        return Step(self.operation, operands, read_options(given.items(), self.options) if given else self.options)
+            return RecipeStep(self.operation, operands, self.options._replace(**given))
+        return RecipeStep(
+            self.operation, operands, read_options(given.items(), self.options) if given else self.options
+        )
 
-    def picked(self, shape: Shape, picks: Picks, of_quantization: Callable[..., Any]) -> "Step":
+    def picked(self, shape: Shape, picks: Picks, of_quantization: Callable[..., Any]) -> "RecipeStep":
         """This step for a part of its result, which has `shape`."""
         options, index = self.options, dict(picks)
         if picks and options.seed is not None:

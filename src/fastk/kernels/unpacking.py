@@ -26,7 +26,7 @@ from fastk.kernels.operation import OPERATIONS, Operation
 from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction
-from fastk.kernels.steps import Slot, Step
+from fastk.kernels.steps import RecipeStep, Slot
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -88,7 +88,7 @@ def unpack(t: PackedTensor, wanted: str) -> Any:
     if t.is_lazy:
         return t.lazily.unpacked(t, wanted)
     count = len(views := t.anchors())
-    step = Step(_decoder_of(t, wanted), tuple(map(Slot, range(count))), Options())
+    step = RecipeStep(_decoder_of(t, wanted), tuple(map(Slot, range(count))), Options())
     # The scales do not read the codes, which are the only source with the whole shape, so `out` has to give it.
     out = np.empty(t.shape, np.float32) if wanted == "scale" else None
     return stages.run(Recipe((*range(count), step), (Slot(count),)), views, [out])
@@ -107,7 +107,7 @@ def _as_recipe(operation: Operation, options: dict[str, Any]) -> tuple[Recipe, l
     ]
     slots: dict[str, Any] = {name: Slot(at) for at, name in enumerate(lifted, count)}
     operations: Any = [OPERATIONS["min"], OPERATIONS["max"]] if operation.name == "minmax" else [operation]
-    steps = [Step(each, tuple(map(Slot, range(count))), checked._replace(**slots)) for each in operations]
+    steps = [RecipeStep(each, tuple(map(Slot, range(count))), checked._replace(**slots)) for each in operations]
     first = count + len(lifted)
     outputs = tuple(map(Slot, range(first, first + len(steps))))
     return Recipe((*range(first), *steps), outputs), [getattr(checked, name) for name in lifted]
@@ -117,21 +117,21 @@ def _as_recipe(operation: Operation, options: dict[str, Any]) -> tuple[Recipe, l
 def _with_decoders(recipe: Recipe, decoders: tuple[Elementwise | None, ...]) -> Recipe:
     """`recipe`, with each source that has a decoder replaced by the decoder's sources and a step that runs it."""
     firsts = np.cumsum([0, *[len(each.sources) if each else 1 for each in decoders]]).tolist()
-    values: list[int | Step] = []
+    values: list[int | RecipeStep] = []
     slots: dict[int, Slot] = {}
     for place, value in enumerate(recipe.values):
-        if isinstance(value, Step):
+        if isinstance(value, RecipeStep):
             values.append(value.filled(slots))
         else:
             start = len(values)
             values += range(firsts[value], firsts[value + 1])
             if decoder := decoders[value]:
-                values.append(Step(decoder, tuple(map(Slot, range(start, len(values)))), Options()))
+                values.append(RecipeStep(decoder, tuple(map(Slot, range(start, len(values)))), Options()))
         slots[place] = Slot(len(values) - 1)
     outputs = [slots[each.place] for each in recipe.outputs]
     for at, each in enumerate(recipe.outputs):  # A packed source that is returned as it is gives its values.
         if isinstance(source := recipe.values[each.place], int) and decoders[source]:
-            values.append(Step(OPERATIONS["dequantize"], (outputs[at],), Options()))  # type: ignore[arg-type]
+            values.append(RecipeStep(OPERATIONS["dequantize"], (outputs[at],), Options()))  # type: ignore[arg-type]
             outputs[at] = Slot(len(values) - 1)
     return Recipe(tuple(values), tuple(outputs), frozenset([firsts[at] for at in recipe.constants]))
 

@@ -17,7 +17,8 @@ from fastk.kernels import evaluation
 from fastk.kernels.elementwise import COMPLEX, FLOAT, INTEGER, QUANTIZED, Elementwise
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
-from fastk.kernels.kernel import ConventionKernel, Dst, Kernel, PolicyKernel, Src, configuring, validating
+from fastk.kernels.kernel import Kernel
+from fastk.kernels.typed_kernels import ConventionKernel, Dst, PolicyKernel, Src, configuring, validating
 
 Bound: TypeAlias = Real | Sequence[Real] | Array | None
 

@@ -17,8 +17,9 @@ from fastk.ir.vec import Vec
 from fastk.kernels.elementwise import INTEGER, Elementwise
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
-from fastk.kernels.kernel import BinaryKernel, Dst, Kernel, Src, UnaryKernel, configuring, validating
+from fastk.kernels.kernel import Kernel
 from fastk.kernels.options import Options
+from fastk.kernels.typed_kernels import BinaryKernel, Dst, Src, UnaryKernel, configuring, validating
 
 
 class OnIntegers(Elementwise):

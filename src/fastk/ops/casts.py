@@ -21,8 +21,9 @@ from fastk.kernels import evaluation
 from fastk.kernels.elementwise import COMPLEX, FLOAT, INTEGER, QUANTIZED
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
-from fastk.kernels.kernel import Dst, Kernel, configuring, validating
+from fastk.kernels.kernel import Kernel
 from fastk.kernels.options import Options
+from fastk.kernels.typed_kernels import Dst, configuring, validating
 from fastk.ops.stochastic import Rounds
 
 _EVEN = RoundingPolicy.TO_NEAREST_EVEN

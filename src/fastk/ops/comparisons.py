@@ -19,8 +19,8 @@ from fastk.kernels import evaluation
 from fastk.kernels.elementwise import COMPLEX, FLOAT, Elementwise, converted
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
-from fastk.kernels.kernel import BinaryKernel
 from fastk.kernels.options import Options
+from fastk.kernels.typed_kernels import BinaryKernel
 
 
 class Comparison(Elementwise):

@@ -20,8 +20,9 @@ from fastk.kernels import evaluation
 from fastk.kernels.elementwise import Detour, Elementwise, Unpacked, is_per_axis
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import Symbolic, declared
-from fastk.kernels.kernel import Dst, Kernel, UnaryKernel, configuring, validating
+from fastk.kernels.kernel import Kernel
 from fastk.kernels.options import Options
+from fastk.kernels.typed_kernels import Dst, UnaryKernel, configuring, validating
 from fastk.ops import schemes
 from fastk.ops.stochastic import Rounds
 

@@ -17,8 +17,9 @@ from fastk.ir.vec import Vec
 from fastk.kernels.elementwise import Elementwise, Unpacked, is_per_axis
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
-from fastk.kernels.kernel import Dst, Kernel, configuring, validating
+from fastk.kernels.kernel import Kernel
 from fastk.kernels.options import Options
+from fastk.kernels.typed_kernels import Dst, configuring, validating
 from fastk.ops.conversions import BYTE_CODES, check_quantized_result, only_source
 
 

@@ -18,8 +18,8 @@ from fastk.formats.schemes import scales
 from fastk.formats.schemes.scheme import Scheme
 from fastk.formats.schemes.tensor import OWN_SCALE_TYPES, PackedArrays, PackedTensor, read_tensor_scale
 from fastk.kernels.elementwise import Detour
-from fastk.kernels.options import read_seed
 from fastk.kernels.packing import Encoding
+from fastk.kernels.seeds import read_seed
 from fastk.ops import blocks
 from fastk.ops.blocks import Noise
 from fastk.ops.casts import cast

@@ -22,9 +22,11 @@ from fastk.ir.vec import Vec
 from fastk.kernels.elementwise import Elementwise, converted
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
-from fastk.kernels.kernel import Dst, Kernel, Src, configuring, validating
+from fastk.kernels.kernel import Kernel
+from fastk.kernels.lookup_tables import Table, as_table
 from fastk.kernels.operation import Operation
-from fastk.kernels.options import Options, Table, as_table
+from fastk.kernels.options import Options
+from fastk.kernels.typed_kernels import Dst, Src, configuring, validating
 from fastk.ops.casts import is_nonzero
 
 

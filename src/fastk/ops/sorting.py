@@ -22,9 +22,10 @@ from fastk.ir.vec import Vec
 from fastk.kernels import order
 from fastk.kernels.elementwise import is_per_axis
 from fastk.kernels.function import declared
-from fastk.kernels.kernel import Dsts, Kernel, configuring, validating
+from fastk.kernels.kernel import Kernel
 from fastk.kernels.operation import Described, Operation
 from fastk.kernels.options import Options
+from fastk.kernels.typed_kernels import Dsts, configuring, validating
 from fastk.ops.inputs import values_if_packed
 from fastk.runtime.work import Sort, Work
 

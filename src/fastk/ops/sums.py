@@ -21,9 +21,10 @@ from fastk.ir.vec import Vec
 from fastk.kernels import order, results, terms
 from fastk.kernels.elementwise import traced
 from fastk.kernels.function import Symbolic, declared
-from fastk.kernels.kernel import Dst, Kernel, configuring, validating
+from fastk.kernels.kernel import Kernel
 from fastk.kernels.options import Options
 from fastk.kernels.reduction import Axes, Reduction, ReductionKernel, Rows
+from fastk.kernels.typed_kernels import Dst, configuring, validating
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,8 +14,8 @@ from fastk.ir.vec import Vec
 from fastk.kernels.elementwise import COMPLEX, FLOAT, INTEGER, Elementwise
 from fastk.kernels.evaluation import Request, float_lane, float_value, stored_value
 from fastk.kernels.function import declared
-from fastk.kernels.kernel import UnaryKernel
 from fastk.kernels.options import Options
+from fastk.kernels.typed_kernels import UnaryKernel
 
 
 def _lane_of_approximation(request: Request) -> Lane:

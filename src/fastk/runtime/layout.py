@@ -19,7 +19,7 @@ from fastk.jit.blocks import Block
 from fastk.jit.code import Code
 from fastk.jit.layout_records import FAR, Geometry, Layout, PointerKey, Staged, Staging
 from fastk.jit.packing import Packed
-from fastk.jit.records import LAYOUT_BUCKETS
+from fastk.jit.plan_records import LAYOUT_BUCKETS
 from fastk.jit.target import TARGET
 
 _ANYWHERE, _CACHE_LINE = movers.Side(None, None), 64

@@ -19,28 +19,16 @@ from fastk.ir.program import Program
 from fastk.ir.reads import Channels, Parameters, Source
 from fastk.ir.vec import Vec
 from fastk.jit import blocks, fractions, row_program, walk
+from fastk.jit.call_records import RECENT_WINDOW_RANK, Logged, Recent
 from fastk.jit.measuring import in_cost_units
 from fastk.jit.packing import Object, Packed
-from fastk.jit.records import (
-    RECENT_WINDOW_RANK,
-    USAGE_ENTRIES,
-    Guard,
-    Logged,
-    Loops,
-    Output,
-    Pair,
-    PassPlan,
-    Plan,
-    Recent,
-    SettlingPlan,
-    StateColumns,
-)
+from fastk.jit.plan_records import USAGE_ENTRIES, Guard, Loops, Output, Pair, PassPlan, Plan, SettlingPlan, StateCursors
 from fastk.jit.settling import settle
 from fastk.jit.sorting.rows import SortData
 from fastk.jit.space import words_of_space
 from fastk.jit.target import TARGET
 from fastk.runtime import settings, sorting, tables
-from fastk.runtime.columns import Columns, Positions
+from fastk.runtime.cursors import Cursors, Positions
 from fastk.runtime.layout import Layouts, layouts_of
 from fastk.runtime.work import Sort, Work
 
@@ -74,16 +62,16 @@ class Planned(NamedTuple):
     held: Sequence[object]
 
 
-def lowered(work: Work, columns: Columns) -> tuple[list[tuple[str, Sequence[Vec]]], list[Pass], list[State]]:
+def lowered(work: Work, cursors: Cursors) -> tuple[list[tuple[str, Sequence[Vec]]], list[Pass], list[State]]:
     """The way from a work's values to its passes, with the values after each stage."""
     values: Sequence[Vec] = _without_notes(work.values)
     stages = [("arithmetic", values)]
     stages.append(("tables", values := tabulation.tabulated(values, tables.MACHINE)))
-    stages.append(("channels", values := _with_channels_folded(values, columns)))
+    stages.append(("channels", values := _with_channels_folded(values, cursors)))
     targets = work.targets or [Result(place) for place in range(len(values))]
     if work.tally:
         return stages, [Pass(values, targets, tally=work.tally)], []
-    passes, states = passes_of(values, targets, columns.varies_along_row) if values else ([], [])
+    passes, states = passes_of(values, targets, cursors.varies_along_row) if values else ([], [])
     return stages, passes, states
 
 
@@ -102,10 +90,10 @@ def _without_notes(values: Sequence[Vec]) -> list[Vec]:
     return rewritten(values, lambda node, new: new[0] if node.op in NOTES else None)
 
 
-def _with_channels_folded(values: Sequence[Vec], columns: Columns) -> Sequence[Vec]:
+def _with_channels_folded(values: Sequence[Vec], cursors: Cursors) -> Sequence[Vec]:
     """Known parameters along an axis are combined once, instead of on every call."""
     folded: dict[Vec, Vec] = {}
-    for axis in columns.loops:
+    for axis in cursors.loops:
         for node in tabulation.per_channel_nodes(values, axis):
             reads = list(dict.fromkeys(each.attribute for each in ordered([node]) if each.op == "load"))
             arrays = [read.quantization.arrays[read.part] for read in reads]
@@ -123,8 +111,8 @@ def _numbered(reads: Sequence[Parameters], node: Vec, _: object) -> Vec | None:
 class _Passes:
     """Turns passes into their plans, and gathers what those need."""
 
-    def __init__(self, columns: Columns) -> None:
-        self.columns, self.work = columns, columns.work
+    def __init__(self, cursors: Cursors) -> None:
+        self.cursors, self.work = cursors, cursors.work
         self.layouts: list[Layouts] = []
         self.data: list[Any] = []
 
@@ -157,8 +145,8 @@ class _Passes:
 
     def _settling(self, settling: Settling) -> SettlingPlan:
         exact, states = settling.exact, settling[1:]
-        high, low, doubt = (self.columns.column_of(state, state.lane) for state in states)
-        scratch = self.columns.column_of(Scratch(), INDEX)
+        high, low, doubt = (self.cursors.cursor_of(state, state.lane) for state in states)
+        scratch = self.cursors.cursor_of(Scratch(), INDEX)
         return SettlingPlan(*exact[:3], exact.length or 0, high, low, doubt, scratch, settle())
 
     def sorting(self, sort: Sort) -> PassPlan:
@@ -178,43 +166,43 @@ class _Passes:
 
     def _reach(self, reached: Any) -> tuple[bool, int]:
         is_tensor = isinstance(reached, Source | Result)
-        return is_tensor, len(self.columns.moving_axes(reached)) if is_tensor else 0
+        return is_tensor, len(self.cursors.moving_axes(reached)) if is_tensor else 0
 
     def _pointers(self, reached: Sequence[Any], lanes: Sequence[Lane], sizes: Sequence[int]) -> list[Pair]:
-        return list(map(Pair, map(self.columns.column_of, reached, lanes), sizes))
+        return list(map(Pair, map(self.cursors.cursor_of, reached, lanes), sizes))
 
     def _plan(self, layouts: Layouts, loops: Loops, pointers: list[Pair], **fields: Any) -> PassPlan:
         self.layouts.append(layouts)
         return PassPlan(loops, pointers, layouts=layouts.buckets, choose_layout=Object(layouts.choose), **fields)
 
 
-def _state_columns(state: State, columns: Columns) -> StateColumns:
-    whole, partial = (columns.column_of(state._replace(is_partial=each), state.lane) for each in (False, True))
+def _state_cursors(state: State, cursors: Cursors) -> StateCursors:
+    whole, partial = (cursors.cursor_of(state._replace(is_partial=each), state.lane) for each in (False, True))
     identity = int.from_bytes((state.lane.pack(state.identity) * 8)[:8], "little", signed=True)
-    return StateColumns(whole, partial, state.lane.itemsize, identity)
+    return StateCursors(whole, partial, state.lane.itemsize, identity)
 
 
-def _output(columns: Columns, place: int, out: object, wraps: bool) -> Output:
-    info, positions = columns.work.results[place], columns.positions
+def _output(cursors: Cursors, place: int, out: object, wraps: bool) -> Output:
+    info, positions = cursors.work.results[place], cursors.positions
     coding = info.quantization or (info.data_type if isinstance(info.data_type, Format) else None)
     is_wrapped = coding is not None and (out is None or (wraps and type(out) is np.ndarray))
     position = positions.of(info.quantization, info.ndim) if info.quantization else None
     if is_wrapped and position is None and info.quantization and info.quantization.position is not None:
         raise ValueNeededError(info.quantization.position)
-    target = next((each for each in columns.work.targets if each.place == place), Result(place))
+    target = next((each for each in cursors.work.targets if each.place == place), Result(place))
     return Output(
         positions.results[place],
         Object(info.data_type.dtype) if out is None else None,
         info.data_type.itemsize,
-        columns.own_axes(target),
+        cursors.own_axes(target),
         Object(QTensor if info.quantization else CustomTensor) if is_wrapped else None,
         Object(coding) if is_wrapped and position is None else None,
         position or 0,
     )
 
 
-def _recent_bytes(key_length: int, loops: int, columns: int, pointers: int) -> int:
-    geometry: int = key_length + 2 * columns + loops + words_of_space(loops, columns)
+def _recent_bytes(key_length: int, loops: int, cursors: int, pointers: int) -> int:
+    geometry: int = key_length + 2 * cursors + loops + words_of_space(loops, cursors)
     return 8 * (len(Recent._fields) + geometry + _LOGGED_CALLS * (len(Logged._fields) + 3 * pointers))
 
 
@@ -227,30 +215,30 @@ def _costs(work: Work, values: Sequence[Vec]) -> tuple[float, float]:
 
 
 def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditions: Conditions) -> Planned:
-    columns = Columns(work, positions)
-    (*_, (_, values)), passes, states = lowered(work, columns)
-    builder = _Passes(columns)
+    cursors = Cursors(work, positions)
+    (*_, (_, values)), passes, states = lowered(work, cursors)
+    builder = _Passes(cursors)
     plans = [*([builder.sorting(work.sort)] if work.sort else []), *map(builder.planned, passes)]
-    state_columns = [_state_columns(state, columns) for state in states]
+    state_cursors = [_state_cursors(state, cursors) for state in states]
     outs = [arguments[position] if position < len(arguments) else None for position in positions.results]
-    given, axes = [out is not None for out in outs], columns.axes()
+    given, axes = [out is not None for out in outs], cursors.axes()
     element_cost, row_cost = _costs(work, values)
     fields = [node.attribute for node in ordered(values) if node.op == "variable"]
     numbers = {field.position for field in fields if field.name == "numerator"}
     family = settings.of_family(work.family)
-    operands, pointer_count = columns.operands(), max([len(each.pointers) for each in plans], default=0)
+    operands, pointer_count = cursors.operands(), max([len(each.pointers) for each in plans], default=0)
     key_length = 2 * sum([len(each.axes) for each in operands]) + 1 + 3 * RECENT_WINDOW_RANK
-    recent_bytes = _recent_bytes(key_length, len(axes), len(columns), pointer_count)
+    recent_bytes = _recent_bytes(key_length, len(axes), len(cursors), pointer_count)
     memory = Packed(
         Plan(
             *conditions[:3],
             fractions=[Pair(position, isinstance(arguments[position], np.float32)) for position in numbers],
             axes=axes,
             operands=operands,
-            column_count=len(columns),
-            outputs=[_output(columns, place, out, conditions.wraps) for place, out in enumerate(outs)],
-            overlaps=columns.overlaps(given),
-            states=state_columns,
+            cursor_count=len(cursors),
+            outputs=[_output(cursors, place, out, conditions.wraps) for place, out in enumerate(outs)],
+            overlaps=cursors.overlaps(given),
+            states=state_cursors,
             passes=[] if work.sort and work.sort.k == 0 else plans,
             run=(row_program.run_passes if states else row_program.run_without_states)(),
             run_pass=(walk.walk_blocks if any(axis.blocks for axis in axes) else walk.walk)(),
@@ -280,6 +268,6 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
 
 
 def _explained(work: Work, positions: Positions) -> list[tuple[str, str]]:
-    stages, passes, _ = lowered(work, Columns(work, positions))
+    stages, passes, _ = lowered(work, Cursors(work, positions))
     stages = [(f"after {name}", values) for name, values in stages] + [("steps", each.values) for each in passes]
     return [(name, str(Program.of(values).structure)) for name, values in stages]

@@ -13,15 +13,16 @@ from fastk.core.scalars import Real, ValueNeededError, Variable, as_float, is_re
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.ir import graph
+from fastk.jit.call_records import Mode, Part, ValueWords
 from fastk.jit.entry import native_entry
-from fastk.jit.records import PLAN_BUCKETS, Guard, Mode, Pair, Part, Value, in_order
-from fastk.runtime.columns import Positions
+from fastk.jit.plan_records import PLAN_BUCKETS, Guard, Pair, in_order
+from fastk.runtime.cursors import Positions
 from fastk.runtime.planning import Conditions, Planned, gains_from_values, planned
 from fastk.runtime.scheduler import packed
 from fastk.runtime.work import Bound, Work
 
 MAX_PLANS, _MAX_BYTES = 256, 4 << 20
-_WORDS, _ANY = len(Value._fields), (1 << 63) - 1
+_WORDS, _ANY = len(ValueWords._fields), (1 << 63) - 1
 
 
 def _refuse_long_call(*arguments: object) -> None:

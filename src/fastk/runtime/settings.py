@@ -3,7 +3,7 @@
 from functools import cache
 
 from fastk.jit.packing import Packed
-from fastk.jit.records import Settings
+from fastk.jit.plan_records import FamilySettings
 from fastk.runtime import profile, threads
 
 _NEVER = 1 << 62
@@ -18,10 +18,10 @@ class Family:
         self.record = Packed(self._defaults())
         threads.on_change.append(self._forget)
 
-    def _defaults(self) -> Settings:
-        return Settings(2 * profile.least_thread_cost(), 1, _NEVER, _NEVER, _NEVER)
+    def _defaults(self) -> FamilySettings:
+        return FamilySettings(2 * profile.least_thread_cost(), 1, _NEVER, _NEVER, _NEVER)
 
-    def _write(self, settings: Settings) -> None:
+    def _write(self, settings: FamilySettings) -> None:
         for place, word in enumerate(settings):
             self.record.words[place] = min(int(word), _NEVER)
 
@@ -36,7 +36,7 @@ class Family:
             thread_cost = int(profile.thread_cost(self._name, count))
             threads_from = self._threads_from = 2 * thread_cost if count > 1 else _NEVER + 1
             streaming_bytes = profile.streaming_bytes(self._name, count)
-            self._write(Settings(threads_from, count, thread_cost, streaming_bytes, profile.usable_cache(count)))
+            self._write(FamilySettings(threads_from, count, thread_cost, streaming_bytes, profile.usable_cache(count)))
         return threads.parallel_driver() if cost >= threads_from else 0
 
 

@@ -13,9 +13,9 @@ from fastk.ir.reads import Field
 from fastk.ir.tabulation import Machine
 from fastk.ir.vec import Vec
 from fastk.jit import blocks, workers
+from fastk.jit.call_records import Failure, ValueWords
 from fastk.jit.layout_records import Context, Layout
 from fastk.jit.packing import Elements, Packed
-from fastk.jit.records import Failure, Value
 from fastk.jit.target import TARGET
 
 _RUN_ROW = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
@@ -30,7 +30,7 @@ def _field(datum: Any) -> Any:
     if isinstance(datum, bytes):
         return datum if len(datum) > 8 else int.from_bytes(datum.ljust(8, b"\0"), "little", signed=True)
     if isinstance(datum, Field):
-        return 8 * (datum.position * len(Value._fields) + Value._fields.index(datum.name))
+        return 8 * (datum.position * len(ValueWords._fields) + ValueWords._fields.index(datum.name))
     if not isinstance(datum, np.ndarray):
         return datum
     if TARGET.planes_suit(len(datum), datum.itemsize):

@@ -27,7 +27,7 @@ from fastk.kernels.options import Options
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction, Rows
 from fastk.kernels.stages import operand_of
-from fastk.kernels.steps import NeedsStagesError, Slot, Step
+from fastk.kernels.steps import NeedsStagesError, RecipeStep, Slot
 from fastk.ops.sums import Sum
 
 #: What the lower layers call, through `adapter_for` and `lazy_adapter`.
@@ -51,7 +51,7 @@ def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], opt
     named = zip(sources, operation.sources, strict=True)
     given = [operation.checked(each, name) if is_value(each) else lazy(each, name) for each, name in named]
     if isinstance(operation, Elementwise | Sum):
-        step = Step(operation, tuple(map(Slot, range(len(sources)))), options)
+        step = RecipeStep(operation, tuple(map(Slot, range(len(sources)))), options)
         operation = Recipe((*range(len(sources)), step), (Slot(len(sources)),))
     tensors = [each for each in given if isinstance(each, tuple)]
     if isinstance(operation, Recipe):

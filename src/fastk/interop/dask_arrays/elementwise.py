@@ -16,7 +16,7 @@ from fastk.kernels.channels import Split, has_channels, key_of
 from fastk.kernels.options import Options
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.stages import function_of
-from fastk.kernels.steps import Slot, Step
+from fastk.kernels.steps import RecipeStep, Slot
 from fastk.runtime.threads import serial
 
 
@@ -64,7 +64,7 @@ class Chunked(NamedTuple):
         codes, sources = zip(*tensors, strict=True)
         values, shape = recipe.all_values(sources, [None], Options()), broadcast_shape([each.shape for each in sources])
         infos = [value.info for value in (*values[:-1], *recipe.results(values, [None], Options()))]
-        options = [step.options for step in recipe.values if isinstance(step, Step)]
+        options = [step.options for step in recipe.values if isinstance(step, RecipeStep)]
         # A convention's formula may depend on which operand is broadcast, and on the rows' length.
         arrays = with_common_chunks(codes, shape, TORCH_VECTOR if any(each.convention for each in options) else 1)
         if any(tuple in (type(each.min), type(each.max)) for each in options):
@@ -86,7 +86,7 @@ class Chunked(NamedTuple):
             elif info.quantization is not None:
                 value = value._replace(options=value.options._replace(quantization=local_coding(info, location)))
             # Stochastic rounding depends on each element's index in the whole tensor.
-            if isinstance(value, Step) and value.options.seed is not None:
+            if isinstance(value, RecipeStep) and value.options.seed is not None:
                 spans = zip(info.shape, location[len(location) - info.ndim :], strict=True)
                 origin = tuple([start * (extent > 1) for extent, (start, _) in spans]), info.shape
                 value = value._replace(options=value.options._replace(origin=origin))

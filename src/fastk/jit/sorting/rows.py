@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from fastk.ir.program import Structure
+from fastk.jit.call_records import Failure
 from fastk.jit.code import INT, Code, Value, View, Word, WordLike
 from fastk.jit.emitter import Emitter
 from fastk.jit.layout_records import Context
-from fastk.jit.records import Failure
 from fastk.jit.shuffles import splat
 
 #: By the bytes of a key, the longest row for which comparing every pair beats counting each of those bytes.

@@ -17,7 +17,7 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import VARIABLE_TYPES
 from fastk.core.status import ValidationError
 from fastk.core.tensors import CodedTensor
-from fastk.jit.records import MAX_RESULTS
+from fastk.jit.call_records import MAX_RESULTS
 from fastk.kernels.function import Function
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.stages import function_of

@@ -19,7 +19,7 @@ from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction
 from fastk.kernels.stages import inferred
-from fastk.kernels.steps import CHANNEL, Slot, Step
+from fastk.kernels.steps import CHANNEL, RecipeStep, Slot
 from fastk.kernels.unpacking import with_stored_values
 from fastk.ops.fusion.captures import is_constant
 from fastk.ops.fusion.placeholder import Placeholder
@@ -40,7 +40,7 @@ class Tape:
     def __init__(self) -> None:
         #: The arguments, and then what the body captured or worked out.
         self.sources: list[Any] = []
-        self.values: list[int | Step] = []
+        self.values: list[int | RecipeStep] = []
         #: The place of each source that follows from the arguments, and how.
         self.derived: list[tuple[int, Callable[[Sequence[Any]], Any]]] = []
         #: The places of the sources that are the body's own numbers and quantizations.
@@ -54,7 +54,7 @@ class Tape:
         self._captured: dict[int, Slot] = {}
         self._tensor_count = 0
 
-    def _append(self, value: int | Step) -> Slot:
+    def _append(self, value: int | RecipeStep) -> Slot:
         if self._tensor_count > MAX_TENSORS or len(self.values) - len(self.sources) >= MAX_STEPS:
             raise ValidationError(
                 f"a fused function has at most {MAX_STEPS} operations on {MAX_TENSORS} arrays; split it in two"
@@ -111,7 +111,7 @@ class Tape:
             if is_value(value):
                 as_scalar(value, name)  # This refuses a quantization, or a number that is too long.
             operands.append(self._operand(given if stand_in is value else stand_in))
-        return Traced(self, self._append(Step(operation, tuple(operands), checked)))
+        return Traced(self, self._append(RecipeStep(operation, tuple(operands), checked)))
 
     def _options(self, given: dict[str, Any]) -> Options:
         """A step's checked options. Those that may change from call to call become sources, and hold their slots."""
@@ -127,7 +127,7 @@ class Tape:
 
     def channel(self, value: Traced, key: Any) -> Traced:
         """`key` is an index into the last axis, or the start, stop and step of a slice."""
-        return Traced(self, self._append(Step(CHANNEL, (self.slot_of(value),), Options(axis=key))))
+        return Traced(self, self._append(RecipeStep(CHANNEL, (self.slot_of(value),), Options(axis=key))))
 
     def described(self, slot: Slot) -> TensorInfo:
         """The description of a value. As in arithmetic, a packed tensor stands for its float32 values."""

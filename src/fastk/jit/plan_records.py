@@ -1,29 +1,18 @@
-"""What Python and native code share. Each record is a `NamedTuple`, which `Packed` writes and a `View` reads."""
+"""The records of a plan, which Python makes and native code reads.
+
+Each is a `NamedTuple`, which `Packed` writes and a `View` reads.
+"""
 
 from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 from fastk.jit.packing import Object, Packed
 
-#: The most arguments and results of one call, and the most words in its signature.
-MAX_ARGUMENTS, MAX_RESULTS, MAX_SIGNATURE = 512, 32, 1536
-#: The most dimensions of a window that a `Recent` holds.
-RECENT_WINDOW_RANK = 3
 PLAN_BUCKETS, LAYOUT_BUCKETS, USAGE_ENTRIES = 64, 16, 64
 
 
-class Value(NamedTuple):
-    """What a call gives at one position: a number as float64s, or the two words of a `QuantizationInfo`."""
-
-    value: int
-    second: int
-    #: The fraction that a number stands for in integer arithmetic, if the plan asks for it.
-    numerator: int
-    denominator: int
-
-
 class Guard(NamedTuple):
-    """A word among the call's `Value`s must lie in `[low, high]`, as `in_order` gives them."""
+    """A word among the call's `ValueWords` must lie in `[low, high]`, as `in_order` gives them."""
 
     word: int
     low: int
@@ -42,7 +31,7 @@ class Pair(NamedTuple):
     second: int
 
 
-class Blocks(NamedTuple):
+class ScaleBlocks(NamedTuple):
     """Along a loop, some operands have one element for each block of iterations."""
 
     #: The largest block, and the length after which all blocks start together again.
@@ -50,8 +39,8 @@ class Blocks(NamedTuple):
     period: int
     #: Each operand's block size, or 0.
     sizes: list[int]
-    #: The `Blocks` that remain without the largest.
-    smaller: "Blocks | None"
+    #: The `ScaleBlocks` that remain without the largest.
+    smaller: "ScaleBlocks | None"
 
 
 class Axis(NamedTuple):
@@ -63,7 +52,7 @@ class Axis(NamedTuple):
     is_reduced: bool
     #: Whether one iteration will do, since all see the same elements.
     is_skipped: bool
-    blocks: Blocks | None
+    blocks: ScaleBlocks | None
 
 
 class OperandAxis(NamedTuple):
@@ -81,12 +70,12 @@ class OperandAxis(NamedTuple):
 
 
 class OperandPlan(NamedTuple):
-    """An array that a plan checks, and steps through if it has a `column`. Its axes ascend by stride.
+    """An array that a plan checks, and steps through if it has a `cursor`. Its axes ascend by stride.
 
     Without an array it is an index, which steps as if through gapless bytes from address 0.
     """
 
-    column: int
+    cursor: int
     #: Three times an argument's position, plus 1 for its scales or 2 for its zero points; or -1.
     source: int
     #: The array, where it is the plan's own.
@@ -112,14 +101,14 @@ class Output(NamedTuple):
 
 
 class Overlap(NamedTuple):
-    """Two columns that must not share memory, unless they `may_be_same` and are the very same elements."""
+    """Two cursors that must not share memory, unless they `may_be_same` and are the very same elements."""
 
     first: int
     second: int
     may_be_same: bool
 
 
-class StateColumns(NamedTuple):
+class StateCursors(NamedTuple):
     """A value that each row keeps between passes. `identity` fills eight bytes."""
 
     whole: int
@@ -138,7 +127,7 @@ class Loops(IntEnum):
 
 
 class SettlingPlan(NamedTuple):
-    """The fields of an `ExactSum`, whose `length` is 0 for the row's own, and the columns that it works on."""
+    """The fields of an `ExactSum`, whose `length` is 0 for the row's own, and the cursors that it works on."""
 
     counters: int
     lowest: int
@@ -154,7 +143,7 @@ class SettlingPlan(NamedTuple):
 
 class PassPlan(NamedTuple):
     loops: Loops
-    #: The column behind each of the block's pointers, and the size of its elements.
+    #: The cursor behind each of the block's pointers, and the size of its elements.
     pointers: list[Pair]
     #: The pointer whose strides order the loops, and whether the loops may be reversed to make it ascend.
     leader: int
@@ -172,7 +161,7 @@ class PassPlan(NamedTuple):
     unpacks: bool = False
 
 
-class Settings(NamedTuple):
+class FamilySettings(NamedTuple):
     """The thresholds of one kernel family. They change in place."""
 
     #: From this cost on, the entry asks Python for the `prange` driver. Python then also updates these fields.
@@ -196,10 +185,10 @@ class Plan(NamedTuple):
     axes: list[Axis]
     #: Those with blocks come last, since their extents follow from the others'.
     operands: list[OperandPlan]
-    column_count: int
+    cursor_count: int
     outputs: list[Output]
     overlaps: list[Overlap]
-    states: list[StateColumns]
+    states: list[StateCursors]
     passes: list[PassPlan]
     #: The routines `run(job, space, window)`, `run_pass(call, pass, space)` and `find_fraction(value, is_single)`.
     #: Each is compiled only for a plan that needs it.
@@ -225,136 +214,3 @@ class Plan(NamedTuple):
     #: The words of its key, and the most pointers of a pass.
     key_length: int
     pointer_count: int
-
-
-class Recent(NamedTuple):
-    """What follows from the extents and strides of a call's arrays, and from its window.
-
-    After it come those as a key, each column's lowest and highest offset, each loop's extent, the merged space,
-    and the log.
-    """
-
-    version: int
-    #: The bytes of it all, and the offset of the log: 0 for none yet, and -1 if there can be none.
-    size: int
-    log: int
-    #: The estimated nanoseconds, and the bytes that pass through the cache.
-    cost: int
-    traffic: int
-    has_work: bool
-    is_empty: bool
-    may_overlap_itself: bool
-    state_rows: int
-
-
-class Logged(NamedTuple):
-    """One call of a block. Each pointer's offset from its column's base follows, and then the block's strides."""
-
-    pass_: int
-    block: int
-    layout: int
-    columns: int
-    rows: int
-
-
-class Mode(IntEnum):
-    RUN = 0
-    TRUST = auto()  # Python has found that the operands do not overlap.
-    REHEARSE = auto()  # Choose every layout, run nothing, and return a `Rehearsal`.
-    SIGN = auto()  # Return the hash of it all, the `Value`s and the signature.
-    FIND = auto()  # Run nothing, and return the plan that would serve, with the bytes of the `Value`s and arrays.
-
-
-class Part(NamedTuple):
-    """An optional last argument: which part of the work to do, and how to split it."""
-
-    mode: Mode = Mode.RUN
-    #: Whether the signature includes every extent and stride.
-    is_exact_shape: bool = False
-    dimension: int = -1
-    #: The fewest iterations of that dimension for a window, or 0 to go by the cost.
-    workload: int = 0
-    #: How many windows to make, or minus so many for each thread.
-    windows: int = -1
-    #: The number of (start, end, step) that follow, to run on the calling thread alone; or -1.
-    window_rank: int = -1
-
-
-class Rehearsal(NamedTuple):
-    """The extents of the kept loops follow."""
-
-    cost: int
-    dimension: int
-    workers: int
-
-
-class PartBytes(bytes):
-    """A packed `Part`, which the entry knows by this type."""
-
-    __slots__ = ()
-
-
-class Arguments(NamedTuple):
-    """A call's arguments, as the entry has sorted them."""
-
-    objects: int
-    #: Three words for each position: its array, its scales and its zero points.
-    arrays: int
-    values: int
-    part: int
-    #: The hash of the signature and the values.
-    digest: int
-
-
-class Refusal(IntEnum):
-    """Why native code leaves a call to Python. Each is also the place of its callback in the entry's state."""
-
-    MISS = 1
-    OVERLAP = 2
-    HOT = 3
-
-
-class Call(NamedTuple):
-    """What all threads of one call share."""
-
-    plan: int
-    values: int
-    #: The `Geometry` flags that hold for the whole call.
-    flags: int
-    is_rehearsal: bool
-    #: The `prange` loop, the size of its team, and the threads among which each reduced row is shared.
-    driver: int
-    threads: int
-    sharers: int
-    #: The address of each column's array or state, and the `Recent` to log into with the bytes that it may take, or 0.
-    bases: int
-    recent: int
-    room: int
-    #: What stopped the call: the address of a user's function that failed, or a `Failure`.
-    failure: int
-    #: The exception behind `Failure.PYTHON`, as `PyErr_Fetch` gives it.
-    error_type: int
-    error: int
-    traceback: int
-
-
-class Failure(IntEnum):
-    PYTHON = auto()
-    MEMORY = auto()
-
-
-class Job(NamedTuple):
-    """A space that is split into windows, for each of which a worker calls `run(job, its space, its number)`."""
-
-    call: int
-    run: int
-    space: int
-    loop: int
-    windows: int
-    workers: int
-    #: For a pass whose rows threads share: the pass, the number of states from one window's copy to the next, and
-    #: how many short rows are reduced as one.
-    shared_pass: int
-    span: int
-    width: int
-    claimed: int

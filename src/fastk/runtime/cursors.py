@@ -1,4 +1,4 @@
-"""`Columns`: the loops of a work, and the arrays, indices and states that they step through."""
+"""`Cursors`: the loops of a work, and the arrays, indices and states that they step through."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from fastk.ir.lane import INDEX, Lane
 from fastk.ir.passes import Result, Scratch, State
 from fastk.ir.reads import Channels, Count, Parameters, Source
 from fastk.jit.packing import Object
-from fastk.jit.records import Axis, Blocks, OperandAxis, OperandPlan, Overlap
+from fastk.jit.plan_records import Axis, OperandAxis, OperandPlan, Overlap, ScaleBlocks
 from fastk.runtime.work import Work
 
 
@@ -33,8 +33,8 @@ class Positions(NamedTuple):
         return None
 
 
-class Columns:
-    """Whatever a pass loads or stores gets a column the first time that it is asked for."""
+class Cursors:
+    """Whatever a pass loads or stores gets a cursor the first time that it is asked for."""
 
     def __init__(self, work: Work, positions: Positions) -> None:
         self.work, self.positions = work, positions
@@ -76,31 +76,31 @@ class Columns:
     def varies_along_row(self, reached: Any) -> bool:
         return not self.moving_axes(reached).isdisjoint(self.work.reduced)
 
-    def column_of(self, reached: Any, lane: Lane) -> int:
+    def cursor_of(self, reached: Any, lane: Lane) -> int:
         key = type(reached), reached, lane.members
         if key not in self._operands:
-            column = len(self._operands)
-            self._operands[key] = None if isinstance(reached, State | Scratch) else self._operand(reached, column, lane)
+            cursor = len(self._operands)
+            self._operands[key] = None if isinstance(reached, State | Scratch) else self._operand(reached, cursor, lane)
             if isinstance(reached, Source | Result):
-                self._tensors.append((reached, column))
+                self._tensors.append((reached, cursor))
         return list(self._operands).index(key)
 
     def __len__(self) -> int:
         return len(self._operands)
 
-    def _operand(self, reached: Any, column: int, lane: Lane) -> OperandPlan:
+    def _operand(self, reached: Any, cursor: int, lane: Lane) -> OperandPlan:
         if isinstance(reached, Source | Result):
             is_result = isinstance(reached, Result)
             position = (self.positions.results if is_result else self.positions.sources)[reached.place]
             axes = [own for own in self.own_axes(reached) if own.extent != 1]
-            return OperandPlan(column, 3 * position, None, self.info_of(reached).data_type.itemsize, axes, is_result)
+            return OperandPlan(cursor, 3 * position, None, self.info_of(reached).data_type.itemsize, axes, is_result)
         if isinstance(reached, Parameters):
-            return self._parameters(reached, column)
+            return self._parameters(reached, cursor)
         if isinstance(reached, Channels):
-            return OperandPlan(column, -1, Object(reached.values), lane.itemsize, [self._along(0, reached.axis)])
+            return OperandPlan(cursor, -1, Object(reached.values), lane.itemsize, [self._along(0, reached.axis)])
         is_count = isinstance(reached, Count)
         along = [axis for axis in reversed(reached.axes if is_count else reached) if axis in self.loops]
-        return OperandPlan(column, -1, None, 1, [self._along(0, axis) for axis in along], is_count=is_count)
+        return OperandPlan(cursor, -1, None, 1, [self._along(0, axis) for axis in along], is_count=is_count)
 
     def _along(self, own: int, axis: int | None) -> OperandAxis:
         return OperandAxis(own, self.loops.index(axis)) if axis in self.loops else OperandAxis(own, -1, 1)
@@ -122,14 +122,14 @@ class Columns:
         axes.reverse()
         return sorted(axes, key=lambda own: abs(info.byte_strides[own.axis]))
 
-    def _parameters(self, read: Parameters, column: int) -> OperandPlan:
+    def _parameters(self, read: Parameters, cursor: int) -> OperandPlan:
         q, axes = read.quantization, [self._along(*pair) for pair in enumerate(read.axes)]
         if q.axis is not None and q.block_size:
             axes[q.axis] = axes[q.axis]._replace(block_size=q.block_size)
         position = self.positions.of(q)
         if position is None:
-            return OperandPlan(column, -1, Object(q.arrays[read.part]), 4, axes[::-1])
-        return OperandPlan(column, 3 * position + 1 + read.part, None, 4, axes[::-1])
+            return OperandPlan(cursor, -1, Object(q.arrays[read.part]), 4, axes[::-1])
+        return OperandPlan(cursor, 3 * position + 1 + read.part, None, 4, axes[::-1])
 
     def operands(self) -> list[OperandPlan]:
         """These include scales that are never read, since their shape must still be checked."""
@@ -152,7 +152,7 @@ class Columns:
             sizes = [0] * len(self)
             for operand in operands:
                 blocked = [own.block_size for own in operand.axes if own.loop == loop and own.block_size > 1]
-                sizes[operand.column] = sum(blocked)
+                sizes[operand.cursor] = sum(blocked)
             is_reduced = axis in work.reduced
             is_skipped = (
                 is_reduced
@@ -168,13 +168,13 @@ class Columns:
     def overlaps(self, given: Sequence[bool]) -> list[Overlap]:
         """Each given result with each source and each earlier result."""
         overlaps = []
-        for result, column in self._tensors:
+        for result, cursor in self._tensors:
             if not isinstance(result, Result) or not given[result.place]:
                 continue
             for other, second in self._tensors:
                 if isinstance(other, Source) or other.place < result.place:
                     may_be_same = isinstance(other, Source) and self._may_be_same(other, result)
-                    overlaps.append(Overlap(column, second, may_be_same))
+                    overlaps.append(Overlap(cursor, second, may_be_same))
         return overlaps
 
     def _may_be_same(self, source: Source, result: Result) -> bool:
@@ -185,8 +185,8 @@ class Columns:
         return same_size and visits_once and not self.work.sort
 
 
-def _blocks(sizes: list[int]) -> Blocks | None:
+def _blocks(sizes: list[int]) -> ScaleBlocks | None:
     if not (largest := max(sizes, default=0)):
         return None
     period = min(math.lcm(*filter(None, sizes)), 1 << 62)
-    return Blocks(largest, period, sizes, _blocks([size * (size < largest) for size in sizes]))
+    return ScaleBlocks(largest, period, sizes, _blocks([size * (size < largest) for size in sizes]))
