@@ -177,6 +177,23 @@ def test_layouts_types_and_threads(rng, threads, scheme):
     assert np.isfinite(fk.quantize(np.full((1, 32), 1e300), scheme)).all()
 
 
+def test_slabs_of_wide_ragged_rows_keep_their_random_bits(rng):
+    x = weights(rng, (70, 5003))
+    dense, turned = (fk.quantize(each, "mxfp4", rounding="stochastic", seed=1) for each in (x, np.asfortranarray(x)))
+    assert_same(turned.packed.codes, dense.packed.codes)
+
+
+@pytest.mark.parametrize("scheme", ["q4_0", "int8"])
+def test_float64_beyond_float32_saturates_and_its_infinity_is_refused(rng, scheme):
+    x = rng.standard_normal((2, 64))
+    x[0, 3], x[1, 40] = 1e300, -1e39
+    expected = fk.quantize(np.float32(x.clip(-LARGEST, LARGEST)), scheme)
+    assert_same(np.asarray(fk.quantize(x, scheme)), np.asarray(expected))
+    for x[0, 3] in np.inf, -np.inf, np.nan:
+        with pytest.raises(fk.ValidationError, match="NaN or infinity"):
+            fk.quantize(x, scheme)
+
+
 @pytest.mark.parametrize("scheme", ["int8", "int4", "nvfp4", "q4_0"])
 @pytest.mark.parametrize("shape", [(0, 32), (3, 0), (0,)])
 def test_empty_tensors(scheme, shape):

@@ -146,6 +146,7 @@ class PackedTensor(LazyArrays, QTensor):
         return self.ordinary().data_type
 
     def _parameters(self) -> QuantizationInfo | None:
+        """The `quantization`, or `None` for listed codes, formats, minima and scales that are not finite."""
         scheme, zero_point = self.scheme, self.packed.zero_point
         if not isinstance(scheme.codes, Integers | Floats) or scheme.has_offsets:
             return None
@@ -173,9 +174,8 @@ class PackedTensor(LazyArrays, QTensor):
         return QTensor(data, self.quantization)
 
     def copy(self) -> PackedTensor:
-        return PackedTensor(
-            self.scheme, self._shape, PackedArrays(*[None if p is None else p.copy() for p in self.packed])
-        )
+        copies = [None if each is None else each.copy() for each in self.packed]
+        return PackedTensor(self.scheme, self._shape, PackedArrays(*copies))
 
     def by_rows(self) -> PackedTensor:
         """The same codes, with the scales of two-dimensional blocks repeated for each of their rows."""
@@ -196,15 +196,11 @@ class PackedTensor(LazyArrays, QTensor):
             # Only the rows that the key selects are unpacked.
             at = max([place for place, item in enumerate(items) if item is not None])
             return self[(*items[:at], slice(None))]._rearranged(itemgetter((..., *items[at:])))
-        has_two_axes = len(extents) == 2
-        if (
-            has_two_axes
-            and isinstance(outer[-1], slice)
-            and (blocks := _blocks_of(outer[-1], self._shape[-2], extents[0]))
-        ):
-            tensor, rows = self, [*outer[:-1], blocks]
-        else:
-            tensor, rows = self.by_rows(), outer
+        # Blocks of two axes stay as they are if the key takes whole ones, and otherwise become blocks of one row.
+        has_two_axes, blocks = len(extents) == 2, None
+        if has_two_axes and isinstance(outer[-1], slice):
+            blocks = _blocks_of(outer[-1], self._shape[-2], extents[0])
+        tensor, rows = (self, [*outer[:-1], blocks]) if blocks else (self.by_rows(), outer)
         packed = tensor.packed.changed(itemgetter((*outer, columns[0])), itemgetter((*rows, columns[1])))
         # Values outside the view may share these scales, so `quantize(out=view)` must not change them.
         if shape[-1] != self._shape[-1] or has_two_axes or self.scheme.block_shape == "tensor":
