@@ -1,6 +1,7 @@
 """Times contenders in turn, so that a noisy machine disturbs them all alike."""
 
 import os
+import random
 import statistics
 import threading
 import time
@@ -17,6 +18,8 @@ WAKING = 1e-3
 """Seconds after which a pool that slept is at its full speed."""
 OUTCLASSED = 3
 """A rival this many times slower than another on its first sample is not sampled again."""
+
+_ORDER = random.Random(0)
 
 
 @dataclass
@@ -70,13 +73,16 @@ class Contender:
 
 
 def run_round(contenders):
-    """Samples each contender and returns the seconds taken. Those of one library share its threads."""
-    start, library = time.perf_counter(), None
-    for contender in contenders:
-        if contender.library != library:
-            _wait_for_idle_threads()
-        contender.sample(WAKING if contender.library != library else 0)
-        library = contender.library
+    """Samples each contender and returns the seconds taken. Those of one library share its threads.
+
+    The order is drawn anew, since whoever follows another library finds the caches colder for some milliseconds.
+    """
+    start, libraries = time.perf_counter(), sorted({contender.library for contender in contenders})
+    for library in _ORDER.sample(libraries, len(libraries)):
+        own = [contender for contender in contenders if contender.library == library]
+        _wait_for_idle_threads()
+        for at, contender in enumerate(_ORDER.sample(own, len(own))):
+            contender.sample(0 if at else WAKING)
     return time.perf_counter() - start
 
 

@@ -59,6 +59,7 @@ BOOL, U8, S16, S32 = map(Element, (np.bool_, np.uint8, np.int16, np.int32))
 F16, F32, F64, C64 = map(Element, (np.float16, np.float32, np.float64, np.complex64))
 BF16, F8 = Element(ml_dtypes.bfloat16), Element(ml_dtypes.float8_e4m3fn)
 POSIT16 = Element(np.uint16, posit=True)
+COUNTS = Element(np.int64, values=(1, 10**9))
 POSITIVE = Element(np.float32, values=(0.01, 100))
 QU8, QS8 = Element(np.uint8, 0.03, 120), Element(np.int8, 0.03, -8)
 QU8_B, QS8_B = replace(QU8, scale=0.02, zero_point=131), replace(QS8, scale=0.02, zero_point=3)
@@ -107,6 +108,8 @@ for name, element in ("u8", U8), ("s16", S16):
         _add(f"{function}_{name}", function, (element, element), element, peers)
 DIVISOR = replace(U8, values=(1, 255))  # OpenCV's x/0 is 0
 _add("div_u8", "div", (U8, DIVISOR), U8, _each(opencv="cv2.divide(a, b, out)"), light=False)
+peers = _each(numpy="np.floor_divide(a, b, out=out)")
+_add("div_s64", "div", (COUNTS, COUNTS), COUNTS, peers, options={"rounding": "floor"}, light=False)
 _add("absdiff_u8", "absdiff", (U8, U8), U8, _each(opencv="cv2.absdiff(a, b, out)"))
 _add("abs_s16", "abs", (S16,), S16, _each(opencv="cv2.absdiff(a, 0, out)"))
 
@@ -299,6 +302,12 @@ for row, k in (8, 3), (100, 5), (1000, 10), ("all", 100):
     fields = {"options": {"k": k}, "constants": {"k": k}, "row": row, "light": False}
     _add(f"topk_qu8_{name}", "topk", (QU8,), None, TOPK, 2, **fields)
 _add("sort_s16_one_row", "sort", (S16,), None, SORT[:1], 2, row="all", light=False)
+# NumPy's fastest sort of floats is not stable, which does not show in the values.
+peers = _each(numpy="np.take_along_axis(a, a.argsort(), 1)")
+_add("sort_f32_rows_of_1000", "sort", (F32,), None, peers, 2, row=1000, light=False)
+for name, row, k in ("rows_of_1000", 1000, 10), ("one_row", "all", 100):
+    fields = {"options": {"k": k}, "constants": {"k": k}, "row": row, "light": False}
+    _add(f"topk_f32_{name}", "topk", (F32,), None, TOPK[1:], 2, **fields)
 
 
 family = "Fused chains"

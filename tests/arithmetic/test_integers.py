@@ -164,9 +164,12 @@ def test_where_a_whole_gain_starts_to_saturate(dtype, gain):
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.sampled(3)
-def test_64_bit_integers_times_a_simple_fraction(rng, dtype, rounding):
-    x = np.concatenate([samples.noise(rng, dtype, 300), samples.edges(dtype), np.arange(30).astype(dtype)])
-    for factor in Fraction(1, 2**32 - 2), Fraction(3, 10), Fraction(-(2**31) - 1, 2**31 - 2):
+def test_quotients_of_64_bit_integers_of_every_size(rng, dtype, rounding):
+    sizes = np.sort(rng.integers(0, 64, 900)).astype(dtype)  # Small neighbours share a vector, which is estimated.
+    x = np.concatenate([samples.edges(dtype), samples.noise(rng, dtype, 900) >> sizes])
+    for divisors in x[::-1], np.roll(x, -40), x % 7:
+        check("div", x, divisors, dtype, rounding=rounding)
+    for factor in Fraction(1, 2**32 - 2), Fraction(3, 10), Fraction(1, 6), Fraction(-(2**31) - 1, 2**31 - 2):
         scaled = fk.fuse(lambda x, factor=factor: fk.mul(x, factor, rounding=rounding))
         assert_same(scaled(x), integer.binary("mul", x, factor, dtype, rounding=rounding))
 

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.parameters import codes_type, zero_point_of
-from fastk.arithmetic.rounding import IntegerResult, from_float
+from fastk.arithmetic.rounding import IntegerResult, from_float, whole
 from fastk.core.data_type import DataType
 from fastk.core.tensor_info import TensorInfo
-from fastk.ir.lane import F32, F64, I16, U16
+from fastk.ir.lane import F32, F64, I16, I64, U16
 from fastk.ir.vec import Vec
 
-_ONE = 2.0**16
+_ONE, _SMALL = 2.0**16, 1 << 50
 #: In last places. It covers the roundings of a value, its ratio, their product, the sum, and the definition's own.
 MARGIN = 8
 
@@ -49,6 +49,16 @@ def floored(exact: Vec, element: DataType, origin: Vec, *terms: tuple[Vec, Vec],
     fixed = terms[-1][0].estimated(terms[-1][1] * _ONE, total)
     estimate = Exact(fixed.high_half(), I16.min, I16.max).stored(element)
     return exact.or_estimate(estimate, fixed.low_half_below(margin * 2))
+
+
+def small_quotient(exact: Vec, top: Vec, bottom: Vec, result: IntegerResult) -> Vec:
+    """The `exact` quotient of 64-bit integers, given as float64s. Vectors cannot divide those, but most are small.
+
+    The correctly rounded quotient of a small integer lies on the right side of every half.
+    """
+    shifter = Vec.constant(1.5 * 2.0**52, F64)  # Its last place is 1, so a sum with it has the integer in its bits.
+    value = (whole(top / bottom, result.rounding) + shifter).view(I64) - shifter.view(I64)
+    return exact.or_estimate(result.store(Exact(value, -_SMALL, _SMALL)), (abs(top) >= _SMALL) | bottom.equal(0))
 
 
 class Estimate(NamedTuple):
@@ -115,11 +125,11 @@ class Estimate(NamedTuple):
     def rounded(self, exact: Vec, result: IntegerResult, *, per_element: bool = False) -> Vec:
         """The `exact` elements. Near a tie, a value whose denominator is small can only be that tie."""
         value, error = self.value, self._error(self.spread if per_element else self.size)
-        whole = value.rint()
+        nearest = value.rint()
         if result.rounding.is_nearest:
-            is_near, mark = ~(abs(value - whole) < 0.5 - 2.0**-50 - error), value.floor() + 0.5
+            is_near, mark = ~(abs(value - nearest) < 0.5 - 2.0**-50 - error), value.floor() + 0.5
         else:
-            is_near, mark = ~(abs(value - whole) > error), whole
+            is_near, mark = ~(abs(value - nearest) > error), nearest
         doubt = is_near
         if self.grain is not None:
             value, doubt = is_near.select(mark, value), is_near & ~(self.grain * (error + 2.0**-50) < 0.125)

@@ -3,7 +3,7 @@
 from fractions import Fraction
 from typing import Any, TypeAlias
 
-from fastk.arithmetic import variables
+from fastk.arithmetic import estimates, variables
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.rounding import IntegerResult
 from fastk.arithmetic.scaling import by_zero, equivalent, scaled, stored_quotient
@@ -117,4 +117,8 @@ def _quotient(result: IntegerResult, a: Exact, b: Exact, scale: Fraction) -> Vec
     numerator, divisor = a * b.sign(), abs(b).max(Exact.constant(1))
     if n != d:
         numerator, divisor = numerator * Exact.any_parameter(n), divisor * Exact.any_parameter(d)
-    return b.vec.equal(0).select(by_zero(a, element), result.store(numerator.divided(divisor, result.rounding)))
+    exact = b.vec.equal(0).select(by_zero(a, element), result.store(numerator.divided(divisor, result.rounding)))
+    if max(a.vec.lane.bits, b.vec.lane.bits) > 64 or max(abs(n), d) >> 16:
+        return exact
+    top, bottom = (each.to_float(F64) * Vec.parameter(term, F64) for each, term in ((a, n), (b, d)))
+    return estimates.small_quotient(exact, top, bottom, result)

@@ -11,6 +11,8 @@ from fastk.ir.lane import F32, F64, I16, I32, U16, Lane, storage_lane
 from fastk.ir.vec import Vec
 
 _ONE_255TH = Fraction(1, 255)
+#: From this denominator on, ties are rare.
+_MANY_DIGITS = 1 << 16
 
 
 def scaled(x: Exact, factor: Fraction, result: IntegerResult) -> Vec:
@@ -40,16 +42,21 @@ def scaled(x: Exact, factor: Fraction, result: IntegerResult) -> Vec:
     else:
         product = x * Exact.any_parameter(simple.numerator, 32) if simple.numerator != 1 else x
         product = product.divided(Exact.any_parameter(simple.denominator, 32), result.rounding)
-    if (
-        (product.vec.lane.bits <= 64 and shift is not None)
-        or x.magnitude * abs(simple) > 2**40
-        or simple.denominator < 1 << 16
-    ):
-        return result.store(product)
-    estimate = (
-        estimates.Estimate.of_integer(x) * estimates.Estimate.of_fraction(simple) if x.vec.lane.bits <= 64 else None
-    )
-    return estimate._replace(grain=None).rounded(result.store(product), result) if estimate else result.store(product)
+    is_quick = shift is not None and product.vec.lane.bits <= 64
+    return result.store(product) if is_quick else _with_estimate(result.store(product), x, simple, result)
+
+
+def _with_estimate(exact: Vec, x: Exact, factor: Fraction, result: IntegerResult) -> Vec:
+    """`exact` is `x * factor` in scalar code, for which float64 can usually stand in."""
+    if x.vec.lane.bits > 64:
+        return exact
+    if factor.denominator < _MANY_DIGITS:
+        above, below = (Vec.parameter(float(term), F64) for term in factor.as_integer_ratio())
+        return estimates.small_quotient(exact, x.to_float(F64) * above, below, result)
+    if x.magnitude * abs(factor) > 2**40:
+        return exact
+    estimate = estimates.Estimate.of_integer(x) * estimates.Estimate.of_fraction(factor)
+    return estimate._replace(grain=None).rounded(exact, result)
 
 
 def _saturated_multiple(x: Exact, count: int, element: DataType) -> Vec:

@@ -129,6 +129,8 @@ def sort(x: Any, axis: int | None = -1, *, descending: bool = False, stable: boo
 
 
 class CpuSortKernel(Kernel, function=sort):
+    """The kernel of `sort`. Its `dst` is a pair: the values and their indices."""
+
     @configuring
     def configure(
         self, src: TensorInfo, dst: Dsts = None, axis: int | None = -1, descending: bool = False, stable: bool = True
@@ -149,6 +151,8 @@ def topk(x: Any, k: int, axis: int | None = -1, *, largest: bool = True) -> Any:
 
 
 class CpuTopKKernel(Kernel, function=topk):
+    """The kernel of `topk`. Its `dst` is a pair: the values and their indices."""
+
     @configuring
     def configure(self, src: TensorInfo, dst: Dsts, k: int, axis: int | None = -1, largest: bool = True) -> None: ...
 
