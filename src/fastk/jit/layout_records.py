@@ -22,6 +22,8 @@ class Staging(NamedTuple):
     #: Whether the buffers' rows are padded so that they do not evict each other.
     is_padded: bool
     ahead: int
+    #: Whether the first tile may be cut short to align the result. Packed rows are fast only from a block's start.
+    aligns: bool = True
 
 
 class Layout(NamedTuple):

@@ -33,7 +33,7 @@ def staged(code: Code, pointers: Word, strides: Word, columns: Word, rows: Word,
     last, is_row = count - 1, tile_rows.equal(1)
     step, lead = is_row.select(strides[last], row_steps[last]), code.variable(0)
     is_worth_it = is_row.select(columns > tile_columns, joins_rows & (rows > tile_rows))
-    is_worth_it &= item(staging.pointers, Staged, last).mover.equal(0)
+    is_worth_it &= staging.aligns & item(staging.pointers, Staged, last).mover.equal(0)
     with code.repeat(lambda: is_worth_it & (lead < 64) & (pointers[last] + lead * step & 63).not_equal(0)):
         lead.set(lead + 1)
     length = is_row.select(tile_columns, tile_rows)

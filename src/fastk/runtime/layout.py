@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from fastk.core.thresholds import FITTED
 from fastk.ir.lane import INDEX
+from fastk.ir.packing import unpacks
 from fastk.ir.program import Structure
 from fastk.jit import blocks, movers, staging
 from fastk.jit.blocks import Block
@@ -236,6 +237,7 @@ class ProgramLayouts(Layouts):
         ]
         elements = self._tile_elements(choice)
         tile = Staging(staging.staged(), pointers, self.loads, choice.joins_rows, elements, 0, False, ahead_if_split)
+        tile = tile._replace(aligns=not unpacks(self.structure))
         transposed = [size for side, size in zip(choice.staged, self.sizes, strict=True) if side == (None, 1)]
         if transposed and not choice.joins_rows:
             tile = self._transposing(tile, transposed, box)
