@@ -44,8 +44,8 @@ def test_float64(rng, name):
 @pytest.mark.full
 @pytest.mark.parametrize("name", EXACT)
 def test_every_float32(name):
-    low = np.arange(1 << 20, dtype=np.uint32)
-    worst = max(worst_ulps(name, (low + np.uint32(high << 20)).view(np.float32), np.float64) for high in range(1 << 12))
+    low = np.arange(1 << 13, dtype=np.uint32)  # The reference's temporaries then stay in the cache.
+    worst = max(worst_ulps(name, (low + np.uint32(high << 13)).view(np.float32), np.float64) for high in range(1 << 19))
     print(f"{name}: {worst:.3f} ulp")
     assert worst <= FLOAT32_BOUNDS[name]
 

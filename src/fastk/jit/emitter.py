@@ -17,6 +17,7 @@ from fastk.jit.target import TARGET
 from fastk.jit.x86 import X86
 
 TargetLowering = X86 if TARGET.is_x86 else Neon if TARGET.is_arm else Portable
+_MOST_LANES = 64
 
 
 class Level(IntEnum):
@@ -29,30 +30,46 @@ class Level(IntEnum):
 
 @cache
 def lane_count(structure: Structure) -> int:
-    """Enough lanes to fill a register with the narrowest operand, within four registers of the widest."""
+    """Enough lanes to fill a register with the narrowest operand, within a few registers of the widest step."""
     if packs(structure):
         return 1  # Its block chooses for itself, whatever the rows' length.
     if unpacks(structure):
         return TARGET.vector_bytes
-    parts = [structure.steps[result] for result in structure.results]
-    for step in parts:  # A pixel that is stored as one word counts as its channels.
-        parts += [structure.steps[argument] for argument in step.args if step.op == "join"]
-    narrowest = min(
-        lane.itemsize // lane.members for lane in (*structure.pointer_lanes, *[each.lane for each in parts])
-    )
-    dense = [lane != INDEX or not structure.finds_first for lane in structure.pointer_lanes]
-    varying = [level == Level.EACH_ELEMENT for level in _levels(structure, dense)]
-    fallbacks = structure.fallbacks
-    lanes = [step.lane for at, step in enumerate(structure.steps) if varying[at] and at not in fallbacks]
-    sizes = [lane.itemsize // lane.members for lane in lanes]
+    lanes = _usual_lanes(structure)
     if any(lane.is_wide for lane in lanes):
         return 2  # These are scalar code anyway, and slow to compile.
-    registers = 4 if len(sizes) < 150 else 2
-    count = min(TARGET.vector_bytes // narrowest, registers * TARGET.vector_bytes // max(sizes, default=1))
-    # Several registers at a time hide the latency of a long chain, and the overhead of a short one.
-    four_pay = TARGET.register_count > 16 if len(sizes) > 10 else TARGET.vector_bytes < 64
-    wanted = 1 if len(sizes) > 40 else 4 if four_pay else 2
-    return min(max(count, wanted * TARGET.vector_bytes // max(sizes, default=1), 2), 64)
+    in_register = TARGET.vector_bytes // max([lane.itemsize // lane.members for lane in lanes], default=1)
+    fewest, most = _registers(len(lanes))
+    filling = TARGET.vector_bytes // _narrowest_operand(structure)
+    return min(max(min(filling, most * in_register), fewest * in_register, 2), _MOST_LANES)
+
+
+def _usual_lanes(structure: Structure) -> list[Lane]:
+    """The lanes of the steps that every vector computes. A search does not compute its elements' indices."""
+    dense = [lane != INDEX or not structure.finds_first for lane in structure.pointer_lanes]
+    steps = enumerate(zip(structure.steps, _levels(structure, dense), strict=True))
+    return [step.lane for at, (step, level) in steps if level == Level.EACH_ELEMENT and at not in structure.fallbacks]
+
+
+def _narrowest_operand(structure: Structure) -> int:
+    """In bytes. A pixel counts as its channels, also where it is stored as one word."""
+    stored = [structure.steps[result] for result in structure.results]
+    for step in stored:
+        stored += [structure.steps[argument] for argument in step.args if step.op == "join"]
+    return min(lane.itemsize // lane.members for lane in (*structure.pointer_lanes, *[each.lane for each in stored]))
+
+
+def _registers(step_count: int) -> tuple[int, int]:
+    """The fewest and the most registers for the widest step.
+
+    Several hide the loop's overhead in a short program, and the latency in a longer one. A long one has enough
+    independent steps of its own, and would only spill.
+    """
+    if step_count <= 10:
+        return 4 if TARGET.vector_bytes < 64 else 2, 4
+    if step_count <= 40:
+        return 4 if TARGET.register_count > 16 else 2, 4
+    return 1, 4 if step_count < 150 else 2
 
 
 def _levels(structure: Structure, dense: Sequence[int]) -> list[Level]:
@@ -68,7 +85,7 @@ def _levels(structure: Structure, dense: Sequence[int]) -> list[Level]:
 class Emitter:
     """Steps that do not vary along a row are computed on one lane, and spread where they are used.
 
-    Making one emits those that never change. `dense` tells for each load whether it advances along a row.
+    Making an emitter emits the steps that never change. `dense` tells for each load whether it advances along a row.
     """
 
     def __init__(
@@ -89,12 +106,11 @@ class Emitter:
             in_memory = [lane for at, lane in usual if at >= len(dense) or dense[at]]
             self.vectors = interleaving.Interleaved(code, count, context, max(lane.bits for lane in in_memory))
         self._scalars.tables = self.vectors.tables
+        #: The value of each step so far, in one lane and in all.
         self._narrow: dict[int, Value] = {}
         self._wide: dict[int, Value] = {}
         #: The steps that vectors use.
-        self._spread = set(structure.results).union(
-            *[step.args for step, level in zip(structure.steps, self.levels, strict=True) if level > 1]
-        )
+        self._spread = set(structure.results).union(*[step.args for step in compress(structure.steps, varies)])
         for step in structure.steps:
             if step.op == "lookup":
                 self.vectors.load_table(step)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from fastk.ir.lane import INDEX
+from fastk.ir.lane import INDEX, Lane
 from fastk.ir.packing import packs, unpacks
 from fastk.ir.program import Structure
 from fastk.jit import side_by_side
@@ -24,96 +24,119 @@ _NARROWEST_STREAMED = 16
 
 
 def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
-    """`steps` has each load's `Row.step`."""
-    if packs(structure):
-        return side_by_side.build(structure)
-    code = Code("block", 5)
-    pointers, strides, columns, rows, context = code.arguments
-    lanes, loads = structure.pointer_lanes, len(steps)
-    emitter = Emitter(code, structure, steps, count, context)
-    steps = [*steps, *[1] * (len(lanes) - loads)]
-    starts = [code.variable(pointers[index]) for index in range(len(lanes))]
-    x_steps, row_steps = ([strides[first + at] for at in range(len(lanes))] for first in (0, len(lanes)))
-    # Only elements whose size is a power of two can be brought to a vector's boundary.
-    masks = [(min(count * lane.itemsize, TARGET.vector_bytes) - 1) * (lane.itemsize.bit_count() == 1) for lane in lanes]
-    # Packed rows are read from their start, so the result cannot be aligned, and streams in narrower pieces.
-    aligns = not unpacks(structure)
-    masks = masks if aligns else [mask & _NARROWEST_STREAMED - 1 for mask in masks]
-    usual = [at for at, lane in enumerate(lanes) if structure.are_usual[at] and lane != INDEX]
-    widest = max([at for at in reversed(usual) if steps[at] == 1], key=lambda at: lanes[at].itemsize)
+    """`steps` has each load's `Row.step`, and `count` is the number of lanes."""
+    return side_by_side.build(structure) if packs(structure) else _Store(structure, steps, count)
 
-    layout = View(View(context, Context).layout, Layout)
-    ahead, ahead_if_split, may_stream = layout.ahead, layout.ahead_if_split, layout.streams
-    is_apart = code.variable(1)
-    for read, written in itertools.product(starts[:loads], starts[loads:]):
-        is_apart.set(is_apart & read.not_equal(written))
-    can_stream = masks[-1] + 1 >= _NARROWEST_STREAMED
-    # In place, the line is in the cache already.
-    streams = may_stream & is_apart & int(can_stream)
-    is_repeatable = code.opaque(is_apart & int(all(step.op not in ("call", "unpacked") for step in structure.steps)))
 
-    # Beside many sources, fetching the results too only crowds the queue.
-    fetched = [at for at in usual if at < loads or sum(map(bool, steps[:loads])) <= 2]
-    # A row that repeats stays in the cache, and what lies past its end is not needed.
-    advance = [step.not_equal(0) | rows.equal(1) | may_stream.equal(0) for step in row_steps[:loads]]
+class _Store(Code):
+    def __init__(self, structure: Structure, steps: Sequence[int], count: int) -> None:
+        super().__init__("block", 5)
+        pointers, strides, self.columns, self.rows, context = self.arguments
+        self.structure, self.count, self.loads, lanes = structure, count, len(steps), structure.pointer_lanes
+        self.emitter = Emitter(self, structure, steps, count, context)
+        self.steps = [*steps, *[1] * (len(lanes) - self.loads)]
+        starts = [self.variable(pointers[at]) for at in range(len(lanes))]
+        x_steps, self.row_steps = ([strides[first + at] for at in range(len(lanes))] for first in (0, len(lanes)))
+        #: Packed rows are read from their start, so the result cannot be aligned.
+        self.aligns = not unpacks(structure)
+        self.alignments = list(map(self.alignment_of, lanes))
+        #: The pointers to memory that every vector needs, and not only one in doubt.
+        self.usual = [at for at, lane in enumerate(lanes) if structure.are_usual[at] and lane != INDEX]
+        self.read_layout(View(View(context, Context).layout, Layout), starts)
+        with self.range(0, self.rows):
+            self.write_row(list(map(Row, [start.get() for start in starts], lanes, self.steps, x_steps)))
+            for start, step in zip(starts, self.row_steps, strict=True):
+                start.set(start + step)
+        self.leave(0)
 
-    with code.range(0, rows):
-        row = [Row(start.get(), lanes[at], steps[at], x_steps[at]) for at, start in enumerate(starts)]
-        emitter.start_row([each.start for each in row])
-        head, row_streams, row_ahead = code.variable(0), code.variable(0), code.variable(ahead_if_split)
-        # Choose where whole vectors start, how far to prefetch, and whether the result bypasses the cache.
-        with code.when(columns >= _VECTORS_WORTH_ALIGNING * count):
-            if aligns:
-                head.set(streams.select(*[(-row[at].start & masks[at]) // lanes[at].itemsize for at in (-1, widest)]))
-            offsets = [each.at(head) & mask for each, mask in zip(row, masks, strict=True) if each.step]
-            row_ahead.set(functools.reduce(operator.or_, offsets).select(ahead_if_split, ahead))
-            with code.when(streams & offsets[-1].equal(0)):
-                row_streams.set(code.opaque(streams))
+    def alignment_of(self, lane: Lane) -> int:
+        """The boundary in bytes at which a pointer's vectors can start. Only a power of two of bytes reaches one."""
+        if lane.itemsize.bit_count() > 1:
+            return 1
+        return min(self.count * lane.itemsize, TARGET.vector_bytes if self.aligns else _NARROWEST_STREAMED)
+
+    def read_layout(self, layout: View, starts: Sequence[Word]) -> None:
+        self.ahead, self.ahead_if_split, may_stream = layout.ahead, layout.ahead_if_split, layout.streams
+        is_apart = self.variable(1)
+        for read, written in itertools.product(starts[: self.loads], starts[self.loads :]):
+            is_apart.set(is_apart & read.not_equal(written))
+        self.can_stream = self.alignments[-1] >= _NARROWEST_STREAMED
+        # In place, the line is in the cache already.
+        self.streams = may_stream & is_apart & int(self.can_stream)
+        computes_idle_lanes = all(step.op not in ("call", "unpacked") for step in self.structure.steps)
+        self.is_repeatable = self.opaque(is_apart & int(computes_idle_lanes))
+        # A row that repeats stays in the cache, and what lies past its end is not needed.
+        self.are_new = [
+            step.not_equal(0) | self.rows.equal(1) | may_stream.equal(0) for step in self.row_steps[: self.loads]
+        ]
+
+    def prepare_row(self, row: Sequence[Row]) -> tuple[Word, Word, Word]:
+        """The elements before the first whole vector, how far to prefetch, and whether the result streams."""
+        head, ahead, streams = self.variable(0), self.variable(self.ahead_if_split), self.variable(0)
+
+        def to_boundary(at: int) -> Word:
+            return (-row[at].start & self.alignments[at] - 1) // row[at].lane.itemsize
+
+        with self.when(self.columns >= _VECTORS_WORTH_ALIGNING * self.count):
+            if self.aligns:
+                dense = [at for at in reversed(self.usual) if row[at].step == 1]
+                widest = max(dense, key=lambda at: row[at].lane.itemsize)
+                head.set(self.streams.select(to_boundary(-1), to_boundary(widest)))
+            offsets = [each.at(head) & size - 1 for each, size in zip(row, self.alignments, strict=True) if each.step]
+            ahead.set(functools.reduce(operator.or_, offsets).select(self.ahead_if_split, self.ahead))
+            with self.when(self.streams & offsets[-1].equal(0)):
+                streams.set(self.opaque(self.streams))
                 # The partial vectors do not stream, and would wait for their lines.
-                for end in row[-1].at(columns), row[-1].start + row_steps[-1]:
+                for end in row[-1].at(self.columns), row[-1].start + self.row_steps[-1]:
                     end.prefetch(0, 1, writes=True)
-        are_new = [*advance, *[row_streams.equal(0)] * (len(lanes) - loads)]
-        prefetch = prefetcher([(row[at], are_new[at]) for at in fetched], row_ahead.get())
+        return head.get(), ahead.get(), streams.get()
+
+    def write_row(self, row: Sequence[Row]) -> None:
+        columns, count = self.columns, self.count
+        self.emitter.start_row([each.start for each in row])
+        head, ahead, streams = self.prepare_row(row)
+        are_new = [*self.are_new, *[streams.equal(0) for _ in row[self.loads :]]]
+        # Beside many sources, fetching the results too only crowds the queue.
+        fetches_results = sum(map(bool, self.steps[: self.loads])) <= 2
+        fetched = [at for at in self.usual if at < self.loads or fetches_results]
+        prefetch = prefetcher([(row[at], are_new[at]) for at in fetched], ahead)
+
         # Whole vectors run while x <= last. One copy of the partial vector's code serves both ends.
-        x, last = code.variable(0), code.variable(head.select(-1, columns - count))
-        with code.repeat(lambda: x < columns):
-            with code.repeat(lambda: x <= last):
-                emitter.vectors.active = 0, count
+        x, last = self.variable(0), self.variable(head.select(-1, columns - count))
+        with self.repeat(lambda: x < columns):
+            with self.repeat(lambda: x <= last):
                 prefetch(x, count)
-                *others, final = emitter.results(lambda index: row[index].load(emitter.vectors, x))
-                for value, result in zip(others, row[loads:], strict=False):
-                    result.start.store(value, x * result.lane.itemsize)
-                size = lanes[-1].itemsize
-                _store(
-                    code, final, row[-1].start.pointer(x * size), row_streams, count * size * can_stream, masks[-1] + 1
-                )
+                self.write_whole(row, x.get(), streams)
                 x.set(x + count)
-            with code.when(x < columns):
+            with self.when(x < columns):
                 left = (x.equal(0) & head.not_equal(0)).select(head, columns - x)
-                part = PartialVector(emitter.vectors, x.get(), left, columns)
                 prefetch(x, count)
-                emitter.vectors.active = part.first, part.first + left
-                for value, result in zip(emitter.results(lambda at: part.load(row[at])), row[loads:], strict=True):
-                    part.store(value, result, is_repeatable)
+                self.write_partial(row, PartialVector(self.emitter.vectors, x.get(), left, columns))
                 x.set(x + left)
                 last.set(columns - count)
-        for start, step in zip(starts, row_steps, strict=True):
-            start.set(start + step)
-    code.leave(0)
-    return code
 
+    def write_whole(self, row: Sequence[Row], x: Word, streams: Word) -> None:
+        self.emitter.vectors.active = 0, self.count
+        *others, final = self.emitter.results(lambda at: row[at].load(self.emitter.vectors, x))
+        for value, result in zip(others, row[self.loads :], strict=False):
+            result.start.store(value, x * result.lane.itemsize)
+        size = row[-1].lane.itemsize
+        if not self.can_stream:
+            return row[-1].start.store(final, x * size)
+        with self.builder.if_else(self.truth(streams), likely=False) as (streaming, cached):
+            with streaming:
+                self.stream(final, row[-1].start.pointer(x * size), self.count * size)
+            with cached:
+                row[-1].start.store(final, x * size)
 
-def _store(code: Code, value: Value, address: Value, streams: Word, size: int, alignment: int) -> None:
-    builder = code.builder
-    if size < _NARROWEST_STREAMED:
-        builder.store(value, address, align=1)
-        return
-    with builder.if_else(code.truth(streams), likely=False) as (streaming, cached):
-        with streaming:
-            # Without the fence LLVM would restore the type, and for some types drop the hint.
-            words = builder.bitcast(value, ir.VectorType(ir.FloatType(), size // 4))
-            words = code.intrinsic(f"arithmetic.fence.{suffix(words.type)}", words.type, words)
-            store = builder.store(words, address, align=alignment)
-            store.set_metadata("nontemporal", code.module.add_metadata([INT(1)]))
-        with cached:
-            builder.store(value, address, align=1)
+    def stream(self, value: Value, address: Value, size: int) -> None:
+        """Store past the cache. Without the fence LLVM would restore the type, and for some types drop the hint."""
+        words = self.builder.bitcast(value, ir.VectorType(ir.FloatType(), size // 4))
+        words = self.intrinsic(f"arithmetic.fence.{suffix(words.type)}", words.type, words)
+        store = self.builder.store(words, address, align=self.alignments[-1])
+        store.set_metadata("nontemporal", self.module.add_metadata([INT(1)]))
+
+    def write_partial(self, row: Sequence[Row], part: PartialVector) -> None:
+        self.emitter.vectors.active = part.first, part.first + part.count
+        for value, result in zip(self.emitter.results(lambda at: part.load(row[at])), row[self.loads :], strict=True):
+            part.store(value, result, self.is_repeatable)
