@@ -41,7 +41,10 @@ class _Line(NamedTuple):
 
 
 def _fitted(entries: Array) -> _Line | None:
-    """For ascending entries, of which those at either end may have been clamped."""
+    """The line through ascending entries, of which those at either end may have been clamped.
+
+    For each factor near the least-squares slope, the entries bound the offset from both sides.
+    """
     above, below = entries > entries[0], entries < entries[-1]
     if len(inner := np.flatnonzero(above & below)) < 2:
         return None

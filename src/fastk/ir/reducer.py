@@ -26,8 +26,8 @@ class Batch(NamedTuple):
     identity: Identity
     widen: Callable[[Sequence[Vec]], Sequence[Vec]]
     row_lanes: tuple[Lane, ...]
-    #: Whether an element is an integer of up to 16 bits, or two signed ones of 16 that stand for their product, and
-    #: the state is their sum in 32 bits. CPUs add neighbouring lanes of those in one instruction.
+    #: Whether the state is a sum in 32 bits, of integers of up to 16 bits or of the products of two signed ones.
+    #: CPUs add neighbouring lanes of those in one instruction.
     adds_short_integers: bool = False
 
 

@@ -17,7 +17,7 @@ from fastk.ir.vec import Vec
 
 #: The weight of the arithmetic from which a gather from 65,536 entries is faster.
 _GATHER_PAYS = 400
-#: Up to these weights a table gains nothing: for a byte that is made of two, and for work after a shared look-up.
+#: Up to these weights, work is quick: making one byte of two, and going on from a look-up that others need too.
 _QUICK, _QUICK_FROM_TABLE = 8, 24
 _MOST_PATCHES = 24
 _STORABLE_BITS = 8, 16, 32, 64
@@ -44,8 +44,9 @@ class _Dependence(NamedTuple):
 
 
 def _dependences(nodes: Sequence[Vec], *, with_variables: bool) -> dict[Vec, _Dependence | None]:
+    """`None` for a node that depends on over 16 bits. `with_variables` takes those as known."""
     found: dict[Vec, _Dependence | None] = {}
-    unknown = ("load", "member", "reduce", "state", "group", *["variable"] * (not with_variables))
+    unknown = {"load", "member", "reduce", "state", "group"} | (set() if with_variables else {"variable"})
     for node in nodes:
         known = [part for argument in node.args if (part := found[argument])]
         roots = tuple(dict.fromkeys(root for part in known for root in part.roots))
@@ -64,6 +65,7 @@ def _dependences(nodes: Sequence[Vec], *, with_variables: bool) -> dict[Vec, _De
 
 
 def _pays(node: Vec, dependence: _Dependence | None, machine: Machine) -> bool:
+    """Whether a table would be faster than computing `node`."""
     if not dependence or not dependence.weights or node.lane.kind == "c" or node.lane.bits not in _STORABLE_BITS:
         return False
     if node.op == "lookup" and len(dependence.weights) == 1:
@@ -76,6 +78,7 @@ def _pays(node: Vec, dependence: _Dependence | None, machine: Machine) -> bool:
 
 
 def _table(node: Vec, roots: Sequence[Vec], machine: Machine) -> Array | None:
+    """`node` for every value of its roots, of which the first gives the low bits of the index."""
     lane = Lane("u", sum([root.lane.bits for root in roots]))
     code = Vec.load(0, lane)
     fields = [code] if len(roots) == 1 else [code.to(U8), (code >> 8).to(U8)]
@@ -85,6 +88,7 @@ def _table(node: Vec, roots: Sequence[Vec], machine: Machine) -> Array | None:
 
 
 def _patched(arguments: Sequence[Vec], machine: Machine) -> Vec:
+    """The approximation of an `or_patched`, corrected for the few codes that it gets wrong."""
     exact, approximation, source = arguments
     right, near = (_table(each, [source], machine) for each in (exact, approximation))
     if right is None or near is None or len(wrong := np.flatnonzero(right != near).tolist()) > _MOST_PATCHES:

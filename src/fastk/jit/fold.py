@@ -23,7 +23,8 @@ from fastk.jit.target import TARGET
 States: TypeAlias = Sequence[Vectors]
 
 _LARGEST_GROUP, _VECTORS_WORTH_ALIGNING = 4, 24
-#: With the row's ends, the group's own steps and those across lanes, this keeps within `BATCH_DEPTH`.
+#: An element also goes through the combinations in its group, at the row's ends and across lanes. With those, this
+#: many keep within `BATCH_DEPTH`.
 _GROUPS_IN_BATCH = 32
 #: The rows that are folded in registers for each visit to the states. An index or a batch makes a visit costly.
 _BAND_ROWS, _TALL_BAND_ROWS = 8, 16
@@ -38,7 +39,7 @@ def lane_count_along(structure: Structure) -> int:
 
 
 def lane_count_across(structure: Structure) -> int:
-    """A search holds three vectors for each of keys, so it takes fewer."""
+    """A search needs three registers for each register of keys, so it takes fewer lanes."""
     key, count = structure.pointer_lanes[structure.load_count], emitter.lane_count(structure)
     return (
         min(count, TARGET.register_count // 8 * TARGET.vector_bytes // key.itemsize) if structure.finds_first else count

@@ -10,12 +10,12 @@ from fastk.jit.code import Code, Value, Word
 from fastk.jit.emitter import TargetLowering
 from fastk.jit.shuffles import filled, joined, pieces, vector_type
 from fastk.jit.target import TARGET
+from fastk.jit.x86 import MULTIPLY_PAIRS
 
 #: A vector for each member of a state.
 Vectors: TypeAlias = Sequence[Value]
 
 _SUM_BYTES = {16: "sse2.psad.bw", 32: "avx2.psad.bw", 64: "avx512.psad.bw.512"}
-_SUM_PRODUCTS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 
 
 class Folding:
@@ -69,7 +69,7 @@ class Folding:
             )
         first = builder.sext(first, vector_type(I16, first.type.count))
         factors = [pieces(builder, each, size // 2) for each in (first, *(others or [filled(first.type, 1)]))]
-        name = f"x86.{_SUM_PRODUCTS[size]}"
+        name = f"x86.{MULTIPLY_PAIRS[size]}"
         return joined(builder, [self.code.intrinsic(name, words, *pair) for pair in zip(*factors, strict=True)])
 
     def combined(self, a: Vectors, b: Vectors) -> Vectors:

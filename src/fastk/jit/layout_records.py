@@ -81,3 +81,5 @@ class PointerKey(NamedTuple):
 
 
 FAR = 127
+#: More than any count or size.
+NO_LIMIT = 1 << 62

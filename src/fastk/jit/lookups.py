@@ -16,7 +16,7 @@ def _bits_of(vector: Value) -> int:
 
 
 class Portable(Unpacking):
-    """Every operation, on any CPU."""
+    """The lowering with every operation, for any CPU."""
 
     def load_table(self, step: Step) -> None:
         """Load what a look-up needs. Inside a loop, LLVM would have to assume that stores change it."""

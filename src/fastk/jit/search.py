@@ -47,7 +47,7 @@ class _Search(fold.Fold):
 
 class Along(_Search, fold.Along):
     def fold(self, row: Sequence[Row]) -> None:
-        """In a long row a lane notes only the first vector of a group, which is searched again at the end."""
+        """In a long row, lanes note only which group of vectors had their best key. That one is searched again."""
         builder, count, best = self.builder, self.count, Slots(self, self.idle())
         x, head, found = self.variable(0), self.variable(self.head(row)), self.variable(0)
         in_groups = (self.columns >= _GROUPS_WORTH_SEARCHING * self.group * count) & int(self.group > 1)

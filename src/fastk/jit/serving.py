@@ -8,11 +8,11 @@ from fastk.jit import replay
 from fastk.jit.call_records import MAX_RESULTS, Call, Failure, Job, Mode, Refusal, Rehearsal, ValueWords
 from fastk.jit.code import Code, View, Word, routine, size_of
 from fastk.jit.emitter import TargetLowering
-from fastk.jit.layout_records import Geometry
+from fastk.jit.layout_keys import as_bytes
+from fastk.jit.layout_records import NO_LIMIT, Geometry
 from fastk.jit.measuring import Measuring
 from fastk.jit.plan_records import USAGE_ENTRIES, FamilySettings, OperandAxis, Output, Pair, Plan
 from fastk.jit.row_program import lies_across
-from fastk.jit.walk import NO_LIMIT, as_bytes
 from fastk.jit.workers import launch, split_dimension
 
 #: What `serve` returns where it has no Python object to give.

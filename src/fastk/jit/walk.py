@@ -3,28 +3,21 @@
 from fastk.core.thresholds import FITTED
 from fastk.jit import replay
 from fastk.jit.call_records import Call
-from fastk.jit.callbacks import call_python
 from fastk.jit.code import Code, MutableWord, View, Word, WordLike, item, routine
-from fastk.jit.layout_records import FAR, Context, Geometry, Layout, PointerKey, Staging
-from fastk.jit.plan_records import LAYOUT_BUCKETS, Loops, Pair, PassPlan, ScaleBlocks
+from fastk.jit.layout_keys import LayoutKey
+from fastk.jit.layout_records import NO_LIMIT, Context, Staging
+from fastk.jit.plan_records import Loops, Pair, PassPlan, ScaleBlocks
 from fastk.jit.space import Space, block_size
-
-NO_LIMIT = 1 << 62
-
-
-def as_bytes(record: type[Geometry | PointerKey], **fields: Word) -> Word:
-    """A word with a byte for each of these fields."""
-    first, *others = [(value & 255) << 8 * record._fields.index(name) for name, value in fields.items()]
-    return sum(others, first)
 
 
 class _Walk:
+    """The `box` has just this pass's pointers, and its loops in the order in which they run."""
+
     def __init__(self, code: Code, call: Word, pass_: Word, space: Word) -> None:
         self.code, self.call, self.pass_, self.whole = code, View(call, Call), View(pass_, PassPlan), Space(space)
         self.count = self.pass_.pointers[0]
         self.box = Space.with_room(code, self.whole.count + 2, self.count)
         self.steps, self.counters = code.words(2 * self.count), code.words(self.whole.count + 2)
-        self.key = code.words(3 + self.count)
 
     def size(self, pointer: WordLike) -> Word:
         return item(self.pass_.pointers, Pair, pointer).second
@@ -66,7 +59,10 @@ class _Walk:
         return self.box.count - 1
 
     def choose_for_store(self, x: MutableWord, y: MutableWord) -> None:
-        """`x` is the innermost loop. `y` is the next, a transposed operand's own, or for a small block the longest."""
+        """`x` is the innermost loop, and `y` usually the next.
+
+        But a transposed operand is read fastest along its own nearest loop, and a small block gains from the longest.
+        """
         code, box = self.code, self.box
         with code.when(box.count.equal(0)):
             self.add_unit_loop(0, is_dense=True)
@@ -75,35 +71,46 @@ class _Walk:
         x.set(0)
         y.set(1)
         with code.when(box.count > 2):
-            row, far = box.loop(0), code.variable(-1)
+            row, transposed = box.loop(0), code.variable(-1)
             with code.range(0, self.count) as at:
-                far.set(((far < 0) & (abs(row.end[at]) > FITTED.longest_near_step * self.size(at))).select(at, far))
+                is_far = abs(row.end[at]) > FITTED.longest_near_step * self.size(at)
+                transposed.set(((transposed < 0) & is_far).select(at, transposed))
 
             def badness(loop: View) -> Word:
-                stride = abs(loop.end[far.max(0)])
-                return (far < 0).select(-loop.extent, stride.select(stride, NO_LIMIT))
+                stride = abs(loop.end[transposed.max(0)])
+                return (transposed < 0).select(-loop.extent, stride.select(stride, NO_LIMIT))
 
             is_small = row.extent * box.loop(1).extent < FITTED.small_block
-            with code.when((far >= 0) | is_small), box.loops(2) as (index, loop):
+            with code.when((transposed >= 0) | is_small), box.loops(2) as (index, loop):
                 y.set((badness(loop) < badness(box.loop(y))).select(index, y))
 
-    def choose_for_fold(self, x: MutableWord, y: MutableWord, is_along: MutableWord) -> None:
-        code, box, kind, shortest = self.code, self.box, self.pass_.loops, FITTED.shortest_folded_row
+    def nearest_of_each_kind(self) -> tuple[Word, Word]:
+        """The reduced loop and the kept one that a fold would take, or -1 for none."""
+        code, box = self.code, self.box
         reduced, kept = code.variable(-1), code.variable(-1)
         with box.loops() as (index, loop):
             current = box.loop(reduced.max(0)).extent
-            is_better = (reduced < 0) | (current < shortest) & (loop.extent > current) & (kept < 0)
-            reduced.set((loop.is_reduced & is_better).select(index, reduced))
+            replaces_short = (current < FITTED.shortest_folded_row) & (loop.extent > current) & (kept < 0)
+            reduced.set((loop.is_reduced & ((reduced < 0) | replaces_short)).select(index, reduced))
             # Across rows, the states have to lie side by side.
-            suits = loop.end[self.count - 1].equal(self.size(self.count - 1)) | kind.equal(Loops.ALONG)
+            suits = loop.end[self.count - 1].equal(self.size(self.count - 1)) | self.pass_.loops.equal(Loops.ALONG)
             kept.set(((kept < 0) & loop.is_reduced.equal(0) & suits).select(index, kept))
+        return reduced.get(), kept.get()
+
+    def is_faster_along(self, reduced: Word, kept: Word) -> Word:
+        """Whether vectors should lie along the reduced loop, instead of having a lane for each result."""
+        box = self.box
         length, results = ((at < 0).select(1, box.loop(at.max(0)).extent) for at in (reduced, kept))
-        is_repeated = (self.distance(box.loop(kept.max(0))) | self.pass_.unpacks).equal(0)
-        is_innermost = (kept < 0) | (reduced >= 0) & ((reduced < kept) | is_repeated)
-        is_long = (length >= shortest) | (length > results)
-        # Across rows, a handful of results would leave most lanes idle.
-        prefers = is_innermost & is_long | (results < FITTED.fewest_side_by_side) & (length >= 64) | (kept < 0)
-        is_along.set(kind.equal(Loops.FOLD).select(prefers, kind.equal(Loops.ALONG)))
+        rows_are_same = (self.distance(box.loop(kept.max(0))) | self.pass_.unpacks).equal(0)
+        is_innermost = (reduced >= 0) & ((reduced < kept) | rows_are_same)
+        is_long = (length >= FITTED.shortest_folded_row) | (length > results)
+        would_leave_lanes_idle = (results < FITTED.fewest_side_by_side) & (length >= 64)
+        return (kept < 0) | is_innermost & is_long | would_leave_lanes_idle
+
+    def choose_for_fold(self, x: MutableWord, y: MutableWord, is_along: MutableWord) -> None:
+        code, box, kind = self.code, self.box, self.pass_.loops
+        reduced, kept = self.nearest_of_each_kind()
+        is_along.set(kind.equal(Loops.FOLD).select(self.is_faster_along(reduced, kept), kind.equal(Loops.ALONG)))
         x.set(is_along.select(reduced, kept))
         y.set(is_along.select(kept, reduced))
         with code.when(x < 0):
@@ -112,68 +119,6 @@ class _Walk:
             y.set(x.equal(0).select((box.count > 1).select(1, -1), 0))
         with code.when(y < 0):
             y.set(self.add_unit_loop(1 - is_along, is_dense=False))
-
-    def fill_key(self, columns: Word, rows: Word, is_along: Word) -> Word:
-        """Fill the key with all that a layout may depend on, and return its hash."""
-        code, key, (few, many, most) = self.code, self.key, FITTED.row_classes
-        row_class = (self.box.size() * rows >= few) + (rows >= many) + (rows >= most)
-        is_exact = (columns <= FITTED.longest_flat_row) | (columns <= FITTED.longest_spread_row) & (rows >= most)
-        power = code.variable(1) << columns.bit_length() - 1
-        is_exact |= power.equal(columns)
-        # Where there are few rows or long ones, their length does not matter.
-        matters = row_class.not_equal(0) & (columns <= FITTED.longest_repeated_row)
-        matters |= self.pass_.loops.equal(Loops.ALONG)
-        key[1] = matters.select(is_exact.select(columns, power + 1), 1)
-        key[2] = matters.select(is_exact.select(columns, 2 * power - 1), NO_LIMIT)
-        digest, has_far = code.variable(key[2]), code.variable(0)
-        with code.range(0, self.count) as at:
-            x, y, size = self.steps[at], self.steps[self.count + at], self.size(at)
-            near_x = self.in_elements(x, size, FITTED.longest_near_step)
-            y_limit = (matters & is_exact & (rows >= many)).select((2 * columns).max(4).min(FAR - 1), 1)
-            row_bytes = abs(x) * columns
-            key[3 + at] = as_bytes(
-                PointerKey,
-                x=near_x,
-                y=self.in_elements(y, size, y_limit),
-                runs_on=matters & y.equal(x * columns),
-                has_gaps=(self.call.flags & 255).not_equal(0) & (10 * row_bytes < 7 * abs(y)) & (row_bytes < 16 << 10),
-            )
-            digest.set(digest * 31 + key[3 + at])
-            has_far.set(has_far | near_x.equal(FAR))
-        key[0] = self.call.flags + as_bytes(
-            Geometry,
-            is_along=is_along,
-            row_class=row_class,
-            has_whole_vectors=matters & (columns & self.pass_.lane_count - 1).equal(0),
-            size_class=has_far * (columns * rows >> 16).bit_length().min(5),
-        )
-        return (digest + key[0]) * 0x2545F4914F6CDD1D
-
-    def in_elements(self, stride: Word, size: Word, limit: WordLike) -> Word:
-        steps = self.code.variable(stride.equal(size))
-        with self.code.when(stride.not_equal(size) & stride.not_equal(0)):  # Most need no division.
-            steps.set(FAR)
-            with self.code.when(abs(stride) <= size * limit):
-                steps.set((stride % size).select(FAR, stride // size))
-        return steps.get()
-
-    def layout(self, digest: Word) -> View:
-        code, length = self.code, 3 + self.count
-        bucket = self.pass_.layouts + 8 * (digest >> 32 & LAYOUT_BUCKETS - 1)
-        found, candidate = code.variable(0), code.variable(self.call.is_rehearsal.select(0, bucket[0]))
-        with code.repeat(lambda: candidate.not_equal(0) & found.equal(0)):
-            known, differs = View(candidate, Layout), code.variable(0)
-            with code.range(0, length) as at:
-                differs.set(differs | known.key[at + 1] ^ self.key[at])
-            found.set(differs.select(0, candidate))
-            candidate.set(known.next)
-        with code.when(found.equal(0)):
-            request = code.words(2 + length)
-            request[0], request[1] = bucket, self.call.is_rehearsal
-            code.copy(request + 16, self.key, 8 * length)
-            found.set(code.call(call_python(), self.call.address, self.pass_.choose_layout, request, 8 * (2 + length)))
-            code.leave_if(found.equal(0) | self.call.is_rehearsal, 0)
-        return View(found, Layout)
 
     def repeat(self, layout: View, columns: Word, rows: Word) -> None:
         """Run the block for each iteration of the loops that are left, which count like an odometer."""
@@ -219,7 +164,8 @@ def walk(code: Code, call: Word, pass_: Word, space: Word) -> int:
     inner.extent = outer.extent = 1
     with code.range(0, self.count) as at:
         self.steps[at], self.steps[self.count + at] = inner.end[at], outer.end[at]
-    self.repeat(self.layout(self.fill_key(columns, rows, is_along)), columns, rows)
+    key = LayoutKey(self.call, self.pass_, self.steps, (columns, rows, self.box.size()), is_along)
+    self.repeat(key.layout(), columns, rows)
     return 0
 
 

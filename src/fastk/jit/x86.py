@@ -22,7 +22,7 @@ _ROUND = {
     (64, 64): "avx512.mask.cvtpd2dq.512",
 }
 _SHUFFLE_BYTES = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
-_MULTIPLY_PAIRS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
+MULTIPLY_PAIRS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 _MULTIPLY_Q15 = {16: "ssse3.pmul.hr.sw.128", 32: "avx2.pmul.hr.sw", 64: "avx512.pmul.hr.sw.512"}
 _MXCSR_FLAGS, _CURRENT_ROUNDING = 0x3F, 4
 # Modes of vrange, and of vgetmant.
@@ -67,7 +67,7 @@ class X86(Portable):
         return self._round_to(step, source, self.overloaded("fmuladd", value, factor, addend))
 
     def _low_half_below(self, step: Step, source: Lane, value: Value, limit: Value) -> Value:
-        """Only the least of all registers is compared. The limit's upper half is 0, which nothing is below."""
+        """One comparison serves all registers: that of their least 16-bit halves. Upper halves meet a limit of 0."""
         builder, lanes = self.builder, min(self.count, _BYTES // 4)
         halves = vector_type(U16, 2 * lanes)
         registers = [builder.bitcast(each, halves) for each in pieces(builder, value, lanes)]
@@ -121,7 +121,7 @@ class X86(Portable):
     def _add_products(self, step: Step, source: Lane, a: Value, b: Value, weights: Value) -> Value:
         def multiply(*pairs: Value) -> Value:
             halves = [self.builder.bitcast(each, vector_type(source, _BYTES // 2)) for each in pairs]
-            return self.code.intrinsic(f"x86.{_MULTIPLY_PAIRS[_BYTES]}", pairs[0].type, *halves)
+            return self.code.intrinsic(f"x86.{MULTIPLY_PAIRS[_BYTES]}", pairs[0].type, *halves)
 
         return self.by_register(_BYTES // 4, multiply, self.paired(a, b), weights)
 

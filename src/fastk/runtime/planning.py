@@ -29,7 +29,8 @@ from fastk.jit.space import words_of_space
 from fastk.jit.target import TARGET
 from fastk.runtime import settings, sorting, tables
 from fastk.runtime.cursors import Cursors, Positions
-from fastk.runtime.layout import Layouts, layouts_of
+from fastk.runtime.layout import Layouts
+from fastk.runtime.program_layouts import layouts_of
 from fastk.runtime.work import Sort, Work
 
 _MOST_FOLDED_CHANNELS, _LOGGED_CALLS = 1 << 16, 4

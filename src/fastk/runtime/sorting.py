@@ -5,9 +5,8 @@ from functools import cache
 from fastk.core.thresholds import FITTED
 from fastk.ir.program import Structure
 from fastk.jit import sorting
-from fastk.jit.layout_records import Layout
+from fastk.jit.layout_records import NO_LIMIT, Layout
 from fastk.jit.sorting.rows import Method
-from fastk.jit.walk import NO_LIMIT
 from fastk.runtime.layout import Box, Layouts, Note
 
 
