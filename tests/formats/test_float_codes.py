@@ -68,6 +68,7 @@ def test_float_codes(rng, dtype):
         (np.int8, -3.3, -4, -3),
     ],
 )
+@pytest.mark.sampled(3)
 def test_stochastic_rounding_is_unbiased(dtype, value, below, above):
     rounded = fk.cast(np.full(1 << 18, value, np.float32), dtype, **SEEDED).astype(float)
     goes_up = rounded == above

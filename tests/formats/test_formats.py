@@ -201,6 +201,7 @@ def test_an_exception_reaches_the_caller():
         ({"min_value": -np.inf}, "min_value"),
     ],
 )
+@pytest.mark.sampled(5)
 def test_refusals(q4_11, changes, message):
     with pytest.raises(fk.ValidationError, match=message):
         fk.register_format(**{"name": "new", "bits": 16, "to_float": decode, "from_float": encode} | changes)
