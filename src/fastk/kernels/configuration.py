@@ -17,15 +17,16 @@ from fastk.kernels.options import Options
 from fastk.kernels.runners import AnyShape, ExactShape, readable
 from fastk.runtime import threads
 from fastk.runtime.arguments import array_at, canonical_option
-from fastk.runtime.scheduler import packed
+from fastk.runtime.scheduler import packed_part
 from fastk.runtime.work import Work
 from fastk.window.window import Window
 
 if TYPE_CHECKING:
     from fastk.runtime.layout import Note
 
-#: A rehearsal reads and writes no elements.
+#: The address of the arrays in a rehearsal, which reads and writes no elements.
 _NOWHERE = 1 << 12
+#: The `_dense_row_key` of each configuration whose code has been compiled.
 _READY: set[object] = set()
 
 
@@ -47,14 +48,14 @@ class Resolved(NamedTuple):
     sources: Sequence[Any]
     #: Which of the arguments the first sources are.
     places: Sequence[int]
-    #: Some of the others, by their places after those, and how each is computed from the arguments.
+    #: The later sources that are computed from the arguments: the place of each after the first, and its function.
     derived: Sequence[tuple[int, Callable[[Sequence[Any]], Any]]] = ()
     #: Tells whether other arrays would still be treated alike. `None` if that may depend on their shapes.
     still_holds: Callable[[], bool] | None = lambda: True
 
 
 class Configuration:
-    """Immutable, so kernels share it, and a run that has begun is safe from a new `configure`."""
+    """A checked description never changes, so kernels share it, and a new `configure` cannot disturb a run."""
 
     def __init__(
         self, operation: Operation, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options
@@ -62,19 +63,22 @@ class Configuration:
         self.operation, self.sources, self.options = operation, sources, options
         self.work: Work = in_ieee_mode(operation.describe)(sources, dsts, options)
         self.dsts = self.work.results
+        self._rehearsals: dict[int, Rehearsed] = {}
 
     @cached_property
     def any_shape(self) -> Entry:
-        """Configurations that differ only in their extents share it, and so its plans."""
+        """The entry for `run`."""
         return AnyShape.shared(self.operation, self.sources, self.dsts, self.options, self.work.shape)
 
     @cached_property
     def exact_shape(self) -> Entry:
+        """The entry for `run_op` and `schedule`."""
         return ExactShape(
             self.operation, self.sources, self.dsts, self.options, self.work.shape, window=self.rehearsal().window
         )
 
     def _stand_ins(self) -> list[Any]:
+        """Arguments that are just as configured, but have no memory behind them."""
         return [
             array_at(_NOWHERE, each.shape, each.byte_strides, each.data_type.dtype)
             if isinstance(each, TensorInfo)
@@ -85,41 +89,40 @@ class Configuration:
     def rehearsed(self, part: Part) -> Rehearsed:
         """Plan a run, and compile all that it needs, and what runs on other extents and numbers need."""
         arguments, entry = self._stand_ins(), self.any_shape
-        for plan in reversed(entry.plan(arguments, [packed(part._replace(mode=Mode.REHEARSE))])):
+        # The best plan is the first, and comes last here so that its report is the one that remains.
+        for plan in reversed(entry.plan(arguments, [packed_part(part._replace(mode=Mode.REHEARSE))])):
             for each in plan.layouts:
                 each.compile_fallbacks()
             report, layouts = entry.rehearse(plan, arguments, part)
         words = memoryview(report).cast("q").tolist()
         cost, dimension, workers = Rehearsal(*words[: len(Rehearsal._fields)])
         extents = words[len(Rehearsal._fields) :]
-        return Rehearsed(
-            cost, dimension, workers, Window.covering(extents if all(extents) else [0]), layouts, plan.stages
-        )
+        window = Window.covering(extents if all(extents) else [0])
+        return Rehearsed(cost, dimension, workers, window, layouts, plan.stages)
 
     def rehearsal(self) -> Rehearsed:
+        """How the whole work runs by default, with the current number of threads."""
         count = threads.get_num_threads()
-        return self._rehearsals.get(count) or self._rehearsals.setdefault(count, self.rehearsed(Part()))
+        if count not in self._rehearsals:
+            self._rehearsals[count] = self.rehearsed(Part())
+        return self._rehearsals[count]
 
-    @cached_property
-    def _rehearsals(self) -> dict[int, Rehearsed]:
-        return {}
+    def _dense_row_key(self) -> object:
+        """What selects the code of work that is one dense row, whatever its length. `None` for any other work."""
+        work = self.work
+        operands = (*work.sources, *self.dsts)
+        if work.reduced or any(info.shape != work.shape or info.strides or is_per_axis(info) for info in operands):
+            return None
+        return self.operation, tuple(map(type, self.sources)), Program.of(work.values).structure
 
     @cached_property
     def run(self) -> Callable[..., Any]:
         """The native entry, with all code ready that the configured layout needs for any extents and numbers."""
-        work, operands = self.work, (*self.work.sources, *self.dsts)
-        is_one_row = all(
-            (info.shape, info.strides, is_per_axis(info)) == (work.shape, None, False) for info in operands
-        )
-        # Such work is one dense row, whose code follows from its arithmetic alone.
-        key = (
-            is_one_row
-            and not work.reduced
-            and (self.operation, tuple(map(type, self.sources)), Program.of(work.values).structure)
-        )
+        key = self._dense_row_key()
         if key not in _READY:
             self.rehearsal()
-            _READY.update([key] if key and work.sources[0].size else [])
+            if key is not None and self.work.sources[0].size:  # Rehearsing on no elements compiles nothing.
+                _READY.add(key)
         if threads.get_num_threads() > 1:
             threads.parallel_driver()
         return self.any_shape.prepared()

@@ -27,7 +27,7 @@ from fastk.runtime.work import Work
 
 INTEGER, FLOAT, COMPLEX, QUANTIZED = Kind
 _PARAMETERS = ("scale", "min", "max")
-#: Makes a call's results from its sources and outs, and from others of their types and ranks.
+#: `detour(sources, outs)` makes a call's results in Python. It also serves later arguments of those types and ranks.
 Detour = Callable[[Sequence[Any], Sequence[Any]], Any]
 
 
@@ -51,7 +51,7 @@ class Elementwise(Operation):
         return with_numbers(super().stand_ins(sources, options), self.sources)
 
     def detour(self, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Detour | None:
-        """For a function's call that no plan serves."""
+        """A way through Python for a function's call that no plan can serve, if the operation has one."""
         return None
 
     def describe(self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options) -> Work:
@@ -59,7 +59,7 @@ class Elementwise(Operation):
         return elementwise_work(operands, [self.trace(operands, dsts[0], options)], options.ordered)
 
     def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
-        """The result in terms of the sources, which may be results themselves: fusion needs no more."""
+        """The result in terms of the sources. Those may be results themselves, which is how calls are fused."""
         if any(isinstance(each, Unpacked) for each in sources):
             sources = list(map(_as_unpacked, sources))
         result = self._result(sources, dst, options)
@@ -84,18 +84,21 @@ class Elementwise(Operation):
         return results.result_info(shape, element, quantization, dst, tensors if options.keeps_order else ())
 
     def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
+        """The result's type where the call names none."""
         types = types_of(sources)
         self.check_not_mixed(types)
         if self.functions and Kind.INTEGER not in self.functions and all(each.kind is Kind.INTEGER for each in types):
             return DataType.F32
         common, numbers = results.common_type(*types or [DataType.BOOL]), typing_numbers(sources)
-        if common.kind is Kind.FLOAT and types[0].has_float_codes:  # Codes, as for integers, and not their values.
+        # Quantized operands give codes of their own type, whether those are floats or integers.
+        if common.kind is Kind.FLOAT and types[0].has_float_codes:
             return types[0]
         return numpy_type(numbers) if common is DataType.BOOL and numbers else common
 
     def default_quantization(
         self, sources: Sequence[OperandLike], shape: tuple[int, ...], options: Options
     ) -> QuantizationInfo | None:
+        """The parameters that all sources share, if the operation keeps them and they fit a result of `shape`."""
         tensors = infos_of(arrays_of(sources)) if self.keeps_quantization else []
         shared = {None if is_per_axis(info) and info.shape != shape else info.quantization for info in tensors}
         return shared.pop() if len(shared) == 1 else None
@@ -135,6 +138,7 @@ class Elementwise(Operation):
             raise ValidationError(f"{self.name} takes no {got} operands or result; use {wanted} ones")
         lane, element = self.float_lane(request), request.result.data_type
         value = evaluation.in_floats(self.name, self.functions[kind], request, lane)
+        # On 16-bit floats, float32 gives the same bits for all but a few inputs, which can be patched.
         if lane == F64 and element in (DataType.F16, DataType.BF16) and request.types == [element]:
             (source,) = [each.stored for each in request.sources if isinstance(each, Operand)]
             return value.or_patched(evaluation.in_floats(self.name, self.functions[kind], request, F32), source)
@@ -165,7 +169,7 @@ class Elementwise(Operation):
         )
 
     def by_convention(self, request: Request, *operands: Any) -> Vec:
-        """Only what has been checked against the runtime itself is accepted."""
+        """The codes by another runtime's formula. Only cases that were checked against that runtime are accepted."""
         convention, scale = request.options.convention, request.options.scale
         if convention not in self.conventions:
             known = "".join(f"'{each}', " for each in self.conventions)
@@ -184,18 +188,21 @@ class Elementwise(Operation):
                 f"convention '{convention}' of {self.name} needs {needs}, but got {got} with a result of "
                 f"{request.result.data_type}; use those, or no convention"
             )
-        return self.conventions[convention](request.result, *operands, **({"scale": scale} if scale != 1 else {}))
+        formula = self.conventions[convention]
+        return formula(request.result, *operands) if scale == 1 else formula(request.result, *operands, scale=scale)
 
     def convention_needs(self, request: Request) -> str | None:
         """What the request lacks for its convention."""
         tensors = [*infos_of(request.sources), request.result]
         types = {info.data_type for info in tensors}
-        if len(tensors) <= len(request.sources) or types not in ({DataType.QASYMM8}, {DataType.QASYMM8_SIGNED}):
+        has_numbers = not all(isinstance(each, Operand) for each in request.sources)
+        if has_numbers or types not in ({DataType.QASYMM8}, {DataType.QASYMM8_SIGNED}):
             return "QTensors and a result of one 8-bit type"
         return "per-tensor parameters" if any(map(is_per_axis, tensors)) else None
 
 
 def _as_unpacked(source: OperandLike) -> OperandLike:
+    """Beside a packed tensor, a quantized one stands for its float32 values too."""
     if not isinstance(source, Operand) or source.info.quantization is None:
         return source
     return Unpacked(TensorInfo.checked(source.info.shape, DataType.F32), coded.dequantize(source))
@@ -220,6 +227,7 @@ def converted(source: OperandLike, request: Request) -> Vec:
 
 
 def for_channels(bounds: tuple[Real, ...], name: str, shape: Shape) -> tuple[Real, ...]:
+    """`bounds`, which must have one entry for each index of the last axis."""
     if shape[-1:] != (len(bounds),):
         raise ValidationError(
             f"{name} has {len(bounds)} bounds, but x has shape {shape}; give one for each channel of the last axis"
@@ -228,7 +236,7 @@ def for_channels(bounds: tuple[Real, ...], name: str, shape: Shape) -> tuple[Rea
 
 
 def _parameter(value: Any, name: str, shape: Shape) -> Any:
-    """A bound for each channel is a list of numbers whose indices are the plan's own."""
+    """An option as arithmetic takes it. Bounds for each channel become an operand that the plan itself holds."""
     if type(value) is not tuple:
         return value
     indices = as_numbers(for_channels(value, name, shape), name, any_type=True)

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fastk.core.arrays import VIEWERS, check_aligned, writing
+from fastk.core.arrays import VIEWERS, Array, check_aligned, writing
 from fastk.core.caching import cached_property
 from fastk.core.float_mode import in_ieee_mode
 from fastk.core.loading import LazyModule
 from fastk.core.status import ValidationError
-from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.core.tensors import CodedTensor, as_tensor, codes_of
 from fastk.jit.call_records import Mode, Part, PartBytes
 from fastk.jit.plan_records import PLAN_BUCKETS
@@ -28,7 +28,7 @@ from fastk.runtime.arguments import (
     shares_memory,
     with_codes,
 )
-from fastk.runtime.scheduler import packed, unpacked
+from fastk.runtime.scheduler import packed_part, unpacked_part
 from fastk.runtime.work import Bound
 
 if TYPE_CHECKING:
@@ -49,11 +49,18 @@ class Names(NamedTuple):
 
 
 def _without_part(given: Sequence[Any]) -> tuple[Sequence[Any], Sequence[PartBytes]]:
-    count = len(given) - (bool(given) and type(given[-1]) is PartBytes)
-    return given[:count], given[count:]
+    """A call's other arguments, and a sequence that holds its packed `Part` if it has one."""
+    if given and type(given[-1]) is PartBytes:
+        return given[:-1], given[-1:]
+    return given, ()
+
+
+def _wanted(part: Sequence[PartBytes]) -> Part:
+    return unpacked_part(part[0])[0] if part else Part()
 
 
 def _described(arguments: Sequence[Any], names: Names) -> list[Any]:
+    """The arguments, with a `TensorInfo` in the place of each tensor."""
     pairs = zip(arguments, (*names.sources, *names.outs), strict=False)
     tensors = [TensorInfo.of(each, name) if isinstance(each, _TENSORS) else each for each, name in pairs]
     return [*tensors, *arguments[len(tensors) :]]
@@ -85,25 +92,22 @@ class Entry(ABC):
         """The result of a call that has to take another way, or else `NotImplemented`."""
 
     def changed(self, described: Sequence[Any]) -> Collection[int] | None:
-        """The positions of the values that should not get a plan of their own. `None` goes by earlier calls."""
+        """The positions of the values that get no plan of their own, or `None` to let earlier calls decide."""
         return None
 
     @cached_property
     def _plans(self) -> plans.Plans:
         return plans.Plans()
 
-    def _native(
-        self, buckets: list[Any], on_miss: Callable[..., Any], *others: Callable[..., Any]
-    ) -> Callable[..., Any]:
-        return native.native_entry(
-            buckets, on_miss, *(others or (self._on_overlap, self._on_hot)), takes_out=self.takes_out
-        )
+    def _native(self, buckets: list[Any], on_miss: Callable[..., Any]) -> Callable[..., Any]:
+        return native.native_entry(buckets, on_miss, self._on_overlap, self._on_hot, takes_out=self.takes_out)
 
     def call(self, *arguments: Any, **keywords: Any) -> Any:
         """The first call puts the native entry in this method's place."""
         return self.prepared()(*arguments, **keywords)
 
     def prepared(self) -> Callable[..., Any]:
+        """The native entry, which from now on is also `call`."""
         call: Callable[..., Any] = vars(self).setdefault("call", self._native(self._plans.buckets, self._on_miss))
         return call
 
@@ -113,22 +117,24 @@ class Entry(ABC):
         return self._native(self._plans.buckets, _decline)
 
     def _on_miss(self, *given: Any, **keywords: Any) -> Any:
+        """No plan suits the call. Make one, or call again with arguments in forms that the native entry knows."""
         given, part = _without_part(given)  # type: ignore[assignment]
-        if not (keywords or VIEWERS.keys().isdisjoint(map(type, given))) and (
-            viewed := self._through_views(given, part)
-        ):
-            return viewed[0]
+        if not keywords and not VIEWERS.keys().isdisjoint(map(type, given)):
+            result = self._through_views(given, part)
+            if result is not NotImplemented:
+                return result
         check_aligned(given)
         intercepted = self.intercept(given, keywords, part)
         if intercepted is not NotImplemented:
             return intercepted
         names = self.names(given)
-        arguments, outs = self._canonical(given, names), slice(len(names.sources), len(names.sources) + len(names.outs))
+        arguments = self._canonical(given, names)
         if all(map(operator.is_, arguments, given)):
-            first, *others = self.plan(given, part)
-            for plan in others:  # So that the first other value does not have to wait.
-                self.rehearse(plan, given, unpacked(part[0])[0] if part else Part())
-            return self.serving(first)(*given, *part)
+            best, *others = self.plan(given, part)
+            for plan in others:  # Compile these now, so that a call with other values does not have to wait.
+                self.rehearse(plan, given, _wanted(part))
+            return self.serving(best)(*given, *part)
+        outs = slice(len(names.sources), len(names.sources) + len(names.outs))
         results = writing(given[outs], self.call, *arguments, *part)
         return _with_given_outs(results, given[outs], arguments[outs])
 
@@ -144,49 +150,54 @@ class Entry(ABC):
     def rehearse(self, plan: Planned, arguments: Sequence[Any], part: Part) -> tuple[bytes, list[layout.Note]]:
         """Compile what a call needs, and run nothing. Returns a `Rehearsal`, and the layouts that it chose."""
         notes = layout.rehearsed.layouts = []
-        return self.serving(plan)(*arguments, packed(part._replace(mode=Mode.REHEARSE, window_rank=-1))), notes
+        return self.serving(plan)(*arguments, packed_part(part._replace(mode=Mode.REHEARSE, window_rank=-1))), notes
 
     def _on_misfit(self, *given: Any) -> Any:
+        """The plan that was just made for a call does not suit it."""
         raise ValidationError(
             "an array changed its shape or type during the call; do not change it from another thread"
         )
 
     def _canonical(self, given: Sequence[Any], names: Names) -> list[Any]:
+        """The arguments in forms that the native entry knows. One that has such a form stays the same object."""
         arguments = [canonical_source(*pair) for pair in zip(given, names.sources, strict=False)]
         for out, name in zip(given[len(arguments) :], names.outs, strict=False):
             arguments.append(None if out is None else canonical_tensor(out, name, writable=True))
         for value, name in zip(given[len(arguments) :], names.options, strict=True):
             try:
                 arguments.append(canonical_option(value))
-            except TypeError:
+            except TypeError:  # Binding raises a more telling error, if the option has one.
                 self.bind(_described([*arguments, *given[len(arguments) :]], names))
                 raise ValidationError(f"{name} is a {type(value).__name__}; use a number or a name") from None
         return arguments
 
-    def _through_views(self, given: Sequence[Any], part: Sequence[PartBytes]) -> tuple[Any] | None:
-        """A short way for other libraries' tensors, which can never have a plan of their own."""
+    def _through_views(self, given: Sequence[Any], part: Sequence[PartBytes]) -> Any:
+        """Call again with NumPy's views of other libraries' tensors, or else return `NotImplemented`.
+
+        Such tensors never have a plan of their own, so each of their calls comes here, and this is the shortest way.
+        """
         (sources, outs, _), arguments, viewed = self.names(given), list(given), None
         for at, name in enumerate((*sources, *outs)):
             if view := VIEWERS.get(type(given[at])):
                 viewed = arguments[at] = view(given[at], name, writable=at >= len(sources))
         if viewed is None or len(outs) > 1:
-            return None
+            return NotImplemented
         if not outs or (out := given[len(sources)]) is (stand_in := arguments[len(sources)]):
-            return (self.call(*arguments, *part),)
+            return self.call(*arguments, *part)
         result = writing((out,), self.call, *arguments, *part)
-        return (out if result is stand_in else result,)
+        return out if result is stand_in else result
 
     @in_ieee_mode
     def plan(self, arguments: Sequence[Any], part: Sequence[PartBytes], *, is_hot: bool = False) -> list[Planned]:
         """Check a call, and make and file its plans. The first is the best for it."""
         # The signature and the plan come from views, which no other thread can reshape in between.
         views = [with_codes(each, codes_of(each).view()) if isinstance(each, _TENSORS) else each for each in arguments]
-        names, wanted = self.names(views), unpacked(part[0])[0] if part else Part()
+        names, wanted = self.names(views), _wanted(part)
         for out, name in zip(views[len(names.sources) :], names.outs, strict=False):
             if out is not None and wanted.mode != Mode.REHEARSE:
                 check_writable(codes_of(out), name)
         described, tensors = _described(views, names), len(names.sources) + len(names.outs)
-        # The default scale takes less arithmetic than any other.
+        # A scale of 1 is never a variable, since it takes less arithmetic than any other.
         options = [
             at
             for at, name in enumerate(names.options, tensors)
@@ -197,38 +208,42 @@ class Entry(ABC):
         return self._plans.make(call, self.bind, may_vary, self.operation.constants, self.changed(described))
 
     def _on_overlap(self, *given: Any, **keywords: Any) -> Any:
-        """Some operands' ranges of addresses meet, though their elements may not."""
+        """Some operands' ranges of addresses meet. Copy the sources whose elements do, and run without the check."""
         given, part = _without_part((*given, *keywords.values()))  # type: ignore[assignment]
         sources, outs, _ = names = self.names(given)
         arguments, labels = list(given), [*sources, *outs]
         tensors = [at for at in range(len(labels)) if isinstance(given[at], _TENSORS)]
         for out in (at for at in tensors if at >= len(sources)):
-            check_writable(codes_of(given[out]), labels[out])
+            result = codes_of(given[out])
+            check_writable(result, labels[out])
             for other in (at for at in tensors if at < out):
-                source, result = codes_of(arguments[other]), codes_of(given[out])
-                if not shares_memory(source, result):
+                codes, is_source = codes_of(arguments[other]), other < len(sources)
+                if not shares_memory(codes, result):
                     continue
-                if other < len(sources) and _are_same_elements(source, result):
-                    work = self.bind(_described(given, names)).work
-                    if result.shape == work.shape and not work.sort and not any(each.picks for each in work.measured):
-                        continue
-                if other >= len(sources) or not self.copies_on_overlap:
+                if is_source and _are_same_elements(codes, result) and self._runs_in_place(given, names, result.shape):
+                    continue
+                if not is_source or not self.copies_on_overlap:
                     raise ValidationError(f"{labels[out]} overlaps {labels[other]}; use separate memory")
-                # A broadcast source is copied once, not once for each repeat.
-                once = source[tuple([slice(None if step else 1) for step in source.strides]) or ...].copy("K")
-                arguments[other] = with_codes(given[other], np.broadcast_to(once, source.shape))
-        wanted, window = unpacked(part[0]) if part else (Part(), None)
-        return self.call(*arguments, packed(wanted._replace(mode=Mode.TRUST), window))
+                arguments[other] = with_codes(given[other], _copied(codes))
+        wanted, window = unpacked_part(part[0]) if part else (Part(), None)
+        return self.call(*arguments, packed_part(wanted._replace(mode=Mode.TRUST), window))
+
+    def _runs_in_place(self, given: Sequence[Any], names: Names, shape: Shape) -> bool:
+        """Whether a result of `shape` may replace a source, since each element is written only after its last read."""
+        work = self.bind(_described(given, names)).work
+        return shape == work.shape and not work.sort and not any(each.picks for each in work.measured)
 
 
-def _are_same_elements(source: Any, result: Any) -> bool:
-    a, b = TensorInfo.of(source), TensorInfo.of(result)
-    same_layout = (a.shape, source.itemsize, a.broadcast_strides(a.ndim)) == (
-        b.shape,
-        result.itemsize,
-        b.broadcast_strides(b.ndim),
-    )
-    return same_layout and source.ctypes.data == result.ctypes.data
+def _copied(source: Array) -> Array:
+    """A copy in the same order. What is broadcast is copied once, not once for each repeat."""
+    once = source[(*[slice(None) if step else slice(1) for step in source.strides], ...)].copy("K")
+    return np.broadcast_to(once, source.shape)
+
+
+def _are_same_elements(source: Array, result: Array) -> bool:
+    if (source.ctypes.data, source.shape, source.itemsize) != (result.ctypes.data, result.shape, result.itemsize):
+        return False
+    return TensorInfo.of(source).broadcast_strides(source.ndim) == TensorInfo.of(result).broadcast_strides(result.ndim)
 
 
 def _with_given_outs(results: Any, given: Sequence[Any], used: Sequence[Any]) -> Any:
@@ -238,6 +253,7 @@ def _with_given_outs(results: Any, given: Sequence[Any], used: Sequence[Any]) ->
         if out is stand_in:
             continue
         if isinstance(out, _TENSORS) and not (codes := codes_of(as_tensor(out, "out"))).dtype.isnative:
+            # A byte-swapped `out` was stood in for by a copy, and not by a view.
             codes[...] = codes_of(stand_in)
             returned[index] = with_codes(returned[index], codes)
         if type(returned[index]) is type(stand_in):

@@ -57,7 +57,7 @@ class Request(NamedTuple):
 
 
 def exact_value(source: Any, *, is_bound: bool = False) -> Number:
-    """A bound may be infinite."""
+    """An integer operand or a number, for exact arithmetic. With `is_bound`, a number may be infinite."""
     if not isinstance(source, Operand):
         return source if isinstance(source, Variable) else _fraction(source, is_bound)
     if isinstance(source, Computed):
@@ -102,6 +102,7 @@ def stored_value(value: Vec, request: Request) -> Vec:
 
 
 def float_lane(request: Request) -> Lane:
+    """The precision in which an operation computes by default."""
     if request.result.is_quantized:
         return F64
     return codec.compute_lane(*request.types, request.result.data_type)

@@ -42,13 +42,17 @@ class Symbolic:
     tape: Any
 
 
+_MOST_DETOURS, _LONGEST_REMEMBERED = 64, 16
+_KEEPING_ORDER = Options(keeps_order=True)
+
+
 def _spelled_numbers(items: Sequence[Any]) -> str | None:
     return repr(items) if len(items) <= _LONGEST_REMEMBERED and {int, float}.issuperset(map(type, items)) else None
 
 
-_MOST_DETOURS, _LONGEST_REMEMBERED = 64, 16
-#: For each type of argument, all that a detour may depend on. It looks at an argument of another type each time.
-_KINDS: dict[type, Callable[[Any], object]] = {
+#: For each type of argument, a function that gives all that the choice of a detour may depend on. A call with an
+#: argument of another type, or for which the function gives `None`, is not remembered.
+_DETOUR_KEYS: dict[type, Callable[[Any], object]] = {
     **dict.fromkeys((type(None), str, int, type, DataType), lambda value: (value,)),
     np.ndarray: attrgetter("dtype", "ndim"),
     PackedTensor: attrgetter("kind"),
@@ -58,8 +62,8 @@ _KINDS: dict[type, Callable[[Any], object]] = {
 }
 
 
-def _kinds_of(arguments: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple([kind_of(each) if (kind_of := _KINDS.get(type(each))) else None for each in arguments])
+def _detour_key(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([key_of(each) if (key_of := _DETOUR_KEYS.get(type(each))) else None for each in arguments])
 
 
 class Function(Entry):
@@ -74,22 +78,24 @@ class Function(Entry):
     def names(self, arguments: Sequence[Any]) -> Names:
         return self._names
 
-    def _parts(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], dict[str, Any]]:
+    def _sorted_out(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], dict[str, Any]]:
+        """The sources, the outs, and the options by name."""
         first = len(self._names.sources)
         stop = first + len(self._names.outs)
         return arguments[:first], arguments[first:stop], dict(zip(self._names.options, arguments[stop:], strict=True))
 
     def _on_miss(self, *given: Any, **keywords: Any) -> Any:
-        if self._detours and not keywords and (detour := self._detours.get(_kinds_of(given))):
+        if self._detours and not keywords and (detour := self._detours.get(_detour_key(given))):
             first = len(self._names.sources)
             return detour(given[:first], given[first : first + len(self._names.outs)])
         return super()._on_miss(*given, **keywords)
 
     def _taking(self, detour: Detour, arguments: Sequence[Any]) -> Any:
-        """Later calls with such arguments skip the checks that led to `detour`."""
-        result = detour(*self._parts(arguments)[:2])
-        if None not in (kinds := _kinds_of(arguments)):
-            self._detours = (self._detours if len(self._detours) < _MOST_DETOURS else {}) | {kinds: detour}
+        """Take `detour`, and remember it so that later calls with such arguments skip the checks that led to it."""
+        result = detour(*self._sorted_out(arguments)[:2])
+        if None not in (key := _detour_key(arguments)):
+            kept = self._detours if len(self._detours) < _MOST_DETOURS else {}
+            self._detours = kept | {key: detour}  # A new dictionary, since other threads may be reading this one.
         return result
 
     def _with_stand_ins(
@@ -98,7 +104,7 @@ class Function(Entry):
         return self.call(*[stand_ins.get(at, each) for at, each in enumerate(sources)], *outs, *options)
 
     def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any], part: Sequence[PartBytes]) -> Any:
-        given, outs, options = self._parts(arguments)
+        given, outs, options = self._sorted_out(arguments)
         if isinstance(self.operation, Elementwise) and (detour := self.operation.detour(given, outs, options)):
             return self._taking(detour, arguments)
         for each in arguments:
@@ -106,7 +112,7 @@ class Function(Entry):
                 return each.tape.record(self.operation, given, outs, options)
         sources = self.operation.stand_ins(given, options)
         stand_ins = {at: new for at, (old, new) in enumerate(zip(given, sources, strict=True)) if new is not old}
-        if stand_ins and all(type(given[at]) in (list, tuple) for at in stand_ins):
+        if stand_ins and all(type(given[at]) in (list, tuple) for at in stand_ins):  # Reading lists again is slow.
             return self._taking(functools.partial(self._with_stand_ins, stand_ins, tuple(options.values())), arguments)
         if stand_ins:
             result = self.call(*sources, *arguments[len(given) :])
@@ -122,14 +128,11 @@ class Function(Entry):
         return NotImplemented
 
     def bind(self, described: Sequence[Any]) -> Bound:
-        given, dsts, options = self._parts(described)
+        given, dsts, options = self._sorted_out(described)
         sources = list(map(self.operation.checked, given, self._names.sources))
         work = self.operation.describe(sources, dsts, read_options(options.items(), _KEEPING_ORDER))
         positions = [at for at, source in enumerate(sources) if isinstance(source, TensorInfo)]
         return Bound(work, positions, range(len(sources), len(sources) + len(dsts)))
-
-
-_KEEPING_ORDER = Options(keeps_order=True)
 
 
 def outs_of(out: Any, count: int) -> Sequence[Any]:
@@ -154,14 +157,13 @@ def declared(operation: Operation, **readers: Callable[[Any], Any]) -> Callable[
         OPERATIONS[name] = dataclasses.replace(
             operation, name=name, sources=tuple(sources), options=tuple([_OPTION_NAMES[each] for each in options])
         )
-        outs = (
-            ["None"] * count
-            if "out" not in signature.parameters
-            else ["out" if count == 1 else f"*outs_of(out, {count})"]
-        )
+        if "out" not in signature.parameters:
+            outs = ["None"] * count
+        else:
+            outs = ["out" if count == 1 else f"*outs_of(out, {count})"]
         passed = [f"read_{each}({each})" if each in readers else each for each in (*sources, *outs, *options)]
         bare = [inspect.Parameter(each.name, each.kind) for each in signature.parameters.values()]
-        # Generated as `dataclasses` does it, since `*arguments` would take longer than a small call's whole work.
+        # The body is generated from text, as in `dataclasses`, since binding `*arguments` would outlast a small call.
         namespace: dict[str, Any] = {f"read_{each}": reader for each, reader in readers.items()}
         namespace |= {"entry": Function(OPERATIONS[name]), "outs_of": outs_of}
         exec(f"def {name}{inspect.Signature(bare)}: return entry.call({', '.join(passed)})", namespace)

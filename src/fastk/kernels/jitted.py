@@ -27,7 +27,7 @@ from fastk.kernels.configuration import Configuration, Resolved
 from fastk.kernels.runners import readable, result_names, source_names
 from fastk.runtime import threads
 from fastk.runtime.arguments import array_at, canonical_source
-from fastk.runtime.scheduler import packed
+from fastk.runtime.scheduler import packed_part
 
 if TYPE_CHECKING:
     from fastk.kernels.kernel import Kernel
@@ -42,7 +42,7 @@ def _words(address: int, count: int) -> Any:
 
 
 def _parameter(name: str, described: Any, *, grows: bool = False) -> Parameter:
-    """Numba lacks the narrow floats and integers, so unsigned integers hold their bits."""
+    """Numba lacks the narrow floats and integers, so it takes their bits as unsigned integers."""
     if not isinstance(described, TensorInfo):
         return Parameter(name)
     dtype = described.data_type.dtype
@@ -71,14 +71,15 @@ def _interface(kernel: Kernel) -> Interface:
     if kernel.run is not configuration.run and not getattr(kernel.run, "__module__", "").startswith("fastk."):
         return Interface(refusal=f"this {kernel.name()} has a run of its own, which compiled code cannot call")
     arguments, names = kernel._arguments, source_names(configuration.operation)
-    names = names if arguments is configuration.sources else tuple([f"argument {at}" for at in range(len(arguments))])
+    if arguments is not configuration.sources:  # A fused body's arguments are not its recipe's sources.
+        names = tuple([f"argument {at}" for at in range(len(arguments))])
     sources = [_parameter(*pair) for pair in zip(names, arguments, strict=True) if _is_operand(pair[1])]
     results = zip(result_names(len(configuration.dsts)), configuration.dsts, _growing(configuration), strict=True)
     return Interface(tuple(sources), tuple([_parameter(name, dst, grows=grows) for name, dst, grows in results]))
 
 
 def _is_operand(argument: object) -> bool:
-    """Any other argument of a fused function, such as a quantization, stays as it was configured."""
+    """Whether compiled code can pass it. Any other argument, such as a quantization, stays as it was configured."""
     return isinstance(argument, (TensorInfo, *SCALAR_TYPES))
 
 
@@ -89,28 +90,34 @@ def _array(given: Given, info: TensorInfo) -> Any:
 
 
 def _number(given: Given) -> Any:
-    dtype, parts = np.dtype(chr(given.kind)), struct.unpack("2d", struct.pack("2q", given.value, given.second))
-    number = np.array(complex(*parts) if dtype.kind == "c" else parts[0] if dtype.kind == "f" else given.whole)
-    return number.astype(dtype).item() if dtype in _PYTHON_TYPES else number.astype(dtype)[()]
+    dtype = np.dtype(chr(given.kind))
+    real, imaginary = struct.unpack("2d", struct.pack("2q", given.value, given.second))
+    value = {"c": complex(real, imaginary), "f": real}.get(dtype.kind, given.whole)
+    number = np.array(value).astype(dtype)
+    return number.item() if dtype in _PYTHON_TYPES else number[()]
 
 
 class JittedKernel:
     """A kernel as it is configured now, with the bindings through which compiled code runs it."""
 
     def __init__(self, kernel: Kernel, earlier: JittedKernel | None) -> None:
+        # A copy of the kernel, which a new `configure` leaves as it is.
         self._kernel = object.__new__(type(kernel))
         vars(self._kernel).update(vars(kernel), _jitted=None)
         self.type: Any = earlier.type if earlier and earlier.stands_for(kernel) else type_of(_interface(kernel))
         self.record = Packed(Bindings(0, detached.run(), detached.measure()))
-        #: Each binding with what it points to, and the checks of what they assume about a fused body.
+        #: Each binding, with the objects that it points to.
         self._held: list[object] = []
+        #: The `Resolved.still_holds` of each binding.
         self._checks: frozenset[Callable[[], bool] | None] = frozenset()
 
     def stands_for(self, kernel: Kernel) -> bool:
+        """Whether `kernel` is still configured as it was when this was made."""
         own = self._kernel
         return kernel._configured is own._configured and (not own._configured or kernel._arguments is own._arguments)
 
     def is_current(self) -> bool:
+        """Whether all that the bindings assume still holds, and there is room for more of them."""
         for check in self._checks:
             if not (check and check()):
                 return False
@@ -124,8 +131,12 @@ class JittedKernel:
         size, configured, dsts = len(Given._fields), self._kernel._arguments, self._kernel._configuration.dsts
         given = [Given(*_words(deferred.given + 8 * size * at, size)) for at in range(deferred.size)]
         sources, results = given[: -len(dsts)], given[-len(dsts) :]
-        wanted = TensorInfo if not any(each.kind for each in sources) else object
-        places = [at for at, each in enumerate(configured) if _is_operand(each) and isinstance(each, wanted)]
+        has_numbers = any(each.kind for each in sources)  # A call gives all of the kernel's numbers, or none.
+        places = [
+            at
+            for at, each in enumerate(configured)
+            if isinstance(each, TensorInfo) or (has_numbers and _is_operand(each))
+        ]
         arguments = list(configured)
         for at, each in zip(places, sources, strict=True):
             arguments[at] = _number(each) if each.kind else _array(each, configured[at])
@@ -139,20 +150,27 @@ class JittedKernel:
             self._bind(deferred, resolved, {at: arguments[at] for at in places}, outs)
 
     def _bind(self, deferred: DeferredCall, resolved: Resolved, given: dict[int, Any], outs: Sequence[Any]) -> None:
-        """`given` has the operands that came from compiled code, by their places among the kernel's arguments."""
+        """Add a binding for calls like this one, if native code can serve them.
+
+        `given` has the operands that came from compiled code, by their places among the kernel's arguments.
+        """
         operands = [*[canonical_source(readable(each), "an operand") for each in resolved.sources], *outs]
-        found = resolved.configuration.any_shape.call_if_planned(*operands, packed(Part(Mode.FIND)))
+        found = resolved.configuration.any_shape.call_if_planned(*operands, packed_part(Part(Mode.FIND)))
         instructions, derived = _derivation(resolved, given)
         if found is NotImplemented or derived is None:
             return
-        (planned, words), positions = found, {at: position for position, at in enumerate(resolved.places)}
+        planned, words = found
+        positions = {at: position for position, at in enumerate(resolved.places)}
         places = [Pair(index, positions[at]) for index, at in enumerate(given) if at in positions]
         places += [Pair(len(given) + at, len(resolved.sources) + at) for at in range(len(outs))]
         # The binding holds for other numbers if native code does all that is done with them.
         numbers = [at for at, each in given.items() if not isinstance(each, np.ndarray)]
         are_read = all(at in positions and is_readable(readable(given[at])) for at in numbers)
         are_read &= len(derived) == len(resolved.derived)
-        length = deferred.extents if not resolved.still_holds else deferred.signature if are_read else deferred.numbers
+        if resolved.still_holds is None:
+            length = deferred.extents
+        else:
+            length = deferred.signature if are_read else deferred.numbers
         key = list(_words(deferred.key, length))
         derivation = (instructions, derived) if length == deferred.signature else ([], [])
         binding = Packed(Binding(self.record.words[0], key, planned.memory, len(operands), words, places, *derivation))
@@ -162,7 +180,10 @@ class JittedKernel:
 
 
 def _derivation(resolved: Resolved, given: dict[int, Any]) -> tuple[list[Instruction], list[Pair] | None]:
-    """The instructions for the derived numbers that native code can compute. `None` if one is a fresh seed."""
+    """Instructions for the derived numbers that native code can compute, and `Binding.derived` for them.
+
+    That is `None` if a number does not follow from the arguments at all, as a fresh seed does not.
+    """
     instructions: list[Instruction] = []
     arguments: Any = defaultdict(object)
     for index, (at, each) in enumerate(given.items()):
@@ -179,6 +200,7 @@ def _derivation(resolved: Resolved, given: dict[int, Any]) -> tuple[list[Instruc
 
 
 def _give_shapes(made: Sequence[Any], results: Sequence[Given]) -> None:
+    """Tell compiled code the shapes of the results that it has to make."""
     for array, result in zip(made, results, strict=True):
         if array.ndim != result.ndim:
             raise ValidationError(
@@ -208,6 +230,7 @@ class Visit:
                 warnings.warn(f"a kernel failed inside prange: {event!r}", RuntimeWarning, stacklevel=1)
 
     def end(self) -> None:
+        """Raise the first exception of the call, which Numba drops if it comes from a `prange` loop."""
         self._has_ended, error, self._error = True, self._error, None
         if error:
             raise error

@@ -17,7 +17,7 @@ from fastk.kernels.operation import OPERATIONS, Described, Operation
 from fastk.kernels.options import Options, read_options
 from fastk.kernels.runners import source_names
 from fastk.runtime import profile, threads
-from fastk.runtime.scheduler import Hints, packed, packed_window
+from fastk.runtime.scheduler import Hints, packed_part, packed_window
 from fastk.window.window import Window
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ else:
 
 #: Operation name -> its kernel. Tests, benchmarks and the tuner go through this.
 KERNELS: dict[str, type["Kernel"]] = {}
+#: The methods that a user may override to choose how threads split the work.
 HOOKS = ("get_split_dimension_hint", "get_mws")
 _ANY_SHAPE, _EXACT_SHAPE = Part(), Part(is_exact_shape=True)
 
@@ -35,6 +36,7 @@ _ANY_SHAPE, _EXACT_SHAPE = Part(), Part(is_exact_shape=True)
 def _configuration(
     operation: Operation, sources: tuple[Any, ...], dsts: tuple[Any, ...], options: Options, spelled: object
 ) -> Configuration:
+    """`spelled` only keys the cache, which would otherwise confuse equal numbers such as 0.0 and -0.0."""
     return Configuration(operation, sources, dsts, options)
 
 
@@ -53,7 +55,10 @@ def _described_source(value: object, argument: str) -> TensorInfo | Scalar:
 
 
 def described_results(dst: object, count: int) -> tuple[TensorInfo | None, ...]:
-    dsts: Any = tuple(dst) if isinstance(dst, tuple | list) else (None,) * count if dst is None else (dst,)
+    """The `dst` of `configure`, checked, with an item for each of `count` results."""
+    if dst is None:
+        return (None,) * count
+    dsts: Any = dst if isinstance(dst, tuple | list) else (dst,)
     if len(dsts) != count or not all(each is None or isinstance(each, TensorInfo) for each in dsts):
         wanted = "a TensorInfo" if count == 1 else f"a tuple of {count} TensorInfos"
         raise ValidationError(f"dst is a {type(dst).__name__}; use {wanted}, or None to infer it")
@@ -78,7 +83,7 @@ class Kernel:
         cls._parameter_names = getattr(vars(cls).get("configure"), "parameter_names", cls._parameter_names)
         if function is not None:
             cls.operation, KERNELS[function.__name__] = OPERATIONS[function.__name__], cls
-            # The function's defaults, where they are not those of most.
+            # `configure` has the defaults of `Options`, except where the function has others.
             defaults = (function.__kwdefaults__ or {}).items()
             cls._defaults = {
                 name: value for name, value in defaults if value != Options._field_defaults.get(name, value)
@@ -122,11 +127,12 @@ class Kernel:
             vars(self)["run"] = vars(self)["_native_run"] = run
 
     def _overridden(self, *names: str) -> list[str]:
+        """Those of these methods that a subclass or the instance replaces. The native `run` does not count."""
         own = {name: value for name, value in vars(self).items() if value is not vars(self).get("_native_run")}
         return [name for name in names if name in own or getattr(type(self), name) is not getattr(Kernel, name)]
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in HOOKS and not self._overridden("run"):
+        if name in HOOKS and not self._overridden("run"):  # The native entry would not ask the new hook.
             vars(self).pop("run", None)
         super().__setattr__(name, value)
 
@@ -137,7 +143,7 @@ class Kernel:
         return self._configured
 
     def _split(self, part: Part) -> Part:
-        """Native code applies the rules of the two hooks itself, unless they are overridden."""
+        """`part` with what overridden hooks ask for. Native code applies their default rules itself."""
         overridden = self._overridden(*HOOKS)
         if "get_split_dimension_hint" in overridden:
             part = Hints(self.get_split_dimension_hint()).applied_to(part)
@@ -154,9 +160,9 @@ class Kernel:
         return self._run(self._configuration, tensors, out)
 
     def _run(self, configuration: Configuration, tensors: Sequence[Any], out: dict[str, Any]) -> Any:
-        if out.keys() - {"out"} and out.keys() - {"dst"}:
+        if out.keys() - {"out"} and out.keys() - {"dst"}:  # The entry raises the error for other keywords.
             return configuration.run(*tensors, **out)
-        return configuration.run(*tensors, *out.values(), packed(self._split(_ANY_SHAPE)))
+        return configuration.run(*tensors, *out.values(), packed_part(self._split(_ANY_SHAPE)))
 
     def run_op(self, tensors: TensorPack, window: Window, info: ThreadInfo | None = None) -> None:
         """Write exactly the elements of `window`, on this thread. The tensors must be as configured."""
@@ -172,9 +178,10 @@ class Kernel:
         if not isinstance(tensors, TensorPack) or not isinstance(hints, Hints):
             raise self._misuse(tensors, hints, "hints", Hints)
         configuration, operands = self._unpacked(tensors)
-        configuration.exact_shape.call(*operands, packed(hints.applied_to(self._split(_EXACT_SHAPE))))
+        configuration.exact_shape.call(*operands, packed_part(hints.applied_to(self._split(_EXACT_SHAPE))))
 
     def _unpacked(self, tensors: TensorPack) -> tuple[Configuration, Sequence[Any]]:
+        """The configuration that runs a pack, and its operands. A fused kernel overrides this and the next two."""
         return self._configuration, tensors.tensors
 
     @property
@@ -187,13 +194,18 @@ class Kernel:
 
     @property
     def _numba_type_(self) -> Any:
-        """Numba asks any object for this, and a kernel for `_enter_numba` whenever it is passed to a function."""
+        """Numba asks any object for its type through this attribute."""
         known = self._jitted
-        return (known if known and known.stands_for(self) else self._new_jitted()).type
+        if not (known and known.stands_for(self)):
+            known = self._new_jitted()
+        return known.type
 
     def _enter_numba(self) -> Any:
+        """Called whenever the kernel is passed to a compiled function."""
         known = self._jitted
-        return (known if known and known.stands_for(self) and known.is_current() else self._new_jitted()).visit(self)
+        if not (known and known.stands_for(self) and known.is_current()):
+            known = self._new_jitted()
+        return known.visit(self)
 
     def _new_jitted(self) -> "jitted.JittedKernel":
         new = vars(self)["_jitted"] = jitted.JittedKernel(self, self._jitted)

@@ -22,7 +22,7 @@ class Table(Constant):
 
 _MOST_ENTRIES = 1 << 16
 _interned_table = lru_cache(maxsize=32)(Table)
-#: The table that an array at some address last held. Comparing with it is quicker than hashing the entries.
+#: For an array's identity and layout, a list that holds its last table. Comparing with that is quicker than hashing.
 _seen_at = lru_cache(maxsize=32)(lambda *array: [None])
 
 
@@ -31,17 +31,14 @@ def as_table(value: Any, argument: str = "table") -> Table:
     seen: list[Any] = (
         _seen_at(id(value), value.dtype, value.shape, value.strides) if type(value) is np.ndarray else [None]
     )
-    if (table := seen[0]) and table.entries.startswith(value):
+    if (table := seen[0]) and table.entries.startswith(value):  # This compares bytes without copying the array.
         return table  # type: ignore[no-any-return]
     if isinstance(value, Table):
         return value
     tensor = canonical_tensor(value, argument)
     info = TensorInfo.of(tensor, argument)
-    if (
-        info.ndim != 1
-        or not 1 <= info.size <= _MOST_ENTRIES
-        or (info.quantization and info.quantization.axis is not None)
-    ):
+    is_per_axis = info.quantization is not None and info.quantization.axis is not None
+    if info.ndim != 1 or not 1 <= info.size <= _MOST_ENTRIES or is_per_axis:
         raise ValidationError(
             f"{argument} has shape {info.shape}; use 1 to {_MOST_ENTRIES} entries, with one scale if they are quantized"
         )

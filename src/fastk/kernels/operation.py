@@ -29,7 +29,7 @@ OPERATIONS: dict[str, "Operation"] = {}
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Operation(ABC):
-    """`declared` takes the name, the sources and the options from the public function."""
+    """Checks a call and says what it computes. `declared` fills in the names from the public function."""
 
     name: str = ""
     sources: tuple[str, ...] = ()
@@ -54,6 +54,7 @@ class Operation(ABC):
     def stand_ins(self, sources: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
         """What a function's sources mean, where that is not what NumPy would make of them."""
         if all(isinstance(each, SCALAR_TYPES) for each in sources):
+            # NumPy has no type for a fraction or a huge integer.
             return [np.asarray(float(each) if np.asarray(each).dtype == object else each) for each in sources]
         return sources
 
@@ -71,7 +72,7 @@ def _named(name: str) -> Operation:
 
 
 def loaded(sources: Sequence[Described]) -> list[Any]:
-    """The sources, with each tensor as an `Operand`."""
+    """The sources, with each tensor as an `Operand` that loads its elements."""
     places = map(Source, range(len(sources)))
     return [
         Operand(each, Vec.load(next(places), storage_lane(each.data_type))) if isinstance(each, TensorInfo) else each
@@ -80,7 +81,7 @@ def loaded(sources: Sequence[Described]) -> list[Any]:
 
 
 def elementwise_work(sources: Sequence[Any], results: Sequence[Operand], ordered: Sequence[tuple[Real, Real]]) -> Work:
-    """A result of a smaller shape than the others is written again and again."""
+    """The work that stores `results` in one loop. One of a smaller shape than the others is written repeatedly."""
     tensors, infos = infos_of(sources), infos_of(results)
     family = Kind.QUANTIZED if any(info.is_quantized for info in (*tensors, *infos)) else infos[-1].data_type.kind
     values = [result.stored for result in results]
@@ -89,6 +90,7 @@ def elementwise_work(sources: Sequence[Any], results: Sequence[Operand], ordered
 
 def _common_shape(shapes: Sequence[Shape]) -> Shape:
     with suppress(ValidationError):
-        if len({tuple([axis for axis, extent in enumerate(reversed(shape)) if not extent]) for shape in shapes}) == 1:
+        empty_axes = {tuple([axis for axis, extent in enumerate(reversed(shape)) if not extent]) for shape in shapes}
+        if len(empty_axes) == 1:  # Otherwise an empty loop would skip the results that are not empty.
             return broadcast_shape(shapes)
     raise ValidationError(f"results of the shapes {shapes} do not fit one loop; compute them in separate calls")

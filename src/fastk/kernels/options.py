@@ -40,10 +40,11 @@ class Options(NamedTuple):
     k: int | None = None
     largest: bool = True
     symmetric: bool = False
-    #: For stochastic rounding: its seed, and for a part of a tensor where that starts and the shape of the whole.
+    #: The seed of stochastic rounding.
     seed: Any = None
+    #: For stochastic rounding of a chunk: its first index in the whole tensor, and the shape of that.
     origin: tuple[Shape, Shape] | None = None
-    #: Those of a scheme, which no other quantization takes.
+    #: Only schemes take these two, and read them themselves. Here any value but the default is refused.
     method: str = "minmax"
     tensor_scale: None = None
     #: What a function takes in place of a `dst` description.
@@ -54,13 +55,13 @@ class Options(NamedTuple):
 
     @property
     def ordered(self) -> list[tuple[Real, Real]]:
-        """See `Work.ordered`."""
+        """The pairs for `Work.ordered`: 0 with the scale, and then each lower bound with its upper one."""
         lows, highs = (each if type(each) is tuple else (each,) for each in (self.min, self.max))
         pairs = zip(lows, highs, strict=False) if len(lows) == len(highs) else itertools.product(lows, highs)
         return [(0, self.scale), *pairs]
 
     def spelled(self, operands: Iterable[object]) -> object:
-        """What a key needs besides equality to tell the values here and among `operands` apart."""
+        """A key for the numbers here and among `operands`, which tells apart equal ones such as 0.0 and -0.0."""
         numbers = [each for each in operands if not isinstance(each, TensorInfo)]
         return tuple(map(spelling, (self.scale, self.min, self.max, self.quantization, *numbers)))
 
@@ -110,12 +111,12 @@ def _axis(value: object, argument: str) -> int | tuple[int, ...]:
 
 def _quantization(value: object, argument: str) -> QuantizationInfo:
     if not isinstance(value, QuantizationInfo):
-        hint = ". Only quantize takes a scheme, outside fused functions" * isinstance(value, str | Scheme)
+        hint = ". Only quantize takes a scheme, outside fused functions" if isinstance(value, str | Scheme) else ""
         raise ValidationError(f"{argument} is {value!r}; use a QuantizationInfo{hint}")
     return value
 
 
-def _of_schemes(value: object, argument: str) -> object:
+def _only_default(value: object, argument: str) -> object:
     if type(value) is not str or value != Options._field_defaults[argument]:
         raise ValidationError(
             f"{argument} is {value!r}, but only a scheme takes that; fastk.calibrate finds parameters"
@@ -139,8 +140,8 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "k": as_index,
     "dtype": element_type,
     "seed": as_seed,
-    "method": _of_schemes,
-    "tensor_scale": _of_schemes,
+    "method": _only_default,
+    "tensor_scale": _only_default,
     "quantization": _quantization,
     **dict.fromkeys(("saturate", "keepdims", "descending", "stable", "largest", "symmetric", "keeps_order"), _flag),
 }
@@ -149,11 +150,12 @@ _MAY_BE_NONE = {"min", "max"} | {name for name, value in Options._field_defaults
 
 @in_ieee_mode
 def read_options(given: Iterable[tuple[str, Any]], base: Options = Options()) -> Options:  # noqa: B008 (immutable)
+    """`base` with the given options, each checked and in its one internal form."""
     options = base._replace(
         **{name: _READERS[name](value, name) for name, value in given if value is not None or name not in _MAY_BE_NONE}
     )
     check_seed(options.rounding, options.seed)
-    for pair in options.ordered[1:]:
+    for pair in options.ordered[1:]:  # The first pair is for the scale.
         if not any(isinstance(each, Variable) for each in pair):
             low, high = (x if isinstance(x, int | Fraction) else float(x) for x in pair)
             if low > high:

@@ -16,7 +16,7 @@ from fastk.ir.vec import Vec
 from fastk.kernels import results
 from fastk.kernels.options import Options
 
-#: The bits of infinity in the types whose bits are in the order of their sizes, with NaN above that.
+#: The bits of infinity in each IEEE type. Without the sign, bits ascend with the magnitude, and NaN lies above these.
 _INFINITIES: dict[ElementType, int] = {
     DataType.F16: 0x7C00,
     DataType.BF16: 0x7F80,
@@ -103,7 +103,7 @@ def values_info(
     With `is_real` they are the float32 values of quantized elements.
     """
     check_shape(dst, shape)
-    wanted = options.dtype or element if dst is None else dst.data_type
+    wanted = dst.data_type if dst is not None else (options.dtype or element)
     own = results.requested_quantization(dst, options)
     if own is not None and (q is not None or is_real):
         return results.result_info(shape, wanted, own, dst)

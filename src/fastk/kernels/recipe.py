@@ -7,6 +7,7 @@ from fastk.arithmetic.computed import Computed
 from fastk.arithmetic.operand import Operand, numbers_of
 from fastk.core.caching import cached_property
 from fastk.core.numbers import is_value, with_numbers
+from fastk.core.scalars import Real
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.ir.reads import Source
 from fastk.kernels.channels import Split, has_channels
@@ -58,29 +59,32 @@ class Recipe(Operation):
     def describe(self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options) -> Work:
         if has_channels(self.values):
             split = Split(self.values, self.outputs, sources, dsts)
-            parts, dsts = split.described()
-            plain, parts = Recipe(tuple(split.values), split.outputs), split.with_known_entries(parts)
-            return split.work(plain.describe(parts, dsts, options))
-        numbers = {place: sources[value] for place, value in enumerate(self.values) if isinstance(value, int)}
-        steps = [value._replace(operands=()).filled(numbers) for value in self.values if isinstance(value, RecipeStep)]
-        ordered = [pair for step in steps for pair in step.options.ordered]
+            return split.work(Recipe(tuple(split.values), split.outputs).describe(*split.described(), options))
+        ordered = self._ordered(sources)
         operands, values = loaded(sources), self.all_values(sources, dsts, options)
         results = self.results(values, dsts, options)
         if self.reductions and (work := row_work(self.values, self.outputs, values, operands, results)):
             return work._replace(ordered=ordered)
         work = elementwise_work(operands, results, ordered)
-        if not any(isinstance(step.operation, Stack) for step in steps):
+        if not any(isinstance(each, RecipeStep) and isinstance(each.operation, Stack) for each in self.values):
             return work
-        # One of the stacked values has the shape of them all, but reads only its own sources.
+        # A stacked value has the shape of all that it is stacked with, so sources that it does not read count too.
         tensors = [at for at, each in enumerate(sources) if isinstance(each, TensorInfo)]
         used = self.only(*self.outputs)[1]
         return work._replace(measured=[Source(place) for place, at in enumerate(tensors) if at in used])
+
+    def _ordered(self, sources: Sequence[Described]) -> list[tuple[Real, Real]]:
+        """`Work.ordered` for the options of all steps, of which some may be among the sources."""
+        given = {place: sources[value] for place, value in enumerate(self.values) if isinstance(value, int)}
+        steps = [value._replace(operands=()).filled(given) for value in self.values if isinstance(value, RecipeStep)]
+        return [pair for step in steps for pair in step.options.ordered]
 
     def result_shapes(self, sources: Sequence[Described], first: TensorInfo, options: Options) -> list[Shape]:
         """Unlike `describe`, this holds whatever the types of the results are."""
         return Split(self.values, self.outputs, sources, [None] * self.result_count).shapes
 
     def _needed(self, outputs: Sequence[Slot]) -> list[int]:
+        """The places of all values from which `outputs` follow, in order."""
         needed = {each.place for each in outputs}
         for place in range(max(needed), -1, -1):
             if place in needed and isinstance(step := self.values[place], RecipeStep):
@@ -101,8 +105,10 @@ class Recipe(Operation):
     def _keeping(
         self, places: Sequence[int], known: dict[int, Any], outputs: Sequence[Slot]
     ) -> tuple["Recipe", list[int]]:
-        slots, kept = {place: Slot(at) for at, place in enumerate(places)}, [self.values[place] for place in places]
-        sources, moved = [value for value in kept if isinstance(value, int)], known | slots
+        """The recipe of the values at `places`, with `known` ones put into its steps, and the sources that it keeps."""
+        slots = {place: Slot(at) for at, place in enumerate(places)}
+        kept, moved = [self.values[place] for place in places], known | slots
+        sources = [value for value in kept if isinstance(value, int)]
         values = [sources.index(value) if isinstance(value, int) else value.filled(moved) for value in kept]
         constants = frozenset([at for at, source in enumerate(sources) if source in self.constants])
         return Recipe(tuple(values), tuple([slots[each.place] for each in outputs]), constants), sources
@@ -110,8 +116,10 @@ class Recipe(Operation):
     def all_values(
         self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options
     ) -> list[Any]:
-        """Each `dst` is the `out` of the step that makes its result."""
-        inputs, outs = loaded(sources), dict(reversed(list(zip(self.outputs, dsts, strict=True))))
+        """The traced value at each place. Each `dst` is the `out` of the step that makes its result."""
+        inputs, outs = loaded(sources), dict[Slot, TensorInfo | None]()
+        for slot, dst in zip(self.outputs, dsts, strict=True):
+            outs.setdefault(slot, dst)
         values: list[Any] = []
         for place, value in enumerate(self.values):
             values.append(
@@ -120,15 +128,16 @@ class Recipe(Operation):
         return values
 
     def results(self, values: Sequence[Any], dsts: Sequence[TensorInfo | None], options: Options) -> list[Operand]:
+        """The outputs among the traced `values`, each in the type in which it is stored."""
         results = []
         for at, (slot, dst) in enumerate(zip(self.outputs, dsts, strict=True)):
             value, result = self.values[slot.place], values[slot.place]
             if isinstance(result, Computed) or numbers_of(result):
                 result = rounded(result, dst, options)
-            elif isinstance(value, int):
+            elif isinstance(value, int):  # The body returns a source, which is copied.
                 element, q = None if dst else result.info.data_type, result.info.quantization
                 result = traced("cast", result, dst=dst, dtype=element, quantization=q, keeps_order=options.keeps_order)
-            elif self.outputs.index(slot) != at:
+            elif self.outputs.index(slot) != at:  # It returns a value again, perhaps for another `dst`.
                 result = _applied(value, values, dst, options)
             results.append(result)
         return results

@@ -28,8 +28,9 @@ class Rows(NamedTuple):
 
     whole: Shape
     axes: Sequence[int]
-    #: The tensor's axis for each of a result's, and the result's shape.
+    #: For each axis of a result, the tensor's axis that it stands for.
     kept: Sequence[int]
+    #: The shape of a result.
     shape: Shape
 
     @staticmethod
@@ -40,11 +41,12 @@ class Rows(NamedTuple):
 
     @property
     def from_end(self) -> tuple[int, ...]:
+        """The reduced axes as negative numbers."""
         return tuple([axis - len(self.whole) for axis in self.axes])
 
     @property
     def lacks_reduced(self) -> bool:
-        """Whether a result's axes do not line up with the tensor's by broadcasting."""
+        """Whether a result lacks reduced axes in such a way that broadcasting would not line it up with the tensor."""
         return bool(self.kept) and self.kept[0] != len(self.whole) - len(self.kept)
 
     def aligned(self, value: Vec) -> Vec:
@@ -57,20 +59,24 @@ class Rows(NamedTuple):
             read = node.attribute
             if node.op == "in_multiples":
                 return arguments[0].in_multiples(moved(read[0]), read[1])
+            if node.op == "reduce":  # What it reduces lies along the whole tensor already.
+                return node
             if node.op != "load":
-                return node if node.op == "reduce" else None
+                return None
             if isinstance(read, Source):
                 return Vec.load(read._replace(lacks_reduced=True), node.lane)
             if isinstance(read, Parameters):
                 return Vec.load(read._replace(axes=tuple(map(moved, read.axes))), node.lane)
             if isinstance(read, Channels):
                 return Vec.load(Channels(read.values, moved(read.axis)), node.lane)
-            return None if isinstance(read, Count) else Vec.load(tuple(map(moved, read)), INDEX)
+            if isinstance(read, Count):
+                return None
+            return Vec.load(tuple(map(moved, read)), INDEX)  # An element's index, which is read as a tuple of axes.
 
         return rewritten([value], load)[0]
 
     def work(self, sources: Sequence[Any], results: Sequence[Operand], lacking: Sequence[bool], **fields: Any) -> Work:
-        """`lacking` tells for each result whether it lacks the reduced axes."""
+        """The work that stores `results`. `lacking` tells for each whether it lacks the reduced axes."""
         pairs = zip(results, lacking, strict=True)
         values = [self.aligned(each.stored) if lacks else each.stored for each, lacks in pairs]
         targets = [Result(place, (), lacks) for place, lacks in enumerate(lacking)]

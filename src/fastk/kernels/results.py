@@ -1,6 +1,7 @@
 """The shape, type, quantization and layout of a result."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
@@ -16,18 +17,16 @@ from fastk.kernels.options import Options
 
 @lru_cache(maxsize=1024)
 def common_type(*elements: ElementType) -> ElementType:
-    """NumPy's result type, where that loses nothing that the operands' kind promises."""
+    """NumPy's result type. Integers that it would turn into floats, and mixed formats or narrow floats, have none."""
     plain = {element.plain for element in elements}
     if len(plain) == 1:
         return elements[0].plain
     are_integers = all(element.kind is Kind.INTEGER for element in plain)
     if not any(isinstance(each, Format) or (each.kind is Kind.FLOAT and each.bits <= 8) for each in plain):
-        try:
+        with suppress(TypeError):
             common = element_type(np.result_type(*[element.dtype for element in plain]))
             if common.kind is Kind.INTEGER or not are_integers:
                 return common
-        except TypeError:
-            pass
     raise ValidationError(
         f"{' and '.join(map(str, elements))} have no safe common type; give the result's with dtype= or out="
     )
@@ -51,6 +50,7 @@ def requested_quantization(dst: TensorInfo | None, options: Options) -> Quantiza
 
 
 def broadcast_into(shapes: Sequence[Shape], dst: TensorInfo | None) -> Shape:
+    """The shape to which `shapes` broadcast, or that of `dst` if they broadcast to it."""
     shape = broadcast_shape(shapes)
     if dst is None or dst.shape == shape:
         return shape
@@ -77,11 +77,15 @@ def result_info(
     check_shape(shape, element.itemsize)
     orders = {_axis_order(info) for info in models if info.shape == shape}
     order = orders.pop() if len(orders) == 1 else None
-    return TensorInfo.checked(shape, element, quantization, order and dense_strides(shape, element.itemsize, order))
+    strides = dense_strides(shape, element.itemsize, order) if order else None
+    return TensorInfo.checked(shape, element, quantization, strides)
 
 
 def computed_info(sources: Sequence[OperandLike], models: Sequence[TensorInfo]) -> TensorInfo:
-    """For an exact value. Beside floats, its type decides the precision, which masks leave at float32."""
+    """The description of an exact value that has not been rounded yet.
+
+    Its type only decides the precision beside floats. Masks alone count as int8, which leaves that at float32.
+    """
     try:
         element = common_type(*[each for each in types_of(sources) if each is not DataType.BOOL] or [DataType.S8])
     except ValidationError:
@@ -90,6 +94,7 @@ def computed_info(sources: Sequence[OperandLike], models: Sequence[TensorInfo]) 
 
 
 def _axis_order(info: TensorInfo) -> Shape | None:
+    """The axes by descending stride, or `None` for a tensor that is broadcast or in C order."""
     strides = info.strides
     if strides is None or any(step == 0 and extent > 1 for step, extent in zip(strides, info.shape, strict=True)):
         return None

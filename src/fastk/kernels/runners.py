@@ -21,7 +21,7 @@ from fastk.kernels.operation import Described, Operation
 from fastk.kernels.options import Options
 from fastk.kernels.results import result_info
 from fastk.runtime.arguments import spelling
-from fastk.runtime.scheduler import unpacked
+from fastk.runtime.scheduler import unpacked_part
 from fastk.runtime.work import Bound
 from fastk.window.window import Window
 
@@ -36,14 +36,14 @@ def result_names(count: int) -> list[str]:
 
 
 def readable(value: Any) -> Any:
-    """A number in a form that the native entry reads, if one means the same in all arithmetic."""
+    """`value` as a type that the native entry reads as a number, if that changes the result of no arithmetic."""
     if isinstance(value, Fraction) and abs(value.numerator) < 1 << 24 and value.denominator <= MAX_DENOMINATOR:
         return float(value)
     return int(value) if isinstance(value, bool) else value
 
 
 def as_configured(info: TensorInfo, configured: TensorInfo, argument: str) -> TensorInfo:
-    """A tensor's description, where a plain array stands for the configured type's codes."""
+    """Check a tensor against the configured one. A plain array of the right dtype stands for its codes."""
     element, q = configured.data_type, info.quantization
     if isinstance(info.data_type, DataType) and q is None and info.data_type.dtype == element.dtype:
         return TensorInfo.checked(info.shape, element, configured.quantization, info.strides)
@@ -62,7 +62,7 @@ def with_shape(dst: TensorInfo, shape: Shape) -> TensorInfo:
 
 
 class AnyShape(Entry):
-    """Takes the sources, with or without those that are no tensors, and then the results or none of them."""
+    """`call(*sources, *dsts)`. A call may leave out all sources that are no tensors, and all results."""
 
     takes_out = True
 
@@ -83,7 +83,7 @@ class AnyShape(Entry):
         """Configurations that differ only in their extents have one entry, and so share its plans."""
         tensors = [each if isinstance(each, TensorInfo) else None for each in (*sources, *dsts)]
         layouts = [
-            each and (each.data_type, each.quantization, each.shape == shape, _innermost(each)) for each in tensors
+            each and (each.data_type, each.quantization, each.shape == shape, _inner_step(each)) for each in tensors
         ]
         holder = _holder(operation, options, options.spelled(sources), *layouts)
         if not holder:
@@ -126,12 +126,11 @@ class AnyShape(Entry):
             if isinstance(configured, TensorInfo) != isinstance(given, TensorInfo):
                 wanted = getattr(configured, "data_type", configured)
                 raise ValidationError(f"{name} is a {_kind_of(given)}, but the kernel was configured for {wanted}")
-            sources[at] = (
-                as_configured(given, configured, name)
-                if isinstance(given, TensorInfo)
-                else self.operation.checked(given, name)
-            )
-            positions += [position] * isinstance(given, TensorInfo)
+            if isinstance(given, TensorInfo):
+                sources[at] = as_configured(given, configured, name)
+                positions.append(position)
+            else:
+                sources[at] = self.operation.checked(given, name)
         outs = zip(described[len(names.sources) :], self.dsts, names.outs, strict=False)
         dsts = [None if out is None else as_configured(out, dst, name) for out, dst, name in outs]
         return sources, dsts or [None] * len(self.dsts), positions
@@ -144,34 +143,39 @@ class AnyShape(Entry):
             dsts = [dst or with_shape(like, shape) for dst, like, shape in zip(dsts, self.dsts, shapes, strict=True)]
         work, first = self.operation.describe(sources, dsts, self.options), len(self._given(described))
         pairs = zip((*sources, *dsts), (*self.sources, *self.dsts), strict=True)
+        # `configure` has compiled all that its layout needs, and promises that a run on that layout compiles nothing.
         is_frozen = all(self._has_layout(*pair, work.shape) for pair in pairs if isinstance(pair[0], TensorInfo))
         return Bound(work, positions, range(first, first + len(dsts)), wraps=False, is_frozen=is_frozen)
 
     def check_layout(self, sources: Sequence[Any], dsts: Sequence[Any], described: Sequence[Any]) -> None:
-        pass
+        """Any layout will do here."""
 
     def _has_layout(self, info: TensorInfo, configured: Any, shape: Shape) -> bool:
         """Whether the tensor is laid out as configured, but for its extents and the gaps between its rows."""
-        is_whole = info.shape == shape or configured.shape != self.shape
-        return (is_whole and _innermost(info) in (0, _innermost(configured))) or info.size <= 1
+        if info.size <= 1:
+            return True
+        is_newly_broadcast = info.shape != shape and configured.shape == self.shape
+        return not is_newly_broadcast and _inner_step(info) in (0, _inner_step(configured))
 
 
 @lru_cache(maxsize=256)
 def _holder(*key: object) -> list[AnyShape]:
+    """The list that holds the shared entry for this key, once there is one."""
     return []
 
 
-def _innermost(info: TensorInfo) -> int:
-    """The step in elements along the last axis that has several, or 0."""
+def _inner_step(info: TensorInfo) -> int:
+    """The step in elements along the last axis that has several. All steps from 3 on share their code."""
     steps = [step for step, extent in zip(info.byte_strides, info.shape, strict=True) if extent > 1]
     return min(abs(steps[-1]) // info.data_type.itemsize, 3) if steps else 1
 
 
 def _is_same_value(given: Any, known: Any) -> bool:
-    known = readable(known)
-    return isinstance(given, TensorInfo) or (
-        given == known if is_readable(given) and given else spelling(given) == spelling(known)
-    )
+    if isinstance(given, TensorInfo):
+        return True
+    if is_readable(given) and given:  # Only a zero can equal a number that means something else.
+        return bool(given == readable(known))
+    return spelling(given) == spelling(readable(known))
 
 
 def _kind_of(described: object) -> str:
@@ -188,19 +192,20 @@ class ExactShape(AnyShape):
         self._window = window
 
     def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any], part: Sequence[PartBytes]) -> Any:
-        for tensor in arguments:  # It would go through a whole copy, which other windows may be writing.
+        for tensor in arguments:
             codes = codes_of(tensor)
+            # A byte-swapped tensor would be copied whole, though other windows may be writing to it.
             if isinstance(codes, np.ndarray) and not codes.dtype.isnative:
                 raise ValidationError("a tensor of the pack is byte-swapped; use native byte order, or run")
-        if (window := unpacked(part[0])[1]) is not None:
+        if (window := unpacked_part(part[0])[1]) is not None:
             self._check_window(Window(*window))
         return super().intercept(arguments, keywords, part)
 
     def _check_window(self, window: Window) -> None:
         for index in range(max(len(window.dimensions), len(self._window.dimensions))):
-            if window[index].end > self._window[index].end and (
-                index < len(window.dimensions) or window.num_iterations_total()
-            ):
+            # A dimension that an empty window leaves out counts as (0, 1), which an empty kernel must accept.
+            matters = index < len(window.dimensions) or window.num_iterations_total()
+            if matters and window[index].end > self._window[index].end:
                 raise ValidationError(
                     f"window dimension {index} is {tuple(window[index])}; it must lie within the kernel's "
                     f"{tuple(self._window[index])}"

@@ -22,6 +22,7 @@ def is_stochastic(rounding: object) -> bool:
 
 
 def check_seed(rounding: object, seed: object) -> None:
+    """Stochastic rounding needs a seed, and no other rounding takes one."""
     if is_stochastic(rounding) and seed is None:
         raise ValidationError(
             "rounding is 'stochastic', which only cast and quantize take, and their kernels with a seed"
@@ -31,7 +32,7 @@ def check_seed(rounding: object, seed: object) -> None:
 
 
 def fresh_seed() -> int:
-    """From the system, so that forked processes differ. The native entry takes numbers of 53 bits as they come."""
+    """A seed from the system, so that forked processes differ. Its 52 bits let it be one of a call's values."""
     return int.from_bytes(os.urandom(8)) >> 12
 
 

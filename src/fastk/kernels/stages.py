@@ -62,7 +62,10 @@ class Stages(NamedTuple):
 
 @lru_cache(maxsize=256)
 def stages_of(recipe: Recipe) -> Stages:
-    """Cut after the first reduction. If that is all there is, its operand is stacked, and has to be stored."""
+    """Cut after the first reduction.
+
+    If that is the only output, it needs stages because its operand is stacked, so the cut comes after that operand.
+    """
     slot, step = recipe.reductions[0]
     if recipe.outputs == (slot,):
         slot = next(each for each in step.slots if isinstance(recipe.values[each.place], RecipeStep))
@@ -74,7 +77,7 @@ def stages_of(recipe: Recipe) -> Stages:
 
 
 def inferred(recipe: Recipe, sources: Sequence[Described]) -> TensorInfo:
-    """The result of a recipe that has one."""
+    """The description of the only result of a recipe, which may need stages."""
     try:
         return recipe.describe(sources, [None], Options()).results[0]
     except NeedsStagesError:
@@ -83,8 +86,15 @@ def inferred(recipe: Recipe, sources: Sequence[Described]) -> TensorInfo:
     return inferred(rest, [sources[at] for at in rest_sources])
 
 
+def _pattern_of(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """The arguments' types and ranks, and which of their extents are 1 or equal to each other."""
+    extents = [extent for each in arguments for extent in (*getattr(each, "shape", ()), None)]
+    first_place_of = [1, *extents].index
+    return *map(type, arguments), *map(first_place_of, extents)
+
+
 class _StagedFunction(Function):
-    """Remembers which types and patterns of extents needed stages. A false match costs only speed."""
+    """Remembers the patterns of arguments that needed stages. Stages suit any, so a false match only costs time."""
 
     operation: Recipe
 
@@ -93,19 +103,19 @@ class _StagedFunction(Function):
         self._staged: set[object] = set()
 
     def _on_miss(self, *given: Any, **keywords: Any) -> Any:
-        extents = [extent for each in given for extent in (*getattr(each, "shape", ()), None)]
-        pattern = *map(type, given), *map([1, *extents].index, extents)
+        pattern = _pattern_of(given)
         if pattern not in self._staged:
             try:
                 return super()._on_miss(*given, **keywords)
             except NeedsStagesError:
-                self._staged = self._staged | {pattern} if len(self._staged) < _MOST_PATTERNS else {pattern}
+                kept = self._staged if len(self._staged) < _MOST_PATTERNS else set()
+                self._staged = kept | {pattern}
         count = len(self.operation.sources)
         return self._in_stages(list(given[:count]), given[count : count + self.operation.result_count])
 
     def _in_stages(self, sources: list[Any], outs: Sequence[Any]) -> Any:
         slot, first, first_sources, rest, rest_sources = stages_of(self.operation)
-        # A reduction that is also a result has the type of its `out`, which nothing may write to yet.
+        # A reduction that is also a result takes the type of its `out`, but writing there could change a source.
         out = outs[self.operation.outputs.index(slot)] if slot in self.operation.outputs else None
         sources.append(run(first, [sources[at] for at in first_sources], [_blank_like(out)]))
         sources = [sources[at] for at in rest_sources]
@@ -113,14 +123,16 @@ class _StagedFunction(Function):
 
 
 def _blank_like(out: Any) -> Any:
+    """A temporary of the type and shape of `out`, which is checked now so that a bad one leaves nothing written."""
     if out is None:
         return None
-    check_writable(codes := codes_of(out := as_tensor(out, "out", writable=True)), "out")
-    return with_codes(out, np.empty_like(codes))
+    tensor = as_tensor(out, "out", writable=True)
+    check_writable(codes_of(tensor), "out")
+    return with_codes(tensor, np.empty_like(codes_of(tensor)))
 
 
 def _by_shape(recipe: Recipe, sources: Sequence[Any], outs: Sequence[Any]) -> tuple[Any, ...]:
-    """Results of several shapes. The largest may overwrite a source, so the others go to temporaries first."""
+    """Results of several shapes. Writing the largest may change a source, so the others go to temporaries first."""
 
     def computed(places: Sequence[int], outs: Sequence[Any]) -> Any:
         part, used = recipe.only(*[recipe.outputs[at] for at in places])
@@ -131,7 +143,7 @@ def _by_shape(recipe: Recipe, sources: Sequence[Any], outs: Sequence[Any]) -> tu
     largest = [at for at, shape in enumerate(shapes) if shape == max(shapes, key=math.prod)]
     small = {at: computed([at], [_blank_like(outs[at])]) for at in range(len(outs)) if at not in largest}
     large = computed(largest, [outs[at] for at in largest])
-    results = dict(zip(largest, large if largest[1:] else [large], strict=True))
+    results = dict(zip(largest, large if len(largest) > 1 else [large], strict=True))
     results |= {at: each if outs[at] is None else FUNCTIONS["cast"](each, out=outs[at]) for at, each in small.items()}
     return tuple([results[at] for at in range(len(outs))])
 

@@ -36,7 +36,7 @@ class Slot(NamedTuple):
 
 
 class RecipeStep(NamedTuple):
-    """The `VARIABLE_OPTIONS` among its options may be slots too."""
+    """One call in a recipe. Its operands, and the `VARIABLE_OPTIONS` among its options, may be slots."""
 
     operation: Elementwise | Reduction
     operands: tuple[Slot | Scalar, ...]
@@ -68,24 +68,23 @@ class RecipeStep(NamedTuple):
             raise ValidationError("stochastic rounding counts a whole value's elements; round before or after the call")
         if isinstance(self.operation, Stack):
             options = options._replace(k=index[-len(shape) if options.axis == 0 else -1])
-        if -1 in index:
-            bounds = {name: getattr(options, name) for name in ("min", "max")}
-            listed: dict[str, Any] = {
-                name: for_channels(each, name, shape) for name, each in bounds.items() if type(each) is tuple
-            }
-            options = options._replace(**{name: each[index[-1]] for name, each in listed.items()})
+        for name in "min", "max":
+            if -1 in index and type(bounds := getattr(options, name)) is tuple:
+                own: dict[str, Any] = {name: for_channels(bounds, name, shape)[index[-1]]}
+                options = options._replace(**own)
         if isinstance(options.quantization, QuantizationInfo):
             options = options._replace(quantization=of_quantization(options.quantization, shape, picks))
         return self._replace(options=options)
 
 
 class Stack(Elementwise):
-    """Value `k` of those that are stacked along `axis`, in the type of them all."""
+    """Stacks its sources along `axis`. Each part of the result is source `k`, in the common type of them all."""
 
     def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
         is_plain = all(type(each) is Operand for each in sources) and len(set(types_of(sources))) == 1
         if is_plain or all(map(is_mask, sources)) or not all(map(is_exact, sources)):
             return super().trace(sources, dst, options)
+        # Exact values stay exact, so that the result is rounded only once.
         chosen = sources[options.k or 0]
         formula = Formula.of(evaluation.exact_value(chosen if isinstance(chosen, Operand) else plain(chosen)))
         return Computed.of(formula, sources, results.computed_info(sources, ()))
@@ -95,13 +94,13 @@ class Stack(Elementwise):
         return converted(request.sources[request.options.k or 0], request)
 
 
-#: By their number of values.
+#: The operation that stacks so many values.
 STACKS = {
     count: Stack(
         keeps_quantization=True, name=f"stack of {count}", sources=tuple([f"value {at}" for at in range(count)])
     )
     for count in range(1, MAX_CHANNELS + 1)
 }
-#: Its `axis` is an index into the last axis, or the start, stop and step of a slice.
+#: The operation that takes channels. Its `axis` is an index into the last axis, or the start, stop and step of a slice.
 CHANNEL = Elementwise(name="channel", sources=("x",))
 OPERATIONS.update({each.name: each for each in (CHANNEL, *STACKS.values())})

@@ -34,10 +34,12 @@ def of_floats(value: Vec, precision: int | None = None) -> Term:
 def _of_formula(formula: Formula) -> Term:
     """A quotient by an array is first rounded to float64, since an exact sum of those has no bounded size."""
     if formula.denominator:
-        for node in (each for each in ordered([formula.denominator.vec]) if each.op == "variable"):
-            raise ValueNeededError(node.attribute.position)
+        for node in ordered([formula.denominator.vec]):
+            if node.op == "variable":  # Only a known number can be divided by exactly.
+                raise ValueNeededError(node.attribute.position)
     below = formula.unit.denominator
-    if formula.denominator or below // (below & -below) >> 53:
+    odd_part = below // (below & -below)
+    if formula.denominator or odd_part >= 1 << 53:
         return of_floats(formula_rounding.to_float(formula, F64))
     return Term(formula.in_units(Fraction(1, below)), denominator=below)
 
@@ -55,6 +57,7 @@ def _of_operand(x: Operand, rows: Rows, lane: Lane | None) -> Term:
     scale = scale_of(x.info, F32)
     if element.has_float_codes:
         return Term(factors=(Factor(codec.decode(x.stored, element.plain, F32), element.bits), Factor(scale, 24)))
+    # A scale that is constant along a row is applied once, to the sum.
     varies = q.axis is not None and (q.block_size or q.axis - x.info.ndim in rows.from_end)
     return Term(centred(x, 16), (Factor(scale, 24),)) if varies else Term(centred(x, 16), scales=(scale,))
 

@@ -30,7 +30,7 @@ def configuring(signature: Callable[Concatenate[Any, Arguments], None]) -> Calla
 
 
 class validating(Generic[Arguments]):
-    """The `validate` that takes the arguments of this `configure`."""
+    """Makes the class method `validate` with the parameters of this `configure`, in a way that type checkers follow."""
 
     def __init__(self, configure: Callable[Concatenate[Any, Arguments], None]) -> None:
         def validate(cls: type, /, *arguments: Any, **keywords: Any) -> Status:

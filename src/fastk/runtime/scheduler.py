@@ -45,7 +45,7 @@ class Hints:
 
 
 @lru_cache(maxsize=4096)
-def packed(part: Part, window: tuple[Dimension, ...] | None = None) -> PartBytes:
+def packed_part(part: Part, window: tuple[Dimension, ...] | None = None) -> PartBytes:
     """The last argument of a native entry."""
     if window is None:
         return PartBytes(array("q", part))
@@ -63,10 +63,10 @@ def packed(part: Part, window: tuple[Dimension, ...] | None = None) -> PartBytes
 
 @lru_cache(maxsize=4096)
 def packed_window(window: tuple[Dimension, ...]) -> PartBytes:
-    return packed(Part(is_exact_shape=True), window)
+    return packed_part(Part(is_exact_shape=True), window)
 
 
-def unpacked(argument: PartBytes) -> tuple[Part, tuple[Dimension, ...] | None]:
+def unpacked_part(argument: PartBytes) -> tuple[Part, tuple[Dimension, ...] | None]:
     words: list[Any] = memoryview(argument).cast("q").tolist()
     part, bounds = Part(*words[: len(Part._fields)]), words[len(Part._fields) :]
     window = tuple([Dimension(*bounds[at : at + 3]) for at in range(0, len(bounds), 3)])
