@@ -22,10 +22,11 @@ class ValueWords(NamedTuple):
 class Recent(NamedTuple):
     """What follows from the extents and strides of a call's arrays, and from its window.
 
-    After it come those as a key, each cursor's lowest and highest offset, each loop's extent, the merged space,
-    and the log.
+    It is followed by those inputs as a key, each cursor's lowest and highest offset, each loop's extent, the merged
+    `Space`, and a `Logged` for each call of a block.
     """
 
+    #: 0 until there is a record, and odd while one is being written.
     version: int
     #: The bytes of it all, and the offset of the log: 0 for none yet, and -1 if there can be none.
     size: int
@@ -36,6 +37,7 @@ class Recent(NamedTuple):
     has_work: bool
     is_empty: bool
     may_overlap_itself: bool
+    #: The number of rows for which each state has a value.
     state_rows: int
 
 
@@ -50,10 +52,12 @@ class Logged(NamedTuple):
 
 
 class Mode(IntEnum):
+    """What the caller of a native entry wants."""
+
     RUN = 0
     TRUST = auto()  # Python has found that the operands do not overlap.
     REHEARSE = auto()  # Choose every layout, run nothing, and return a `Rehearsal`.
-    SIGN = auto()  # Return the hash of it all, the `ValueWords` and the signature.
+    SIGN = auto()  # Run nothing, and return the call's digest, its `ValueWords` and its signature.
     FIND = auto()  # Run nothing, and return the plan that would serve, with the bytes of the `ValueWords` and arrays.
 
 
@@ -63,17 +67,18 @@ class Part(NamedTuple):
     mode: Mode = Mode.RUN
     #: Whether the signature includes every extent and stride.
     is_exact_shape: bool = False
+    #: The dimension to split, or -1 for the default.
     dimension: int = -1
     #: The fewest iterations of that dimension for a window, or 0 to go by the cost.
     workload: int = 0
-    #: How many windows to make, or minus so many for each thread.
+    #: How many windows to make. With -n, it is n for each thread.
     windows: int = -1
-    #: The number of (start, end, step) that follow, to run on the calling thread alone; or -1.
+    #: The number of (start, end, step) that follow, for a window that the calling thread runs alone. -1 is all work.
     window_rank: int = -1
 
 
 class Rehearsal(NamedTuple):
-    """The extents of the kept loops follow."""
+    """How a call would be run. The extents of the kept loops follow it."""
 
     cost: int
     dimension: int
@@ -101,9 +106,9 @@ class Arguments(NamedTuple):
 class Refusal(IntEnum):
     """Why native code leaves a call to Python. Each is also the place of its callback in the entry's state."""
 
-    MISS = 1
-    OVERLAP = 2
-    HOT = 3
+    MISS = 1  # No plan suits the call.
+    OVERLAP = 2  # A result may share memory with another operand.
+    HOT = 3  # The call is costly enough to need Python's attention, such as a plan for just its values.
 
 
 class Call(NamedTuple):
@@ -144,9 +149,11 @@ class Job(NamedTuple):
     loop: int
     windows: int
     workers: int
-    #: For a pass whose rows threads share: the pass, the number of states from one window's copy to the next, and
-    #: how many short rows are reduced as one.
+    #: The pass whose rows the threads share, if any.
     shared_pass: int
+    #: The distance, in rows, from one window's copy of the partial states to the next.
     span: int
+    #: How many short rows are reduced as one.
     width: int
+    #: How many windows the workers have taken so far.
     claimed: int

@@ -21,6 +21,7 @@ _MOST_VERSIONS = 4
 class _Version(NamedTuple):
     call: Callable[..., Any]
     indices: Indices
+    #: The `id` of each statement that it compiled without a check.
     unchecked: frozenset[int]
 
 
@@ -52,19 +53,22 @@ class CheckedFunction:
         for version in versions:
             if (proven := version.indices.proven(values)) == version.unchecked:
                 return version.call
-            usable += [version] * (proven > version.unchecked)
+            if proven > version.unchecked:  # It is safe, though it checks more than it has to.
+                usable.append(version)
         if usable and len(versions) >= _MOST_VERSIONS:
             return max(usable, key=lambda version: len(version.unchecked)).call
         versions.append(version := engine.compiling(partial(self._built, signature, values, len(versions))))
         return version.call
 
     def _built(self, signature: tuple[Any, ...], values: Sequence[Any], earlier: int) -> _Version:
+        """A version without the checks that `values` do not need, or with all of them after too many `earlier` ones."""
         found: list[Any] = []
 
         def prepare(function: Any, types_by_name: dict[str, Any]) -> Callable[[Any, Any], bool]:
             indices = Indices(function, types_by_name)
             unchecked = indices.proven(values) if earlier < _MOST_VERSIONS else frozenset()
-            found[:], checked = (indices, unchecked), set(map(id, indices.statements)) - unchecked
+            found[:] = indices, unchecked
+            checked = set(map(id, indices.statements)) - unchecked
 
             def needs_checks(lowering: Any, statement: Any) -> bool:
                 if id(statement) in checked:

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from fastk.jit.code import WORD, Word
 
-_DOUBLE, _SIZE = ir.DoubleType(), (1 << 63) - 1
+_DOUBLE, _WITHOUT_SIGN = ir.DoubleType(), (1 << 63) - 1
 _BITS_OF_2_TO_53, _BITS_OF_INFINITY = 1023 + 53 << 52, 2047 << 52
 
 
@@ -50,9 +50,9 @@ class TracedNumber:
         return TracedNumber(self.instructions, Instruction(Opcode.CONSTANT, bits, 0, type(value) is not float))
 
     @staticmethod
-    def _method(opcode: Opcode, order: int = 1) -> Callable[[TracedNumber, Any], TracedNumber]:
+    def _method(opcode: Opcode, *, is_reflected: bool = False) -> Callable[[TracedNumber, Any], TracedNumber]:
         def apply(self: TracedNumber, other: Any) -> TracedNumber:
-            a, b = (self, self._operand(other))[::order]
+            a, b = (self._operand(other), self) if is_reflected else (self, self._operand(other))
             is_whole = a.is_whole and b.is_whole and opcode is not Opcode.FDIV
             return TracedNumber(self.instructions, Instruction(opcode, a.index, b.index, is_whole))
 
@@ -60,9 +60,9 @@ class TracedNumber:
 
     __add__ = __radd__ = _method(Opcode.FADD)
     __mul__ = __rmul__ = _method(Opcode.FMUL)
-    __sub__, __rsub__ = _method(Opcode.FSUB), _method(Opcode.FSUB, -1)
-    __truediv__, __rtruediv__ = _method(Opcode.FDIV), _method(Opcode.FDIV, -1)
-    __array_ufunc__ = None
+    __sub__, __rsub__ = _method(Opcode.FSUB), _method(Opcode.FSUB, is_reflected=True)
+    __truediv__, __rtruediv__ = _method(Opcode.FDIV), _method(Opcode.FDIV, is_reflected=True)
+    __array_ufunc__ = None  # NumPy's numbers then defer to the methods above, which refuse them.
 
     def __neg__(self) -> TracedNumber:
         return self._method(Opcode.FMUL)(self, -1)
@@ -70,7 +70,7 @@ class TracedNumber:
 
 def is_exact_float(bits: Word, is_whole: Word) -> Word:
     """Whether a float64 is finite, and if it stands for an integer, small enough to hold that exactly."""
-    return bits & _SIZE < is_whole.select(_BITS_OF_2_TO_53, _BITS_OF_INFINITY)
+    return bits & _WITHOUT_SIGN < is_whole.select(_BITS_OF_2_TO_53, _BITS_OF_INFINITY)
 
 
 def evaluate(instructions: Word, results: Word, given: Callable[[Word], Word]) -> Word:
@@ -84,6 +84,7 @@ def evaluate(instructions: Word, results: Word, given: Callable[[Word], Word]) -
             with code.when(instruction.opcode.equal(opcode)):
                 a, b = (builder.bitcast(results[each].value, _DOUBLE) for each in (instruction.left, instruction.right))
                 bits.set(Word(code, builder.bitcast(getattr(builder, opcode.name.lower())(a, b), WORD)))
-        results[at] = (instruction.is_whole & (bits & _SIZE).equal(0)).select(0, bits)  # An int has no negative zero.
+        # An int has no negative zero.
+        results[at] = (instruction.is_whole & (bits & _WITHOUT_SIGN).equal(0)).select(0, bits)
         are_exact.set(are_exact & is_exact_float(bits, instruction.is_whole))
     return are_exact.get()

@@ -14,12 +14,12 @@ from fastk.jit.derivation import Instruction, evaluate, is_exact_float
 from fastk.jit.entry import WHOLE_WORK, fails_guards, is_finite, sign_array
 from fastk.jit.measuring import Measuring
 from fastk.jit.packing import Packed
-from fastk.jit.plan_records import OperandAxis, Output, Pair, Plan
+from fastk.jit.plan_records import OperandAxis, Output, Plan
 from fastk.jit.serving import SERVED, serve, set_exception
 
 
 class Given(NamedTuple):
-    """An array, with its fields where NumPy has them, or a number."""
+    """An operand of a compiled caller: a number, or an array with its fields in the order in which NumPy has them."""
 
     data: int
     ndim: int
@@ -27,7 +27,7 @@ class Given(NamedTuple):
     strides: int
     #: NumPy's character for a number's type, or 0.
     kind: int
-    #: Where NumPy has the dtype. The caller has checked that, so the size is enough for a signature.
+    #: This lies where NumPy has the dtype. Numba's typing has checked that, so the size is enough for a signature.
     itemsize: int
     #: `C_CONTIGUOUS` if the caller knows that it is.
     flags: int
@@ -37,7 +37,17 @@ class Given(NamedTuple):
     whole: int
 
 
+class Place(NamedTuple):
+    """The index of a `Given` or an `Instruction`, and the position among a plan's arguments that it fills."""
+
+    origin: int
+    position: int
+
+
 class Binding(NamedTuple):
+    """A plan, and the arguments with which Python has run it."""
+
+    #: The address of the binding that was made before this one, or 0.
     next: int
     #: It serves calls whose key starts with these words.
     key: list[int]
@@ -45,18 +55,18 @@ class Binding(NamedTuple):
     #: The plan's arguments: how many there are, their `ValueWords` and then their arrays.
     size: int
     words: bytes
-    #: The index of a `Given`, and its position among those arguments.
-    places: list[Pair]
-    #: How other numbers follow from the given ones, and for each the index of its instruction and its position.
+    #: Where the given operands go.
+    places: list[Place]
+    #: How other numbers follow from the given ones, and where they go.
     instructions: list[Instruction]
-    derived: list[Pair]
+    derived: list[Place]
 
 
 class Bindings(NamedTuple):
-    """Python only ever puts a binding in front of the others, so they can be read without a lock."""
+    """A linked list. Python only ever puts a binding in front of the others, so it can be read without a lock."""
 
     latest: int
-    #: The routines, so that compiled callers hold no address and can be cached.
+    #: Compiled callers find the routines here, so that they hold no address and can be cached.
     run: int
     measure: int
 
@@ -107,11 +117,11 @@ def _keyed(code: Code, given: Word, count: Word, **fields: WordLike) -> View:
         with code.either(operand.kind) as (number, array):
             with number:
                 is_plain = is_exact_float(operand.value, operand.whole) & is_finite(operand.second)
-                add(-2 * operand.kind - is_plain)
+                add(-2 * operand.kind - is_plain)  # The first word of an array is positive.
             with array:
                 with code.when(operand.flags.equal(0)):
                     operand.flags = py.C_CONTIGUOUS * _is_contiguous(operand)
-                sign_array(operand.address - py.DATA, add, count * 0)
+                sign_array(operand.address - py.DATA, add, is_exact_shape=count * 0)
 
     def add_number(operand: View) -> None:
         with code.when(operand.kind):
@@ -131,18 +141,19 @@ def _keyed(code: Code, given: Word, count: Word, **fields: WordLike) -> View:
 def _with_binding(code: Code, address: Word, given: Word, action: Word, context: Word) -> Word:
     """`action(arguments, plan, context)` on the binding's arguments, with the given ones in their places."""
     binding = View(address, Binding)
-    words = len(ValueWords._fields) + 3
+    words = len(ValueWords._fields) + 3  # Each argument has its values, and three arrays.
     values = code.words(words * binding.size + 3 * View(binding.plan, Plan).outputs[0])
     arrays = values + binding.size * size_of(ValueWords)
     code.copy(values, binding.words, 8 * words * binding.size)
-    with code.each(binding.places, Pair) as (_, place):
-        operand = View(given + place.first * size_of(Given), Given)
-        value = View(values + place.second * size_of(ValueWords), ValueWords)
-        value.value, value.second, arrays[3 * place.second] = operand.value, operand.second, operand.address - py.DATA
+    with code.each(binding.places, Place) as (_, place):
+        operand = View(given + place.origin * size_of(Given), Given)
+        value = View(values + place.position * size_of(ValueWords), ValueWords)
+        value.value, value.second = operand.value, operand.second
+        arrays[3 * place.position] = operand.address - py.DATA  # As if the `Given` lay inside an array object.
     results = code.words(binding.instructions[0])
     are_exact = evaluate(binding.instructions, results, lambda at: View(given + at * size_of(Given), Given).value)
-    with code.each(binding.derived, Pair) as (_, place):
-        View(values + place.second * size_of(ValueWords), ValueWords).value = results[place.first]
+    with code.each(binding.derived, Place) as (_, place):
+        View(values + place.position * size_of(ValueWords), ValueWords).value = results[place.origin]
     code.leave_if(are_exact.equal(0) | fails_guards(View(binding.plan, Plan), values), Refusal.MISS)
     arguments = code.new(Arguments, arrays=arrays, values=values, part=WHOLE_WORK.address)
     return code.call(action, arguments.address, binding.plan, context)
@@ -161,7 +172,7 @@ def _write_shapes(code: Code, arguments: Word, plan: Word, results: Word) -> int
 
 
 def _bound(code: Code, bindings: Word, deferred: View, action: int, context: Word) -> Word:
-    """The outcome with the first binding that suits."""
+    """The outcome of `action` with the first binding that suits, or else `Refusal.MISS`."""
     outcome, candidate = code.variable(Refusal.MISS), code.variable(View(bindings, Bindings).latest)
     code.builder.fence("acquire")
     with code.repeat(lambda: outcome.equal(Refusal.MISS) & candidate.not_equal(0)):

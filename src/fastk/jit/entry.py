@@ -35,12 +35,15 @@ from fastk.jit.code import INT, WORD, Code, View, Word, WordLike, routine, size_
 from fastk.jit.emitter import TargetLowering
 from fastk.jit.engine import compiled_once
 from fastk.jit.packing import Packed
-from fastk.jit.plan_records import PLAN_BUCKETS, Guard, Pair, Plan, in_order
+from fastk.jit.plan_records import PLAN_BUCKETS, Guard, Ordered, Plan, in_order
 from fastk.jit.serving import SERVED, serve
 
 #: The items of an entry's state, beside the callbacks.
 _PLANS, _TAKES_OUT = 0, 4
+#: The most items of a tuple that is known by them, and the most words that one argument adds to a signature.
 _LONGEST_TUPLE, _LONGEST_ARGUMENT = 64, 3 * 64 + 8
+#: An identity is a multiple of 8. Each other kind of word has its own low bits, so that it cannot be taken for one.
+_CODED_TYPE, _VALUE_TYPE, _DTYPE, _NOT_FINITE, _FORM, _TUPLE_LENGTH = 1, 2, 3, 4, 5, 7
 WHOLE_WORK = Packed(Part())
 _DOUBLE, _EXPONENT = ir.DoubleType(), 0x7FF << 52
 
@@ -55,20 +58,22 @@ def _added(digest: Word, word: WordLike) -> Word:
 
 
 def _mixed(digest: Word) -> Word:
+    """The final step of a hash. It leaves the lowest bit clear for `is_exact_shape`."""
     return (digest ^ digest >> 32) * 0x2545F4914F6CDD1D >> 24 << 1
 
 
 def sign_array(array: Word, add: Callable[[WordLike], None], is_exact_shape: Word) -> None:
-    """With `is_exact_shape`, every extent and stride is part of the signature."""
+    """`add` the words of an array's signature. With `is_exact_shape`, those include every extent and stride."""
     code, shape, strides = array.code, array.at(py.SHAPE), array.at(py.STRIDES)
     ndim, flags = code.word(array.load(INT, py.NDIM)), code.word(array.load(INT, py.FLAGS))
-    ones = code.variable(0)
+    ones = code.variable(0)  # A bit for each axis, which is set if its extent is 1.
     with code.range(0, ndim) as axis:
         ones.set(2 * ones + shape[axis].equal(1))
-    add(array.at(py.DTYPE) + 3)
+    add(array.at(py.DTYPE) + _DTYPE)
     add(ones << 24 | ndim << 16 | flags & (py.C_CONTIGUOUS | py.WRITEABLE))
-    with code.when(ndim > 40):
+    with code.when(ndim > 40):  # The shift has lost some of those bits.
         add(ones)
+    # Unless the array is in C order, each axis adds the rank of its stride by size, and its sign.
     is_plain = flags & py.C_CONTIGUOUS & is_exact_shape.equal(0)
     with code.range(0, is_plain.select(0, ndim)) as axis, code.when(shape[axis].not_equal(1)):
         stride, rank = strides[axis], code.variable(0)
@@ -87,9 +92,9 @@ def fails_guards(plan: View, values: Word) -> Word:
         size = bits & (1 << 63) - 1
         word = guard.of_size.select(size.select(size, guard.low), in_order(bits))
         fails.set(fails | (word < guard.low) | (word > guard.high))
-    with code.each(plan.ordered, Pair) as (_, pair):
+    with code.each(plan.ordered, Ordered) as (_, pair):
         low, high = (
-            in_order(View(values + at * size_of(ValueWords), ValueWords).value) for at in (pair.first, pair.second)
+            in_order(View(values + at * size_of(ValueWords), ValueWords).value) for at in (pair.low, pair.high)
         )
         fails.set(fails | (low > high))
     return fails.get()
@@ -106,7 +111,10 @@ class _Signing:
         self.code, self.objects, self.part = code, objects, part
         self.signature, self.length = code.buffer(8 * MAX_SIGNATURE), code.variable(1)
         self.arrays, self.values = code.words(3 * (count + MAX_RESULTS)), code.words(len(ValueWords._fields) * count)
-        self.forms, self.digest, self.of_values = code.words(count), code.variable(0), code.variable(0)
+        #: The form of each argument's quantization, or 0.
+        self.forms = code.words(count)
+        #: The running hashes of the signature and of the values.
+        self.digest, self.of_values = code.variable(0), code.variable(0)
 
     def add(self, word: WordLike) -> None:
         self.signature[self.length] = word
@@ -129,7 +137,7 @@ class _Signing:
                 self.add(argument)
             with other:
                 with code.when(_is_any(kind, QTensor, CustomTensor)), code.when(argument.at(py.CODES)):
-                    self.add(kind + 1)  # Odd, so unlike any object that is passed by itself.
+                    self.add(kind + _CODED_TYPE)
                     coding.set(argument.at(py.CODING))
                     argument.set(argument.at(py.CODES))
                 with code.when(argument.at(py.TYPE).not_equal(id(np.ndarray))):
@@ -150,24 +158,28 @@ class _Signing:
         with code.range(0, position) as at, code.when(self.forms[at].equal(words[0])):
             is_equal = self.value(at).value.equal(words[1]) & self.value(at).second.equal(words[2])
             first.set(is_equal.select(at.min(first), first))
-        self.add(words[0] << 12 | first << 3 | 5)
+        self.add(words[0] << 12 | first << 3 | _FORM)
         arrays = quantization.at(py.QUANTIZATION_ARRAYS)
         with code.range(0, arrays.at(py.LENGTH)) as at:
             self.arrays[3 * position + 1 + at] = (arrays + py.TUPLE_ITEMS)[at]
 
     def add_other(self, position: Word, argument: Word) -> None:
+        """A number is a value, unless no float64 holds it.
+
+        A short tuple counts by its items, and the rest by identity.
+        """
         code, identity, kind = self.code, self.code.variable(argument), argument.at(py.TYPE)
         with code.when(_is_any(kind, *VARIABLE_TYPES)):
             value, second, is_exact = self.read_number(argument, kind)
             with code.when(is_exact):
-                identity.set(kind + 2)
+                identity.set(kind + _VALUE_TYPE)
                 self.add_value(position, value, second)
                 with code.when((is_finite(value) & is_finite(second)).equal(0)):
-                    for word in kind + 4, value, second:
+                    for word in kind + _NOT_FINITE, value, second:
                         self.add(word)
         with code.when(kind.equal(id(tuple))), code.when(argument.at(py.LENGTH) <= _LONGEST_TUPLE):
-            identity.set(8 * argument.at(py.LENGTH) + 7)
-            self.add(kind + 2)
+            identity.set(8 * argument.at(py.LENGTH) + _TUPLE_LENGTH)
+            self.add(kind + _VALUE_TYPE)
             with code.range(0, argument.at(py.LENGTH)) as index:
                 self.add((argument + py.TUPLE_ITEMS)[index])
         self.add(identity)
@@ -198,7 +210,7 @@ class _Signing:
         return value.get(), second.get(), is_exact.get()
 
     def finish(self) -> Word:
-        """The hash of the signature and the values together."""
+        """Put the signature's hash into its first word, and return the hash of the signature and the values."""
         self.signature[0] = _mixed(self.digest) + self.part.is_exact_shape
         return self.signature[0] + _mixed(self.of_values)
 
@@ -210,6 +222,16 @@ class _Signing:
                 differs.set(differs | known[index + 1] ^ self.signature[index])
             differs.set(differs | fails_guards(plan, self.values))
         return differs.equal(0)
+
+    def signed(self, digest: Word, count: Word) -> Word:
+        """What `Mode.SIGN` returns."""
+        code, size = self.code, count * size_of(ValueWords)
+        result = code.api("PyBytes_FromStringAndSize", 0, 8 + size + 8 * self.length)
+        with code.when(result):
+            (result + py.BYTES_DATA)[0] = digest
+            code.copy(result + py.BYTES_DATA + 8, self.values, size)
+            code.copy(result + py.BYTES_DATA + 8 + size, self.signature, 8 * self.length)
+        return result
 
     def found(self, planned: Word, count: Word) -> Word:
         """What `Mode.FIND` returns."""
@@ -226,8 +248,35 @@ class _Signing:
         return pair.get()
 
 
+def _served(signing: _Signing, state: Word, arguments: View, digest: Word, count: Word) -> Word:
+    """What `serve` gives with the first plan that suits the call, or else `Refusal.MISS`.
+
+    A plan for just these values is filed under their `digest`. After those come the plans under the signature's hash.
+    """
+    code = signing.code
+    outcome, attempt = code.variable(Refusal.MISS), code.variable(0)
+    with code.repeat(lambda: outcome.equal(Refusal.MISS) & (attempt < 2)):
+        place = attempt.select(signing.signature[0], digest) >> 1 & PLAN_BUCKETS - 1
+        bucket, at = code.variable(state[_PLANS].at(py.LIST_ITEMS)[place]), code.variable(0)
+        with code.when(is_held := bucket.not_equal(id(()))):  # Other threads may replace the bucket meanwhile.
+            bucket.set(code.api("PySequence_GetItem", state[_PLANS], place))
+        with code.repeat(lambda: outcome.equal(Refusal.MISS) & (at < bucket.at(py.LENGTH))):
+            planned = (bucket + py.TUPLE_ITEMS)[at]
+            plan = View(planned.at(py.TUPLE_ITEMS).at(py.BYTES_DATA), Plan)
+            with code.when(signing.suits(plan)):
+                outcome.set(code.call(serve(), arguments.address, plan.address, 0))
+                with code.when(outcome.equal(SERVED)):  # With the GIL, only `Mode.FIND` gives this.
+                    outcome.set(signing.found(planned, count))
+            at.set(at + 1)
+        with code.when(is_held):
+            code.api("Py_DecRef", bucket)
+        attempt.set(attempt + 1)
+    return outcome
+
+
 @routine
 def _entry(code: Code, state: Word, objects: Word, given: Word, keywords: Word) -> Word:
+    """A vectorcall function. `state` is the tuple that `native_entry` made."""
     state, count, part = state + py.TUPLE_ITEMS, code.variable(given), code.variable(WHOLE_WORK.address)
 
     def hand_over(condition: Word, refusal: WordLike) -> None:
@@ -249,35 +298,11 @@ def _entry(code: Code, state: Word, objects: Word, given: Word, keywords: Word) 
         signing.add_argument(position)
     digest = signing.finish()
     with code.when(signing.part.mode.equal(Mode.SIGN)):
-        size = count * size_of(ValueWords)
-        result = code.api("PyBytes_FromStringAndSize", 0, 8 + size + 8 * signing.length)
-        with code.when(result):
-            (result + py.BYTES_DATA)[0] = digest
-            code.copy(result + py.BYTES_DATA + 8, signing.values, size)
-            code.copy(result + py.BYTES_DATA + 8 + size, signing.signature, 8 * signing.length)
-        code.leave(result)
-
-    # A plan for just these values is filed under their hash, and a general one under the signature's.
+        code.leave(signing.signed(digest, count.get()))
     arguments = code.new(
         Arguments, objects=objects, arrays=signing.arrays, values=signing.values, part=part, digest=digest
     )
-    outcome, attempt = code.variable(Refusal.MISS), code.variable(0)
-    with code.repeat(lambda: outcome.equal(Refusal.MISS) & (attempt < 2)):
-        place = attempt.select(signing.signature[0], digest) >> 1 & PLAN_BUCKETS - 1
-        bucket, at = code.variable(state[_PLANS].at(py.LIST_ITEMS)[place]), code.variable(0)
-        with code.when(is_held := bucket.not_equal(id(()))):
-            bucket.set(code.api("PySequence_GetItem", state[_PLANS], place))
-        with code.repeat(lambda: outcome.equal(Refusal.MISS) & (at < bucket.at(py.LENGTH))):
-            planned = (bucket + py.TUPLE_ITEMS)[at]
-            plan = View(planned.at(py.TUPLE_ITEMS).at(py.BYTES_DATA), Plan)
-            with code.when(signing.suits(plan)):
-                outcome.set(code.call(serve(), arguments.address, plan.address, 0))
-                with code.when(outcome.equal(SERVED)):
-                    outcome.set(signing.found(planned, count.get()))
-            at.set(at + 1)
-        with code.when(is_held):  # The reference kept the plan alive while other threads changed the buckets.
-            code.api("Py_DecRef", bucket)
-        attempt.set(attempt + 1)
+    outcome = _served(signing, state, arguments, digest, count)
     hand_over((outcome >= Refusal.MISS) & (outcome <= Refusal.HOT), outcome)
     return outcome
 

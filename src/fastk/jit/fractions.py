@@ -11,7 +11,10 @@ _DOUBLE = ir.DoubleType()
 
 @routine
 def find_fraction(code: Code, address: Word, is_single: Word) -> int:
-    """Walks the continued fraction. Remainders of floats are exact, and so is every term that is needed."""
+    """Fill in the fraction of the `ValueWords` at `address`, by walking its continued fraction.
+
+    Remainders of floats are exact, and so is every term that is needed.
+    """
     builder, number = code.builder, View(address, ValueWords)
     value = builder.bitcast(number.value.value, _DOUBLE)
     size = code.intrinsic("fabs.f64", _DOUBLE, value)
@@ -28,9 +31,11 @@ def find_fraction(code: Code, address: Word, is_single: Word) -> int:
         single = builder.fpext(builder.fptrunc(quotient, ir.FloatType()), _DOUBLE)
         return holds("==", builder.select(code.truth(is_single), single, quotient), size)
 
+    # A number that stands for no simple fraction is its own numerator.
     number.numerator, number.denominator = number.value, Word(code, builder.bitcast(_DOUBLE(1), WORD))
     code.leave_if(holds(">=", size, _DOUBLE(2.0**52)), 0)
     whole = Word(code, builder.fptosi(size, WORD))
+    # p0/q0 and p1/q1 are the last two convergents, and `earlier` and `later` the remainders of Euclid's algorithm.
     p0, q0, p1, q1 = (code.variable(each) for each in (1, 0, whole, 1))
     earlier, later = code.slot(_DOUBLE), code.slot(_DOUBLE)
     builder.store(_DOUBLE(1), earlier)
@@ -52,7 +57,7 @@ def find_fraction(code: Code, address: Word, is_single: Word) -> int:
             number.numerator = Word(code, builder.bitcast(real(p0 + high * p1), WORD)) | number.value & -(1 << 63)
             number.denominator = Word(code, builder.bitcast(real(q0 + high * q1), WORD))
             code.leave(0)
-        code.leave_if(term < guess - is_over, 0)
+        code.leave_if(term < guess - is_over, 0)  # The next denominator would be too large.
         for older, newer in (p0, p1), (q0, q1):
             following = older + term * newer
             older.set(newer)

@@ -44,6 +44,7 @@ def _at_corners(function: Callable[[int, int], int], a: Range, b: Range) -> Rang
 
 
 def _combined(function: Any, a: Range, b: Range) -> Range | None:
+    """The range of `function` over these ranges, if it is known."""
     if _EMPTY in (a, b):
         return _EMPTY
     if function in (operator.add, operator.sub, operator.mul, min, max):
@@ -63,7 +64,8 @@ def _combined(function: Any, a: Range, b: Range) -> Range | None:
 
 def _counted(*bounds: Range) -> Range | None:
     """What `range` yields."""
-    start, stop, step = [*[Range(0, 0)] * (len(bounds) == 1), *bounds, Range(1, 1)][:3]
+    start, stop = (Range(0, 0), bounds[0]) if len(bounds) == 1 else bounds[:2]
+    step = bounds[2] if len(bounds) == 3 else Range(1, 1)
     if _EMPTY in bounds:
         return _EMPTY
     if step.low <= 0 <= step.high or max([abs(end) for each in bounds for end in each]) > _LARGEST:
@@ -75,6 +77,7 @@ def _counted(*bounds: Range) -> Range | None:
 
 
 def _known(value: object) -> Any:
+    """What the analysis keeps of a Python value."""
     if isinstance(value, np.ndarray):
         return Extents(value.shape)
     if isinstance(value, int | np.integer):
@@ -83,6 +86,7 @@ def _known(value: object) -> Any:
 
 
 def _joined(values: Sequence[Any]) -> Any:
+    """What is known of a variable that may have any of these values."""
     if all(type(each) is Range for each in values):
         some = [each for each in values if each != _EMPTY] or [_EMPTY]
         return Range(min([each.low for each in some]), max([each.high for each in some]))
@@ -107,9 +111,8 @@ class Indices:
         for statement in (each for block in function.blocks.values() for each in block.body):
             if isinstance(statement, ir.Assign):
                 self.assigned[statement.target.name].append(statement.value)
-            if (pair := indexing(statement)) and isinstance(
-                self.types[pair[0].name], types.Array | types.NumpyFlatType
-            ):
+            pair = indexing(statement)
+            if pair and isinstance(self.types[pair[0].name], types.Array | types.NumpyFlatType):
                 self.statements.append(statement)
 
     def proven(self, arguments: Sequence[Any]) -> frozenset[int]:
@@ -119,6 +122,8 @@ class Indices:
 
 
 class _Evaluation:
+    """Finds what is known of each variable in one call: a `Range`, `Extents`, `Items`, a tuple of those, or `None`."""
+
     def __init__(self, indices: Indices, arguments: Sequence[Any]) -> None:
         self.types, self.assigned, self.arguments = indices.types, indices.assigned, arguments
         self.values: dict[str, Any] = {}
@@ -129,10 +134,12 @@ class _Evaluation:
         if not isinstance(extents, Extents) or ranges is None:
             return False
         if len(ranges) < len(extents.shape) and not isinstance(statement, ir.Assign):
-            return False
-        wraps = isinstance(self.types[array.name], types.Array)
+            return False  # Assigning to a whole row also depends on the shape of what is assigned.
+        if _EMPTY in ranges:
+            return True
+        wraps = isinstance(self.types[array.name], types.Array)  # `flat` takes no negative indices.
         pairs = zip(ranges, extents.shape, strict=False)
-        return _EMPTY in ranges or all(-extent * wraps <= low and high < extent for (low, high), extent in pairs)
+        return all((-extent if wraps else 0) <= low and high < extent for (low, high), extent in pairs)
 
     def ranges(self, index: Any) -> tuple[Range, ...] | None:
         """The range along each axis, or `None` unless the index consists of integers."""
@@ -146,7 +153,10 @@ class _Evaluation:
             # The type's whole range stands for a variable that depends on itself, or whose arithmetic may wrap.
             whole = self.values[name] = Range(kind.minval, kind.maxval) if isinstance(kind, types.Integer) else None
             found = _joined([self.evaluated(each) for each in self.assigned[name]] or [None])
-            fits = whole and whole.low <= found.low and found.high <= whole.high if type(found) is Range else not whole
+            if type(found) is Range:
+                fits = whole is not None and whole.low <= found.low and found.high <= whole.high
+            else:
+                fits = whole is None
             self.values[name] = found if fits else whole
         return self.values[name]
 
@@ -189,6 +199,7 @@ class _Evaluation:
         return Extents(owner.shape[len(ranges) :]) if ranges and len(ranges) < len(owner.shape) else None
 
     def result(self, callee: Any, arguments: list[Any]) -> Any:
+        """What is known of the result of a call."""
         source, *others = self.assigned[callee.name]
         if others:
             return None

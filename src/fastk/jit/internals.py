@@ -35,7 +35,7 @@ _NEW_FROM_DESCR, _METH_FASTCALL_WITH_KEYWORDS = 94, 0x82
 
 
 def _slot(cls: Any, name: str) -> int:
-    """CPython sorts a class's slots by name."""
+    """The offset of a slot. CPython sorts a class's slots by name."""
     return _BODY + 8 * sorted(each for each in cls.__slots__ if not each.startswith("__")).index(name)
 
 
@@ -79,7 +79,7 @@ def builtin_maker(address: int) -> Callable[[object], Callable[..., Any]]:
 
 
 def _assumptions() -> Iterator[tuple[str, bool]]:
-    """Each is checked before a later one follows its pointers."""
+    """The subject of each assumption, and whether it holds. Later ones follow pointers that earlier ones check."""
     yield "64-bit addresses", ctypes.sizeof(ctypes.c_void_p) == 8 and sys.implementation.name == "cpython"
     array = np.zeros((3, 5), np.int16)
     view, at = array.T[::2], id(array)
@@ -94,17 +94,15 @@ def _assumptions() -> Iterator[tuple[str, bool]]:
     for each in array, view:
         at, flags = id(each), C_CONTIGUOUS | WRITEABLE
         found = [_word(at + DATA), _word(at + DTYPE), _word(at + NDIM) & 0xFFFFFFFF, _word(at + FLAGS) & flags]
-        yield "arrays", found == [each.ctypes.data, id(each.dtype), 2, flags * (each is array)]
+        yield "arrays", found == [each.ctypes.data, id(each.dtype), 2, flags if each is array else 0]
         found = [_word(_word(at + field) + 8 * axis) for field in (SHAPE, STRIDES) for axis in (0, 1)]
         yield "shapes and strides", found == [*each.shape, *each.strides]
     yield "NumPy's C API", _multiarray_umath._get_ndarray_c_version() >> 24 == 2
     q = QuantizationInfo([1, 2, 3], axis=0)
     tensor = QTensor(array, q)
     slots = (tensor, CODING), (tensor, CODES), (q, QUANTIZATION_WORDS), (q, QUANTIZATION_ARRAYS)
-    yield (
-        "slots",
-        [_word(id(owner) + offset) for owner, offset in slots] == list(map(id, (q, array, q.words, q.arrays))),
-    )
+    found = [_word(id(owner) + offset) for owner, offset in slots]
+    yield "slots", found == list(map(id, (q, array, q.words, q.arrays)))
 
 
 def check_assumptions() -> None:
@@ -192,6 +190,8 @@ check_index = cgutils.do_boundscheck
 
 @compiler_machinery.register_pass(mutates_CFG=True, analysis_only=False)
 class _ChoosingLowering(typed_passes.NativeLowering):  # type: ignore[misc]
+    """Numba's lowering, with bounds checks switched on or off for each statement."""
+
     _name = "fastk_lowering"
 
     def run_pass(self, state: Any) -> Any:
@@ -213,7 +213,7 @@ class _ChoosingLowering(typed_passes.NativeLowering):  # type: ignore[misc]
 def choosing_checks(prepare: Callable[[Any, dict[str, Any]], Callable[[Any, Any], bool]]) -> type:
     """A `pipeline_class` that checks the indices of only some statements.
 
-    `prepare(function's IR, variables' types)` gives a function of the lowering and a statement, which tells.
+    `prepare(function's IR, variables' types)` returns `needs_checks(lowering, statement)`, which picks them.
     """
 
     class Pipeline(compiler.CompilerBase):  # type: ignore[misc]

@@ -9,10 +9,15 @@ from fastk.jit.code import Code, View, Word, WordLike
 from fastk.jit.plan_records import Axis, OperandAxis, OperandPlan, Output, Overlap, Plan
 from fastk.jit.space import Space
 
-_CACHE_LINE, _MOST_COUNTED = 64, 1 << 40
+_CACHE_LINE = 64
+#: Counts of elements stop here, so that costs cannot overflow.
+_MOST_COUNTED = 1 << 40
+#: Short rows are joined, and then cost about as much as rows of this length.
+_JOINED_ROW = 128
 
 
 def in_cost_units(nanoseconds: float) -> int:
+    """Native code counts time in 1/1024 ns, and shifts right by 10 to get nanoseconds."""
     return round(nanoseconds * 1024)
 
 
@@ -23,16 +28,22 @@ class Measuring:
         self.code, self.arguments, self.plan = code, View(arguments, Arguments), View(plan, Plan)
         self.part, self.arrays = View(self.arguments.part, Part), self.arguments.arrays
         self.recent, cursors = View(code.words(self.plan.recent_bytes >> 3), Recent), self.plan.cursor_count
+        # These follow the record, in the order that `Recent` gives.
         self.key = self.recent.end
         self.lows = self.key + 8 * self.plan.key_length
         self.highs, self.extents = self.lows + 8 * cursors, self.lows + 16 * cursors
         self.space = Space(self.extents + 8 * self.plan.axes[0], cursors)
         self.bases, self.starts, self.pointers = map(code.words, (cursors, cursors, self.plan.pointer_count))
-        #: What the call returns once that is known: a `Refusal`, or 0 for an exception.
+        #: It is -1 while the call goes on, and then what it returns, such as a `Refusal`, or 0 for an exception.
         self.outcome = code.variable(-1)
 
+    @property
+    def goes_on(self) -> Word:
+        return self.outcome < 0
+
     def stop(self, condition: Word, outcome: WordLike) -> None:
-        self.outcome.set((condition.not_equal(0) & (self.outcome < 0)).select(outcome, self.outcome))
+        """End the call with `outcome` if `condition` holds, unless it has ended already."""
+        self.outcome.set((condition.not_equal(0) & self.goes_on).select(outcome, self.outcome))
 
     def array_of(self, operand: View) -> Word:
         return (operand.source < 0).select(operand.constant, self.arrays[operand.source.max(0)])
@@ -77,13 +88,15 @@ class Measuring:
                     wanted.set(loop.extent)
                     with code.when(own.block_size > 1):
                         wanted.set(loop.extent.divided_up(own.block_size))
-                differs.set(differs | extent ^ wanted | own.stride * own.stride.not_equal(strides[own.axis]))
+                wrong_stride = own.stride * own.stride.not_equal(strides[own.axis])  # A stride of 0 allows any.
+                differs.set(differs | extent ^ wanted | wrong_stride)
         with code.each(plan.axes, Axis) as (index, axis):
             self.extents[index] = space.loop(index).extent
             differs.set(differs | (self.extents[index] < axis.least_extent) | self.extents[index] & axis.multiple - 1)
         code.leave_if(differs, Refusal.MISS)
 
     def find_bases(self) -> None:
+        """Note where each cursor's array starts. An index starts at 0."""
         code = self.code
         with code.each(self.plan.operands, OperandPlan) as (_, operand), code.when(operand.cursor >= 0):
             self.bases[operand.cursor] = 0
@@ -102,7 +115,7 @@ class Measuring:
                     high.set(high * space.loop(own.loop).extent)
                 with in_memory:
                     shape, strides = array.at(py.SHAPE), array.at(py.STRIDES)
-                    # What passes through the cache: the gaps between close elements do, and repeats do not.
+                    # The traffic includes the gaps between close elements, but not the repeats of a broadcast.
                     count, pitch = code.variable(1), code.variable(0)
                     with code.each(operand.axes, OperandAxis) as (_, own):
                         extent, stride = shape[own.axis], strides[own.axis]
@@ -123,6 +136,7 @@ class Measuring:
         self.recent.may_overlap_itself, self.recent.traffic = may_overlap_itself, traffic
 
     def work_out_geometry(self) -> None:
+        """Fill in `recent` for a call that has been measured."""
         code, space, recent = self.code, self.space, self.recent
         self.fill_cursors()
         recent.is_empty, recent.has_work = space.size().equal(0), 1
@@ -135,11 +149,13 @@ class Measuring:
         recent.size = space.loop(space.count).address - recent.address
 
     def overlaps(self) -> Word:
+        """Whether a result may share memory with another operand, other than by replacing it in place."""
         code, space, found = self.code, self.space, self.code.variable(0)
         with code.each(self.plan.overlaps, Overlap) as (_, pair):
             a, b = pair.first, pair.second
             apart = self.bases[a] - self.bases[b]
             with code.when((apart + self.lows[a] < self.highs[b]) & (self.lows[b] < apart + self.highs[a])):
+                # Ranges that meet are harmless only if they are equal, and so are all strides.
                 ranges = apart + self.lows[a] ^ self.lows[b] | apart + self.highs[a] ^ self.highs[b]
                 differs = code.variable(pair.may_be_same ^ 1 | ranges)
                 with space.loops() as (_, loop):
@@ -157,7 +173,9 @@ class Measuring:
         with code.when(space.count > 1):
             first = space.loop(0)
             length = first.extent.max(space.loop(kept.min(space.count - 1)).extent * (kept < space.count))
-            cost.set(cost + FITTED.ns_per_row * elements // (length > FITTED.longest_flat_row).select(length, 128))
+            row = (length > FITTED.longest_flat_row).select(length, _JOINED_ROW)
+            cost.set(cost + FITTED.ns_per_row * elements // row)
+            # An elementwise operand that jumps a cache line with each element is transposed through a buffer.
             with (
                 code.each(plan.operands, OperandPlan) as (_, operand),
                 code.when((operand.cursor >= 0) & kept.equal(space.count)),
@@ -169,10 +187,10 @@ class Measuring:
         return cost.get()
 
     def narrow_to_window(self, kept: Word) -> Word:
-        """Returns whether the window has any iterations."""
+        """Keep only the iterations of the given window, and return whether there are any."""
         code, space, part, iterations = self.code, self.space, self.part, self.code.variable(1)
         with code.range(0, kept.max(part.window_rank)) as index:
-            bounds, is_given = part.end + 24 * index, index < part.window_rank
+            bounds, is_given = part.end + 3 * 8 * index, index < part.window_rank
             start, end, step = (code.variable(each) for each in (0, 1, 1))
             with code.when(is_given):
                 for at, bound in enumerate((start, end, step)):

@@ -16,7 +16,7 @@ from numba.np.numpy_support import as_dtype
 from fastk.jit import engine, internals
 from fastk.jit.detached import Bindings, Given
 
-#: A global kernel is a constant of the code, which is never freed.
+#: The visits of kernels that compiled code holds as constants. That code is never freed, so neither are they.
 _constants: list[object] = []
 
 
@@ -125,9 +125,10 @@ def _check(given: Any, wanted: Parameter, *, is_written: bool) -> None:
 
 
 def _new_results(interface: Interface, operands: Sequence[Any]) -> list[Any]:
+    """The types of the results that a call leaves out. Their ranks follow those of the sources."""
     more = max(getattr(each, "ndim", 0) for each in operands) - max(each.ndim for each in interface.sources)
     return [
-        types.Array(from_dtype(np.dtype(each.dtype)), max(each.ndim + more * each.grows, 0), "C")
+        types.Array(from_dtype(np.dtype(each.dtype)), max(each.ndim + (more if each.grows else 0), 0), "C")
         for each in interface.results
     ]
 
@@ -150,10 +151,12 @@ class _Methods(AttributeTemplate):  # type: ignore[misc]
             _check(given, wanted, is_written=True)
         results = outs or _new_results(kernel.interface, operands)
         names = [*[f"operand{at}" for at in range(len(arguments))], *keywords]
+        # Numba needs a Python signature to turn the keywords into positional arguments.
         folding = inspect.Signature(
             [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
         )
-        return (results[0] if len(results) == 1 else types.Tuple(results))(*operands).replace(pysig=folding)
+        returned = results[0] if len(results) == 1 else types.Tuple(results)
+        return returned(*operands).replace(pysig=folding)
 
 
 class _Operands:
@@ -173,13 +176,14 @@ class _Operands:
         return self.builder.ptrtoint(pointer, cgutils.intp_t)
 
     def put(self, at: int, type: Any, value: Any) -> None:
+        """Write the `Given` of an array or a number."""
         context, builder = self.context, self.builder
         if isinstance(type, types.Array):
             array = context.make_array(type)(context, builder, value)
             shape, strides = (cgutils.alloca_once_value(builder, each) for each in (array.shape, array.strides))
             places = {"data": array.data, "shape": shape, "strides": strides}
             addresses = {name: self.address(place) for name, place in places.items()}
-            flags = internals.C_CONTIGUOUS * (type.layout == "C")
+            flags = internals.C_CONTIGUOUS if type.layout == "C" else 0
             return self.write(at, flags=flags, ndim=type.ndim, itemsize=as_dtype(type.dtype).itemsize, **addresses)
         is_whole = isinstance(type, types.Integer | types.Boolean)
         real = context.cast(builder, value, type, types.float64) if is_whole else value
@@ -194,6 +198,7 @@ class _Operands:
         )
 
     def call(self, routine: str, kernel: Any, sources: int) -> None:
+        """Call one of the routines in `Bindings`, and leave the function if it has set an exception."""
         builder, word = self.builder, cgutils.intp_t
         bindings = builder.inttoptr(kernel.bindings, word.as_pointer())
         address = builder.load(cgutils.gep_inbounds(builder, bindings, Bindings._fields.index(routine)))
@@ -203,6 +208,7 @@ class _Operands:
             self.context.call_conv.return_exc(builder)
 
     def new_results(self, kernel: Any, results: Sequence[Any]) -> list[Any]:
+        """Ask the kernel for the shapes of the results, and allocate them."""
         context, builder, first = self.context, self.builder, self.count - len(results)
         shapes = [types.UniTuple(types.intp, each.ndim) for each in results]
         slots = [cgutils.alloca_once(builder, context.get_value_type(each)) for each in shapes]
@@ -226,7 +232,7 @@ def _run(context: Any, builder: Any, signature: Any, arguments: Sequence[Any]) -
         operands.put(at, given[at], arguments[1 + at])
     if outs and isinstance(given[-1], types.BaseTuple):
         outs = cgutils.unpack_tuple(builder, outs[0])
-    for result, out in zip(results, outs, strict=False):
+    for result, out in zip(results, outs, strict=False):  # The caller gets a new reference to each given result.
         context.nrt.incref(builder, result, out)
     outs = outs or operands.new_results(kernel, list(results))
     for at, pair in enumerate(zip(results, outs, strict=True), count):

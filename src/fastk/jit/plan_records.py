@@ -26,18 +26,39 @@ def in_order(bits: Any) -> Any:
     return bits ^ (bits < 0) * ((1 << 63) - 1)
 
 
+class Ordered(NamedTuple):
+    """The positions of two numbers, of which the first must not exceed the second."""
+
+    low: int
+    high: int
+
+
+class WantedFraction(NamedTuple):
+    """The position of a number whose fraction the arithmetic needs, and whether that number is a float32."""
+
+    position: int
+    is_single: bool
+
+
+class Usage(NamedTuple):
+    """The estimated nanoseconds that calls with one set of values have taken. `digest` is the hash of those."""
+
+    digest: int
+    spent: int
+
+
 class Pair(NamedTuple):
     first: int
     second: int
 
 
 class ScaleBlocks(NamedTuple):
-    """Along a loop, some operands have one element for each block of iterations."""
+    """Along this loop, some scales and zero points each serve a block of iterations."""
 
     #: The largest block, and the length after which all blocks start together again.
     largest: int
     period: int
-    #: Each operand's block size, or 0.
+    #: Each cursor's block size, or 0.
     sizes: list[int]
     #: The `ScaleBlocks` that remain without the largest.
     smaller: "ScaleBlocks | None"
@@ -109,7 +130,10 @@ class Overlap(NamedTuple):
 
 
 class StateCursors(NamedTuple):
-    """A value that each row keeps between passes. `identity` fills eight bytes."""
+    """A value that each row keeps between passes: its cursor, that of one thread's partial value, and its start.
+
+    `identity` is repeated to fill eight bytes.
+    """
 
     whole: int
     partial: int
@@ -151,13 +175,15 @@ class PassPlan(NamedTuple):
     #: The extent to use for each reduced loop, or 0 for the loop's own.
     row_length: int
     lane_count: int
+    #: A word for each of the program's parameters, variables and tables.
     data: tuple[Any, ...]
     #: The buckets of known `Layout`s, and the Python function that adds one.
     layouts: Packed
     choose_layout: Object
+    #: For a fold: the pass that merges the partial states of several threads.
     merger: "PassPlan | None" = None
     settling: SettlingPlan | None = None
-    #: Whether it reads a packed tensor, whose address stays the same along a row though its elements do not.
+    #: Whether it reads a packed tensor. Its cursor then stays at the start of a row, though the elements change.
     unpacks: bool = False
 
 
@@ -177,10 +203,8 @@ class Plan(NamedTuple):
 
     signature: list[int]
     guards: list[Guard]
-    #: Positions of numbers of which the first must not exceed the second.
-    ordered: list[Pair]
-    #: Positions of numbers whose fractions are needed, each with whether it is a float32.
-    fractions: list[Pair]
+    ordered: list[Ordered]
+    fractions: list[WantedFraction]
     #: Kept loops and then reduced ones, each innermost first.
     axes: list[Axis]
     #: Those with blocks come last, since their extents follow from the others'.
@@ -201,10 +225,11 @@ class Plan(NamedTuple):
     settings: Packed
     get_driver: Object
     raise_failure: Object
+    #: Whether large results may bypass the cache.
     may_stream: bool
     #: Whether only code that exists may be used.
     is_frozen: bool
-    #: Where to add up the time spent on each set of values, if a plan for those alone would be faster.
+    #: A hash table of `Usage`, if a plan for one set of values would be faster than this one.
     usage: Packed | None
     #: Whether such a plan is so much faster that it may pay within one call.
     misses_tables: bool

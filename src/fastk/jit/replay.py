@@ -13,21 +13,23 @@ STATE_BYTES_ON_STACK = 4096
 
 
 def _version(shared: Word) -> tuple[Word, object]:
+    """The version of the shared record, and an LLVM pointer to it."""
     builder = shared.code.builder
     pointer = builder.inttoptr(shared.value, WORD.as_pointer())
     return Word(shared.code, builder.load_atomic(pointer, "acquire", 8)), pointer
 
 
 def recall(shared: Word, copy: View) -> Word:
-    """Returns whether `copy` now holds a whole record."""
+    """Copy the shared record, and return whether there is one and no thread has changed it meanwhile."""
     code, (version, _) = shared.code, _version(shared)
     code.copy(copy.address, shared, View(shared, Recent).size)
     code.builder.fence("acquire")
-    return version.equal(_version(shared)[0]) & version.not_equal(0) & (version ^ 1)
+    is_even = (version & 1).equal(0)
+    return version.equal(_version(shared)[0]) & version.not_equal(0) & is_even
 
 
 def publish(shared: Word, copy: View) -> None:
-    """The version is odd while the record is written. Of two writers, one gives up."""
+    """Replace the shared record. Its version is odd meanwhile, and a second writer gives up."""
     code, (version, pointer) = shared.code, _version(shared)
     exchanged = code.builder.cmpxchg(pointer, (version & -2).value, (version | 1).value, "acq_rel", "monotonic")
     with code.when(code.word(code.builder.extract_value(exchanged, 1))):
@@ -43,6 +45,7 @@ def abandon(call: View) -> None:
 
 
 def log(call: View, pass_: View, pointers: Word, strides: Word, **fields: Word) -> None:
+    """Add one call of a block to the log, if this call keeps one and that has room."""
     code, count = call.address.code, pass_.pointers[0]
     with code.when(call.recent):
         recent = View(call.recent, Recent)
@@ -60,12 +63,14 @@ def log(call: View, pass_: View, pointers: Word, strides: Word, **fields: Word) 
 
 
 def fill_state(state: View, start: Word, rows: Word) -> None:
+    """Start a state of so many rows at its identity. This writes whole cache lines."""
     identity = splat(start.code.builder, state.identity.value, 8)
     with start.code.range(0, rows * state.itemsize, 64) as offset:
         start.store(identity, offset)
 
 
 def replay(code: Code, recent: View, plan: View, call: View, pointers: Word) -> None:
+    """Call the logged blocks again, on the arrays of this call."""
     start = code.variable(code.buffer(STATE_BYTES_ON_STACK))
     with code.each(plan.states, StateCursors) as (_, state):
         call.bases[state.whole] = call.bases[state.partial] = start

@@ -38,10 +38,13 @@ def refusal(argument: str, error: Exception) -> ValidationError:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def _words_at(typing_context: Any, address: Any) -> Any:
+    """An address as a pointer, in compiled code."""
     pointer = types.CPointer(types.uint64)
-    return pointer(types.int64), lambda context, builder, _, arguments: builder.inttoptr(
-        arguments[0], context.get_value_type(pointer)
-    )
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(types.int64), generate
 
 
 #: How a word is read as each kind of number.
@@ -50,7 +53,7 @@ _TYPES = {"f": types.float64, "i": types.int64, "u": types.uint64}
 
 
 def _adapter(function: Any, takes: str, gives_float: bool) -> Any:
-    """`function` of the words at an address, as a word."""
+    """A compiled function that reads the arguments of `function` from words, and returns its result as a word."""
     called = f"function({', '.join([_READ[kind].format(at) for at, kind in enumerate(takes)])})"
     word = f"np.float64({called}).view(np.uint64)" if gives_float else f"np.uint64(np.int64({called}))"
     return _jitted(eval(f"lambda words: {word}", {"np": np, "function": function}), None, "")
@@ -63,9 +66,8 @@ class CompiledScalar:
     """
 
     def __init__(self, function: Callable[..., Any], argument: str, takes: str, gives_float: bool | None) -> None:
-        if not isinstance(
-            getattr(function, "py_func", function), FunctionType
-        ):  # Numba can call it, but not compile it.
+        if not isinstance(getattr(function, "py_func", function), FunctionType):
+            # Numba can call a built-in function or a ufunc, but can compile only a Python function.
             names = ", ".join([f"x{at}" for at in range(len(takes))])
             function = eval(f"lambda {names}: function({names})", {"function": function})
         self.call = _jitted(function, tuple(map(_TYPES.__getitem__, takes)), argument)
@@ -75,7 +77,9 @@ class CompiledScalar:
         #: NumPy's letter for the kind of the function's own result.
         self.gives: str = np.dtype(str(getattr(returned, "literal_type", returned))).kind
         self._argument, self._failed_on = argument, np.zeros(len(takes), np.uint64)
-        adapted = self._adapted = _adapter(self.call, takes, self.gives == "f" if gives_float is None else gives_float)
+        if gives_float is None:
+            gives_float = self.gives == "f"
+        adapted = self._adapted = _adapter(self.call, takes, gives_float)
         failed_on, count = self._failed_on.ctypes.data, len(takes)
 
         def guarded(words: Any, failed: Any) -> Any:

@@ -11,12 +11,14 @@ from fastk.jit.emitter import TargetLowering
 from fastk.jit.layout_keys import as_bytes
 from fastk.jit.layout_records import NO_LIMIT, Geometry
 from fastk.jit.measuring import Measuring
-from fastk.jit.plan_records import USAGE_ENTRIES, FamilySettings, OperandAxis, Output, Pair, Plan
+from fastk.jit.plan_records import USAGE_ENTRIES, FamilySettings, OperandAxis, Output, Plan, Usage, WantedFraction
 from fastk.jit.row_program import lies_across
 from fastk.jit.workers import launch, split_dimension
 
 #: What `serve` returns where it has no Python object to give.
 SERVED = -1
+#: The fewest elements of a row for threads to share rows that lie across memory.
+_SHORTEST_SHARED_ROW = 256
 
 
 def set_exception(call: View) -> None:
@@ -44,8 +46,9 @@ class _Serving(Measuring):
         return extent.get()
 
     def make_results(self) -> None:
+        """Allocate each result that is not given, and take a reference to each."""
         code, shape, strides = self.code, self.code.buffer(8 * 64), self.code.buffer(8 * 64)
-        with code.each(self.plan.outputs, Output) as (_, output), code.when(self.outcome < 0):
+        with code.each(self.plan.outputs, Output) as (_, output), code.when(self.goes_on):
             result = code.variable(0)
             with code.either(output.dtype) as (new, given):
                 with given:
@@ -68,6 +71,7 @@ class _Serving(Measuring):
             self.made.set(self.made + result.not_equal(0))
 
     def wrapped(self, codes: Word, output: View) -> Word:
+        """A new coded tensor, which takes over the reference to `codes`, or 0 for want of memory."""
         code, coding = self.code, self.code.variable(output.coding)
         with code.when(coding.equal(0)):
             coding.set(self.arguments.objects[output.coding_position])
@@ -83,23 +87,30 @@ class _Serving(Measuring):
         return tensor
 
     def note_usage(self, cost: Word) -> None:
+        """Add the call's cost to the time that its values have taken, and stop it if they deserve their own plan."""
         digest = self.arguments.digest
-        entry = View(self.plan.usage + size_of(Pair) * (digest >> 16 & USAGE_ENTRIES - 1), Pair)
-        spent = entry.first.equal(digest).select(entry.second, 0)
+        entry = View(self.plan.usage + size_of(Usage) * (digest >> 16 & USAGE_ENTRIES - 1), Usage)
+        spent = entry.digest.equal(digest).select(entry.spent, 0)
         is_hot = spent + self.plan.misses_tables * cost >= FITTED.ns_worth_planning
-        entry.first, entry.second = digest, is_hot.select(0, spent + cost + FITTED.ns_per_call)
+        entry.digest, entry.spent = digest, is_hot.select(0, spent + cost + FITTED.ns_per_call)
         self.stop(is_hot & self.part.mode.equal(Mode.RUN), Refusal.HOT)
 
-    def split(self, job: View, call: View, kept: Word, cost: Word) -> None:
-        """Split the job among as many threads as the cost, or the given workload, justifies."""
-        code, space, part, settings = self.code, self.space, self.part, View(self.plan.settings, FamilySettings)
-        asked = code.api("PyLong_FromLongLong", call.is_rehearsal.select(0, part.workload.select(NO_LIMIT, cost)))
+    def ask_for_driver(self, call: View, cost: Word) -> None:
+        """Python gives the `prange` loop if a call of this cost may use threads, and updates the plan's settings."""
+        code = self.code
+        asked = code.api("PyLong_FromLongLong", call.is_rehearsal.select(0, self.part.workload.select(NO_LIMIT, cost)))
         driver = code.api("PyObject_CallOneArg", self.plan.get_driver, asked)
         code.api("Py_DecRef", asked)
         self.stop(driver.equal(0), 0)
         with code.when(driver):
-            call.driver, call.threads = code.api("PyLong_AsLongLong", driver), settings.threads
+            call.driver = code.api("PyLong_AsLongLong", driver)
+            call.threads = View(self.plan.settings, FamilySettings).threads
             code.api("Py_DecRef", driver)
+
+    def split(self, job: View, call: View, kept: Word, cost: Word) -> None:
+        """Split the job among as many threads as the cost, or the given workload, justifies."""
+        code, space, part, settings = self.code, self.space, self.part, View(self.plan.settings, FamilySettings)
+        self.ask_for_driver(call, cost)
         job.loop = (part.dimension < 0).select(split_dimension(space, 0, kept, call.threads), part.dimension)
         with code.when(call.driver | call.is_rehearsal):
             length = code.variable(1)
@@ -108,37 +119,42 @@ class _Serving(Measuring):
             affordable = part.workload.select(length // part.workload.max(1), cost // settings.thread_cost).max(1)
             wanted = (part.windows < 0).select(-part.windows * call.threads, part.windows)
             job.windows, available = wanted.min(affordable).min(length).max(1), call.threads.min(affordable)
-            with code.when(
-                (self.plan.states[0] > 0) & (kept < space.count) & (space.size(0, kept) <= FITTED.few_results)
-            ):
+            # A reduction with few results shares each row among the threads, if it cannot keep them busy otherwise.
+            reduces = (self.plan.states[0] > 0) & (kept < space.count)
+            with code.when(reduces & (space.size(0, kept) <= FITTED.few_results)):
                 is_across = lies_across(self.plan, space, kept)
-                with code.when((job.windows < available) | is_across & (space.size(kept) >= 256)):
+                with code.when((job.windows < available) | is_across & (space.size(kept) >= _SHORTEST_SHARED_ROW)):
                     call.sharers, job.windows = available, 1
             job.workers = job.windows.min(available)
 
-    def run(self, job: View, call: View, cost: Word, is_replayed: Word) -> None:
-        code, plan, cpu = self.code, self.plan, CPUInfo.get()
-        settings, threads = View(plan.settings, FamilySettings), job.workers.max(call.sharers)
-        traffic = self.recent.traffic
+    def flags(self, threads: Word) -> Word:
+        """The `Geometry` of the whole call: how far from the core its operands lie, and whether results stream."""
+        plan, cpu, traffic = self.plan, CPUInfo.get(), self.recent.traffic
+        settings = View(plan.settings, FamilySettings)
         beyond_l2 = traffic > int(FITTED.share_of_l2 * cpu.l2_cache_size) * threads
         near_last_level = traffic > int(FITTED.share_of_last_level * cpu.last_level_cache_size)
         further = near_last_level + (traffic > settings.usable_cache)
-        call.flags = as_bytes(
+        return as_bytes(
             Geometry,
             distance=beyond_l2 * (1 + further),
             streams=plan.may_stream & (traffic >= settings.streaming_bytes),
             is_frozen=plan.is_frozen,
         )
+
+    def run(self, job: View, call: View, cost: Word, is_replayed: Word) -> None:
+        code, plan, threads = self.code, self.plan, job.workers.max(call.sharers)
+        call.flags = self.flags(threads)
         target, thread = TargetLowering(code, 1, cost), code.variable(0)
         with target.in_ieee_mode():
-            with code.each(plan.fractions, Pair) as (_, number):
-                code.call(plan.find_fraction, self.arguments.values + number.first * size_of(ValueWords), number.second)
+            with code.each(plan.fractions, WantedFraction) as (_, number):
+                words = self.arguments.values + number.position * size_of(ValueWords)
+                code.call(plan.find_fraction, words, number.is_single)
             with code.when(self.has_gil & threads.equal(1) & (cost >= FITTED.ns_worth_releasing_gil)):
                 thread.set(code.api("PyEval_SaveThread"))
             with code.either(is_replayed) as (replayed, launched):
                 with replayed:
                     replay.replay(code, self.recent, plan, call, self.pointers)
-                with launched:
+                with launched:  # The space holds offsets, which are addresses only while the job runs.
                     with code.range(0, self.space.cursors) as cursor:
                         self.starts[cursor] = self.space.addresses[cursor]
                         self.space.addresses[cursor] += self.bases[cursor]
@@ -156,8 +172,20 @@ class _Serving(Measuring):
                 with later:
                     code.copy(self.detached, call.address, size_of(Call))
 
+    def run_or_replay(self, job: View, call: View, cost: Word, is_known: Word) -> None:
+        """A brief call is logged when it comes a second time, and replayed from the third on."""
+        code, recent = self.code, self.recent
+        is_brief = is_known & (cost < FITTED.ns_worth_replaying) & (job.workers * call.sharers).equal(1)
+        is_replayed, is_logged = is_brief & (recent.log > 0), is_brief & recent.log.equal(0)
+        with code.when(is_logged):
+            recent.log, call.recent, call.room = recent.size, recent.address, self.plan.recent_bytes
+        with code.when(self.goes_on & recent.has_work):
+            self.run(job, call, cost, is_replayed)
+        with code.when(self.goes_on & (is_logged | is_known.equal(0))):
+            replay.publish(self.plan.recent, recent)
+
     def rehearsal(self, job: View, call: View, kept: Word, cost: Word) -> tuple[Word, Word]:
-        """The address and size of the report. The run that follows stays on this thread."""
+        """Write a `Rehearsal`, and return its address and size. The run that follows stays on this thread."""
         code, size = self.code, size_of(Rehearsal) + 8 * kept
         report = View(code.words(size // 8), Rehearsal)
         report.cost, report.dimension, report.workers = cost, job.loop, job.workers.max(call.sharers)
@@ -167,10 +195,11 @@ class _Serving(Measuring):
         return report.address, size
 
     def returned(self) -> Word:
+        """The one result or a tuple of them. If the call was stopped, this drops them and gives its outcome."""
         code, together = self.code, self.code.variable(0)
         code.leave_if(self.detached, self.outcome)
-        code.leave_if((self.outcome < 0) & self.made.equal(1), self.results[0])
-        with code.when(self.outcome < 0):
+        code.leave_if(self.goes_on & self.made.equal(1), self.results[0])
+        with code.when(self.goes_on):
             together.set(code.api("PyTuple_New", self.made))
             self.outcome.set(together)
         with code.range(0, self.made) as index, code.either(together) as (keep, drop):
@@ -195,7 +224,7 @@ def serve(code: Code, arguments: Word, plan: Word, detached: Word) -> Word:
     code.leave_if(part.mode.equal(Mode.FIND), SERVED)
     with code.when(self.has_gil):
         self.make_results()
-    with code.when(self.outcome < 0):
+    with code.when(self.goes_on):
         self.find_bases()
         with code.when(is_known.equal(0)):
             self.work_out_geometry()
@@ -218,22 +247,14 @@ def serve(code: Code, arguments: Word, plan: Word, detached: Word) -> Word:
         may_pay = (cost >= settings.ask_from) | part.workload.not_equal(0) | is_rehearsal
         # Only Python can read the profile, which a call of this size needs.
         self.stop(detached * (may_pay & settings.thread_cost.equal(NO_LIMIT)), Refusal.HOT)
-        with code.when((self.outcome < 0) & (part.window_rank < 0) & may_pay & self.has_gil):
+        with code.when(self.goes_on & (part.window_rank < 0) & may_pay & self.has_gil):
             self.split(job, call, self.space.kept_count(), cost)
         report, size = code.variable(0), code.variable(0)
         with code.when(is_rehearsal):
             address, length = self.rehearsal(job, call, self.space.kept_count(), cost)
             report.set(address)
             size.set(length)
-        # A brief call is logged when it comes a second time, and repeated from the third on.
-        is_brief = is_known & (cost < FITTED.ns_worth_replaying) & (job.workers * call.sharers).equal(1)
-        is_replayed, is_logged = is_brief & (recent.log > 0), is_brief & recent.log.equal(0)
-        with code.when(is_logged):
-            recent.log, call.recent, call.room = recent.size, recent.address, self.plan.recent_bytes
-        with code.when((self.outcome < 0) & recent.has_work):
-            self.run(job, call, cost, is_replayed)
-        with code.when((self.outcome < 0) & (is_logged | is_known.equal(0))):
-            replay.publish(self.plan.recent, recent)
-        with code.when((self.outcome < 0) & is_rehearsal):
+        self.run_or_replay(job, call, cost, is_known)
+        with code.when(self.goes_on & is_rehearsal):
             self.outcome.set(code.api("PyBytes_FromStringAndSize", report, size))
     return self.returned()

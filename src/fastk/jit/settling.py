@@ -17,10 +17,10 @@ from fastk.jit.shuffles import splat
 from fastk.jit.space import Space
 from fastk.jit.tally import COUNTER
 
-#: The leading digits of 32 bits that are kept of a sum. After a division by 115 bits, over 75 remain.
-_WINDOW_DIGITS = 8
-_WINDOW = Lane("i", 32 * _WINDOW_DIGITS)
-#: The bits that are kept of what the nearest float64 lacks: enough to round to a 64-bit integer.
+#: The head of a sum is so many of its leading 32-bit digits. Over 75 bits remain after a division by 115 bits.
+_HEAD_DIGITS = 8
+_HEAD = Lane("i", 32 * _HEAD_DIGITS)
+#: How many bits of the rest after the nearest float64 are kept. They suffice to round to a 64-bit integer.
 _LOW_BITS = 16
 _LEAST_EXPONENT = -1074
 
@@ -34,12 +34,12 @@ def _scaled(whole: Vec, exponent: Vec) -> Vec:
 
 
 def _nearest(size: Vec, exponent: Vec) -> list[Vec]:
-    """The float64 nearest to `size * 2**exponent`, and what it lacks. The last bit of `size` is sticky."""
-    length = _WINDOW.bits - size.leading_zeros().to(I64)
+    """The float64 nearest to `size * 2**exponent`, and the rest. An odd `size` may stand for a larger, inexact one."""
+    length = _HEAD.bits - size.leading_zeros().to(I64)
     dropped = (length - 53).max(_LEAST_EXPONENT - exponent)
-    shift = dropped.min(_WINDOW.bits - 2).to(_WINDOW)
-    one = Vec.constant(1, _WINDOW)
-    kept = size + (one << shift - 1) - 1 + (size >> shift & 1) >> shift
+    shift = dropped.min(_HEAD.bits - 2).to(_HEAD)
+    one = Vec.constant(1, _HEAD)
+    kept = size + (one << shift - 1) - 1 + (size >> shift & 1) >> shift  # This rounds ties to even.
     rest = size - (kept << shift)
     leading = rest >> shift - _LOW_BITS
     leading = (leading << shift - _LOW_BITS).equal(rest).select(leading, leading | 1)
@@ -66,6 +66,7 @@ def _carried(counters: Word, count: Word, digits: Word) -> Word:
 
 
 def _divided(code: Code, size: Value, first: Word, second: Word) -> Value:
+    """`size / (first * second)`, with its last bit set if that is inexact."""
     builder, quotient = code.builder, code.slot(size.type)
     builder.store(size, quotient)
     with code.when((first > 1) | (second > 1)):
@@ -77,31 +78,32 @@ def _divided(code: Code, size: Value, first: Word, second: Word) -> Value:
 
 
 def _round(plan: View, counters: Word, digits: Word, count: Word, high: Word, low: Word) -> None:
-    """Store the state of an `ExactSum`, and clear its counters. The words before `digits` must be zero."""
-    code, builder, window = counters.code, counters.code.builder, ir.IntType(_WINDOW.bits)
+    """Store the sum of the counters at `high` and `low`, and clear them. The words before `digits` must be zero."""
+    code, builder, head = counters.code, counters.code.builder, ir.IntType(_HEAD.bits)
     length = plan.counters - SPECIAL_COUNTERS
     sign = _carried(counters + 16 * SPECIAL_COUNTERS, length, digits)
 
     def digit(at: Word) -> Word:
         return code.word(digits.load(INT, 4 * at))
 
-    # The window's top digit holds only the sign, and its last bit tells whether any digits below it are set.
+    # The head's top digit holds only the sign, and its last bit tells whether any digits below it are set.
     top, below = code.variable(length - 1), code.variable(0)
     with code.repeat(lambda: (top > 0) & digit(top - 1).equal(sign & 0xFFFFFFFF)):
         top.set(top - 1)
     top.set(top.max(1))
-    first = top + 1 - _WINDOW_DIGITS
+    first = top + 1 - _HEAD_DIGITS
     with code.range(0, first) as at:
         below.set(below | digit(at))
-    value = builder.or_(digits.load(window, 4 * first), builder.zext(code.truth(below), window))
+    value = builder.or_(digits.load(head, 4 * first), builder.zext(code.truth(below), head))
     high[0], low[0] = 0, 0
-    with builder.if_then(builder.icmp_unsigned("!=", value, window(0))):
+    with builder.if_then(builder.icmp_unsigned("!=", value, head(0))):
         size = _divided(code, builder.select(code.truth(sign), builder.neg(value), value), count, plan.denominator)
         inputs = [splat(builder, each, 1) for each in (size, (plan.lowest + 32 * first).value)]
-        parts = TargetLowering(code, 1, high).expand_all(_nearest, [_WINDOW, I64], inputs)
+        parts = TargetLowering(code, 1, high).expand_all(_nearest, [_HEAD, I64], inputs)
         for place, part in zip((high, low), parts, strict=True):
             place.store(part)
             place[0] ^= sign << 63
+    # The special counters count infinities of each sign, and NaNs.
     above, under, invalid = (counters[2 * at].not_equal(0) for at in range(SPECIAL_COUNTERS))
     with code.when(above | under | invalid):
         infinity = above.select(_bits(math.inf), _bits(-math.inf))
@@ -117,15 +119,15 @@ def settle(code: Code, address: Word, pass_: Word, given: Word) -> int:
     replay.abandon(call)
     kept, doubts, any_doubt = tile.kept_count(), tile.addresses[plan.doubt], code.variable(call.is_rehearsal)
     rows = call.is_rehearsal.select(1, tile.size(0, kept))
-    with code.range(0, rows, 2) as row:  # States are padded with their identity.
+    with code.range(0, rows, 2) as row:  # A word holds two flags. States are padded with their identity.
         any_doubt.set(any_doubt | doubts.at(4 * row))
     code.leave_if(any_doubt.equal(0), 0)
 
-    single, words = Space.with_room(code, tile.count, tile.cursors), 3 * plan.counters + _WINDOW_DIGITS
+    single, words = Space.with_room(code, tile.count, tile.cursors), 3 * plan.counters + _HEAD_DIGITS
     counters = code.words(words)
     with code.range(0, words) as at:
         counters[at] = 0
-    digits = counters + 16 * plan.counters + 4 * _WINDOW_DIGITS
+    digits = counters + 16 * plan.counters + 4 * _HEAD_DIGITS
     with code.range(0, rows) as row, code.when(call.is_rehearsal | code.word(doubts.load(INT, 4 * row))):
         single.assign(tile)
         rest = code.variable(row)

@@ -1,12 +1,14 @@
 """A fused function's way to its native entry without a Python frame, which would cost more than a small call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from fastk.jit import internals as py
 from fastk.jit.code import Code, Word, routine
 from fastk.jit.engine import compiled_once
 
+#: The items of the state that `shortcut` makes.
 _NAMES, _ATTRIBUTES, _MISSING, _EXTRAS, _CALL, _OTHERWISE, _OUT = range(7)
 
 
@@ -19,16 +21,24 @@ def _shortcut(code: Code, state: Word, objects: Word, given: Word, keywords: Wor
             code.api("PyErr_Clear")
             code.leave(code.api("PyObject_Vectorcall", state[_OTHERWISE], objects, given, keywords))
 
-    with code.when(keywords):
+    with code.when(keywords):  # The only keyword may be `out`.
         differs.set(keywords.at(py.LENGTH) ^ 1 | keywords.at(py.TUPLE_ITEMS) ^ state[_OUT])
         out.set(objects[given])
-    for place, find in (_NAMES, "PyDict_GetItem"), (_ATTRIBUTES, "PyObject_GetAttr"):
+
+    @contextmanager
+    def each_assumption(place: int) -> Iterator[list[Word]]:
+        """The owner, the name and the value of each, until one differs."""
         with code.range(0, state[place].at(py.LENGTH)) as at, code.when(differs.equal(0)):
-            owner, name, value = (((state[place] + py.TUPLE_ITEMS)[at] + py.TUPLE_ITEMS)[item] for item in range(3))
-            found = code.api(find, owner, name)
-            differs.set((found.select(found, state[_MISSING]) if place == _NAMES else found) ^ value)
-            if place == _ATTRIBUTES:
-                code.api("Py_DecRef", found)
+            items = (state[place] + py.TUPLE_ITEMS)[at] + py.TUPLE_ITEMS
+            yield [items[0], items[1], items[2]]
+
+    with each_assumption(_NAMES) as (namespace, name, value):
+        found = code.api("PyDict_GetItem", namespace, name)
+        differs.set(found.select(found, state[_MISSING]) ^ value)
+    with each_assumption(_ATTRIBUTES) as (owner, name, value):
+        found = code.api("PyObject_GetAttr", owner, name)
+        differs.set(found ^ value)
+        code.api("Py_DecRef", found)
     give_up_if(differs)
 
     extras, is_derived = code.variable(state[_EXTRAS]), state[_EXTRAS].at(py.TYPE).not_equal(id(tuple))

@@ -1,4 +1,4 @@
-"""`Space`: the nested loops of a call, in native memory. Each of its cursors is an operand that they step through."""
+"""`Space`: the nested loops of a call, in native memory. Each operand has a cursor: an address, and its strides."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from fastk.jit.plan_records import ScaleBlocks
 
 
 class Loop(NamedTuple):
-    """Each cursor's stride in bytes follows. A blocked cursor's stride is from one block to the next."""
+    """It is followed by each cursor's stride in bytes. For scales in blocks, that is from one block to the next."""
 
     extent: int
     is_reduced: bool
+    #: The address of its `ScaleBlocks`, or 0.
     blocks: int
-    #: Where the first iteration lies among the blocks, and how far each one goes.
+    #: The index of the first iteration in the whole tensor, and the step of that index. Only blocks need them.
     first: int
     step: int
 
@@ -35,7 +36,7 @@ class Space:
 
     @staticmethod
     def with_room(code: Code, loops: WordLike, cursors: Word) -> Space:
-        """One without loops yet, on the stack."""
+        """An empty space on the stack, with room for so many loops."""
         space = Space(code.words(words_of_space(loops, cursors)), cursors)
         space.clear()
         return space
@@ -61,6 +62,10 @@ class Space:
         loop.extent, loop.is_reduced, loop.blocks, loop.first, loop.step = extent, is_reduced, blocks, 0, 1
         self.address[0] += 1
         return loop
+
+    def keep(self, count: WordLike) -> None:
+        """Drop all but the first `count` loops."""
+        self.address[0] = count
 
     def assign(self, other: Space) -> None:
         self.code.copy(self.address, other.address, other.loop(other.count).address - other.address)
@@ -91,7 +96,7 @@ class Space:
         loop.extent, loop.first, loop.step = count, loop.first + loop.step * start, loop.step * step
 
     def merge(self) -> None:
-        """Make one loop of each run in which every loop steps exactly over the one before."""
+        """Join each loop with the one inside it, wherever all its strides step exactly over that one."""
         code, count = self.code, self.code.variable(self.count.min(1))
         with self.loops(1) as (index, outer):
             inner = self.loop(count - 1)
@@ -105,7 +110,7 @@ class Space:
                     count.set(count + 1)
                 with together:
                     inner.extent *= outer.extent
-        self.address[0] = count
+        self.keep(count)
 
 
 def block_size(loop: View, cursor: Word) -> Word:

@@ -19,10 +19,9 @@ from fastk.core.tensor_info import TensorInfo
 from fastk.jit import detached
 from fastk.jit.call_records import Mode, Part
 from fastk.jit.derivation import Instruction, Opcode, TracedNumber
-from fastk.jit.detached import Binding, Bindings, DeferredCall, Given
+from fastk.jit.detached import Binding, Bindings, DeferredCall, Given, Place
 from fastk.jit.numba_type import Interface, Parameter, type_of
 from fastk.jit.packing import Packed
-from fastk.jit.plan_records import Pair
 from fastk.kernels.configuration import Configuration, Resolved
 from fastk.kernels.runners import readable, result_names, source_names
 from fastk.runtime import threads
@@ -161,8 +160,8 @@ class JittedKernel:
             return
         planned, words = found
         positions = {at: position for position, at in enumerate(resolved.places)}
-        places = [Pair(index, positions[at]) for index, at in enumerate(given) if at in positions]
-        places += [Pair(len(given) + at, len(resolved.sources) + at) for at in range(len(outs))]
+        places = [Place(index, positions[at]) for index, at in enumerate(given) if at in positions]
+        places += [Place(len(given) + at, len(resolved.sources) + at) for at in range(len(outs))]
         # The binding holds for other numbers if native code does all that is done with them.
         numbers = [at for at, each in given.items() if not isinstance(each, np.ndarray)]
         are_read = all(at in positions and is_readable(readable(given[at])) for at in numbers)
@@ -179,7 +178,7 @@ class JittedKernel:
         self.record.words[0] = binding.address
 
 
-def _derivation(resolved: Resolved, given: dict[int, Any]) -> tuple[list[Instruction], list[Pair] | None]:
+def _derivation(resolved: Resolved, given: dict[int, Any]) -> tuple[list[Instruction], list[Place] | None]:
     """Instructions for the derived numbers that native code can compute, and `Binding.derived` for them.
 
     That is `None` if a number does not follow from the arguments at all, as a fresh seed does not.
@@ -195,7 +194,7 @@ def _derivation(resolved: Resolved, given: dict[int, Any]) -> tuple[list[Instruc
             if not isinstance(number := derive(arguments), TracedNumber):
                 return instructions, None
             if is_readable(resolved.sources[position := len(resolved.places) + place]):
-                derived.append(Pair(number.index, position))
+                derived.append(Place(number.index, position))
     return instructions, derived
 
 

@@ -55,11 +55,9 @@ class RecipeStep(NamedTuple):
         operands = tuple([values[each.place] if type(each) is Slot else each for each in self.operands])
         slots = [(name, getattr(self.options, name)) for name in VARIABLE_OPTIONS]
         given = {name: values[each.place] for name, each in slots if type(each) is Slot}
-        if any(type(each) is Slot for each in given.values()):
+        if not given or any(type(each) is Slot for each in given.values()):  # There is nothing to check yet.
             return RecipeStep(self.operation, operands, self.options._replace(**given))
-        return RecipeStep(
-            self.operation, operands, read_options(given.items(), self.options) if given else self.options
-        )
+        return RecipeStep(self.operation, operands, read_options(given.items(), self.options))
 
     def picked(self, shape: Shape, picks: Picks, of_quantization: Callable[..., Any]) -> "RecipeStep":
         """This step for a part of its result, which has `shape`."""

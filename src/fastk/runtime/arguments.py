@@ -23,28 +23,34 @@ class Constant:
     """An immutable option of fastk's own, which a plan may therefore know by its identity."""
 
 
+#: The native entry knows these without interning: by their values, or because equal ones are identical.
 _AS_THEY_ARE = frozenset({type(None), bool, QuantizationInfo, type})
-_INEXACT = (float, complex, np.generic, tuple)
+#: Equal values of these types may still differ, in the sign of a zero or in the types of their items.
+_AMBIGUOUS = (float, complex, np.generic, tuple)
 #: The most elements of an array that is given as an option.
 LONGEST_VECTOR = 4096
 _IMMUTABLE = (int, str, tuple, Fraction, Enum, type, np.dtype, Format, Constant)
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _first_equal(value: Any, spelling: object = None) -> Any:
+def _interned(value: Any, spelling: object = None) -> Any:
+    """The first object that was given with this value, type and spelling."""
     return value
 
 
 def canonical_option(value: Any) -> Any:
-    """One lasting object for all that equal `value`. Raises `TypeError` if `value` could change."""
+    """One lasting object for all that equal `value`, since a signature knows an option by its identity.
+
+    Raises `TypeError` if `value` could change.
+    """
     if type(value) in _AS_THEY_ARE or is_readable(value):
         return value
     if isinstance(value, float | complex | np.generic):
-        return _first_equal(value, repr(value))  # The zeros are equal, but differ.
-    if isinstance(value, list | range) or (isinstance(value, tuple) and not _is_frozen(value)):
-        return _first_equal(tuple([canonical_option(item) for item in value]), repr(value))
+        return _interned(value, repr(value))  # The text tells 0.0 from -0.0.
+    if isinstance(value, list | range) or (isinstance(value, tuple) and not _has_only_ints(value)):
+        return _interned(tuple([canonical_option(item) for item in value]), repr(value))
     if isinstance(value, _IMMUTABLE):
-        return _first_equal(value)
+        return _interned(value)
     if is_torch_dtype(value):
         return element_type(value)
     if getattr(value, "shape", None) == () and not isinstance(value, CodedTensor):
@@ -58,12 +64,13 @@ def spelling(value: Any) -> tuple[object, object]:
     """A key that tells apart values which are equal but may mean different things, such as 0.0 and -0.0."""
     if isinstance(value, QuantizationInfo):
         return value.code_type, value
-    is_plain = not isinstance(value, _INEXACT) or (type(value) is float and value)
-    return type(value), value if is_plain else repr(value)
+    if not isinstance(value, _AMBIGUOUS) or (type(value) is float and value):
+        return type(value), value
+    return type(value), repr(value)
 
 
-def _is_frozen(items: tuple[Any, ...]) -> bool:
-    return all(type(item) is int or (isinstance(item, tuple) and _is_frozen(item)) for item in items)
+def _has_only_ints(items: tuple[Any, ...]) -> bool:
+    return all(type(item) is int or (isinstance(item, tuple) and _has_only_ints(item)) for item in items)
 
 
 def with_codes(tensor: Tensor, codes: Array) -> Tensor:
@@ -71,7 +78,7 @@ def with_codes(tensor: Tensor, codes: Array) -> Tensor:
 
 
 def canonical_tensor(value: object, argument: str, *, writable: bool = False) -> Tensor:
-    """`value` with the one dtype object of its type. Byte-swapped elements are copied."""
+    """`value` with the one dtype object by which signatures know its type. Byte-swapped elements are copied."""
     tensor = as_tensor(value, argument, writable=writable)
     codes = codes_of(tensor)
     dtype = element_type(codes.dtype, argument).dtype
@@ -108,7 +115,7 @@ def _overlaps_itself(array: Array) -> bool:
     reach, axes = array.itemsize, sorted(range(array.ndim), key=lambda axis: abs(array.strides[axis]))
     ordered = array.transpose(axes)
     for axis, (step, extent) in enumerate(zip(ordered.strides, ordered.shape, strict=True)):
-        # Strides may interleave without colliding, which only a search can tell.
+        # A step within the reach of the inner axes may interleave without colliding, which only a search can tell.
         if extent > 1 and abs(step) < reach:
             inner = ordered[(slice(None),) * (axis + 1) + (0,) * (array.ndim - axis - 1)]
             if shares_memory(inner[..., :1], inner[..., 1:]):

@@ -1,4 +1,7 @@
-"""`Cursors`: the loops of a work, and the arrays, indices and states that they step through."""
+"""`Cursors`: the loops of a work, and what they step through.
+
+A cursor is an address with a stride for each loop. It runs over an array, an index, or a state of the rows.
+"""
 
 import itertools
 import math
@@ -38,16 +41,19 @@ class Cursors:
 
     def __init__(self, work: Work, positions: Positions) -> None:
         self.work, self.positions = work, positions
-        self._operands: dict[object, OperandPlan | None] = {}
+        self._operands: dict[tuple[type, Any, int], OperandPlan | None] = {}
         self._tensors: list[tuple[Source | Result, int]] = []
-        # The loops follow the strides of the largest source of a reduction, or else of the largest result.
-        tensors: Sequence[Source | Result] = [*reversed(work.targets or list(map(Result, range(len(work.results)))))]
-        if work.reduced:
-            tensors = work.measured or list(map(Source, range(len(work.sources))))
-        strides = max(map(self._strides, tensors), key=len)
+        strides = max(map(self._strides, self._leading_tensors()), key=len)
         moving = [axis for axis in range(-1, -len(work.shape) - 1, -1) if work.shape[axis] != 1]
-        #: The axis of each loop.
+        #: The axis of each loop: the kept ones and then the reduced ones, each innermost first.
         self.loops = sorted(moving, key=lambda axis: (axis in work.reduced, abs(strides.get(axis, 0))))
+
+    def _leading_tensors(self) -> Sequence[Source | Result]:
+        """The loops follow the strides of the first of these that moves along the most axes."""
+        work = self.work
+        if work.reduced:
+            return work.measured or [Source(place) for place in range(len(work.sources))]
+        return (work.targets or [Result(place) for place in range(len(work.results))])[::-1]
 
     def info_of(self, tensor: Source | Result) -> TensorInfo:
         return (self.work.sources if isinstance(tensor, Source) else self.work.results)[tensor.place]
@@ -60,11 +66,13 @@ class Cursors:
         return [None if axis in picks else next(left) for axis in range(-1, -info.ndim - 1, -1)][::-1]
 
     def _strides(self, tensor: Source | Result) -> dict[int, int]:
+        """A tensor's stride along each of the work's axes on which it has several elements."""
         info = self.info_of(tensor)
         steps = zip(self._axes_of(tensor), info.shape, info.byte_strides, strict=True)
         return {axis: stride for axis, extent, stride in steps if extent != 1 and axis is not None}
 
     def moving_axes(self, reached: Any) -> set[int | None]:
+        """The work's axes along which something that a pass loads or stores may change."""
         if isinstance(reached, Source | Result):
             return set(self._strides(reached))
         if isinstance(reached, Channels):
@@ -98,11 +106,13 @@ class Cursors:
             return self._parameters(reached, cursor)
         if isinstance(reached, Channels):
             return OperandPlan(cursor, -1, Object(reached.values), lane.itemsize, [self._along(0, reached.axis)])
+        # An index is read as a tuple of its axes.
         is_count = isinstance(reached, Count)
         along = [axis for axis in reversed(reached.axes if is_count else reached) if axis in self.loops]
         return OperandPlan(cursor, -1, None, 1, [self._along(0, axis) for axis in along], is_count=is_count)
 
     def _along(self, own: int, axis: int | None) -> OperandAxis:
+        """An operand's axis `own`, which follows the loop of the work's `axis`, or else has one element."""
         return OperandAxis(own, self.loops.index(axis)) if axis in self.loops else OperandAxis(own, -1, 1)
 
     def own_axes(self, tensor: Source | Result) -> list[OperandAxis]:
@@ -132,41 +142,47 @@ class Cursors:
         return OperandPlan(cursor, 3 * position + 1 + read.part, None, 4, axes[::-1])
 
     def operands(self) -> list[OperandPlan]:
-        """These include scales that are never read, since their shape must still be checked."""
+        """All that a call measures. That includes sources and scales that no pass reads, to check their shapes."""
         operands = [operand for operand in self._operands.values() if operand]
         read = [each for each, _ in self._tensors if isinstance(each, Source)]
         operands += [self._operand(each, -1, INDEX) for each in self.work.measured if each not in read]
-        for tensor in dict.fromkeys((type(each), each) for each, _ in self._tensors):
-            info = self.info_of(tensor[1])
-            if info.quantization and info.quantization.axis is not None and not tensor[1].picks:
-                operands.append(self._parameters(Parameters.of(info, 0, self._axes_of(tensor[1])), -1))
+        # As tuples, a source and a result may be equal, so their types are part of the key.
+        for _, tensor in dict.fromkeys((type(each), each) for each, _ in self._tensors):
+            info = self.info_of(tensor)
+            if info.quantization and info.quantization.axis is not None and not tensor.picks:
+                operands.append(self._parameters(Parameters.of(info, 0, self._axes_of(tensor)), -1))
         return sorted(operands, key=lambda operand: any(own.block_size > 1 for own in operand.axes))
 
     def axes(self) -> list[Axis]:
-        work, operands = self.work, [operand for operand in self._operands.values() if operand]
+        """The record of each loop."""
+        work = self.work
         of_results = [self.moving_axes(each) for each, _ in self._tensors if isinstance(each, Result)]
-        spanned = set.intersection(*of_results or [set()])
-        read = [key[1] for key in self._operands if key[0] in (Parameters, Channels)]  # type: ignore[index]
-        axes, multiples = [], dict([node.attribute for node in ordered(work.values) if node.op == "in_multiples"])
+        multiples = dict([node.attribute for node in ordered(work.values) if node.op == "in_multiples"])
+        axes = []
         for loop, axis in enumerate(self.loops):
-            sizes = [0] * len(self)
-            for operand in operands:
-                blocked = [own.block_size for own in operand.axes if own.loop == loop and own.block_size > 1]
-                sizes[operand.cursor] = sum(blocked)
-            is_reduced = axis in work.reduced
-            is_skipped = (
-                is_reduced
-                and work.is_idempotent
-                and not self._strides(Source(0)).get(axis)
-                and all(axis not in self.moving_axes(each) for each in read)
-            )
-            # An empty loop would skip a result that does not lie along it.
-            least = work.least_extent if is_reduced else int(axis not in spanned and not work.sort)
-            axes.append(Axis(least, multiples.get(axis, 1), is_reduced, is_skipped, _blocks(sizes)))
+            if is_reduced := axis in work.reduced:
+                least = work.least_extent
+            else:  # An empty loop would skip a result that does not lie along it.
+                is_in_all_results = of_results and all(axis in each for each in of_results)
+                least = 0 if is_in_all_results or work.sort else 1
+            is_skipped = is_reduced and work.is_idempotent and self._only_repeats(axis)
+            axes.append(Axis(least, multiples.get(axis, 1), is_reduced, is_skipped, _blocks(self._block_sizes(loop))))
         return axes
 
+    def _only_repeats(self, axis: int) -> bool:
+        """Whether the first source is broadcast along `axis`, and no parameters change along it."""
+        read = [reached for kind, reached, _ in self._operands if kind in (Parameters, Channels)]
+        return not self._strides(Source(0)).get(axis) and all(axis not in self.moving_axes(each) for each in read)
+
+    def _block_sizes(self, loop: int) -> list[int]:
+        """For each cursor, the number of iterations of `loop` that share one of its scales, or 0."""
+        return [
+            sum([own.block_size for own in operand.axes if own.loop == loop and own.block_size > 1]) if operand else 0
+            for operand in self._operands.values()
+        ]
+
     def overlaps(self, given: Sequence[bool]) -> list[Overlap]:
-        """Each given result with each source and each earlier result."""
+        """The pairs that may not overlap: each result that is `given` with each source and each earlier result."""
         overlaps = []
         for result, cursor in self._tensors:
             if not isinstance(result, Result) or not given[result.place]:
@@ -178,6 +194,7 @@ class Cursors:
         return overlaps
 
     def _may_be_same(self, source: Source, result: Result) -> bool:
+        """Whether the result can replace the source in place."""
         same_size = self.info_of(source).data_type.itemsize == self.info_of(result).data_type.itemsize
         if [axis for axis, _ in source.picks] != [axis for axis, _ in result.picks]:
             return False
@@ -189,4 +206,4 @@ def _blocks(sizes: list[int]) -> ScaleBlocks | None:
     if not (largest := max(sizes, default=0)):
         return None
     period = min(math.lcm(*filter(None, sizes)), 1 << 62)
-    return ScaleBlocks(largest, period, sizes, _blocks([size * (size < largest) for size in sizes]))
+    return ScaleBlocks(largest, period, sizes, _blocks([size if size < largest else 0 for size in sizes]))

@@ -22,7 +22,20 @@ from fastk.jit import blocks, fractions, row_program, walk
 from fastk.jit.call_records import RECENT_WINDOW_RANK, Logged, Recent
 from fastk.jit.measuring import in_cost_units
 from fastk.jit.packing import Object, Packed
-from fastk.jit.plan_records import USAGE_ENTRIES, Guard, Loops, Output, Pair, PassPlan, Plan, SettlingPlan, StateCursors
+from fastk.jit.plan_records import (
+    USAGE_ENTRIES,
+    Guard,
+    Loops,
+    Ordered,
+    Output,
+    Pair,
+    PassPlan,
+    Plan,
+    SettlingPlan,
+    StateCursors,
+    Usage,
+    WantedFraction,
+)
 from fastk.jit.settling import settle
 from fastk.jit.sorting.rows import SortData
 from fastk.jit.space import words_of_space
@@ -41,7 +54,7 @@ class Conditions(NamedTuple):
 
     signature: list[int]
     guards: list[Guard]
-    ordered: list[Pair]
+    ordered: list[Ordered]
     #: Whether a plain `out` that holds codes comes back as a coded tensor.
     wraps: bool
     is_frozen: bool
@@ -50,8 +63,9 @@ class Conditions(NamedTuple):
 
 
 class Planned(NamedTuple):
-    """The native entry reads the first item."""
+    """A plan, with all that it keeps alive."""
 
+    #: The address of `memory`. The native entry reads it here, so it must come first.
     address: bytes
     memory: Packed
     layouts: list[Layouts]
@@ -79,8 +93,10 @@ def lowered(work: Work, cursors: Cursors) -> tuple[list[tuple[str, Sequence[Vec]
 def gains_from_values(work: Work) -> bool:
     """Whether work on variables would be faster if their values were known."""
     nodes = ordered(work.values)
-    has_channels = any(isinstance(node.attribute, Parameters) and len(node.attribute.axes) == 1 for node in nodes)
-    return has_channels or any(node.op == "general" for node in nodes) or misses_tables(work)
+    could_fold_channels = any(
+        isinstance(node.attribute, Parameters) and len(node.attribute.axes) == 1 for node in nodes
+    )
+    return could_fold_channels or any(node.op == "general" for node in nodes) or misses_tables(work)
 
 
 def misses_tables(work: Work) -> bool:
@@ -106,6 +122,7 @@ def _with_channels_folded(values: Sequence[Vec], cursors: Cursors) -> Sequence[V
 
 
 def _numbered(reads: Sequence[Parameters], node: Vec, _: object) -> Vec | None:
+    """A load of parameters as a load of their place among `reads`, which is what `tables.evaluated` takes."""
     return Vec.load(reads.index(node.attribute), node.lane) if node.op == "load" else None
 
 
@@ -120,6 +137,7 @@ class _Passes:
     def planned(self, pass_: Pass, *, is_merger: bool = False) -> PassPlan:
         program, work = Program.of(pass_.values, pass_.reducers, pass_.tally), self.work
         structure = program.structure
+        # The passes after a sort convert its results in place, so they load those instead of the source.
         reached = [Result(each.place) if work.sort and isinstance(each, Source) else each for each in program.loads]
         reached += pass_.targets
         layouts = layouts_of(structure, total_weight(pass_.values), only_across=is_merger)
@@ -130,14 +148,16 @@ class _Passes:
         loads, stores = range(structure.load_count), range(structure.load_count, len(reached))
         candidates = packed_rows(structure) or (loads if pass_.reducers or pass_.tally else stores[::-1])
         leader = max(candidates, key=lambda at: self._reach(reached[at]), default=0)
+        loops = Loops.FOLD if pass_.reducers else Loops.ANY
+        sorted_length = (work.sort.k or 0) if work.sort else 0
         return self._plan(
             layouts,
-            Loops.ACROSS if is_merger else Loops.FOLD if pass_.reducers else Loops.ANY,
+            Loops.ACROSS if is_merger else loops,
             pointers,
             leader=leader,
             unpacks=unpacks(structure),
             may_reverse=not structure.finds_first,  # Only the first of equal keys depends on the direction.
-            row_length=1 if pass_.is_per_row else (work.sort and work.sort.k) or 0,
+            row_length=1 if pass_.is_per_row else sorted_length,
             lane_count=blocks.universal(structure, is_along=False).lane_count,
             data=tables.packed_data(program),
             merger=self.planned(merger_of(pass_), is_merger=True) if pass_.reducers and not is_merger else None,
@@ -166,6 +186,7 @@ class _Passes:
         )
 
     def _reach(self, reached: Any) -> tuple[bool, int]:
+        """A key by which tensors come before all else, and those that move along more axes first."""
         is_tensor = isinstance(reached, Source | Result)
         return is_tensor, len(self.cursors.moving_axes(reached)) if is_tensor else 0
 
@@ -184,9 +205,11 @@ def _state_cursors(state: State, cursors: Cursors) -> StateCursors:
 
 
 def _output(cursors: Cursors, place: int, out: object, wraps: bool) -> Output:
+    """How the result at `place` is made or found, and returned."""
     info, positions = cursors.work.results[place], cursors.positions
     coding = info.quantization or (info.data_type if isinstance(info.data_type, Format) else None)
     is_wrapped = coding is not None and (out is None or (wraps and type(out) is np.ndarray))
+    # The wrapper takes its quantization from an argument if it can. Otherwise the plan must hold a known one.
     position = positions.of(info.quantization, info.ndim) if info.quantization else None
     if is_wrapped and position is None and info.quantization and info.quantization.position is not None:
         raise ValueNeededError(info.quantization.position)
@@ -203,6 +226,7 @@ def _output(cursors: Cursors, place: int, out: object, wraps: bool) -> Output:
 
 
 def _recent_bytes(key_length: int, loops: int, cursors: int, pointers: int) -> int:
+    """The room for a `Recent`, with its geometry and its log."""
     geometry: int = key_length + 2 * cursors + loops + words_of_space(loops, cursors)
     return 8 * (len(Recent._fields) + geometry + _LOGGED_CALLS * (len(Logged._fields) + 3 * pointers))
 
@@ -212,28 +236,43 @@ def _costs(work: Work, values: Sequence[Vec]) -> tuple[float, float]:
     if work.sort:
         return sorting.costs(work.sources[0].data_type.itemsize, work.sort.k)
     computing = total_weight(values, TARGET.lookup_weight) * FITTED.ns_per_weight * 64 / TARGET.vector_bytes
-    return computing + bool(work.tally) * FITTED.ns_per_tally, bool(work.reduced) * FITTED.ns_per_result
+    return computing + (FITTED.ns_per_tally if work.tally else 0), FITTED.ns_per_result if work.reduced else 0
+
+
+def _fractions(values: Sequence[Vec], arguments: Sequence[Any]) -> list[WantedFraction]:
+    fields = [node.attribute for node in ordered(values) if node.op == "variable"]
+    positions = {field.position for field in fields if field.name == "numerator"}
+    return [WantedFraction(position, isinstance(arguments[position], np.float32)) for position in positions]
+
+
+def _reads_results(passes: Sequence[Pass]) -> bool:
+    return any(isinstance(node.attribute, Result) for pass_ in passes for node in ordered(pass_.values))
 
 
 def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditions: Conditions) -> Planned:
+    """The plan for `work`, which serves every call with arguments like these that meets the `conditions`."""
     cursors = Cursors(work, positions)
-    (*_, (_, values)), passes, states = lowered(work, cursors)
+    stages, passes, states = lowered(work, cursors)
+    _, values = stages[-1]
+    # Planning the passes and states gives out the cursors, so it comes before all that counts those.
     builder = _Passes(cursors)
-    plans = [*([builder.sorting(work.sort)] if work.sort else []), *map(builder.planned, passes)]
+    plans = [builder.sorting(work.sort)] if work.sort else []
+    plans += map(builder.planned, passes)
     state_cursors = [_state_cursors(state, cursors) for state in states]
     outs = [arguments[position] if position < len(arguments) else None for position in positions.results]
     given, axes = [out is not None for out in outs], cursors.axes()
     element_cost, row_cost = _costs(work, values)
-    fields = [node.attribute for node in ordered(values) if node.op == "variable"]
-    numbers = {field.position for field in fields if field.name == "numerator"}
-    family = settings.of_family(work.family)
+    wanted_fractions, family = _fractions(values, arguments), settings.of_family(work.family)
     operands, pointer_count = cursors.operands(), max([len(each.pointers) for each in plans], default=0)
+    # The key has an extent and a stride for each axis of each operand, and then the window.
     key_length = 2 * sum([len(each.axes) for each in operands]) + 1 + 3 * RECENT_WINDOW_RANK
     recent_bytes = _recent_bytes(key_length, len(axes), len(cursors), pointer_count)
     memory = Packed(
         Plan(
-            *conditions[:3],
-            fractions=[Pair(position, isinstance(arguments[position], np.float32)) for position in numbers],
+            signature=conditions.signature,
+            guards=conditions.guards,
+            ordered=conditions.ordered,
+            fractions=wanted_fractions,
             axes=axes,
             operands=operands,
             cursor_count=len(cursors),
@@ -243,17 +282,16 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
             passes=[] if work.sort and work.sort.k == 0 else plans,
             run=(row_program.run_passes if states else row_program.run_without_states)(),
             run_pass=(walk.walk_blocks if any(axis.blocks for axis in axes) else walk.walk)(),
-            find_fraction=fractions.find_fraction() if numbers else 0,
+            find_fraction=fractions.find_fraction() if wanted_fractions else 0,
             element_cost=in_cost_units(element_cost),
             row_cost=in_cost_units(row_cost),
             settings=family.record,
             get_driver=Object(family.driver_for),
             raise_failure=Object(partial(tables.raise_failure, builder.data)),
-            # Fresh memory is in the cache, having just been zeroed, and so should be what a later pass reads.
-            may_stream=all(given)
-            and not any(isinstance(each.attribute, Result) for pass_ in passes for each in ordered(pass_.values)),
+            # A new result was just zeroed, so it is in the cache. One that a later pass reads should stay there.
+            may_stream=all(given) and not _reads_results(passes),
             is_frozen=conditions.is_frozen,
-            usage=Packed((0, 0) * USAGE_ENTRIES) if conditions.counts_usage else None,
+            usage=Packed(Usage(0, 0) * USAGE_ENTRIES) if conditions.counts_usage else None,
             recent=bytes(recent_bytes),
             recent_bytes=recent_bytes,
             key_length=key_length,
@@ -264,8 +302,8 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
     size = sum([each.nbytes for each in builder.data if isinstance(each, np.ndarray)])
     size += sum([array.nbytes for q in positions.quantizations.values() for array in q.arrays])
     held = [getattr(each, "_coding", each) for each in arguments if type(each) is not np.ndarray]
-    stages = partial(_explained, work, positions)
-    return Planned(memory.address.to_bytes(8, "little"), memory, builder.layouts, size, stages, held)
+    explain = partial(_explained, work, positions)
+    return Planned(memory.address.to_bytes(8, "little"), memory, builder.layouts, size, explain, held)
 
 
 def _explained(work: Work, positions: Positions) -> list[tuple[str, str]]:

@@ -15,14 +15,14 @@ from fastk.core.tensor_info import TensorInfo
 from fastk.ir import graph
 from fastk.jit.call_records import Mode, Part, ValueWords
 from fastk.jit.entry import native_entry
-from fastk.jit.plan_records import PLAN_BUCKETS, Guard, Pair, in_order
+from fastk.jit.plan_records import PLAN_BUCKETS, Guard, Ordered, in_order
 from fastk.runtime.cursors import Positions
 from fastk.runtime.planning import Conditions, Planned, gains_from_values, planned
 from fastk.runtime.scheduler import packed_part
 from fastk.runtime.work import Bound, Work
 
 MAX_PLANS, _MAX_BYTES = 256, 4 << 20
-_WORDS, _ANY = len(ValueWords._fields), (1 << 63) - 1
+_WORDS, _NO_BOUND = len(ValueWords._fields), (1 << 63) - 1
 
 
 def _refuse_long_call(*arguments: object) -> None:
@@ -31,6 +31,7 @@ def _refuse_long_call(*arguments: object) -> None:
 
 @cache
 def _signer() -> Callable[..., bytes]:
+    """A native entry without plans, which only serves `Mode.SIGN`."""
     return native_entry([], _refuse_long_call, _refuse_long_call, _refuse_long_call)
 
 
@@ -56,17 +57,20 @@ class Signed:
                 self.values[at] = in_order(words[1 + _WORDS * at]), in_order(words[2 + _WORDS * at])
 
     def leader(self, position: int) -> int:
-        """Equal quantizations are one variable, at the first of their positions."""
+        """The position of the variable for this value. Equal quantizations share the first of their positions."""
         q = self.quantizations.get(position)
-        return next(at for at, each in self.quantizations.items() if each.words == q.words) if q else position
+        if q is None:
+            return position
+        return next(at for at, each in self.quantizations.items() if each.words == q.words)
 
     def can_vary(self, position: int) -> bool:
         if q := self.quantizations.get(position):
             return q.form.has_positive_scales
+        # Halving keeps the size of a finite complex number from overflowing.
         return position in self.values and math.isfinite(abs(complex(self.arguments[position]) / 2))
 
     def with_variables(self, positions: Collection[int]) -> tuple[list[Any], dict[int, QuantizationInfo]]:
-        """The described arguments, and the quantizations among them."""
+        """The described arguments with variables at these positions, and the quantizations among them."""
         described, quantizations = list(self.described), dict(self.quantizations)
         for at in (each for each in self.values if self.leader(each) in positions):
             if at not in quantizations:
@@ -79,45 +83,55 @@ class Signed:
             )
         return described, quantizations
 
-    def guards(self, variables: Collection[int], work: Work) -> tuple[list[Guard], list[Pair]]:
+    def guards(self, variables: Collection[int], work: Work) -> tuple[list[Guard], list[Ordered]]:
         """What other calls' values must satisfy to share a plan with this one."""
-        pinned = [(at, words) for at, words in self.values.items() if self.leader(at) not in variables]
-        guards = [Guard(_WORDS * at + second, word, word) for at, words in pinned for second, word in enumerate(words)]
+        fixed = [(at, words) for at, words in self.values.items() if self.leader(at) not in variables]
+        guards = [Guard(_WORDS * at + field, word, word) for at, words in fixed for field, word in enumerate(words)]
         pairs = []
         for low, high in work.ordered:
             if isinstance(low, Variable) and isinstance(high, Variable):
-                pairs.append(Pair(low.position, high.position))
+                pairs.append(Ordered(low.position, high.position))
             elif isinstance(low, Variable):
-                guards.append(Guard(_WORDS * low.position, -_ANY, _ordinal(high) - 1))
+                guards.append(Guard(_WORDS * low.position, -_NO_BOUND, _ordinal(high) - 1))
             elif isinstance(high, Variable):
-                guards.append(Guard(_WORDS * high.position, _ordinal(low) + 1, _ANY))
+                guards.append(Guard(_WORDS * high.position, _ordinal(low) + 1, _NO_BOUND))
         for at, least, most, of_size in {node.attribute for node in graph.ordered(work.values) if node.op == "within"}:
             guards.append(Guard(_WORDS * at, _ordinal(least), _ordinal(most), of_size))
-        for word, least, most, of_size in guards:
-            value = self.values[word // _WORDS][word % _WORDS]
-            if not least <= (max(value, ~value) or least if of_size else value) <= most:
-                raise ValueNeededError(word // _WORDS)
-        for first, second in pairs:
-            if self.values[first] > self.values[second]:
-                raise ValueNeededError(first)
+        self._check(guards, pairs)
         return guards, pairs
+
+    def _check(self, guards: Sequence[Guard], pairs: Sequence[Ordered]) -> None:
+        """A value of this very call that fails its guard cannot be a variable. This mirrors `entry.fails_guards`."""
+        for word, least, most, of_size in guards:
+            position, field = divmod(word, _WORDS)
+            value = self.values[position][field]
+            if of_size:
+                value = max(value, ~value)  # In this order of bits, `~` negates a number.
+            if not (least <= value <= most or (of_size and not value)):
+                raise ValueNeededError(position)
+        for low, high in pairs:
+            if self.values[low] > self.values[high]:
+                raise ValueNeededError(low)
 
 
 def _ordinal(number: Real) -> int:
+    """The integer by which a guard compares this number."""
     return in_order(struct.unpack("q", struct.pack("d", as_float(number)))[0])  # type: ignore[no-any-return]
 
 
 class _Draft(NamedTuple):
+    """A bound call that has not been planned yet. `variables` has the positions of the values that may differ."""
+
     bound: Bound
     variables: set[int]
     quantizations: dict[int, QuantizationInfo]
-    guards: tuple[list[Guard], list[Pair]]
+    guards: tuple[list[Guard], list[Ordered]]
     #: Whether it would be faster with the values of its variables.
     gains: bool
 
 
 class Plans:
-    """Threads change `buckets` without a lock. A race can only lose a plan, which is then made again."""
+    """The plans of one entry. Threads change `buckets` without a lock, since a race only loses a plan for a while."""
 
     def __init__(self) -> None:
         self.buckets: list[tuple[Any, ...]] = [()] * PLAN_BUCKETS
@@ -142,6 +156,7 @@ class Plans:
         candidates = {call.leader(at) for at in may_vary if call.can_vary(at)}
         changed = candidates & set(map(call.leader, self._changes(call) if changed is None else changed))
         draft = _drafted(call, bind, candidates)
+        # If that costs speed or a variable, keep only those that are likely to vary, and then only those that have.
         likely = candidates - set(constants) | changed
         if (draft.gains or draft.variables != candidates) and likely != candidates:
             draft = _drafted(call, bind, likely)
@@ -154,6 +169,7 @@ class Plans:
             return [self._filed_plan(call, _drafted(call, bind, set()))]
 
     def _changes(self, call: Signed) -> set[int]:
+        """Note this call, and return the positions at which calls of its signature have differed so far."""
         if len(self._history) > MAX_PLANS:
             self._history.clear()
         first, changed = self._history.setdefault(call.signature[0], (call.values, set()))
@@ -164,20 +180,25 @@ class Plans:
         work, sources, results, wraps, is_frozen = draft.bound
         conditions = Conditions(call.signature, *draft.guards, wraps, is_frozen, draft.gains and not is_frozen)
         plan = planned(work, Positions(sources, results, draft.quantizations), call.arguments, conditions)
-        with suppress(IndexError):
-            while len(self._filed) >= MAX_PLANS or self._bytes > _MAX_BYTES:
-                at, oldest = self._filed.popleft()
-                self.buckets[at] = tuple([each for each in self.buckets[at] if each is not oldest])
-                self._bytes = self._bytes - oldest.size if self._filed else 0
+        self._make_room()
+        # The entry looks under the hash of the values first, and then under that of the signature alone.
         at = (call.signature[0] if draft.variables else call.digest) >> 1 & PLAN_BUCKETS - 1
         self.buckets[at] = (*self.buckets[at], plan) if draft.variables else (plan, *self.buckets[at])
         self._filed.append((at, plan))
         self._bytes += plan.size
         return plan
 
+    def _make_room(self) -> None:
+        """Drop the oldest plans."""
+        with suppress(IndexError):  # Another thread may have taken the last one.
+            while len(self._filed) >= MAX_PLANS or self._bytes > _MAX_BYTES:
+                at, oldest = self._filed.popleft()
+                self.buckets[at] = tuple([each for each in self.buckets[at] if each is not oldest])
+                self._bytes = self._bytes - oldest.size if self._filed else 0
+
 
 def _drafted(call: Signed, bind: Callable[[Sequence[Any]], Bound], variables: set[int]) -> _Draft:
-    """A draft with as many of `variables` as the arithmetic allows. An error is redone with none, to name values."""
+    """A draft with as many of `variables` as the arithmetic allows."""
     while True:
         try:
             described, quantizations = call.with_variables(variables)
@@ -187,7 +208,7 @@ def _drafted(call: Signed, bind: Callable[[Sequence[Any]], Bound], variables: se
         except ValueNeededError as needed:
             assert needed.position in variables
             variables = variables - {needed.position}
-        except ValidationError:
+        except ValidationError:  # Raise it again without variables, so that its message can name the values.
             if not variables:
                 raise
             variables = set()

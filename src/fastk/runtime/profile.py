@@ -98,7 +98,11 @@ def stored() -> dict[str, Settings]:
 
 
 def active(thread_count: int) -> Settings:
-    return _override or (stored().get(key(thread_count), _DEFAULTS) if stored() else _DEFAULTS)
+    if _override:
+        return _override
+    if not stored():  # Finding the key may start the threads, which a process without a profile can do without.
+        return _DEFAULTS
+    return stored().get(key(thread_count), _DEFAULTS)
 
 
 @contextmanager
@@ -115,17 +119,19 @@ def overridden(settings: Settings) -> Iterator[None]:
 
 
 def least_thread_cost() -> int:
+    """A lower bound on `thread_cost` that needs no profile. The tuner may try any cost."""
     return 0 if _override else FITTED.least_thread_ns
 
 
 def thread_cost(family: str, thread_count: int) -> float:
+    """The least estimated work, in nanoseconds, that repays a thread."""
     tuned = active(thread_count).thread_cost.get(family)
     layer = threads.threading_layer() if thread_count > 1 else "omp"
     return tuned or dict(FITTED.thread_ns)[layer] * dict(FITTED.thread_factors).get(family, 1)
 
 
 def usable_cache(thread_count: int) -> int:
-    """The bytes of operands that stay in the caches from one call to the next. Each thread brings some more."""
+    """The bytes of operands that stay in the caches from one call to the next. Threads add their own caches."""
     return CPUInfo.get().last_level_cache_size * (7 if thread_count == 1 else 8) // 8
 
 

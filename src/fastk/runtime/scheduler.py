@@ -32,7 +32,7 @@ class Hints:
 
     def __post_init__(self) -> None:
         if self.split_dimension is not None:
-            Window()[self.split_dimension]
+            Window()[self.split_dimension]  # This raises for a dimension that no window has.
         if not 0 <= as_index(self.threshold, "threshold") <= _MAX_WINDOWS:
             raise ValidationError(f"threshold is {self.threshold}; use 0 to {_MAX_WINDOWS} windows")
         object.__setattr__(self, "strategy", member_of(Strategy, self.strategy, "strategy"))
@@ -40,8 +40,9 @@ class Hints:
     def applied_to(self, part: Part) -> Part:
         if self.split_dimension is not None:
             part = part._replace(dimension=int(self.split_dimension))
-        is_dynamic = self.strategy is Strategy.DYNAMIC
-        return part._replace(windows=int(self.threshold) or -_WINDOWS_PER_THREAD) if is_dynamic else part
+        if self.strategy is Strategy.DYNAMIC:
+            part = part._replace(windows=int(self.threshold) or -_WINDOWS_PER_THREAD)
+        return part
 
 
 @lru_cache(maxsize=4096)
@@ -56,9 +57,8 @@ def packed_part(part: Part, window: tuple[Dimension, ...] | None = None) -> Part
                 f"window dimension {index} is {(start, end, step)}; it must lie within the kernel's and have a "
                 "positive step"
             )
-    return PartBytes(
-        array("q", [*part._replace(window_rank=len(window)), *[each for three in window for each in three]])
-    )
+    bounds = [bound for dimension in window for bound in dimension]
+    return PartBytes(array("q", [*part._replace(window_rank=len(window)), *bounds]))
 
 
 @lru_cache(maxsize=4096)

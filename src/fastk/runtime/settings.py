@@ -10,7 +10,10 @@ _NEVER = 1 << 62
 
 
 class Family:
-    """Reading the profile may start the pool, so it waits for a call that is large enough to care."""
+    """The `FamilySettings` of one kernel family.
+
+    Reading the profile may start the pool, so the record keeps its defaults until a call is large enough to care.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name

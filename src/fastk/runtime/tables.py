@@ -33,29 +33,32 @@ def _field(datum: Any) -> Any:
         return 8 * (datum.position * len(ValueWords._fields) + ValueWords._fields.index(datum.name))
     if not isinstance(datum, np.ndarray):
         return datum
-    if TARGET.planes_suit(len(datum), datum.itemsize):
+    if TARGET.planes_suit(len(datum), datum.itemsize):  # Each byte of the entries gets a table of its own.
         return np.resize(datum, max(len(datum), 64)).view(np.uint8).reshape(-1, datum.itemsize).T.tobytes()
     return Elements(np.ascontiguousarray(datum if len(datum) >= 4 else np.resize(datum, 4)))
 
 
 def raise_failure(data: Sequence[Any], failure: int) -> NoReturn:
-    """A block that calls users' functions returns the address of the one that failed."""
+    """Raise what stopped a call. `failure` is `Failure.MEMORY`, or the address of a user's function among `data`."""
     if failure != Failure.MEMORY:
         next(each for each in data if getattr(each, "address", 0) == failure).raise_failure()
     raise MemoryError("fastk found no memory for its buffers")
 
 
 def _mapped(program: Program, arrays: Sequence[Array]) -> tuple[Array, int]:
+    """Run a program on dense arrays. Returns the bits of its result, and its failure or 0."""
     structure, sources = program.structure, [np.ascontiguousarray(arrays[at]) for at in program.loads]
     result = np.empty(arrays[0].shape, f"u{structure.pointer_lanes[-1].itemsize}")
     block = blocks.compiled(blocks.universal(structure, is_along=False))
+    # The pointers also stand in for the unused strides, of which there are twice as many.
     pointers = Packed([Elements(each) for each in (*sources, result)] * 2)
     context = Packed(Context(Layout(0, [], block), packed_data(program)))
+    # The first word of a packed list is its length.
     return result, _RUN_ROW(workers.run_row())(block, pointers.address + 8, result.size, context.address)
 
 
 def evaluated(value: Vec, *arrays: Array) -> Array:
-    """The bits of `value`, whose loads number `arrays` of one non-empty shape."""
+    """The bits of `value`, each of whose loads reads the array with that index. All have one non-empty shape."""
     program = Program.of([value])
     result, failure = _mapped(program, arrays)
     if failure:
@@ -64,7 +67,7 @@ def evaluated(value: Vec, *arrays: Array) -> Array:
 
 
 class _Filler:
-    """A program that compares by what it computes."""
+    """The program that fills a table, as a key that is equal for all that compute the same."""
 
     def __init__(self, program: Program) -> None:
         self.program = program

@@ -33,7 +33,7 @@ class _ThisThread(threading.local):
 
 
 def _was_forked() -> bool:
-    """For a child that first imports fastk after the fork, which no hook can tell."""
+    """Whether this process is a forked child. No hook can tell if it first imports fastk after the fork."""
     if sys.platform != "linux":  # Wine shows the /proc of the process that it forked.
         return False
     with suppress(OSError, ValueError, IndexError):
@@ -42,7 +42,9 @@ def _was_forked() -> bool:
     return False
 
 
-_this_thread, _forked, _requested, _driver = _ThisThread(), _was_forked(), 0, 0
+_this_thread, _forked = _ThisThread(), _was_forked()
+#: The count that `set_num_threads` was given, and the address of the `prange` loop. Each is 0 until there is one.
+_requested, _driver = 0, 0
 
 
 @cache
@@ -55,7 +57,7 @@ def _default_threads() -> int:
 
 def get_num_threads() -> int:
     """The most threads that one call uses. In a forked child it is always 1."""
-    return 1 if _forked else _requested or _default_threads()
+    return 1 if _forked else (_requested or _default_threads())
 
 
 def set_num_threads(n: int | None) -> None:

@@ -28,10 +28,11 @@ class Work(NamedTuple):
     sources: Sequence[TensorInfo]
     results: Sequence[TensorInfo]
     shape: Shape
-    #: What to store in each of `targets`, or else in each result. A sort then only converts its sorted codes.
+    #: What to store in each of `targets`, or else in each result. With a `sort`, they convert the sorted codes.
     values: Sequence[Vec]
     #: The kernel family under which the tuner measures this work.
     family: str
+    #: The results, or parts of them, that take the `values`, where those are not simply the results in order.
     targets: Sequence[Result] = ()
     reduced: tuple[int, ...] = ()
     #: If set, the values are added to counters. Each element of the one result is the first counter of its row.
