@@ -33,7 +33,7 @@ def floor_divide(a: Any, b: Any) -> Formula:
 def remainder(a: Any, b: Any) -> Formula:
     """`a % 0` is 0."""
     a, b = Formula.of(a), Formula.of(b)
-    are_whole = all(map(_is_whole, (a, b)))
+    are_whole = _is_whole(a) and _is_whole(b)
     if are_whole and b.is_constant and b.constant > 0 and int(b.constant).bit_count() == 1:
         return bitwise(Vec.__and__)(a, b.constant - 1)
     rest: Formula = a - b * (rounded(a / b) if a.may_be_infinite else whole(a / b, _FLOOR))
@@ -47,6 +47,7 @@ def _is_whole(value: Formula) -> bool:
 
 
 def _integer(value: Any, what: str) -> Exact:
+    """A value that must be whole. `what` starts the message if it is not."""
     if isinstance(value, Variable) and not variables.is_whole(value):
         raise ValueNeededError(value.position)
     formula = Formula.of(value)
@@ -59,7 +60,8 @@ def bitwise(function: Callable[[Vec, Vec], Vec]) -> Callable[[Any, Any], Formula
     def combined(first: Any, second: Any) -> Formula:
         a, b = (_integer(each, "&, | and ^ take") for each in (first, second))
         bits = max([max(each.high, ~each.low).bit_length() for each in (a, b)])
-        low, high = -(1 << bits) * (min(a.low, b.low) < 0), (1 << bits) - 1
+        low = -(1 << bits) if min(a.low, b.low) < 0 else 0
+        high = (1 << bits) - 1
         if function is Vec.__and__ and max(a.low, b.low) >= 0:
             low, high = 0, min([each.high for each in (a, b) if each.low >= 0])
         lane = lane_for(low, high)
@@ -69,7 +71,7 @@ def bitwise(function: Callable[[Vec, Vec], Vec]) -> Callable[[Any, Any], Formula
 
 
 def _count(value: Any, most: int) -> Exact | int:
-    """A shift count. A negative one in an array counts as 0."""
+    """The count of a shift, limited to `most`. A negative one in an array counts as 0."""
     if isinstance(value, Fraction) and value < 0:
         raise ValidationError(f"the count of a shift is {value}; use 0 or more, or shift the other way")
     if isinstance(value, Variable) and variables.is_whole(value):
@@ -82,7 +84,9 @@ def _count(value: Any, most: int) -> Exact | int:
 
 
 def _power(count: Exact | int) -> Exact | int:
-    check_width(1 << (count if isinstance(count, int) else count.high) >> 64)
+    """`2**count`."""
+    most = count if isinstance(count, int) else count.high
+    check_width(1 << most >> 64)
     if isinstance(count, int):
         return 1 << count
     lane = lane_for(0, 1 << count.high)
@@ -100,12 +104,10 @@ def shift_right(value: Any, count: Any, rounding: RoundingPolicy = _FLOOR) -> Fo
     steps = _count(count, max(-low, high).bit_length() + 2)
     if rounding is not _FLOOR or isinstance(steps, int) or not _is_whole(formula):
         return rounded(formula / _power(steps), rounding)
-    x = whole(formula, _FLOOR).vec.to(lane := lane_for(low, high))
+    # A lane can be shifted only by less than its width. For signed ones, any longer shift gives the same.
+    lane = lane_for(low, high)
+    x = whole(formula, _FLOOR).vec.to(lane)
     shifted = x >> steps.vec.to(Lane("u", max(lane.bits, 16))).min(lane.bits - 1).to(lane)
-    return Formula.of(
-        Exact(
-            shifted if lane.signed else (steps.vec.to(Lane("u", 16)) < lane.bits).select(shifted, 0),
-            min(low, 0),
-            max(high, 0),
-        )
-    )
+    if not lane.signed:
+        shifted = (steps.vec.to(Lane("u", 16)) < lane.bits).select(shifted, 0)
+    return Formula.of(Exact(shifted, min(low, 0), max(high, 0)))

@@ -17,17 +17,19 @@ from fastk.ir.vec import Vec
 
 
 class Computed(Operand):
-    """Its `info` has some integer type. A result takes its own from `types`, and from `numbers` if those are masks."""
+    """An operand whose value is a `formula`. Its `info` has an integer type that only stands in for the real one."""
 
     formula: Formula
+    #: The types of the arrays that it reads, which decide the type of a result.
     types: tuple[ElementType, ...]
+    #: One number of each type that it involves. These decide instead where all arrays are masks.
     numbers: tuple[Scalar, ...]
 
     @staticmethod
     def of(formula: Formula, sources: Sequence[OperandLike], info: TensorInfo) -> Computed:
         self = Computed(info, None)  # type: ignore[arg-type]
         self.formula, self.types = formula, tuple(dict.fromkeys(types_of(sources)))
-        # The 0 keeps arithmetic on masks from being bool.
+        # With the 0, arithmetic on masks alone gives integers, and not another mask.
         self.numbers = (0, *{type(each): each for each in typing_numbers(sources)}.values())
         return self
 

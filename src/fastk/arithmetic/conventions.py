@@ -33,13 +33,14 @@ from fastk.ir.lane import F32, F64, I32, I64, U8, U16, U32
 from fastk.ir.vec import Vec
 
 Formulas = dict[Convention, Callable[..., Vec]]
-#: Beyond these, too many vectors are in doubt for an estimate to pay. Ratios such as 1/2 give many ties.
+#: With a wider margin or more codes near a tie, as a ratio of 1/2 has, an estimate is too often in doubt to pay.
 _WIDEST_MARGIN, _MOST_TIES = 256, 4
 #: The codes that PyTorch adds at a time, on any x86 CPU.
 TORCH_VECTOR = 64
 
 
 def _ratio(formula: Callable[..., Any], *tensors: TensorInfo, low: float = 0, high: float = MODEST_RATIO) -> Any:
+    """`formula` of the float32 scales of `tensors`, which must lie in `[low, high)`."""
     with np.errstate(all="ignore"):
         ratio = formula(*map(known_scale, tensors))
     if not low <= ratio < high:
@@ -52,6 +53,10 @@ def _ratio(formula: Callable[..., Any], *tensors: TensorInfo, low: float = 0, hi
 
 def _single(value: Any) -> Vec:
     return Vec.parameter(value, F32)
+
+
+def _double(value: Any) -> Vec:
+    return Vec.parameter(value, F64)
 
 
 def _stored(codes: Vec, result: TensorInfo) -> Vec:
@@ -77,17 +82,17 @@ def _rounded_twice(x: Vec, ratio: Vec, *, may_grow: bool) -> Vec:
 
 
 def _litert_codes(result: TensorInfo, x: Vec, ratio: Vec) -> Vec:
-    """Rounding twice is rounding once after a push away from zero, by half a unit of the first rounding."""
+    """The codes of `x * ratio`, with an estimate where one suits.
+
+    That uses the fact that rounding twice is rounding once after a push away from zero, by half a unit of the first
+    rounding.
+    """
     codes = offset(_rounded_twice(x, ratio, may_grow=True), result)
     if not estimates.suit(result):
         return codes
     multiplier, exponent = _quantized_multiplier(ratio)
     push, value = (exponent < 0).select((2.0**30 / multiplier.to(F64)).to(F32), 0), x.to(F32)
     return estimates.codes(codes, result, (value + push.copysign(value), estimates.ratio_lanes(ratio)))
-
-
-def _double(value: Any) -> Vec:
-    return Vec.parameter(value, F64)
 
 
 def _litert_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
@@ -100,7 +105,7 @@ def _xnnpack_mul_ratio(result: TensorInfo, a: Operand, b: Operand) -> float:
 
 
 def _xnnpack_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
-    _xnnpack_mul_ratio(result, a, b)
+    _xnnpack_mul_ratio(result, a, b)  # The formula is fastk's own, within the range that XNNPACK accepts.
     return quantized.mul(result, a, b)
 
 
@@ -129,6 +134,7 @@ def _torch_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
 
 
 def _acl_mul(result: TensorInfo, a: Operand, b: Operand, scale: Real = 1) -> Vec:
+    """In fixed point with 18 fraction bits where that cannot overflow, and otherwise in float32."""
     factor, zero_point = np.float32(as_float(scale, 32)), quantization_of(result).zero_point
     ratio = _ratio(lambda sa, sb, so: sa * sb / so * factor, a.info, b.info, result)
     if 65536 * ratio + np.float32(zero_point) <= 8191:
@@ -211,7 +217,7 @@ def _torch_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
         return code_floats(each).fma(scale, -scale * zero_point_of(each.info, F32))
 
     codes = offset(((real(a) + real(b)) * (1 / scale_of(result, F32))).round_to(I32), result)
-    if len(set(_varying(a, b))) <= 1:
+    if len(set(_varying(a, b))) <= 1:  # PyTorch then sees all elements as one row.
         return codes
     shape = broadcast_shape([a.info.shape, b.info.shape])
     axis = next(axis for axis in range(-1, -len(shape) - 1, -1) if shape[axis] != 1)
@@ -264,7 +270,7 @@ def _litert_requantize(result: TensorInfo, x: Operand, scale: Real = 1) -> Vec:
 
 
 def _float_requantize(result: TensorInfo, x: Operand, scale: Real = 1) -> Vec:
-    """How the matrix products of XNNPACK and onnxruntime end."""
+    """The last step of the matrix products of XNNPACK and onnxruntime."""
     if codes_type(x.info).bits != 32 or not quantization_of(x.info).form.is_symmetric:
         raise ValidationError("this convention of requantize takes int32 accumulators with zero point 0")
     ratio = floating.in_lanes(scale, F32) * scale_of(x.info, F32) / scale_of(result, F32)
@@ -312,4 +318,5 @@ REQUANTIZE: Formulas = {
     Convention.ONNXRUNTIME: _float_requantize,
     Convention.ONNXRUNTIME_ARM64: _float_requantize,
 }
+#: The formulas that take the option `scale`.
 TAKE_SCALE = (_acl_mul, *REQUANTIZE.values())

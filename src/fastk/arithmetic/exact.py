@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -15,13 +16,14 @@ from fastk.ir.vec import Vec
 def lane_for(low: int, high: int) -> Lane:
     """The narrowest lane for these bounds."""
     needed = max(high.bit_length(), (~low).bit_length() if low < 0 else 0) + (low < 0)
-    bits = max(8, 1 << (needed - 1).bit_length()) if needed <= 64 else -(-needed // 64) * 64
+    # Up to 64 bits a lane's width is a power of two, and from there on a multiple of 64.
+    bits = max(8, 1 << (needed - 1).bit_length()) if needed <= 64 else math.ceil(needed / 64) * 64
     return Lane("i" if low < 0 else "u", bits)
 
 
 @dataclass(slots=True)
 class Exact:
-    """The bounds select code. The lanes hold every value between them, and may be wider."""
+    """Integers from `low` to `high`, in lanes that hold all of those and may be wider. The bounds select code."""
 
     vec: Vec
     low: int
@@ -46,11 +48,12 @@ class Exact:
 
     @staticmethod
     def parameter(value: int, lane: Lane) -> Exact:
+        """A number that is data, so that all numbers of this lane share their code."""
         return Exact(Vec.parameter(value, lane), lane.min, lane.max)
 
     @staticmethod
     def any_parameter(value: int, bits: int = 16) -> Exact:
-        """A parameter in one of a few classes: the narrowest signed lane of at least `bits` bits."""
+        """A parameter in the narrowest signed lane of at least `bits` bits, so that few variants of code serve all."""
         return Exact.parameter(value, Lane("i", max(bits, lane_for(min(value, -1), max(value, 0)).bits)))
 
     @property
@@ -58,6 +61,7 @@ class Exact:
         return max(-self.low, self.high)
 
     def common(self, other: Exact) -> tuple[Vec, Vec]:
+        """Both values in one lane that holds either."""
         lane = lane_for(min(self.low, other.low), max(self.high, other.high))
         return self.vec.to(lane), other.vec.to(lane)
 
@@ -75,9 +79,12 @@ class Exact:
     def __mul__(self, other: Exact) -> Exact:
         corners = [a * b for a in (self.low, self.high) for b in (other.low, other.high)]
         lane = lane_for(min(corners), max(corners))
-        if lane.bits == 32 and (half := lane_for(min(self.low, other.low), max(self.high, other.high))).bits == 16:
-            return Exact(self.vec.to(half).mul_wide(other.vec.to(half)).view(lane), min(corners), max(corners))
-        return Exact(self.vec.to(lane) * other.vec.to(lane), min(corners), max(corners))
+        half = lane_for(min(self.low, other.low), max(self.high, other.high))
+        if lane.bits == 32 and half.bits == 16:
+            product = self.vec.to(half).mul_wide(other.vec.to(half)).view(lane)
+        else:
+            product = self.vec.to(lane) * other.vec.to(lane)
+        return Exact(product, min(corners), max(corners))
 
     def __lshift__(self, count: int) -> Exact:
         lane = lane_for(self.low << count, self.high << count)
@@ -86,7 +93,7 @@ class Exact:
     def __abs__(self) -> Exact:
         if self.low >= 0:
             return self
-        if self.terms and self.terms[2]:  # A distance needs no wider lanes than its ends.
+        if self.terms and self.terms[2]:  # A distance needs no wider lanes than the two values that it lies between.
             a, b = self.terms[0].common(self.terms[1])
             return Exact((a.max(b) - a.min(b)).view(Lane("u", a.lane.bits)), 0, self.magnitude)
         return Exact(abs(self.vec).view(Lane("u", self.vec.lane.bits)), max(-self.high, 0), self.magnitude)
@@ -118,6 +125,7 @@ class Exact:
         if count >= lane.bits - 1 or (not truncates and self.high + push > lane.max):
             lane = lane_for(self.low, lane.max + 1 << 2)
         value, shift = self.vec.to(lane), Vec.parameter(count, lane)
+        # The shift rounds down, so each policy first adds what carries the right values over. At count 0 that is 0.
         if rounding is RoundingPolicy.TO_NEAREST_EVEN:
             value = value + Vec.parameter(max(half - 1, 0), lane) + (value >> shift & Vec.parameter(count > 0, lane))
         elif rounding is RoundingPolicy.TO_NEAREST_AWAY and self.low < 0:
@@ -159,7 +167,7 @@ class Exact:
         return value.to(lane) if element.bits >= 8 else value.to(lane) & (1 << element.bits) - 1
 
     def _saturated_sum(self, lane: Lane) -> Vec:
-        """One instruction, where the terms fit the lane."""
+        """A saturating sum or difference is one instruction, if both terms fit the lane."""
         assert self.terms
         a, b, subtracts = self.terms
         if not subtracts and not a.fits(lane):
@@ -172,7 +180,10 @@ class Exact:
 
 
 def _divmod(numerator: Exact, divisor: Exact) -> tuple[Vec, Vec]:
-    """The unsigned quotient and remainder. LLVM divides wide lanes bit by bit, so a short divisor goes by digits."""
+    """The unsigned quotient and remainder.
+
+    LLVM divides wide lanes bit by bit, so with a divisor of 32 bits this does long division in digits of that size.
+    """
     bits = lane_for(0, max(numerator.high, divisor.high)).bits
     if bits <= 64 or divisor.high > U32.max:
         lane = Lane("u", 192 if bits == 128 else max(bits, 32))  # At 128 bits LLVM calls a missing helper.

@@ -22,6 +22,7 @@ _SIMPLE_DENOMINATOR = 1 << 14
 
 
 def stored(formula: Formula, result: IntegerResult) -> Vec:
+    """The formula's value in the storage lane of `result`."""
     if formula.direct:
         return formula.direct(result)
     if formula.denominator is None:
@@ -53,9 +54,10 @@ def whole(formula: Formula, rounding: RoundingPolicy) -> Exact:
         return short
     low, high = math.floor(formula.bounds[0]), math.ceil(formula.bounds[1])
     if formula.may_be_infinite:
-        low, high = -max(-low, high, 1) * (low < 0), max(-low, high, 1)
+        high = max(-low, high, 1)
+        low = -high if low < 0 else 0
     if element := next((each for each in (DataType.S32, DataType.S64) if each.min <= low and high <= each.max), None):
-        # The bounds hold for the numbers that the formula itself takes, and a tuned function takes any.
+        # The bounds hold only for the numbers that the formula accepts, whereas its `direct` function accepts any.
         value = stored(replace(formula, direct=None), IntegerResult(element, rounding=rounding))
         return Exact(value.max(low).min(high) if formula.may_be_infinite else value, low, high)
     above, below = _ratio(formula)
@@ -66,13 +68,19 @@ def whole(formula: Formula, rounding: RoundingPolicy) -> Exact:
 
 
 def check_size(formula: Formula) -> None:
+    """Refuse a formula whose exact value needs too many bits."""
     formula = _simplified(formula) if formula.denominator is None else formula
-    below = formula.unit.denominator * (formula.denominator.high if formula.denominator else 1)
+    below = _largest_denominator(formula)
     above = int(max(map(abs, formula.sum_bounds)) * formula.unit.denominator)
     check_width(max([above, below, *[term.magnitude for term, _ in formula.terms.values()]]))
 
 
+def _largest_denominator(formula: Formula) -> int:
+    return formula.unit.denominator * (formula.denominator.high if formula.denominator else 1)
+
+
 def _bits(formula: Formula) -> int:
+    """The bits of the larger of the numerator and the denominator, leaving out their constant factors."""
     above = max(map(abs, formula.sum_bounds)) / formula.unit
     return max(int(above), formula.denominator.high if formula.denominator else 0).bit_length()
 
@@ -87,7 +95,10 @@ def _ratio(formula: Formula) -> tuple[Exact, Exact]:
 
 
 def _simplified(formula: Formula) -> Formula:
-    """Weights such as `1 - 0.7` barely miss a simple fraction. Only the sign of the difference matters, at ties."""
+    """A formula of simpler weights that rounds alike, if there is one.
+
+    Weights such as `1 - 0.7` barely miss a simple fraction. That matters only at ties, and there only by its sign.
+    """
     if formula.unit.denominator < 1 << 32:
         return formula
     terms = {lanes: (term, weight.limit_denominator(1 << 20)) for lanes, (term, weight) in formula.terms.items()}
@@ -108,12 +119,7 @@ def _without_division(formula: Formula, rounding: RoundingPolicy) -> Exact | Non
         return None
     if (average := _average(formula, rounding)) is not None:
         return average
-    # An offset makes a sum of two Q15 products fit 32 bits. An even one affects only the symmetric roundings.
-    offset = (low + high) // 2 // (2 * scale) * 2 * scale + scale * (rounding is RoundingPolicy.FLOOR)
-    is_symmetric = rounding in (RoundingPolicy.TO_ZERO, RoundingPolicy.TO_NEAREST_AWAY)
-    narrows = lane_for(low - offset, high - offset).bits < lane_for(low, high).bits
-    if is_symmetric or not narrows or (low >= I32.min and high <= I32.max):
-        offset = 0
+    offset = _narrowing_offset(low, high, scale, rounding)
     value = formula.in_units(Fraction(1, scale), offset).shifted_right(scale.bit_length() - 1, rounding).vec
     top = high // scale if rounding is RoundingPolicy.FLOOR else -(-high // scale)
     if offset:
@@ -121,15 +127,29 @@ def _without_division(formula: Formula, rounding: RoundingPolicy) -> Exact | Non
     return Exact(value, low // scale, top)
 
 
+def _narrowing_offset(low: int, high: int, scale: int, rounding: RoundingPolicy) -> int:
+    """What to subtract from a sum in `[low, high]` so that it fits narrower lanes, or 0.
+
+    This makes a sum of two Q15 products fit 32 bits. An even multiple of `scale` changes only the roundings that
+    depend on the sign, and rounding down allows an odd one too.
+    """
+    if rounding in (RoundingPolicy.TO_ZERO, RoundingPolicy.TO_NEAREST_AWAY) or (low >= I32.min and high <= I32.max):
+        return 0
+    offset = (low + high) // 2 // (2 * scale) * 2 * scale
+    if rounding is RoundingPolicy.FLOOR:
+        offset += scale
+    return offset if lane_for(low - offset, high - offset).bits < lane_for(low, high).bits else 0
+
+
 def _average(formula: Formula, rounding: RoundingPolicy) -> Exact | None:
-    """The mean of two unsigned integers, without wider lanes."""
+    """The rounded value without wider lanes, if the formula is the mean of two short unsigned integers."""
     pairs, plus_half = list(formula.terms.values()), (formula.constant, rounding) == (_HALF, RoundingPolicy.FLOOR)
     if [weight for _, weight in pairs] != [_HALF] * 2 or (formula.constant and not plus_half):
         return None
     if not all(term.fits(U16) for term, _ in pairs):
         return None
     a, b = pairs[0][0].common(pairs[1][0])
-    value = a.average(b)
+    value = a.average(b)  # This rounds a half up.
     if rounding is RoundingPolicy.TO_NEAREST_EVEN:
         value = value - ((a ^ b) & value & 1)
     elif rounding in (RoundingPolicy.FLOOR, RoundingPolicy.TO_ZERO) and not plus_half:
@@ -138,9 +158,10 @@ def _average(formula: Formula, rounding: RoundingPolicy) -> Exact | None:
 
 
 def _by_reciprocal(formula: Formula, result: IntegerResult) -> Vec | None:
-    """One float32 product. With a reciprocal that is within 2**-25, it hits each tie and each integer exactly.
+    """The rounded value by one float32 product, or `None` if that is not exact for this formula.
 
-    A small multiple of the weights usually has such a reciprocal. Its error never carries another value across a tie.
+    A reciprocal with a relative error under 2**-25 hits each tie and each integer exactly, and carries no other value
+    across a tie. Some small multiple of the denominator usually has such a reciprocal.
     """
     scale, reach = formula.unit.denominator, min(math.ceil(formula.magnitude), result.element.max + 2)
     largest = max([Fraction(0), *[abs(weight) for _, weight in formula.terms.values()]]) * scale
@@ -174,7 +195,7 @@ def _with_float32_estimate(codes: Vec, formula: Formula, result: IntegerResult) 
 def to_float(formula: Formula, lane: Lane, *, odd: bool = False) -> Vec:
     """The nearest float. With `odd`, a float64 that rounds to every narrower float as the exact value does."""
     above, below = _ratio(formula)
-    largest = max(above.magnitude, formula.unit.denominator * (formula.denominator.high if formula.denominator else 1))
+    largest = max(above.magnitude, _largest_denominator(formula))
     if formula.denominator is None and formula.unit.denominator == 1 and above.vec.lane.bits <= 64:
         return floating.rounded_to_odd(above.vec) if odd and largest >> 53 else above.to_float(lane)
     if largest <= 1 << 24 and not odd:
@@ -198,7 +219,7 @@ def _narrow(positive: Exact, high: int) -> Exact:
 
 
 def _wide_quotient(above: Exact, below: Exact, *, odd: bool) -> Vec:
-    """The leading 63 bits of the quotient, of which the last says whether any others follow."""
+    """The float64 quotient of wide integers, from its leading 63 bits. The last of those tells if any others follow."""
     check_width(max(above.magnitude, below.high) >> 64)
     spare = below.high.bit_length() + 63
     lane = Lane("u", max(lane_for(0, max(above.magnitude, 1) << spare).bits, 192))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cache, reduce
@@ -30,7 +30,7 @@ MAX_BITS = 512
 _MOST_CORNER_FACTORS = 8
 _ONE = Fraction(1)
 
-#: Each product of distinct integers, which are named by their `Vec` and bounds, and its weight.
+#: The weight of each product of distinct integers. Each integer is known by its `Vec` and its two bounds.
 _Polynomial: TypeAlias = dict[frozenset[tuple[Vec, int, int]], Fraction]
 
 
@@ -42,17 +42,44 @@ def check_width(magnitude: int) -> None:
         )
 
 
+def _common_unit(fractions: Sequence[Fraction]) -> Fraction:
+    """The largest fraction of which all these are whole multiples."""
+    above, below = zip(*[each.as_integer_ratio() for each in fractions], strict=True)
+    return Fraction(math.gcd(*above) or 1, math.lcm(*below))
+
+
+def _factors(polynomial: _Polynomial) -> set[tuple[Vec, int, int]]:
+    return set().union(*polynomial)
+
+
+def _extremes(polynomial: _Polynomial) -> tuple[Fraction, Fraction] | None:
+    """The least and greatest value, or `None` if there are no products or too many factors.
+
+    It is linear in each factor, so it has its extremes where each is at one of its bounds.
+    """
+    factors = list(_factors(polynomial))
+    if len(factors) > _MOST_CORNER_FACTORS or max(map(len, polynomial)) < 2:
+        return None
+    scale = math.lcm(*[weight.denominator for weight in polynomial.values()])
+    products = [(int(weight * scale), list(map(factors.index, each))) for each, weight in polynomial.items()]
+    corners = [
+        sum([weight * math.prod([corner[at] for at in places]) for weight, places in products])
+        for corner in itertools.product(*[(low, high) for _, low, high in factors])
+    ]
+    return Fraction(min(corners), scale), Fraction(max(corners), scale)
+
+
 @dataclass(frozen=True, eq=False)
 class Formula:
     #: Each integer and its weight, keyed by its `Vec`.
     terms: dict[Vec, tuple[Exact, Fraction]]
     constant: Fraction = Fraction(0)
     denominator: Exact | None = None
-    #: The sum multiplied out, if no integer is squared. It then has its extremes where the integers have theirs.
+    #: The sum multiplied out, if no integer is squared. That gives tighter bounds than the terms do.
     polynomial: _Polynomial | None = None
-    #: Where the terms are too wide for float64: the estimate from those of the operands.
+    #: Makes an estimate from those of the operands, for when the formula's own terms are too wide for float64.
     composed: Callable[[], Estimate | None] = field(default=lambda: None)
-    #: For a single operation, the function that has been tuned for it.
+    #: If the formula is a single operation, the function that rounds just that, which may be faster.
     direct: Callable[[IntegerResult], Vec] | None = None
 
     @staticmethod
@@ -77,25 +104,21 @@ class Formula:
 
     @cached_property
     def sum_bounds(self) -> tuple[Fraction, Fraction]:
+        """The bounds of the sum, without the denominator."""
         ends = [sorted((weight * term.low, weight * term.high)) for term, weight in self.terms.values()]
         low, high = (self.constant + sum([each[side] for each in ends]) for side in (0, 1))
-        factors = list(set().union(*self.polynomial or ()))
-        if not self.polynomial or len(factors) > _MOST_CORNER_FACTORS or max(map(len, self.polynomial)) < 2:
-            return low, high
-        scale = math.lcm(*[weight.denominator for weight in self.polynomial.values()])
-        products = [(int(weight * scale), list(map(factors.index, each))) for each, weight in self.polynomial.items()]
-        corners = [
-            sum([weight * math.prod([corner[at] for at in places]) for weight, places in products])
-            for corner in itertools.product(*[factor[1:] for factor in factors])
-        ]
-        return max(low, Fraction(min(corners), scale)), min(high, Fraction(max(corners), scale))
+        if self.polynomial and (tighter := _extremes(self.polynomial)):
+            return max(low, tighter[0]), min(high, tighter[1])
+        return low, high
 
     @property
     def bounds(self) -> tuple[Fraction, Fraction]:
         """The bounds of the finite values."""
         low, high = self.sum_bounds
-        least = 1 if self.denominator is None else max(self.denominator.low, 1)
-        return (low, high) if self.denominator is None else (min(low / least, 0 * low), max(high / least, 0 * high))
+        if self.denominator is None:
+            return low, high
+        least = max(self.denominator.low, 1)
+        return min(low / least, Fraction(0)), max(high / least, Fraction(0))
 
     @property
     def magnitude(self) -> Fraction:
@@ -104,9 +127,7 @@ class Formula:
     @cached_property
     def unit(self) -> Fraction:
         """The largest fraction of which the sum is always a whole multiple."""
-        weights = [self.constant, *[weight for _, weight in self.terms.values()]]
-        above, below = zip(*[each.as_integer_ratio() for each in weights], strict=True)
-        return Fraction(math.gcd(*above) or 1, math.lcm(*below))
+        return _common_unit([self.constant, *[weight for _, weight in self.terms.values()]])
 
     def in_units(self, unit: Fraction, offset: int = 0, *, is_for_floats: bool = False) -> Exact:
         """The sum as a multiple of `unit`, less `offset`."""
@@ -139,6 +160,8 @@ class Formula:
         return total / Estimate.of_integer(self.denominator) if self.denominator else total
 
     def _estimated_by(self, combine: Callable[..., Estimate | None], *operands: Formula) -> Formula:
+        """This formula, whose estimate may be had by combining those of `operands`."""
+
         def composed() -> Estimate | None:
             estimates = [each.estimate for each in operands]
             return None if any(each is None for each in estimates) else combine(*estimates)
@@ -146,38 +169,38 @@ class Formula:
         return replace(self, composed=cache(composed), direct=None)
 
     def _over(self, *denominators: Exact | None) -> Formula:
+        """This sum over the product of the denominators that there are."""
         factors = [each for each in denominators if each]
         product = reduce(operator.mul, factors) if factors else None
         return replace(self, denominator=product)
 
     def _scaled(self, factor: Fraction) -> Formula:
-        """A term stays even if its weight is 0, since its array gives the result its shape."""
+        """The sum times `factor`. A term stays even if its weight is 0, since its array gives the result its shape."""
         terms = {lanes: (term, weight * factor) for lanes, (term, weight) in self.terms.items()}
         polynomial = self.polynomial and {product: weight * factor for product, weight in self.polynomial.items()}
         return Formula(terms, self.constant * factor, None, polynomial)
 
     def _plus(self, other: Formula) -> Formula:
-        terms, polynomial = dict(self.terms), self.polynomial and other.polynomial and dict(self.polynomial)
+        """The sum of the sums, without the denominators."""
+        terms, polynomial = dict(self.terms), None
         for lanes, (term, weight) in other.terms.items():
             terms[lanes] = term, weight + terms.get(lanes, (term, 0))[1]
-        if polynomial and other.polynomial:
-            polynomial |= {product: weight + polynomial.get(product, 0) for product, weight in other.polynomial.items()}
+        if self.polynomial and other.polynomial:
+            polynomial = dict(self.polynomial)
+            for product, weight in other.polynomial.items():
+                polynomial[product] = weight + polynomial.get(product, 0)
         return Formula(terms, self.constant + other.constant, None, polynomial)
 
     def _times(self, other: Formula | Exact | None) -> Formula:
-        """The product of the sums."""
+        """The product of the sums, without the denominators. `None` stands for 1."""
         other = Formula.of(other or 1)
         if not self.terms or not other.terms:
             return other._scaled(self.constant) if other.terms else self._scaled(other.constant)
         product = self.numerator * other.numerator
-        if self.numerator.vec is other.numerator.vec:
+        if self.numerator.vec is other.numerator.vec:  # A square is never negative.
             product = Exact(product.vec, 0, product.high)
         result = Formula.of(product)._scaled(self.unit * other.unit)
-        if (
-            not self.polynomial
-            or not other.polynomial
-            or set().union(*self.polynomial) & set().union(*other.polynomial)
-        ):
+        if not self.polynomial or not other.polynomial or _factors(self.polynomial) & _factors(other.polynomial):
             return result
         pairs = list(itertools.product(self.polynomial.items(), other.polynomial.items()))
         return replace(result, polynomial={a | b: p * q for (a, p), (b, q) in pairs}) if len(pairs) <= 64 else result
@@ -194,7 +217,7 @@ class Formula:
         return total._over(a, b)._estimated_by(operator.add, self, other)
 
     def _denominator_for_sums(self) -> Exact | None:
-        """With 0/0 as 0/1, so that adding it changes nothing."""
+        """The denominator, with 1 in its place where the value is 0/0, so that adding that changes nothing."""
         if not (below := self.denominator) or below.low:
             return below
         return Exact((self.numerator.vec.equal(0) & below.vec.equal(0)).select(1, below.vec), 0, max(below.high, 1))
@@ -231,10 +254,12 @@ class Formula:
         return -(-self).max(-Formula.of(value))
 
     def _chosen(self, mask: Vec, other: Formula) -> Formula:
+        """This value where `mask` is set, and `other` elsewhere."""
+
         def either(a: Exact, b: Exact) -> Exact:
             return Exact(mask.select(*a.common(b)), min(a.low, b.low), max(a.high, b.high))
 
-        unit = Formula({}, self.unit)._plus(Formula({mask: (Exact.constant(1), other.unit)})).unit
+        unit = _common_unit([self.unit, other.unit])
         above = Formula.of(either(self.in_units(unit), other.in_units(unit)))._scaled(unit)
         denominators = [each.denominator or Exact.constant(1) for each in (self, other)]
         return above._over(either(*denominators)) if self.denominator or other.denominator else above
@@ -243,5 +268,5 @@ class Formula:
         return self.numerator.sign()
 
     def with_bounds(self, low: int, high: int) -> Formula:
-        """For whole values that are known to lie within these."""
+        """The same value, which must be whole and within these bounds, so that it takes narrower lanes."""
         return Formula.of(Exact(self.in_units(_ONE).vec.to(lane_for(low, high)), low, high))

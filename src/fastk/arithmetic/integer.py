@@ -38,13 +38,14 @@ _ROUND: dict[RoundingPolicy, Callable[[Fraction], int]] = {
 
 
 def additive(function: Callable[..., Exact]) -> Callable[..., Vec]:
-    """For a function that adds, subtracts, compares and chooses, and so works in any unit."""
+    """Lift a function that adds, subtracts, compares and chooses, and so works in any unit."""
 
     def lifted(result: IntegerResult, *operands: Number) -> Vec:
         if any(isinstance(each, Formula) for each in operands):
             return stored(Formula.of(function(*map(Formula.of, operands))), result)
         if all(isinstance(each, Exact) or is_whole(each) for each in operands):
             return result.store(function(*_in_fixed_point(operands, result, 0)))
+        # Two fraction bits tell a tie from the values on either side of it.
         codes = result.store(function(*_in_fixed_point(operands, result, 2)).shifted_right(2, result.rounding))
         return codes.general() if any(isinstance(each, Variable) for each in operands) else codes
 
@@ -52,7 +53,7 @@ def additive(function: Callable[..., Exact]) -> Callable[..., Vec]:
 
 
 def selecting(function: Callable[..., Exact]) -> Callable[..., Vec]:
-    """For a function that gives one of its operands or options, by their order. Rounding can then come first."""
+    """Lift a function that chooses one of its operands or options by their order, so that rounding can come first."""
 
     def lifted(result: IntegerResult, *operands: Number, **bounds: Number) -> Vec:
         numbers = [
@@ -91,17 +92,21 @@ def _rounded(formula: Formula, result: IntegerResult) -> Exact:
 
 
 def _tensor_among(operands: Sequence[Number]) -> Exact:
+    """The widest of the operands that are tensors, or a zero if there is none."""
     tensors = [each for each in operands if isinstance(each, Exact)]
     return max(tensors, key=lambda each: each.magnitude, default=Exact(Vec.constant(0, I32), 0, 0))
 
 
 def _reach(tensor: Exact, result: IntegerResult) -> int:
-    """Beyond this, only a number's sign and its residue matter."""
+    """The size beyond which only a number's sign and its residue can affect the result."""
     return 2 << max(result.element.bits, tensor.magnitude.bit_length())
 
 
 def _in_fixed_point(operands: Sequence[Number], result: IntegerResult, fraction_bits: int) -> list[Exact]:
-    """Rounding a number to odd keeps it on the same side of every half. That holds for one number at a time."""
+    """The operands times `2**fraction_bits`.
+
+    A number is rounded to odd, which keeps it on the same side of every half. That holds only if no other is rounded.
+    """
     tensor = _tensor_among(operands)
     lane, reach = tensor.vec.lane, _reach(tensor, result)
 
@@ -114,6 +119,7 @@ def _in_fixed_point(operands: Sequence[Number], result: IntegerResult, fraction_
             return Exact.parameter(int(number), lane)
         if not fraction_bits and not lane.signed and fits(-number, lane):
             return -Exact.parameter(int(-number), lane)
+        # Beyond `reach`, a number is replaced by one of the same sign and residue.
         size = min(abs(number), reach + abs(number) % reach)
         fixed = (size if number > 0 else -size) * 2**fraction_bits
         return Exact.any_parameter(math.floor(fixed) | (fixed.denominator > 1))
@@ -122,6 +128,7 @@ def _in_fixed_point(operands: Sequence[Number], result: IntegerResult, fraction_
 
 
 def _bound(number: Any, tensor: Exact, result: IntegerResult) -> Exact:
+    """A number that is compared with `tensor`, rounded and brought into a lane that holds it and the result."""
     if isinstance(number, Exact):
         return number
     element = result.element

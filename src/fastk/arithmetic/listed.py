@@ -17,7 +17,7 @@ from fastk.ir.vec import Vec
 
 
 def _looked_up(index: Vec, entries: Sequence[float], lane: Lane) -> Vec:
-    """Tables have few lengths, since the length selects code."""
+    """`entries[index]`. The length of a table selects code, so it is padded to a power of two."""
     if len(entries) == 1:
         return Vec.parameter(entries[0], lane)
     table = np.zeros(max(16, 1 << (len(entries) - 1).bit_length()), f"{lane.kind}{lane.itemsize}")
@@ -33,6 +33,7 @@ def floats(index: Vec, values: Sequence[Any], lane: Lane) -> Vec:
 
 
 def _integers(index: Vec, values: Sequence[int]) -> Exact:
+    """`values[index]`. Entries of over 64 bits come from a table for each 64."""
     lane = lane_for(min(values), max(values))
     limb = Lane("u", min(lane.bits, 64))
     limbs = [
@@ -46,7 +47,7 @@ def exact(index: Vec, values: Sequence[Fraction]) -> Exact | Formula:
     if len(values) == 1:
         return Formula.of(values[0])
     numerators, denominators = zip(*[each.as_integer_ratio() for each in values], strict=True)
-    if (scale := math.lcm(*denominators)) >> 64:
+    if (scale := math.lcm(*denominators)) >= 1 << 64:
         return Formula.of(_integers(index, numerators)) / _integers(index, denominators)
     numerator = _integers(index, [int(each * scale) for each in values])
     return numerator if scale == 1 else Formula.of(numerator) / scale

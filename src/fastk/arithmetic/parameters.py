@@ -58,22 +58,27 @@ def centred(operand: Operand, bits: int = 32) -> Exact:
 
 
 def from_lowest(operand: Operand) -> Vec:
-    """`code - lowest code`, which as an unsigned number widens without its sign."""
+    """`code - lowest code`, which is unsigned and so cheaper to widen."""
     codes = Exact.of(operand.stored, codes_type(operand.info))
     return (codes.vec - codes.low if codes.low else codes.vec).view(Lane("u", codes.vec.lane.bits))
 
 
 def _above_two_to_23(operand: Operand) -> tuple[Vec, int]:
-    """Codes of up to 16 bits as the low bits of a float32, unconverted, and how much that adds to them."""
+    """Codes of up to 16 bits as float32s, and by how much those exceed them.
+
+    Putting a code into the low bits of 2**23 is cheaper than converting it.
+    """
     return from_lowest(operand).to(U16).join(0x4B00).view(F32), 2**23 - codes_type(operand.info).min
 
 
 def code_floats(operand: Operand) -> Vec:
+    """Codes of up to 16 bits, as float32s."""
     floats, excess = _above_two_to_23(operand)
     return floats - excess
 
 
 def centred_floats(operand: Operand) -> Vec:
+    """`code - zero_point`, as float32s."""
     if codes_type(operand.info).bits > 16:
         return centred(operand).to_float(F32)
     floats, excess = _above_two_to_23(operand)

@@ -17,7 +17,7 @@ from fastk.ir.vec import Vec
 Factor: TypeAlias = Exact | Fraction | Variable
 
 _ONE, _Q15 = Fraction(1), Fraction(1, 1 << 15)
-#: The low halves of a Q15 product above which it gains one and two.
+#: A Q15 product is twice its high half, plus one for each of these that its low half exceeds.
 _Q15_STEPS = {
     RoundingPolicy.TO_NEAREST_EVEN: (0x4000, 0xBFFF),
     RoundingPolicy.TO_NEAREST_UP: (0x3FFF, 0xBFFF),
@@ -49,7 +49,8 @@ def mul(result: IntegerResult, a: Factor, b: Factor, scale: Fraction | Variable 
     suits_q15 = a.vec.lane == I16 and result.element is DataType.S16 and result.rounding in _Q15_STEPS
     if isinstance(b, Fraction):
         if suits_q15 and fits(gain := b * scale / _Q15, I16):
-            return (_q15_product if gain == I16.min else _q15_gain)(a.vec, in_lane(gain, I16), result)
+            multiply = _q15_product if gain == I16.min else _q15_gain
+            return multiply(a.vec, in_lane(gain, I16), result)
         return scaled(a, b * scale, result)
     if suits_q15 and scale == _Q15 and b.vec.lane == I16:
         return _q15_product(a.vec, b.vec, result)
@@ -64,7 +65,7 @@ def _constant(scale: Fraction | Variable) -> Fraction:
 
 
 def _q15_product(a: Vec, b: Vec, result: IntegerResult) -> Vec:
-    """In 16-bit lanes throughout. Only -1 * -1 overflows, and its low half is zero."""
+    """`a * b / 2**15`, in 16-bit lanes throughout. Only -1 * -1 overflows, and its low half is zero."""
     high, low = a.mul_high(b), (a * b).view(U16)
     product = high.add_saturated(high) if result.saturates else high + high
     for step in _Q15_STEPS[result.rounding]:
@@ -73,7 +74,10 @@ def _q15_product(a: Vec, b: Vec, result: IntegerResult) -> Vec:
 
 
 def _q15_gain(a: Vec, gain: Vec, result: IntegerResult) -> Vec:
-    """A gain above -1 cannot overflow. Rounding a tie up is wrong for "even" where the floor is even."""
+    """`_q15_product` for a gain above -1, which cannot overflow.
+
+    One instruction rounds ties up. For ties to even, those above an even number are then taken back down.
+    """
     if result.rounding is RoundingPolicy.FLOOR:
         return _q15_product(a, gain, result)
     product = a.mul_fractions(gain)
@@ -109,7 +113,7 @@ def _quotient(result: IntegerResult, a: Exact, b: Exact, scale: Fraction) -> Vec
         top, bottom = a.to_float(lane), b.to_float(lane)
         if n != d:
             top, bottom = top * Vec.parameter(n, lane), bottom * Vec.parameter(d, lane)
-        # A tiny divisor in place of 0 makes 0/0 zero, and anything else saturate. It is lost in any other.
+        # The tiny addend makes 0/0 zero and x/0 saturate. Any other divisor rounds it away.
         ratio = top / (bottom + 2.0**-60)
         if element.bits > lane.fraction_bits:
             ratio = ratio.to(F64)

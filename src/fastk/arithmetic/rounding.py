@@ -51,12 +51,14 @@ def whole(value: Vec, rounding: Rounding) -> Vec:
     if rounding is RoundingPolicy.TO_NEAREST_AWAY:
         return whole(abs(value), RoundingPolicy.TO_NEAREST_UP).copysign(value)
     below = value.floor()
+    if rounding is RoundingPolicy.FLOOR:
+        return below
     # Adding 1/2 first would round, and carry the float just under 1/2 up to 1.
-    return below if rounding is RoundingPolicy.FLOOR else (value - below >= 0.5).select(below + 1, below)
+    return (value - below >= 0.5).select(below + 1, below)
 
 
 def rounded_to(value: Vec, lane: Lane, rounding: Rounding) -> Vec:
-    """For a `value` within the range of `lane`."""
+    """`value` as integers of `lane`, within whose range it must lie."""
     if rounding is RoundingPolicy.TO_NEAREST_EVEN:
         return value.round_to(lane)
     return (value if rounding is RoundingPolicy.TO_ZERO else whole(value, rounding)).to(lane)
@@ -89,11 +91,12 @@ def _saturated(value: Vec, result: IntegerResult) -> Vec:
 
 
 def to_float64(integers: Vec, rounding: RoundingPolicy) -> Vec:
-    """64-bit integers, rounded by any policy but ties to even: the nearest float, or its neighbour beyond them."""
+    """64-bit integers as float64s, rounded by any policy but ties to even."""
     high, low = (integers & ~0x7FF).to(F64), (integers & 0x7FF).to(F64)
     nearest = high + low
     excess = low - (nearest - high)
     bits = nearest.view(I64)
+    # The neighbour of the nearest float on the side of the exact value.
     other = (bits + ((bits ^ excess.view(I64)) >> 63 | 1)).view(F64)
     direction = {
         RoundingPolicy.FLOOR: -excess,
@@ -101,4 +104,6 @@ def to_float64(integers: Vec, rounding: RoundingPolicy) -> Vec:
         RoundingPolicy.TO_NEAREST_AWAY: excess * nearest,
     }.get(rounding, excess)
     moves = direction > 0
-    return (moves & (other - nearest).equal(excess * 2) if rounding.is_nearest else moves).select(other, nearest)
+    if rounding.is_nearest:  # Such a policy differs from ties to even only at a tie.
+        moves = moves & (other - nearest).equal(excess * 2)
+    return moves.select(other, nearest)

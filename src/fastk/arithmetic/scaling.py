@@ -23,11 +23,9 @@ def scaled(x: Exact, factor: Fraction, result: IntegerResult) -> Vec:
     if d == 1 and n > 0 and result.saturates and x.magnitude > 255 and x.fits(storage_lane(result.element)):
         return _saturated_multiple(x, n, result.element)
     if factor == _ONE_255TH and x.low >= 0 and x.high <= 255 * 255:
-        push = 127 if result.rounding.is_nearest else 254 if result.rounding is RoundingPolicy.CEIL else 0
-        # 255 is odd, so there are no ties. The looser bound lets the store be a saturating pack.
-        return result.store(Exact((x.vec.to(U16) + (push + 1)).mul_high(257), 0, 255))
+        return result.store(_divided_by_255(x, result.rounding))
     shift = d.bit_length() - 1 if d.bit_count() == 1 else None
-    # One byte times anything becomes a table, so it needs no classes of factors.
+    # A saturating product of a byte becomes a table anyway, so all its factors can share the general code.
     if shift is not None and not (x.magnitude <= 255 and result.saturates):
         if n == 1:
             return result.store(x.shifted_right(shift, result.rounding))
@@ -35,14 +33,25 @@ def scaled(x: Exact, factor: Fraction, result: IntegerResult) -> Vec:
             return result.store((x * Exact.parameter(n, I16)).shifted_right(shift, result.rounding))
     simple = equivalent(factor, x.magnitude, result)
     through_floats = _scaled_in_floats(x, simple, result)
-    if through_floats is not None:
-        return through_floats
-    if shift is not None and n.bit_length() <= 64:
-        product = (x * Exact.any_parameter(n, 32)).shifted_right(shift, result.rounding)
+    return _scaled_in_integers(x, factor, simple, result) if through_floats is None else through_floats
+
+
+def _divided_by_255(x: Exact, rounding: RoundingPolicy) -> Exact:
+    """For `x` from 0 to 255 * 255. There are no ties, since 255 is odd."""
+    push = 127 if rounding.is_nearest else (254 if rounding is RoundingPolicy.CEIL else 0)
+    return Exact((x.vec.to(U16) + (push + 1)).mul_high(257), 0, 255)
+
+
+def _scaled_in_integers(x: Exact, factor: Fraction, simple: Fraction, result: IntegerResult) -> Vec:
+    """By a shift or a division, behind an estimate if that is slow. `simple` is the `equivalent` of `factor`."""
+    n, d = factor.as_integer_ratio()
+    is_dyadic = d.bit_count() == 1
+    if is_dyadic and n.bit_length() <= 64:
+        product = (x * Exact.any_parameter(n, 32)).shifted_right(d.bit_length() - 1, result.rounding)
     else:
         product = x * Exact.any_parameter(simple.numerator, 32) if simple.numerator != 1 else x
         product = product.divided(Exact.any_parameter(simple.denominator, 32), result.rounding)
-    is_quick = shift is not None and product.vec.lane.bits <= 64
+    is_quick = is_dyadic and product.vec.lane.bits <= 64
     return result.store(product) if is_quick else _with_estimate(result.store(product), x, simple, result)
 
 
@@ -81,6 +90,7 @@ def equivalent(factor: Fraction, magnitude: int, result: IntegerResult, divisor:
     order = 2 * max(magnitude, 1)
     if size.denominator > order:
         n, d = size.as_integer_ratio()
+        # p0/q0 and p1/q1 are the last two convergents of its continued fraction.
         p0, q0, p1, q1 = 0, 1, 1, 0
         while q0 + (term := n // d) * q1 <= order:
             p0, q0, p1, q1, n, d = p1, q1, p0 + term * p1, q0 + term * q1, d, n - term * d
@@ -90,8 +100,11 @@ def equivalent(factor: Fraction, magnitude: int, result: IntegerResult, divisor:
 
 
 def _scaled_in_floats(x: Exact, factor: Fraction, result: IntegerResult) -> Vec | None:
-    """Where the result is in range, `x * n` is an exact float. Its correctly rounded quotient by `d` is then
-    exact at ties and integers, and elsewhere nearer than the 1 / 2d that lies between it and those."""
+    """`x * n / d` in a float type that gives exact results, or `None` if there is none.
+
+    Where the result is in range, `x * n` is an exact float. Its correctly rounded quotient by `d` is then exact at ties
+    and integers. Any other quotient lies at least 1 / 2d from those, which is more than its error.
+    """
     element = result.element
     if result.saturates and element.bits <= 32:
         low, high = element.min, element.max
@@ -103,7 +116,8 @@ def _scaled_in_floats(x: Exact, factor: Fraction, result: IntegerResult) -> Vec 
     lane = next((lane for lane in (F32, F64) if d << reach < 2 << lane.fraction_bits), None)
     if lane is None or lane_for(x.low, x.high).bits > 64:
         return None
-    if lane == F64 and d > 2 * x.magnitude and d << reach < 1 << 50:  # Only 0 is exact, so one product is near enough.
+    # With such a denominator, no value but 0 is a tie or an integer, so one product is near enough.
+    if lane == F64 and d > 2 * x.magnitude and d << reach < 1 << 50:
         value = x.to_float(lane) * Vec.parameter(n / d, lane)
     else:
         value = (x.to_float(lane) * Vec.parameter(float(n), lane)).quotient(Vec.parameter(d, lane))
@@ -118,7 +132,7 @@ def _scaled_in_floats(x: Exact, factor: Fraction, result: IntegerResult) -> Vec 
 
 
 def stored_quotient(value: Vec, high: int, result: IntegerResult) -> Vec:
-    """A float that rounds as the exact result does, and lies within 32 bits with at most this value."""
+    """Round and store a float that rounds as the exact result does. It fits 32 bits, and is at most `high`."""
     lane = I32 if high <= I32.max else Lane("u", 32)
     return result.store(Exact(rounded_to(value, lane, result.rounding), lane.min, lane.max))
 

@@ -14,12 +14,12 @@ from fastk.ir.vec import Vec
 
 #: Under the first, float64 holds an integer exactly. Under the second, it estimates a quotient to within an eighth.
 _MOST_EXACT, _MOST_ESTIMATED = 2.0**52, 2.0**47
-#: The sizes of the numbers that a formula takes with each call. Others get a plan of their own.
+#: A formula takes numbers from 2**-_SMALLEST_BITS to _LARGEST in size with each call. Others get a plan of their own.
 _SMALLEST_BITS, _LARGEST = 64, 1 << 32
 
 
 def as_exact(value: Vec, bound: int) -> Exact:
-    """A whole float64 whose size is at most `bound`, which is under 2**94."""
+    """A whole float64 as an integer. Its size is at most `bound`, which is under 2**94."""
     lane = lane_for(-bound, bound)
     if lane.bits <= 64:
         return Exact(value.to(I64).to(lane), -bound, bound)
@@ -28,7 +28,7 @@ def as_exact(value: Vec, bound: int) -> Exact:
 
 
 def fixed_point(value: Vec, reach: int, fraction_bits: int) -> Exact:
-    """`value` rounded to odd. Beyond `reach`, only its sign and its residue are kept."""
+    """`value * 2**fraction_bits`, rounded to odd. Beyond `reach`, only its sign and its residue are kept."""
     size = abs(value)
     size = size.min(size - (size * (1 / reach)).floor() * reach + reach)
     scaled = size.copysign(value) * 2.0**fraction_bits
@@ -46,14 +46,14 @@ def scaled(
     element, operands = result.element, [x] if y is None else [x, y]
     # A wrapped quotient depends on all digits of a huge number.
     needs_all_digits = not result.saturates and (divides or y is not None or factor.denominator.bit_count() > 1)
-    if (
-        needs_all_digits
-        or max(abs(factor.numerator), factor.denominator) > _MOST_EXACT
-        or any(each.vec.lane.bits > 64 for each in operands)
-    ):
+    is_too_wide = any(each.vec.lane.bits > 64 for each in operands)
+    if needs_all_digits or is_too_wide or max(abs(factor.numerator), factor.denominator) > _MOST_EXACT:
         raise ValueNeededError(number.position)
     n, d = (Vec.variable(number.position, field) for field in ("numerator", "denominator"))
-    n, d = ((n < 0).select(-d, d), abs(n)) if divides else (n, d)
+    if divides:
+        n, d = (n < 0).select(-d, d), abs(n)
+
+    # The result is `top * n / (bottom * d)`. Both terms are kept as integers and as floats, and `value` estimates it.
     exact_top, exact_bottom = x * Exact.any_parameter(factor.numerator), Exact.any_parameter(factor.denominator)
     above, below = (Vec.parameter(term, F64) for term in factor.as_integer_ratio())
     ratio = (n / d * (above / below)).bounded(2.0**200)
@@ -70,20 +70,26 @@ def scaled(
         value = value.max(element.min).min(element.max) if element.bits == 32 else value
         return stored_quotient(value, element.max, result)
 
+    # It suffices to know on which side of the nearest half the result lies. Kahan's determinant has that sign.
     half = (value + value).rint() * 0.5
     product = half * bottom * d
-    side = top.fma(n, -product) + (-(half * bottom)).fma(d, product)  # Kahan's determinant, whose sign is right.
+    side = top.fma(n, -product) + (-(half * bottom)).fma(d, product)
     codes = stored(side.equal(0).select(half, half + Vec.constant(0.25, F64).copysign(side)))
+
+    # That holds while the floats are exact. Vectors with larger values are done in integers.
     is_huge = abs(value) >= _MOST_ESTIMATED
     if limit == _MOST_ESTIMATED or exact_top.magnitude >= _MOST_EXACT or exact_bottom.high * limit >= _MOST_EXACT:
         doubt = is_huge | (abs(top) >= _MOST_EXACT) | (abs(half * bottom) >= _MOST_EXACT)
         codes = _in_integers(result, exact_top, exact_bottom, n, d).or_estimate(codes, doubt)
+
+    # Away from ties, the estimate alone is enough.
     if result.rounding.is_nearest and limit < _MOST_ESTIMATED:
         if element.bits <= 8 and y is None and x.magnitude < 1 << 31:
             term = x.to_float(F32), ratio.bounded(2.0**10).to(F32)
             codes = estimates.floored(codes, element, Vec.constant(0.5, F32), term)
         else:
             codes = codes.or_estimate(stored(value.rint()), abs(value - value.rint()) > 0.5 - 2.0**-16)
+
     if y is not None or divides:
         is_zero = d.equal(0) if y is None else y.vec.equal(0)
         sign = x.sign() * Exact.any_parameter((factor > 0) - (factor < 0)) * as_exact(_sign(n), 1)
@@ -96,7 +102,7 @@ def _sign(value: Vec) -> Vec:
 
 
 def _split(value: Vec) -> tuple[Exact, Vec]:
-    """A mantissa of 53 bits unless it is zero, and the exponent that goes with it, plus a constant."""
+    """A float64 as a signed mantissa of 53 bits, or 0, and an exponent. It equals `mantissa * 2**(exponent - 1075)`."""
     is_tiny = abs(value) < 2.0**-900
     bits = is_tiny.select(value * 2.0**100, value).view(I64)
     size = value.equal(0).select(0, bits & (1 << 52) - 1 | 1 << 52)
@@ -121,7 +127,7 @@ def _in_integers(result: IntegerResult, top: Exact, bottom: Exact, n: Vec, d: Ve
 
 
 def rounded(number: Variable, result: IntegerResult) -> Vec:
-    """A float lies on the same side of every half as the fraction that it stands for."""
+    """The number, rounded. Its float lies on the same side of every half as the fraction that it stands for."""
     return whole(Vec.variable(number.position), result.rounding)
 
 

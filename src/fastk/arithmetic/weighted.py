@@ -15,14 +15,17 @@ def weighted_sum(
     """The total lies in `[low, high]`, though partial sums may wrap. `is_for_floats` favours 32-bit lanes."""
     lane, weights = lane_for(low, high), sorted([weight for _, weight in terms])
     if not constant and weights in ([1], [1, 1], [-1, 1]):
-        first, *others = sorted(terms, key=lambda term: -term[1])
-        total = first[0] if not others else first[0] + others[0][0] if others[0][1] > 0 else first[0] - others[0][0]
+        (total, _), *others = sorted(terms, key=lambda term: -term[1])
+        for term, weight in others:  # `Exact` remembers the terms, so that a saturating store is one instruction.
+            total = total + term if weight > 0 else total - term
         return Exact(total.vec, low, high, total.terms)
     if len(terms) > 2 and lane.bits == 16 and is_for_floats:
         lane = I32
+    # One instruction multiplies and adds two 16-bit terms. An odd one out gets a partner of weight 0.
     short = [term for term in terms if lane.bits == 32 and term[0].fits(I16) and I16.min <= term[1] <= I16.max]
     parts = [_times(*term, lane) for term in terms if not any(term is each for each in short)]
-    short += [(short[-1][0], 0)] if len(short) % 2 else []
+    if len(short) % 2:
+        short.append((short[-1][0], 0))
     for (a, p), (b, q) in zip(short[::2], short[1::2], strict=True):
         parts.append(a.vec.to(I16).add_products(b.vec.to(I16), Vec.parameter(q << 16 | p & 0xFFFF, I32)).view(lane))
     if constant or not parts:

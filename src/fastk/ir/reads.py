@@ -54,7 +54,7 @@ class Channels:
 
 
 class Field(NamedTuple):
-    """What a variable reads: a field of the `Value` that the call has at a position."""
+    """What a variable reads: a field of the `ValueWords` that the call has at a position."""
 
     position: int
     name: str
