@@ -37,6 +37,7 @@ def test_absdiff_and_neg_of_other_kinds():
 
 
 @pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.sampled(2)
 def test_shifts(rng, dtype):
     x = samples.values(rng, dtype, 99)
     counts = rng.choice(np.int16([*range(70), -1, 300, 32767]), x.size)

@@ -27,7 +27,7 @@ COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_e
         ("float64", "float16", "float16"),
     ],
 )
-@pytest.mark.sampled(20)
+@pytest.mark.sampled(12)
 def test_binary(rng, op, types):
     a, b = samples.pairs(rng, *types[:2])
     for other, options in ((b, {}), (0.1, {}), (-0.0, {}), (b, {"scale": 1 / 255} if op in ("mul", "div") else {})):
@@ -53,6 +53,7 @@ def test_clamp_and_abs(rng, dtype):
 
 
 @pytest.mark.parametrize(("source", "dtype"), list(itertools.product((*FLOATS, *INTEGERS), FLOATS)))
+@pytest.mark.sampled(14)
 def test_casts(rng, source, dtype):
     x = samples.every(source) if source == "float16" else samples.values(rng, source, 5000)
     for saturate in None, True:

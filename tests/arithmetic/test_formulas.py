@@ -120,7 +120,7 @@ def nearest(value, dtype):
 
 
 seeds = given(st.integers(0, 2**32))
-test_random_trees = settings(max_examples=30)(seeds(tree_equals_python))
+test_random_trees = settings(max_examples=15)(seeds(tree_equals_python))
 test_random_trees_at_length = pytest.mark.full(settings(max_examples=600)(seeds(tree_equals_python)))
 
 EVERYDAY = [
@@ -141,6 +141,7 @@ EVERYDAY = [
 
 @pytest.mark.parametrize("step", [23, pytest.param(1, marks=pytest.mark.full)])
 @pytest.mark.parametrize("body", EVERYDAY)
+@pytest.mark.sampled(6)
 def test_everyday_formulas_on_every_pair(body, step):
     pairs = [each[::step].copy() for each in BYTES]
     values = body(*map(exact, pairs), exact)

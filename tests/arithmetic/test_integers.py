@@ -55,7 +55,7 @@ def check(op, a, b, dtype, **options):
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("scale", [1, 1 / 255, 2**-4, 0.3])
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
-@pytest.mark.sampled(16)
+@pytest.mark.sampled(8)
 def test_every_product_of_bytes(dtype, scale, rounding):
     for overflow in OVERFLOWS:
         check("mul", *samples.every_pair(dtype, dtype), dtype, scale=scale, overflow=overflow, rounding=rounding)
@@ -63,7 +63,7 @@ def test_every_product_of_bytes(dtype, scale, rounding):
 
 @pytest.mark.parametrize("op", BINARY[1:])
 @pytest.mark.parametrize("types", [("uint8",) * 3, ("int8",) * 3, ("uint8", "int8", "int16")])
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(4)
 def test_every_pair_of_bytes(op, types):
     for overflow, rounding in itertools.product(OVERFLOWS, ROUNDINGS if op == "div" else ROUNDINGS[:1]):
         check(op, *samples.every_pair(*types[:2]), types[2], overflow=overflow, rounding=rounding)
@@ -71,7 +71,7 @@ def test_every_pair_of_bytes(op, types):
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("overflow", OVERFLOWS)
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(2)
 def test_q15_product(rng, overflow, rounding):
     a, b = samples.every("int16"), rng.permutation(samples.every("int16"))
     for other in b, np.int16([16384]), np.int16([-32768]), 23170, 16384, -32768:
@@ -94,6 +94,7 @@ def test_ties_where_float32_stops_being_enough(rng, dtype, denominators, roundin
 
 @pytest.mark.parametrize("op", BINARY)
 @pytest.mark.parametrize("dtype", INTEGERS[2:])
+@pytest.mark.sampled(14)
 def test_wide_types(rng, op, dtype):
     for overflow in OVERFLOWS:
         check(op, *samples.pairs(rng, dtype, dtype), dtype, overflow=overflow)
@@ -114,8 +115,8 @@ types = st.sampled_from(TYPES)
 mixes = given(st.sampled_from(("mul", *BINARY)), st.tuples(types, types, types), scales, policies)
 same_or_other = st.one_of(types.map(lambda each: (each, each)), st.tuples(types, types))
 scalars = given(st.sampled_from(BINARY), same_or_other, numbers, st.booleans(), scales, policies)
-test_mixed_types = settings(max_examples=120)(mixes(mixed_types))
-test_numbers = settings(max_examples=200)(scalars(with_a_number))
+test_mixed_types = settings(max_examples=40)(mixes(mixed_types))
+test_numbers = settings(max_examples=60)(scalars(with_a_number))
 test_mixed_types_at_length = pytest.mark.full(settings(max_examples=3000)(mixes(mixed_types)))
 test_numbers_at_length = pytest.mark.full(settings(max_examples=5000)(scalars(with_a_number)))
 
@@ -129,7 +130,7 @@ def test_abs_and_clamp(rng, dtype):
 
 
 @pytest.mark.parametrize("source", [*TYPES, *samples.FLOATS])
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(3)
 def test_casts_to_integers(rng, source):
     x = samples.values(rng, source)
     if x.dtype.kind == "f":

@@ -47,6 +47,7 @@ def test_negative_block_scales():
 @pytest.mark.parametrize(
     "q", [Q(-0.05, 3), Q(0.0, 3), Q([-0.05, 0, 0.03], [3, 0, -9], 1)], ids=["negative", "zero", "mixed"]
 )
+@pytest.mark.sampled(1)
 def test_scales_that_are_not_positive(rng, q):
     (a, b), positive = samples.noise(rng, "int8", (2, 200, 3)), Q(0.04, -5)
     t, u, real = fk.QTensor(a, Info(*q)), fk.QTensor(b, Info(*positive)), quantized.dequantize(a, q)

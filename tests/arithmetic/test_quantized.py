@@ -25,7 +25,7 @@ def tensor(codes, q):
 
 @pytest.mark.parametrize("op", floating.OPERATIONS)
 @pytest.mark.parametrize("dtype", CODES)
-@pytest.mark.sampled(16)
+@pytest.mark.sampled(10)
 def test_binary(rng, op, dtype):
     a, b = (samples.every_pair if np.dtype(dtype).itemsize == 1 else lambda *t: samples.pairs(rng, *t))(dtype, dtype)
     if op == "mul" and dtype in ("int32", "uint32"):
@@ -42,6 +42,7 @@ def test_binary(rng, op, dtype):
 
 @pytest.mark.parametrize("op", floating.OPERATIONS)
 @pytest.mark.parametrize("dtype", ["uint8", "int16"])
+@pytest.mark.sampled(6)
 def test_with_a_number(rng, op, dtype):
     codes, (q, qo) = samples.every(dtype), (samples.parameters(rng, dtype) for _ in "io")
     function = getattr(fk, op)
@@ -56,6 +57,7 @@ def test_with_a_number(rng, op, dtype):
 
 @pytest.mark.parametrize(("axis", "block_size"), GRANULARITIES)
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", ml_dtypes.uint4])
+@pytest.mark.sampled(16)
 def test_quantize_and_dequantize(rng, dtype, axis, block_size):
     q = samples.parameters(rng, dtype, SHAPE, axis, block_size)
     x = samples.near_ties(rng, quantized.spread(q, SHAPE)[0], SHAPE)
@@ -82,7 +84,7 @@ def test_quantize_other_types(rng, source, dtype):
 @pytest.mark.parametrize(
     ("first", "second"), list(zip(GRANULARITIES, GRANULARITIES[3:] + GRANULARITIES[:3], strict=True))
 )
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_parameters_of_different_granularities(rng, first, second):
     a, b = samples.noise(rng, "int8", (2, *SHAPE))
     qa, qb, qo = (samples.parameters(rng, "int8", SHAPE, *each) for each in (first, second, second))
@@ -158,6 +160,7 @@ def test_real_values_are_compared_and_chosen():
 @pytest.mark.parametrize(("axis", "block_size"), GRANULARITIES)
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize("dtype", ["uint8", "int8", ml_dtypes.int4, "int16"])
+@pytest.mark.sampled(30)
 def test_calibrate(rng, dtype, symmetric, axis, block_size):
     x = np.float32(rng.standard_normal(SHAPE) * rng.uniform(0.1, 9, (5, 37, 1)) + 1)
     q = fk.calibrate(x, dtype, axis=axis, block_size=block_size, symmetric=symmetric)

@@ -26,6 +26,7 @@ fused = fk.fuse(mixed)
 
 @pytest.mark.parametrize(("dtype", "count"), [("uint8", 3), ("uint8", 4), ("int16", 2), ("int16", 3), ("int32", 5)])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.sampled(8)
 def test_any_layout_in_and_out(rng, dtype, count, layout):
     values = samples.noise(rng, dtype, (9, 131, count))
     p, out = place(values, layout), LAYOUTS[layout](values.shape, values.dtype)

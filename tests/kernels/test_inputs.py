@@ -266,7 +266,7 @@ def validate_agrees_with_configure(name, data):
 
 
 descriptions = given(st.sampled_from(list(KERNELS)), st.data())
-test_random_descriptions = settings(max_examples=1000)(descriptions(validate_agrees_with_configure))
+test_random_descriptions = settings(max_examples=250)(descriptions(validate_agrees_with_configure))
 test_random_descriptions_at_length = pytest.mark.full(
     settings(max_examples=30_000)(descriptions(validate_agrees_with_configure))
 )

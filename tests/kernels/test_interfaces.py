@@ -137,14 +137,14 @@ WAYS = pytest.mark.parametrize("ways", [in_memory, with_dask, with_torch])
 
 @WAYS
 @pytest.mark.parametrize("call", list(sampled(CALLS, 2)))
-@pytest.mark.sampled(120)
+@pytest.mark.sampled(40)
 def test_arrays(call, ways):
     check(Case(call), ways)
 
 
 @WAYS
 @pytest.mark.parametrize("call", list(sampled([call for call in CALLS if len(call.sources) > 1], 1)))
-@pytest.mark.sampled(30)
+@pytest.mark.sampled(12)
 def test_numbers(call, ways):
     """What the function refuses, `validate` refuses too."""
     turn = zlib.crc32(str(call).encode())

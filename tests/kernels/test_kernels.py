@@ -147,7 +147,7 @@ def test_new_values_and_shapes_compile_nothing():
 
 
 @pytest.mark.parametrize("call", {call.kernel: call for call in CALLS}.values(), ids=str)
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(5)
 def test_kernels_pickle_and_explain(rng, call):
     tensors = call.tensors(rng, [(4, 9)] * len(call.sources))
     kernel = call.configured(tensors)

@@ -98,7 +98,7 @@ def test_every_function_is_listed():
 @pytest.mark.parametrize(
     ("name", "option"), [(name, option) for name in CALLS for option in parameters(name) if option not in NO_OPTIONS]
 )
-@pytest.mark.sampled(50)
+@pytest.mark.sampled(25)
 def test_an_option_changes_the_result_or_is_refused(name, option):
     function, other = getattr(fk, name), {option: OTHER_VALUES[option]}
     pairs = [
@@ -129,6 +129,7 @@ TIES = np.append(TIES, [1e39, -1e39, 300])
 @pytest.mark.parametrize(
     "target", [*TARGETS, bool, fk.posit(8), HALVES], ids=lambda each: getattr(each, "__name__", str(each))
 )
+@pytest.mark.sampled(5)
 def test_a_cast_heeds_its_policies_for_every_result(target):
     results = [outcome(fk.cast, TIES, target, rounding=each, overflow="saturate") for each in ROUNDINGS]
     if target is np.uint64:  # Where negative values saturate, some policies agree.

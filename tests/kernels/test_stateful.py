@@ -220,6 +220,6 @@ class Calls(RuleBasedStateMachine):
         self.do(step)
 
 
-@pytest.mark.parametrize("examples", [25, pytest.param(500, marks=pytest.mark.full)])
+@pytest.mark.parametrize("examples", [12, pytest.param(500, marks=pytest.mark.full)])
 def test_random_sequences(examples):
     run_state_machine_as_test(seed(1)(Calls), settings=settings(max_examples=examples, stateful_step_count=40))

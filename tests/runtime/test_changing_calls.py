@@ -64,7 +64,7 @@ def policies(rng):
 
 @pytest.mark.parametrize("op", ["mul", "div", "add", "sub", "minimum"])
 @pytest.mark.parametrize("dtype", INTEGERS)
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(6)
 def test_any_number_beside_integers(rng, op, dtype):
     x = samples.values(rng, dtype, 60)
     for options in policies(rng):
@@ -77,6 +77,7 @@ def test_any_number_beside_integers(rng, op, dtype):
 
 @pytest.mark.parametrize("op", ["mul", "div"])
 @pytest.mark.parametrize("dtype", INTEGERS)
+@pytest.mark.sampled(4)
 def test_any_scale(rng, op, dtype):
     a, b = (each[:: len(each) // 100 + 1] for each in samples.pairs(rng, dtype, dtype, 60))
     for options in policies(rng)[: 3 if op == "mul" else 2]:
@@ -93,6 +94,7 @@ def test_each_type_of_number_means_its_own_fraction(rng, kind):
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
+@pytest.mark.sampled(3)
 def test_any_bounds_and_thresholds(rng, dtype):
     x, values = samples.values(rng, dtype, 60), numbers(rng, 6)
     for low, high in map(sorted, zip(values, rng.permutation(values).tolist(), strict=True)):
@@ -110,6 +112,7 @@ def test_any_number_beside_floats(rng, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "int16"])
+@pytest.mark.sampled(1)
 def test_any_quantization(rng, dtype):
     a, b, x = samples.noise(rng, dtype, 300), samples.noise(rng, dtype, 300), np.float32(rng.normal(size=300))
     low, high = integer.limits(dtype)
@@ -140,7 +143,8 @@ def test_values_that_are_wrong_are_refused_after_right_ones():
             call()
 
 
-def test_a_fade_a_region_and_dynamic_quantization_stay_native(rng):
+def a_fade_a_region_and_dynamic_quantization_stay_native():
+    rng = np.random.default_rng(0)
     samples16, image, x = (
         samples.noise(rng, "int16", 9000),
         samples.noise(rng, "uint8", (300, 300)),
@@ -170,12 +174,20 @@ def test_a_fade_a_region_and_dynamic_quantization_stay_native(rng):
             use(int(rng.integers(100, 9000)), rng.uniform(0.01, 1))
 
 
-def test_values_that_recur_get_a_plan_of_their_own():
+def values_that_recur_get_a_plan_of_their_own():
     x, gain = np.arange(256, dtype=np.uint8), fk.fuse(lambda x, gain: fk.mul(x, gain))
     gain(x, 0.3)
     with mock.patch.object(Entry, "plan", autospec=True, side_effect=Entry.plan) as plan:
         assert {gain(x, 0.7).tobytes() for _ in range(9000)} == {integer.binary("mul", x, 0.7, "uint8").tobytes()}
     assert plan.call_count == 1
+
+
+@pytest.mark.parametrize(
+    "check", [a_fade_a_region_and_dynamic_quantization_stay_native, values_that_recur_get_a_plan_of_their_own]
+)
+def test_when_plans_are_made(check):
+    """In a process of its own, because that depends on the plans that earlier calls have left or pushed out."""
+    processes.script(f"from {__name__} import {check.__name__} as check; check()")
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "float16"])

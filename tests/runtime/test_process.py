@@ -138,6 +138,7 @@ def test_threads_and_forks(layer):
 
 
 @needs_linux
+@pytest.mark.full
 def test_a_users_prange_after_a_fork_and_beside_ours(layer):
     script(
         PRANGE
@@ -232,17 +233,26 @@ def test_nowhere_to_write(tmp_path):
 def test_ctrl_c():
     script(
         """
-        import signal
+        import itertools, signal, traceback
         import fastk as fk
         check()
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
         a = np.ones(2_000_000, np.float32)
-        types = iter(["uint8", "int8", "uint16", "int16", "uint32", "int32", "int64", "uint64", "float16"] * 999)
+        types = itertools.cycle(["uint8", "int8", "uint16", "int16", "uint32", "int32", "int64", "uint64", "float16"])
+
+        def work():
+            while True:
+                fk.div(a, a, dtype=next(types)), fk.sort(a[:999])
+
+        def interrupt(number, frame):
+            # The timer repeats, and may do so before the loop below has stopped it.
+            if any(each.f_code is work.__code__ for each, _ in traceback.walk_stack(frame)):
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, interrupt)
         for delay in range(1, 40):
             try:
                 signal.setitimer(signal.ITIMER_REAL, delay / 2000, 0.5)
-                while True:
-                    fk.div(a, a, dtype=next(types)), fk.sort(a[:999])
+                work()
             except KeyboardInterrupt:
                 signal.setitimer(signal.ITIMER_REAL, 0)
         for _ in range(9):
@@ -329,6 +339,8 @@ def test_ctrl_c_during_the_first_call(delay):
         import signal
         import fastk as fk
         signal.signal(signal.SIGALRM, signal.default_int_handler)
+        # Python itself drops an interrupt that lands in a finalizer, and only such a one is sent again.
+        sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, 0.01)
         try:
             signal.setitimer(signal.ITIMER_REAL, {delay})
             while True:
@@ -358,6 +370,7 @@ def test_threads_that_change_shapes_in_turn():
     )
 
 
+@pytest.mark.full
 def test_a_module_that_compiles_while_it_is_imported(tmp_path):
     module = "import fastk as fk\nf = fk.register_format('own', 8, lambda b: float(b), lambda x: int(x))"
     (tmp_path / "own.py").write_text(module)
@@ -377,6 +390,7 @@ def test_other_layouts_of_objects_are_an_error():
     script(code)
 
 
+@pytest.mark.full
 def test_an_unresolved_symbol_is_an_error():
     code = """
         import pytest
@@ -390,6 +404,7 @@ def test_an_unresolved_symbol_is_an_error():
     script(code)
 
 
+@pytest.mark.full
 def test_no_roundeven_is_called_without_sse4():
     code = """
         import fastk as fk
