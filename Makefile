@@ -6,7 +6,7 @@ run: .venv/demo.installed
 	$(BIN)/python examples/blend.py $(ARGS)
 
 test: .venv/test.installed
-	$(BIN)/pytest -q -n auto $(ARGS)
+	$(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .
@@ -20,7 +20,7 @@ test-interop: .venv/test.installed .venv/test-interop.installed
 
 # The comparisons with llama.cpp, here and in `bench`, run where its programs are on the PATH.
 test-full: .venv/test.installed .venv/test-interop.installed .venv/demo.installed .venv/bench.installed .venv/torch-peers.installed
-	$(BIN)/pytest -q -n auto -m "" $(ARGS)
+	$(BIN)/pytest -q -n auto --dist worksteal -m "" $(ARGS)
 
 test-arm64: .venv/test.installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" tools/test_arm64.sh $(ARGS)

@@ -9,8 +9,8 @@ from fastk.jit.sorting.rows import Method, Rows
 #: By the bytes of a key. An extraction keeps each index in the 8 bits below its key, in lanes twice as wide.
 _LONGEST_EXTRACTED = {1: 256, 2: 256, 4: 0, 8: 0}
 _BUILT_AT_ONCE = 16
-#: A selection sorts its candidates when it has so many for each one wanted, but at least `_FEWEST_CANDIDATES`.
-_CANDIDATES_FOR_EACH, _FEWEST_CANDIDATES = 3, 64
+#: A selection sorts its candidates when it has so many for each one wanted, and at least a vector of them.
+_CANDIDATES_FOR_EACH = 3
 
 
 def extraction_suits(method: Method, k: int, least: int, most: int) -> bool:
@@ -50,7 +50,7 @@ def _scanned_at_once(method: Method) -> int:
 
 def most_candidates(method: Method, k: int) -> int:
     """The last vector that a selection scans may take it past its capacity."""
-    return max(_CANDIDATES_FOR_EACH * k, _FEWEST_CANDIDATES) + _scanned_at_once(method)
+    return max(_CANDIDATES_FOR_EACH * k, _scanned_at_once(method)) + _scanned_at_once(method)
 
 
 class _Selection(Rows):
@@ -59,7 +59,7 @@ class _Selection(Rows):
     def __init__(self, method: Method, sort: int) -> None:
         super().__init__("select", method)
         self.lanes = _scanned_at_once(method)
-        self.capacity = (_CANDIDATES_FOR_EACH * self.k).max(_FEWEST_CANDIDATES).min(self.length)
+        self.capacity = (_CANDIDATES_FOR_EACH * self.k).max(self.lanes).min(self.length)
         self.keys_of = self.key_function(self.lanes) if method.is_dense else None
         room = self.capacity + self.lanes
         with self.each_row(2 * (8 + self.itemsize) * room):
