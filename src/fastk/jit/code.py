@@ -152,7 +152,7 @@ def size_of(record: Any) -> int:
 
 
 def item(items: Word, record: Any, index: WordLike) -> View:
-    """A record in a packed list."""
+    """A record in a pinned list."""
     return View(items + 8 + index * size_of(record), record)
 
 
@@ -253,7 +253,7 @@ class Code:
 
     @contextmanager
     def each(self, items: Word, record: Any) -> Iterator[tuple[Word, View]]:
-        """The index and the fields of each record in a packed list."""
+        """The index and the fields of each record in a pinned list."""
         with self.range(0, items[0]) as index:
             yield index, item(items, record, index)
 

@@ -13,7 +13,7 @@ from fastk.jit.code import Code, View, Word, WordLike, routine, size_of
 from fastk.jit.derivation import Instruction, evaluate, is_exact_float
 from fastk.jit.entry import WHOLE_WORK, fails_guards, is_finite, sign_array
 from fastk.jit.measuring import Measuring
-from fastk.jit.packing import Packed
+from fastk.jit.pinning import Pinned
 from fastk.jit.plan_records import OperandAxis, Output, Plan
 from fastk.jit.serving import SERVED, serve, set_exception
 
@@ -51,7 +51,7 @@ class Binding(NamedTuple):
     next: int
     #: It serves calls whose key starts with these words.
     key: list[int]
-    plan: Packed
+    plan: Pinned
     #: The plan's arguments: how many there are, their `ValueWords` and then their arrays.
     size: int
     words: bytes

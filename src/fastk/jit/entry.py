@@ -34,7 +34,7 @@ from fastk.jit.call_records import (
 from fastk.jit.code import INT, WORD, Code, View, Word, WordLike, routine, size_of
 from fastk.jit.emitter import TargetLowering
 from fastk.jit.engine import compiled_once
-from fastk.jit.packing import Packed
+from fastk.jit.pinning import Pinned
 from fastk.jit.plan_records import PLAN_BUCKETS, Guard, Ordered, Plan, in_order
 from fastk.jit.serving import SERVED, serve
 
@@ -44,7 +44,7 @@ _PLANS, _TAKES_OUT = 0, 4
 _LONGEST_TUPLE, _LONGEST_ARGUMENT = 64, 3 * 64 + 8
 #: An identity is a multiple of 8. Each other kind of word has its own low bits, so that it cannot be taken for one.
 _CODED_TYPE, _VALUE_TYPE, _DTYPE, _NOT_FINITE, _FORM, _TUPLE_LENGTH = 1, 2, 3, 4, 5, 7
-WHOLE_WORK = Packed(Part())
+WHOLE_WORK = Pinned(Part())
 _DOUBLE, _EXPONENT = ir.DoubleType(), 0x7FF << 52
 
 

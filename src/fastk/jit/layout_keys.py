@@ -4,7 +4,7 @@ from fastk.core.thresholds import FITTED
 from fastk.jit.callbacks import call_python
 from fastk.jit.code import View, Word, WordLike, item
 from fastk.jit.layout_records import FAR, NO_LIMIT, Geometry, Layout, PointerKey
-from fastk.jit.plan_records import LAYOUT_BUCKETS, Loops, Pair
+from fastk.jit.plan_records import LAYOUT_BUCKETS, Loops, Pointer
 
 #: The `Geometry`, and the least and the most columns, come before the pointers.
 _LEADING_WORDS = 3
@@ -50,7 +50,7 @@ class LayoutKey:
         longest_row_step = (matters & is_exact & (rows >= many)).select((2 * columns).max(4).min(FAR - 1), 1)
         digest, has_far = code.variable(words[2]), code.variable(0)
         with code.range(0, count) as at:
-            x, y, size = strides[at], strides[count + at], item(pass_.pointers, Pair, at).second
+            x, y, size = strides[at], strides[count + at], item(pass_.pointers, Pointer, at).itemsize
             near_x, row_bytes = _in_elements(x, size, FITTED.longest_near_step), abs(x) * columns
             has_gaps = (10 * row_bytes < 7 * abs(y)) & (row_bytes < _LONGEST_ROW_WITH_GAPS)
             words[_LEADING_WORDS + at] = word = as_bytes(

@@ -1,12 +1,12 @@
 """The records of a plan, which Python makes and native code reads.
 
-Each is a `NamedTuple`, which `Packed` writes and a `View` reads.
+Each is a `NamedTuple`, which `Pinned` writes and a `View` reads.
 """
 
 from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
-from fastk.jit.packing import Object, Packed
+from fastk.jit.pinning import Object, Pinned
 
 PLAN_BUCKETS, LAYOUT_BUCKETS, USAGE_ENTRIES = 64, 16, 64
 
@@ -47,9 +47,11 @@ class Usage(NamedTuple):
     spent: int
 
 
-class Pair(NamedTuple):
-    first: int
-    second: int
+class Pointer(NamedTuple):
+    """One of a block's pointers."""
+
+    cursor: int
+    itemsize: int
 
 
 class ScaleBlocks(NamedTuple):
@@ -167,8 +169,7 @@ class SettlingPlan(NamedTuple):
 
 class PassPlan(NamedTuple):
     loops: Loops
-    #: The cursor behind each of the block's pointers, and the size of its elements.
-    pointers: list[Pair]
+    pointers: list[Pointer]
     #: The pointer whose strides order the loops, and whether the loops may be reversed to make it ascend.
     leader: int
     may_reverse: bool
@@ -178,7 +179,7 @@ class PassPlan(NamedTuple):
     #: A word for each of the program's parameters, variables and tables.
     data: tuple[Any, ...]
     #: The buckets of known `Layout`s, and the Python function that adds one.
-    layouts: Packed
+    layouts: Pinned
     choose_layout: Object
     #: For a fold: the pass that merges the partial states of several threads.
     merger: "PassPlan | None" = None
@@ -222,7 +223,7 @@ class Plan(NamedTuple):
     #: The estimated time for each element and each row, in 1/1024 ns.
     element_cost: int
     row_cost: int
-    settings: Packed
+    settings: Pinned
     get_driver: Object
     raise_failure: Object
     #: Whether large results may bypass the cache.
@@ -230,7 +231,7 @@ class Plan(NamedTuple):
     #: Whether only code that exists may be used.
     is_frozen: bool
     #: A hash table of `Usage`, if a plan for one set of values would be faster than this one.
-    usage: Packed | None
+    usage: Pinned | None
     #: Whether such a plan is so much faster that it may pay within one call.
     misses_tables: bool
     #: Room for a `Recent`, and its bytes.

@@ -6,7 +6,7 @@ Each call works on a copy. Another thread may be replacing the original, which t
 from fastk.jit.call_records import Logged, Recent
 from fastk.jit.code import WORD, Code, View, Word, item, size_of
 from fastk.jit.layout_records import Context
-from fastk.jit.plan_records import Pair, PassPlan, StateCursors
+from fastk.jit.plan_records import PassPlan, Pointer, StateCursors
 from fastk.jit.shuffles import splat
 
 STATE_BYTES_ON_STACK = 4096
@@ -57,8 +57,8 @@ def log(call: View, pass_: View, pointers: Word, strides: Word, **fields: Word) 
                 recent.size = size
                 for name, value in {"pass_": pass_.address, **fields}.items():
                     setattr(entry, name, value)
-                with code.each(pass_.pointers, Pair) as (at, pointer):
-                    entry.end[at] = pointers[at] - call.bases[pointer.first]
+                with code.each(pass_.pointers, Pointer) as (at, pointer):
+                    entry.end[at] = pointers[at] - call.bases[pointer.cursor]
                 code.copy(entry.end + 8 * count, strides, 16 * count)
 
 
@@ -82,7 +82,7 @@ def replay(code: Code, recent: View, plan: View, call: View, pointers: Word) -> 
         pass_ = View(entry.pass_, PassPlan)
         count = pass_.pointers[0]
         with code.range(0, count) as at:
-            pointers[at] = call.bases[item(pass_.pointers, Pair, at).first] + entry.end[at]
+            pointers[at] = call.bases[item(pass_.pointers, Pointer, at).cursor] + entry.end[at]
         context = code.new(Context, layout=entry.layout, data=pass_.data, values=call.values, call=call.address)
         failure = code.call(entry.block, pointers, entry.end + 8 * count, entry.columns, entry.rows, context.address)
         call.failure = failure.select(failure, call.failure)

@@ -6,7 +6,7 @@ from fastk.jit.call_records import Call
 from fastk.jit.code import Code, MutableWord, View, Word, WordLike, item, routine
 from fastk.jit.layout_keys import LayoutKey
 from fastk.jit.layout_records import NO_LIMIT, Context, Staging
-from fastk.jit.plan_records import Loops, Pair, PassPlan, ScaleBlocks
+from fastk.jit.plan_records import Loops, PassPlan, Pointer, ScaleBlocks
 from fastk.jit.space import Space, block_size
 
 
@@ -20,7 +20,7 @@ class _Walk:
         self.steps, self.counters = code.words(2 * self.count), code.words(self.whole.count + 2)
 
     def size(self, pointer: WordLike) -> Word:
-        return item(self.pass_.pointers, Pair, pointer).second
+        return item(self.pass_.pointers, Pointer, pointer).itemsize
 
     def distance(self, loop: View) -> Word:
         return abs(loop.end[self.pass_.leader])
@@ -28,9 +28,9 @@ class _Walk:
     def fill_box(self) -> None:
         """Fill the box with the pass's pointers and its loops of several iterations, sorted by the leader's stride."""
         code, box, whole, pass_ = self.code, self.box, self.whole, self.pass_
-        leader = item(pass_.pointers, Pair, pass_.leader).first
-        with code.each(pass_.pointers, Pair) as (at, pointer):
-            box.addresses[at] = whole.addresses[pointer.first]
+        leader = item(pass_.pointers, Pointer, pass_.leader).cursor
+        with code.each(pass_.pointers, Pointer) as (at, pointer):
+            box.addresses[at] = whole.addresses[pointer.cursor]
         with whole.loops() as (_, given):
             extent = (given.is_reduced * pass_.row_length).select(pass_.row_length, given.extent)
             code.leave_if(extent.equal(0), 0)
@@ -45,8 +45,8 @@ class _Walk:
                 # A fold's states must ascend along its kept loops, or it could not take them as vectors.
                 reverses = pass_.may_reverse & (stride < 0) & (stores | is_reduced)
                 loop.extent, loop.is_reduced, loop.blocks = extent, is_reduced, 0
-                with code.each(pass_.pointers, Pair) as (at, pointer):
-                    loop.end[at] = given.end[pointer.first]
+                with code.each(pass_.pointers, Pointer) as (at, pointer):
+                    loop.end[at] = given.end[pointer.cursor]
                 with code.when(reverses):
                     box.narrow(loop, extent - 1, extent, -1)
         box.merge()

@@ -17,7 +17,7 @@ from fastk.kernels.options import Options
 from fastk.kernels.runners import AnyShape, ExactShape, readable
 from fastk.runtime import threads
 from fastk.runtime.arguments import array_at, canonical_option
-from fastk.runtime.scheduler import packed_part
+from fastk.runtime.scheduler import encoded_part
 from fastk.runtime.work import Work
 from fastk.window.window import Window
 
@@ -90,7 +90,7 @@ class Configuration:
         """Plan a run, and compile all that it needs, and what runs on other extents and numbers need."""
         arguments, entry = self._stand_ins(), self.any_shape
         # The best plan is the first, and comes last here so that its report is the one that remains.
-        for plan in reversed(entry.plan(arguments, [packed_part(part._replace(mode=Mode.REHEARSE))])):
+        for plan in reversed(entry.plan(arguments, [encoded_part(part._replace(mode=Mode.REHEARSE))])):
             for each in plan.layouts:
                 each.compile_fallbacks()
             report, layouts = entry.rehearse(plan, arguments, part)

@@ -28,7 +28,7 @@ from fastk.runtime.arguments import (
     shares_memory,
     with_codes,
 )
-from fastk.runtime.scheduler import packed_part, unpacked_part
+from fastk.runtime.scheduler import decoded_part, encoded_part
 from fastk.runtime.work import Bound
 
 if TYPE_CHECKING:
@@ -49,14 +49,14 @@ class Names(NamedTuple):
 
 
 def _without_part(given: Sequence[Any]) -> tuple[Sequence[Any], Sequence[PartBytes]]:
-    """A call's other arguments, and a sequence that holds its packed `Part` if it has one."""
+    """A call's other arguments, and a sequence that holds its encoded `Part` if it has one."""
     if given and type(given[-1]) is PartBytes:
         return given[:-1], given[-1:]
     return given, ()
 
 
 def _wanted(part: Sequence[PartBytes]) -> Part:
-    return unpacked_part(part[0])[0] if part else Part()
+    return decoded_part(part[0])[0] if part else Part()
 
 
 def _described(arguments: Sequence[Any], names: Names) -> list[Any]:
@@ -71,7 +71,7 @@ def _decline(*arguments: object, **keywords: object) -> Any:
 
 
 class Entry(ABC):
-    """`call(*sources, *outs, *options)`, and perhaps a packed `Part`, runs natively once it has a plan."""
+    """`call(*sources, *outs, *options)`, and perhaps an encoded `Part`, runs natively once it has a plan."""
 
     #: Whether a source that overlaps a result is copied first. Otherwise the call is refused.
     copies_on_overlap = True
@@ -150,7 +150,7 @@ class Entry(ABC):
     def rehearse(self, plan: Planned, arguments: Sequence[Any], part: Part) -> tuple[bytes, list[layout.Note]]:
         """Compile what a call needs, and run nothing. Returns a `Rehearsal`, and the layouts that it chose."""
         notes = layout.rehearsed.layouts = []
-        return self.serving(plan)(*arguments, packed_part(part._replace(mode=Mode.REHEARSE, window_rank=-1))), notes
+        return self.serving(plan)(*arguments, encoded_part(part._replace(mode=Mode.REHEARSE, window_rank=-1))), notes
 
     def _on_misfit(self, *given: Any) -> Any:
         """The plan that was just made for a call does not suit it."""
@@ -225,8 +225,8 @@ class Entry(ABC):
                 if not is_source or not self.copies_on_overlap:
                     raise ValidationError(f"{labels[out]} overlaps {labels[other]}; use separate memory")
                 arguments[other] = with_codes(given[other], _copied(codes))
-        wanted, window = unpacked_part(part[0]) if part else (Part(), None)
-        return self.call(*arguments, packed_part(wanted._replace(mode=Mode.TRUST), window))
+        wanted, window = decoded_part(part[0]) if part else (Part(), None)
+        return self.call(*arguments, encoded_part(wanted._replace(mode=Mode.TRUST), window))
 
     def _runs_in_place(self, given: Sequence[Any], names: Names, shape: Shape) -> bool:
         """Whether a result of `shape` may replace a source, since each element is written only after its last read."""

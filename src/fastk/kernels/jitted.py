@@ -21,12 +21,12 @@ from fastk.jit.call_records import Mode, Part
 from fastk.jit.derivation import Instruction, Opcode, TracedNumber
 from fastk.jit.detached import Binding, Bindings, DeferredCall, Given, Place
 from fastk.jit.numba_type import Interface, Parameter, type_of
-from fastk.jit.packing import Packed
+from fastk.jit.pinning import Pinned
 from fastk.kernels.configuration import Configuration, Resolved
 from fastk.kernels.runners import readable, result_names, source_names
 from fastk.runtime import threads
 from fastk.runtime.arguments import array_at, canonical_source
-from fastk.runtime.scheduler import packed_part
+from fastk.runtime.scheduler import encoded_part
 
 if TYPE_CHECKING:
     from fastk.kernels.kernel import Kernel
@@ -104,7 +104,7 @@ class JittedKernel:
         self._kernel = object.__new__(type(kernel))
         vars(self._kernel).update(vars(kernel), _jitted=None)
         self.type: Any = earlier.type if earlier and earlier.stands_for(kernel) else type_of(_interface(kernel))
-        self.record = Packed(Bindings(0, detached.run(), detached.measure()))
+        self.record = Pinned(Bindings(0, detached.run(), detached.measure()))
         #: Each binding, with the objects that it points to.
         self._held: list[object] = []
         #: The `Resolved.still_holds` of each binding.
@@ -154,7 +154,7 @@ class JittedKernel:
         `given` has the operands that came from compiled code, by their places among the kernel's arguments.
         """
         operands = [*[canonical_source(readable(each), "an operand") for each in resolved.sources], *outs]
-        found = resolved.configuration.any_shape.call_if_planned(*operands, packed_part(Part(Mode.FIND)))
+        found = resolved.configuration.any_shape.call_if_planned(*operands, encoded_part(Part(Mode.FIND)))
         instructions, derived = _derivation(resolved, given)
         if found is NotImplemented or derived is None:
             return
@@ -172,7 +172,7 @@ class JittedKernel:
             length = deferred.signature if are_read else deferred.numbers
         key = list(_words(deferred.key, length))
         derivation = (instructions, derived) if length == deferred.signature else ([], [])
-        binding = Packed(Binding(self.record.words[0], key, planned.memory, len(operands), words, places, *derivation))
+        binding = Pinned(Binding(self.record.words[0], key, planned.memory, len(operands), words, places, *derivation))
         self._held.append((binding, planned, operands[len(resolved.places) : len(resolved.sources)]))
         self._checks |= {resolved.still_holds}
         self.record.words[0] = binding.address

@@ -17,7 +17,7 @@ from fastk.kernels.operation import OPERATIONS, Described, Operation
 from fastk.kernels.options import Options, read_options
 from fastk.kernels.runners import source_names
 from fastk.runtime import profile, threads
-from fastk.runtime.scheduler import Hints, packed_part, packed_window
+from fastk.runtime.scheduler import Hints, encoded_part, encoded_window
 from fastk.window.window import Window
 
 if TYPE_CHECKING:
@@ -162,7 +162,7 @@ class Kernel:
     def _run(self, configuration: Configuration, tensors: Sequence[Any], out: dict[str, Any]) -> Any:
         if out.keys() - {"out"} and out.keys() - {"dst"}:  # The entry raises the error for other keywords.
             return configuration.run(*tensors, **out)
-        return configuration.run(*tensors, *out.values(), packed_part(self._split(_ANY_SHAPE)))
+        return configuration.run(*tensors, *out.values(), encoded_part(self._split(_ANY_SHAPE)))
 
     def run_op(self, tensors: TensorPack, window: Window, info: ThreadInfo | None = None) -> None:
         """Write exactly the elements of `window`, on this thread. The tensors must be as configured."""
@@ -170,7 +170,7 @@ class Kernel:
             call, operands, dimensions = self._configured.exact_shape.call, tensors.tensors, window.dimensions  # type: ignore[union-attr]
         except AttributeError:
             raise self._misuse(tensors, window, "window", Window) from None
-        call(*(operands + (packed_window(dimensions),)))  # noqa: RUF005 (this is faster)
+        call(*(operands + (encoded_window(dimensions),)))  # noqa: RUF005 (this is faster)
 
     def schedule(self, tensors: TensorPack, hints: Hints | None = None) -> None:
         """Run the whole window, split as `hints` say, or else as the hooks do. The tensors must be as configured."""
@@ -178,7 +178,7 @@ class Kernel:
         if not isinstance(tensors, TensorPack) or not isinstance(hints, Hints):
             raise self._misuse(tensors, hints, "hints", Hints)
         configuration, operands = self._unpacked(tensors)
-        configuration.exact_shape.call(*operands, packed_part(hints.applied_to(self._split(_EXACT_SHAPE))))
+        configuration.exact_shape.call(*operands, encoded_part(hints.applied_to(self._split(_EXACT_SHAPE))))
 
     def _unpacked(self, tensors: TensorPack) -> tuple[Configuration, Sequence[Any]]:
         """The configuration that runs a pack, and its operands. A fused kernel overrides this and the next two."""

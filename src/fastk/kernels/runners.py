@@ -21,7 +21,7 @@ from fastk.kernels.operation import Described, Operation
 from fastk.kernels.options import Options
 from fastk.kernels.results import result_info
 from fastk.runtime.arguments import spelling
-from fastk.runtime.scheduler import unpacked_part
+from fastk.runtime.scheduler import decoded_part
 from fastk.runtime.work import Bound
 from fastk.window.window import Window
 
@@ -197,7 +197,7 @@ class ExactShape(AnyShape):
             # A byte-swapped tensor would be copied whole, though other windows may be writing to it.
             if isinstance(codes, np.ndarray) and not codes.dtype.isnative:
                 raise ValidationError("a tensor of the pack is byte-swapped; use native byte order, or run")
-        if (window := unpacked_part(part[0])[1]) is not None:
+        if (window := decoded_part(part[0])[1]) is not None:
             self._check_window(Window(*window))
         return super().intercept(arguments, keywords, part)
 

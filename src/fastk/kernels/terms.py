@@ -1,4 +1,4 @@
-"""From operands to the `Term`s of a sum, and from a result's type to its `Rounding`."""
+"""From operands to the `Term`s of a sum, and from a result's type to its `SumRounding`."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -10,7 +10,7 @@ from fastk.arithmetic.floating import made_odd
 from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand, numbers_of
 from fastk.arithmetic.parameters import centred, scale_of
-from fastk.arithmetic.sums.rounding import Rounding
+from fastk.arithmetic.sums.rounding import SumRounding
 from fastk.arithmetic.sums.terms import Factor, Term
 from fastk.core.data_type import DataType, ElementType, Kind
 from fastk.core.scalars import ValueNeededError
@@ -23,7 +23,7 @@ from fastk.kernels import evaluation
 from fastk.kernels.reduction import Rows
 
 _PRECISIONS: dict[ElementType, int] = {DataType.BF16: 8, DataType.F16: 11, DataType.F32: 24, DataType.F64: 53}
-#: Rounding to odd in float64 first changes nothing for a format of up to so many bits.
+#: SumRounding to odd in float64 first changes nothing for a format of up to so many bits.
 _WIDEST_ROUNDED_ONCE = 50
 
 
@@ -76,13 +76,13 @@ def parts_of(sources: Sequence[Operand], rows: Rows) -> list[Term]:
     return [product_of(sources, rows)]
 
 
-def rounding_to(element: ElementType) -> Rounding:
+def rounding_to(element: ElementType) -> SumRounding:
     """A complex type is rounded as its parts are."""
     element = {DataType.C64: DataType.F32, DataType.C128: DataType.F64}.get(element, element)  # type: ignore[arg-type]
     if isinstance(element, DataType) and element.kind is Kind.INTEGER:
-        return Rounding.to_integers(element)
+        return SumRounding.to_integers(element)
     if element.bits > _WIDEST_ROUNDED_ONCE:
-        return Rounding(lambda high, _: high, True, lambda value: codec.encode(value, element))
+        return SumRounding(lambda high, _: high, True, lambda value: codec.encode(value, element))
     if isinstance(element, UserFormat):  # Its function sees only final values, since it may refuse others.
-        return Rounding(made_odd, True, lambda value: codec.encode(value, element))
-    return Rounding(lambda *parts: codec.encode(made_odd(*parts), element), False)
+        return SumRounding(made_odd, True, lambda value: codec.encode(value, element))
+    return SumRounding(lambda *parts: codec.encode(made_odd(*parts), element), False)

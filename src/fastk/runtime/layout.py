@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from fastk.jit.code import Code
 from fastk.jit.layout_records import Geometry, Layout, PointerKey
-from fastk.jit.packing import Packed
+from fastk.jit.pinning import Pinned
 from fastk.jit.plan_records import LAYOUT_BUCKETS
 
 
@@ -41,7 +41,7 @@ class Layouts(ABC):
     """The layouts of one pass. They live as long as the process, like its code."""
 
     def __init__(self) -> None:
-        self.buckets, self._known = Packed((0,) * LAYOUT_BUCKETS), list[Packed]()
+        self.buckets, self._known = Pinned((0,) * LAYOUT_BUCKETS), list[Pinned]()
 
     def choose(self, request: bytes) -> int:
         """Called by `jit.layout_keys` with a bucket, whether it is rehearsing, and the key."""
@@ -52,7 +52,7 @@ class Layouts(ABC):
             rehearsed.layouts.append(self.rehearse(box))
             return 1
         head = ctypes.c_int64.from_address(bucket)
-        layout = Packed(self.layout(box)._replace(next=head.value, key=key))
+        layout = Pinned(self.layout(box)._replace(next=head.value, key=key))
         self._known.append(layout)
         head.value = layout.address
         return layout.address

@@ -21,16 +21,16 @@ from fastk.ir.vec import Vec
 from fastk.jit import blocks, fractions, row_program, walk
 from fastk.jit.call_records import RECENT_WINDOW_RANK, Logged, Recent
 from fastk.jit.measuring import in_cost_units
-from fastk.jit.packing import Object, Packed
+from fastk.jit.pinning import Object, Pinned
 from fastk.jit.plan_records import (
     USAGE_ENTRIES,
     Guard,
     Loops,
     Ordered,
     Output,
-    Pair,
     PassPlan,
     Plan,
+    Pointer,
     SettlingPlan,
     StateCursors,
     Usage,
@@ -67,7 +67,7 @@ class Planned(NamedTuple):
 
     #: The address of `memory`. The native entry reads it here, so it must come first.
     address: bytes
-    memory: Packed
+    memory: Pinned
     layouts: list[Layouts]
     #: The bytes of its own tables and arrays.
     size: int
@@ -159,7 +159,7 @@ class _Passes:
             may_reverse=not structure.finds_first,  # Only the first of equal keys depends on the direction.
             row_length=1 if pass_.is_per_row else sorted_length,
             lane_count=blocks.universal(structure, is_along=False).lane_count,
-            data=tables.packed_data(program),
+            data=tables.data_fields(program),
             merger=self.planned(merger_of(pass_), is_merger=True) if pass_.reducers and not is_merger else None,
             settling=pass_.settling and self._settling(pass_.settling),
         )
@@ -182,7 +182,7 @@ class _Passes:
             may_reverse=False,
             row_length=0,
             lane_count=1,
-            data=SortData(tables.packed_data(key), sort.k or 0),
+            data=SortData(tables.data_fields(key), sort.k or 0),
         )
 
     def _reach(self, reached: Any) -> tuple[bool, int]:
@@ -190,10 +190,10 @@ class _Passes:
         is_tensor = isinstance(reached, Source | Result)
         return is_tensor, len(self.cursors.moving_axes(reached)) if is_tensor else 0
 
-    def _pointers(self, reached: Sequence[Any], lanes: Sequence[Lane], sizes: Sequence[int]) -> list[Pair]:
-        return list(map(Pair, map(self.cursors.cursor_of, reached, lanes), sizes))
+    def _pointers(self, reached: Sequence[Any], lanes: Sequence[Lane], sizes: Sequence[int]) -> list[Pointer]:
+        return list(map(Pointer, map(self.cursors.cursor_of, reached, lanes), sizes))
 
-    def _plan(self, layouts: Layouts, loops: Loops, pointers: list[Pair], **fields: Any) -> PassPlan:
+    def _plan(self, layouts: Layouts, loops: Loops, pointers: list[Pointer], **fields: Any) -> PassPlan:
         self.layouts.append(layouts)
         return PassPlan(loops, pointers, layouts=layouts.buckets, choose_layout=Object(layouts.choose), **fields)
 
@@ -267,7 +267,7 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
     # The key has an extent and a stride for each axis of each operand, and then the window.
     key_length = 2 * sum([len(each.axes) for each in operands]) + 1 + 3 * RECENT_WINDOW_RANK
     recent_bytes = _recent_bytes(key_length, len(axes), len(cursors), pointer_count)
-    memory = Packed(
+    memory = Pinned(
         Plan(
             signature=conditions.signature,
             guards=conditions.guards,
@@ -291,7 +291,7 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
             # A new result was just zeroed, so it is in the cache. One that a later pass reads should stay there.
             may_stream=all(given) and not _reads_results(passes),
             is_frozen=conditions.is_frozen,
-            usage=Packed(Usage(0, 0) * USAGE_ENTRIES) if conditions.counts_usage else None,
+            usage=Pinned(Usage(0, 0) * USAGE_ENTRIES) if conditions.counts_usage else None,
             recent=bytes(recent_bytes),
             recent_bytes=recent_bytes,
             key_length=key_length,

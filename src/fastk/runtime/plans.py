@@ -18,7 +18,7 @@ from fastk.jit.entry import native_entry
 from fastk.jit.plan_records import PLAN_BUCKETS, Guard, Ordered, in_order
 from fastk.runtime.cursors import Positions
 from fastk.runtime.planning import Conditions, Planned, gains_from_values, planned
-from fastk.runtime.scheduler import packed_part
+from fastk.runtime.scheduler import encoded_part
 from fastk.runtime.work import Bound, Work
 
 MAX_PLANS, _MAX_BYTES = 256, 4 << 20
@@ -45,7 +45,7 @@ class Signed:
 
     def __init__(self, arguments: Sequence[Any], described: Sequence[Any], part: Part) -> None:
         self.arguments, self.described = arguments, described
-        words = memoryview(_signer()(*arguments, packed_part(Part(Mode.SIGN, part.is_exact_shape)))).cast("q").tolist()
+        words = memoryview(_signer()(*arguments, encoded_part(Part(Mode.SIGN, part.is_exact_shape)))).cast("q").tolist()
         self.digest, self.signature = words[0], words[1 + _WORDS * len(arguments) :]
         self.quantizations: dict[int, QuantizationInfo] = {}
         #: The two words of each number and quantization.

@@ -46,7 +46,7 @@ class Hints:
 
 
 @lru_cache(maxsize=4096)
-def packed_part(part: Part, window: tuple[Dimension, ...] | None = None) -> PartBytes:
+def encoded_part(part: Part, window: tuple[Dimension, ...] | None = None) -> PartBytes:
     """The last argument of a native entry."""
     if window is None:
         return PartBytes(array("q", part))
@@ -62,11 +62,11 @@ def packed_part(part: Part, window: tuple[Dimension, ...] | None = None) -> Part
 
 
 @lru_cache(maxsize=4096)
-def packed_window(window: tuple[Dimension, ...]) -> PartBytes:
-    return packed_part(Part(is_exact_shape=True), window)
+def encoded_window(window: tuple[Dimension, ...]) -> PartBytes:
+    return encoded_part(Part(is_exact_shape=True), window)
 
 
-def unpacked_part(argument: PartBytes) -> tuple[Part, tuple[Dimension, ...] | None]:
+def decoded_part(argument: PartBytes) -> tuple[Part, tuple[Dimension, ...] | None]:
     words: list[Any] = memoryview(argument).cast("q").tolist()
     part, bounds = Part(*words[: len(Part._fields)]), words[len(Part._fields) :]
     window = tuple([Dimension(*bounds[at : at + 3]) for at in range(0, len(bounds), 3)])

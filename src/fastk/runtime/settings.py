@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from fastk.jit.packing import Packed
+from fastk.jit.pinning import Pinned
 from fastk.jit.plan_records import FamilySettings
 from fastk.runtime import profile, threads
 
@@ -18,7 +18,7 @@ class Family:
     def __init__(self, name: str) -> None:
         self._name = name
         self._threads_from: int | None = None
-        self.record = Packed(self._defaults())
+        self.record = Pinned(self._defaults())
         threads.on_change.append(self._forget)
 
     def _defaults(self) -> FamilySettings:

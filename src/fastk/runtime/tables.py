@@ -15,13 +15,13 @@ from fastk.ir.vec import Vec
 from fastk.jit import blocks, workers
 from fastk.jit.call_records import Failure, ValueWords
 from fastk.jit.layout_records import Context, Layout
-from fastk.jit.packing import Elements, Packed
+from fastk.jit.pinning import Elements, Pinned
 from fastk.jit.target import TARGET
 
 _RUN_ROW = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
 
 
-def packed_data(program: Program) -> tuple[Any, ...]:
+def data_fields(program: Program) -> tuple[Any, ...]:
     """A word for each datum: a parameter that fits, the offset of a variable, or else an address."""
     return tuple(map(_field, program.data))
 
@@ -51,9 +51,9 @@ def _mapped(program: Program, arrays: Sequence[Array]) -> tuple[Array, int]:
     result = np.empty(arrays[0].shape, f"u{structure.pointer_lanes[-1].itemsize}")
     block = blocks.compiled(blocks.universal(structure, is_along=False))
     # The pointers also stand in for the unused strides, of which there are twice as many.
-    pointers = Packed([Elements(each) for each in (*sources, result)] * 2)
-    context = Packed(Context(Layout(0, [], block), packed_data(program)))
-    # The first word of a packed list is its length.
+    pointers = Pinned([Elements(each) for each in (*sources, result)] * 2)
+    context = Pinned(Context(Layout(0, [], block), data_fields(program)))
+    # The first word of a pinned list is its length.
     return result, _RUN_ROW(workers.run_row())(block, pointers.address + 8, result.size, context.address)
 
 

@@ -22,7 +22,7 @@ from fastk.ir.vec import Vec
 _LEAST_SAFE_SUM = 2.0**-800
 
 
-class Rounding(NamedTuple):
+class SumRounding(NamedTuple):
     """How a value becomes a result, given the nearest float64 and what that lacks."""
 
     #: Two values have the same result if their keys have the same bits.
@@ -34,11 +34,11 @@ class Rounding(NamedTuple):
     integer_type: DataType | None = None
 
     @staticmethod
-    def to_integers(element: DataType) -> "Rounding":
+    def to_integers(element: DataType) -> "SumRounding":
         if element.bits > 32:
-            return Rounding(lambda high, low: _whole(high, low).stored(element), True, integer_type=element)
+            return SumRounding(lambda high, low: _whole(high, low).stored(element), True, integer_type=element)
         result = IntegerResult(element)
-        return Rounding(lambda *parts: from_float(made_odd(*parts), result), False, integer_type=element)
+        return SumRounding(lambda *parts: from_float(made_odd(*parts), result), False, integer_type=element)
 
 
 def _whole(high: Vec, low: Vec) -> Exact:
@@ -50,7 +50,7 @@ def _whole(high: Vec, low: Vec) -> Exact:
     return variables.as_exact(nearest, bound) + variables.as_exact(rest, 1 << 13)
 
 
-def _is_undecided(value: Approximation, rounding: Rounding) -> Vec:
+def _is_undecided(value: Approximation, rounding: SumRounding) -> Vec:
     """Whether the two ends of the error interval round to different results."""
     high, low, error = value
     if rounding.is_fine:
@@ -86,7 +86,7 @@ def _short_quotient(digits: Sequence[Vec], count: Vec) -> _Estimated:
     return _Estimated(high, low, (top + (1 << 20)).view(U64) >= 1 << 21)
 
 
-def _scaled(estimate: Approximation, term: Term, count: Vec | None, rounding: Rounding) -> _Estimated:
+def _scaled(estimate: Approximation, term: Term, count: Vec | None, rounding: SumRounding) -> _Estimated:
     """The estimate of a sum, times the term's scales, and over its denominator and the `count`."""
     value, plain = estimate.normalized(), estimate.high
     if term.scales:
@@ -106,7 +106,7 @@ def _scaled(estimate: Approximation, term: Term, count: Vec | None, rounding: Ro
     return _Estimated(is_special.select(plain, value.high), is_special.select(0, value.low), doubt & ~is_special)
 
 
-def total(term: Term, count: Vec | None, rounding: Rounding) -> Vec:
+def total(term: Term, count: Vec | None, rounding: SumRounding) -> Vec:
     """The stored sum of each row, divided by its `count` of elements if there is one."""
     if term.factors:
         estimated = _scaled(floats.total(term, 1 + rounding.is_fine), term, count, rounding)
@@ -123,6 +123,6 @@ def total(term: Term, count: Vec | None, rounding: Rounding) -> Vec:
     return settled(*estimated, amounts, exact._replace(length=1 if count is None else None), rounding)
 
 
-def settled(high: Vec, low: Vec, doubt: Vec, amounts: Sequence[Vec], exact: ExactSum, rounding: Rounding) -> Vec:
+def settled(high: Vec, low: Vec, doubt: Vec, amounts: Sequence[Vec], exact: ExactSum, rounding: SumRounding) -> Vec:
     """The stored result: from the estimate, or for rows in `doubt` from the exact sum of the `amounts`."""
     return rounding.stored(rounding.key(*high.reduce(exact, low, doubt, *amounts)))  # type: ignore[arg-type]

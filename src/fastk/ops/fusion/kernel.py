@@ -16,7 +16,7 @@ from fastk.kernels.options import Options
 from fastk.kernels.runners import as_configured, with_shape
 from fastk.ops.fusion.captures import never
 from fastk.ops.fusion.tape import description, is_tensor
-from fastk.runtime.scheduler import packed_window
+from fastk.runtime.scheduler import encoded_window
 from fastk.window.window import Window
 
 if TYPE_CHECKING:
@@ -169,7 +169,7 @@ class FusedKernel(Kernel):
         configuration, operands = self._unpacked(tensors)
         if configuration is not self._configured and configuration.rehearsal().window != self.window:
             raise ValidationError("the body's captured arrays have changed the window; configure again, or use run")
-        configuration.exact_shape.call(*operands, packed_window(window.dimensions))
+        configuration.exact_shape.call(*operands, encoded_window(window.dimensions))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _kernel_of, (self.fused, self._state[0], self._configured and tuple(self._configured.dsts))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 
-class Packed:
+class Pinned:
     """A record in memory, which keeps all that it points to alive."""
 
     __slots__ = ("_held", "address", "words")
