@@ -1,5 +1,6 @@
 """Options, the list of cases and the summary. NumPy must not load before `--avx2` has had its say."""
 
+import os
 import shlex
 from pathlib import Path
 
@@ -27,6 +28,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.option.avx2:
         machine.hold_to_avx2()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Start-up is timed as for an installed package, with bytecode.
     config.stash[RESULTS] = {"cases": {}, "costs": {}, "changing": {}, "tables": {}}
     for peer in "torch", "numba":
         config.addinivalue_line("filterwarnings", f"ignore:::{peer}")

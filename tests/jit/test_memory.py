@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastk as fk
+from fastk.runtime import profile
 from tests.catalogue import CALLS, codes, tensor
 from tests.layouts import FILL, LAYOUTS, assert_padding_untouched, assert_same, blank, guarded, place
 
@@ -178,6 +179,19 @@ def test_results_past_the_cache(rng):
         out = blank(a.shape, dtype, offset)
         assert_same(fk.mul(a, a, out=out), (a * a).astype(dtype))
         assert (out.base[: 128 + offset] == FILL).all() and (out.base[128 + offset + out.nbytes :] == FILL).all()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "complex128"])
+@pytest.mark.parametrize("columns", [390, 1031])
+@pytest.mark.sampled(3)
+def test_padded_results_past_the_cache(rng, dtype, columns):
+    """Only the middle of each row is streamed."""
+    a = rng.integers(0, 15, (700, columns)).astype(dtype)
+    with profile.overridden(profile.Settings(streaming_bytes=dict.fromkeys(("integer", "float", "complex"), 1))):
+        for source in a, a.real.astype(np.float32):
+            out = guarded(place(a, "padded"), "end")
+            assert_same(fk.mul(source, source, out=out), a * a)
+            assert_padding_untouched(out)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "complex64", "complex128"])

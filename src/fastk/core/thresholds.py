@@ -33,7 +33,7 @@ class Thresholds(NamedTuple):
     #: The work that repays one more thread, by threading layer.
     thread_ns: tuple[tuple[str, float], ...] = ("omp", 5_500), ("tbb", 15_000), ("workqueue", 300_000)
     #: These families need more work for each thread, since their costs are overestimated: many steps are nearly free.
-    thread_factors: tuple[tuple[str, float], ...] = ("integer", 1.2), ("quantized", 1.55)
+    thread_factors: tuple[tuple[str, float], ...] = ("integer", 1.2), ("quantized", 1.55), ("reduction", 1.3)
     #: With fewer rows than this for each thread, whole rows do not divide evenly.
     rows_per_thread: int = 8
     #: In that case, rows that are longer than this are themselves split among the threads.

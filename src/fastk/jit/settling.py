@@ -22,7 +22,7 @@ _HEAD_DIGITS = 8
 _HEAD = Lane("i", 32 * _HEAD_DIGITS)
 #: How many bits of the rest after the nearest float64 are kept. They suffice to round to a 64-bit integer.
 _LOW_BITS = 16
-_LEAST_EXPONENT = -1074
+_LEAST_EXPONENT, _DIGITS_OF_COUNTER = -1074, COUNTER.width // 32
 
 
 def _scaled(whole: Vec, exponent: Vec) -> Vec:
@@ -50,6 +50,21 @@ def _nearest(size: Vec, exponent: Vec) -> list[Vec]:
 
 def _bits(value: float) -> int:
     return int(struct.unpack("q", struct.pack("d", value))[0])
+
+
+def _used(counters: Word, count: Word) -> tuple[Word, Word]:
+    """The first counter that is not zero, and how many from there on hold the sum. A short row touches few."""
+    code = counters.code
+    first, last = code.variable(0), code.variable(count - 1)
+
+    def is_zero(at: Word) -> Word:
+        return (counters[2 * at] | counters[2 * at + 1]).equal(0)
+
+    with code.repeat(lambda: (last > 0) & is_zero(last)):
+        last.set(last - 1)
+    with code.repeat(lambda: (first < last) & is_zero(first)):
+        first.set(first + 1)
+    return first.get(), (last + _DIGITS_OF_COUNTER + 1).min(count) - first  # One more digit holds the sign.
 
 
 def _carried(counters: Word, count: Word, digits: Word) -> Word:
@@ -80,8 +95,9 @@ def _divided(code: Code, size: Value, first: Word, second: Word) -> Value:
 def _round(plan: View, counters: Word, digits: Word, count: Word, high: Word, low: Word) -> None:
     """Store the sum of the counters at `high` and `low`, and clear them. The words before `digits` must be zero."""
     code, builder, head = counters.code, counters.code.builder, ir.IntType(_HEAD.bits)
-    length = plan.counters - SPECIAL_COUNTERS
-    sign = _carried(counters + 16 * SPECIAL_COUNTERS, length, digits)
+    ordinary = counters + 16 * SPECIAL_COUNTERS
+    skipped, length = _used(ordinary, plan.counters - SPECIAL_COUNTERS)
+    sign = _carried(ordinary + 16 * skipped, length, digits)
 
     def digit(at: Word) -> Word:
         return code.word(digits.load(INT, 4 * at))
@@ -98,7 +114,7 @@ def _round(plan: View, counters: Word, digits: Word, count: Word, high: Word, lo
     high[0], low[0] = 0, 0
     with builder.if_then(builder.icmp_unsigned("!=", value, head(0))):
         size = _divided(code, builder.select(code.truth(sign), builder.neg(value), value), count, plan.denominator)
-        inputs = [splat(builder, each, 1) for each in (size, (plan.lowest + 32 * first).value)]
+        inputs = [splat(builder, each, 1) for each in (size, (plan.lowest + 32 * (skipped + first)).value)]
         parts = TargetLowering(code, 1, high).expand_all(_nearest, [_HEAD, I64], inputs)
         for place, part in zip((high, low), parts, strict=True):
             place.store(part)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -20,7 +21,14 @@ from fastk.jit.target import TARGET
 
 # A shorter row does not repay the extra partial vector that aligns it.
 _VECTORS_WORTH_ALIGNING = 6
-_NARROWEST_STREAMED = 16
+_NARROWEST_STREAMED, _CACHE_LINE = 16, 64
+
+
+class _Span(NamedTuple):
+    """The vectors that start at one of `length` elements from the `first` on."""
+
+    first: Word
+    length: Word
 
 
 def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
@@ -70,32 +78,43 @@ class _Store(Code):
             step.not_equal(0) | self.rows.equal(1) | may_stream.equal(0) for step in self.row_steps[: self.loads]
         ]
 
-    def prepare_row(self, row: Sequence[Row]) -> tuple[Word, Word, Word]:
-        """The elements before the first whole vector, how far to prefetch, and whether the result streams."""
-        head, ahead, streams = self.variable(0), self.variable(self.ahead_if_split), self.variable(0)
+    def prepare_row(self, row: Sequence[Row]) -> tuple[Word, Word, _Span]:
+        """The elements before the first whole vector, how far to prefetch, and the vectors that stream."""
+        head, ahead = self.variable(0), self.variable(self.ahead_if_split)
+        first_streamed, streamed = self.variable(0), self.variable(0)
 
-        def to_boundary(at: int) -> Word:
-            return (-row[at].start & self.alignments[at] - 1) // row[at].lane.itemsize
+        def to_boundary(at: int, size: int) -> Word:
+            return (-row[at].start & size - 1) // row[at].lane.itemsize
 
         with self.when(self.columns >= _VECTORS_WORTH_ALIGNING * self.count):
             if self.aligns:
                 dense = [at for at in reversed(self.usual) if row[at].step == 1]
                 widest = max(dense, key=lambda at: row[at].lane.itemsize)
-                head.set(self.streams.select(to_boundary(-1), to_boundary(widest)))
+                line = min(self.count * row[-1].lane.itemsize, _CACHE_LINE) if self.can_stream else 1
+                head.set(self.streams.select(to_boundary(-1, line), to_boundary(widest, self.alignments[widest])))
             offsets = [each.at(head) & size - 1 for each, size in zip(row, self.alignments, strict=True) if each.step]
             ahead.set(functools.reduce(operator.or_, offsets).select(self.ahead_if_split, self.ahead))
             with self.when(self.streams & offsets[-1].equal(0)):
-                streams.set(self.opaque(self.streams))
-                # The partial vectors do not stream, and would wait for their lines.
-                for end in row[-1].at(self.columns), row[-1].start + self.row_steps[-1]:
-                    end.prefetch(0, 1, writes=True)
-        return head.get(), ahead.get(), streams.get()
+                span = self.span_to_stream(row[-1])
+                first_streamed.set(span.first)
+                streamed.set(span.length)
+        return head.get(), ahead.get(), _Span(first_streamed.get(), streamed.get())
+
+    def span_to_stream(self, result: Row) -> _Span:
+        """The partial vectors do not stream, and a line that gets both kinds of store is very slow."""
+        size = result.lane.itemsize
+        reach = 0 if TARGET.has_masks else self.count * size  # Without masks, a partial vector is stored whole.
+        start, end = result.start, result.at(self.columns)
+        first, stop = start + reach + _CACHE_LINE - 1 & -_CACHE_LINE, end - reach & -_CACHE_LINE
+        for unstreamed in stop - reach, start + self.row_steps[-1]:  # This row's end, and the next one's start.
+            unstreamed.prefetch(0, 2 * reach + _CACHE_LINE, writes=True)
+        return _Span((first - start) // size, ((stop - first) // size - self.count + 1).max(0))
 
     def write_row(self, row: Sequence[Row]) -> None:
         columns, count = self.columns, self.count
         self.emitter.start_row([each.start for each in row])
-        head, ahead, streams = self.prepare_row(row)
-        are_new = [*self.are_new, *[streams.equal(0) for _ in row[self.loads :]]]
+        head, ahead, streamed = self.prepare_row(row)
+        are_new = [*self.are_new, *[streamed.length.equal(0) for _ in row[self.loads :]]]
         # Beside many sources, fetching the results too only crowds the queue.
         fetches_results = sum(map(bool, self.steps[: self.loads])) <= 2
         fetched = [at for at in self.usual if at < self.loads or fetches_results]
@@ -106,7 +125,7 @@ class _Store(Code):
         with self.repeat(lambda: x < columns):
             with self.repeat(lambda: x <= last):
                 prefetch(x, count)
-                self.write_whole(row, x.get(), streams)
+                self.write_whole(row, x.get(), streamed)
                 x.set(x + count)
             with self.when(x < columns):
                 left = (x.equal(0) & head.not_equal(0)).select(head, columns - x)
@@ -115,7 +134,7 @@ class _Store(Code):
                 x.set(x + left)
                 last.set(columns - count)
 
-    def write_whole(self, row: Sequence[Row], x: Word, streams: Word) -> None:
+    def write_whole(self, row: Sequence[Row], x: Word, streamed: _Span) -> None:
         self.emitter.vectors.active = 0, self.count
         *others, final = self.emitter.results(lambda at: row[at].load(self.emitter.vectors, x))
         for value, result in zip(others, row[self.loads :], strict=False):
@@ -123,7 +142,8 @@ class _Store(Code):
         size = row[-1].lane.itemsize
         if not self.can_stream:
             return row[-1].start.store(final, x * size)
-        with self.builder.if_else(self.truth(streams), likely=False) as (streaming, cached):
+        streams = self.builder.icmp_unsigned("<", (x - streamed.first).value, streamed.length.value)
+        with self.builder.if_else(streams, likely=False) as (streaming, cached):
             with streaming:
                 self.stream(final, row[-1].start.pointer(x * size), self.count * size)
             with cached:

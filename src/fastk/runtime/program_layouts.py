@@ -142,7 +142,8 @@ class ProgramLayouts(Layouts):
 
     def _joined_side(self, key: PointerKey, columns: int) -> movers.Side:
         """The steps of a mover that joins rows of exactly so many columns."""
-        if (key.x, key.y) == (1, FAR):
+        # Only pixels move whole. Wider rows come in many lengths, and each would need a mover of its own.
+        if (key.x, key.y) == (1, FAR) and columns <= FITTED.most_planes:
             return movers.Side(1, None)
         if key.y == FAR or (key.x == FAR and (columns > FITTED.most_planes or abs(key.y) > 2)):
             return _ANYWHERE
