@@ -71,7 +71,7 @@ def check(x, element, axes=(-1,), **options):
     ids=str,
 )
 def test_floats_that_defeat_the_estimate(rng, source, result):
-    for length in 3, 4, 37:
+    for length in 3, 4, 75:
         x = hard_rows(rng, source, length)
         check(x, result, dtype=result)
         assert_same(codes(fk.sum(x.T.copy(), 0, dtype=result)), codes(fk.sum(x, 1, dtype=result)))
@@ -92,11 +92,32 @@ def test_floats_that_defeat_the_estimate(rng, source, result):
     ids=str,
 )
 def test_dot_of_floats(rng, first, second, result):
-    for length in 3, 37:
+    for length in 3, 75:
         a, b = hard_rows(rng, first, length), hard_rows(rng, second, length)
         taps = np.resize([0.25, -0.5, 0, 1], length).astype(second)
         for other in b, rng.permutation(b), np.broadcast_to(taps, b.shape).copy():
             assert_same(codes(fk.dot(a, other, dtype=result)), sums.dot(a, other, -1, result))
+
+
+@pytest.mark.parametrize("dtype", ["float32", BF16], ids=str)
+def test_sums_around_the_last_that_float64_holds(rng, dtype):
+    """A huge pair cancels, but may first swallow the hair that breaks a tie."""
+    rows = [[2.0**k, -(2.0**k), 1, 2.0**-24, 2.0**-hair] for k in range(30) for hair in range(25, 57)]
+    check(rng.permuted(np.repeat(rows, 3, 0), axis=1).astype(dtype), "float32")
+
+
+def test_an_overflow_on_the_way_gives_no_nan():
+    codes_at_zero = fk.QTensor(np.int8([[100, 100, 1, 1]]), fk.QuantizationInfo([[0, 1]], axis=1, block_size=2))
+    assert fk.dot(codes_at_zero, np.float64([1e308, 1, 2, 3]), dtype=np.float64).tolist() == [5]
+    assert fk.sum(np.repeat([1e308, -1e308, 1], 5000)) == 5000
+
+
+@pytest.mark.parametrize("denominator", [3, (1 << 31) - 1, (1 << 31) + 1, 10**12 + 1])
+def test_a_sum_in_doubt_is_divided_exactly(rng, denominator):
+    x, weights = hard_rows(rng, "float64", 3), np.int8([1, 1, 1])
+    x = x[np.isfinite(x).all(1)]
+    scaled = fk.fuse(lambda x, w: fk.dot(x, w / denominator))
+    assert scaled(x / 4, weights).tolist() == [float(sum(map(Fraction, row)) / denominator) for row in x / 4]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -50,15 +50,19 @@ class Reducer(NamedTuple):
 class Tally(Enum):
     """What each element adds to its row's counters, which lie in memory."""
 
-    #: It gives the place of a 64-bit counter, which goes up by one.
+    #: It gives the int32 place of a 64-bit counter, which goes up by one.
     COUNTS = auto()
-    #: It gives pairs of a signed amount and a bit's number. Counter `i` has 128 bits, of which the lowest is number
-    #: `32 * i`, so together the counters hold an integer of any length.
+    #: It gives pairs of an int64 amount and a bit's int32 number. Counter `i` has 128 bits, of which the lowest is
+    #: number `32 * i`, so together the counters hold an integer of any length.
     AMOUNTS = auto()
 
 
 #: The first counters of an `ExactSum` count the terms that are +inf, -inf and NaN.
 SPECIAL_COUNTERS, NAN_COUNTER = 3, 2
+#: The number of the lowest bit after those.
+FIRST_BIT = 32 * SPECIAL_COUNTERS
+#: The widest amount. A counter then holds the sum of 2**42 of them.
+AMOUNT_BITS = 54
 
 
 class ExactSum(NamedTuple):
@@ -68,7 +72,7 @@ class ExactSum(NamedTuple):
     """
 
     counters: int
-    #: The power of two that the lowest bit after the special counters stands for.
+    #: The power of two that `FIRST_BIT` stands for.
     lowest: int
     #: The sum is divided by both. A `length` of `None` is the number of the row's elements.
     denominator: int = 1

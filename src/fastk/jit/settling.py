@@ -22,6 +22,8 @@ _HEAD_DIGITS = 8
 _HEAD = Lane("i", 32 * _HEAD_DIGITS)
 #: How many bits of the rest after the nearest float64 are kept. They suffice to round to a 64-bit integer.
 _LOW_BITS = 16
+#: Under this, a remainder and the next digit fit a signed word.
+_LONG_DIVISOR = 1 << 31
 _LEAST_EXPONENT, _DIGITS_OF_COUNTER = -1074, COUNTER.width // 32
 
 
@@ -82,14 +84,23 @@ def _carried(counters: Word, count: Word, digits: Word) -> Word:
 
 def _divided(code: Code, size: Value, first: Word, second: Word) -> Value:
     """`size / (first * second)`, with its last bit set if that is inexact."""
-    builder, quotient = code.builder, code.slot(size.type)
-    builder.store(size, quotient)
-    with code.when((first > 1) | (second > 1)):
+    builder, quotient = code.builder, code.buffer(_HEAD.itemsize)
+    quotient.store(size)
+    short = first.min(_LONG_DIVISOR) * second.min(_LONG_DIVISOR)
+    with code.when((short > 1) & (short < _LONG_DIVISOR)):
+        rest = code.variable(0)
+        with code.range(0, _HEAD_DIGITS) as at:
+            digit = quotient + 4 * (_HEAD_DIGITS - 1 - at)
+            dividend = rest << 32 | code.word(digit.load(INT))
+            digit.store(builder.trunc((dividend // short).value, INT))
+            rest.set(dividend % short)
+        quotient[0] |= rest.not_equal(0)
+    with code.when(short >= _LONG_DIVISOR):  # LLVM divides such wide integers bit by bit.
         divisor = builder.mul(*[builder.zext(each.value, size.type) for each in (first, second)])
         whole = builder.udiv(size, divisor)
         is_inexact = builder.icmp_unsigned("!=", builder.mul(whole, divisor), size)
-        builder.store(builder.or_(whole, builder.zext(is_inexact, size.type)), quotient)
-    return builder.load(quotient)
+        quotient.store(builder.or_(whole, builder.zext(is_inexact, size.type)))
+    return quotient.load(size.type)
 
 
 def _round(plan: View, counters: Word, digits: Word, count: Word, high: Word, low: Word) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -44,7 +45,11 @@ class Approximation(NamedTuple):
         high, lacking = two_sum(self.high, other.high)
         lows = self.low + other.low
         low = lows + lacking
-        return Approximation(high, low, self.error + other.error + (abs(lows) + abs(low)) * ROUNDING)
+        rounded_off = (abs(lows) + abs(low)) * ROUNDING
+        # An overflow makes the error infinite, so that it is NaN only if one of the two was.
+        return Approximation(
+            high, low, self.error + other.error + (rounded_off < math.inf).select(rounded_off, math.inf)
+        )
 
     def in_multiples(self, quantum: Vec) -> Approximation:
         """If all terms are multiples of a power of two, so is the error. One under `quantum` is then zero."""

@@ -116,7 +116,10 @@ def _size(term: Term, product: Vec) -> Vec:
 
 
 def total(term: Term, parts: int) -> Approximation:
-    """Each row's sum, without the scales and the denominator. If a term is not finite, `high` is the IEEE sum."""
+    """Each row's sum, without the scales and the denominator.
+
+    If a term is not finite, `high` is the IEEE sum. The error is NaN only if a term's rounded product is.
+    """
     integer_bits = term.integer.magnitude.bit_length() if term.integer else 0
     precision = integer_bits + sum([each.precision for each in term.factors])
     watched = [each for each in term.factors if each.precision > _MOST_ASSUMED_BITS]
@@ -127,4 +130,5 @@ def total(term: Term, parts: int) -> Approximation:
     high, low, error, least, *used = product[0].reduce(reducer, *product[1:], *sizes, _least_key(size), *seen)
     assumed = precision - sum([each.precision for each in watched])
     quantum = reduce(operator.mul, map(_last_place, used), _size_of(least, size.lane) * 2.0**-assumed)
-    return Approximation(high, low, error).in_multiples(quantum)
+    # One float64 adds exactly while the sizes add up to less than 2**52 quanta, which is an error of `_DEPTH` quanta.
+    return Approximation(high, low, error).in_multiples(quantum * _DEPTH if parts == 1 else quantum)

@@ -99,8 +99,12 @@ def _scaled(estimate: Approximation, term: Term, count: Vec | None, rounding: Su
         size = abs(estimate.high + estimate.low)
         doubt |= (size > 0) & (size.min(abs(value.high)) < _LEAST_SAFE_SUM)
 
-    # Float64 holds any sum of narrower floats, so an estimate of one that is not finite is the result.
-    is_special = Vec.constant(0, BOOL) if has_float64 else ~(abs(plain) < math.inf)
+    if not has_float64:  # Float64 holds any sum of narrower floats, so an estimate that is not finite is the result.
+        is_special = ~(abs(plain) < math.inf)
+    elif len(term.factors) + bool(term.integer) <= 2:  # With a third, the NaN could be an overflow times zero.
+        is_special = estimate.error.is_nan()
+    else:
+        is_special = Vec.constant(0, BOOL)
     if count is not None:
         is_special, plain = is_special | count.equal(0), plain / count
     return _Estimated(is_special.select(plain, value.high), is_special.select(0, value.low), doubt & ~is_special)

@@ -10,11 +10,9 @@ from typing import NamedTuple
 
 from fastk.arithmetic.exact import Exact
 from fastk.ir.lane import F32, F64, I16, I32, I64, U64, Lane
-from fastk.ir.reducer import NAN_COUNTER, SPECIAL_COUNTERS, ExactSum
+from fastk.ir.reducer import AMOUNT_BITS, FIRST_BIT, NAN_COUNTER, ExactSum
 from fastk.ir.vec import Vec
 
-#: The widest amount. A counter then holds the sum of 2**42 of them.
-_AMOUNT_BITS = 54
 #: The counters above the highest that an amount goes to, which take its carries and the sign.
 _SPARE_COUNTERS = 4
 
@@ -77,6 +75,8 @@ class _Binary(NamedTuple):
 
 def _special(term: Term, floats: Sequence[Vec]) -> Vec:
     """The term where it is infinite or NaN, and otherwise something finite."""
+    if len(floats) == 1 and not term.integer:
+        return floats[0]
     signs = [
         ((abs(each) > 0) & (abs(each) < math.inf)).select(Vec.constant(1, each.lane).copysign(each), each).to(F32)
         for each in floats
@@ -89,14 +89,14 @@ def amounts_of(term: Term) -> tuple[list[Vec], ExactSum]:
     floats = [*[each.value for each in term.factors], *term.scales]
     parts = [_Binary(term.integer, Vec.constant(0, I32), 0, 0)] if term.integer else []
     product = reduce(_Binary.times, [*parts, *map(_Binary.of, floats)])
-    digits, first = digits_of(product.mantissa, _AMOUNT_BITS), 32 * SPECIAL_COUNTERS
-    pairs = [(digit, product.exponent + (first + at * _AMOUNT_BITS)) for at, digit in enumerate(digits)]
+    digits = digits_of(product.mantissa, AMOUNT_BITS)
+    pairs = [(digit, product.exponent + (FIRST_BIT + at * AMOUNT_BITS)) for at, digit in enumerate(digits)]
     if term.factors:
         special = _special(term, floats)
         counter = special.is_nan().select(NAN_COUNTER, (special < 0).to(I32))
         is_finite = abs(special) < math.inf
         pairs[0] = is_finite.select(pairs[0][0], 1), is_finite.select(pairs[0][1], counter << 5)
-    highest = first + product.span + (len(digits) - 1) * _AMOUNT_BITS
+    highest = FIRST_BIT + product.span + (len(digits) - 1) * AMOUNT_BITS
     halvings = (term.denominator // term.odd_denominator).bit_length() - 1
     exact = ExactSum(highest // 32 + 1 + _SPARE_COUNTERS, product.lowest - halvings, term.odd_denominator)
     return [each for pair in pairs for each in pair], exact
