@@ -1,4 +1,4 @@
-"""Reductions in fused bodies have the bits of the unfused calls, as one row program or in stages."""
+"""Reductions in fused bodies have the bits of the unfused calls, as one row program or in phases."""
 
 import pickle
 
@@ -31,7 +31,7 @@ ONE_PROGRAM = {
     "several": lambda x, w: (fk.argmax(x * w, -1), x - fk.min(x, -1, keepdims=True), *fk.minmax(x, -1)),
     "mask": lambda x, w: fk.sum(x > w, -1),
 }
-STAGED = {
+PHASED = {
     "cosine": cosine,
     "nested": lambda x, w: fk.mean(fk.max(x, -1)),
     "both axes": lambda x, w: x - fk.mean(x, 0) - fk.mean(x, 1, keepdims=True),
@@ -51,10 +51,10 @@ def assert_all_same(actual, expected):
         assert_same(codes(got), codes(wanted))
 
 
-@pytest.mark.parametrize("name", [*ONE_PROGRAM, *STAGED])
+@pytest.mark.parametrize("name", [*ONE_PROGRAM, *PHASED])
 @pytest.mark.sampled(4)
 def test_the_bits_of_the_unfused_calls(rng, name):
-    body = (ONE_PROGRAM | STAGED)[name]
+    body = (ONE_PROGRAM | PHASED)[name]
     fused = fk.fuse(body)
     for columns in 70, 9, 131:
         x = samples.noise(rng, "float32", (9, columns))
@@ -65,7 +65,7 @@ def test_the_bits_of_the_unfused_calls(rng, name):
     fused(x, x[2], out=outs)
     assert_all_same(outs, expected)
     kernel, infos = fused.kernel(), (fk.TensorInfo.of(x), fk.TensorInfo.of(x[2]))
-    if name in STAGED:
+    if name in PHASED:
         assert "no single kernel" in kernel.validate(*infos).description
     else:
         kernel.configure(*infos)
@@ -74,11 +74,11 @@ def test_the_bits_of_the_unfused_calls(rng, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["layer", "variance", "nested", *[pytest.param(each, marks=pytest.mark.full) for each in ONE_PROGRAM | STAGED]],
+    ["layer", "variance", "nested", *[pytest.param(each, marks=pytest.mark.full) for each in ONE_PROGRAM | PHASED]],
 )
 def test_dask(rng, name):
     dask, da = pytest.importorskip("dask"), pytest.importorskip("dask.array")
-    body, x = (ONE_PROGRAM | STAGED)[name], samples.noise(rng, "float32", (9, 70))
+    body, x = (ONE_PROGRAM | PHASED)[name], samples.noise(rng, "float32", (9, 70))
     for chunks in (4, 30), (4, -1):
         lazy = fk.fuse(body)(da.from_array(x, chunks), x[2])
         assert_all_same(dask.compute(*several(lazy), scheduler="sync"), body(x, x[2]))

@@ -26,7 +26,7 @@ class Block(NamedTuple):
 
 
 def universal(structure: Structure, *, is_along: bool) -> Block:
-    """The block for dense rows, to which staging can bring any operands."""
+    """The block for dense rows, to which buffering can bring any operands."""
     lane_count = (
         fold.lane_count_along if is_along else fold.lane_count_across if structure.reducers else emitter.lane_count
     )

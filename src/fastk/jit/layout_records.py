@@ -3,16 +3,16 @@
 from typing import Any, NamedTuple
 
 
-class Staged(NamedTuple):
+class Buffered(NamedTuple):
     """How one pointer reaches the block: directly, or with a `mover` through a buffer."""
 
     mover: int
     itemsize: int
 
 
-class Staging(NamedTuple):
+class Buffering(NamedTuple):
     routine: int
-    pointers: list[Staged]
+    pointers: list[Buffered]
     load_count: int
     #: Whether the block sees each tile as one row.
     joins_rows: bool
@@ -38,7 +38,7 @@ class Layout(NamedTuple):
     ahead_if_split: int = 0
     #: Whether the last result bypasses the cache.
     streams: bool = False
-    staging: Staging | None = None
+    buffering: Buffering | None = None
 
 
 class Context(NamedTuple):

@@ -1,4 +1,4 @@
-"""The `prange` loop that runs a phase's workers. It is the only code that Numba caches on disk."""
+"""The `prange` loop that runs a job's workers. It is the only code that Numba caches on disk."""
 
 from typing import Any
 

@@ -93,7 +93,7 @@ class _Packing(Bundle):
         ((self.single[index],),) = result.get()
 
     def _fold(self, index: int) -> None:
-        """Fold in two stages: each group of members to one vector, and then `LANES` of those to a lane for each."""
+        """Fold twice: each group of members to one vector, and then `LANES` of those to a lane for each."""
         step, groups, (reducer, size) = self.steps[index], self.sizes[index], self.steps[index].attribute
         lanes = [self.steps[each].lane for each in step.args]
         assert all(lane.bits == 32 for lane in lanes)

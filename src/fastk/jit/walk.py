@@ -5,7 +5,7 @@ from fastk.jit import replay
 from fastk.jit.call_records import Call
 from fastk.jit.code import Code, MutableWord, View, Word, WordLike, item, routine
 from fastk.jit.layout_keys import LayoutKey
-from fastk.jit.layout_records import NO_LIMIT, Context, Staging
+from fastk.jit.layout_records import NO_LIMIT, Buffering, Context
 from fastk.jit.plan_records import Loops, PassPlan, Pointer, ScaleBlocks
 from fastk.jit.space import Space, block_size
 
@@ -125,8 +125,8 @@ class _Walk:
         code, box, counters, call = self.code, self.box, self.counters, self.call
         context = code.new(Context, layout=layout.address, data=self.pass_.data, values=call.values, call=call.address)
         block, is_done = code.variable(layout.block), code.variable(0)
-        with code.when(layout.staging):
-            block.set(View(layout.staging, Staging).routine)
+        with code.when(layout.buffering):
+            block.set(View(layout.buffering, Buffering).routine)
         with code.range(0, box.count) as index:
             counters[index] = 0
         with code.repeat(lambda: is_done.equal(0)):

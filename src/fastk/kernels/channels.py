@@ -19,7 +19,7 @@ from fastk.ir.vec import Vec
 from fastk.kernels import results
 from fastk.kernels.pixel_groups import GroupReader, group_size, grouped
 from fastk.kernels.reduction import Reduction
-from fastk.kernels.steps import CHANNEL, MAX_CHANNELS, NeedsStagesError, RecipeStep, Slot, Stack
+from fastk.kernels.steps import CHANNEL, MAX_CHANNELS, NeedsPhasesError, RecipeStep, Slot, Stack
 from fastk.runtime.work import Work
 
 _MOST_PARTS = 64
@@ -153,7 +153,7 @@ class Split:
         if isinstance(step.operation, Reduction):
             reduces_stack = any(self._extents[each.place].stacked for each in step.slots)
             if picks or reduces_stack:
-                raise NeedsStagesError("it reduces stacked channels, or takes channels of a reduction")
+                raise NeedsPhasesError("it reduces stacked channels, or takes channels of a reduction")
         inner = dict(picks)
         if isinstance(step.operation, Stack):  # Its operands lack the new axis, so those before it move up.
             new = -len(self._extents[slot.place].shape) if step.options.axis == 0 else -1

@@ -8,7 +8,7 @@ from fastk.arithmetic.operand import Operand
 from fastk.core.tensor_info import Shape
 from fastk.ir.reads import Source
 from fastk.kernels.reduction import Reduction, Rows
-from fastk.kernels.steps import NeedsStagesError, RecipeStep, Slot
+from fastk.kernels.steps import NeedsPhasesError, RecipeStep, Slot
 from fastk.runtime.work import Work
 
 
@@ -29,18 +29,18 @@ def row_work(
     lacking = [True in lacks[each.place] for each in outputs]
     uses = _uses(steps, rows, zip([each.place for each in outputs], lacking, strict=True))
     if any(lacks[place] - {is_lacking} for place, is_lacking in uses):
-        raise NeedsStagesError("it combines values that lack the reduced axes with others; use keepdims=True")
+        raise NeedsPhasesError("it combines values that lack the reduced axes with others; use keepdims=True")
     used = {place: rows[place] for place, _ in uses if place in rows}
     if not used:
         return None
     if len({(each.whole, each.from_end) for each in used.values()}) > 1:
-        raise NeedsStagesError("its reductions differ in their axes or their operands' shapes")
+        raise NeedsPhasesError("its reductions differ in their axes or their operands' shapes")
     whole, axes = next(iter(used.values()))[:2]
     dropping, keeping = (Rows.of(whole, tuple(axes), keepdims) for keepdims in (False, True))
     for result, is_lacking in zip(results, lacking, strict=True):
         fitting = [dropping.shape] if is_lacking else [whole, keeping.shape]
         if _without_leading_ones(result.info.shape) not in map(_without_leading_ones, fitting):
-            raise NeedsStagesError(f"a result of shape {result.info.shape} does not fit the rows of shape {whole}")
+            raise NeedsPhasesError(f"a result of shape {result.info.shape} does not fit the rows of shape {whole}")
 
     tensors = [at for at, each in enumerate(sources) if isinstance(each, Operand)]
     measured = [Source(tensors.index(at), (), each) for place, each in uses if (at := steps[place]) in tensors]

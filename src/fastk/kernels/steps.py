@@ -22,8 +22,8 @@ from fastk.kernels.reduction import Reduction
 MAX_CHANNELS = 16
 
 
-class NeedsStagesError(ValidationError):
-    """A recipe fits no single row program. A function then runs it in stages, so only a kernel's user sees this."""
+class NeedsPhasesError(ValidationError):
+    """A recipe fits no single row program. A function then runs it in phases, so only a kernel's user sees this."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"the body is no single kernel, since {reason}; call the fused function, or split the body")

@@ -19,7 +19,7 @@ from fastk.formats.schemes.tensor import PackedArrays, PackedTensor
 from fastk.ir import packing
 from fastk.ir.lane import F32, INDEX, storage_lane
 from fastk.ir.vec import Vec
-from fastk.kernels import results, stages
+from fastk.kernels import phases, results
 from fastk.kernels.channels import has_channels
 from fastk.kernels.elementwise import Detour, Elementwise, Unpacked
 from fastk.kernels.operation import OPERATIONS, Operation
@@ -91,7 +91,7 @@ def unpack(t: PackedTensor, wanted: str) -> Any:
     step = RecipeStep(_decoder_of(t, wanted), tuple(map(Slot, range(count))), Options())
     # The scales do not read the codes, which are the only source with the whole shape, so `out` has to give it.
     out = np.empty(t.shape, np.float32) if wanted == "scale" else None
-    return stages.run(Recipe((*range(count), step), (Slot(count),)), views, [out])
+    return phases.run(Recipe((*range(count), step), (Slot(count),)), views, [out])
 
 
 FUNCTIONS["unpack"] = unpack
@@ -172,7 +172,7 @@ def detour(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], op
             decoder = _STORED if stores_first else _decoder_of(source, "values")
         decoders.append(decoder)
         are_values += [False] * len(decoder.sources) if decoder else [is_value(source)]
-    function = stages.function_of(_with_decoders(recipe, tuple(decoders)), tuple(are_values))
+    function = phases.function_of(_with_decoders(recipe, tuple(decoders)), tuple(are_values))
 
     def run(sources: Sequence[Any], outs: Sequence[Any]) -> Any:
         arrays: list[Any] = []

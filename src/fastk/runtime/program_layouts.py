@@ -1,4 +1,4 @@
-"""Choosing how a pass walks its two innermost loops: its block, what is staged, and what is prefetched."""
+"""Choosing how a pass walks its two innermost loops: its block, what is buffered, and what is prefetched."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -8,9 +8,9 @@ from fastk.core.thresholds import FITTED
 from fastk.ir.lane import INDEX
 from fastk.ir.packing import unpacks
 from fastk.ir.program import Structure
-from fastk.jit import blocks, movers, staging
+from fastk.jit import blocks, buffering, movers
 from fastk.jit.blocks import Block
-from fastk.jit.layout_records import FAR, Layout, PointerKey, Staged, Staging
+from fastk.jit.layout_records import FAR, Buffered, Buffering, Layout, PointerKey
 from fastk.jit.target import TARGET
 from fastk.runtime.layout import Box, Layouts, Note
 
@@ -23,8 +23,8 @@ _FEW_ROWS, _MANY_ROWS, _MOST_ROWS = 1, 2, 3
 
 class _Choice(NamedTuple):
     block: Block
-    #: For each pointer that is staged, its steps outside the buffer.
-    staged: Sequence[movers.Side | None]
+    #: For each pointer that is buffered, its steps outside the buffer.
+    buffered: Sequence[movers.Side | None]
     #: Whether short rows are joined into long ones, and their length if movers are compiled for it.
     joins_rows: bool = False
     period: int = 0
@@ -35,14 +35,14 @@ def _near(step: int) -> int | None:
 
 
 class ProgramLayouts(Layouts):
-    """A block takes rows that are dense or broadcast, and reads those at step 2. Other operands are staged."""
+    """A block takes rows that are dense or broadcast, and reads those at step 2. Other operands are buffered."""
 
     def __init__(self, structure: Structure, weight: float, *, only_across: bool) -> None:
         super().__init__()
         self.structure, self.weight, self.loads = structure, weight, structure.load_count
         self.sizes = [1 if lane == INDEX else lane.itemsize for lane in structure.pointer_lanes]
         self.directions = (False, True) if structure.reducers and not only_across else (False,)
-        #: Neither indices nor states are ever staged.
+        #: Neither indices nor states are ever buffered.
         self.are_direct = [
             lane == INDEX or (at >= self.loads and bool(structure.reducers))
             for at, lane in enumerate(structure.pointer_lanes)
@@ -60,13 +60,13 @@ class ProgramLayouts(Layouts):
         best, tall = self._best(box), box._replace(geometry=box.geometry._replace(row_class=_MOST_ROWS))
         for choice in best, self._row_by_row(box), self._best(tall):
             self._built(choice, box)
-        notes = [f"lanes: {best.block.lane_count}", f"staged operands: {sum(map(bool, best.staged))}"]
+        notes = [f"lanes: {best.block.lane_count}", f"buffered operands: {sum(map(bool, best.buffered))}"]
         notes += ["short rows joined"] * best.joins_rows
         notes += ["along rows" if best.block.is_along else "across rows"] * bool(self.structure.reducers)
         return ", ".join(notes), best.block.code
 
     def compile_fallbacks(self) -> None:
-        staging.staged()
+        buffering.buffered()
         for is_along in self.directions:
             blocks.compiled(blocks.universal(self.structure, is_along=is_along))
         for size in self.sizes:
@@ -91,11 +91,11 @@ class ProgramLayouts(Layouts):
                 return None
             return _TRANSPOSED if (key.x, key.y) == (FAR, 1) else movers.Side(_near(key.x), None)
 
-        staged = [side(at, key) for at, key in enumerate(box.pointers)]
-        return _Choice(self._block(box, staged), staged)
+        buffered = [side(at, key) for at, key in enumerate(box.pointers)]
+        return _Choice(self._block(box, buffered), buffered)
 
     def _joined(self, box: Box) -> _Choice | None:
-        """Short rows as long ones, where that pays. Operands that do not run on from row to row are staged."""
+        """Short rows as long ones, where that pays. Operands that do not run on from row to row are buffered."""
         geometry, columns = box.geometry, box.most
         if geometry.row_class < _MANY_ROWS or columns > FITTED.longest_repeated_row:
             return None
@@ -109,23 +109,23 @@ class ProgramLayouts(Layouts):
             period = columns
         elif is_exact and geometry.row_class == _MOST_ROWS and self._is_under_a_column(box, apart):
             pays, period = not has_whole_vectors, columns
-        else:  # Worth it only for rows that are staged once for all tiles.
+        else:  # Worth it only for rows that are buffered once for all tiles.
             are_repeated = all(at < self.loads and not box.pointers[at].y for at in apart)
             pays, period = are_repeated and not has_whole_vectors and len(apart) <= FITTED.most_planes, 0
-        staged = [
+        buffered = [
             None if at not in apart else self._joined_side(key, period) if period else movers.Side(_near(key.x), None)
             for at, key in enumerate(box.pointers)
         ]
-        choice = _Choice(self._block(box, staged), staged, True, period)
+        choice = _Choice(self._block(box, buffered), buffered, True, period)
         return choice if pays and columns <= self._tile_elements(choice) else None
 
     def _fallback(self, box: Box, joins_rows: bool) -> _Choice:
         """A choice that needs only what `compile_fallbacks` has compiled."""
-        staged = [
+        buffered = [
             None if self.are_direct[at] or (key.x == 1 and (key.runs_on or not joins_rows)) else _ANYWHERE
             for at, key in enumerate(box.pointers)
         ]
-        choice = _Choice(blocks.universal(self.structure, is_along=box.geometry.is_along), staged, joins_rows)
+        choice = _Choice(blocks.universal(self.structure, is_along=box.geometry.is_along), buffered, joins_rows)
         return self._fallback(box, False) if joins_rows and box.most > self._tile_elements(choice) else choice
 
     def _runs_on(self, at: int, key: PointerKey) -> bool:
@@ -149,9 +149,9 @@ class ProgramLayouts(Layouts):
             return _ANYWHERE
         return movers.Side(_near(key.x), key.y)
 
-    def _block(self, box: Box, staged: Sequence[movers.Side | None]) -> Block:
+    def _block(self, box: Box, buffered: Sequence[movers.Side | None]) -> Block:
         steps = [
-            1 if staged[at] else int(key.x != 0) if self.are_direct[at] else key.x
+            1 if buffered[at] else int(key.x != 0) if self.are_direct[at] else key.x
             for at, key in enumerate(box.pointers[: self.loads])
         ]
         return blocks.universal(self.structure, is_along=box.geometry.is_along)._replace(steps=tuple(steps))
@@ -163,7 +163,7 @@ class ProgramLayouts(Layouts):
                 return size, _ANYWHERE, _ANYWHERE, 0
             return (size, outside, inside, choice.period) if at < self.loads else (size, inside, outside, choice.period)
 
-        return [side and mover(at, side) for at, side in enumerate(choice.staged)]
+        return [side and mover(at, side) for at, side in enumerate(choice.buffered)]
 
     def _is_compiled(self, choice: _Choice) -> bool:
         are_ready = [movers.compiled.is_ready(*mover) for mover in self._movers(choice) if mover]
@@ -171,31 +171,33 @@ class ProgramLayouts(Layouts):
 
     def _built(self, choice: _Choice, box: Box) -> Layout:
         ahead, ahead_if_split = self._prefetch_distances(box)
-        streams = box.geometry.streams and not choice.staged[-1]
+        streams = box.geometry.streams and not choice.buffered[-1]
         layout = Layout(0, [], blocks.compiled(choice.block), ahead, ahead_if_split, streams)
-        if not choice.joins_rows and not any(choice.staged):
+        if not choice.joins_rows and not any(choice.buffered):
             return layout
         pointers = [
-            Staged(movers.compiled(*mover) if mover else 0, size)
+            Buffered(movers.compiled(*mover) if mover else 0, size)
             for mover, size in zip(self._movers(choice), self.sizes, strict=True)
         ]
         elements = self._tile_elements(choice)
-        tile = Staging(staging.staged(), pointers, self.loads, choice.joins_rows, elements, 0, False, ahead_if_split)
+        tile = Buffering(
+            buffering.buffered(), pointers, self.loads, choice.joins_rows, elements, 0, False, ahead_if_split
+        )
         tile = tile._replace(aligns=not unpacks(self.structure))
-        transposed = [size for side, size in zip(choice.staged, self.sizes, strict=True) if side == _TRANSPOSED]
+        transposed = [size for side, size in zip(choice.buffered, self.sizes, strict=True) if side == _TRANSPOSED]
         if transposed and not choice.joins_rows:
             tile = self._transposing(tile, transposed, box)
-        return layout._replace(staging=tile)
+        return layout._replace(buffering=tile)
 
     def _tile_elements(self, choice: _Choice) -> int:
         """The most elements whose buffers, result and gaps in stepped operands fit the first-level cache."""
-        sizes = [size for side, size in zip(choice.staged, self.sizes, strict=True) if side]
-        pairs = zip(choice.staged, choice.block.steps, self.sizes, strict=False)
+        sizes = [size for side, size in zip(choice.buffered, self.sizes, strict=True) if side]
+        pairs = zip(choice.buffered, choice.block.steps, self.sizes, strict=False)
         gaps = sum([max(abs(side.x or 0) if side else step, 1) * size - size for side, step, size in pairs])
         per_element = self.sizes[-1] + (sum(sizes) or 1) + 2 * gaps * (not choice.joins_rows)
         return _in_vectors(FITTED.tile_bytes // per_element)
 
-    def _transposing(self, tile: Staging, transposed: Sequence[int], box: Box) -> Staging:
+    def _transposing(self, tile: Buffering, transposed: Sequence[int], box: Box) -> Buffering:
         """Tiles that take whole cache lines of a transposed operand. `transposed` has the item sizes of those."""
         sizes = [pointer.itemsize for pointer in tile.pointers if pointer.mover]
         fewest_elements = (1 << box.geometry.size_class >> 1) << 16

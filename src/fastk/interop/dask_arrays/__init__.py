@@ -24,10 +24,10 @@ from fastk.interop.dask_arrays.sums import summed
 from fastk.kernels.elementwise import Elementwise
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import Options
+from fastk.kernels.phases import operand_of
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction, Rows
-from fastk.kernels.stages import operand_of
-from fastk.kernels.steps import NeedsStagesError, RecipeStep, Slot
+from fastk.kernels.steps import NeedsPhasesError, RecipeStep, Slot
 from fastk.ops.sums import Sum
 
 #: What the lower layers call, through `adapter_for` and `lazy_adapter`.
@@ -57,7 +57,7 @@ def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], opt
     if isinstance(operation, Recipe):
         reductions = [slot for slot, _ in operation.reductions]
         if reductions and list(operation.outputs) != reductions[:1]:
-            raise NeedsStagesError("each reduction of Dask arrays is a task of its own")
+            raise NeedsPhasesError("each reduction of Dask arrays is a task of its own")
         operation = operation.with_values(given)
     infos = operation.describe([info for _, info in tensors], outs, options).results
     if isinstance(operation, Recipe):

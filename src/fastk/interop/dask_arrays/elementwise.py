@@ -14,8 +14,8 @@ from fastk.interop.dask_arrays.chunks import Lazy, local_coding, result_of, with
 from fastk.ir.passes import Result
 from fastk.kernels.channels import Split, has_channels, key_of
 from fastk.kernels.options import Options
+from fastk.kernels.phases import function_of
 from fastk.kernels.recipe import Recipe
-from fastk.kernels.stages import function_of
 from fastk.kernels.steps import RecipeStep, Slot
 from fastk.runtime.threads import serial
 

@@ -19,8 +19,8 @@ from fastk.core.status import ValidationError
 from fastk.core.tensors import CodedTensor
 from fastk.jit.call_records import MAX_RESULTS
 from fastk.kernels.function import Function
+from fastk.kernels.phases import function_of
 from fastk.kernels.recipe import Recipe
-from fastk.kernels.stages import function_of
 from fastk.ops.fusion.captures import MISSING, Captures, is_constant
 from fastk.ops.fusion.kernel import FusedKernel
 from fastk.ops.fusion.placeholder import Placeholder

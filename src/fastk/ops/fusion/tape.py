@@ -16,9 +16,9 @@ from fastk.core.tensors import CodedTensor, is_packed, lazy_adapter
 from fastk.kernels.elementwise import Elementwise
 from fastk.kernels.operation import OPERATIONS, Described, Operation
 from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
+from fastk.kernels.phases import inferred
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction
-from fastk.kernels.stages import inferred
 from fastk.kernels.steps import CHANNEL, RecipeStep, Slot
 from fastk.kernels.unpacking import with_stored_values
 from fastk.ops.fusion.captures import is_constant

@@ -1,4 +1,4 @@
-"""A recipe that fits no single row program runs in stages. Only the results of its reductions wait between them."""
+"""A recipe that fits no single row program runs in phases. Only the results of its reductions wait between them."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from fastk.kernels.operation import Described
 from fastk.kernels.options import Options
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction
-from fastk.kernels.steps import NeedsStagesError, RecipeStep, Slot
+from fastk.kernels.steps import NeedsPhasesError, RecipeStep, Slot
 from fastk.runtime.arguments import check_writable, with_codes
 
 _MOST_PATTERNS = 256
@@ -50,7 +50,7 @@ def operand_of(recipe: Recipe, step: RecipeStep, slot: Slot) -> tuple[Recipe, li
     return Recipe(values, recipe.outputs, recipe.constants).only(Slot(len(recipe.values)))
 
 
-class Stages(NamedTuple):
+class Phases(NamedTuple):
     """The `first` recipe gives the value at `slot`. For the `rest`, that is one more source after the others."""
 
     slot: Slot
@@ -61,10 +61,10 @@ class Stages(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def stages_of(recipe: Recipe) -> Stages:
+def phases_of(recipe: Recipe) -> Phases:
     """Cut after the first reduction.
 
-    If that is the only output, it needs stages because its operand is stacked, so the cut comes after that operand.
+    If that is the only output, it needs phases because its operand is stacked, so the cut comes after that operand.
     """
     slot, step = recipe.reductions[0]
     if recipe.outputs == (slot,):
@@ -73,15 +73,15 @@ def stages_of(recipe: Recipe) -> Stages:
     else:
         first = recipe.only(slot)
     values = (*recipe.values[: slot.place], len(recipe.sources), *recipe.values[slot.place + 1 :])
-    return Stages(slot, *first, *Recipe(values, recipe.outputs, recipe.constants).only(*recipe.outputs))
+    return Phases(slot, *first, *Recipe(values, recipe.outputs, recipe.constants).only(*recipe.outputs))
 
 
 def inferred(recipe: Recipe, sources: Sequence[Described]) -> TensorInfo:
-    """The description of the only result of a recipe, which may need stages."""
+    """The description of the only result of a recipe, which may need phases."""
     try:
         return recipe.describe(sources, [None], Options()).results[0]
-    except NeedsStagesError:
-        _, first, first_sources, rest, rest_sources = stages_of(recipe)
+    except NeedsPhasesError:
+        _, first, first_sources, rest, rest_sources = phases_of(recipe)
     sources = [*sources, inferred(first, [sources[at] for at in first_sources])]
     return inferred(rest, [sources[at] for at in rest_sources])
 
@@ -93,28 +93,28 @@ def _pattern_of(arguments: Sequence[Any]) -> tuple[Any, ...]:
     return *map(type, arguments), *map(first_place_of, extents)
 
 
-class _StagedFunction(Function):
-    """Remembers the patterns of arguments that needed stages. Stages suit any, so a false match only costs time."""
+class _PhasedFunction(Function):
+    """Remembers the patterns of arguments that needed phases. Phases suit any, so a false match only costs time."""
 
     operation: Recipe
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        self._staged: set[object] = set()
+        self._phased: set[object] = set()
 
     def _on_miss(self, *given: Any, **keywords: Any) -> Any:
         pattern = _pattern_of(given)
-        if pattern not in self._staged:
+        if pattern not in self._phased:
             try:
                 return super()._on_miss(*given, **keywords)
-            except NeedsStagesError:
-                kept = self._staged if len(self._staged) < _MOST_PATTERNS else set()
-                self._staged = kept | {pattern}
+            except NeedsPhasesError:
+                kept = self._phased if len(self._phased) < _MOST_PATTERNS else set()
+                self._phased = kept | {pattern}
         count = len(self.operation.sources)
-        return self._in_stages(list(given[:count]), given[count : count + self.operation.result_count])
+        return self._in_phases(list(given[:count]), given[count : count + self.operation.result_count])
 
-    def _in_stages(self, sources: list[Any], outs: Sequence[Any]) -> Any:
-        slot, first, first_sources, rest, rest_sources = stages_of(self.operation)
+    def _in_phases(self, sources: list[Any], outs: Sequence[Any]) -> Any:
+        slot, first, first_sources, rest, rest_sources = phases_of(self.operation)
         # A reduction that is also a result takes the type of its `out`, but writing there could change a source.
         out = outs[self.operation.outputs.index(slot)] if slot in self.operation.outputs else None
         sources.append(run(first, [sources[at] for at in first_sources], [_blank_like(out)]))
@@ -151,7 +151,7 @@ def _by_shape(recipe: Recipe, sources: Sequence[Any], outs: Sequence[Any]) -> tu
 @lru_cache(maxsize=256)
 def function_of(recipe: Recipe, are_values: tuple[bool, ...] = ()) -> Function:
     """`are_values` only keys the cache: traces with numbers in different places must not share plans."""
-    return _StagedFunction(recipe) if recipe.reductions else Function(recipe)
+    return _PhasedFunction(recipe) if recipe.reductions else Function(recipe)
 
 
 def run(recipe: Recipe, sources: Sequence[Any], outs: Sequence[Any]) -> Any:
