@@ -117,7 +117,13 @@ def _ties(rng, shape):
     return rows
 
 
+def _centred(rng, shape):
+    rows = rng.standard_normal(shape)
+    return rows - rows.mean(1, keepdims=True)
+
+
 HARD = {
+    "noise less its mean": _centred,
     "heavy cancellation": _cancelling,
     "a tie in every row, but for a hair": _ties,
     "huge beside tiny": lambda rng, shape: _cancelling(rng, shape) * np.resize([1e150, 1e-150], shape[1] // 2 * 2 + 1),
