@@ -71,7 +71,7 @@ def check(x, element, axes=(-1,), **options):
     ids=str,
 )
 def test_floats_that_defeat_the_estimate(rng, source, result):
-    for length in 3, 4, 75:
+    for length in 3, 4, 37, 75:
         x = hard_rows(rng, source, length)
         check(x, result, dtype=result)
         assert_same(codes(fk.sum(x.T.copy(), 0, dtype=result)), codes(fk.sum(x, 1, dtype=result)))
@@ -92,7 +92,7 @@ def test_floats_that_defeat_the_estimate(rng, source, result):
     ids=str,
 )
 def test_dot_of_floats(rng, first, second, result):
-    for length in 3, 75:
+    for length in 3, 37, 75:
         a, b = hard_rows(rng, first, length), hard_rows(rng, second, length)
         taps = np.resize([0.25, -0.5, 0, 1], length).astype(second)
         for other in b, rng.permutation(b), np.broadcast_to(taps, b.shape).copy():

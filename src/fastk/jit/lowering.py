@@ -18,6 +18,7 @@ from fastk.jit.shuffles import (
     interleaved,
     joined,
     pieces,
+    reduced,
     resized,
     scalar_type,
     shuffle,
@@ -156,7 +157,7 @@ class Lowering:
             left.set(left & left - 1)
 
     def any(self, mask: Value) -> Value:
-        return self.code.intrinsic(f"vector.reduce.or.{suffix(mask.type)}", mask.type.element, mask)
+        return reduced(self.code, "or", mask)
 
     def type_of(self, lane: Lane) -> Any:
         return vector_type(lane, self.count)

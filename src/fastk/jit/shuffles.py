@@ -1,4 +1,4 @@
-"""Vector types, constants, and rearranging lanes."""
+"""Vector types, constants, and rearranging and combining lanes."""
 
 from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import ir
 
 from fastk.ir.lane import Lane
-from fastk.jit.code import INT, Value
+from fastk.jit.code import INT, Code, Value
 
 
 @cache
@@ -26,6 +26,11 @@ def vector_type(lane: Lane, count: int) -> Any:
 def suffix(type: Any) -> str:
     """How an overloaded intrinsic's name spells a vector type."""
     return f"v{type.count}{type.element.intrinsic_name}"
+
+
+def reduced(code: Code, operation: str, vector: Value) -> Value:
+    """All lanes combined into a scalar, by an integer `operation` of `llvm.vector.reduce`."""
+    return code.intrinsic(f"vector.reduce.{operation}.{suffix(vector.type)}", vector.type.element, vector)
 
 
 def filled(type: Any, value: float) -> Value:

@@ -3,7 +3,7 @@
 Amounts of like size that share their counters are first added up in vectors.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
 
@@ -16,7 +16,7 @@ from fastk.jit.emitter import Emitter, TargetLowering
 from fastk.jit.fold import Slots
 from fastk.jit.layout_records import Context, Layout
 from fastk.jit.rows import PartialVector, Row, prefetcher
-from fastk.jit.shuffles import filled, splat, suffix, vector_type
+from fastk.jit.shuffles import filled, reduced, splat, vector_type
 from fastk.jit.target import TARGET
 
 COUNTER = ir.IntType(128)
@@ -33,41 +33,42 @@ def _aligned(amount: Vec, bit: Vec, top: Vec) -> list[Vec]:
 
 
 class _Tallying(Code):
+    """Spills the results of up to `_STRETCH` elements to buffers, from which a subclass adds them to the counters."""
+
     def __init__(self, structure: Structure, steps: Sequence[int], count: int) -> None:
         super().__init__("tally", 5)
         pointers, strides, self.columns, rows, self.context = self.arguments
-        self.count, self.has_amounts, lanes = count, structure.tally is Tally.AMOUNTS, structure.pointer_lanes
-        self.emitter = Emitter(self, structure, [*steps, 0], count, self.context, keeps_order=True)
+        self.count, lanes, steps = count, structure.pointer_lanes, [*steps, 0]
+        self.emitter = Emitter(self, structure, steps, count, self.context, keeps_order=True)
         self.ahead = View(View(self.context, Context).layout, Layout).ahead
         # Lanes go through memory, which is faster than taking them out of a vector.
-        self.buffers = [self.opaque(self.buffer(8 * _STRETCH)) for _ in structure.results]
         self.sizes = [structure.steps[at].lane.itemsize for at in structure.results]
+        self.buffers = [self.opaque(self.buffer(size * _STRETCH)) for size in self.sizes]
         with self.range(0, rows) as y:
             starts = [pointers[at] + y * strides[len(lanes) + at] for at in range(len(lanes))]
             #: The counters of the next element, and how far those of the one after it lie from them.
             self.counters, self.apart = self.variable(starts[-1]), strides[len(lanes) - 1]
             self.emitter.start_row(starts)
-            self.add_row([Row(starts[at], lanes[at], step, strides[at]) for at, step in enumerate([*steps, 0])])
+            self.add_row([Row(starts[at], lane, steps[at], strides[at]) for at, lane in enumerate(lanes)])
         self.leave(0)
+
+    def add_whole_vectors(self, spill_vector: Callable[[Word, WordLike], None], length: Word) -> None:
+        """The row's first `length` elements. `spill_vector(x, lane)` puts those from `x` on at that lane."""
+        raise NotImplementedError
+
+    def add_lane(self, lane: Word) -> None:
+        raise NotImplementedError
 
     def add_row(self, row: Sequence[Row]) -> None:
         count, vectors, whole = self.count, self.emitter.vectors, self.columns & -self.count
         prefetch = prefetcher([(each, 1) for each in row if each.step and each.lane != INDEX], self.ahead)
-        with self.range(0, whole, _STRETCH if self.has_amounts else count) as start:
-            length = (whole - start).min(_STRETCH) if self.has_amounts else count
-            with self.range(0, length, count) as lane:
-                vectors.active = 0, count
-                prefetch(start + lane, count)
-                self.spill(self.emitter.results(lambda at: row[at].load(vectors, start + lane)), lane)
-            if self.has_amounts:
-                with self.either((whole - start >= _STRETCH) & self.apart.equal(0)) as (together, singly):
-                    with together:
-                        for amounts, bits in zip(self.buffers[::2], self.buffers[1::2], strict=True):
-                            self.add_stretch(amounts, bits)
-                    with singly:
-                        self.add_lanes(0, length, 2)
-            else:
-                self.add_lanes(0, count, count)
+
+        def spill_vector(x: Word, lane: WordLike) -> None:
+            vectors.active = 0, count
+            prefetch(x, count)
+            self.spill(self.emitter.results(lambda at: row[at].load(vectors, x)), lane)
+
+        self.add_whole_vectors(spill_vector, whole)
         with self.when(self.columns > whole):
             part = PartialVector(vectors, whole, self.columns - whole, self.columns)
             vectors.active = part.first, part.first + part.count
@@ -80,13 +81,45 @@ class _Tallying(Code):
 
     def add_lanes(self, start: WordLike, stop: WordLike, unrolled: int) -> None:
         with self.range(start, stop, unrolled) as first:
-            for lane in (first + at for at in range(unrolled)):
-                if self.has_amounts:
-                    for amounts, bits in zip(self.buffers[::2], self.buffers[1::2], strict=True):
-                        self.add(amounts[lane].value, self.word(bits.load(INT, 4 * lane)))
-                else:
-                    self.counters[self.word(self.buffers[0].load(INT, 4 * lane))] += 1
+            for at in range(unrolled):
+                self.add_lane(first + at)
                 self.counters.set(self.counters + self.apart)
+
+
+class _Counts(_Tallying):
+    def add_whole_vectors(self, spill_vector: Callable[[Word, WordLike], None], length: Word) -> None:
+        with self.range(0, length, self.count) as x:
+            spill_vector(x, 0)
+            self.add_lanes(0, self.count, self.count)
+
+    def add_lane(self, lane: Word) -> None:
+        self.counters[self.word(self.buffers[0].load(INT, 4 * lane))] += 1
+
+
+class _Amounts(_Tallying):
+    @property
+    def pairs(self) -> Iterator[tuple[Word, Word]]:
+        """Each buffer of amounts, with that of their bits' numbers."""
+        return zip(self.buffers[::2], self.buffers[1::2], strict=True)
+
+    def add_whole_vectors(self, spill_vector: Callable[[Word, WordLike], None], length: Word) -> None:
+        with self.range(0, length, _STRETCH) as start:
+            spilled = (length - start).min(_STRETCH)
+            with self.range(0, spilled, self.count) as lane:
+                spill_vector(start + lane, lane)
+            with self.either(spilled.equal(_STRETCH) & self.apart.equal(0)) as (together, singly):
+                with together:
+                    for amounts, bits in self.pairs:
+                        self.add_stretch(amounts, bits)
+                with singly:
+                    self.add_lanes(0, spilled, 2)
+
+    def add_lane(self, lane: Word) -> None:
+        for amounts, bits in self.pairs:
+            self.add_spilled(amounts, bits, lane)
+
+    def add_spilled(self, amounts: Word, bits: Word, lane: Word) -> None:
+        self.add(amounts[lane].value, self.word(bits.load(INT, 4 * lane)))
 
     def add(self, amount: Value, bit: Word) -> None:
         builder, counter = self.builder, self.counters + (bit >> 5) * 16
@@ -94,30 +127,22 @@ class _Tallying(Code):
         counter.store(builder.add(counter.load(COUNTER), shifted))
 
     def add_stretch(self, amounts: Word, bits: Word) -> None:
-        builder = self.builder
-
-        def reduced(name: str, vector: Value) -> Value:
-            return self.intrinsic(f"vector.reduce.{name}.{suffix(vector.type)}", vector.type.element, vector)
-
-        # The special counters thus always lie too low to take part.
-        top = self.word(reduced("smax", bits.load(vector_type(I32, _STRETCH)))).max(FIRST_BIT + AMOUNT_BITS)
-        count = TARGET.vector_bytes // 4
+        builder, count = self.builder, TARGET.vector_bytes // 4
+        highest = self.word(reduced(self, "smax", bits.load(vector_type(I32, _STRETCH))))
+        top = highest.max(FIRST_BIT + AMOUNT_BITS)  # So the special counters always lie too low to take part.
         words, lowering = vector_type(I64, count), TargetLowering(self, count, self.context)
-        totals, left = Slots(self, [[filled(words, 0)] * 2]), self.variable(0)
+        tops, totals, left = splat(builder, top.value, count), Slots(self, [[filled(words, 0)] * 2]), self.variable(0)
         with self.range(0, _STRETCH, count) as lane:
-            inputs = amounts.load(words, 8 * lane), bits.load(vector_type(I32, count), 4 * lane)
-            *parts, are_far = lowering.expand_all(
-                _aligned, [I64, I32, I64], [*inputs, splat(builder, top.value, count)]
-            )
+            inputs = amounts.load(words, 8 * lane), bits.load(vector_type(I32, count), 4 * lane), tops
+            *parts, are_far = lowering.expand_all(_aligned, [I64, I32, I64], inputs)
             totals.set([list(map(builder.add, *totals.get(), parts))])
             left.set(left | self.word(builder.bitcast(are_far, ir.IntType(count))) << lane)
         for total, bit in zip(*totals.get(), (top, top - AMOUNT_BITS), strict=True):
-            self.add(reduced("add", total), bit)
+            self.add(reduced(self, "add", total), bit)
         with self.repeat(left.get):
-            lane = left.trailing_zeros()
-            self.add(amounts[lane].value, self.word(bits.load(INT, 4 * lane)))
+            self.add_spilled(amounts, bits, left.trailing_zeros())
             left.set(left & left - 1)
 
 
 def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
-    return _Tallying(structure, steps, count)
+    return (_Counts if structure.tally is Tally.COUNTS else _Amounts)(structure, steps, count)

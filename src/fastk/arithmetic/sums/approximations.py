@@ -45,11 +45,9 @@ class Approximation(NamedTuple):
         high, lacking = two_sum(self.high, other.high)
         lows = self.low + other.low
         low = lows + lacking
-        rounded_off = (abs(lows) + abs(low)) * ROUNDING
-        # An overflow makes the error infinite, so that it is NaN only if one of the two was.
-        return Approximation(
-            high, low, self.error + other.error + (rounded_off < math.inf).select(rounded_off, math.inf)
-        )
+        # `min` makes an overflow's NaN infinite, so that the error is NaN only if one of the two was.
+        rounded_off = ((abs(lows) + abs(low)) * ROUNDING).min(math.inf)
+        return Approximation(high, low, self.error + other.error + rounded_off)
 
     def in_multiples(self, quantum: Vec) -> Approximation:
         """If all terms are multiples of a power of two, so is the error. One under `quantum` is then zero."""

@@ -3,7 +3,7 @@
 from llvmlite import ir
 
 from fastk.jit.code import WORD, Code, Word
-from fastk.jit.shuffles import filled, suffix
+from fastk.jit.shuffles import filled, reduced
 from fastk.jit.sorting.rows import Method, Rows
 
 #: By the bytes of a key. An extraction keeps each index in the 8 bits below its key, in lanes twice as wide.
@@ -36,7 +36,7 @@ def extraction(method: Method) -> Code:
         builder.store(items.load(vector), left)
         subtracted = code.variable(0)
         with code.range(0, code.k) as place:
-            step = code.word(code.intrinsic(f"vector.reduce.umin.{suffix(vector)}", item, builder.load(left))) + 1
+            step = code.word(reduced(code, "umin", builder.load(left))) + 1
             builder.store(builder.sub(builder.load(left), code.spread(step, vector)), left)
             subtracted.set(subtracted + step)
             index = subtracted - 1 & 255
