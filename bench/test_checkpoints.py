@@ -16,13 +16,13 @@ import gguf
 import numpy as np
 import pytest
 
-from tests.interop.checkpoints.models import BF16, save_folder, save_gguf
+from tests.checkpoints.models import BF16, save_folder, save_gguf
 
 LAYERS, WIDTH = 8, 2048
 PRESETS = {"nvfp4": "NVFP4A16"}
 COMPRESS = """
 import sys
-from tests.interop.checkpoints import peers
+from tests.checkpoints import peers
 peers.save_compressed(peers.loaded(sys.argv[1]), sys.argv[2], sys.argv[3])
 """
 DECOMPRESS = """

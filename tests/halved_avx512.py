@@ -5,12 +5,12 @@ It shows that masks, lane orders and vector counts are right. Instructions that 
 
 from llvmlite import ir
 
-from fastk.jit.target import TARGET
+from fastk.jit.codegen.target import TARGET
 
 vars(TARGET)["_enabled"] = TARGET._enabled | {"avx512bw", "avx512vl", "avx512dq", "gather"}
 
-from fastk.jit import shuffles, x86  # noqa: E402 (they read the target on import)
-from fastk.jit.code import Code  # noqa: E402
+from fastk.jit.codegen import shuffles, x86  # noqa: E402 (they read the target on import)
+from fastk.jit.codegen.code import Code  # noqa: E402
 
 HALVES = {
     "pmaddw.d.512": "avx2.pmadd.wd",

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import fastk as fk
-from tests.interop.checkpoints.models import llama, save_folder
+from tests.checkpoints.models import llama, save_folder
 from tests.processes import ROOT, python
 
 

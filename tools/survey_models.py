@@ -18,8 +18,8 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import fastk as fk
-from fastk.interop.checkpoints import layers, model_types
-from fastk.interop.checkpoints.conversion import Conversion
+from fastk.checkpoints import layers, model_types
+from fastk.checkpoints.conversion import Conversion
 
 TASKS = "MASKED_LM", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT"
 #: Models without such a head.

@@ -20,7 +20,7 @@ fi
 # pip reads markers as on this machine, so it misses what pytest needs on Windows.
 tools/foreign_wheels.sh "$root/site" win_amd64 colorama safetensors gguf rich "dask[array]"
 
-[ $# -gt 0 ] || set -- tests/core tests/interop/test_files.py tests/interop/checkpoints tests/cli \
+[ $# -gt 0 ] || set -- tests/core tests/interop/test_files.py tests/checkpoints tests/cli \
     tests/jit/test_numba.py tests/jit/test_memory.py tests/runtime/test_process.py \
     tests/jit/test_targets.py::test_the_digest tests/formats/test_digest.py
 # Python needs pipes for its standard streams here.

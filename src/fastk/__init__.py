@@ -1,6 +1,6 @@
 """Saturating, fixed-point, quantized and low-precision SIMD kernels for NumPy arrays."""
 
-from fastk.core.cpu_info import CPUInfo
+from fastk.checkpoints import load, open_checkpoint, save
 from fastk.core.data_type import DataType, Format
 from fastk.core.policies import Convention, ConvertPolicy, RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
@@ -10,10 +10,12 @@ from fastk.core.tensor_pack import TensorPack, ThreadInfo
 from fastk.core.tensors import CustomTensor, QTensor
 from fastk.formats.posit import posit
 from fastk.formats.registry import get_format, register_format
-from fastk.formats.schemes.named import get_scheme
-from fastk.formats.schemes.scheme import Scheme
-from fastk.interop import from_torch, load, save, to_torch
-from fastk.interop.checkpoints import open_checkpoint
+from fastk.fusion.custom.decorator import custom_op
+from fastk.fusion.custom.operator import KernelContext, get_op
+from fastk.fusion.fused import fuse
+from fastk.fusion.stacking import stack
+from fastk.fusion.vectorized import vectorize
+from fastk.interop import from_torch, to_torch
 from fastk.kernels.kernel import Kernel
 from fastk.ops.arithmetic import (
     CpuAbsDiffKernel,
@@ -48,8 +50,6 @@ from fastk.ops.bitwise import (
     shift_left,
     shift_right,
 )
-from fastk.ops.calibration.function import calibrate
-from fastk.ops.calibration.observer import Observer
 from fastk.ops.casts import CpuCastKernel, cast
 from fastk.ops.comparisons import (
     CpuEqualKernel,
@@ -66,11 +66,6 @@ from fastk.ops.comparisons import (
     not_equal,
 )
 from fastk.ops.conversions import CpuDequantizeKernel, CpuQuantizeKernel, dequantize, quantize
-from fastk.ops.custom.decorator import custom_op
-from fastk.ops.custom.operator import KernelContext, get_op
-from fastk.ops.fake_quantization import fake_quantize
-from fastk.ops.fusion.fused import fuse
-from fastk.ops.fusion.stacking import stack
 from fastk.ops.histogram import histogram
 from fastk.ops.normalization import layer_norm, rms_norm, softmax
 from fastk.ops.reductions import (
@@ -107,9 +102,14 @@ from fastk.ops.unary import (
     sqrt,
     tanh,
 )
-from fastk.ops.vectorized import vectorize
+from fastk.quantization.calibration.function import calibrate
+from fastk.quantization.calibration.observer import Observer
+from fastk.quantization.fake import fake_quantize
+from fastk.quantization.schemes.named import get_scheme
+from fastk.quantization.schemes.scheme import Scheme
 from fastk.runtime.scheduler import Hints, Strategy
 from fastk.runtime.threads import get_num_threads, set_num_threads
+from fastk.system.cpu_info import CPUInfo
 from fastk.window.window import Dimension, Window
 
 __version__ = "0.1.0"

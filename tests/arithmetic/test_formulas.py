@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastk as fk
-from fastk.jit.engine import compilation_count
+from fastk.jit.codegen.engine import compilation_count
 from tests import samples
 from tests.layouts import assert_same
 from tests.reference import integer

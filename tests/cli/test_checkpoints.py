@@ -12,7 +12,7 @@ from gguf import GGUFValueType
 
 import fastk as fk
 from tests import processes
-from tests.interop.checkpoints.models import DOWN, UP, K, Q, convert, llama, real, run, save_folder, save_gguf
+from tests.checkpoints.models import DOWN, UP, K, Q, convert, llama, real, run, save_folder, save_gguf
 
 
 @pytest.fixture

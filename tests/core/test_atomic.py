@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from fastk.core.atomic import replacing, replacing_folder
+from fastk.system.atomic import replacing, replacing_folder
 from tests import processes
 
 WRITER = """
 import sys, time
-from fastk.core.atomic import replacing
+from fastk.system.atomic import replacing
 with replacing(sys.argv[1]) as temporary:
     for name in temporary, temporary + ".of-a-library":
         open(name, "w").write("half")

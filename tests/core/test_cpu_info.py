@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import fastk as fk
-from fastk.core import cpu_info
+from fastk.system import cpu_info
 
 APPLE_M1 = {
     "machdep.cpu.brand_string": b"Apple M1\0",

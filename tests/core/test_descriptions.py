@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastk.core.cpu_info import CPUInfo
 from fastk.core.data_type import DataType
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import as_float, as_fraction
 from fastk.core.status import Status, ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import QTensor
+from fastk.system.cpu_info import CPUInfo
 from tests.reference import integer
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fastk as fk
-from fastk.jit.target import TARGET
+from fastk.jit.codegen.target import TARGET
 from tests import processes
 from tests.jit.test_targets import older_cpus
 from tests.reference.schemes import weights

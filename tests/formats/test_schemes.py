@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastk as fk
-from fastk.formats.schemes.named import SCHEMES
+from fastk.quantization.schemes.named import SCHEMES
 from tests import processes
 from tests.layouts import LAYOUTS, assert_same, place
 from tests.reference import schemes as reference
@@ -295,7 +295,7 @@ def test_directed_rounding(rng, scheme, rounding):
 def test_a_small_stack():
     code = """if 1:
         import threading, numpy as np, fastk as fk
-        from fastk.formats.schemes.named import SCHEMES
+        from fastk.quantization.schemes.named import SCHEMES
         threading.stack_size(128 << 10)
         x = np.ones((64, 512), np.float32)
         work = lambda: print(all(np.asarray(fk.quantize(x, name, method="mse")).all() for name in SCHEMES))

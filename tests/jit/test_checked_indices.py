@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastk as fk
-from fastk.jit import index_ranges
-from fastk.jit.checked import CheckedFunction
-from fastk.jit.index_ranges import Range
+from fastk.jit.numba import index_ranges
+from fastk.jit.numba.checked import CheckedFunction
+from fastk.jit.numba.index_ranges import Range
 from tests.layouts import assert_same
 
 TABLE = np.arange(16, dtype=np.uint8)[::-1].copy()

@@ -8,7 +8,7 @@ import re
 import numpy as np
 import pytest
 
-from fastk.jit.target import TARGET, Target
+from fastk.jit.codegen.target import TARGET, Target
 from fastk.kernels.kernel import KERNELS
 from tests import digest, processes
 from tests.catalogue import CALLS, QS8, QU8, Call

@@ -8,7 +8,7 @@ import pytest
 
 import fastk as fk
 from fastk.core.operators import FUNCTIONS
-from fastk.jit.engine import compilation_count
+from fastk.jit.codegen.engine import compilation_count
 from fastk.kernels.kernel import KERNELS
 from tests.catalogue import CALLS, codes
 from tests.layouts import assert_padding_untouched, assert_same, place

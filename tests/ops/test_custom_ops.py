@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastk as fk
-from fastk.ops.custom.schema import parsed
+from fastk.fusion.custom.schema import parsed
 from tests.layouts import assert_same, place
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastk as fk
-from fastk.jit.engine import compilation_count
+from fastk.jit.codegen.engine import compilation_count
 from tests.allocations import peak_bytes
 from tests.catalogue import BF16, F8, POSIT8, POSIT16, QS8, QU8, S8, U8, codes, drawn, tensor
 from tests.layouts import LAYOUTS, assert_same, blank, guarded, place

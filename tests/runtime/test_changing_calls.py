@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import fastk as fk
-from fastk.jit.engine import compilation_count
+from fastk.jit.codegen.engine import compilation_count
 from fastk.kernels.entry import Entry
 from tests import processes, samples
 from tests.layouts import assert_same

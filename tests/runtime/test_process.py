@@ -284,7 +284,7 @@ def test_the_threads_float_mode_does_not_matter():
 def test_a_million_calls_leave_memory_flat_and_compile_nothing():
     code = """
 import fastk as fk
-from fastk.jit.engine import compilation_count
+from fastk.jit.codegen.engine import compilation_count
 
 @fk.fuse
 def mix(a, b, gain):
@@ -380,7 +380,7 @@ def test_a_module_that_compiles_while_it_is_imported(tmp_path):
 def test_other_layouts_of_objects_are_an_error():
     code = """
         import pytest
-        from fastk.jit import internals
+        from fastk.jit.native import internals
         for name in "TYPE", "TUPLE_ITEMS", "FLOAT_VALUE", "DATA", "FLAGS", "CODES":
             setattr(internals, name, getattr(internals, name) - 8)
             with pytest.raises(RuntimeError, match="does not support Python"):
@@ -394,8 +394,8 @@ def test_other_layouts_of_objects_are_an_error():
 def test_an_unresolved_symbol_is_an_error():
     code = """
         import pytest
-        from fastk.jit import engine
-        from fastk.jit.target import TARGET
+        from fastk.jit.codegen import engine
+        from fastk.jit.codegen.target import TARGET
         source = "declare i64 @absent()  define i64 @f() { %x = call i64 @absent()  ret i64 %x }"
         with pytest.raises(RuntimeError, match="symbol"):
             engine.load(source, "f", TARGET.machine)

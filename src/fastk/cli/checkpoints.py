@@ -9,14 +9,14 @@ from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
+from fastk.checkpoints import open_checkpoint
+from fastk.checkpoints.comparison import Comparison
+from fastk.checkpoints.conversion import Conversion
+from fastk.checkpoints.measures import SquaredError
+from fastk.checkpoints.weights import Weight
 from fastk.cli import display
 from fastk.cli.display import bits, percent, size
 from fastk.core.status import ValidationError
-from fastk.interop.checkpoints import open_checkpoint
-from fastk.interop.checkpoints.comparison import Comparison
-from fastk.interop.checkpoints.conversion import Conversion
-from fastk.interop.checkpoints.measures import SquaredError
-from fastk.interop.checkpoints.weights import Weight
 
 #: How many of the worst tensors a conversion lists, and how many patterns of names a summary gives.
 _WORST, _EXAMPLES = 10, 4

@@ -10,7 +10,7 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 
-from fastk.core.loading import imported
+from fastk.system.loading import imported
 
 _MODEL = "a Hugging Face folder, a safetensors file or a GGUF file"
 _TARGETS = (

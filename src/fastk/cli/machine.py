@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastk.cli.tuning import PROBES, Curve, measured, settings_of
-from fastk.core.cpu_info import CPUInfo
-from fastk.core.loading import imported
-from fastk.jit.target import TARGET
+from fastk.jit.codegen.target import TARGET
 from fastk.runtime import profile, threads
+from fastk.system.cpu_info import CPUInfo
+from fastk.system.loading import imported
 
 _TITLES = {"thread_cost": "threads", "streaming_bytes": "non-temporal stores"}
 

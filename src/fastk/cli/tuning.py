@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastk.core.cpu_info import CPUInfo
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.tensor_info import TensorInfo
 from fastk.kernels.kernel import KERNELS
 from fastk.runtime import profile
 from fastk.runtime.profile import Settings
+from fastk.system.cpu_info import CPUInfo
 
 _NEVER = 1e18
 _ROUNDS, _SAMPLE_SECONDS, _LARGEST_BYTES, _ROW = 5, 1e-3, 256 << 20, 64

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from fastk.core.loading import imported
 from fastk.core.status import ValidationError
+from fastk.system.loading import imported
 
 Array: TypeAlias = npt.NDArray[Any]
 

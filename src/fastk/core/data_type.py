@@ -11,8 +11,8 @@ import numpy as np
 import numpy.typing as npt
 
 from fastk.core.caching import cached_property
-from fastk.core.loading import imported
 from fastk.core.status import ValidationError
+from fastk.system.loading import imported
 
 
 class Kind(StrEnum):

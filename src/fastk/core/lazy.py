@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from fastk.core.arrays import is_lazy
-from fastk.core.loading import imported
+from fastk.system.loading import imported
 
 
 class LazyData:

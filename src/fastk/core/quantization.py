@@ -12,7 +12,6 @@ import numpy.typing as npt
 
 from fastk.core.arrays import Array
 from fastk.core.data_type import DataType, TypeLike, element_type, quantized_type
-from fastk.core.float_mode import in_ieee_mode, is_ieee_mode
 from fastk.core.quantization_arguments import read_parameters
 from fastk.core.quantization_form import (
     LEAST_MODEST_SCALE,
@@ -24,6 +23,7 @@ from fastk.core.quantization_form import (
 )
 from fastk.core.scalars import ValueNeededError
 from fastk.core.status import ValidationError
+from fastk.system.float_mode import in_ieee_mode, is_ieee_mode
 
 _FLOAT32, _WORDS = struct.Struct("f"), struct.Struct("qdd")
 #: The per-axis and blocked parameters that are in use, by their contents.

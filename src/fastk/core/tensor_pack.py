@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fastk.core.cpu_info import CPUInfo
+from fastk.system.cpu_info import CPUInfo
 
 
 class TensorPack:

@@ -11,11 +11,11 @@ import numpy.typing as npt
 from fastk.core import quantized_views
 from fastk.core.arrays import Array, adapter_for, as_array, is_lazy
 from fastk.core.data_type import DataType, ElementType, Format, element_type, quantized_type
-from fastk.core.float_mode import in_ieee_mode
 from fastk.core.lazy import LazyData
 from fastk.core.operators import FUNCTIONS, Operators, in_place
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
+from fastk.system.float_mode import in_ieee_mode
 
 
 class CodedTensor(Operators, LazyData):

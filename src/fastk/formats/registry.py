@@ -10,16 +10,17 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastk.core.data_type import DataType, Format, Kind
-from fastk.core.loading import LazyModule, sheltered
 from fastk.core.scalars import as_float, as_index, as_real, is_finite
 from fastk.core.status import ValidationError
 from fastk.formats.posit import posit
 from fastk.formats.user import UserFormat
+from fastk.system.loading import LazyModule, sheltered
 
 if TYPE_CHECKING:
-    from fastk.jit import internals, scalar
+    from fastk.jit.native import internals
+    from fastk.jit.numba import scalar
 else:
-    internals, scalar = LazyModule("fastk.jit.internals"), LazyModule("fastk.jit.scalar")
+    internals, scalar = LazyModule("fastk.jit.native.internals"), LazyModule("fastk.jit.numba.scalar")
 
 #: The operations that a format may override, and how many operands each has.
 OVERRIDABLE = {

@@ -1,17 +1,14 @@
-"""PyTorch, Dask and files. The modules here import their optional packages, so they load on first use."""
+"""PyTorch and Dask. The modules here import their optional packages, so they load on first use."""
 
-import os
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from fastk.core.loading import LazyModule
 from fastk.core.tensors import Tensor
+from fastk.system.loading import LazyModule
 
 if TYPE_CHECKING:
-    from fastk.interop import files as _files
     from fastk.interop import torch_tensors as _torch
 else:
-    _files, _torch = LazyModule("fastk.interop.files"), LazyModule("fastk.interop.torch_tensors")
+    _torch = LazyModule("fastk.interop.torch_tensors")
 
 
 def from_torch(tensor: Any) -> Tensor:
@@ -37,27 +34,3 @@ def to_torch(x: Any) -> Any:
     tensor([0, 1, 2], dtype=torch.uint8)
     """
     return _torch.to_torch(x)
-
-
-def save(path: str | os.PathLike[str], tensors: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> None:
-    """Write `tensors`, a mapping from names to arrays, `QTensor`s and `CustomTensor`s, to a safetensors file.
-
-    The file is replaced in one step: a reader, or a crash, finds the whole old file or the whole new one. `metadata`
-    is text for other programs. If it is left out and `tensors` came from `load`, the metadata of that file is kept.
-    Needs the `files` extra.
-
-    >>> save("weights.safetensors", {"bias": np.zeros(3)})  # doctest: +SKIP
-    """
-    _files.save(path, tensors, metadata)
-
-
-def load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
-    """The tensors of a safetensors file by name, whether `save` or another program wrote it.
-
-    The dict also has the file's `metadata` as an attribute. A format of your own must be registered first. Nothing
-    in the file is executed. Needs the `files` extra.
-
-    >>> load("weights.safetensors")  # doctest: +SKIP
-    {'bias': array([0., 0., 0.])}
-    """
-    return _files.load(path)

@@ -14,14 +14,14 @@ from fastk.core.arrays import Array
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape
 from fastk.core.tensors import as_tensor
-from fastk.formats.schemes.scheme import Scheme
-from fastk.formats.schemes.tensor import PackedArrays, PackedTensor, from_packed
 from fastk.interop.dask_arrays.chunks import described, sizes_between
-from fastk.kernels.packing import Encoding
-from fastk.kernels.unpacking import unpack
-from fastk.ops import schemes
-from fastk.ops.blocks import Noise
 from fastk.ops.reductions import minmax
+from fastk.quantization.packing import quantizing as schemes
+from fastk.quantization.packing.blocks import Noise
+from fastk.quantization.packing.operations import Encoding
+from fastk.quantization.packing.unpacking import unpack
+from fastk.quantization.schemes.scheme import Scheme
+from fastk.quantization.schemes.tensor import PackedArrays, PackedTensor, from_packed
 from fastk.runtime.threads import serial
 
 Chunks = Sequence[Shape]

@@ -14,14 +14,14 @@ from functools import lru_cache
 from typing import Any
 
 from fastk.core.data_type import DataType, ElementType, Format, element_type
-from fastk.core.loading import constant_when_traced
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
 from fastk.formats.posit import Posit
 from fastk.formats.registry import get_format
-from fastk.formats.schemes.named import SCHEMES
-from fastk.formats.schemes.scheme import Scheme
-from fastk.ops.fake_quantization import target_of
+from fastk.quantization.fake import target_of
+from fastk.quantization.schemes.named import SCHEMES
+from fastk.quantization.schemes.scheme import Scheme
+from fastk.system.loading import constant_when_traced
 
 
 def as_text(q: Any, dtype: Any, rounding: Any, method: Any) -> str:

@@ -10,8 +10,8 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.ops.custom.operator import CustomOp, get_op, one_or_tuple
-from fastk.ops.custom.schema import Schema
+from fastk.fusion.custom.operator import CustomOp, get_op, one_or_tuple
+from fastk.fusion.custom.schema import Schema
 
 #: Full name -> the schema that PyTorch knows, and the library that keeps its definitions alive.
 _defined: dict[str, tuple[Schema, torch.library.Library]] = {}

@@ -16,7 +16,6 @@ from fastk.arithmetic.parameters import codes_type, scale_of, zero_point_of
 from fastk.arithmetic.rounding import whole
 from fastk.core.arrays import Array
 from fastk.core.data_type import DataType
-from fastk.core.loading import constant_when_traced
 from fastk.core.policies import RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
@@ -31,9 +30,10 @@ from fastk.kernels.function import Function
 from fastk.kernels.operation import OPERATIONS, Described, Operation, elementwise_work, loaded
 from fastk.kernels.options import Options
 from fastk.kernels.seeds import is_stochastic
-from fastk.ops import fake_quantization
 from fastk.ops.arithmetic import mul
+from fastk.quantization import fake as fake_quantization
 from fastk.runtime.work import Work
+from fastk.system.loading import constant_when_traced
 
 _OPTIONS = OPERATIONS["fake_quantize"].options
 _other_options = operator.itemgetter(*_OPTIONS[2:])  # Those after the quantization and the dtype.

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastk.core.caching import cached_property
-from fastk.core.float_mode import in_ieee_mode
 from fastk.core.tensor_info import TensorInfo
 from fastk.ir.program import Program
-from fastk.jit.call_records import Mode, Part, Rehearsal
+from fastk.jit.native.call_records import Mode, Part, Rehearsal
 from fastk.kernels.elementwise import is_per_axis
 from fastk.kernels.entry import Entry
 from fastk.kernels.operation import Described, Operation
@@ -19,6 +18,7 @@ from fastk.runtime import threads
 from fastk.runtime.arguments import array_at, canonical_option
 from fastk.runtime.scheduler import encoded_part
 from fastk.runtime.work import Work
+from fastk.system.float_mode import in_ieee_mode
 from fastk.window.window import Window
 
 if TYPE_CHECKING:

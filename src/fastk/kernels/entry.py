@@ -11,13 +11,11 @@ import numpy as np
 
 from fastk.core.arrays import VIEWERS, Array, check_aligned, writing
 from fastk.core.caching import cached_property
-from fastk.core.float_mode import in_ieee_mode
-from fastk.core.loading import LazyModule
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.core.tensors import CodedTensor, as_tensor, codes_of
-from fastk.jit.call_records import Mode, Part, PartBytes
-from fastk.jit.plan_records import PLAN_BUCKETS
+from fastk.jit.native.call_records import Mode, Part, PartBytes
+from fastk.jit.native.plan_records import PLAN_BUCKETS
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import VARIABLE_OPTIONS
 from fastk.runtime.arguments import (
@@ -30,13 +28,15 @@ from fastk.runtime.arguments import (
 )
 from fastk.runtime.scheduler import decoded_part, encoded_part
 from fastk.runtime.work import Bound
+from fastk.system.float_mode import in_ieee_mode
+from fastk.system.loading import LazyModule
 
 if TYPE_CHECKING:
-    from fastk.jit import entry as native
+    from fastk.jit.native import entry as native
     from fastk.runtime import layout, plans
     from fastk.runtime.planning import Planned
 else:
-    native, plans = LazyModule("fastk.jit.entry"), LazyModule("fastk.runtime.plans")
+    native, plans = LazyModule("fastk.jit.native.entry"), LazyModule("fastk.runtime.plans")
     layout = LazyModule("fastk.runtime.layout")
 
 _TENSORS: Any = (np.ndarray, CodedTensor)

@@ -10,25 +10,25 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from fastk.core.data_type import DataType
-from fastk.core.loading import LazyModule
 from fastk.core.operators import FUNCTIONS
 from fastk.core.scalars import SCALAR_TYPES
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import lazy_adapter
-from fastk.formats.schemes.named import SCHEMES
-from fastk.formats.schemes.tensor import PackedTensor
-from fastk.jit.call_records import PartBytes
+from fastk.jit.native.call_records import PartBytes
 from fastk.kernels.elementwise import Detour, Elementwise
 from fastk.kernels.entry import Entry, Names
 from fastk.kernels.operation import OPERATIONS, Operation
 from fastk.kernels.options import Options, read_options
+from fastk.quantization.schemes.named import SCHEMES
+from fastk.quantization.schemes.tensor import PackedTensor
 from fastk.runtime.work import Bound
+from fastk.system.loading import LazyModule
 
 if TYPE_CHECKING:
-    from fastk.kernels import unpacking
+    from fastk.quantization.packing import unpacking
 else:
-    unpacking = LazyModule("fastk.kernels.unpacking")  # It builds on this module.
+    unpacking = LazyModule("fastk.quantization.packing.unpacking")  # It builds on this module.
 
 Declared = TypeVar("Declared", bound=Callable[..., Any])
 

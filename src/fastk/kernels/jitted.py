@@ -16,12 +16,12 @@ import numpy as np
 from fastk.core.scalars import SCALAR_TYPES, is_readable
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.jit import detached
-from fastk.jit.call_records import Mode, Part
-from fastk.jit.derivation import Instruction, Opcode, TracedNumber
-from fastk.jit.detached import Binding, Bindings, DeferredCall, Given, Place
-from fastk.jit.numba_type import Interface, Parameter, type_of
-from fastk.jit.pinning import Pinned
+from fastk.jit.native import detached
+from fastk.jit.native.call_records import Mode, Part
+from fastk.jit.native.derivation import Instruction, Opcode, TracedNumber
+from fastk.jit.native.detached import Binding, Bindings, DeferredCall, Given, Place
+from fastk.jit.native.pinning import Pinned
+from fastk.jit.numba.kernel_type import Interface, Parameter, type_of
 from fastk.kernels.configuration import Configuration, Resolved
 from fastk.kernels.runners import readable, result_names, source_names
 from fastk.runtime import threads

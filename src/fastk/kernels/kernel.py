@@ -5,19 +5,19 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from fastk.core.cpu_info import CPUInfo
-from fastk.core.loading import LazyModule
 from fastk.core.scalars import SCALAR_TYPES, Scalar, as_index, as_scalar
 from fastk.core.status import Status, ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensor_pack import TensorPack, ThreadInfo
-from fastk.jit.call_records import Part
+from fastk.jit.native.call_records import Part
 from fastk.kernels.configuration import Configuration, Resolved
 from fastk.kernels.operation import OPERATIONS, Described, Operation
 from fastk.kernels.options import Options, read_options
 from fastk.kernels.runners import source_names
 from fastk.runtime import profile, threads
 from fastk.runtime.scheduler import Hints, encoded_part, encoded_window
+from fastk.system.cpu_info import CPUInfo
+from fastk.system.loading import LazyModule
 from fastk.window.window import Window
 
 if TYPE_CHECKING:

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastk.core.data_type import ElementType, element_type
-from fastk.core.float_mode import in_ieee_mode
 from fastk.core.policies import Convention, ConvertPolicy, RoundingPolicy, member_of
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real, Variable, as_index, as_real, is_finite
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.core.tensors import as_tensor
-from fastk.formats.schemes.scheme import Scheme
 from fastk.kernels.lookup_tables import Table, as_table
 from fastk.kernels.seeds import as_seed, check_seed, is_stochastic
+from fastk.quantization.schemes.scheme import Scheme
 from fastk.runtime.arguments import LONGEST_VECTOR, spelling
+from fastk.system.float_mode import in_ieee_mode
 
 
 class Options(NamedTuple):

@@ -15,7 +15,7 @@ from fastk.core.scalars import MAX_DENOMINATOR, SCALAR_TYPES, ValueNeededError, 
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.core.tensors import codes_of
-from fastk.jit.call_records import PartBytes
+from fastk.jit.native.call_records import PartBytes
 from fastk.kernels.entry import Entry, Names
 from fastk.kernels.operation import Described, Operation
 from fastk.kernels.options import Options

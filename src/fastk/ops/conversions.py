@@ -12,9 +12,6 @@ from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.formats import coded
 from fastk.formats.codec import compute_lane, encode
-from fastk.formats.schemes.named import get_scheme
-from fastk.formats.schemes.scheme import Scheme
-from fastk.formats.schemes.tensor import PackedTensor
 from fastk.ir.vec import Vec
 from fastk.kernels import evaluation
 from fastk.kernels.elementwise import Detour, Elementwise, Unpacked, is_per_axis
@@ -23,8 +20,11 @@ from fastk.kernels.function import Symbolic, declared
 from fastk.kernels.kernel import Kernel
 from fastk.kernels.options import Options
 from fastk.kernels.typed_kernels import Dst, UnaryKernel, configuring, validating
-from fastk.ops import schemes
 from fastk.ops.stochastic import Rounds
+from fastk.quantization.packing import quantizing as schemes
+from fastk.quantization.schemes.named import get_scheme
+from fastk.quantization.schemes.scheme import Scheme
+from fastk.quantization.schemes.tensor import PackedTensor
 
 BYTE_CODES = (DataType.QASYMM8, DataType.QASYMM8_SIGNED)
 _EVEN = RoundingPolicy.TO_NEAREST_EVEN

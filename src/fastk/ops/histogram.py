@@ -12,7 +12,6 @@ from fastk.arithmetic.floating import in_lanes
 from fastk.arithmetic.operand import Operand
 from fastk.core.arrays import Array, as_array
 from fastk.core.data_type import DataType, ElementType, Format, Kind
-from fastk.core.float_mode import in_ieee_mode
 from fastk.core.scalars import Real, as_float, as_index, as_real
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
@@ -27,6 +26,7 @@ from fastk.ops.counting import counting, counts, over_chunks
 from fastk.ops.inputs import input_tensor
 from fastk.runtime.arguments import canonical_tensor, with_codes
 from fastk.runtime.work import Work
+from fastk.system.float_mode import in_ieee_mode
 
 MOST_BINS = 1 << 28
 #: The least width of a bin, in ulp of its edges. Narrower bins are so uneven that `_bin` could miss the nearest edge.

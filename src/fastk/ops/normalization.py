@@ -16,6 +16,8 @@ from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import as_tensor
 from fastk.formats.codec import compute_lane
+from fastk.fusion.fused import fuse
+from fastk.fusion.placeholder import Placeholder
 from fastk.ir.lane import F32
 from fastk.ir.vec import Vec
 from fastk.kernels import results
@@ -24,8 +26,6 @@ from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
 from fastk.kernels.options import Options, read_options
 from fastk.kernels.reduction import Axes
-from fastk.ops.fusion.fused import fuse
-from fastk.ops.fusion.placeholder import Placeholder
 from fastk.ops.reductions import max
 from fastk.ops.sums import mean, sum
 from fastk.ops.unary import exp, sqrt

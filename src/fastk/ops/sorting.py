@@ -11,7 +11,6 @@ from fastk.arithmetic.extremes import GREATEST
 from fastk.arithmetic.operand import Operand
 from fastk.core.arrays import Array
 from fastk.core.data_type import ElementType
-from fastk.core.loading import LazyModule
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import as_tensor
@@ -28,6 +27,7 @@ from fastk.kernels.options import Options
 from fastk.kernels.typed_kernels import Dsts, configuring, validating
 from fastk.ops.inputs import values_if_packed
 from fastk.runtime.work import Sort, Work
+from fastk.system.loading import LazyModule
 
 if TYPE_CHECKING:
     from fastk.runtime import tables

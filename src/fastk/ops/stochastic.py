@@ -9,6 +9,7 @@ from fastk.arithmetic.rounding import Dither
 from fastk.core.operators import FUNCTIONS
 from fastk.core.scalars import Variable
 from fastk.core.tensor_info import Shape, TensorInfo
+from fastk.fusion.placeholder import Placeholder
 from fastk.ir.lane import I64, U64
 from fastk.ir.vec import Vec
 from fastk.kernels import results
@@ -16,7 +17,6 @@ from fastk.kernels.elementwise import Detour, Elementwise
 from fastk.kernels.function import Symbolic
 from fastk.kernels.options import Options
 from fastk.kernels.seeds import fresh_seed, is_stochastic
-from fastk.ops.fusion.placeholder import Placeholder
 
 
 class Rounds(Elementwise):

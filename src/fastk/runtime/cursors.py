@@ -14,8 +14,8 @@ from fastk.ir.graph import ordered
 from fastk.ir.lane import INDEX, Lane
 from fastk.ir.passes import Result, Scratch, State
 from fastk.ir.reads import Channels, Count, Parameters, Source
-from fastk.jit.pinning import Object
-from fastk.jit.plan_records import Axis, OperandAxis, OperandPlan, Overlap, ScaleBlocks
+from fastk.jit.native.pinning import Object
+from fastk.jit.native.plan_records import Axis, OperandAxis, OperandPlan, Overlap, ScaleBlocks
 from fastk.runtime.work import Work
 
 

@@ -10,10 +10,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from fastk.jit.code import Code
-from fastk.jit.layout_records import Geometry, Layout, PointerKey
-from fastk.jit.pinning import Pinned
-from fastk.jit.plan_records import LAYOUT_BUCKETS
+from fastk.jit.codegen.code import Code
+from fastk.jit.native.layout_records import Geometry, Layout, PointerKey
+from fastk.jit.native.pinning import Pinned
+from fastk.jit.native.plan_records import LAYOUT_BUCKETS
 
 
 class Box(NamedTuple):

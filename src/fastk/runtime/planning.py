@@ -18,11 +18,14 @@ from fastk.ir.passes import Pass, Result, Scratch, Settling, State, merger_of, p
 from fastk.ir.program import Program
 from fastk.ir.reads import Channels, Parameters, Source
 from fastk.ir.vec import Vec
-from fastk.jit import blocks, fractions, row_program, walk
-from fastk.jit.call_records import RECENT_WINDOW_RANK, Logged, Recent
-from fastk.jit.measuring import in_cost_units
-from fastk.jit.pinning import Object, Pinned
-from fastk.jit.plan_records import (
+from fastk.jit.codegen.target import TARGET
+from fastk.jit.loops import blocks
+from fastk.jit.loops.sorting.rows import SortData
+from fastk.jit.native import fractions, row_program, walk
+from fastk.jit.native.call_records import RECENT_WINDOW_RANK, Logged, Recent
+from fastk.jit.native.measuring import in_cost_units
+from fastk.jit.native.pinning import Object, Pinned
+from fastk.jit.native.plan_records import (
     USAGE_ENTRIES,
     Guard,
     Loops,
@@ -36,10 +39,8 @@ from fastk.jit.plan_records import (
     Usage,
     WantedFraction,
 )
-from fastk.jit.settling import settle
-from fastk.jit.sorting.rows import SortData
-from fastk.jit.space import words_of_space
-from fastk.jit.target import TARGET
+from fastk.jit.native.settling import settle
+from fastk.jit.native.space import words_of_space
 from fastk.runtime import settings, sorting, tables
 from fastk.runtime.cursors import Cursors, Positions
 from fastk.runtime.layout import Layouts

@@ -13,9 +13,9 @@ from fastk.core.scalars import Real, ValueNeededError, Variable, as_float, is_re
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.ir import graph
-from fastk.jit.call_records import Mode, Part, ValueWords
-from fastk.jit.entry import native_entry
-from fastk.jit.plan_records import PLAN_BUCKETS, Guard, Ordered, in_order
+from fastk.jit.native.call_records import Mode, Part, ValueWords
+from fastk.jit.native.entry import native_entry
+from fastk.jit.native.plan_records import PLAN_BUCKETS, Guard, Ordered, in_order
 from fastk.runtime.cursors import Positions
 from fastk.runtime.planning import Conditions, Planned, gains_from_values, planned
 from fastk.runtime.scheduler import encoded_part

@@ -11,11 +11,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from fastk.core.atomic import replacing
-from fastk.core.cpu_info import CPUInfo
-from fastk.core.loading import imported
 from fastk.core.thresholds import FITTED
 from fastk.runtime import threads
+from fastk.system.atomic import replacing
+from fastk.system.cpu_info import CPUInfo
+from fastk.system.loading import imported
 
 VERSION = 1
 _MAX_FILE_BYTES = 1 << 20

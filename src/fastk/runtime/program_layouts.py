@@ -8,10 +8,11 @@ from fastk.core.thresholds import FITTED
 from fastk.ir.lane import INDEX
 from fastk.ir.packing import unpacks
 from fastk.ir.program import Structure
-from fastk.jit import blocks, buffering, movers
-from fastk.jit.blocks import Block
-from fastk.jit.layout_records import FAR, Buffered, Buffering, Layout, PointerKey
-from fastk.jit.target import TARGET
+from fastk.jit.codegen.target import TARGET
+from fastk.jit.loops import blocks, movers
+from fastk.jit.loops.blocks import Block
+from fastk.jit.native import buffering
+from fastk.jit.native.layout_records import FAR, Buffered, Buffering, Layout, PointerKey
 from fastk.runtime.layout import Box, Layouts, Note
 
 #: Steps that are known only at run time, which a mover takes one element at a time.

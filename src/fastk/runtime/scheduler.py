@@ -9,7 +9,7 @@ from typing import Any
 from fastk.core.policies import member_of
 from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
-from fastk.jit.call_records import Part, PartBytes
+from fastk.jit.native.call_records import Part, PartBytes
 from fastk.window.window import Dimension, Window
 
 _WINDOWS_PER_THREAD, _MAX_WINDOWS = 4, 4096

@@ -2,8 +2,8 @@
 
 from functools import cache
 
-from fastk.jit.pinning import Pinned
-from fastk.jit.plan_records import FamilySettings
+from fastk.jit.native.pinning import Pinned
+from fastk.jit.native.plan_records import FamilySettings
 from fastk.runtime import profile, threads
 
 _NEVER = 1 << 62

@@ -4,9 +4,9 @@ from functools import cache
 
 from fastk.core.thresholds import FITTED
 from fastk.ir.program import Structure
-from fastk.jit import sorting
-from fastk.jit.layout_records import NO_LIMIT, Layout
-from fastk.jit.sorting.rows import Method
+from fastk.jit.loops import sorting
+from fastk.jit.loops.sorting.rows import Method
+from fastk.jit.native.layout_records import NO_LIMIT, Layout
 from fastk.runtime.layout import Box, Layouts, Note
 
 

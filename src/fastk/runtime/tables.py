@@ -12,11 +12,12 @@ from fastk.ir.program import Program
 from fastk.ir.reads import Field
 from fastk.ir.tabulation import Machine
 from fastk.ir.vec import Vec
-from fastk.jit import blocks, workers
-from fastk.jit.call_records import Failure, ValueWords
-from fastk.jit.layout_records import Context, Layout
-from fastk.jit.pinning import Elements, Pinned
-from fastk.jit.target import TARGET
+from fastk.jit.codegen.target import TARGET
+from fastk.jit.loops import blocks
+from fastk.jit.native import workers
+from fastk.jit.native.call_records import Failure, ValueWords
+from fastk.jit.native.layout_records import Context, Layout
+from fastk.jit.native.pinning import Elements, Pinned
 
 _RUN_ROW = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
 

@@ -10,15 +10,16 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fastk.core.cpu_info import CPUInfo
-from fastk.core.loading import FORK_HOOKS, LazyModule, imported, loading
 from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
+from fastk.system.cpu_info import CPUInfo
+from fastk.system.loading import FORK_HOOKS, LazyModule, imported, loading
 
 if TYPE_CHECKING:
-    from fastk.jit import internals, parallel
+    from fastk.jit.native import internals
+    from fastk.jit.numba import parallel
 else:
-    internals, parallel = LazyModule("fastk.jit.internals"), LazyModule("fastk.jit.parallel")
+    internals, parallel = LazyModule("fastk.jit.native.internals"), LazyModule("fastk.jit.numba.parallel")
 
 MAX_THREADS = 1024
 _FORKED_WITHOUT_EXEC = 0x40

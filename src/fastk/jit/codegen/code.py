@@ -1,0 +1,315 @@
+"""Writing native code in Python: loops, branches and records on 64-bit words. Addresses are words too."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+
+from fastk.jit.codegen import engine
+from fastk.jit.codegen.target import TARGET
+from fastk.jit.native import internals
+
+WORD, INT, BYTE, POINTER = ir.IntType(64), ir.IntType(32), ir.IntType(8), ir.PointerType()
+
+Value: TypeAlias = Any
+WordLike: TypeAlias = "Word | int"
+
+_serials = itertools.count()
+
+
+def _arithmetic(name: str) -> Callable[[Word, WordLike], Word]:
+    return lambda a, b: Word(a.code, getattr(a.code.builder, name)(a.value, a.code.raw(b)))
+
+
+def _comparison(relation: str) -> Callable[[Word, WordLike], Word]:
+    return lambda a, b: a.code.word(a.code.builder.icmp_signed(relation, a.value, a.code.raw(b)))
+
+
+class Word:
+    """A signed 64-bit value. Comparisons give 0 or 1, `//` truncates, and `word[i]` is the i-th word here."""
+
+    def __init__(self, code: Code, value: Value) -> None:
+        self.code, self._value = code, value
+
+    @property
+    def value(self) -> Value:
+        return self._value
+
+    __add__ = __radd__ = _arithmetic("add")
+    __mul__ = __rmul__ = _arithmetic("mul")
+    __sub__, __floordiv__, __mod__ = _arithmetic("sub"), _arithmetic("sdiv"), _arithmetic("srem")
+    __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
+    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    equal, not_equal = _comparison("=="), _comparison("!=")
+
+    def __neg__(self) -> Word:
+        return self * -1
+
+    def __rsub__(self, other: int) -> Word:
+        return -self + other
+
+    def __rfloordiv__(self, other: int) -> Word:
+        return Word(self.code, WORD(other)) // self
+
+    def __abs__(self) -> Word:
+        return self.max(-self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Word is known only at run time; use Code.when")
+
+    def select(self, if_true: WordLike, if_false: WordLike) -> Word:
+        code = self.code
+        return Word(code, code.builder.select(code.truth(self), code.raw(if_true), code.raw(if_false)))
+
+    def min(self, other: WordLike) -> Word:
+        return (self < other).select(self, other)
+
+    def max(self, other: WordLike) -> Word:
+        return (self > other).select(self, other)
+
+    def divided_up(self, divisor: WordLike) -> Word:
+        return (self + divisor - 1) // divisor
+
+    def bit_length(self) -> Word:
+        return 64 - Word(self.code, self.code.intrinsic("ctlz.i64", WORD, self.value, ir.IntType(1)(0)))
+
+    def at(self, offset: WordLike) -> Word:
+        """The word `offset` bytes past this address."""
+        return Word(self.code, self.load(WORD, offset))
+
+    def trailing_zeros(self) -> Word:
+        return Word(self.code, self.code.intrinsic("cttz.i64", WORD, self.value, ir.IntType(1)(0)))
+
+    def pointer(self, offset: WordLike = 0) -> Value:
+        builder = self.code.builder
+        return builder.gep(builder.inttoptr(self.value, POINTER), [self.code.raw(offset)], source_etype=BYTE)
+
+    def load(self, type: Any, offset: WordLike = 0) -> Value:
+        return self.code.builder.load(self.pointer(offset), typ=type, align=1)
+
+    def prefetch(self, offset: WordLike, size: int, *, writes: bool = False) -> None:
+        """A hint that reads nothing and cannot fault, so it may point past an operand."""
+        for line in range(0, size, 64):
+            self.code.intrinsic(
+                "prefetch.p0", ir.VoidType(), self.pointer(offset + line), INT(int(writes)), INT(3), INT(1)
+            )
+
+    def store(self, value: Value, offset: WordLike = 0) -> None:
+        self.code.builder.store(value, self.pointer(offset), align=1)
+
+    def __getitem__(self, index: WordLike) -> Word:
+        return self.at(index * 8)
+
+    def __setitem__(self, index: WordLike, value: WordLike) -> None:
+        self.store(self.code.raw(value), index * 8)
+
+
+class MutableWord(Word):
+    """A word that reads as whatever was last assigned to it."""
+
+    @property
+    def value(self) -> Value:
+        return self.code.builder.load(self._value)
+
+    def get(self) -> Word:
+        return Word(self.code, self.value)
+
+    def set(self, value: WordLike) -> None:
+        self.code.builder.store(self.code.raw(value), self._value)
+
+
+class View:
+    """The fields of a record in memory, as attributes."""
+
+    address: Word
+    _fields: tuple[str, ...]
+
+    def __init__(self, address: Word, record: Any) -> None:
+        vars(self).update(address=Word(address.code, address.value), _fields=record._fields)
+
+    def __getattr__(self, name: str) -> Word:
+        return self.address[self._fields.index(name)]
+
+    def __setattr__(self, name: str, value: WordLike) -> None:
+        self.address[self._fields.index(name)] = value
+
+    def field_address(self, name: str) -> Word:
+        return self.address + 8 * self._fields.index(name)
+
+    @property
+    def end(self) -> Word:
+        """The address of whatever follows the record."""
+        return self.address + size_of(self)
+
+
+def size_of(record: Any) -> int:
+    return 8 * len(record._fields)
+
+
+def item(items: Word, record: Any, index: WordLike) -> View:
+    """A record in a pinned list."""
+    return View(items + 8 + index * size_of(record), record)
+
+
+class Code:
+    """A C function of words that returns a word, in a module of its own."""
+
+    def __init__(self, name: str, argument_count: int) -> None:
+        self.module = ir.Module()
+        signature = ir.FunctionType(WORD, [WORD] * argument_count)
+        self.function = ir.Function(self.module, signature, f"fastk_{name}_{next(_serials)}")
+        self._frame = ir.IRBuilder(self.function.append_basic_block())
+        self.builder = ir.IRBuilder(self.function.append_basic_block())
+        self._frame.position_before(self._frame.branch(self.builder.block))
+        self.arguments = [Word(self, argument) for argument in self.function.args]
+        #: What each open `memory` has taken from the heap, or 0.
+        self._taken: list[Word] = []
+
+    def raw(self, word: WordLike) -> Value:
+        return word.value if isinstance(word, Word) else WORD(word)
+
+    def word(self, value: Value) -> Word:
+        """A narrower integer, zero-extended."""
+        return Word(self, self.builder.zext(value, WORD))
+
+    def truth(self, word: WordLike) -> Value:
+        return self.builder.icmp_signed("!=", self.raw(word), WORD(0))
+
+    def opaque(self, word: Word) -> Word:
+        """`word`, which LLVM then tests as one value instead of as the conditions that it came from."""
+        return Word(self, self.builder.asm(ir.FunctionType(WORD, [WORD]), "", "=r,0", [word.value], False))
+
+    def slot(self, type: Any) -> Value:
+        """A local variable of any type."""
+        return self._frame.alloca(type)
+
+    def variable(self, initial: WordLike) -> MutableWord:
+        variable = MutableWord(self, self.slot(WORD))
+        variable.set(initial)
+        return variable
+
+    def buffer(self, size: int) -> Word:
+        """The address of `size` bytes on the stack, aligned to a cache line."""
+        memory = self.slot(ir.ArrayType(BYTE, size))
+        memory.align = 64
+        return Word(self, self._frame.ptrtoint(memory, WORD))
+
+    def words(self, count: WordLike) -> Word:
+        """The address of `count` words on the stack. Use it outside loops, since each use takes new ones."""
+        return Word(self, self.builder.ptrtoint(self.builder.alloca(WORD, self.raw(count)), WORD))
+
+    def new(self, record: Any, **fields: WordLike) -> View:
+        """A record on the stack, with 0 in the other fields."""
+        view = View(Word(self, self._frame.ptrtoint(self._frame.alloca(WORD, len(record._fields)), WORD)), record)
+        for name in record._fields:
+            setattr(view, name, fields.pop(name, 0))
+        assert not fields, fields
+        return view
+
+    @contextmanager
+    def memory(self, size: Word, on_stack: int) -> Iterator[Word]:
+        """`size` bytes at a cache line, from the heap if over `on_stack`. It is 0 if the heap has none."""
+        start, taken = self.variable(self.buffer(on_stack)), self.variable(0)
+        with self.when(size > on_stack):
+            taken.set(self.api("PyMem_RawMalloc", size + 64))
+            start.set(taken + 63 & -64)
+        self._taken.append(taken)
+        yield start.get()
+        self._free(self._taken.pop())
+
+    def _free(self, taken: Word) -> None:
+        with self.when(taken):
+            self.api("PyMem_RawFree", taken)
+
+    def when(self, condition: Word, likely: bool | None = None) -> Any:
+        return self.builder.if_then(self.truth(condition), likely)
+
+    def either(self, condition: Word) -> Any:
+        """`with code.either(c) as (then, otherwise)`, each a context in turn."""
+        return self.builder.if_else(self.truth(condition))
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Word]) -> Iterator[None]:
+        """A `while` loop, with its test at the bottom."""
+        body, after = self.builder.append_basic_block(), self.builder.append_basic_block()
+        self.builder.cbranch(self.truth(condition()), body, after)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.cbranch(self.truth(condition()), body, after)
+        self.builder.position_at_end(after)
+
+    @contextmanager
+    def range(self, start: WordLike, stop: WordLike, step: WordLike = 1) -> Iterator[Word]:
+        index = self.variable(start)
+        with self.repeat(lambda: index < stop):
+            current = index.get()
+            yield current
+            index.set(current + step)
+
+    @contextmanager
+    def each(self, items: Word, record: Any) -> Iterator[tuple[Word, View]]:
+        """The index and the fields of each record in a pinned list."""
+        with self.range(0, items[0]) as index:
+            yield index, item(items, record, index)
+
+    def api(self, name: str, *arguments: WordLike) -> Word:
+        return self.call(internals.api_address(name), *arguments)
+
+    def recurse(self, *arguments: WordLike) -> Word:
+        return Word(self, self.builder.call(self.function, [self.raw(argument) for argument in arguments]))
+
+    def call(self, address: WordLike, *arguments: WordLike) -> Word:
+        """Call a C function whose arguments and result are words or pointers."""
+        signature = ir.FunctionType(WORD, [WORD] * len(arguments))
+        function = self.builder.inttoptr(self.raw(address), signature.as_pointer())
+        return Word(self, self.builder.call(function, [self.raw(argument) for argument in arguments]))
+
+    def intrinsic(self, name: str, result: Any, *arguments: Value) -> Value:
+        """Call `llvm.<name>`, which includes any type suffixes."""
+        function = self.module.globals.get(f"llvm.{name}") or ir.Function(
+            self.module, ir.FunctionType(result, [argument.type for argument in arguments]), f"llvm.{name}"
+        )
+        return self.builder.call(function, arguments)
+
+    def copy(self, target: Word, source: Word, size: WordLike) -> None:
+        arguments = target.pointer(), source.pointer(), self.raw(size), ir.IntType(1)(0)
+        self.intrinsic("memcpy.p0.p0.i64", ir.VoidType(), *arguments)
+
+    def leave(self, result: WordLike) -> None:
+        for taken in self._taken:
+            self._free(taken)
+        self.builder.ret(self.raw(result))
+
+    def leave_if(self, condition: Word, result: WordLike) -> None:
+        with self.when(condition):
+            self.leave(result)
+
+    @property
+    def source(self) -> str:
+        # llvmlite has no string attributes. Without these, LLVM halves the vectors of some CPUs.
+        bits = 8 * TARGET.vector_bytes
+        attributes = f'nounwind "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+        return str(self.module).replace("\n{", f" {attributes}\n{{", 1)
+
+    def compile(self) -> int:
+        return engine.load(self.source, self.function.name, TARGET.machine)
+
+    def assembly(self) -> str:
+        return engine.assembly(self.source, TARGET.machine)
+
+
+def routine(write: Callable[..., WordLike]) -> Callable[[], int]:
+    """`write(code, *words)` gives a native function's result. This gives its address, compiling it once."""
+
+    def build() -> int:
+        code = Code(write.__name__, len(inspect.signature(write).parameters) - 1)
+        code.leave(write(code, *code.arguments))
+        return code.compile()
+
+    return engine.compiled_once(build)

@@ -1,0 +1,1 @@
+"""The compiled loops over rows: they store, fold, tally, pack, move and sort."""

@@ -1,0 +1,148 @@
+"""The block of a pass that tallies: vectors say where each element goes, and single lanes add it to the counters.
+
+Amounts of like size that share their counters are first added up in vectors.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from llvmlite import ir
+
+from fastk.ir.lane import I32, I64, INDEX
+from fastk.ir.program import Structure
+from fastk.ir.reducer import AMOUNT_BITS, FIRST_BIT, Tally
+from fastk.ir.vec import Vec
+from fastk.jit.codegen.code import INT, Code, Value, View, Word, WordLike
+from fastk.jit.codegen.emitter import Emitter, TargetLowering
+from fastk.jit.codegen.shuffles import filled, reduced, splat, vector_type
+from fastk.jit.codegen.target import TARGET
+from fastk.jit.loops.fold import Slots
+from fastk.jit.loops.rows import PartialVector, Row, prefetcher
+from fastk.jit.native.layout_records import Context, Layout
+
+COUNTER = ir.IntType(128)
+#: How many amounts are added up at a time. A word has a bit for each.
+_STRETCH = 64
+
+
+def _aligned(amount: Vec, bit: Vec, top: Vec) -> list[Vec]:
+    """`amount` at `bit` as one amount at `top` and one `AMOUNT_BITS` below, or a flag that it lies lower still."""
+    distance = top - bit.to(I64)
+    is_far, shift = distance > AMOUNT_BITS, distance & 63
+    near = is_far.select(0, amount)
+    return [near >> shift, near << (AMOUNT_BITS - shift & 63) & (1 << AMOUNT_BITS) - 1, near.not_equal(amount)]
+
+
+class _Tallying(Code):
+    """Spills the results of up to `_STRETCH` elements to buffers, from which a subclass adds them to the counters."""
+
+    def __init__(self, structure: Structure, steps: Sequence[int], count: int) -> None:
+        super().__init__("tally", 5)
+        pointers, strides, self.columns, rows, self.context = self.arguments
+        self.count, lanes, steps = count, structure.pointer_lanes, [*steps, 0]
+        self.emitter = Emitter(self, structure, steps, count, self.context, keeps_order=True)
+        self.ahead = View(View(self.context, Context).layout, Layout).ahead
+        # Lanes go through memory, which is faster than taking them out of a vector.
+        self.sizes = [structure.steps[at].lane.itemsize for at in structure.results]
+        self.buffers = [self.opaque(self.buffer(size * _STRETCH)) for size in self.sizes]
+        with self.range(0, rows) as y:
+            starts = [pointers[at] + y * strides[len(lanes) + at] for at in range(len(lanes))]
+            #: The counters of the next element, and how far those of the one after it lie from them.
+            self.counters, self.apart = self.variable(starts[-1]), strides[len(lanes) - 1]
+            self.emitter.start_row(starts)
+            self.add_row([Row(starts[at], lane, steps[at], strides[at]) for at, lane in enumerate(lanes)])
+        self.leave(0)
+
+    def add_whole_vectors(self, spill_vector: Callable[[Word, WordLike], None], length: Word) -> None:
+        """The row's first `length` elements. `spill_vector(x, lane)` puts those from `x` on at that lane."""
+        raise NotImplementedError
+
+    def add_lane(self, lane: Word) -> None:
+        raise NotImplementedError
+
+    def add_row(self, row: Sequence[Row]) -> None:
+        count, vectors, whole = self.count, self.emitter.vectors, self.columns & -self.count
+        prefetch = prefetcher([(each, 1) for each in row if each.step and each.lane != INDEX], self.ahead)
+
+        def spill_vector(x: Word, lane: WordLike) -> None:
+            vectors.active = 0, count
+            prefetch(x, count)
+            self.spill(self.emitter.results(lambda at: row[at].load(vectors, x)), lane)
+
+        self.add_whole_vectors(spill_vector, whole)
+        with self.when(self.columns > whole):
+            part = PartialVector(vectors, whole, self.columns - whole, self.columns)
+            vectors.active = part.first, part.first + part.count
+            self.spill(self.emitter.results(lambda at: part.load(row[at])), 0)
+            self.add_lanes(*vectors.active, 1)
+
+    def spill(self, results: Sequence[Value], lane: WordLike) -> None:
+        for buffer, size, vector in zip(self.buffers, self.sizes, results, strict=True):
+            buffer.store(vector, lane * size)
+
+    def add_lanes(self, start: WordLike, stop: WordLike, unrolled: int) -> None:
+        with self.range(start, stop, unrolled) as first:
+            for at in range(unrolled):
+                self.add_lane(first + at)
+                self.counters.set(self.counters + self.apart)
+
+
+class _Counts(_Tallying):
+    def add_whole_vectors(self, spill_vector: Callable[[Word, WordLike], None], length: Word) -> None:
+        with self.range(0, length, self.count) as x:
+            spill_vector(x, 0)
+            self.add_lanes(0, self.count, self.count)
+
+    def add_lane(self, lane: Word) -> None:
+        self.counters[self.word(self.buffers[0].load(INT, 4 * lane))] += 1
+
+
+class _Amounts(_Tallying):
+    @property
+    def pairs(self) -> Iterator[tuple[Word, Word]]:
+        """Each buffer of amounts, with that of their bits' numbers."""
+        return zip(self.buffers[::2], self.buffers[1::2], strict=True)
+
+    def add_whole_vectors(self, spill_vector: Callable[[Word, WordLike], None], length: Word) -> None:
+        with self.range(0, length, _STRETCH) as start:
+            spilled = (length - start).min(_STRETCH)
+            with self.range(0, spilled, self.count) as lane:
+                spill_vector(start + lane, lane)
+            with self.either(spilled.equal(_STRETCH) & self.apart.equal(0)) as (together, singly):
+                with together:
+                    for amounts, bits in self.pairs:
+                        self.add_stretch(amounts, bits)
+                with singly:
+                    self.add_lanes(0, spilled, 2)
+
+    def add_lane(self, lane: Word) -> None:
+        for amounts, bits in self.pairs:
+            self.add_spilled(amounts, bits, lane)
+
+    def add_spilled(self, amounts: Word, bits: Word, lane: Word) -> None:
+        self.add(amounts[lane].value, self.word(bits.load(INT, 4 * lane)))
+
+    def add(self, amount: Value, bit: Word) -> None:
+        builder, counter = self.builder, self.counters + (bit >> 5) * 16
+        shifted = builder.shl(builder.sext(amount, COUNTER), builder.zext((bit & 31).value, COUNTER))
+        counter.store(builder.add(counter.load(COUNTER), shifted))
+
+    def add_stretch(self, amounts: Word, bits: Word) -> None:
+        builder, count = self.builder, TARGET.vector_bytes // 4
+        highest = self.word(reduced(self, "smax", bits.load(vector_type(I32, _STRETCH))))
+        top = highest.max(FIRST_BIT + AMOUNT_BITS)  # So the special counters always lie too low to take part.
+        words, lowering = vector_type(I64, count), TargetLowering(self, count, self.context)
+        tops, totals, left = splat(builder, top.value, count), Slots(self, [[filled(words, 0)] * 2]), self.variable(0)
+        with self.range(0, _STRETCH, count) as lane:
+            inputs = amounts.load(words, 8 * lane), bits.load(vector_type(I32, count), 4 * lane), tops
+            *parts, are_far = lowering.expand_all(_aligned, [I64, I32, I64], inputs)
+            totals.set([list(map(builder.add, *totals.get(), parts))])
+            left.set(left | self.word(builder.bitcast(are_far, ir.IntType(count))) << lane)
+        for total, bit in zip(*totals.get(), (top, top - AMOUNT_BITS), strict=True):
+            self.add(reduced(self, "add", total), bit)
+        with self.repeat(left.get):
+            self.add_spilled(amounts, bits, left.trailing_zeros())
+            left.set(left & left - 1)
+
+
+def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
+    return (_Counts if structure.tally is Tally.COUNTS else _Amounts)(structure, steps, count)

@@ -1,0 +1,69 @@
+"""Splitting a space into windows along one loop, and running them on the threads of `prange`."""
+
+from fastk.core.thresholds import FITTED
+from fastk.jit.codegen.code import WORD, Code, View, Word, WordLike, routine
+from fastk.jit.codegen.emitter import TargetLowering
+from fastk.jit.native.call_records import Call, Job
+from fastk.jit.native.space import Space
+
+
+def split_dimension(space: Space, start: WordLike, stop: Word, threads: Word) -> Word:
+    """The loop in `range(start, stop)` to split: the second (DimY), unless another divides the work better."""
+    code, enough = space.code, FITTED.rows_per_thread * threads
+    chosen = code.variable(start)
+    with code.when(stop - start > 1):
+        x, y, outermost = (space.loop(at).extent for at in (start, start + 1, stop - 1))
+        chosen.set(start + 1)
+        with code.when(y < enough):
+            with space.loops(start + 2, stop) as (index, loop):
+                chosen.set((loop.extent > space.loop(chosen).extent).select(index, chosen))
+            chosen.set(((space.loop(chosen).extent < enough) & (x > FITTED.long_row)).select(start, chosen))
+        has_small_planes = (stop - start > 2) & (outermost >= enough) & (x * y < FITTED.large_plane)
+        chosen.set(has_small_planes.select(stop - 1, chosen))
+    return chosen.get()
+
+
+@routine
+def _worker(code: Code, address: Word, first: Word) -> int:
+    """Runs window `first`, and then those that no worker has claimed, in IEEE's float mode."""
+    job = View(address, Job)
+    call, whole, number = View(job.call, Call), Space(job.space), code.variable(first)
+    space, target = Space.with_room(code, whole.count, whole.cursors), TargetLowering(code, 1, address)
+    length = whole.loop(job.loop).extent
+    is_row = job.loop.equal(0) | whole.loop(job.loop).is_reduced
+    granule = (is_row & (length >= 8 * FITTED.row_granule * job.windows)).select(FITTED.row_granule, 1)
+    granules = length.divided_up(granule)
+
+    def start_of(number: Word) -> Word:
+        """As in `Window.split_window`, the first windows take one more each."""
+        return ((number * (granules // job.windows) + number.min(granules % job.windows)) * granule).min(length)
+
+    with target.in_ieee_mode(), code.repeat(lambda: (number < job.windows) & call.failure.equal(0)):
+        space.assign(whole)
+        space.narrow(space.loop(job.loop), start_of(number), start_of(number + 1) - start_of(number))
+        code.call(job.run, address, space.address, number)
+        number.set(job.windows)
+        with code.when(job.windows > job.workers):
+            counter = code.builder.inttoptr(job.field_address("claimed").value, WORD.as_pointer())
+            number.set(Word(code, code.builder.atomic_rmw("add", counter, WORD(1), "monotonic")) + job.workers)
+    target.finish_streaming()
+    return 0
+
+
+def launch(job: View) -> None:
+    """With several workers the caller holds the GIL, which Numba releases."""
+    code, call = job.address.code, View(job.call, Call)
+    with code.either(job.workers > 1) as (together, alone):
+        with together:
+            code.call(call.driver, _worker(), job.address, job.workers, call.threads)
+        with alone:
+            code.call(job.run, job.address, job.space, 0)
+
+
+@routine
+def run_row(code: Code, block: Word, pointers: Word, columns: Word, context: Word) -> Word:
+    """One dense row outside any call, in IEEE's float mode. The pointers also stand in for the unused strides."""
+    target = TargetLowering(code, 1, context)
+    with target.in_ieee_mode():
+        failure = code.call(block, pointers, pointers, columns, 1, context)
+    return failure

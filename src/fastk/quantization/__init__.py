@@ -1,0 +1,1 @@
+"""Schemes, the packing of their blocks, and calibration."""

@@ -1,0 +1,136 @@
+"""`calibrate`: quantization parameters from an array's values."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from fastk.core.arrays import Array
+from fastk.core.data_type import TypeLike
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.scalars import Real, as_index
+from fastk.core.status import ValidationError
+from fastk.core.tensors import QTensor, lazy_adapter
+from fastk.kernels.order import checked_axes
+from fastk.ops.casts import cast
+from fastk.ops.conversions import dequantize
+from fastk.ops.inputs import input_tensor
+from fastk.ops.sorting import topk
+from fastk.ops.unary import abs
+from fastk.quantization.calibration import search
+from fastk.quantization.calibration.distribution import Distribution
+from fastk.quantization.calibration.parameters import (
+    DEFAULT_PERCENTILE,
+    Choices,
+    Method,
+    computed,
+    other_axes,
+    range_of,
+    row_parameters,
+)
+from fastk.system.float_mode import in_ieee_mode
+
+#: Longer rows are counted into a histogram once, instead of being searched or ordered.
+_LONGEST_EXACT_ROW = 1 << 16
+
+#: Dynamic quantization calibrates many small arrays, for which checking the options would take longer than the work.
+_known_choices: Callable[..., Choices] = lru_cache(maxsize=64, typed=True)(Choices.of)
+
+
+def calibrate(
+    x: Any,
+    dtype: TypeLike = np.uint8,
+    *,
+    axis: int | None = None,
+    block_size: int | None = None,
+    symmetric: bool = False,
+    method: Method | str = "minmax",
+    percentile: Real = DEFAULT_PERCENTILE,
+) -> QuantizationInfo:
+    """The `QuantizationInfo` with which codes of `dtype` span the values of `x`, and hold zero exactly.
+
+    There is one scale and zero point for the tensor, for each index of `axis`, or for each `block_size` elements
+    along it. `symmetric` makes the middle code the zero point and leaves the lowest unused: [-127, 127] for int8.
+
+    `method="minmax"` spans all values, `"percentile"` clips those beyond `percentile` at either end, and `"mse"`
+    searches for the range with the least squared error. Where all values are zero, the scale is 1. NaN and infinity
+    are refused. The parameters remember `dtype`, and a result that is given them has that type.
+
+    >>> calibrate(np.float32([-1, 0.5, 2.984375]))
+    QuantizationInfo(scale=0.015625, zero_point=64, dtype='uint8')
+    """
+    try:
+        choices = _known_choices(dtype, symmetric, method, percentile)
+    except TypeError:  # An option cannot be hashed.
+        choices = Choices.of(dtype, symmetric, method, percentile)
+    is_lazy = False
+    if type(x) is not np.ndarray:
+        x = input_tensor(x, "x", "calibrate")
+        is_lazy = bool(lazy_adapter(x))
+    if axis is not None:
+        (axis,) = checked_axes((as_index(axis, "axis"),), x.shape)
+    # `row_parameters` spans the extremes of each row. Where a row's range is found first, its two ends stand in for it.
+    reduced = other_axes(x.ndim, axis)
+    if block_size is not None:
+        if axis is None or (block_size := as_index(block_size, "block_size")) < 1:
+            raise ValidationError(
+                f"block_size is {block_size} with axis={axis}; blocks need a positive size and an axis"
+            )
+        values = dequantize(x) if isinstance(x, QTensor) else x
+        x, reduced = _ends_of_blocks(choices, values, axis, block_size), (0,)
+    elif choices.method is not Method.MINMAX or not x.size or is_lazy:
+        x, reduced = _ends(choices, x, reduced), (0,)
+    scale, zero_point = row_parameters.call(x, None, None, reduced, choices.codes, choices.symmetric)
+    return choices.quantization(scale, zero_point, axis, block_size)
+
+
+@in_ieee_mode
+def _ends(choices: Choices, x: Any, axes: tuple[int, ...] | None) -> Array:
+    """The chosen range of each row along `axes`: first all the low ends, and then the high ones."""
+    extremes = range_of(x, axes)
+    if choices.method is Method.MINMAX or not x.size:
+        return extremes
+    choices.check(extremes, "x")
+    axes = tuple(range(x.ndim)) if axes is None else axes
+    length = math.prod([x.shape[axis] for axis in axes])
+    if choices.method is Method.PERCENTILE and not choices.clipped(length):
+        return extremes
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    errors = partial(search.squared_errors, x, axes)
+    if length > _LONGEST_EXACT_ROW and len(kept) < 2:
+        found = Distribution.of(x, kept[0] if kept else None, extremes).ends(choices)
+        if choices.method is Method.PERCENTILE:
+            return found
+        # A histogram cannot see that values lie exactly on the codes, as pixels do. Then the whole range is better.
+        return search.best_of(choices, np.stack([extremes, found], 1), errors)
+    if choices.method is Method.MSE:
+        return search.least_error(choices, extremes, errors)
+    rows = cast(x, np.float32).transpose(*kept, *axes).reshape(-1, length)
+    return _percentiles(choices, rows).reshape(extremes.shape)
+
+
+def _percentiles(choices: Choices, rows: Any) -> Array:
+    """The least and the greatest value of each row that is not clipped. If symmetric, the greatest magnitude twice."""
+    rank = choices.clipped(rows.shape[1]) + 1
+    if choices.symmetric:
+        low = high = topk(abs(rows), rank)[0][:, -1]
+    else:
+        low, high = (topk(rows, rank, largest=largest)[0][:, -1] for largest in (False, True))
+    return np.stack(computed(low, high)).astype(np.float64)
+
+
+def _ends_of_blocks(choices: Choices, x: Any, axis: int, size: int) -> Array:
+    """`_ends` for each block of `size` elements along `axis`."""
+    if adapter := lazy_adapter(x):
+        return adapter.ranges_by_chunk(partial(_ends_of_blocks, choices), x, axis, size)  # type: ignore[no-any-return]
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    whole, ranges = length // size * size, []
+    for start, stop in (0, whole), (whole, length):  # The whole blocks, and then a shorter last one.
+        if stop > start or not length:
+            count = -(-(stop - start) // size)
+            part = x[(slice(None),) * axis + (slice(start, stop),)]
+            blocks = part.reshape(*before, count, min(size, stop - start), *after)
+            ranges.append(_ends(choices, blocks, (axis + 1,)))
+    return np.concatenate(ranges, axis + 1)

@@ -1,0 +1,335 @@
+"""`PackedTensor`: the `QTensor` of a scheme, whose codes are packed and whose scales have their own type."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from operator import itemgetter, methodcaller
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastk.core.arrays import Array, as_array, detached, is_lazy
+from fastk.core.data_type import DataType, element_type
+from fastk.core.operators import FUNCTIONS
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.quantized_views import one_item_per_axis
+from fastk.core.scalars import as_index
+from fastk.core.status import ValidationError
+from fastk.core.tensor_info import Shape, check_shape
+from fastk.core.tensors import QTensor
+from fastk.quantization.schemes.codes import Floats, Integers
+from fastk.quantization.schemes.lazy import LazyArrays
+from fastk.quantization.schemes.named import get_scheme
+from fastk.quantization.schemes.scheme import Scheme
+from fastk.system.float_mode import in_ieee_mode
+
+#: Values of these types give their own type to the scales, in a scheme whose `scale_type` is `None`.
+OWN_SCALE_TYPES = DataType.F32, DataType.F16, DataType.BF16
+
+
+class PackedArrays(NamedTuple):
+    """A tensor's arrays. Those that its scheme lacks are `None`."""
+
+    codes: Any
+    scale: Any = None
+    zero_point: Any = None
+    tensor_scale: Any = None
+
+    @property
+    def per_block(self) -> list[Any]:
+        """The scales and the zero points, as far as it has them."""
+        return [each for each in (self.scale, self.zero_point) if each is not None]
+
+    def changed(self, of_codes: Callable[[Any], Any], of_blocks: Callable[[Any], Any]) -> PackedArrays:
+        """Apply one function to the codes, and another to the scales and zero points if those have axes."""
+        scale, zero_point = (of_blocks(part) if part is not None and part.ndim else part for part in self[1:3])
+        return PackedArrays(of_codes(self.codes), scale, zero_point, self.tensor_scale)
+
+
+class PackedTensor(LazyArrays, QTensor):
+    """Made by `quantize(x, scheme)` or `QTensor.from_packed`. In arithmetic it stands for its float32 values."""
+
+    __slots__ = ("_anchors", "_shape", "packed", "scheme")
+    scheme: Scheme
+    packed: PackedArrays
+    _shape: Shape
+    _anchors: list[Array] | None
+
+    def __init__(self, scheme: Scheme, shape: Shape, packed: PackedArrays) -> None:
+        """The arrays are not checked; `from_packed` does that."""
+        _set_scheme(self, scheme)
+        _set_shape(self, shape)
+        _set_packed(self, packed)
+        _set_anchors(self, None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_packed, (self.scheme, self.shape, *self.packed)
+
+    def __repr__(self) -> str:
+        return f"<QTensor of shape {self.shape} in {self.scheme}>"
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    @property
+    def _stored(self) -> Array:
+        return self.packed.codes  # type: ignore[no-any-return]
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.scheme.codes.element.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all its arrays."""
+        return sum([part.nbytes for part in self.packed if part is not None])
+
+    @property
+    def scale_type(self) -> DataType:
+        return self.scheme.scale_type or element_type(self.packed.scale.dtype)  # type: ignore[return-value]
+
+    @property
+    def kind(self) -> tuple[Any, ...] | None:
+        """A key that is equal for tensors which the same code can read, or `None` for a lazy tensor."""
+        codes, scale, zero_point, _ = self.packed
+        if type(codes) is not np.ndarray:
+            return None
+        return self.scheme, codes.ndim, None if scale is None else scale.dtype, zero_point is None
+
+    def anchors(self) -> list[Array]:
+        """The operands through which a kernel finds the arrays: views that repeat the first item of each row.
+
+        The kernel uses only their addresses. The first has the tensor's shape, so that it gives the loops theirs.
+        """
+        if self._anchors is None:
+            codes, *others = self.by_rows().packed
+            views = [np.broadcast_to(codes[..., :1], self._shape)]
+            views += [part[..., :1] if part.ndim else part for part in others if part is not None]
+            if self.scheme.block_extents[1:]:  # The repeated scales are copies, which would go stale if kept.
+                return views
+            _set_anchors(self, views)
+        return self._anchors  # type: ignore[return-value]
+
+    @property
+    def data(self) -> Array:  # type: ignore[override]
+        """The codes, unpacked into a read-only array."""
+        codes: Array = FUNCTIONS["unpack"](self, "codes")
+        if not self.is_lazy:
+            codes.flags.writeable = False
+        return codes
+
+    @property
+    def quantization(self) -> QuantizationInfo:
+        """The ordinary parameters that describe `data`, with float32 scales. Some schemes have none, and raise."""
+        if (found := self._parameters()) is None:
+            raise ValidationError(
+                f"no QuantizationInfo describes this tensor in {self.scheme}; its scales are in .packed"
+            )
+        return found
+
+    @property
+    def data_type(self) -> DataType:
+        return self.ordinary().data_type
+
+    def _parameters(self) -> QuantizationInfo | None:
+        """The `quantization`, or `None` for listed codes, formats, minima and scales that are not finite."""
+        scheme, zero_point = self.scheme, self.packed.zero_point
+        if not isinstance(scheme.codes, Integers | Floats) or scheme.has_offsets:
+            return None
+        size = min(scheme.layout(self.scale_type)[scheme.scale_name].number[0].shared_by, max(self._shape[-1], 1))
+        scale = np.asarray(FUNCTIONS["unpack"](self, "scale")[..., ::size])
+        if zero_point is None:
+            zero_point = 0 if scheme.zero_point else getattr(scheme.codes, "zero", 0)
+        else:
+            zero_point = np.broadcast_to(self.by_rows().packed.zero_point, scale.shape)
+        return QuantizationInfo(scale, zero_point, self.ndim - 1, size) if np.isfinite(scale).all() else None
+
+    def ordinary(self) -> QTensor:
+        """An unpacked copy."""
+        return self._rearranged(lambda each: each)
+
+    def _rearranged(self, change: Callable[[Any], Any]) -> QTensor:
+        """`change` of an unpacked copy. Where no parameters describe the result, each value is its own scale."""
+        t = self.compute()
+        if parameters := t._parameters():
+            with suppress(ValidationError):  # The change would break up the blocks.
+                return change(QTensor(FUNCTIONS["unpack"](t, "codes"), parameters))  # type: ignore[no-any-return]
+        return _with_values_as_scales(np.asarray(change(t._real_values()), order="C"))
+
+    def with_data(self, data: Any) -> Any:
+        return QTensor(data, self.quantization)
+
+    def copy(self) -> PackedTensor:
+        copies = [None if each is None else each.copy() for each in self.packed]
+        return PackedTensor(self.scheme, self._shape, PackedArrays(*copies))
+
+    def by_rows(self) -> PackedTensor:
+        """The same codes, with the scales of two-dimensional blocks repeated for each of their rows."""
+        if len(self.scheme.block_extents) < 2:
+            return self
+        rows = np.arange(self._shape[-2]) // self.scheme.block_extents[0]
+        packed = self.packed.changed(lambda codes: codes, lambda part: _read_only(np.take(part, rows, -2)))
+        return PackedTensor(self.scheme.by_rows, self._shape, packed)
+
+    def __getitem__(self, key: Any) -> Any:
+        """The result stays packed if the key takes whole rows, or whole blocks and bytes of them."""
+        shape, extents = np.broadcast_to(False, self._shape)[key].shape, self.scheme.block_extents
+        try:
+            *outer, last = items = one_item_per_axis(key, self.ndim)
+        except ValidationError:
+            return self._gathered(key, shape)
+        if not (columns := isinstance(last, slice) and self._columns(last)):
+            # Only the rows that the key selects are unpacked.
+            at = max([place for place, item in enumerate(items) if item is not None])
+            return self[(*items[:at], slice(None))]._rearranged(itemgetter((..., *items[at:])))
+        # Blocks of two axes stay as they are if the key takes whole ones, and otherwise become blocks of one row.
+        has_two_axes, blocks = len(extents) == 2, None
+        if has_two_axes and isinstance(outer[-1], slice):
+            blocks = _blocks_of(outer[-1], self._shape[-2], extents[0])
+        tensor, rows = (self, [*outer[:-1], blocks]) if blocks else (self.by_rows(), outer)
+        packed = tensor.packed.changed(itemgetter((*outer, columns[0])), itemgetter((*rows, columns[1])))
+        # Values outside the view may share these scales, so `quantize(out=view)` must not change them.
+        if shape[-1] != self._shape[-1] or has_two_axes or self.scheme.block_shape == "tensor":
+            packed = packed._replace(scale=_read_only(packed.scale))
+        return PackedTensor(tensor.scheme, shape, packed._replace(tensor_scale=_read_only(packed.tensor_scale)))
+
+    def _gathered(self, key: Any, shape: Shape) -> Any:
+        """`self[key]` for a key with several arrays, or one of several axes, such as a batch of token numbers."""
+        items = key if isinstance(key, tuple) else (key,)
+        axes = [np.ndim(item) if np.asarray(item).dtype == bool else 1 for item in items if item is not None]
+        if self.is_lazy or sum(axes) >= self.ndim or any(item is ... for item in items):
+            return self._rearranged(itemgetter(key))
+        tensor = self.by_rows()
+        return from_packed(tensor.scheme, shape, *tensor.packed.changed(itemgetter(key), itemgetter(key))).copy()
+
+    def _columns(self, taken: slice) -> tuple[slice, slice] | None:
+        """The bytes and the blocks of a row that hold exactly these values, if any do."""
+        scheme, length = self.scheme, self._shape[-1]
+        start, stop, step = taken.indices(length)
+        granule = scheme.block_extents[0] if scheme.is_interleaved else 8 // math.gcd(8, scheme.bits)
+        blocks = _blocks_of(taken, length, scheme.block_extents[-1]) if scheme.block_extents else slice(None)
+        if blocks is None or step != 1 or stop < start or start % granule or (stop % granule and stop < length):
+            return None
+        return slice(scheme.row_bytes(start), scheme.row_bytes(stop)), blocks
+
+    def reshape(self, *shape: Any) -> Any:
+        """The result stays packed if the blocks stay whole."""
+        new = np.broadcast_to(False, self._shape).reshape(*shape).shape
+        if new == self._shape:
+            return self
+        if not new or (new[-1] != self._shape[-1] and not all(map(self._is_whole, (new[-1], self._shape[-1])))):
+            return self._rearranged(methodcaller("reshape", new))
+        tensor, rows = self.by_rows(), (*new[:-1], self.scheme.row_bytes(new[-1]))
+        changes = (methodcaller("reshape", each) for each in (rows, tensor.scheme.scale_shape(new)))
+        return from_packed(tensor.scheme, new, *tensor.packed.changed(*changes))
+
+    def _is_whole(self, length: int) -> bool:
+        """Whether a row of this length ends at the end of a block and of a byte."""
+        scheme = self.scheme
+        return not (scheme.block_shape == "row" or length * scheme.bits % 8 or length % (1, *scheme.block_extents)[-1])
+
+    def transpose(self, *axes: Any) -> Any:
+        """The result stays packed if the last axis stays last."""
+        order = self._order_of(axes)
+        if order[-1] != self.ndim - 1:
+            return self._rearranged(methodcaller("transpose", order))
+        tensor = self if order[-2:] == tuple(range(self.ndim))[-2:] else self.by_rows()
+        shape, change = tuple([self._shape[axis] for axis in order]), methodcaller("transpose", order)
+        return PackedTensor(tensor.scheme, shape, tensor.packed.changed(change, change))
+
+    def _real_values(self) -> Array:
+        return FUNCTIONS["dequantize"](self)  # type: ignore[no-any-return]
+
+
+# A `QTensor` refuses assignments. The slots' own setters get past that, and are faster than `object.__setattr__`.
+_set_anchors, _set_shape, _set_packed, _set_scheme = (
+    vars(PackedTensor)[name].__set__ for name in PackedTensor.__slots__
+)
+
+
+def _with_values_as_scales(values: Array) -> QTensor:
+    """A tensor whose codes are 1, or NaN where a value is, since a scale cannot be NaN."""
+    is_nan, one, nan = np.isnan(values), *np.array([1, np.nan], DataType.F8_E4M3FN.dtype)
+    along = (values.ndim - 1, 1) if values.ndim else (None, None)
+    return QTensor(np.where(is_nan, nan, one), QuantizationInfo(np.where(is_nan, 1, values), 0, *along))
+
+
+def _read_only(part: Any) -> Any:
+    return np.broadcast_to(part, part.shape) if isinstance(part, np.ndarray) else part
+
+
+def _blocks_of(taken: slice, length: int, size: int) -> slice | None:
+    """The blocks that a slice covers, or `None` unless it starts where a block does and has a step of 1."""
+    start, stop, step = taken.indices(length)
+    return slice(start // size, -(-stop // size)) if step == 1 and start % size == 0 and stop >= start else None
+
+
+def _checked_array(given: Any, name: str, types: tuple[DataType, ...], shape: Shape) -> Any:
+    """One of the arrays for `from_packed`, as one of `types` with this `shape` and dense rows.
+
+    It may have extra axes of one element, and may be uint8 in the place of any type of one byte.
+    """
+    part = given if is_lazy(given) else as_array(detached(given), name)
+    element = element_type(part.dtype, name)
+    if element not in types and not (element is DataType.U8 and types[0].bits == 8):
+        raise ValidationError(f"{name} is {element}; use {' or '.join(map(str, types))}")
+    if [n for n in part.shape if n != 1] != [n for n in shape if n != 1]:
+        raise ValidationError(f"{name} has shape {part.shape}, but the tensor needs {shape}")
+    dtype = (element if element in types else types[0]).dtype
+    part = part if part.shape == shape else part.reshape(shape)
+    if is_lazy(part):
+        return part if part.dtype == dtype else part.view(dtype)
+    part = part.view(dtype) if part.dtype.isnative else part.astype(dtype)
+    return part.copy() if part.shape[-1:] > (1,) and part.strides[-1] != part.itemsize else part
+
+
+@in_ieee_mode
+def read_tensor_scale(given: Any) -> Array:
+    """`given` as a float32 array without axes."""
+    value = as_array(detached(given), "tensor_scale")
+    if value.size != 1 or element_type(value.dtype, "tensor_scale").kind not in ("float", "integer"):
+        raise ValidationError(f"tensor_scale is {given!r:.200}; use one real number")
+    with np.errstate(over="ignore"):
+        return np.asarray(value, np.float32).reshape(())
+
+
+def from_packed(
+    scheme: Scheme | str, shape: Any, codes: Any, scale: Any = None, zero_point: Any = None, tensor_scale: Any = None
+) -> PackedTensor:
+    scheme = get_scheme(scheme)
+    shape = tuple([as_index(n, "shape") for n in (shape if np.iterable(shape) else [shape])])
+    check_shape(shape, 4)
+    blocks = scheme.scale_shape(shape)
+    given = {"scale": scale, "zero_point": zero_point, "tensor_scale": tensor_scale}
+    for name, has in zip(given, (not scheme.is_interleaved, scheme.zero_point, scheme.tensor_scale), strict=True):
+        if given[name] is not None and not has:
+            raise ValidationError(f"{name} is given, but {scheme} has no such array; leave it out")
+    if not is_lazy(codes):
+        scale, zero_point = (part.compute() if is_lazy(part) else part for part in (scale, zero_point))
+    codes = _checked_array(codes, "codes", (DataType.U8,), (*shape[:-1], scheme.row_bytes(shape[-1])))
+    if not scheme.is_interleaved:
+        if scale is None:
+            raise ValidationError(f"scale is None, but {scheme} needs an array of shape {blocks}")
+        scale = _checked_array(scale, "scale", (scheme.scale_type,) if scheme.scale_type else OWN_SCALE_TYPES, blocks)
+    if zero_point is not None:
+        zero_point = _checked_array(zero_point, "zero_point", (scheme.codes.byte,), blocks)  # type: ignore[attr-defined]
+    if scheme.tensor_scale:
+        tensor_scale = read_tensor_scale(1 if tensor_scale is None else tensor_scale)
+    return PackedTensor(scheme, shape, PackedArrays(codes, scale, zero_point, tensor_scale))
+
+
+FUNCTIONS["from_packed"] = from_packed
