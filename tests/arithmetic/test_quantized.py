@@ -187,3 +187,14 @@ def test_calibrate_edges():
     for bad in np.nan, np.inf, -1e300:
         with pytest.raises(fk.ValidationError, match="NaN, infinity"):
             fk.calibrate([1, bad])
+
+
+def test_the_parameters_of_a_tensor_have_its_type():
+    x, q = np.float32([-1, 0.5]), fk.QuantizationInfo(0.5)
+    made = fk.quantize(x, q, np.int8)
+    overruled = fk.quantize(x, fk.QuantizationInfo(0.5, dtype=np.uint8), np.int8)
+    packed = fk.quantize(x, fk.Scheme("int8", 2, peak=2))
+    for t in made, made[::-1], fk.QTensor(made.data, q), overruled, fk.TensorInfo(2, np.int8, q), packed:
+        again = fk.quantize(x, t.quantization)
+        assert (again.dtype, again.data.tolist()) == (np.int8, [-2, 1])
+    assert q.code_type is None

@@ -134,3 +134,8 @@ def test_fake_quantize(rng):
     assert_same(fk.fake_quantize(np.int8([3, 4]), Q(2.0)), np.float32([4, 4]))
     expected = fk.fake_quantize(x, "mxfp4")
     assert_same(fk.fake_quantize(x, "mxfp4", out=x), expected)
+
+
+@pytest.mark.parametrize("q", [Q(0.5, 3), Q(0.5, dtype="float4_e2m1fn"), "float4_e2m1fn"], ids=str)
+def test_fake_quantize_keeps_nan(q):
+    np.testing.assert_array_equal(fk.fake_quantize(np.float32([np.nan, 1, -0.9]), q), np.float32([np.nan, 1, -1]))

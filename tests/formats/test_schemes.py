@@ -154,6 +154,28 @@ def test_extreme_blocks(rng, scheme, method):
                 fk.quantize(x, scheme, method=method)
 
 
+@pytest.mark.parametrize("method", ["minmax", pytest.param("mse", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    ("scheme", "values", "expected"),
+    [
+        (fk.Scheme("int8", 32, "float16"), [1e16, 1e6], [127 * 65504, 15 * 65504]),
+        ("q8_0", [1e16, 1e6], [127 * 65504, 15 * 65504]),
+        ("q4_0", [1e30, -2e5], [8 * 65504, -3 * 65504]),
+        pytest.param("q4_1", [1e30, 2e5], [15 * 65504, 3 * 65504], marks=pytest.mark.full),
+        pytest.param(fk.Scheme("int8", "row", E4M3), [-1e30, 900], [-128 * 448, 2 * 448], marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_a_saturated_scale_keeps_the_other_values(scheme, values, expected, method):
+    assert np.array_equal(fk.quantize(padded(values), scheme, method=method), padded(expected))
+
+
+@pytest.mark.parametrize("method", ["minmax", "mse"])
+def test_a_small_tensor_scale_saturates_at_the_largest_value(method):
+    t = fk.quantize(np.full(16, 3e7, np.float32), "nvfp4", tensor_scale=2**-10, method=method)
+    assert np.asarray(t).tolist() == [2.625] * 16
+
+
 GAINS = {"nvfp4": 1.3, "int4": 0.8, "q4_0": 0.45, "mxfp4": 0.25}
 
 
@@ -230,6 +252,10 @@ def test_a_view_as_out_leaves_the_other_rows_alone(rng):
         fk.quantize(x[5:] / 2, out=t[5:])
         assert_same(np.asarray(t[:5]), before[:5])
         assert decibels(x[5:] / 2, t[5:]) > 10
+    t = fk.quantize(np.ones_like(x), "nvfp4")
+    with pytest.raises(fk.ValidationError, match="holds at most 1;"):
+        fk.quantize(np.full((2, 64), 100, np.float32), out=t[:2])
+    assert (np.asarray(fk.quantize(np.ones((2, 64), np.float32), out=t[:2])) == np.asarray(t[2:4])).all()
     for scheme, key in (
         ("int8", np.s_[:, :32]),
         ("fp8_block", np.s_[:5]),
@@ -258,6 +284,7 @@ def test_a_view_as_out_leaves_the_other_rows_alone(rng):
         (lambda x: fk.quantize(x, "int4", out=x), "out is a ndarray"),
         (lambda x: fk.quantize(x, fk.QuantizationInfo(1), method="mse"), "only a scheme"),
         (lambda x: fk.fuse(lambda y: fk.quantize(y, "int4"))(x), "outside fused"),
+        (lambda x: fk.calibrate(x, "int3"), r"only a scheme packs them.*Scheme\('int3'"),
         (lambda x: fk.Scheme("int9", 32), "code_type"),
         (lambda x: fk.Scheme([1, 0], 32), "ascending"),
         (lambda x: fk.Scheme("int4", 0), "block_shape"),

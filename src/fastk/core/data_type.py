@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from functools import lru_cache
@@ -197,6 +198,11 @@ def element_type(value: object, argument: str = "dtype") -> ElementType:
         found = None if value is None else _type_of_dtype(np.dtype(value))  # type: ignore[call-overload]
     except (TypeError, ValueError, SyntaxError):
         found = None
+    if found is None and isinstance(value, str) and re.fullmatch("u?int[3567]", value):
+        raise ValidationError(
+            f"{argument} is {value!r}, but no array has integers of {value[-1]} bits; only a scheme packs them, "
+            f"as in quantize(x, Scheme({value!r}, 'row'))"
+        )
     if found is None:
         raise ValidationError(
             f"{argument} has the unsupported type {value!r}; use bool, an integer of up to 64 bits, "

@@ -45,7 +45,7 @@ class QuantizationInfo:
     QuantizationInfo(scale=0.5, zero_point=128)
     """
 
-    __slots__ = ("__weakref__", "_state", "arrays", "words")
+    __slots__ = ("__weakref__", "_state", "_twin", "arrays", "words")
     #: Three words for the native entry: the number of the form, the scale, and the least zero point. Where there are
     #: many scales, a serial number that identifies the arrays takes the place of the scale.
     words: bytes
@@ -53,6 +53,8 @@ class QuantizationInfo:
     arrays: tuple[Array, ...]
     #: The form, the scale, the zero point, and the arrays' contents, which equality compares. One slot is quick to set.
     _state: tuple[Form, Any, Any, Any]
+    #: The last result of `for_codes`, if it has given one. A tensor's `quantization` asks for it on every use.
+    _twin: QuantizationInfo
 
     def __new__(
         cls,
@@ -151,7 +153,7 @@ class QuantizationInfo:
 
     @property
     def code_type(self) -> DataType | None:
-        """The type that was given as `dtype`, or `None`."""
+        """The type that was given as `dtype`, that of the tensor whose parameters these are, or `None`."""
         return self._state[0].code_type
 
     @property
@@ -200,13 +202,14 @@ class QuantizationInfo:
         """The least and the greatest magnitude of the scales."""
         return _ends(abs(np.float32(self.scale)), 1)
 
-    def for_codes(self, data_type: DataType) -> QuantizationInfo:
-        """These parameters for codes of `data_type`, which replaces any other `code_type`."""
-        if self.code_type is None or self.code_type is data_type.plain:
+    def for_codes(self, code_type: DataType | None) -> QuantizationInfo:
+        """These parameters with this `code_type`."""
+        if self._state[0].code_type is code_type:
             return self
-        if self.position is not None:  # The result needs a changed copy of the argument, which only Python can make.
-            raise ValueNeededError(self.position)
-        return self._with_form(code_type=data_type.plain)
+        twin: QuantizationInfo | None = getattr(self, "_twin", None)
+        if twin is None or twin.code_type is not code_type:
+            _set_twin(self, twin := self._with_form(code_type=code_type))
+        return twin
 
     def fitted(self, shape: tuple[int, ...], data_type: DataType) -> QuantizationInfo:
         """These parameters with a non-negative axis, having checked that they suit such a tensor."""
@@ -216,7 +219,7 @@ class QuantizationInfo:
         if is_too_low or (1 << form.positive_bits) - 1 > high:
             point = next(each for each in _ends(np.asarray(self.zero_point), 0) if not low <= each <= high)
             raise ValidationError(f"zero_point {point} is outside [{low}, {high}] of {data_type.name}")
-        return self.for_shape(shape).for_codes(data_type)
+        return self.for_shape(shape)
 
     def for_shape(self, shape: tuple[int, ...]) -> QuantizationInfo:
         """These parameters with a non-negative axis, having checked that their shape suits `shape`."""
@@ -245,7 +248,9 @@ class QuantizationInfo:
 
 
 # The slots' own setters get past `__setattr__`, and are faster than `object.__setattr__`.
-_set_words, _set_arrays, _set_state = (vars(QuantizationInfo)[name].__set__ for name in ("words", "arrays", "_state"))
+_set_words, _set_arrays, _set_state, _set_twin = (
+    vars(QuantizationInfo)[name].__set__ for name in ("words", "arrays", "_state", "_twin")
+)
 
 
 class VariableQuantization(QuantizationInfo):

@@ -57,7 +57,7 @@ class TensorInfo:
             if not isinstance(quantization, QuantizationInfo):
                 raise ValidationError(f"quantization is {quantization!r}; use a QuantizationInfo")
             data_type = quantized_type(data_type, "the type")
-            quantization = quantization.fitted(shape, data_type)
+            quantization = quantization.fitted(shape, data_type).for_codes(data_type.plain)
             if data_type is DataType.QASYMM16_SIGNED and quantization.form.is_symmetric:
                 data_type = DataType.QSYMM16
         if strides is not None and strides == dense_strides(shape, data_type.itemsize):

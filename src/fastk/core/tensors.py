@@ -46,7 +46,8 @@ class CodedTensor(Operators, LazyData):
     def __repr__(self) -> str:
         prefix = f"{type(self).__name__}("
         codes = self.data if is_lazy(self.data) else np.array2string(self.data, separator=", ", prefix=prefix)
-        return f"{prefix}{codes}, dtype={self.data.dtype}, {self._coding!r})"
+        coding = self._coding.for_codes(None) if isinstance(self, QTensor) else self._coding
+        return f"{prefix}{codes}, dtype={self.data.dtype}, {coding!r})"
 
     def __len__(self) -> int:
         return len(self.data)
@@ -148,10 +149,7 @@ class QTensor(CodedTensor):
         if not isinstance(quantization, QuantizationInfo):
             raise ValidationError(f"quantization is {quantization!r}; use a QuantizationInfo")
         super().__init__(codes, quantization, "codes")
-        data_type = self.data_type
-        quantization.fitted(self.shape, data_type)
-        if quantization.code_type is not None:
-            object.__setattr__(self, "_coding", quantization.for_codes(data_type))
+        quantization.fitted(self.shape, self.data_type)
 
     @staticmethod
     def from_packed(
@@ -168,18 +166,18 @@ class QTensor(CodedTensor):
 
     @property
     def quantization(self) -> QuantizationInfo:
-        """The scales and zero points."""
-        return self._coding  # type: ignore[no-any-return]
+        """The scales and zero points, with the type of the codes as their `code_type`."""
+        return self._coding.for_codes(element_type(self.data.dtype))  # type: ignore[no-any-return]
 
     @property
     def data_type(self) -> DataType:
         """The quantized type, such as `DataType.QASYMM8` for uint8 codes."""
         data_type = quantized_type(element_type(self.data.dtype, "codes"), "codes")
-        symmetric = data_type is DataType.QASYMM16_SIGNED and self.quantization.form.is_symmetric
+        symmetric = data_type is DataType.QASYMM16_SIGNED and self._coding.form.is_symmetric
         return DataType.QSYMM16 if symmetric else data_type
 
     def _view(self, data: Any, follow: Callable[..., QuantizationInfo], change: object) -> Self:
-        quantization = self.quantization.fitted(self.shape, self.data_type)
+        quantization = self._coding.fitted(self.shape, self.data_type)
         if quantization.axis is not None:
             quantization = follow(quantization, self.shape, change)
         return type(self)(data, quantization)

@@ -1,5 +1,6 @@
 """`fake_quantize`: values as they come back from a quantization, a scheme or a format."""
 
+import math
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -13,8 +14,12 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import CodedTensor, QTensor, type_of
+from fastk.formats.codec import compute_lane, encode
 from fastk.formats.registry import get_format
+from fastk.ir.lane import F32, F64
+from fastk.ir.vec import Vec
 from fastk.kernels.elementwise import traced
+from fastk.kernels.evaluation import float_value
 from fastk.kernels.function import Function, Symbolic
 from fastk.kernels.operation import OPERATIONS
 from fastk.kernels.options import Options
@@ -44,7 +49,14 @@ class _RoundTrip(Rounds):
         there, back = ("cast", "cast") if options.quantization is None else ("quantize", "dequantize")
         element = None if dst else _real_type(next(iter(types_of(sources)), DataType.F64))
         coded = traced(there, *sources, **options._asdict())
-        return traced(back, coded, dst=dst, dtype=element, keeps_order=options.keeps_order)
+        result = traced(back, coded, dst=dst, dtype=element, keeps_order=options.keeps_order)
+        (x,) = sources
+        if isinstance(x, Operand) and x.info.data_type.kind is Kind.INTEGER:
+            return result
+        # Many types of codes have no NaN, and would hide it as an ordinary value.
+        is_nan = float_value(x, compute_lane(x.info.data_type) if isinstance(x, Operand) else F64).is_nan()
+        nan = encode(Vec.constant(math.nan, F32), result.info.data_type)
+        return Operand(result.info, is_nan.select(nan, result.stored))
 
 
 OPERATIONS["fake_quantize"] = _RoundTrip(name="fake_quantize", sources=("x",), options=_OPTIONS)

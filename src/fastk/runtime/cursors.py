@@ -28,10 +28,10 @@ class Positions(NamedTuple):
 
     def of(self, q: QuantizationInfo, ndim: int | None = None) -> int | None:
         """The position of an argument with the values of `q`. With `ndim`, its axis must be the same too."""
-        wanted = q.values, q.position, q.form._replace(axis=None)
+        wanted = q.values, q.position, q.form._replace(axis=None, code_type=None)
         for position, given in self.quantizations.items():
             suits = not ndim or given.axis is None or given.axis % ndim == q.axis
-            if suits and (given.values, given.position, given.form._replace(axis=None)) == wanted:
+            if suits and (given.values, given.position, given.form._replace(axis=None, code_type=None)) == wanted:
                 return position
         return None
 

@@ -105,6 +105,17 @@ def _kept_tensor_scale(out: PackedTensor, given: Any) -> Any:
     return own
 
 
+def _check_reach(encoding: Encoding, tensor_scale: float, largest: float) -> None:
+    """Refuse values that would saturate under a tensor scale that other rows share, by more than a scale rounds."""
+    factor = 1 / tensor_scale if encoding.scheme.tensor_scale == "divides" else tensor_scale
+    reach = encoding.scheme.peak * scales.largest_scale(encoding.scale_type) * factor
+    if largest > reach * (1 + 2**-5):
+        raise ValidationError(
+            f"x reaches {largest:g}, but out shares a tensor scale with other rows that holds at most {reach:g}; "
+            "quantize the whole tensor again, or give it a larger tensor_scale from the start"
+        )
+
+
 def _as_source(x: Any) -> Any:
     """`x` as a tensor or a Dask array."""
     if type(x) is np.ndarray or is_lazy(x):
@@ -158,6 +169,8 @@ class Quantizer:
         largest = self._largest(x) if scheme.is_interleaved or self._encoding.scale_type is not scales.E8M0 else 0
         if scheme.tensor_scale:
             tensor_scale = tensor_scale_of(self._encoding, tensor_scale, largest)
+            if not packed.tensor_scale.flags.writeable:
+                _check_reach(self._encoding, float(tensor_scale), largest)
         read = x.packed if type(x) is PackedTensor else [codes_of(x)]
         if any(np.may_share_memory(a, b) for a in packed if a is not None for b in read if b is not None):
             x = x.copy()

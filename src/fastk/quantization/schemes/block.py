@@ -11,7 +11,6 @@ from fastk.ir import packing
 from fastk.ir.lane import F32, I32, I64, U32
 from fastk.ir.reducer import Reducer
 from fastk.ir.vec import Vec
-from fastk.quantization.schemes.codes import MOST_STEPS
 
 
 def _separately(combine: Callable[[Vec, Vec], Vec]) -> Reducer:
@@ -96,11 +95,6 @@ def least_error(candidates: Sequence[Sequence[Vec]]) -> Sequence[Vec]:
         wins = other[0] < best[0]
         best = [wins.select(new, old) for new, old in zip(other, best, strict=True)]
     return best
-
-
-def bounded_factor(factor: Vec, largest: Vec) -> Vec:
-    """`factor`, reduced where a saturated scale would make the `largest` value more than `MOST_STEPS` steps."""
-    return abs(factor).min(MOST_STEPS / largest).copysign(factor)
 
 
 def reciprocal(scale: Vec) -> Vec:

@@ -22,8 +22,6 @@ from fastk.ir.lane import F32, I8, I32, U8, storage_lane
 from fastk.ir.vec import Vec, VecLike
 
 EVEN = RoundingPolicy.TO_NEAREST_EVEN
-#: Steps up to this size convert to int32 without overflow, so they need no clamping as floats.
-MOST_STEPS = 2.0**30
 _MOST_LISTED = 64
 
 
@@ -46,10 +44,6 @@ class Codes(ABC):
     @abstractmethod
     def encode(self, steps: Vec, rounding: Rounding) -> Vec:
         """Saturated codes, in the low bits of their storage. NaN gives some code, the same on every CPU."""
-
-    def encode_bounded(self, steps: Vec, rounding: Rounding) -> Vec:
-        """The same as `encode`, and perhaps faster, for steps of at most `MOST_STEPS`."""
-        return self.encode(steps, rounding)
 
     @abstractmethod
     def decode(self, stored: Vec) -> Vec:
@@ -108,15 +102,12 @@ class Integers(Codes):
         return steps.max(self.lowest - self.zero).min(self.highest - self.zero)
 
     def encode(self, steps: Vec, rounding: Rounding) -> Vec:
-        return self.encode_bounded(self.clamped(steps), rounding)
-
-    def encode_bounded(self, steps: Vec, rounding: Rounding) -> Vec:
         zero = self.zero.to(I32) if isinstance(self.zero, Vec) else self.zero
-        return self.saturated(rounded_to(steps, I32, rounding) + zero)
+        return self.narrowed(rounded_to(self.clamped(steps), I32, rounding) + zero)
 
-    def saturated(self, codes: Vec) -> Vec:
-        """32-bit integers, saturated to codes. They are narrowed first, because bytes are cheaper to clamp."""
-        return codes.saturate_to(storage_lane(self.byte)).max(self.lowest).min(self.highest)
+    def narrowed(self, codes: Vec) -> Vec:
+        """32-bit codes as bytes. None needs to saturate, but CPUs narrow fastest that way."""
+        return codes.saturate_to(storage_lane(self.byte))
 
     def _signed(self, stored: Vec) -> Vec:
         sign = -self.lowest

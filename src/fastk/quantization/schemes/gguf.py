@@ -11,7 +11,7 @@ from fastk.ir.lane import F32, I32
 from fastk.ir.packing import BitField
 from fastk.ir.vec import Vec
 from fastk.quantization.schemes import fitting, scales
-from fastk.quantization.schemes.block import SourceBlock, bounded_factor, reciprocal
+from fastk.quantization.schemes.block import SourceBlock, reciprocal
 from fastk.quantization.schemes.codes import EVEN, Integers
 from fastk.quantization.schemes.scheme import Decoded, Encoded, Location, ReadNumbers, Scheme
 
@@ -107,13 +107,13 @@ class Symmetric(Gguf):
         if block.searches:
             scale = fitting.symmetric(block, codes, scale, largest, _as_half)
         is_plain = not block.searches and block.rounding is EVEN
-        steps = block.values * bounded_factor(reciprocal(scale if is_plain else _as_half(scale)), largest)
+        steps = block.values * reciprocal(scale if is_plain else _as_half(scale))
         if not is_plain:
-            stored = codes.encode_bounded(steps, block.rounding)
+            stored = codes.encode(steps, block.rounding)
         elif codes.signed:  # Adding the float just under 1/2 sends ties, and only ties, away from zero.
-            stored = codes.saturated((steps + Vec.constant(0.5 - 2.0**-25, F32).copysign(steps)).to(I32))
+            stored = codes.narrowed(codes.clamped(steps + Vec.constant(0.5 - 2.0**-25, F32).copysign(steps)).to(I32))
         else:
-            stored = codes.saturated((steps + (codes.zero + 0.5)).to(I32))
+            stored = codes.narrowed(codes.with_zero(0).clamped(steps + (codes.zero + 0.5)).to(I32))
         return Encoded({"codes": stored, "d": _bits(scale)}, ~(largest < math.inf))
 
 
@@ -129,7 +129,7 @@ class WithMinimum(Gguf):
         if block.searches or block.rounding is not EVEN:
             stored = codes.encode((block.values - _as_half(low)) * reciprocal(_as_half(scale)), block.rounding)
         else:
-            stored = codes.saturated(codes.clamped((block.values - low) * reciprocal(scale) + 0.5).to(I32))
+            stored = codes.narrowed(codes.clamped((block.values - low) * reciprocal(scale) + 0.5).to(I32))
         return Encoded({"codes": stored, "d": _bits(scale), "m": _bits(low)}, ~(block.largest() < math.inf))
 
 

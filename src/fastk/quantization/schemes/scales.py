@@ -94,4 +94,5 @@ def searched(block: SourceBlock, codes: Codes, plain: Vec, effective: Callable[[
     # Each total is in steps of its own scale. A scale that is too small to have a reciprocal must not look perfect.
     ratios = [reciprocal(each).equal(0).select(math.nan, each / factors[0]) for each in factors]
     errors = [total * ratio * ratio for total, ratio in zip(totals, ratios, strict=True)]
+    errors[0] *= 1 - 2.0**-16  # A smaller gain could be the rounding of the sums.
     return least_error(list(zip(errors, tried, strict=True)))[1]

@@ -15,8 +15,8 @@ from fastk.ir.lane import F32, I8, I32
 from fastk.ir.packing import BitField, Number
 from fastk.ir.vec import Vec
 from fastk.quantization.schemes import scales
-from fastk.quantization.schemes.block import SourceBlock, bounded_factor, reciprocal
-from fastk.quantization.schemes.codes import EVEN, MOST_STEPS, Codes, Integers, Listed, codes_for
+from fastk.quantization.schemes.block import SourceBlock, reciprocal
+from fastk.quantization.schemes.codes import EVEN, Codes, Integers, Listed, codes_for
 from fastk.quantization.schemes.scales import E8M0
 
 _FIELDS = "code_type", "block_shape", "scale_type", "rule", "peak", "zero_point", "tensor_scale"
@@ -239,7 +239,7 @@ class Scheme:
             scale = self._stored_scale(block, largest / self.peak, largest)
         if block.searches:
             scale = scales.searched(block, codes, scale, lambda each: self._effective(each, tensor_scale))
-        numbers["codes"] = codes.encode_bounded(self._steps(block, scale, largest), block.rounding)
+        numbers["codes"] = codes.encode(self._steps(block, scale), block.rounding)
         numbers["scale"] = scales.bits_of(scale, block.scale_type)
         return Encoded(numbers, ~(largest < math.inf))
 
@@ -252,16 +252,15 @@ class Scheme:
             return largest.equal(0).select(0, scale)
         return largest.equal(0).select(1, scale) if tensor_scale is None else scale
 
-    def _steps(self, block: SourceBlock, scale: Vec, largest: Vec) -> Vec:
+    def _steps(self, block: SourceBlock, scale: Vec) -> Vec:
         """The values over their scale. NVFP4 and NF4 multiply by a reciprocal, because their makers do."""
-        tensor_scale, are_integers = block.tensor_scale, isinstance(self.codes, Integers)
+        tensor_scale = block.tensor_scale
         if tensor_scale is not None and self.tensor_scale == "multiplies":
-            factor = (reciprocal(tensor_scale) / scale).min(2.0**127)
-            return block.values * (bounded_factor(factor, largest) if are_integers else factor)
+            return block.values * (reciprocal(tensor_scale) / scale).min(2.0**127)
         divisor = self._effective(scale, tensor_scale)
         if isinstance(self.codes, Listed):
             return block.values * reciprocal(divisor)
-        return block.values / divisor.max(2.0**-149).max(largest * (1 / MOST_STEPS) if are_integers else 0)
+        return block.values / divisor.max(2.0**-149)
 
     def _encode_mx(self, block: SourceBlock) -> Encoded:
         """The scale is a power of two. No block is refused, because E8M0's NaN marks one that is not finite."""

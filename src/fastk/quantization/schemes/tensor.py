@@ -156,7 +156,8 @@ class PackedTensor(LazyArrays, QTensor):
             zero_point = 0 if scheme.zero_point else getattr(scheme.codes, "zero", 0)
         else:
             zero_point = np.broadcast_to(self.by_rows().packed.zero_point, scale.shape)
-        return QuantizationInfo(scale, zero_point, self.ndim - 1, size) if np.isfinite(scale).all() else None
+        is_finite = np.isfinite(scale).all()
+        return QuantizationInfo(scale, zero_point, self.ndim - 1, size, self.dtype) if is_finite else None
 
     def ordinary(self) -> QTensor:
         """An unpacked copy."""
