@@ -93,8 +93,19 @@ def test_complex_abs(rng, dtype):
 def test_tables_of_any_length(rng, dtype, entry, length):
     x, table = samples.every(dtype), samples.noise(rng, entry, length)
     for _ in range(2):
-        assert_same(fk.lut(x, table), table[np.minimum(x.astype(int) - np.iinfo(dtype).min, length - 1)])
+        first = np.iinfo(dtype).min if length == x.size else 0
+        assert_same(fk.lut(x, table), table[np.clip(x.astype(int) - first, 0, length - 1)])
         table[-1] = 1
+
+
+def test_a_signed_formula_indexes_a_short_table_by_its_value():
+    assert fk.fuse(lambda x: fk.lut(x * 0.5, [10, 20, 30]))(np.int16([-9, 0, 2, 4, 99])).tolist() == [
+        10,
+        10,
+        20,
+        30,
+        30,
+    ]
 
 
 def test_tables_that_are_refused():

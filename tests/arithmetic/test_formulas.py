@@ -1,5 +1,6 @@
 """Operators in fused bodies equal Python's `int` and `Fraction`, rounded once."""
 
+import itertools
 import math
 import operator
 from fractions import Fraction
@@ -233,6 +234,27 @@ def test_division_by_zero():
         (lambda a, z: a % z + 1, [1, 1, 1]),
     ):
         assert fk.fuse(body)(a, zero).tolist() == expected
+    assert fk.fuse(lambda a, z: a // z)(np.int64([5, -5]), np.uint8([0])).tolist() == [2**63 - 1, -(2**63)]
+
+
+def with_infinity(name, x, y):
+    """An operator on fractions and infinities, where 0 takes the place of NaN."""
+    if name == "mod":
+        return 0 if abs(x) == math.inf or not y else x if abs(y) == math.inf else x % y
+    function = (lambda x, y: x / y if y else x * math.inf) if "div" in name else getattr(operator, name)
+    value = function(x, y)
+    value = 0 if value != value else value
+    return math.floor(value) if name == "floordiv" and abs(value) < math.inf else value
+
+
+@pytest.mark.parametrize("dtype", ["int8", pytest.param("int64", marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "floordiv", "mod", "lt", "eq"])
+def test_operators_on_quotients_by_zero(name, dtype):
+    cases, limits = list(itertools.product([-7, 0, 2], repeat=4)), np.iinfo(dtype)
+    quotients = [[with_infinity("truediv", Fraction(n), d) for n, d in (each[:2], each[2:])] for each in cases]
+    expected = [round(min(max(with_infinity(name, x, y), limits.min), limits.max)) for x, y in quotients]
+    fused = fk.fuse(lambda a, b, c, d: getattr(operator, name)(a / b, c / d))
+    assert fused(*np.array(cases, dtype).T.copy()).tolist() == expected
 
 
 @pytest.mark.parametrize(

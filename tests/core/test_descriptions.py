@@ -19,9 +19,27 @@ from fastk.system.cpu_info import CPUInfo
 from tests.reference import integer
 
 
-@pytest.mark.parametrize("spelling", [DataType.U8, "u8", "uint8", np.uint8, np.dtype("u1")])
+@pytest.mark.parametrize("spelling", [DataType.U8, "U8", "uint8", np.uint8, np.dtype("u1")])
 def test_spellings_of_a_type(spelling):
     assert TensorInfo((2,), spelling).data_type is DataType.U8
+
+
+def test_no_name_means_another_type_in_numpy():
+    for member in DataType:
+        assert TensorInfo((2,), member.name).data_type is member
+        try:
+            theirs = np.dtype(member.name.lower())
+        except TypeError:
+            continue
+        if theirs != member.dtype:
+            with pytest.raises(ValidationError, match=f"in NumPy but '{member}'.*'{member.name}'"):
+                TensorInfo((2,), member.name.lower())
+
+
+def test_limits_of_types():
+    assert (DataType.F32.min, DataType.F32.max) == (np.finfo("f4").min, np.finfo("f4").max)
+    assert (DataType.C64.max, DataType.F16.max, DataType.QF8_E4M3FN.min) == (DataType.F32.max, 65504, -448)
+    assert (DataType.S4.min, DataType.QASYMM8.max, DataType.BOOL.max) == (-8, 255, 1)
 
 
 @pytest.mark.parametrize(
@@ -55,23 +73,23 @@ def test_tensor_info_is_an_immutable_value():
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        (((-1,), "u8"), "shape"),
-        (((2.0,), "u8"), "shape"),
-        ((None, "u8"), "shape"),
-        (((2**40, 2**40), "u8"), "shape"),
-        (((1,) * 65, "u8"), "shape"),
+        (((-1,), "U8"), "shape"),
+        (((2.0,), "U8"), "shape"),
+        ((None, "U8"), "shape"),
+        (((2**40, 2**40), "U8"), "shape"),
+        (((1,) * 65, "U8"), "shape"),
         (((2,), object), "data_type"),
         (((2,), None), "data_type"),
-        (((2,), "u8", 0.5), "quantization"),
-        (((2,), "u8", None, (1, 1)), "strides"),
-        (((2,), "u8", None, (2**63,)), "strides"),
+        (((2,), "U8", 0.5), "quantization"),
+        (((2,), "U8", None, (1, 1)), "strides"),
+        (((2,), "U8", None, (2**63,)), "strides"),
         (((2,), "f32", QuantizationInfo(1)), "float32"),
         (((2,), "qsymm16", QuantizationInfo(1, 5)), "zero_point"),
-        (((2,), "u8", QuantizationInfo(1, 256)), "zero_point"),
+        (((2,), "U8", QuantizationInfo(1, 256)), "zero_point"),
         (((2,), "s8", QuantizationInfo([1, 1], [0, -129], 0)), "zero_point"),
-        (((2, 3), "u8", QuantizationInfo([1, 1], axis=1)), "scale"),
-        (((2, 3), "u8", QuantizationInfo([1, 1], axis=2)), "axis"),
-        (((2, 5), "u8", QuantizationInfo(np.ones((2, 2)), axis=1, block_size=2)), "scale"),
+        (((2, 3), "U8", QuantizationInfo([1, 1], axis=1)), "scale"),
+        (((2, 3), "U8", QuantizationInfo([1, 1], axis=2)), "axis"),
+        (((2, 5), "U8", QuantizationInfo(np.ones((2, 2)), axis=1, block_size=2)), "scale"),
     ],
 )
 def test_bad_tensor_info_is_refused(arguments, named):

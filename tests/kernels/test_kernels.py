@@ -43,7 +43,7 @@ def test_every_kernel_and_function_is_public():
 
 def test_run_takes_any_shape_and_changes_nothing(kernel):
     window, dst, out = kernel.window, kernel.dst, np.empty_like(A)
-    assert window == fk.Window((0, 10), (0, 6)) and dst == Info((6, 10), "u8")
+    assert window == fk.Window((0, 10), (0, 6)) and dst == Info((6, 10), "U8")
     assert kernel.run(A, A[0], out) is kernel.run(A, A[0], out=out) is out
     assert_same(out, expected(A, A[0]))
     assert_same(kernel.run(A.T, A[:, 0]), expected(A.T, A[:, 0]))

@@ -122,6 +122,12 @@ def test_a_traced_reduction_has_a_shape():
     assert_same(fused(np.ones((4, 2))), np.full((4, 2), 0.25))
 
 
+def test_positions_compare_exact_values():
+    a, b = np.int64([2**62, 2**62 + 1, 2**62 + 1, -5, -4]), np.int64([2**62, 2**62, 2**62, 0, 0])
+    assert fk.fuse(lambda a, b: (fk.argmax(a + b), fk.argmin(a + b)))(a, b) == (1, 3)
+    assert fk.fuse(lambda a, b: (fk.argmax(a / b), fk.argmin(a / b)))(a[::-1], b[::-1]) == (2, 0)
+
+
 def test_no_temporaries():
     x = np.ones((512, 2048), np.float32)
     calls = [lambda: fk.softmax(x, out=x), lambda: fk.layer_norm(x, out=x), lambda: fk.fuse(cosine)(x, x[0])]
@@ -156,6 +162,18 @@ def test_softmax_and_the_norms_are_their_definitions(rng, dtype):
     np.testing.assert_allclose(
         fk.layer_norm(values), centred / np.sqrt(exact.var(-1, keepdims=True) + 1e-5), 1e-6, 1e-6
     )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.full)])
+def test_norms_of_huge_and_tiny_rows(dtype):
+    limits, row = np.finfo(dtype), dtype([3, -3, -3, 1])
+    sizes = dtype([1, 2.0 ** (limits.maxexp - 2), 2.0 ** (limits.maxexp // 2), limits.smallest_subnormal])
+    for norm in fk.rms_norm, fk.layer_norm:
+        assert_same(norm(sizes[:, None] * row, eps=0.0), np.tile(norm(row, eps=0.0), (4, 1)))
+        np.testing.assert_allclose(
+            norm(dtype([[3e19, -3e19], [1e-30, -1e-30]]), eps=1e-4), [[1, -1], [1e-28, -1e-28]], 2e-7
+        )
+    assert fk.layer_norm(np.full((1, 2), limits.max)).tolist() == [[0, 0]]
 
 
 @pytest.mark.parametrize("shape", [(6, 7, 50), pytest.param((3, 2, 70000), marks=pytest.mark.full)])

@@ -27,10 +27,18 @@ def test_values_at_the_edges(dtype, bins, low, width, number):
     try:
         expected = np.histogram(x, bins, range)[0]
     except (ValueError, IndexError):
-        with pytest.raises(fk.ValidationError, match="use fewer"):
-            fk.histogram(x, bins, range)
-    else:
-        assert_same(fk.histogram(x, bins, range), expected)
+        expected = np.histogram(x.astype(np.float64), bins, tuple(map(float, range)))[0]
+    assert_same(fk.histogram(x, bins, range), expected)
+
+
+def test_edges_that_the_type_cannot_hold():
+    for dtype, end in (np.float16, 40000), (np.float32, 3e38), (np.float64, 1.5e308):
+        assert fk.histogram(dtype([-end, -1, 1, end]), 4, (-end, end)).tolist() == [1, 1, 1, 1]
+    assert fk.histogram(np.float16([1, 60000, np.inf]), 2, (0, 70000)).tolist() == [1, 1]
+    x = np.linspace(-1, 5, 9999).astype(np.float16)
+    assert_same(fk.histogram(x, 3000, (0, 4)), np.histogram(x.astype(np.float32), 3000, (0, 4))[0])
+    with pytest.raises(fk.ValidationError, match="use fewer"):
+        fk.histogram([1.0], 99, (1, 1 + 1e-15))
 
 
 @pytest.mark.parametrize(

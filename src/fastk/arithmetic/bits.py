@@ -31,12 +31,14 @@ def floor_divide(a: Any, b: Any) -> Formula:
 
 
 def remainder(a: Any, b: Any) -> Formula:
-    """`a % 0` is 0."""
+    """`a % 0` is 0, and so is an infinite `a` modulo anything."""
     a, b = Formula.of(a), Formula.of(b)
     are_whole = _is_whole(a) and _is_whole(b)
     if are_whole and b.is_constant and b.constant > 0 and int(b.constant).bit_count() == 1:
         return bitwise(Vec.__and__)(a, b.constant - 1)
-    rest: Formula = a - b * (rounded(a / b) if a.may_be_infinite else whole(a / b, _FLOOR))
+    rest: Formula = a - b * whole(a / b, _FLOOR)
+    if a.may_be_infinite and a.denominator:
+        rest = rest * a.denominator.sign()
     if b.sum_bounds[0] <= 0 <= b.sum_bounds[1]:
         rest = rest * abs(b.sign())
     return rest.with_bounds(min(int(b.bounds[0]) + 1, 0), max(int(b.bounds[1]) - 1, 0)) if are_whole else rest

@@ -167,7 +167,7 @@ def _litert_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
 def _weighted_sum(a: Operand, b: Operand, multipliers: Sequence[int], start: int) -> Vec:
     """`start` plus each operand's distance from its zero point, times its multiplier."""
     ma, mb = (Vec.parameter(multiplier, I32) for multiplier in multipliers)
-    za, zb = (zero_point_of(each.info, I32) - codes_type(each.info).min for each in (a, b))
+    za, zb = (zero_point_of(each.info, I32) - int(codes_type(each.info).min) for each in (a, b))
     return Vec.parameter(start, I32) - za * ma - zb * mb + from_lowest(a).to(I32) * ma + from_lowest(b).to(I32) * mb
 
 

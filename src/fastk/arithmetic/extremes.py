@@ -15,18 +15,26 @@ class Extreme(NamedTuple):
     of_keys: Reducer
     #: Its state is a key, and the first index that has it.
     with_index: Reducer
+    #: The same for a key of several digits, highest first.
+    of_digits: Reducer
 
 
 def _extreme(
     choose: Callable[[Vec, Vec], Vec], beats: Callable[[Vec, Vec], Vec], worst: Callable[[Lane], int]
 ) -> Extreme:
     def first(a: Sequence[Vec], b: Sequence[Vec]) -> list[Vec]:
-        takes_b = beats(b[0], a[0]) | b[0].equal(a[0]) & (b[1] < a[1])
-        return [choose(a[0], b[0]), takes_b.select(b[1], a[1])]
+        takes_b = b[-1] < a[-1]
+        for x, y in zip(a[-2::-1], b[-2::-1], strict=True):
+            takes_b = beats(y, x) | y.equal(x) & takes_b
+        return [choose(a[0], b[0]), *map(takes_b.select, b[1:], a[1:])]
+
+    def last(lanes: Sequence[Lane]) -> list[int]:
+        return [*map(worst, lanes[:-1]), I64.max]
 
     return Extreme(
         Reducer(lambda a, b: [choose(a[0], b[0])], lambda lanes: [worst(lanes[0])]),
-        Reducer(first, lambda lanes: [worst(lanes[0]), I64.max], choose),
+        Reducer(first, last, choose),
+        Reducer(first, last),
     )
 
 

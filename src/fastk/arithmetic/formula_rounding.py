@@ -61,7 +61,7 @@ def whole(formula: Formula, rounding: RoundingPolicy) -> Exact:
         value = stored(replace(formula, direct=None), IntegerResult(element, rounding=rounding))
         return Exact(value.max(low).min(high) if formula.may_be_infinite else value, low, high)
     above, below = _ratio(formula)
-    value = above.divided(below, rounding).vec
+    value = above.divided(below, rounding).vec.to(lane_for(low, high))
     if formula.may_be_infinite and formula.denominator:
         value = formula.denominator.vec.equal(0).select(above.sign().vec.to(value.lane) * high, value)
     return Exact(value, low, high)

@@ -21,6 +21,7 @@ from fastk.arithmetic.exact import Exact, lane_for
 from fastk.arithmetic.rounding import IntegerResult
 from fastk.arithmetic.weighted import weighted_sum
 from fastk.core.caching import cached_property
+from fastk.core.policies import RoundingPolicy
 from fastk.core.scalars import Variable
 from fastk.core.status import ValidationError
 from fastk.ir.lane import F64, I8, U8
@@ -236,7 +237,7 @@ class Formula:
         other = Formula.of(value)
         if other.is_constant and other.constant:
             return self * (1 / other.constant)
-        below, above = other.numerator, self._times(other.denominator)._scaled(1 / other.unit)
+        below, above = other.numerator, self._times(other._denominator_for_sums())._scaled(1 / other.unit)
         if below.low < 0:
             above = above._times(Exact((below.vec < 0).select(-1, Vec.constant(1, I8)), -1, 1))
         return above._over(self.denominator, abs(below))._estimated_by(operator.truediv, self, other)
@@ -266,6 +267,18 @@ class Formula:
 
     def sign(self) -> Exact:
         return self.numerator.sign()
+
+    def rank(self) -> Exact | None:
+        """Integers in the order of the values. `None` for a quotient whose nearest float64s have that order too."""
+        above, below = self.numerator, self.denominator
+        if below is None:
+            return above
+        if (above.magnitude * below.high).bit_length() < 52:
+            return None
+        # Two quotients differ by at least one over the product of their denominators.
+        beyond = above.sign() * Exact.constant(above.magnitude + 1)
+        above = Exact(below.vec.equal(0).select(*beyond.common(above)), beyond.low, beyond.high)
+        return (above << 2 * below.high.bit_length()).divided(below.max(Exact.constant(1)), RoundingPolicy.FLOOR)
 
     def with_bounds(self, low: int, high: int) -> Formula:
         """The same value, which must be whole and within these bounds, so that it takes narrower lanes."""

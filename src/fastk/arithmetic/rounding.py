@@ -87,7 +87,7 @@ def _saturated(value: Vec, result: IntegerResult) -> Vec:
     lane = storage_lane(element)
     if element.bits <= value.lane.fraction_bits:
         return rounded_to(value.min(element.max), lane, rounding)
-    return (value < element.max + 1).select(rounded_to(value, lane, rounding), element.max)
+    return (value < int(element.max) + 1).select(rounded_to(value, lane, rounding), element.max)
 
 
 def to_float64(integers: Vec, rounding: RoundingPolicy) -> Vec:

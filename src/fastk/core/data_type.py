@@ -29,8 +29,7 @@ class DataType(Enum):
     """An element type, by Arm Compute's name. Functions also take its NumPy or PyTorch dtype, or its name.
 
     The types whose names start with Q are quantized: their elements are codes, which need a `QuantizationInfo`.
-    `min` and `max` bound the values of an integer type, or the integer codes of a quantized one. A type of under 8
-    bits takes a byte for each element.
+    A type of under 8 bits takes a byte for each element.
     """
 
     # Each value has the arguments of `__init__`. A symmetric type allows no zero point but 0.
@@ -96,8 +95,6 @@ class DataType(Enum):
         self.symmetric = symmetric
         self.has_float_codes = kind is Kind.QUANTIZED and dtype_name.startswith("float")
         self.itemsize = (bits + 7) // 8
-        self.min = -(1 << bits - 1) if signed else 0
-        self.max = self.min + (1 << bits) - 1
 
     def __repr__(self) -> str:
         return f"DataType.{self.name}"
@@ -113,12 +110,28 @@ class DataType(Enum):
         dtype: np.dtype[Any] = np.dtype(getattr(home, self.dtype_name))
         return dtype
 
+    @cached_property
+    def min(self) -> Any:
+        """The least finite value, as an int or a float. It bounds quantized codes, and the parts of complex values."""
+        if self.plain.kind is Kind.INTEGER:
+            return -(1 << self.bits - 1) if self.signed else 0
+        return float(self._float_limits.min)
+
+    @cached_property
+    def max(self) -> Any:
+        """The greatest finite value, like `min`."""
+        if self.plain.kind is Kind.INTEGER:
+            return self.min + (1 << self.bits) - 1
+        return float(self._float_limits.max)
+
+    @property
+    def _float_limits(self) -> Any:
+        return (np if hasattr(np, self.dtype_name) else imported("ml_dtypes")).finfo(self.dtype)
+
     @property
     def min_value(self) -> float:
-        """The most negative finite value, or the lowest code."""
-        if self.plain.kind is Kind.INTEGER:
-            return self.min
-        return float(imported("ml_dtypes").finfo(self.dtype).min)
+        """`min`, under the name that a `Format` has for it."""
+        return self.min  # type: ignore[no-any-return]
 
     @cached_property
     def plain(self) -> DataType:
@@ -167,8 +180,9 @@ TypeLike: TypeAlias = ElementType | npt.DTypeLike
 
 _PLAIN = {member.dtype_name: member for member in DataType if member.kind is not Kind.QUANTIZED}
 _QUANTIZED = {m.plain: m for m in DataType if m.kind is Kind.QUANTIZED and m is not DataType.QSYMM16}
-# "u8" must mean U8, as every lower-case member name does, and not NumPy's eight-byte integer.
 _NAMED = _PLAIN | {member.name.lower(): member for member in DataType}
+#: NumPy counts bytes in these names, and Arm Compute counts bits.
+_AMBIGUOUS = {"u2": "uint16", "u4": "uint32", "u8": "uint64", "f16": "longdouble"}
 _TORCH = {f"torch.{name}": member for name, member in _PLAIN.items()} | {
     "torch.quint8": DataType.QASYMM8,
     "torch.qint8": DataType.QASYMM8_SIGNED,
@@ -190,6 +204,11 @@ def element_type(value: object, argument: str = "dtype") -> ElementType:
     """The type that `value` is, names, or is the NumPy or PyTorch dtype of."""
     if isinstance(value, DataType | Format):
         return value
+    if isinstance(value, str) and value in _AMBIGUOUS:
+        raise ValidationError(
+            f"{argument} is {value!r}, which is {_AMBIGUOUS[value]!r} in NumPy but {_NAMED[value].dtype_name!r} in "
+            f"Arm Compute; write one of those, or {value.upper()!r} for Arm's"
+        )
     if isinstance(value, str) and value.lower() in _NAMED:
         return _NAMED[value.lower()]
     if is_torch_dtype(value) and str(value) in _TORCH:

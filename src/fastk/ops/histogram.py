@@ -107,16 +107,31 @@ def _binning(numpy_type: np.dtype[Any], bins: int, low: Any, high: Any) -> tuple
     return _by_value(*lanes), [float(edge_type.type(low)), float(step), *ends, 1 / width, bins]
 
 
+def _edges(bins: int, low: Any, high: Any, numpy_type: np.dtype[Any]) -> Array | None:
+    """NumPy's edges for values of this type, or `None` if they overflow or coincide."""
+    # The width of a range may overflow where its ends do not. Halving such large ends is exact.
+    unit = 2 if np.isinf(high - low) else 1
+    try:
+        edges = np.histogram_bin_edges(np.empty(0, numpy_type), bins, (low / unit, high / unit)) * unit
+    except ValueError:
+        return None
+    return edges if np.isfinite(edges).all() else None
+
+
+@np.errstate(all="ignore")
 def _with_numpy(
     values: Any, weights: Array | None, numpy_type: np.dtype[Any], bins: int, range: tuple[Any, Any]
 ) -> Array:
-    try:
-        with np.errstate(all="ignore"):
-            return np.histogram(np.asarray(values).astype(numpy_type, copy=False), bins, range, weights=weights)[0]
-    except (ValueError, IndexError):
-        raise ValidationError(
-            f"{numpy_type} cannot tell the edges of {bins} bins in {range} apart; use fewer"
-        ) from None
+    """The counts between the edges of the narrowest float type that can tell them apart.
+
+    Given only a range, NumPy would find each bin by arithmetic in the values' type, which may overflow.
+    """
+    wider = [(float(range[0]), float(range[1]), np.result_type(numpy_type, each)) for each in (np.float32, np.float64)]
+    for low, high, compared_type in (*range, numpy_type), *wider:
+        if (edges := _edges(bins, low, high, compared_type)) is not None:
+            counted: Array = np.histogram(np.asarray(values).astype(numpy_type, copy=False), edges, weights=weights)[0]
+            return counted
+    raise ValidationError(f"float64 cannot tell the edges of {bins} bins in {range} apart; use fewer")
 
 
 def _checked_range(range: Any) -> tuple[Any, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from fastk.arithmetic.computed import Computed
 from fastk.arithmetic.exact import Exact
+from fastk.arithmetic.extremes import GREATEST
 from fastk.arithmetic.operand import Operand, OperandLike, infos_of
 from fastk.arithmetic.parameters import scale_of
 from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
@@ -18,15 +19,15 @@ from fastk.core.tensors import as_tensor
 from fastk.formats.codec import compute_lane
 from fastk.fusion.fused import fuse
 from fastk.fusion.placeholder import Placeholder
-from fastk.ir.lane import F32
+from fastk.ir.lane import F32, Lane
 from fastk.ir.vec import Vec
 from fastk.kernels import results
-from fastk.kernels.elementwise import Elementwise, is_per_axis, traced
-from fastk.kernels.evaluation import Request
+from fastk.kernels.elementwise import FLOAT, Elementwise, is_per_axis, traced
+from fastk.kernels.evaluation import Request, float_value
 from fastk.kernels.function import declared
 from fastk.kernels.options import Options, read_options
 from fastk.kernels.reduction import Axes
-from fastk.ops.reductions import max
+from fastk.ops.reductions import Extremes
 from fastk.ops.sums import mean, sum
 from fastk.ops.unary import exp, sqrt
 
@@ -77,6 +78,40 @@ class _MinusPeak(Elementwise):
         return -(steps * scale_of(x.info, F32) if x.info.is_quantized else steps)
 
 
+class _Peak(Extremes):
+    """Like `max`, but a row may be empty. Nothing uses its value then."""
+
+    selects = False
+
+
+class _SizeBits(Elementwise):
+    def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
+        return DataType.S32 if super().default_type(sources, options) is DataType.F32 else DataType.S64
+
+    def evaluate(self, request: Request) -> Vec:
+        x = float_value(request.sources[0], compute_lane(*request.types))
+        return abs(x).view(Lane("i", x.lane.bits))
+
+
+class _Unit(Elementwise):
+    def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
+        return DataType.F32 if super().default_type(sources, options) is DataType.S32 else DataType.F64
+
+    def evaluate(self, request: Request) -> Vec:
+        (peak, eps), lane = request.sources, compute_lane(request.result.data_type)
+        assert isinstance(peak, Operand)
+        size = peak.stored.max(float_value(eps, lane).sqrt().view(peak.stored.lane))
+        bias = (1 << lane.bits - lane.fraction_bits - 2) - 1
+        exponent = (size >> lane.fraction_bits) - bias
+        is_moderate = (exponent > -bias // 4) & (exponent < bias // 2 - 1)
+        return (is_moderate.select(bias, (bias - exponent).max(1)) << lane.fraction_bits).view(lane)
+
+
+def _eps_in_units(unit: Vec, eps: Vec) -> Vec:
+    """It must not underflow to 0, or a large constant row would give 0 / 0."""
+    return (eps * unit * unit).max(eps.min(2.0**-126 if eps.lane == F32 else 2.0**-1022))
+
+
 class _CastLike(Elementwise):
     def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
         value, model = sources
@@ -106,6 +141,26 @@ def _minus_peak(x: Any, peak: Any, *, out: Any = None) -> Any:
     """`x - peak` as floats. For byte-coded operands it is the difference of the codes times the scale."""
 
 
+@declared(_Peak((GREATEST,)))
+def _peak(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None) -> Any:
+    """The greatest value of each row."""
+
+
+@declared(_SizeBits())
+def _size_bits(x: Any, *, out: Any = None) -> Any:
+    """The bits of `abs(x)`, which are in the order of the sizes and cheaper to compare."""
+
+
+@declared(_Unit())
+def _unit(peak: Any, eps: Any, *, out: Any = None) -> Any:
+    """A power of two that keeps a row's squares in range, given its greatest `_size_bits`. It is usually 1."""
+
+
+@declared(Elementwise({FLOAT: _eps_in_units}))
+def _scaled_eps(unit: Any, eps: Any, *, out: Any = None) -> Any:
+    """`eps` for a row that was multiplied by `unit`."""
+
+
 @declared(_CastLike())
 def _cast_like(
     value: Any, x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
@@ -114,19 +169,25 @@ def _cast_like(
 
 
 @lru_cache(maxsize=256)
-def _softmax(axis: Axes, dtype: ElementType | None, is_empty: bool) -> Callable[..., Any]:
+def _softmax(axis: Axes, dtype: ElementType | None) -> Callable[..., Any]:
     def body(x: Any, quantization: QuantizationInfo | None = None) -> Any:
         values = _as_float_or_bytes(x)
-        # An empty row has no maximum.
-        powers = _as_float(x) if is_empty else exp(_minus_peak(values, max(values, axis, keepdims=True)))
+        powers = exp(_minus_peak(values, _peak(values, axis, keepdims=True)))
         return _cast_like(powers * (1 / sum(powers, axis, keepdims=True)), x, dtype=dtype, quantization=quantization)
 
     return fuse(body)
 
 
+def _in_range(x: Any, eps: Real) -> tuple[Any, Any]:
+    """`x` as floats and `eps`, scaled for each row so that no square overflows and not all of them underflow."""
+    values = _as_float(x)
+    unit = _unit(_peak(_size_bits(values), -1, keepdims=True), eps)
+    return values * unit, _scaled_eps(unit, eps)
+
+
 @fuse
 def _layer_norm(x: Any, weight: Any, bias: Any, eps: Real) -> Any:
-    values = _as_float(x)
+    values, eps = _in_range(x, eps)
     centred = values - mean(values, -1, keepdims=True)
     normalized = centred * (1 / sqrt(mean(centred * centred, -1, keepdims=True) + eps))
     return _cast_like(normalized * _cast_like(weight, values) + _cast_like(bias, values), x)
@@ -134,7 +195,7 @@ def _layer_norm(x: Any, weight: Any, bias: Any, eps: Real) -> Any:
 
 @fuse
 def _rms_norm(x: Any, weight: Any, eps: Real) -> Any:
-    values = _as_float(x)
+    values, eps = _in_range(x, eps)
     normalized = values * (1 / sqrt(mean(values * values, -1, keepdims=True) + eps))
     return _cast_like(normalized * _cast_like(weight, values), x)
 
@@ -174,8 +235,7 @@ def softmax(
     if type(axis) is not int or dtype is not None:
         options = read_options([("axis", axis), ("dtype", dtype)])
         axis, dtype = options.axis, options.dtype
-    x = _tensor(x)
-    body = _softmax(axis, dtype, not isinstance(x, Placeholder) and 0 in getattr(x, "shape", ()))
+    x, body = _tensor(x), _softmax(axis, dtype)
     return body(x, out=out) if quantization is None else body(x, quantization, out=out)
 
 

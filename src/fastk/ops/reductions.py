@@ -9,10 +9,12 @@ from fastk.arithmetic.computed import Computed
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.extremes import GREATEST, LEAST, Extreme
 from fastk.arithmetic.operand import Operand
+from fastk.arithmetic.sums.terms import digits_of
 from fastk.core.data_type import DataType
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.tensor_info import TensorInfo
 from fastk.formats import coded
+from fastk.ir.lane import I64
 from fastk.ir.vec import Vec
 from fastk.kernels import order
 from fastk.kernels.elementwise import traced
@@ -86,20 +88,24 @@ class Position(Reduction):
     extreme: Extreme
 
     def storable(self, source: Operand) -> Operand:
-        return traced("cast", source, dtype=DataType.F64) if isinstance(source, Computed) else source
+        if not isinstance(source, Computed):
+            return source
+        if (rank := source.formula.rank()) and rank.fits(I64):
+            return Operand(TensorInfo.checked(source.info.shape, DataType.S64), rank.vec.to(I64))
+        return traced("cast", source, dtype=DataType.F64)
 
     def reduced(
         self, sources: Sequence[Operand], rows: Rows, dsts: Sequence[TensorInfo | None], options: Options
     ) -> list[Operand]:
         (x,) = sources
         order.check_ordered(self.name, x.info)
-        if isinstance(x, Computed) and not x.formula.denominator and not x.formula.numerator.magnitude >> 50:
-            # Numerators this small are in the same order as the float64 values, and may take narrower lanes.
-            key = x.formula.numerator.vec
+        if isinstance(x, Computed) and (rank := x.formula.rank()):
+            key, *lower = digits_of(rank, 63)[::-1] if rank.vec.lane.is_wide else [rank.vec]
         else:
-            keys = _keys(self.storable(x), rows)
+            keys, lower = _keys(self.storable(x), rows), []
             key = extremes.rank(keys.bits, keys.infinity, self.extreme) if keys.infinity else keys.stored
-        _, index = key.reduce(self.extreme.with_index, Vec.index(rows.from_end))
+        reducer = self.extreme.of_digits if lower else self.extreme.with_index
+        *_, index = key.reduce(reducer, *lower, Vec.index(rows.from_end))
         return [Operand(order.indices_info(rows.shape, dsts[0]), index)]
 
 

@@ -26,6 +26,7 @@ from fastk.kernels.kernel import Kernel
 from fastk.kernels.lookup_tables import Table, as_table
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import Options
+from fastk.kernels.results import as_integer_type
 from fastk.kernels.typed_kernels import Dst, Src, configuring, validating
 from fastk.ops.casts import is_nonzero
 
@@ -118,32 +119,32 @@ class Lookup(Elementwise):
         return converted(Operand(info, found), request)
 
 
-def _index_type(x: Operand) -> DataType:
-    """The type whose least value selects the first entry."""
+def _first_index(x: Operand, length: int) -> int:
+    """The value of `x` that takes the first entry."""
     if isinstance(x, Computed) and x.types == (DataType.BOOL,):
-        return DataType.U8  # Counts of masks start at 0.
+        return 0  # Counts of masks start at 0.
     codes = x.info.data_type.plain
     if not isinstance(codes, DataType) or codes not in _INDEX_TYPES:
         raise ValidationError(f"x is {x.info.data_type}; lut takes integers or codes of 8 or 16 bits")
-    return codes
+    return int(codes.min) if length == 1 << codes.bits else 0
 
 
 def _index_and_entries(x: Operand, entries: Array, request: Request) -> tuple[Vec, Array]:
     """The arguments of `Vec.lookup`, which needs a power of two of entries, and takes the index modulo that."""
-    codes = _index_type(x)
+    first = _first_index(x, len(entries))
     if not isinstance(x, Computed):
-        value = Exact.of(x.stored, codes)
+        value = Exact.of(x.stored, as_integer_type(x.info.data_type))
     elif x.formula.may_be_infinite:
         value = Exact.of(stored(x.formula, IntegerResult(DataType.S32)), DataType.S32)
     else:
         value = whole(x.formula, request.options.rounding)
-    last = min(len(entries) - 1, max(value.high - codes.min, 0))
+    last = min(len(entries) - 1, max(value.high - first, 0))
     lane, padded = lane_for(0, last), np.resize(entries[: last + 1], max(1 << last.bit_length(), 16))
-    is_within = value.low >= codes.min and value.high - codes.min == last
+    is_within = value.low >= first and value.high - first == last
     if is_within and (last + 1).bit_count() == 1:
         # Rotating the entries once saves subtracting the least value from every index.
-        return value.vec.to(lane), np.roll(padded, codes.min)
-    place = (value - Exact.constant(codes.min) if codes.min else value).max(Exact.constant(0))
+        return value.vec.to(lane), np.roll(padded, first)
+    place = (value - Exact.constant(first) if first else value).max(Exact.constant(0))
     return place.min(Exact.parameter(last, lane)).vec.to(lane), padded
 
 
@@ -151,8 +152,9 @@ def _index_and_entries(x: Operand, entries: Array, request: Request) -> tuple[Ve
 def lut(x: Any, table: Any, *, out: Any = None) -> Any:
     """Look up each element of `x`, which has integers or codes of 8 or 16 bits, in the vector `table`.
 
-    The least value of the type of `x` takes the first entry, so int8 reads `table[x + 128]`. An index past the end
-    takes the last entry. The table has up to 65,536 entries, and the result has its type.
+    The value is the index, clamped to the table. Only a table with exactly one entry for each value of the type starts
+    at the type's minimum, so int8 reads `table[x + 128]` from 256 entries. The table has up to 65,536 entries, and the
+    result has its type.
 
     >>> lut(np.uint8([0, 200]), np.arange(256, dtype=np.uint8)[::-1])
     array([255,  55], dtype=uint8)
