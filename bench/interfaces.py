@@ -57,7 +57,7 @@ def _result_arguments(workload):
 
 
 def _kernel_calls(job, sources, names):
-    from fastk.kernels.kernel import KERNELS
+    from fastk.kernels.function_kernel import KERNELS
 
     kernel = KERNELS[job.workload.kernel]()
     infos = [x if np.isscalar(x) else fk.TensorInfo.of(x) for x in sources]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import fastk as fk
-from fastk.kernels.kernel import KERNELS
+from fastk.kernels.function_kernel import KERNELS
 from tests import samples
 
 U8, S8, S16, S32 = (fk.QuantizationInfo(*each) for each in ((0.03, 120), (0.05, -8), (1e-3, 0), (2e-5, 0)))

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from bench.workloads import REPRESENTATIVE, WORKLOADS
-from fastk.kernels.kernel import KERNELS
+from fastk.kernels.function_kernel import KERNELS
 
 
 def test_every_kernel_has_a_workload():

@@ -13,7 +13,7 @@ from fastk.ir.lane import I64
 from fastk.ir.reducer import Reducer
 from fastk.ir.vec import Vec
 from fastk.kernels.function import Function
-from fastk.kernels.kernel import KERNELS
+from fastk.kernels.function_kernel import KERNELS
 from fastk.kernels.operation import OPERATIONS, Operation, loaded
 from fastk.runtime.work import Work
 from tests import samples

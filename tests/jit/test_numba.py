@@ -205,6 +205,33 @@ def test_a_wrong_shape_inside_prange_raises(images, row):
     run_rows(kernel, *images, out, -1)
 
 
+@pytest.mark.parametrize("held", ["global", "in a helper", "stored"])
+@pytest.mark.sampled(1)
+def test_a_kernel_that_is_no_argument_raises_from_every_row_of_prange(images, held):
+    kernel, (a, b), out = configured(fk.CpuAddKernel, *images), images, np.empty_like(images[0])
+    helper = numba.njit(lambda a, b, out: kernel.run(a, b, out))
+
+    def direct(stored, a, b, out, short):
+        for row in numba.prange(len(a)):
+            kernel.run(a[row], b[row, 2 * (row == short) :], out[row])
+
+    def by_helper(stored, a, b, out, short):
+        for row in numba.prange(len(a)):
+            helper(a[row], b[row, 2 * (row == short) :], out[row])
+
+    def from_list(stored, a, b, out, short):
+        for row in numba.prange(len(a)):
+            stored[0].run(a[row], b[row, 2 * (row == short) :], out[row])
+
+    rows = numba.njit(parallel=True)({"global": direct, "in a helper": by_helper, "stored": from_list}[held])
+    stored = numba.typed.List([kernel]) if held == "stored" else None
+    for row in [0, 30, 36] * 3:
+        with pytest.raises(fk.ValidationError, match="broadcast"):
+            rows(stored, a, b, out, row)
+        rows(stored, a, b, out, -1)
+        assert_same(out, saturated(images.sum(0)))
+
+
 def test_a_wrong_shape_raises_and_writes_nothing(images):
     kernel, out = configured(fk.CpuAddKernel, *images), np.zeros((37, 69), np.uint8)
     run(kernel, *images, np.empty_like(images[0]))
@@ -305,9 +332,9 @@ def test_every_kernel(rng, call):
 @pytest.mark.full
 @pytest.mark.parametrize("layer", ["omp", "workqueue"])
 def test_a_global_kernel_in_a_fresh_process(layer):
-    """Its first use is inside Numba's compiler, and an error on one of Numba's threads can only be a warning."""
+    """Its first use is inside Numba's compiler."""
     code = """
-        import numba, warnings, fastk as fk
+        import numba, pytest, fastk as fk
         kernel = fk.CpuMulKernel()
         kernel.configure(fk.TensorInfo((8,), np.float32), 3)
 
@@ -318,9 +345,9 @@ def test_a_global_kernel_in_a_fresh_process(layer):
 
         triple(x := np.ones((4, 1 << 20), np.float32), -1)
         assert (x == 3).all()
-        with warnings.catch_warnings(record=True) as caught:
-            triple(x, 3)
-        assert "shape" in str(caught[0].message)
+        for row in 0, 3:
+            with pytest.raises(fk.ValidationError, match="shape"):
+                triple(x, row)
     """
     processes.script(code, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS="2")
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from fastk.jit.codegen.target import TARGET, Target
-from fastk.kernels.kernel import KERNELS
+from fastk.kernels.function_kernel import KERNELS
 from tests import digest, processes
 from tests.catalogue import CALLS, QS8, QU8, Call
 

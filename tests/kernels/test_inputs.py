@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import fastk as fk
 from fastk.jit.codegen.engine import compilation_count
-from fastk.kernels.kernel import KERNELS
+from fastk.kernels.function_kernel import KERNELS
 from tests.layouts import assert_same, place
 
 Q = fk.QuantizationInfo(0.5, 3)

@@ -9,7 +9,7 @@ import pytest
 import fastk as fk
 from fastk.core.operators import FUNCTIONS
 from fastk.jit.codegen.engine import compilation_count
-from fastk.kernels.kernel import KERNELS
+from fastk.kernels.function_kernel import KERNELS
 from tests.catalogue import CALLS, codes
 from tests.layouts import assert_padding_untouched, assert_same, place
 
@@ -211,3 +211,100 @@ def test_overridden_hooks_decide_the_split(threads, on_instance):
             out[...], asked[:] = 0, []
             run()
             assert asked == ["dimension", 2] and (out == A + A[0]).all()
+
+
+class Invert(fk.Kernel):
+    def configure(self, src):
+        self.window, self.calls = fk.Window((0, src.shape[1]), (0, src.shape[0])), []
+
+    def run_op(self, tensors, window, info):
+        part = slice(*window.y), slice(*window.x)
+        tensors.dst[part] = 255 - tensors.sources[0][part]
+        self.calls.append((window.x[:2], window.y[:2], info.num_threads))
+
+
+class Counting:
+    def run_op(self, tensors, window, info):
+        self.windows.append(window.y[:2])
+        super().run_op(tensors, window, info)
+
+
+class CountingAdd(Counting, fk.CpuAddKernel):
+    pass
+
+
+@fk.fuse
+def added(a, b):
+    return a + b
+
+
+class CountingFused(Counting, added.kernel):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("hints", "hooks", "wanted"),
+    [
+        (None, {}, [((0, 10), (0, 3), 2), ((0, 10), (3, 6), 2)]),
+        (fk.Hints(0, "dynamic", 3), {}, [((0, 4), (0, 6), 2), ((4, 7), (0, 6), 2), ((7, 10), (0, 6), 2)]),
+        (None, {"get_split_dimension_hint": lambda: 0}, [((0, 5), (0, 6), 2), ((5, 10), (0, 6), 2)]),
+        (None, {"get_mws": lambda *_: 4}, [((0, 10), (0, 6), 1)]),
+        (None, {"is_parallelisable": lambda: False}, [((0, 10), (0, 6), 1)]),
+        (None, {"window": fk.Window((0, 0))}, []),
+    ],
+)
+def test_a_users_own_kernel_is_scheduled(threads, hints, hooks, wanted):
+    threads(2)
+    kernel, out = Invert(), np.zeros_like(A)
+    kernel.configure(Info.of(A))
+    for hook in hooks.items():
+        setattr(kernel, *hook)
+    kernel.schedule(fk.TensorPack(A, dst=out), hints)
+    assert sorted(kernel.calls) == wanted
+    assert_same(out, 255 - A if wanted else 0 * A)
+
+
+def test_a_users_own_kernel_reports_errors(threads):
+    threads(2)
+    kernel = Invert()
+    assert Invert.validate(Info.of(A)) and not Invert.validate(Info.of(A[0]))
+    with pytest.raises(fk.ValidationError, match="no window"):
+        kernel.run(A, A)
+    kernel.configure(Info.of(A))
+    with pytest.raises(ValueError, match="broadcast"):  # Only the second thread's rows are too few.
+        kernel.run(A[:5], out=np.zeros_like(A))
+
+
+@pytest.mark.parametrize("cls", [CountingAdd, CountingFused])
+def test_an_overridden_run_op_is_called_for_each_window(threads, cls):
+    threads(2)
+    kernel, out = cls(), np.zeros_like(A)
+    kernel.windows = []
+    kernel.configure(Info.of(A), Info.of(A[0]))
+    kernel = pickle.loads(pickle.dumps(kernel))
+    kernel.schedule(fk.TensorPack(A, A[0], dst=out), fk.Hints(1, "dynamic", 3))
+    assert_same(out, A + A[0])
+    assert_same(kernel.run(A, A[0]), A + A[0])
+    assert sorted(kernel.windows) == [(0, 2), (0, 3), (2, 4), (3, 6), (4, 6)]
+    with pytest.raises(fk.ValidationError, match="configure again"):
+        kernel.run(A[:2], A[0])
+
+
+def test_a_window_that_is_set_limits_the_work(kernel):
+    kernel.window, out = fk.Window((0, 10), (2, 4)), np.zeros_like(A)
+    kernel.schedule(fk.TensorPack(A, A[0], dst=out))
+    assert_same(out, expected(A, A[0]) * np.uint8([0, 0, 1, 1, 0, 0])[:, None])
+    assert_same(kernel.run(A, A[0]), out)
+
+
+def test_keywords_agree():
+    x, q = np.float32([[1.5, 2.5, -0.5]]), fk.QuantizationInfo(0.5, 3)
+    assert_same(fk.cast(x, dtype=np.int8), fk.cast(x, dtype_or_format=np.int8))
+    t = fk.quantize(x, quantization=q)
+    assert t.data.tolist() == fk.quantize(x, q=q).data.tolist() == [[6, 8, 2]]
+    with pytest.raises(fk.ValidationError, match="two names"):
+        fk.quantize(x, q, q=q)
+    whole = fk.QuantizationInfo(1, 3)
+    assert fk.requantize(t, quantization=whole, rounding="floor").data.tolist() == [[4, 5, 2]]
+    assert fk.requantize(t, q=whole, rounding="ceil").data.tolist() == [[5, 6, 3]]
+    assert fk.dot(x, x[0], keepdims=True).tolist() == [[8.75]]

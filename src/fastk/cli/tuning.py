@@ -10,7 +10,7 @@ import numpy as np
 
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.tensor_info import TensorInfo
-from fastk.kernels.kernel import KERNELS
+from fastk.kernels.function_kernel import KERNELS
 from fastk.runtime import profile
 from fastk.runtime.profile import Settings
 from fastk.system.cpu_info import CPUInfo

@@ -9,9 +9,11 @@ from fastk.system.cpu_info import CPUInfo
 class TensorPack:
     """The tensors of one `run_op` or `schedule`: the sources in order, and `dst`, a tuple for several results."""
 
-    __slots__ = ("tensors",)
+    __slots__ = ("dst", "sources", "tensors")
 
     def __init__(self, *sources: Any, dst: Any) -> None:
+        self.sources, self.dst = sources, dst
+        #: The sources and then the results.
         self.tensors = (*sources, *dst) if isinstance(dst, tuple) else (*sources, dst)
 
 

@@ -212,7 +212,7 @@ class Fused:
     @cached_property
     def kernel(self) -> type[FusedKernel]:
         """This function as a kernel class, with `configure(*arguments, dst=None)`."""
-        return type("FusedKernel", (FusedKernel,), {"fused": staticmethod(self)})
+        return type("FusedKernel", (FusedKernel,), {"fused": staticmethod(self), "__module__": __name__})
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

@@ -12,8 +12,8 @@ from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensor_pack import TensorPack, ThreadInfo
 from fastk.fusion.captures import never
 from fastk.fusion.tape import description, is_tensor
-from fastk.kernels.configuration import Configuration, Resolved
-from fastk.kernels.kernel import HOOKS, Kernel, configuration_of, described_results
+from fastk.kernels.compiled_kernel import HOOKS, WORK_HOOKS, CompiledKernel, described_results
+from fastk.kernels.configuration import Configuration, Resolved, configuration_of
 from fastk.kernels.options import Options
 from fastk.kernels.runners import as_configured, with_shape
 from fastk.runtime.scheduler import encoded_window
@@ -36,7 +36,7 @@ class _Route(NamedTuple):
     trace: Trace
 
 
-class FusedKernel(Kernel):
+class FusedKernel(CompiledKernel):
     """Like the fused function, it always computes with the current values of what the body captured."""
 
     fused: ClassVar[Fused]
@@ -75,6 +75,7 @@ class FusedKernel(Kernel):
         """Takes a `TensorInfo` or a number for each of the body's arguments, and then `dst`."""
         configuration = self._checked(arguments, keywords)
         configuration.run  # noqa: B018 (it compiles)
+        vars(self).pop("window", None)
         vars(self).update(_configured=configuration, _state=(self._split_off_dst(arguments, keywords)[0], {}))
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -143,6 +144,8 @@ class FusedKernel(Kernel):
         if not (route and route.still_holds()):
             route = self._route(tensors, any_shape=True)
         configuration, operands, _, has_hooks, _ = route
+        if has_hooks and self._overridden(*WORK_HOOKS):
+            return self._run_by_windows(tensors, out)
         if has_hooks:
             return self._run(configuration, operands(tensors), out)
         return configuration.run(*operands(tensors), **out)
@@ -167,12 +170,20 @@ class FusedKernel(Kernel):
         if not isinstance(tensors, TensorPack) or not isinstance(window, Window):
             raise self._misuse(tensors, window, "window", Window)
         configuration, operands = self._unpacked(tensors)
-        if configuration is not self._configured and configuration.rehearsal().window != self.window:
+        if configuration is not self._configured and configuration.rehearsal().window != self._default_window():
             raise ValidationError("the body's captured arrays have changed the window; configure again, or use run")
         configuration.exact_shape.call(*operands, encoded_window(window.dimensions))
 
+    @property
+    def _as_configured(self) -> Any:
+        return self._arguments, tuple(self._configuration.dsts)
+
+    def _configure_again(self, configured: Any) -> None:
+        FusedKernel.configure(self, *configured[0], dst=configured[1])
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _kernel_of, (self.fused, self._state[0], self._configured and tuple(self._configured.dsts))
+        # A function's own kernel class has no name by which pickle could find it. A user's subclass has.
+        return _new_kernel, (self.fused if "fused" in vars(type(self)) else type(self),), self.__getstate__()
 
 
 def _described(given: Any, configured: Any, argument: str, *, any_shape: bool) -> Any:
@@ -185,8 +196,5 @@ def _described(given: Any, configured: Any, argument: str, *, any_shape: bool) -
     return as_configured(TensorInfo.of(given, argument), configured, argument) if any_shape else configured
 
 
-def _kernel_of(fused: Fused, arguments: Sequence[Any], dsts: Any) -> FusedKernel:
-    kernel = fused.kernel()
-    if dsts:
-        kernel.configure(*arguments, dst=dsts)
-    return kernel
+def _new_kernel(maker: Any) -> Any:
+    return object.__new__(maker if isinstance(maker, type) else maker.kernel)

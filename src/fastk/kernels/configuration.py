@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -126,3 +127,17 @@ class Configuration:
         if threads.get_num_threads() > 1:
             threads.parallel_driver()
         return self.any_shape.prepared()
+
+
+@functools.lru_cache(maxsize=256)
+def _configuration(
+    operation: Operation, sources: tuple[Any, ...], dsts: tuple[Any, ...], options: Options, spelled: object
+) -> Configuration:
+    """`spelled` only keys the cache, which would otherwise confuse equal numbers such as 0.0 and -0.0."""
+    return Configuration(operation, sources, dsts, options)
+
+
+def configuration_of(
+    operation: Operation, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options
+) -> Configuration:
+    return _configuration(operation, tuple(sources), tuple(dsts), options, options.spelled(sources))

@@ -32,7 +32,8 @@ else:
 
 Declared = TypeVar("Declared", bound=Callable[..., Any])
 
-_OPTION_NAMES = {"q": "quantization", "dtype_or_format": "dtype"} | {name: name for name in Options._fields}
+#: The other name that a function may have for an option.
+_ALIASES = {"quantization": "q", "dtype": "dtype_or_format"}
 
 
 class Symbolic:
@@ -143,6 +144,13 @@ def outs_of(out: Any, count: int) -> Sequence[Any]:
     return out
 
 
+def aliased(own: Any, other: Any, option: str) -> Any:
+    """The value that a call gives under an option's other name."""
+    if own is not None:
+        raise ValidationError(f"{option} and {_ALIASES[option]} are two names of one argument; give only {option}")
+    return other
+
+
 def declared(operation: Operation, **readers: Callable[[Any], Any]) -> Callable[[Declared], Declared]:
     """Give a function that has only a signature and a docstring the body that runs `operation`.
 
@@ -152,20 +160,23 @@ def declared(operation: Operation, **readers: Callable[[Any], Any]) -> Callable[
 
     def declare(function: Declared) -> Declared:
         signature, name, count = inspect.signature(function), function.__name__, operation.result_count
-        sources = [each for each in signature.parameters if each not in _OPTION_NAMES and each != "out"]
-        options = [each for each in signature.parameters if each in _OPTION_NAMES]
-        OPERATIONS[name] = dataclasses.replace(
-            operation, name=name, sources=tuple(sources), options=tuple([_OPTION_NAMES[each] for each in options])
-        )
+        options = [each for each in signature.parameters if each in Options._fields]
+        sources = [each for each in signature.parameters if each not in (*options, *_ALIASES.values(), "out")]
+        OPERATIONS[name] = dataclasses.replace(operation, name=name, sources=tuple(sources), options=tuple(options))
         if "out" not in signature.parameters:
             outs = ["None"] * count
         else:
             outs = ["out" if count == 1 else f"*outs_of(out, {count})"]
         passed = [f"read_{each}({each})" if each in readers else each for each in (*sources, *outs, *options)]
+        for option, alias in _ALIASES.items():
+            if alias in signature.parameters:
+                passed[passed.index(option)] = (
+                    f"{option} if {alias} is None else aliased({option}, {alias}, {option!r})"
+                )
         bare = [inspect.Parameter(each.name, each.kind) for each in signature.parameters.values()]
         # The body is generated from text, as in `dataclasses`, since binding `*arguments` would outlast a small call.
         namespace: dict[str, Any] = {f"read_{each}": reader for each, reader in readers.items()}
-        namespace |= {"entry": Function(OPERATIONS[name]), "outs_of": outs_of}
+        namespace |= {"entry": Function(OPERATIONS[name]), "outs_of": outs_of, "aliased": aliased}
         exec(f"def {name}{inspect.Signature(bare)}: return entry.call({', '.join(passed)})", namespace)
         body = FUNCTIONS[name] = namespace[name]
         functools.update_wrapper(body, function)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import struct
 import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -21,6 +20,7 @@ from fastk.jit.native.call_records import Mode, Part
 from fastk.jit.native.derivation import Instruction, Opcode, TracedNumber
 from fastk.jit.native.detached import Binding, Bindings, DeferredCall, Given, Place
 from fastk.jit.native.pinning import Pinned
+from fastk.jit.numba import lost_errors
 from fastk.jit.numba.kernel_type import Interface, Parameter, type_of
 from fastk.kernels.configuration import Configuration, Resolved
 from fastk.kernels.runners import readable, result_names, source_names
@@ -29,7 +29,7 @@ from fastk.runtime.arguments import array_at, canonical_source
 from fastk.runtime.scheduler import encoded_part
 
 if TYPE_CHECKING:
-    from fastk.kernels.kernel import Kernel
+    from fastk.kernels.compiled_kernel import CompiledKernel as Kernel
 
 MAX_BINDINGS = 256
 #: Numba holds Python's numbers in these types.
@@ -67,8 +67,8 @@ def _growing(configuration: Configuration) -> list[bool]:
 def _interface(kernel: Kernel) -> Interface:
     if (configuration := kernel._configured) is None:
         return Interface(refusal=f"this {kernel.name()} is not configured; call configure first")
-    if kernel.run is not configuration.run and not getattr(kernel.run, "__module__", "").startswith("fastk."):
-        return Interface(refusal=f"this {kernel.name()} has a run of its own, which compiled code cannot call")
+    if own := kernel._overridden("run", "run_op", "window"):
+        return Interface(refusal=f"this {kernel.name()} has a {own[0]} of its own, which compiled code cannot use")
     arguments, names = kernel._arguments, source_names(configuration.operation)
     if arguments is not configuration.sources:  # A fused body's arguments are not its recipe's sources.
         names = tuple([f"argument {at}" for at in range(len(arguments))])
@@ -225,8 +225,7 @@ class Visit:
         elif not self._has_ended:
             self._error = self._error or event
         elif sys._getframe().f_back is None:  # One of Numba's own threads, from which no exception gets out.
-            with suppress(Warning):
-                warnings.warn(f"a kernel failed inside prange: {event!r}", RuntimeWarning, stacklevel=1)
+            lost_errors.note(event)
 
     def end(self) -> None:
         """Raise the first exception of the call, which Numba drops if it comes from a `prange` loop."""

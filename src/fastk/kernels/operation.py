@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
 from fastk.arithmetic.operand import Operand, infos_of
 from fastk.core.data_type import Kind
@@ -22,6 +24,11 @@ from fastk.runtime.work import Work
 
 #: What an operation learns of a source. Only a fused function has quantizations among them.
 Described: TypeAlias = TensorInfo | Scalar | QuantizationInfo
+
+#: What a function takes as an operand: a number, a list, or a tensor of fastk, NumPy or another library.
+TensorLike: TypeAlias = npt.ArrayLike | Fraction | Sequence[Fraction]
+#: What a function takes as `out`: any writable tensor.
+Out: TypeAlias = npt.ArrayLike | None
 
 #: Every declared operation, by name.
 OPERATIONS: dict[str, "Operation"] = {}

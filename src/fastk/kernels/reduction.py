@@ -13,11 +13,9 @@ from fastk.ir.passes import Result
 from fastk.ir.reads import Channels, Count, Parameters, Source
 from fastk.ir.vec import Vec
 from fastk.kernels.elementwise import Elementwise, traced
-from fastk.kernels.kernel import Kernel
 from fastk.kernels.operation import Described, Operation, loaded
 from fastk.kernels.options import Options
 from fastk.kernels.order import checked_axes
-from fastk.kernels.typed_kernels import Dst, Dsts, configuring, validating
 from fastk.runtime.work import Work
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -129,10 +127,3 @@ class Reduction(Operation):
         rows, results = self._checked(operands := loaded(sources), dsts, options)
         lacking = [rows.lacks_reduced] * len(results)
         return rows.work(operands, results, lacking, least_extent=int(self.selects), is_idempotent=self.selects)
-
-
-class ReductionKernel(Kernel):
-    @configuring
-    def configure(self, src: TensorInfo, dst: Dst | Dsts = None, axis: Axes = None, keepdims: bool = False) -> None: ...
-
-    validate = validating(configure)

@@ -14,7 +14,7 @@ from fastk.core.numbers import is_value
 from fastk.core.scalars import MAX_DENOMINATOR, SCALAR_TYPES, ValueNeededError, is_readable
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
-from fastk.core.tensors import codes_of
+from fastk.core.tensors import CustomTensor, QTensor, codes_of
 from fastk.jit.native.call_records import PartBytes
 from fastk.kernels.entry import Entry, Names
 from fastk.kernels.operation import Described, Operation
@@ -59,6 +59,34 @@ def as_configured(info: TensorInfo, configured: TensorInfo, argument: str) -> Te
 def with_shape(dst: TensorInfo, shape: Shape) -> TensorInfo:
     """A new result of the configured type and quantization."""
     return result_info(shape, dst.data_type, dst.quantization, None)
+
+
+def packed(configured: Sequence[Any], dsts: Sequence[TensorInfo], given: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The sources and the results among the operands of a `run`, which must have the configured shapes.
+
+    Results that are left out are made, with zeros.
+    """
+    has_values = any(map(is_value, given))
+    wanted = [each for each in configured if has_values or isinstance(each, TensorInfo)]
+    sources, outs = given[: len(wanted)], given[len(wanted) :] or [None] * len(dsts)
+    outs = list(outs[0]) if isinstance(outs[0], tuple) else outs
+    if (len(sources), len(outs)) != (len(wanted), len(dsts)):
+        raise ValidationError(f"the kernel got {len(given)} operands, but it takes {len(wanted)} and then dst")
+    outs = [_blank(dst) if out is None else out for out, dst in zip(outs, dsts, strict=True)]
+    for at, (tensor, info) in enumerate(zip((*sources, *outs), (*wanted, *dsts), strict=True)):
+        if isinstance(info, TensorInfo) and (shape := TensorInfo.of(tensor).shape) != info.shape:
+            raise ValidationError(
+                f"operand {at} has shape {shape}, but a kernel with its own run_op or window runs only on the "
+                f"configured {info.shape}; configure again"
+            )
+    return sources, outs
+
+
+def _blank(info: TensorInfo) -> Any:
+    codes = np.zeros(info.shape, info.data_type.dtype)
+    if info.quantization:
+        return QTensor(codes, info.quantization)
+    return codes if isinstance(info.data_type, DataType) else CustomTensor(codes, info.data_type)
 
 
 class AnyShape(Entry):

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from fastk.arithmetic import conventions, floating, integer, quantized
 from fastk.arithmetic.exact import Exact
@@ -11,14 +11,14 @@ from fastk.core.data_type import DataType, TypeLike
 from fastk.core.policies import Convention, ConvertPolicy, RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real
-from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensors import Tensor
 from fastk.ir.vec import Vec
 from fastk.kernels import evaluation
 from fastk.kernels.elementwise import COMPLEX, FLOAT, INTEGER, QUANTIZED, Elementwise
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
-from fastk.kernels.kernel import Kernel
-from fastk.kernels.typed_kernels import ConventionKernel, Dst, PolicyKernel, Src, configuring, validating
+from fastk.kernels.function_kernel import Dst, FunctionKernel, Src
+from fastk.kernels.operation import Out, TensorLike
 
 Bound: TypeAlias = Real | Sequence[Real] | Array | None
 
@@ -39,8 +39,8 @@ class Product(Elementwise):
     )
 )
 def mul(
-    a: Any,
-    b: Any,
+    a: TensorLike,
+    b: TensorLike,
     *,
     scale: Real = 1,
     overflow: ConvertPolicy | str = "saturate",
@@ -48,8 +48,8 @@ def mul(
     dtype: TypeLike | None = None,
     quantization: QuantizationInfo | None = None,
     convention: Convention | str | None = None,
-    out: Any = None,
-) -> Any:
+    out: Out = None,
+) -> Tensor:
     """`a * b * scale`, where `a` and `b` are arrays, coded tensors or numbers that broadcast together.
 
     An integer result is the exact value, rounded once by `rounding`, and then saturated or wrapped as `overflow`
@@ -62,10 +62,9 @@ def mul(
     """
 
 
-class CpuMulKernel(Kernel, function=mul):
-    """The `Kernel` of `mul`."""
+class CpuMulKernel(FunctionKernel, function=mul):
+    """The `Kernel` of `mul`. The other kernels derive such a `configure` from their functions."""
 
-    @configuring
     def configure(
         self,
         src1: Src,
@@ -75,23 +74,18 @@ class CpuMulKernel(Kernel, function=mul):
         overflow: ConvertPolicy | str = "saturate",
         rounding: RoundingPolicy | str = "to_nearest_even",
         convention: Convention | str | None = None,
-    ) -> None: ...
-
-    validate = validating(configure)
+    ) -> None:
+        """Fix the types, quantization and options of `mul`, and compile for the described layout."""
+        super().configure(src1, src2, dst, scale, overflow, rounding, convention)
 
 
 @declared(Elementwise({COMPLEX: floating.complex_mul}))
-def complex_mul(a: Any, b: Any, *, scale: Real = 1, out: Any = None) -> Any:
+def complex_mul(a: TensorLike, b: TensorLike, *, scale: Real = 1, out: Out = None) -> Tensor:
     """`mul` for complex results alone. Only its kernel is public."""
 
 
-class CpuComplexMulKernel(Kernel, function=complex_mul):
+class CpuComplexMulKernel(FunctionKernel, function=complex_mul):
     """The kernel of `mul` for complex results alone, as Arm Compute has it."""
-
-    @configuring
-    def configure(self, src1: Src, src2: Src, dst: Dst = None, scale: Real = 1) -> None: ...
-
-    validate = validating(configure)
 
 
 @declared(
@@ -106,16 +100,16 @@ class CpuComplexMulKernel(Kernel, function=complex_mul):
     )
 )
 def add(
-    a: Any,
-    b: Any,
+    a: TensorLike,
+    b: TensorLike,
     *,
     overflow: ConvertPolicy | str = "saturate",
     rounding: RoundingPolicy | str = "to_nearest_even",
     dtype: TypeLike | None = None,
     quantization: QuantizationInfo | None = None,
     convention: Convention | str | None = None,
-    out: Any = None,
-) -> Any:
+    out: Out = None,
+) -> Tensor:
     """`a + b`, with the options of `mul`.
 
     >>> add(np.uint8([10, 250]), 20)
@@ -123,7 +117,7 @@ def add(
     """
 
 
-class CpuAddKernel(ConventionKernel, function=add):
+class CpuAddKernel(FunctionKernel, function=add):
     """The `Kernel` of `add`."""
 
 
@@ -138,16 +132,16 @@ class CpuAddKernel(ConventionKernel, function=add):
     )
 )
 def sub(
-    a: Any,
-    b: Any,
+    a: TensorLike,
+    b: TensorLike,
     *,
     overflow: ConvertPolicy | str = "saturate",
     rounding: RoundingPolicy | str = "to_nearest_even",
     dtype: TypeLike | None = None,
     quantization: QuantizationInfo | None = None,
     convention: Convention | str | None = None,
-    out: Any = None,
-) -> Any:
+    out: Out = None,
+) -> Tensor:
     """`a - b`, with the options of `mul`.
 
     >>> sub(np.uint8([10, 250]), 20)
@@ -155,21 +149,21 @@ def sub(
     """
 
 
-class CpuSubKernel(ConventionKernel, function=sub):
+class CpuSubKernel(FunctionKernel, function=sub):
     """The `Kernel` of `sub`."""
 
 
 @declared(Elementwise({INTEGER: integer.additive(lambda a, b: abs(a - b)), FLOAT: lambda a, b: abs(a - b)}))
 def absdiff(
-    a: Any,
-    b: Any,
+    a: TensorLike,
+    b: TensorLike,
     *,
     overflow: ConvertPolicy | str = "saturate",
     rounding: RoundingPolicy | str = "to_nearest_even",
     dtype: TypeLike | None = None,
     quantization: QuantizationInfo | None = None,
-    out: Any = None,
-) -> Any:
+    out: Out = None,
+) -> Tensor:
     """`|a - b|`, with the options of `mul`.
 
     >>> absdiff(np.uint8([10, 250]), 200)
@@ -177,22 +171,22 @@ def absdiff(
     """
 
 
-class CpuAbsDiffKernel(PolicyKernel, function=absdiff):
+class CpuAbsDiffKernel(FunctionKernel, function=absdiff):
     """The `Kernel` of `absdiff`."""
 
 
 @declared(Elementwise({INTEGER: integer.div, FLOAT: floating.div}))
 def div(
-    a: Any,
-    b: Any,
+    a: TensorLike,
+    b: TensorLike,
     *,
     scale: Real = 1,
     overflow: ConvertPolicy | str = "saturate",
     rounding: RoundingPolicy | str = "to_nearest_even",
     dtype: TypeLike | None = None,
     quantization: QuantizationInfo | None = None,
-    out: Any = None,
-) -> Any:
+    out: Out = None,
+) -> Tensor:
     """`a / b * scale`, with the options of `mul`. For integers, x/0 saturates by sign and 0/0 is 0.
 
     >>> div(np.int8([7, -7, 0]), np.int8([2, 0, 0]))
@@ -200,36 +194,23 @@ def div(
     """
 
 
-class CpuDivKernel(Kernel, function=div):
+class CpuDivKernel(FunctionKernel, function=div):
     """The `Kernel` of `div`."""
-
-    @configuring
-    def configure(
-        self,
-        src1: Src,
-        src2: Src,
-        dst: Dst = None,
-        scale: Real = 1,
-        overflow: ConvertPolicy | str = "saturate",
-        rounding: RoundingPolicy | str = "to_nearest_even",
-    ) -> None: ...
-
-    validate = validating(configure)
 
 
 @declared(
     Elementwise({INTEGER: integer.selecting(Exact.min), FLOAT: Vec.minimum, QUANTIZED: quantized.minimum}, selects=True)
 )
 def minimum(
-    a: Any,
-    b: Any,
+    a: TensorLike,
+    b: TensorLike,
     *,
     overflow: ConvertPolicy | str = "saturate",
     rounding: RoundingPolicy | str = "to_nearest_even",
     dtype: TypeLike | None = None,
     quantization: QuantizationInfo | None = None,
-    out: Any = None,
-) -> Any:
+    out: Out = None,
+) -> Tensor:
     """The smaller of `a` and `b`, with the options of `mul`. NaN propagates, and -0 is below +0.
 
     >>> minimum(np.float32([1, 3, np.nan]), 2)
@@ -237,7 +218,7 @@ def minimum(
     """
 
 
-class CpuMinimumKernel(PolicyKernel, function=minimum):
+class CpuMinimumKernel(FunctionKernel, function=minimum):
     """The `Kernel` of `minimum`."""
 
 
@@ -245,15 +226,15 @@ class CpuMinimumKernel(PolicyKernel, function=minimum):
     Elementwise({INTEGER: integer.selecting(Exact.max), FLOAT: Vec.maximum, QUANTIZED: quantized.maximum}, selects=True)
 )
 def maximum(
-    a: Any,
-    b: Any,
+    a: TensorLike,
+    b: TensorLike,
     *,
     overflow: ConvertPolicy | str = "saturate",
     rounding: RoundingPolicy | str = "to_nearest_even",
     dtype: TypeLike | None = None,
     quantization: QuantizationInfo | None = None,
-    out: Any = None,
-) -> Any:
+    out: Out = None,
+) -> Tensor:
     """The larger of `a` and `b`, with the options of `mul`. NaN propagates, and -0 is below +0.
 
     >>> maximum(np.float32([1, 3, np.nan]), 2)
@@ -261,7 +242,7 @@ def maximum(
     """
 
 
-class CpuMaximumKernel(PolicyKernel, function=maximum):
+class CpuMaximumKernel(FunctionKernel, function=maximum):
     """The `Kernel` of `maximum`."""
 
 
@@ -276,7 +257,7 @@ class CpuMaximumKernel(PolicyKernel, function=maximum):
         keeps_quantization=True,
     )
 )
-def clamp(x: Any, min: Bound = None, max: Bound = None, *, out: Any = None) -> Any:
+def clamp(x: TensorLike, min: Bound = None, max: Bound = None, *, out: Out = None) -> Tensor:
     """`x` limited to `[min, max]`, in the type of `x` or of `out`. NaN stays NaN.
 
     A bound is a number, `None` for no limit, or a sequence with a number for each channel of the last axis. For a
@@ -287,10 +268,5 @@ def clamp(x: Any, min: Bound = None, max: Bound = None, *, out: Any = None) -> A
     """
 
 
-class CpuClampKernel(Kernel, function=clamp):
+class CpuClampKernel(FunctionKernel, function=clamp):
     """The `Kernel` of `clamp`."""
-
-    @configuring
-    def configure(self, src: TensorInfo, dst: Dst = None, min: Bound = None, max: Bound = None) -> None: ...
-
-    validate = validating(configure)

@@ -1,7 +1,6 @@
 """Shifts and bitwise logic. They take plain integers and masks, and give those."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from fastk.arithmetic import bits
 from fastk.arithmetic.computed import types_of
@@ -10,6 +9,7 @@ from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.integer import Number
 from fastk.arithmetic.operand import OperandLike
 from fastk.arithmetic.rounding import IntegerResult
+from fastk.core.arrays import Array
 from fastk.core.data_type import DataType, ElementType, TypeLike
 from fastk.core.policies import ConvertPolicy, RoundingPolicy
 from fastk.core.status import ValidationError
@@ -17,9 +17,9 @@ from fastk.ir.vec import Vec
 from fastk.kernels.elementwise import INTEGER, Elementwise
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
-from fastk.kernels.kernel import Kernel
+from fastk.kernels.function_kernel import FunctionKernel
+from fastk.kernels.operation import Out, TensorLike
 from fastk.kernels.options import Options
-from fastk.kernels.typed_kernels import BinaryKernel, Dst, Src, UnaryKernel, configuring, validating
 
 
 class OnIntegers(Elementwise):
@@ -52,8 +52,13 @@ def _shifted_left(result: IntegerResult, x: Number, count: Number) -> Vec:
 
 @declared(Shift({INTEGER: _shifted_left}))
 def shift_left(
-    x: Any, count: Any, *, overflow: ConvertPolicy | str = "saturate", dtype: TypeLike | None = None, out: Any = None
-) -> Any:
+    x: TensorLike,
+    count: TensorLike,
+    *,
+    overflow: ConvertPolicy | str = "saturate",
+    dtype: TypeLike | None = None,
+    out: Out = None,
+) -> Array:
     """`x * 2**count` for integers, saturated or wrapped as `overflow` says. The result has the type of `x`.
 
     A negative `count` is refused if it is a number, and is taken as 0 if it is in an array.
@@ -63,19 +68,19 @@ def shift_left(
     """
 
 
-class CpuShiftLeftKernel(Kernel, function=shift_left):
+class CpuShiftLeftKernel(FunctionKernel, function=shift_left):
     """The `Kernel` of `shift_left`."""
-
-    @configuring
-    def configure(self, src1: Src, src2: Src, dst: Dst = None, overflow: ConvertPolicy | str = "saturate") -> None: ...
-
-    validate = validating(configure)
 
 
 @declared(Shift({INTEGER: lambda result, x, count: stored(bits.shift_right(x, count, result.rounding), result)}))
 def shift_right(
-    x: Any, count: Any, *, rounding: RoundingPolicy | str = "floor", dtype: TypeLike | None = None, out: Any = None
-) -> Any:
+    x: TensorLike,
+    count: TensorLike,
+    *,
+    rounding: RoundingPolicy | str = "floor",
+    dtype: TypeLike | None = None,
+    out: Out = None,
+) -> Array:
     """`x / 2**count` for integers, rounded down unless `rounding` says otherwise.
 
     The result has the type of `x`, or is saturated to `dtype`. `count` is as for `shift_left`.
@@ -85,13 +90,8 @@ def shift_right(
     """
 
 
-class CpuShiftRightKernel(Kernel, function=shift_right):
+class CpuShiftRightKernel(FunctionKernel, function=shift_right):
     """The `Kernel` of `shift_right`."""
-
-    @configuring
-    def configure(self, src1: Src, src2: Src, dst: Dst = None, rounding: RoundingPolicy | str = "floor") -> None: ...
-
-    validate = validating(configure)
 
 
 def _low_bits(function: Callable[[Vec, Vec], Vec]) -> Callable[..., Vec]:
@@ -99,7 +99,7 @@ def _low_bits(function: Callable[[Vec, Vec], Vec]) -> Callable[..., Vec]:
 
 
 @declared(OnIntegers({INTEGER: _low_bits(Vec.__and__)}))
-def bitwise_and(a: Any, b: Any, *, out: Any = None) -> Any:
+def bitwise_and(a: TensorLike, b: TensorLike, *, out: Out = None) -> Array:
     """`a & b` for integers and masks, in two's complement. The result keeps the low bits that its type holds.
 
     >>> bitwise_and(np.uint8([7, 255]), -2)
@@ -107,12 +107,12 @@ def bitwise_and(a: Any, b: Any, *, out: Any = None) -> Any:
     """
 
 
-class CpuBitwiseAndKernel(BinaryKernel, function=bitwise_and):
+class CpuBitwiseAndKernel(FunctionKernel, function=bitwise_and):
     """The `Kernel` of `bitwise_and`."""
 
 
 @declared(OnIntegers({INTEGER: _low_bits(Vec.__or__)}))
-def bitwise_or(a: Any, b: Any, *, out: Any = None) -> Any:
+def bitwise_or(a: TensorLike, b: TensorLike, *, out: Out = None) -> Array:
     """`a | b`, like `bitwise_and`.
 
     >>> bitwise_or(np.uint8([6, 16]), 1)
@@ -120,12 +120,12 @@ def bitwise_or(a: Any, b: Any, *, out: Any = None) -> Any:
     """
 
 
-class CpuBitwiseOrKernel(BinaryKernel, function=bitwise_or):
+class CpuBitwiseOrKernel(FunctionKernel, function=bitwise_or):
     """The `Kernel` of `bitwise_or`."""
 
 
 @declared(OnIntegers({INTEGER: _low_bits(Vec.__xor__)}))
-def bitwise_xor(a: Any, b: Any, *, out: Any = None) -> Any:
+def bitwise_xor(a: TensorLike, b: TensorLike, *, out: Out = None) -> Array:
     """`a ^ b`, like `bitwise_and`.
 
     >>> bitwise_xor(np.uint8([6, 17]), 1)
@@ -133,7 +133,7 @@ def bitwise_xor(a: Any, b: Any, *, out: Any = None) -> Any:
     """
 
 
-class CpuBitwiseXorKernel(BinaryKernel, function=bitwise_xor):
+class CpuBitwiseXorKernel(FunctionKernel, function=bitwise_xor):
     """The `Kernel` of `bitwise_xor`."""
 
 
@@ -147,7 +147,7 @@ class Inversion(OnIntegers):
 
 
 @declared(Inversion({INTEGER: _low_bits(Vec.__xor__)}))
-def bitwise_not(x: Any, *, out: Any = None) -> Any:
+def bitwise_not(x: TensorLike, *, out: Out = None) -> Array:
     """`x` with each bit of its type inverted. For a mask that is `not x`.
 
     >>> bitwise_not(np.uint8([0, 200]))
@@ -155,5 +155,5 @@ def bitwise_not(x: Any, *, out: Any = None) -> Any:
     """
 
 
-class CpuBitwiseNotKernel(UnaryKernel, function=bitwise_not):
+class CpuBitwiseNotKernel(FunctionKernel, function=bitwise_not):
     """The `Kernel` of `bitwise_not`."""

@@ -1,7 +1,6 @@
 """`cast`: an array in another type or number format."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from fastk.arithmetic import floating, formula_rounding, integer
 from fastk.arithmetic.computed import Computed, is_exact
@@ -12,7 +11,7 @@ from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
 from fastk.core.policies import ConvertPolicy, RoundingPolicy
 from fastk.core.scalars import Variable
 from fastk.core.status import ValidationError
-from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensors import Tensor
 from fastk.formats import coded
 from fastk.formats.codec import compute_lane, encode
 from fastk.ir.lane import F32, F64, U8, Lane
@@ -21,9 +20,9 @@ from fastk.kernels import evaluation
 from fastk.kernels.elementwise import COMPLEX, FLOAT, INTEGER, QUANTIZED
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
-from fastk.kernels.kernel import Kernel
+from fastk.kernels.function_kernel import FunctionKernel
+from fastk.kernels.operation import Out, TensorLike
 from fastk.kernels.options import Options
-from fastk.kernels.typed_kernels import Dst, configuring, validating
 from fastk.ops.stochastic import Rounds
 
 _EVEN = RoundingPolicy.TO_NEAREST_EVEN
@@ -137,40 +136,29 @@ def is_nonzero(source: OperandLike) -> Vec:
     )
 )
 def cast(
-    x: Any,
-    dtype_or_format: TypeLike | None = None,
+    x: TensorLike,
+    dtype: TypeLike | None = None,
     *,
     overflow: ConvertPolicy | str = "saturate",
     rounding: RoundingPolicy | str = "to_nearest_even",
     saturate: bool | None = None,
     seed: int | None = None,
-    out: Any = None,
-) -> Any:
-    """`x` in the type or number format `dtype_or_format`, or in that of `out`, rounded once by `rounding`.
+    out: Out = None,
+    dtype_or_format: TypeLike | None = None,
+) -> Tensor:
+    """`x` in the type or number format `dtype`, or in that of `out`, rounded once by `rounding`.
 
     A format gives a `CustomTensor`. `overflow` is for integer results, where NaN gives 0, and `saturate` is for
     floats. A float that overflows becomes infinite, or the largest finite value in a type without infinity.
     `saturate=True` always gives the latter, and `saturate=False` overflows as ml_dtypes does.
 
     `rounding="stochastic"` is unbiased. Its random bits follow from `seed` and each element's index in C order.
+    `dtype_or_format` is another name for `dtype`.
 
     >>> cast(np.float32([-3, 2.5, 999]), np.uint8)
     array([  0,   2, 255], dtype=uint8)
     """
 
 
-class CpuCastKernel(Kernel, function=cast):
+class CpuCastKernel(FunctionKernel, function=cast):
     """The `Kernel` of `cast`."""
-
-    @configuring
-    def configure(
-        self,
-        src: TensorInfo,
-        dst: Dst,
-        overflow: ConvertPolicy | str = "saturate",
-        rounding: RoundingPolicy | str = "to_nearest_even",
-        saturate: bool | None = None,
-        seed: int | None = None,
-    ) -> None: ...
-
-    validate = validating(configure)

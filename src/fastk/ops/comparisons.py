@@ -3,7 +3,9 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+
+import numpy as np
+import numpy.typing as npt
 
 from fastk.arithmetic import floating, integer
 from fastk.arithmetic.computed import Computed
@@ -19,8 +21,9 @@ from fastk.kernels import evaluation
 from fastk.kernels.elementwise import COMPLEX, FLOAT, Elementwise, converted
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
+from fastk.kernels.function_kernel import FunctionKernel
+from fastk.kernels.operation import Out, TensorLike
 from fastk.kernels.options import Options
-from fastk.kernels.typed_kernels import BinaryKernel
 
 
 class Comparison(Elementwise):
@@ -70,7 +73,7 @@ def _as_seen(source: OperandLike, types: Sequence[ElementType], lane: Lane) -> V
 
 
 @declared(Comparison({FLOAT: operator.lt}))
-def less(a: Any, b: Any, *, out: Any = None) -> Any:
+def less(a: TensorLike, b: TensorLike, *, out: Out = None) -> npt.NDArray[np.bool_]:
     """`a < b` as a bool array, or in `out`. The operands are arrays, coded tensors or numbers that broadcast together.
 
     A number is first rounded to the type of a float array, and integers are compared exactly.
@@ -80,12 +83,12 @@ def less(a: Any, b: Any, *, out: Any = None) -> Any:
     """
 
 
-class CpuLessKernel(BinaryKernel, function=less):
+class CpuLessKernel(FunctionKernel, function=less):
     """The `Kernel` of `less`."""
 
 
 @declared(Comparison({FLOAT: operator.le}))
-def less_equal(a: Any, b: Any, *, out: Any = None) -> Any:
+def less_equal(a: TensorLike, b: TensorLike, *, out: Out = None) -> npt.NDArray[np.bool_]:
     """`a <= b`, like `less`.
 
     >>> less_equal([1, 2, 3], 2)
@@ -93,12 +96,12 @@ def less_equal(a: Any, b: Any, *, out: Any = None) -> Any:
     """
 
 
-class CpuLessEqualKernel(BinaryKernel, function=less_equal):
+class CpuLessEqualKernel(FunctionKernel, function=less_equal):
     """The `Kernel` of `less_equal`."""
 
 
 @declared(Comparison({FLOAT: operator.gt}))
-def greater(a: Any, b: Any, *, out: Any = None) -> Any:
+def greater(a: TensorLike, b: TensorLike, *, out: Out = None) -> npt.NDArray[np.bool_]:
     """`a > b`, like `less`.
 
     >>> greater([1, 2, 3], 2)
@@ -106,12 +109,12 @@ def greater(a: Any, b: Any, *, out: Any = None) -> Any:
     """
 
 
-class CpuGreaterKernel(BinaryKernel, function=greater):
+class CpuGreaterKernel(FunctionKernel, function=greater):
     """The `Kernel` of `greater`."""
 
 
 @declared(Comparison({FLOAT: operator.ge}))
-def greater_equal(a: Any, b: Any, *, out: Any = None) -> Any:
+def greater_equal(a: TensorLike, b: TensorLike, *, out: Out = None) -> npt.NDArray[np.bool_]:
     """`a >= b`, like `less`.
 
     >>> greater_equal([1, 2, 3], 2)
@@ -119,12 +122,12 @@ def greater_equal(a: Any, b: Any, *, out: Any = None) -> Any:
     """
 
 
-class CpuGreaterEqualKernel(BinaryKernel, function=greater_equal):
+class CpuGreaterEqualKernel(FunctionKernel, function=greater_equal):
     """The `Kernel` of `greater_equal`."""
 
 
 @declared(Comparison({FLOAT: Vec.equal, COMPLEX: floating.complex_equal}))
-def equal(a: Any, b: Any, *, out: Any = None) -> Any:
+def equal(a: TensorLike, b: TensorLike, *, out: Out = None) -> npt.NDArray[np.bool_]:
     """`a == b`, like `less`, but also for complex values.
 
     >>> equal([1, 2, 3], 2)
@@ -132,12 +135,12 @@ def equal(a: Any, b: Any, *, out: Any = None) -> Any:
     """
 
 
-class CpuEqualKernel(BinaryKernel, function=equal):
+class CpuEqualKernel(FunctionKernel, function=equal):
     """The `Kernel` of `equal`."""
 
 
 @declared(Comparison({FLOAT: Vec.not_equal, COMPLEX: lambda a, b: ~floating.complex_equal(a, b)}))
-def not_equal(a: Any, b: Any, *, out: Any = None) -> Any:
+def not_equal(a: TensorLike, b: TensorLike, *, out: Out = None) -> npt.NDArray[np.bool_]:
     """`a != b`, like `less`, but also for complex values.
 
     >>> not_equal([1, 2, 3], 2)
@@ -145,5 +148,5 @@ def not_equal(a: Any, b: Any, *, out: Any = None) -> Any:
     """
 
 
-class CpuNotEqualKernel(BinaryKernel, function=not_equal):
+class CpuNotEqualKernel(FunctionKernel, function=not_equal):
     """The `Kernel` of `not_equal`."""

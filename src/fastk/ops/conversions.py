@@ -9,7 +9,7 @@ from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
 from fastk.core.policies import Convention, RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
-from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensors import QTensor, Tensor
 from fastk.formats import coded
 from fastk.formats.codec import compute_lane, encode
 from fastk.ir.vec import Vec
@@ -17,9 +17,9 @@ from fastk.kernels import evaluation
 from fastk.kernels.elementwise import Detour, Elementwise, Unpacked, is_per_axis
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import Symbolic, declared
-from fastk.kernels.kernel import Kernel
+from fastk.kernels.function_kernel import FunctionKernel
+from fastk.kernels.operation import Out, TensorLike
 from fastk.kernels.options import Options
-from fastk.kernels.typed_kernels import Dst, UnaryKernel, configuring, validating
 from fastk.ops.stochastic import Rounds
 from fastk.quantization.packing import quantizing as schemes
 from fastk.quantization.schemes.named import get_scheme
@@ -41,6 +41,12 @@ def check_quantized_result(request: Request) -> None:
         raise ValidationError(f"the result is a plain {request.result.data_type}; give q, a QuantizationInfo")
 
 
+def check_rounds_by_itself(request: Request) -> None:
+    convention, rounding = request.options.convention, request.options.rounding
+    if convention and rounding is not _EVEN:
+        raise ValidationError(f"rounding is '{rounding}', but convention '{convention}' has its own; give one")
+
+
 class Quantize(Rounds):
     def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
         return DataType.U8
@@ -59,10 +65,9 @@ class Quantize(Rounds):
         check_quantized_result(request)
         if source.info.data_type.kind is Kind.COMPLEX:
             raise ValidationError(f"x is {source.info.data_type}; quantize its .real and .imag parts separately")
-        convention, rounding = request.options.convention, request.options.rounding
-        if convention:
-            if rounding is not _EVEN:
-                raise ValidationError(f"rounding is '{rounding}', but convention '{convention}' has its own; give one")
+        check_rounds_by_itself(request)
+        rounding = request.options.rounding
+        if request.options.convention:
             return self.by_convention(request, source.stored)
         if source.info.is_quantized:
             return coded.requantize(request.result, source, rounding=rounding)
@@ -78,8 +83,8 @@ class Quantize(Rounds):
 
 @declared(Quantize(conventions=conventions.QUANTIZE))
 def quantize(
-    x: Any,
-    q: QuantizationInfo | Scheme | str | None = None,
+    x: TensorLike,
+    quantization: QuantizationInfo | Scheme | str | None = None,
     dtype: TypeLike | None = None,
     *,
     rounding: RoundingPolicy | str = "to_nearest_even",
@@ -87,9 +92,10 @@ def quantize(
     method: str = "minmax",
     tensor_scale: float | None = None,
     seed: int | None = None,
-    out: Any = None,
-) -> Any:
-    """The `QTensor` of `x` under `q`, which is a `QuantizationInfo`, a `Scheme` or a scheme's name.
+    out: Out = None,
+    q: QuantizationInfo | Scheme | str | None = None,
+) -> QTensor:
+    """The `QTensor` of `x` under `quantization`, or `q`: a `QuantizationInfo`, a `Scheme` or a scheme's name.
 
     With a `QuantizationInfo`, each code is `x / scale`, rounded by `rounding`, plus the zero point, saturated. The
     codes have the type `dtype`, else the one that `q` was calibrated for, else uint8. `convention` names a runtime
@@ -105,20 +111,8 @@ def quantize(
     """
 
 
-class CpuQuantizeKernel(Kernel, function=quantize):
+class CpuQuantizeKernel(FunctionKernel, function=quantize, first=["convention"]):
     """The `Kernel` of `quantize`."""
-
-    @configuring
-    def configure(
-        self,
-        src: TensorInfo,
-        dst: Dst,
-        convention: Convention | str | None = None,
-        rounding: RoundingPolicy | str = "to_nearest_even",
-        seed: int | None = None,
-    ) -> None: ...
-
-    validate = validating(configure)
 
 
 class Dequantize(Elementwise):
@@ -140,7 +134,7 @@ class Dequantize(Elementwise):
 
 
 @declared(Dequantize())
-def dequantize(t: Any, dtype: TypeLike | None = None, *, out: Any = None) -> Any:
+def dequantize(t: TensorLike, dtype: TypeLike | None = None, *, out: Out = None) -> Tensor:
     """The real values of the `QTensor` `t`: `(code - zero_point) * scale` in float32, then cast to `dtype`.
 
     `dtype` is a float type or a format, and by default float32. Both steps saturate, so finite codes give finite
@@ -151,5 +145,5 @@ def dequantize(t: Any, dtype: TypeLike | None = None, *, out: Any = None) -> Any
     """
 
 
-class CpuDequantizeKernel(UnaryKernel, function=dequantize):
+class CpuDequantizeKernel(FunctionKernel, function=dequantize):
     """The `Kernel` of `dequantize`."""

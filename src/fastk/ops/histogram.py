@@ -7,6 +7,7 @@ from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from fastk.arithmetic.floating import in_lanes
 from fastk.arithmetic.operand import Operand
@@ -20,7 +21,7 @@ from fastk.ir.lane import F32, F64, I32, Lane
 from fastk.ir.vec import Vec
 from fastk.kernels.evaluation import float_value
 from fastk.kernels.function import Function
-from fastk.kernels.operation import Described, Operation, elementwise_work, loaded
+from fastk.kernels.operation import Described, Operation, TensorLike, elementwise_work, loaded
 from fastk.kernels.options import Options
 from fastk.ops.counting import counting, counts, over_chunks
 from fastk.ops.inputs import input_tensor
@@ -179,7 +180,7 @@ def _counts_in_memory(x: Any, bins: int, range: tuple[Any, Any]) -> Array:
 
 
 @in_ieee_mode
-def histogram(x: Any, bins: int, range: tuple[Real, Real]) -> Any:
+def histogram(x: TensorLike, bins: int, range: tuple[Real, Real]) -> npt.NDArray[np.int64]:
     """How many values of `x` lie in each of `bins` equal parts of `range`: the int64 counts of `np.histogram`.
 
     `range` is `(low, high)`. Only the last bin includes its upper edge. Values outside, and NaN, are not counted.

@@ -15,7 +15,7 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import SCALAR_TYPES, Real, as_real
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.core.tensors import as_tensor
+from fastk.core.tensors import Tensor, as_tensor
 from fastk.formats.codec import compute_lane
 from fastk.fusion.fused import fuse
 from fastk.fusion.placeholder import Placeholder
@@ -25,6 +25,7 @@ from fastk.kernels import results
 from fastk.kernels.elementwise import FLOAT, Elementwise, is_per_axis, traced
 from fastk.kernels.evaluation import Request, float_value
 from fastk.kernels.function import declared
+from fastk.kernels.operation import Out, TensorLike
 from fastk.kernels.options import Options, read_options
 from fastk.kernels.reduction import Axes
 from fastk.ops.reductions import Extremes
@@ -217,13 +218,13 @@ def _checked_eps(eps: Any) -> Any:
 
 
 def softmax(
-    x: Any,
+    x: TensorLike,
     axis: Axes = -1,
     *,
     dtype: TypeLike | None = None,
     quantization: QuantizationInfo | None = None,
-    out: Any = None,
-) -> Any:
+    out: Out = None,
+) -> Tensor:
     """`e * (1 / sum(e))` along `axis`, for `e = exp(x - max(x))`.
 
     The result has the type of `out`, else `dtype`, else the float type of `x`, else float32. With `quantization` it
@@ -239,7 +240,14 @@ def softmax(
     return body(x, out=out) if quantization is None else body(x, quantization, out=out)
 
 
-def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: Real = 1e-5, out: Any = None) -> Any:
+def layer_norm(
+    x: TensorLike,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    *,
+    eps: Real = 1e-5,
+    out: Out = None,
+) -> Tensor:
     """`c * (1 / sqrt(mean(c * c) + eps)) * weight + bias` along the last axis, for `c = x - mean(x)`.
 
     `weight` and `bias` are optional, and broadcast against `x`. The result has the type of `out`, else the float
@@ -251,7 +259,7 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: Real = 1e-5
     return _layer_norm(_tensor(x), _parameter(weight, 1.0), _parameter(bias, -0.0), _checked_eps(eps), out=out)
 
 
-def rms_norm(x: Any, weight: Any = None, *, eps: Real = 1e-5, out: Any = None) -> Any:
+def rms_norm(x: TensorLike, weight: TensorLike | None = None, *, eps: Real = 1e-5, out: Out = None) -> Tensor:
     """`x * (1 / sqrt(mean(x * x) + eps)) * weight` along the last axis. The arguments are as for `layer_norm`.
 
     >>> rms_norm(np.float32([2, -2]), eps=0)

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+
+import numpy as np
+import numpy.typing as npt
 
 from fastk.arithmetic import extremes
 from fastk.arithmetic.computed import Computed
@@ -13,14 +15,17 @@ from fastk.arithmetic.sums.terms import digits_of
 from fastk.core.data_type import DataType
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensors import Tensor
 from fastk.formats import coded
 from fastk.ir.lane import I64
 from fastk.ir.vec import Vec
 from fastk.kernels import order
 from fastk.kernels.elementwise import traced
 from fastk.kernels.function import declared
+from fastk.kernels.function_kernel import FunctionKernel
+from fastk.kernels.operation import Out, TensorLike
 from fastk.kernels.options import Options
-from fastk.kernels.reduction import Axes, Reduction, ReductionKernel, Rows, rounded
+from fastk.kernels.reduction import Axes, Reduction, Rows, rounded
 from fastk.kernels.results import as_integer_type
 
 
@@ -110,7 +115,7 @@ class Position(Reduction):
 
 
 @declared(Extremes((LEAST,)))
-def min(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None) -> Any:
+def min(x: TensorLike, axis: Axes = None, *, keepdims: bool = False, out: Out = None) -> Tensor:
     """The least value of `x`, or of each row along `axis`, which may be a tuple. NaN propagates.
 
     The result has the type of `x`, and with `keepdims` its number of dimensions. A `QTensor` keeps its parameters,
@@ -121,12 +126,12 @@ def min(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None) -
     """
 
 
-class CpuMinKernel(ReductionKernel, function=min):
+class CpuMinKernel(FunctionKernel, function=min):
     """The `Kernel` of `min`."""
 
 
 @declared(Extremes((GREATEST,)))
-def max(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None) -> Any:
+def max(x: TensorLike, axis: Axes = None, *, keepdims: bool = False, out: Out = None) -> Tensor:
     """The greatest value, like `min`.
 
     >>> max(np.uint8([[4, 9], [1, 7]]))
@@ -134,12 +139,14 @@ def max(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None) -
     """
 
 
-class CpuMaxKernel(ReductionKernel, function=max):
+class CpuMaxKernel(FunctionKernel, function=max):
     """The `Kernel` of `max`."""
 
 
 @declared(Extremes((LEAST, GREATEST), result_count=2))
-def minmax(x: Any, axis: Axes = None, *, keepdims: bool = False, out: tuple[Any, Any] | None = None) -> Any:
+def minmax(
+    x: TensorLike, axis: Axes = None, *, keepdims: bool = False, out: tuple[Out, Out] | None = None
+) -> tuple[Tensor, Tensor]:
     """`(min(x, axis), max(x, axis))` in one pass. `out` is a pair of arrays.
 
     >>> minmax(np.int8([4, -9, 1]))
@@ -147,12 +154,12 @@ def minmax(x: Any, axis: Axes = None, *, keepdims: bool = False, out: tuple[Any,
     """
 
 
-class CpuMinMaxKernel(ReductionKernel, function=minmax):
+class CpuMinMaxKernel(FunctionKernel, function=minmax):
     """The `Kernel` of `minmax`."""
 
 
 @declared(Position(LEAST))
-def argmin(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None) -> Any:
+def argmin(x: TensorLike, axis: Axes = None, *, keepdims: bool = False, out: Out = None) -> npt.NDArray[np.int64]:
     """The int64 index of the first least value, or of the first NaN, in `x` or in each row along `axis`.
 
     Over several axes it is a flat index in C order.
@@ -162,12 +169,12 @@ def argmin(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None
     """
 
 
-class CpuArgMinKernel(ReductionKernel, function=argmin):
+class CpuArgMinKernel(FunctionKernel, function=argmin):
     """The `Kernel` of `argmin`."""
 
 
 @declared(Position(GREATEST))
-def argmax(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None) -> Any:
+def argmax(x: TensorLike, axis: Axes = None, *, keepdims: bool = False, out: Out = None) -> npt.NDArray[np.int64]:
     """The index of the first greatest value, like `argmin`.
 
     >>> argmax([4, 9, 9, 1, 1])
@@ -175,5 +182,5 @@ def argmax(x: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None
     """
 
 
-class CpuArgMaxKernel(ReductionKernel, function=argmax):
+class CpuArgMaxKernel(FunctionKernel, function=argmax):
     """The `Kernel` of `argmax`."""

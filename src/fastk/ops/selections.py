@@ -17,17 +17,17 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import SCALAR_TYPES
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensors import Tensor
 from fastk.ir.lane import Lane, storage_lane
 from fastk.ir.vec import Vec
 from fastk.kernels.elementwise import Elementwise, converted
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
-from fastk.kernels.kernel import Kernel
+from fastk.kernels.function_kernel import FunctionKernel
 from fastk.kernels.lookup_tables import Table, as_table
-from fastk.kernels.operation import Operation
+from fastk.kernels.operation import Operation, Out, TensorLike
 from fastk.kernels.options import Options
 from fastk.kernels.results import as_integer_type
-from fastk.kernels.typed_kernels import Dst, Src, configuring, validating
 from fastk.ops.casts import is_nonzero
 
 
@@ -57,14 +57,14 @@ class Where(Elementwise):
 
 @declared(Where(keeps_quantization=True))
 def where(
-    condition: Any,
-    x: Any,
-    y: Any,
+    condition: TensorLike,
+    x: TensorLike,
+    y: TensorLike,
     *,
     dtype: TypeLike | None = None,
     quantization: QuantizationInfo | None = None,
-    out: Any = None,
-) -> Any:
+    out: Out = None,
+) -> Tensor:
     """`x` where `condition` is not zero and `y` elsewhere, each cast to the result's type. All three broadcast.
 
     `dtype`, `quantization` and `out` are as for `mul`. `QTensor`s with equal parameters keep them.
@@ -74,13 +74,8 @@ def where(
     """
 
 
-class CpuWhereKernel(Kernel, function=where):
+class CpuWhereKernel(FunctionKernel, function=where):
     """The `Kernel` of `where`."""
-
-    @configuring
-    def configure(self, condition: Src, x: Src, y: Src, dst: Dst = None) -> None: ...
-
-    validate = validating(configure)
 
 
 _INDEX_TYPES = DataType.U8, DataType.S8, DataType.U16, DataType.S16
@@ -149,7 +144,7 @@ def _index_and_entries(x: Operand, entries: Array, request: Request) -> tuple[Ve
 
 
 @declared(Lookup(), table=as_table)
-def lut(x: Any, table: Any, *, out: Any = None) -> Any:
+def lut(x: TensorLike, table: TensorLike, *, out: Out = None) -> Tensor:
     """Look up each element of `x`, which has integers or codes of 8 or 16 bits, in the vector `table`.
 
     The value is the index, clamped to the table. Only a table with exactly one entry for each value of the type starts
@@ -161,10 +156,5 @@ def lut(x: Any, table: Any, *, out: Any = None) -> Any:
     """
 
 
-class CpuLutKernel(Kernel, function=lut):
+class CpuLutKernel(FunctionKernel, function=lut):
     """The `Kernel` of `lut`."""
-
-    @configuring
-    def configure(self, src: TensorInfo, dst: Dst, table: Any) -> None: ...
-
-    validate = validating(configure)

@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import numpy.typing as npt
 
 from fastk.arithmetic import extremes
 from fastk.arithmetic.extremes import GREATEST
@@ -13,7 +14,7 @@ from fastk.core.arrays import Array
 from fastk.core.data_type import ElementType
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.core.tensors import as_tensor
+from fastk.core.tensors import Tensor, as_tensor
 from fastk.formats import codec, coded
 from fastk.ir.lane import Lane, storage_lane
 from fastk.ir.reads import Source
@@ -21,10 +22,9 @@ from fastk.ir.vec import Vec
 from fastk.kernels import order
 from fastk.kernels.elementwise import is_per_axis
 from fastk.kernels.function import declared
-from fastk.kernels.kernel import Kernel
-from fastk.kernels.operation import Described, Operation
+from fastk.kernels.function_kernel import FunctionKernel
+from fastk.kernels.operation import Described, Operation, TensorLike
 from fastk.kernels.options import Options
-from fastk.kernels.typed_kernels import Dsts, configuring, validating
 from fastk.ops.inputs import values_if_packed
 from fastk.runtime.work import Sort, Work
 from fastk.system.loading import LazyModule
@@ -117,7 +117,9 @@ def _ranks(element: ElementType, descends: bool) -> Array:
 
 
 @declared(Sorting(result_count=2))
-def sort(x: Any, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Any:
+def sort(
+    x: TensorLike, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+) -> tuple[Tensor, npt.NDArray[np.int64]]:
     """The sorted values of `x` along `axis`, and their int64 indices, as a pair. `axis=None` flattens `x` first.
 
     The sort is always stable, whatever `stable` says, and NaN comes last in either direction. A `QTensor` keeps its
@@ -128,19 +130,12 @@ def sort(x: Any, axis: int | None = -1, *, descending: bool = False, stable: boo
     """
 
 
-class CpuSortKernel(Kernel, function=sort):
+class CpuSortKernel(FunctionKernel, function=sort):
     """The kernel of `sort`. Its `dst` is a pair: the values and their indices."""
-
-    @configuring
-    def configure(
-        self, src: TensorInfo, dst: Dsts = None, axis: int | None = -1, descending: bool = False, stable: bool = True
-    ) -> None: ...
-
-    validate = validating(configure)
 
 
 @declared(Sorting(result_count=2))
-def topk(x: Any, k: int, axis: int | None = -1, *, largest: bool = True) -> Any:
+def topk(x: TensorLike, k: int, axis: int | None = -1, *, largest: bool = True) -> tuple[Tensor, npt.NDArray[np.int64]]:
     """The `k` largest values of `x` along `axis`, or the smallest, and their int64 indices, as a pair.
 
     They are the first `k` of `sort(x, axis, descending=largest)`.
@@ -150,10 +145,5 @@ def topk(x: Any, k: int, axis: int | None = -1, *, largest: bool = True) -> Any:
     """
 
 
-class CpuTopKKernel(Kernel, function=topk):
+class CpuTopKKernel(FunctionKernel, function=topk):
     """The kernel of `topk`. Its `dst` is a pair: the values and their indices."""
-
-    @configuring
-    def configure(self, src: TensorInfo, dst: Dsts, k: int, axis: int | None = -1, largest: bool = True) -> None: ...
-
-    validate = validating(configure)

@@ -32,9 +32,7 @@ class Rounds(Elementwise):
         return seeded if options["seed"] is None and is_stochastic(options["rounding"]) else None
 
     def call_with(self, x: Any, out: Any, options: dict[str, Any]) -> Any:
-        """Call the public function. It has other names for two of the options, so those go by position."""
-        positional = [options.pop(name) for name in ("quantization", "dtype") if name in options]
-        return FUNCTIONS[self.name](x, *positional, out=out, **options)
+        return FUNCTIONS[self.name](x, out=out, **options)
 
     def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
         if is_stochastic(options.rounding):

@@ -14,17 +14,17 @@ from fastk.core.numbers import with_numbers
 from fastk.core.scalars import is_complex
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
-from fastk.core.tensors import as_tensor
+from fastk.core.tensors import Tensor, as_tensor
 from fastk.ir.lane import F64, I64, INDEX
 from fastk.ir.reads import Count
 from fastk.ir.vec import Vec
 from fastk.kernels import order, results, terms
 from fastk.kernels.elementwise import traced
 from fastk.kernels.function import Symbolic, declared
-from fastk.kernels.kernel import Kernel
+from fastk.kernels.function_kernel import FunctionKernel
+from fastk.kernels.operation import Out, TensorLike
 from fastk.kernels.options import Options
-from fastk.kernels.reduction import Axes, Reduction, ReductionKernel, Rows
-from fastk.kernels.typed_kernels import Dst, configuring, validating
+from fastk.kernels.reduction import Axes, Reduction, Rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +85,9 @@ def joined(parts: Sequence[Vec], element: ElementType) -> Vec:
 
 
 @declared(Sum())
-def sum(x: Any, axis: Axes = None, *, dtype: TypeLike | None = None, keepdims: bool = False, out: Any = None) -> Any:
+def sum(
+    x: TensorLike, axis: Axes = None, *, dtype: TypeLike | None = None, keepdims: bool = False, out: Out = None
+) -> Tensor:
     """The exact sum of `x`, or of each row along `axis`, rounded once to nearest even. An empty sum is 0.
 
     `axis` may be a tuple, and `keepdims` keeps the reduced axes. Unless `dtype` or `out` says otherwise, integers
@@ -97,12 +99,14 @@ def sum(x: Any, axis: Axes = None, *, dtype: TypeLike | None = None, keepdims: b
     """
 
 
-class CpuSumKernel(ReductionKernel, function=sum):
+class CpuSumKernel(FunctionKernel, function=sum):
     """The `Kernel` of `sum`."""
 
 
 @declared(Sum(is_mean=True))
-def mean(x: Any, axis: Axes = None, *, dtype: TypeLike | None = None, keepdims: bool = False, out: Any = None) -> Any:
+def mean(
+    x: TensorLike, axis: Axes = None, *, dtype: TypeLike | None = None, keepdims: bool = False, out: Out = None
+) -> Tensor:
     """The exact sum divided by the number of elements, rounded once. The options are those of `sum`.
 
     By default integers give float64. The mean of no elements is NaN.
@@ -112,7 +116,7 @@ def mean(x: Any, axis: Axes = None, *, dtype: TypeLike | None = None, keepdims: 
     """
 
 
-class CpuMeanKernel(ReductionKernel, function=mean):
+class CpuMeanKernel(FunctionKernel, function=mean):
     """The `Kernel` of `mean`."""
 
 
@@ -144,7 +148,7 @@ class Dot(Sum):
             raise ValidationError(f"axis is {axis}, but a and b have the shapes {shapes}; count it from the end")
         if shapes[0][axis] != shapes[1][axis]:
             raise ValidationError(f"a and b have the shapes {shapes}, which differ along axis {axis}")
-        return Rows.of(broadcast_shape(shapes), axis, False)
+        return Rows.of(broadcast_shape(shapes), axis, options.keepdims)
 
     def _result(self, sources: Sequence[Operand], rows: Rows, dst: TensorInfo | None, options: Options) -> TensorInfo:
         if any(each.info.data_type.kind is Kind.COMPLEX or any(map(is_complex, numbers_of(each))) for each in sources):
@@ -160,7 +164,15 @@ def _with_axes(x: Any, ndim: int, axis: int) -> Any:
 
 
 @declared(Dot())
-def dot(a: Any, b: Any, axis: int = -1, *, dtype: TypeLike | None = None, out: Any = None) -> Any:
+def dot(
+    a: TensorLike,
+    b: TensorLike,
+    axis: int = -1,
+    *,
+    dtype: TypeLike | None = None,
+    keepdims: bool = False,
+    out: Out = None,
+) -> Tensor:
     """The exact sum of the products along `axis`, rounded once. The other axes broadcast, as in `np.vecdot`.
 
     The operands may have different real types. The result's type follows from those that `sum` would give.
@@ -170,10 +182,5 @@ def dot(a: Any, b: Any, axis: int = -1, *, dtype: TypeLike | None = None, out: A
     """
 
 
-class CpuDotKernel(Kernel, function=dot):
+class CpuDotKernel(FunctionKernel, function=dot):
     """The `Kernel` of `dot`."""
-
-    @configuring
-    def configure(self, src1: TensorInfo, src2: TensorInfo, dst: Dst = None, axis: int = -1) -> None: ...
-
-    validate = validating(configure)

@@ -2,20 +2,21 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 from fastk.arithmetic import floating, integer, transcendental
 from fastk.arithmetic.operand import OperandLike
 from fastk.core.data_type import DataType, ElementType, TypeLike
 from fastk.core.quantization import QuantizationInfo
+from fastk.core.tensors import Tensor
 from fastk.formats.codec import compute_lane
 from fastk.ir.lane import F32, F64, Lane
 from fastk.ir.vec import Vec
 from fastk.kernels.elementwise import COMPLEX, FLOAT, INTEGER, Elementwise
 from fastk.kernels.evaluation import Request, float_lane, float_value, stored_value
 from fastk.kernels.function import declared
+from fastk.kernels.function_kernel import FunctionKernel
+from fastk.kernels.operation import Out, TensorLike
 from fastk.kernels.options import Options
-from fastk.kernels.typed_kernels import UnaryKernel
 
 
 def _lane_of_approximation(request: Request) -> Lane:
@@ -44,7 +45,9 @@ class Magnitude(Elementwise):
 
 
 @declared(Elementwise({INTEGER: integer.additive(operator.neg), FLOAT: operator.neg, COMPLEX: operator.neg}))
-def neg(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
+def neg(
+    x: TensorLike, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Out = None
+) -> Tensor:
     """`-x`, saturated. `dtype`, `quantization` and `out` describe the result, as for `mul`.
 
     >>> neg(np.int8([-128, 3]))
@@ -52,12 +55,14 @@ def neg(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo
     """
 
 
-class CpuNegKernel(UnaryKernel, function=neg):
+class CpuNegKernel(FunctionKernel, function=neg):
     """The `Kernel` of `neg`."""
 
 
 @declared(Magnitude({INTEGER: integer.additive(operator.abs), FLOAT: operator.abs}))
-def abs(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
+def abs(
+    x: TensorLike, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Out = None
+) -> Tensor:
     """`|x|`, with the options of `neg`. The most negative integer saturates, and complex values give real ones.
 
     >>> abs(np.int8([-128, -3]))
@@ -65,14 +70,14 @@ def abs(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo
     """
 
 
-class CpuAbsKernel(UnaryKernel, function=abs):
+class CpuAbsKernel(FunctionKernel, function=abs):
     """The `Kernel` of `abs`."""
 
 
 @declared(Elementwise({INTEGER: integer.identity, FLOAT: floating.identity, COMPLEX: floating.conj}))
 def conj(
-    x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
-) -> Any:
+    x: TensorLike, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Out = None
+) -> Tensor:
     """The complex conjugate of `x`, with the options of `neg`. Real values stay as they are.
 
     >>> conj(np.complex64([1 + 2j]))
@@ -80,14 +85,14 @@ def conj(
     """
 
 
-class CpuConjKernel(UnaryKernel, function=conj):
+class CpuConjKernel(FunctionKernel, function=conj):
     """The `Kernel` of `conj`."""
 
 
 @declared(Elementwise({FLOAT: Vec.sqrt}, float_lane=_lane_of_root))
 def sqrt(
-    x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
-) -> Any:
+    x: TensorLike, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Out = None
+) -> Tensor:
     """The correctly rounded square root of `x`, with the options of `neg`. Plain integers give float32.
 
     >>> sqrt(np.uint8([4, 9]))
@@ -95,12 +100,14 @@ def sqrt(
     """
 
 
-class CpuSqrtKernel(UnaryKernel, function=sqrt):
+class CpuSqrtKernel(FunctionKernel, function=sqrt):
     """The `Kernel` of `sqrt`."""
 
 
 @declared(Elementwise({FLOAT: transcendental.exp}, float_lane=_lane_of_approximation))
-def exp(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
+def exp(
+    x: TensorLike, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Out = None
+) -> Tensor:
     """`e**x`, within 2 ulp in float32 and 4 in float64. The result's type is as for `sqrt`.
 
     >>> exp(np.float32([0, -np.inf]))
@@ -108,12 +115,14 @@ def exp(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo
     """
 
 
-class CpuExpKernel(UnaryKernel, function=exp):
+class CpuExpKernel(FunctionKernel, function=exp):
     """The `Kernel` of `exp`."""
 
 
 @declared(Elementwise({FLOAT: transcendental.log}, float_lane=_lane_of_approximation))
-def log(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None) -> Any:
+def log(
+    x: TensorLike, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Out = None
+) -> Tensor:
     """The natural logarithm, within 2 ulp in float32 and 4 in float64. The result's type is as for `sqrt`.
 
     >>> log(np.float32([1, 0]))
@@ -121,14 +130,14 @@ def log(x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo
     """
 
 
-class CpuLogKernel(UnaryKernel, function=log):
+class CpuLogKernel(FunctionKernel, function=log):
     """The `Kernel` of `log`."""
 
 
 @declared(Elementwise({FLOAT: transcendental.sigmoid}, float_lane=_lane_of_approximation))
 def sigmoid(
-    x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
-) -> Any:
+    x: TensorLike, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Out = None
+) -> Tensor:
     """`1 / (1 + e**-x)`, within 3 ulp in float32 and 4 in float64. The result's type is as for `sqrt`.
 
     >>> sigmoid(np.float32([0, 100]))
@@ -136,14 +145,14 @@ def sigmoid(
     """
 
 
-class CpuSigmoidKernel(UnaryKernel, function=sigmoid):
+class CpuSigmoidKernel(FunctionKernel, function=sigmoid):
     """The `Kernel` of `sigmoid`."""
 
 
 @declared(Elementwise({FLOAT: transcendental.tanh}, float_lane=_lane_of_approximation))
 def tanh(
-    x: Any, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Any = None
-) -> Any:
+    x: TensorLike, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Out = None
+) -> Tensor:
     """The hyperbolic tangent, within 2 ulp in float32 and 4 in float64. The result's type is as for `sqrt`.
 
     >>> tanh(np.float32([0, -20]))
@@ -151,5 +160,5 @@ def tanh(
     """
 
 
-class CpuTanhKernel(UnaryKernel, function=tanh):
+class CpuTanhKernel(FunctionKernel, function=tanh):
     """The `Kernel` of `tanh`."""

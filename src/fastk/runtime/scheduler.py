@@ -37,6 +37,12 @@ class Hints:
             raise ValidationError(f"threshold is {self.threshold}; use 0 to {_MAX_WINDOWS} windows")
         object.__setattr__(self, "strategy", member_of(Strategy, self.strategy, "strategy"))
 
+    def window_count(self, thread_count: int) -> int:
+        """The most windows to make."""
+        if self.strategy is Strategy.STATIC:
+            return thread_count
+        return int(self.threshold) or _WINDOWS_PER_THREAD * thread_count
+
     def applied_to(self, part: Part) -> Part:
         if self.split_dimension is not None:
             part = part._replace(dimension=int(self.split_dimension))

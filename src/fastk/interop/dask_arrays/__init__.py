@@ -8,7 +8,7 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
-from dask.tokenize import normalize_token
+from dask.base import normalize_token
 
 from fastk.core.arrays import Array
 from fastk.core.data_type import Format

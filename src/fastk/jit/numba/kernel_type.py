@@ -16,9 +16,7 @@ from numba.np.numpy_support import as_dtype
 from fastk.jit.codegen import engine
 from fastk.jit.native import internals
 from fastk.jit.native.detached import Bindings, Given
-
-#: The visits of kernels that compiled code holds as constants. That code is never freed, so neither are they.
-_constants: list[object] = []
+from fastk.jit.numba import lost_errors
 
 
 class Parameter(NamedTuple):
@@ -44,7 +42,7 @@ class KernelType(types.Type):  # type: ignore[misc]
     def __init__(self, interface: Interface) -> None:
         self.interface = interface
         sides = [", ".join([each.element or "number" for each in side]) for side in interface[:2]]
-        super().__init__(f"fastk kernel({' -> '.join(sides)})")
+        super().__init__(f"{lost_errors.TYPE_NAME}({' -> '.join(sides)})")
 
     @property
     def key(self) -> Interface:
@@ -92,7 +90,7 @@ def _box(kernel: KernelType, native: Any, c: Any) -> Any:
 
 @lower_constant(KernelType)  # type: ignore[untyped-decorator]
 def _constant(context: Any, builder: Any, kernel: KernelType, source: Any) -> Any:
-    _constants.append(visit := source._enter_numba())
+    lost_errors.constants.append(visit := source._enter_numba())
     visit.end()
     value = cgutils.create_struct_proxy(kernel)(context, builder)
     addresses = [context.add_dynamic_addr(builder, each, info="a kernel") for each in (visit.address, id(visit))]
