@@ -166,12 +166,12 @@ def test_tokens_are_deterministic_and_tell_tensors_apart():
         return t, fk.max(t), fk.argmax(t), *fk.sort(t), *fk.topk(t, 2), fk.lut(codes(t), np.arange(256))
 
     with dask.config.set({"tokenize.ensure-deterministic": True}):
-        assert list(map(dask.tokenize.tokenize, results())) == list(map(dask.tokenize.tokenize, results()))
+        assert list(map(dask.base.tokenize, results())) == list(map(dask.base.tokenize, results()))
         assert np.asarray(results()[0]).tolist() == list(range(20))
         ones = np.ones(2000, np.uint8)
         other = np.where(np.arange(2000) == 1000, 2, ones)
         pairs = (ones, ones), (other, ones), (ones, other)
-        assert len({dask.tokenize.tokenize(fk.QTensor(a, fk.QuantizationInfo(b, axis=0))) for a, b in pairs}) == 3
+        assert len({dask.base.tokenize(fk.QTensor(a, fk.QuantizationInfo(b, axis=0))) for a, b in pairs}) == 3
 
 
 @pytest.mark.full

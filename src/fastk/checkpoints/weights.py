@@ -84,8 +84,7 @@ class TransposedWeight(Weight):
         def read(span: range) -> Tensor:
             *expert, rows = _rows(self.shape, span)
             columns = dequantize(tensor[*expert, :, rows])
-            transposed: Array = cast(columns.T, np.float32, out=np.empty(columns.shape[::-1], np.float32))
-            return transposed
+            return cast(columns.T, np.float32, out=np.empty(columns.shape[::-1], np.float32))
 
         return read
 

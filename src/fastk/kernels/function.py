@@ -170,9 +170,8 @@ def declared(operation: Operation, **readers: Callable[[Any], Any]) -> Callable[
         passed = [f"read_{each}({each})" if each in readers else each for each in (*sources, *outs, *options)]
         for option, alias in _ALIASES.items():
             if alias in signature.parameters:
-                passed[passed.index(option)] = (
-                    f"{option} if {alias} is None else aliased({option}, {alias}, {option!r})"
-                )
+                either = f"{option} if {alias} is None else aliased({option}, {alias}, {option!r})"
+                passed[passed.index(option)] = either
         bare = [inspect.Parameter(each.name, each.kind) for each in signature.parameters.values()]
         # The body is generated from text, as in `dataclasses`, since binding `*arguments` would outlast a small call.
         namespace: dict[str, Any] = {f"read_{each}": reader for each, reader in readers.items()}

@@ -36,7 +36,9 @@ def lazy(source: Any, argument: str) -> Lazy:
     """Any tensor as a Dask array of codes and its description."""
     tensor = source if is_lazy(source) else as_tensor(source, argument)
     info = described(tensor, argument)
-    return da.asarray(codes_of(tensor)), info
+    codes = codes_of(tensor)
+    # The caller may change its array before the tasks run, and only newer versions of Dask make a copy.
+    return da.asarray(codes.copy("K") if isinstance(codes, np.ndarray) else codes), info
 
 
 def wrapped(codes: Any, coding: object) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 
 from fastk.core.arrays import Array
 from fastk.core.tensor_info import Shape
-from fastk.core.tensors import CustomTensor, Tensor
+from fastk.core.tensors import CustomTensor, Tensor, codes_of
 from fastk.ops.casts import cast
 from fastk.quantization.packing import operations as packing
 from fastk.quantization.packing.unpacking import unpack
@@ -35,7 +35,7 @@ Run = Callable[[Array, Key, list[Array]], object]
 
 def as_float32(x: Tensor, out: Array | None = None) -> Array:
     """`x` as float32, in which finite values stay finite."""
-    values: Array = cast(x, np.float32, out=out)
+    values = codes_of(cast(x, np.float32, out=out))
     may_overflow = isinstance(x, CustomTensor) or x.dtype.type is np.float64
     if may_overflow and (beyond := np.isinf(values)).any():
         beyond &= np.isfinite(cast(x, np.float64))
