@@ -50,10 +50,11 @@ def main():
         parser.exit(1, f"{error}\n")
 
     assert np.array_equal(frame, blend_with_numpy(fg, bg, alpha))
-    ours, numpy = (
-        min(timeit.repeat(call, number=1, repeat=15))
-        for call in (lambda: blend(fg, bg, alpha, out=frame), lambda: blend_with_numpy(fg, bg, alpha))
-    )
+    # Both run on one thread, and take turns. Other processes can only add time, so the least is the true one.
+    fk.set_num_threads(1)
+    calls = lambda: blend(fg, bg, alpha, out=frame), lambda: blend_with_numpy(fg, bg, alpha)
+    rounds = [[min(timeit.repeat(call, number=1, repeat=3)) for call in calls] for _ in range(10)]
+    ours, numpy = np.min(rounds, axis=0)
     print(f"Wrote {options.output} ({front.width} x {front.height}).")
     print(
         f"fastk {ours * 1e3:.3f} ms, NumPy {numpy * 1e3:.3f} ms: {numpy / ours:.0f} times as fast, with the same bits."

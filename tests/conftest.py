@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fastk as fk
+from fastk.runtime.threads import insisting
 
 # No deadline, because the first example of a new type compiles.
 settings.register_profile(
@@ -29,8 +30,17 @@ def threads():
     fk.set_num_threads(None)
 
 
-def pytest_configure():
-    os.environ["FASTK_PROFILE"] = str(Path(__file__).with_name("no_profile.json"))  # Not the developer's own.
+@pytest.fixture(autouse=True, scope="session")
+def _threads_never_rest():
+    """Tests keep the machine busy, where large calls would otherwise back off to one thread."""
+    with insisting():
+        yield
+
+
+def pytest_configure(config):
+    """Neither the profile nor the code cache is the developer's own."""
+    os.environ["FASTK_PROFILE"] = str(Path(__file__).with_name("no_profile.json"))
+    os.environ["FASTK_CACHE_DIR"] = str(config.rootpath / ".pytest_cache" / "code")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -5,7 +5,11 @@ It shows that masks, lane orders and vector counts are right. Instructions that 
 
 from llvmlite import ir
 
-from fastk.jit.codegen.target import TARGET
+from fastk.jit.codegen import cache
+
+cache.folder = lambda: None  # No key tells of the changes below.
+
+from fastk.jit.codegen.target import TARGET  # noqa: E402
 
 vars(TARGET)["_enabled"] = TARGET._enabled | {"avx512bw", "avx512vl", "avx512dq", "gather"}
 

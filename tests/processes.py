@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -13,6 +14,7 @@ import numpy as np
 
 def check(size=3_000_000):
     import fastk as fk
+    fk.set_num_threads(fk.get_num_threads())  # So they start at once.
     a = np.arange(size, dtype=np.int32) % 1000
     assert (fk.mul(a, a) == a * a).all() and fk.argmax(a) == 999
 
@@ -46,6 +48,20 @@ def finish(process, timeout=90):
 
 def python(*arguments, **environment):
     return finish(start(*arguments, **environment))
+
+
+@contextmanager
+def busy():
+    """Two spinning processes for each CPU."""
+    spinning = [start("-uSc", "print()\nwhile True: pass") for _ in range(2 * os.cpu_count())]
+    try:
+        for each in spinning:
+            each.stdout.readline()
+        yield
+    finally:
+        for each in spinning:
+            each.kill()
+            each.communicate()
 
 
 def script(code, **environment):

@@ -1,7 +1,5 @@
 """The description of the processor, on each system."""
 
-import builtins
-import io
 import os
 import sys
 
@@ -39,11 +37,17 @@ def test_macos_gives_the_fastest_cores(monkeypatch):
     assert described_anew() == fk.CPUInfo("Apple M1", cores, 128 << 10, 12 << 20, 12 << 20)
 
 
-def test_a_containers_quota_limits_the_cores(monkeypatch):
-    quota, exists, opened = "/sys/fs/cgroup/cpu.max", os.path.exists, open
-    fk.CPUInfo.get()
-    monkeypatch.setattr(os.path, "exists", lambda path: path == quota or exists(path))
-    monkeypatch.setattr(
-        builtins, "open", lambda path, *rest: io.StringIO("50000 100000") if path == quota else opened(path, *rest)
-    )
-    assert described_anew().num_cpus == 1
+@pytest.mark.parametrize(
+    ("files", "is_limited"),
+    [
+        ({"cpu.max": "50000 100000"}, True),
+        ({"cpu.max": "max 100000"}, False),
+        ({"cpu.cfs_quota_us": "100000", "cpu.cfs_period_us": "100000"}, True),
+        ({"cpu.cfs_quota_us": "-1", "cpu.cfs_period_us": "100000"}, False),
+    ],
+)
+def test_a_containers_quota_limits_the_cores(monkeypatch, files, is_limited):
+    monkeypatch.setattr(cpu_info, "_read", lambda path: "")
+    unlimited = described_anew().num_cpus
+    monkeypatch.setattr(cpu_info, "_read", lambda path: files.get(path.name, ""))
+    assert described_anew().num_cpus == (1 if is_limited else unlimited)

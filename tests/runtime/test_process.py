@@ -74,6 +74,42 @@ def test_the_default_thread_count():
         assert script(f"os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); {code}", OMP_NUM_THREADS="9") == "1\n"
 
 
+def test_threads_start_once_they_pay_and_rest_after_a_loss():
+    code = """
+        import fastk as fk
+        from fastk.runtime import threads
+        x = np.ones(1 << 20, np.float32)
+        kernel = fk.CpuExpKernel()
+        kernel.configure(fk.TensorInfo.of(x))
+        fk.add(x, x), kernel.run(x)
+        assert "numba" not in sys.modules
+        if fk.get_num_threads() > 1:
+            calls = next(count for count in range(10**5) if fk.exp(x) is None or threads.layer)
+            assert 0.2e9 < calls * kernel.estimated_cost < 1e9
+            threads._team.words[threads._CREDIT] = -16_000_000  # As after waiting that long for a worker.
+            assert [bool(threads.team_for(100_000_000)) for _ in range(4)] == [False, False, True, True]
+    """
+    script(code)
+
+
+@pytest.mark.full
+def test_a_worker_that_comes_late_costs_credit():
+    """The second row's window stalls, as it would if its thread had no CPU."""
+    code = """
+        import fastk as fk
+        from fastk.runtime import threads
+        fk.set_num_threads(2)
+        spin = fk.vectorize(lambda n: sum([np.sin(n + i) for i in range(int(n))]))
+        x = np.zeros((64, 4096))
+        spin(x)
+        x[-1, -1] = 3e6
+        threads._team.words[threads._CREDIT] = 1_000_000
+        spin(x)
+        assert threads._team.words[threads._CREDIT] < 0 and not threads.team_for(20_000)
+    """
+    script(code, NUMBA_NUM_THREADS="2")
+
+
 @needs_linux
 def test_no_more_threads_start_than_were_asked_for():
     code = """
@@ -398,7 +434,7 @@ def test_an_unresolved_symbol_is_an_error():
         from fastk.jit.codegen.target import TARGET
         source = "declare i64 @absent()  define i64 @f() { %x = call i64 @absent()  ret i64 %x }"
         with pytest.raises(RuntimeError, match="symbol"):
-            engine.load(source, "f", TARGET.machine)
+            engine.load("absent", lambda: engine.Module("f", source, []), TARGET.machine)
         check()
         """
     script(code)

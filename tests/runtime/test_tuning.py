@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 import fastk as fk
+from fastk.cli import tuning
 from fastk.cli.commands import main
 from fastk.cli.tuning import PROBES, Curve, Point
 from fastk.runtime import profile, threads
+from tests import processes
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "profile_version_1.json"
 
@@ -79,6 +81,32 @@ def test_a_stray_sample_does_not_move_the_crossover(gains, first):
     assert (crossover and crossover.elements) == first
 
 
+@pytest.mark.parametrize("text", [FIXTURE.read_text().replace("5000", "5000,"), '{"version": 2}', "my notes"])
+def test_a_profile_that_cannot_be_read_is_never_replaced(path, capsys, text):
+    path.write_text(text)
+    with pytest.raises(SystemExit, match="1"):
+        main(["tune"])
+    with pytest.raises(fk.ValidationError):
+        profile.write("any", profile.Settings())
+    assert path.read_text() == text and "is left as it is" in capsys.readouterr().err
+
+
+def test_tuning_keeps_what_a_user_added(path):
+    path.write_text(json.dumps(json.loads(FIXTURE.read_text()) | {"note": "the build servers"}))
+    profile.write("another", profile.Settings())
+    assert json.loads(path.read_text())["note"] == "the build servers"
+
+
+def test_a_busy_machine_is_not_tuned(path, capsys):
+    with processes.busy(), pytest.raises(SystemExit, match="1"):
+        main(["tune"])
+    assert not path.exists() and "busy, so nothing was saved" in capsys.readouterr().err
+
+
+def test_threads_that_never_paid_are_not_ruled_out():
+    assert tuning.settings_of([Curve("float", "thread_cost", [Point(1, 1, 0.5)])]).thread_cost == {}
+
+
 def test_info(path, capsys):
     main(["info"])
     output = capsys.readouterr().out
@@ -88,9 +116,10 @@ def test_info(path, capsys):
 
 
 @pytest.mark.full
-def test_tune(path, capsys):
+def test_tune(path, capsys, monkeypatch):
+    monkeypatch.setattr(tuning, "_share_of_cpus", lambda count: 1)  # Other tests run beside this one.
     main(["tune", "--threads", "2", "--plot", str(path.with_suffix(".png"))])
     main(["info"])
     fk.set_num_threads(None)
-    assert json.loads(path.read_text())["machines"][profile.key(2)]["thread_cost"].keys() == PROBES.keys()
+    assert json.loads(path.read_text())["machines"][profile.key(2)]["thread_cost"].keys() <= PROBES.keys()
     assert path.with_suffix(".png").stat().st_size and "defaults" not in capsys.readouterr().out

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastk.cli.tuning import PROBES, Curve, measured, settings_of
+from fastk.jit.codegen import cache
 from fastk.jit.codegen.target import TARGET
 from fastk.runtime import profile, threads
 from fastk.system.cpu_info import CPUInfo
@@ -25,18 +26,28 @@ def info(options: Namespace) -> None:
         "threads": count,
         "threading layer": threads.threading_layer(),
         "profile": profile.path() if is_tuned else f"defaults; `python -m fastk tune` writes {profile.path()}",
+        "code cache": _cache_summary(),
     }.items():
         print(f"{label + ':':17}{text}")
+
+
+def _cache_summary() -> str:
+    if (folder := cache.folder()) is None:
+        return "off, since FASTK_CACHE_DIR is empty"
+    if cache.is_shared(folder):
+        return f"off, since other users may write to {folder}; run `chmod go-w` on it, or set FASTK_CACHE_DIR"
+    return f"{folder}, {cache.size(folder) / 2**20:.1f} MiB of at most {cache.LIMIT >> 20} MiB"
 
 
 def tune(options: Namespace) -> None:
     threads.set_num_threads(options.threads)
     count = threads.get_num_threads()
     profile.path().parent.mkdir(parents=True, exist_ok=True)
+    profile.to_keep()  # Refuse a damaged file before measuring.
     curves = measured(count, lambda step: print(f"measuring {step}", file=sys.stderr, flush=True))
     print(f"\n{profile.key(count)}\n{'family':12}" + "".join(f"{title + ' from':>28}" for title in _TITLES.values()))
     cells = {
-        (curve.family, curve.setting): f"{curve.crossover.elements:,} elements" if curve.crossover else "never"
+        (curve.family, curve.setting): f"{curve.crossover.elements:,} elements" if curve.crossover else "no gain seen"
         for curve in curves
     }
     for family in PROBES:

@@ -3,7 +3,9 @@
 import math
 import statistics
 import time
+import zlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +21,7 @@ _NEVER = 1e18
 _ROUNDS, _SAMPLE_SECONDS, _LARGEST_BYTES, _ROW = 5, 1e-3, 256 << 20, 64
 #: A change has to win by this much, so that noise alone does not move the crossover.
 _MARGIN = 1.03
+_IDLE_CHECK_SECONDS, _LEAST_SHARE = 0.1, 0.85
 
 
 class Probe(NamedTuple):
@@ -65,6 +68,28 @@ class Curve(NamedTuple):
         return _NEVER if self.crossover is None else max(self.crossover.amount, 1)
 
 
+def _share_of_cpus(count: int) -> float:
+    """The share of the time for which `count` threads that never wait do get a CPU."""
+    data, deadline = bytes(1 << 20), time.perf_counter() + _IDLE_CHECK_SECONDS
+
+    def spin(_: int) -> float:
+        began, used = time.perf_counter(), time.thread_time()
+        while time.perf_counter() < deadline:
+            zlib.crc32(data)  # This releases the GIL.
+        return (time.thread_time() - used) / (time.perf_counter() - began)
+
+    with ThreadPoolExecutor(count) as pool:
+        return statistics.mean(pool.map(spin, range(count)))
+
+
+def _check_idle(thread_count: int) -> None:
+    """Beside other work, threads would seem never to pay. A moment's disturbance is allowed."""
+    count = min(thread_count, CPUInfo.get().num_cpus)
+    shares = (_share_of_cpus(count) for _ in range(3))
+    if not any(share >= _LEAST_SHARE for share in shares):
+        raise OSError("other processes keep this machine busy, so nothing was saved; tune it when it is idle")
+
+
 def _seconds(run: Callable[..., Any], operands: Sequence[Any], settings: Settings) -> float:
     with profile.overridden(settings):
         samples: list[float] = []
@@ -96,28 +121,31 @@ def _sizes(low: float, high: float, per_octave: int) -> list[int]:
 
 
 def measured(thread_count: int, report: Callable[[str], None]) -> list[Curve]:
-    """Measure every curve. `report` is called with the title of each before it starts."""
-    curves, cpu = [], CPUInfo.get()
+    """Measure every curve, or raise `OSError` on a busy machine. `report` is called with each title in turn."""
+    curves: list[Curve] = []
+    cpu = CPUInfo.get()
+
+    def measure(family: str, setting: str, sizes: Sequence[int], base: Settings) -> None:
+        curves.append(Curve(family, setting, [_point(family, setting, size, base) for size in sizes]))
+        _check_idle(thread_count)
+
+    _check_idle(thread_count)
     for family, probe in PROBES.items():
         itemsize, base = np.dtype(probe.dtype).itemsize, Settings()
         if thread_count > 1:
             report(f"{family}: threads")
             low = 256 if family == "sort" else (16 << 10) / itemsize
-            sizes = _sizes(low, low * 1024, 2)
-            curves.append(Curve(family, "thread_cost", [_point(family, "thread_cost", n, base) for n in sizes]))
+            measure(family, "thread_cost", _sizes(low, low * 1024, 2), base)
             base = Settings({family: curves[-1].value})
         if len(KERNELS[probe.kernel].operation.sources) == 2:
             report(f"{family}: non-temporal stores")
             largest = min(4 * cpu.last_level_cache_size, _LARGEST_BYTES)
             sizes = _sizes(min(cpu.l2_cache_size, largest) / 3 / itemsize, largest / 3 / itemsize, 2)
-            curves.append(Curve(family, "streaming_bytes", [_point(family, "streaming_bytes", n, base) for n in sizes]))
+            measure(family, "streaming_bytes", sizes, base)
     return curves
 
 
 def settings_of(curves: Sequence[Curve]) -> Settings:
-    return Settings(
-        *[
-            {curve.family: curve.value for curve in curves if curve.setting == name}
-            for name in ("thread_cost", "streaming_bytes")
-        ]
-    )
+    """Threads that never paid get no entry. They may pay on larger work, and back off by themselves if not."""
+    thread_cost = {each.family: each.value for each in curves if each.setting == "thread_cost" and each.crossover}
+    return Settings(thread_cost, {each.family: each.value for each in curves if each.setting == "streaming_bytes"})

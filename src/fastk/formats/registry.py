@@ -17,10 +17,9 @@ from fastk.formats.user import UserFormat
 from fastk.system.loading import LazyModule, sheltered
 
 if TYPE_CHECKING:
-    from fastk.jit.native import internals
-    from fastk.jit.numba import scalar
+    from fastk.jit.numba import internals, scalar
 else:
-    internals, scalar = LazyModule("fastk.jit.native.internals"), LazyModule("fastk.jit.numba.scalar")
+    internals, scalar = LazyModule("fastk.jit.numba.internals"), LazyModule("fastk.jit.numba.scalar")
 
 #: The operations that a format may override, and how many operands each has.
 OVERRIDABLE = {

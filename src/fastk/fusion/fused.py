@@ -29,10 +29,10 @@ from fastk.runtime.arguments import spelling
 from fastk.system.loading import LazyModule
 
 if TYPE_CHECKING:
-    from fastk.jit.native import internals
     from fastk.jit.native import shortcut as native
+    from fastk.jit.numba import internals
 else:
-    internals, native = LazyModule("fastk.jit.native.internals"), LazyModule("fastk.jit.native.shortcut")
+    internals, native = LazyModule("fastk.jit.numba.internals"), LazyModule("fastk.jit.native.shortcut")
 
 _MAX_TRACES = 64
 _PLACEHOLDER_TYPES = frozenset({*VARIABLE_TYPES, Fraction, QuantizationInfo})

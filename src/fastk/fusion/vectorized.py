@@ -26,10 +26,9 @@ from fastk.kernels.options import Options
 from fastk.system.loading import LazyModule
 
 if TYPE_CHECKING:
-    from fastk.jit.native import internals
-    from fastk.jit.numba import scalar
+    from fastk.jit.numba import internals, scalar
 else:
-    internals, scalar = LazyModule("fastk.jit.native.internals"), LazyModule("fastk.jit.numba.scalar")
+    internals, scalar = LazyModule("fastk.jit.numba.internals"), LazyModule("fastk.jit.numba.scalar")
 
 _MOST_ARGUMENTS = 16
 _RESULTS = {"f": (F64, DataType.F64), "i": (I64, DataType.S64), "u": (U64, DataType.U64), "b": (U8, DataType.BOOL)}

@@ -125,7 +125,7 @@ class Configuration:
             if key is not None and self.work.sources[0].size:  # Rehearsing on no elements compiles nothing.
                 _READY.add(key)
         if threads.get_num_threads() > 1:
-            threads.parallel_driver()
+            threads.team_for(0)  # This starts them, if they were asked for.
         return self.any_shape.prepared()
 
 

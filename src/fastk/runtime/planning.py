@@ -287,7 +287,7 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
             element_cost=in_cost_units(element_cost),
             row_cost=in_cost_units(row_cost),
             settings=family.record,
-            get_driver=Object(family.driver_for),
+            get_team=Object(family.team_for),
             raise_failure=Object(partial(tables.raise_failure, builder.data)),
             # A new result was just zeroed, so it is in the cache. One that a later pass reads should stay there.
             may_stream=all(given) and not _reads_results(passes),

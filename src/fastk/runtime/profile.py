@@ -5,12 +5,13 @@ import math
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from fastk.core.status import ValidationError
 from fastk.core.thresholds import FITTED
 from fastk.runtime import threads
 from fastk.system.atomic import replacing
@@ -69,14 +70,30 @@ def read(file: Path) -> dict[str, Settings]:
         return parsed(stream.read(_MAX_FILE_BYTES))
 
 
+def to_keep() -> dict[str, Any]:
+    """The file's whole document, to which an entry can be added. A file that fastk cannot read is never replaced."""
+    try:
+        with path().open("rb") as stream:
+            content = stream.read(_MAX_FILE_BYTES)
+        if content.strip():
+            parsed(content)
+            return dict(json.loads(content))
+    except FileNotFoundError:
+        pass
+    except ValueError as error:
+        raise ValidationError(
+            f"{path()} is left as it is, since {error}; repair or remove it, or set FASTK_PROFILE to another file"
+        ) from None
+    return {"version": VERSION, "machines": {}}
+
+
 def write(name: str, settings: Settings) -> None:
-    """Store one entry, keeping those of other machines and thread counts."""
-    entries = {}
-    with suppress(OSError, ValueError):
-        entries = read(path())
-    machines = {each: vars(entry) for each, entry in (entries | {name: settings}).items()}
-    with replacing(path()) as temporary:
-        Path(temporary).write_text(json.dumps({"version": VERSION, "machines": machines}, indent=1))
+    """Store one entry, and keep all else. Machines that share the file may be tuned at the same time."""
+    with imported("filelock").FileLock(f"{path()}.lock"):
+        document = to_keep()
+        document["machines"][name] = vars(settings)
+        with replacing(path()) as temporary:
+            Path(temporary).write_text(json.dumps(document, indent=1))
     stored.cache_clear()
     threads.settings_changed()
 
@@ -100,9 +117,9 @@ def stored() -> dict[str, Settings]:
 def active(thread_count: int) -> Settings:
     if _override:
         return _override
-    if not stored():  # Finding the key may start the threads, which a process without a profile can do without.
-        return _DEFAULTS
-    return stored().get(key(thread_count), _DEFAULTS)
+    # Until the pool has started, the entry for any layer will do.
+    start = f"{CPUInfo.get().model} | {thread_count} | {(threads.layer or '') if thread_count > 1 else ''}"
+    return next((entry for name, entry in stored().items() if name.startswith(start)), _DEFAULTS)
 
 
 @contextmanager
@@ -112,7 +129,8 @@ def overridden(settings: Settings) -> Iterator[None]:
     before, _override = _override, settings
     threads.settings_changed()
     try:
-        yield
+        with threads.insisting():
+            yield
     finally:
         _override = before
         threads.settings_changed()
@@ -126,8 +144,7 @@ def least_thread_cost() -> int:
 def thread_cost(family: str, thread_count: int) -> float:
     """The least estimated work, in nanoseconds, that repays a thread."""
     tuned = active(thread_count).thread_cost.get(family)
-    layer = threads.threading_layer() if thread_count > 1 else "omp"
-    return tuned or dict(FITTED.thread_ns)[layer] * dict(FITTED.thread_factors).get(family, 1)
+    return tuned or dict(FITTED.thread_ns)[threads.layer or "omp"] * dict(FITTED.thread_factors).get(family, 1)
 
 
 def usable_cache(thread_count: int) -> int:

@@ -12,7 +12,7 @@ _NEVER = 1 << 62
 class Family:
     """The `FamilySettings` of one kernel family.
 
-    Reading the profile may start the pool, so the record keeps its defaults until a call is large enough to care.
+    The record keeps its defaults until a call is large enough to care, so small calls read no profile.
     """
 
     def __init__(self, name: str) -> None:
@@ -32,15 +32,22 @@ class Family:
         self._threads_from = None
         self._write(self._defaults())
 
-    def driver_for(self, cost: int) -> int:
-        """Brings the record up to date. Returns the address of the `prange` loop, or 0 for one thread."""
-        if (threads_from := self._threads_from) is None:
-            count = threads.get_num_threads()
-            thread_cost = int(profile.thread_cost(self._name, count))
-            threads_from = self._threads_from = 2 * thread_cost if count > 1 else _NEVER + 1
-            streaming_bytes = profile.streaming_bytes(self._name, count)
-            self._write(FamilySettings(threads_from, count, thread_cost, streaming_bytes, profile.usable_cache(count)))
-        return threads.parallel_driver() if cost >= threads_from else 0
+    def _updated(self) -> int:
+        """Brings the record up to date, and returns the least cost for threads."""
+        count = threads.get_num_threads()
+        thread_cost = int(profile.thread_cost(self._name, count))
+        threads_from = self._threads_from = 2 * thread_cost if count > 1 else _NEVER + 1
+        streaming_bytes = profile.streaming_bytes(self._name, count)
+        self._write(FamilySettings(threads_from, count, thread_cost, streaming_bytes, profile.usable_cache(count)))
+        return threads_from
+
+    def team_for(self, cost: int) -> int:
+        """The address of the `Team`, or 0 for one thread."""
+        if cost < (self._threads_from or self._updated()):
+            return 0
+        team = threads.team_for(cost)
+        # Starting the pool shows its layer, whose threads may need more work.
+        return team if cost >= (self._threads_from or self._updated()) else 0
 
 
 of_family = cache(Family)

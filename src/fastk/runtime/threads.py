@@ -1,4 +1,9 @@
-"""How many threads to use, and when Numba's thread pool is safe to enter."""
+"""How many threads to use, whether they pay just now, and when Numba's thread pool is safe to enter.
+
+Threads have a credit: the time that they have saved of late, as each job measures it. Beside busy processes a job may
+wait milliseconds for a worker, and the credit falls below 0. Calls then rest on one thread, and earn it back with a
+share of their cost. A process starts in debt, so a short script never pays for starting the pool.
+"""
 
 import ctypes
 import os
@@ -12,14 +17,16 @@ from typing import TYPE_CHECKING, Any
 
 from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
+from fastk.core.thresholds import FITTED
+from fastk.jit.native.call_records import Team
+from fastk.jit.native.pinning import Pinned
 from fastk.system.cpu_info import CPUInfo
 from fastk.system.loading import FORK_HOOKS, LazyModule, imported, loading
 
 if TYPE_CHECKING:
-    from fastk.jit.native import internals
-    from fastk.jit.numba import parallel
+    from fastk.jit.numba import internals, parallel
 else:
-    internals, parallel = LazyModule("fastk.jit.native.internals"), LazyModule("fastk.jit.numba.parallel")
+    internals, parallel = LazyModule("fastk.jit.numba.internals"), LazyModule("fastk.jit.numba.parallel")
 
 MAX_THREADS = 1024
 _FORKED_WITHOUT_EXEC = 0x40
@@ -44,8 +51,12 @@ def _was_forked() -> bool:
 
 
 _this_thread, _forked = _ThisThread(), _was_forked()
-#: The count that `set_num_threads` was given, and the address of the `prange` loop. Each is 0 until there is one.
-_requested, _driver = 0, 0
+#: The count that `set_num_threads` was given, or 0.
+_requested = 0
+_team, (_DRIVER, _CREDIT) = Pinned(Team(driver=0, credit=FITTED.least_credit)), range(2)
+_is_resting, _insists = True, False
+#: The threading layer, once the pool has started.
+layer: str | None = None
 
 
 @cache
@@ -65,6 +76,7 @@ def set_num_threads(n: int | None) -> None:
     """Use at most `n` threads for each call. `None` restores the default.
 
     The default is `NUMBA_NUM_THREADS`, else `OMP_NUM_THREADS`, within the CPUs that this process may use.
+    By default threads start once the work so far would have repaid that. With an `n`, the next large call starts them.
     """
     global _requested
     if n is not None and not 1 <= as_index(n, "n") <= MAX_THREADS:
@@ -89,9 +101,21 @@ def serial() -> Iterator[None]:
         _this_thread.serial = before
 
 
+@contextmanager
+def insisting() -> Iterator[None]:
+    """Use threads whatever their credit, in order to measure or test them."""
+    global _insists
+    before, _insists = _insists, True
+    try:
+        yield
+    finally:
+        _insists = before
+
+
 @cache
 def threading_layer() -> str:
     """Start Numba's pool, undo what that does to the rest of the process, and name the layer."""
+    global layer
     multiprocessing, start_pool = imported("multiprocessing"), internals.start_pool
     imported("multiprocessing.synchronize")  # Numba would import it on the caller's stack, which may be small.
     with loading():  # TBB wants its pool started from the caller's own thread.
@@ -104,6 +128,7 @@ def threading_layer() -> str:
             for runtime, count in counts:
                 runtime.omp_set_num_threads(count)  # PyTorch reads its thread count from here.
             FORK_HOOKS.append((_stop_openmp_team, _nothing, _adopt_openmp))
+        settings_changed()
         return layer
 
 
@@ -127,16 +152,30 @@ def _adopt_openmp() -> None:
         internals.adopt_openmp_pool()
 
 
-def parallel_driver() -> int:
-    """The address of the `prange` loop, or 0 if this call has to run on its own thread."""
-    global _driver
-    if _forked or _this_thread.serial:
+def _may_pay(cost: int) -> bool:
+    """Whether the credit allows threads for a call of this cost. If not, the call earns some."""
+    global _is_resting
+    credit = _team.words[_CREDIT]
+    if not FITTED.least_credit <= credit <= FITTED.most_credit:
+        credit = min(max(credit, FITTED.least_credit), FITTED.most_credit)
+    if _is_resting or credit < 0:
+        is_asked_for = _insists or (_requested and not _team.words[_DRIVER])
+        credit = FITTED.trial_credit if is_asked_for else credit + cost // FITTED.rest_factor
+        _is_resting = credit < FITTED.trial_credit
+    _team.words[_CREDIT] = credit
+    return not _is_resting
+
+
+def team_for(cost: int) -> int:
+    """The address of the `Team`, or 0 if a call of so many estimated nanoseconds has to run on its own thread."""
+    if _forked or _this_thread.serial or not _may_pay(cost):
         return 0
     # workqueue aborts when two threads enter it, and any other Python thread might.
     if threading_layer() == "workqueue" and len(sys._current_frames()) > 1:
         return 0
-    _driver = _driver or parallel.driver().address
-    return _driver
+    if not _team.words[_DRIVER]:
+        _team.words[_DRIVER] = parallel.driver().address
+    return _team.address
 
 
 def _note_fork() -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import math
+import os
 import platform
 import re
 import struct
@@ -46,7 +48,7 @@ class CPUInfo:
         last_level = caches[max(caches)]
         return CPUInfo(
             model=model or platform.machine(),
-            num_cpus=imported("loky").cpu_count(),
+            num_cpus=_usable_cpus(),
             l1_cache_size=caches.get(1, last_level),
             l2_cache_size=caches.get(2, last_level),
             last_level_cache_size=last_level,
@@ -62,6 +64,21 @@ def _read(path: Path) -> str:
             return file.read(4096).strip()
     except OSError:
         return ""
+
+
+def _usable_cpus() -> int:
+    """The least of the affinity, a container's quota, and the limit that joblib's users set."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    group = Path("/sys/fs/cgroup")
+    quota = _read(group / "cpu.max").split() or [
+        _read(group / f"cpu/cpu.cfs_{each}_us") for each in ("quota", "period")
+    ]
+    with suppress(ValueError, ZeroDivisionError):  # Without a quota, there is "max", -1 or no file.
+        allowed, period = map(int, quota)
+        limits += [math.ceil(allowed / period)] * (allowed > 0)
+    with suppress(KeyError, ValueError):
+        limits.append(int(os.environ["LOKY_MAX_CPU_COUNT"]))
+    return max(min(limits), 1)
 
 
 def _on_linux() -> Description:

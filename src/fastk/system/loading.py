@@ -3,6 +3,7 @@
 import importlib
 import os
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 Pure = TypeVar("Pure", bound=Callable[..., Any])
 
+#: When `import fastk` began, near enough.
+IMPORTED_AT = time.time()
 #: Triples of functions, to run before a fork, after it in the parent, and after it in the child. Add to this only while
 #: `loading`. `os.register_at_fork` would not do: called during another thread's fork, it skips the first function.
 FORK_HOOKS: list[tuple[Callable[[], object], Callable[[], object], Callable[[], object]]] = []

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import inspect
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVarTuple
 
 from llvmlite import ir
 
 from fastk.jit.codegen import engine
 from fastk.jit.codegen.target import TARGET
-from fastk.jit.native import internals
+from fastk.jit.native.internals import Symbol, symbol
 
 WORD, INT, BYTE, POINTER = ir.IntType(64), ir.IntType(32), ir.IntType(8), ir.PointerType()
 
 Value: TypeAlias = Any
 WordLike: TypeAlias = "Word | int"
+Key = TypeVarTuple("Key")
 
-_serials = itertools.count()
+
+def _resembles_address(number: int) -> bool:
+    """Masks and limits have few runs of ones, and hash factors are larger than any address."""
+    return 1 << 32 <= number < 1 << 57 and (number ^ number >> 1).bit_count() > 4
 
 
 def _arithmetic(name: str) -> Callable[[Word, WordLike], Word]:
@@ -55,7 +57,7 @@ class Word:
         return -self + other
 
     def __rfloordiv__(self, other: int) -> Word:
-        return Word(self.code, WORD(other)) // self
+        return self.code.constant(other) // self
 
     def __abs__(self) -> Word:
         return self.max(-self)
@@ -163,16 +165,28 @@ class Code:
     def __init__(self, name: str, argument_count: int) -> None:
         self.module = ir.Module()
         signature = ir.FunctionType(WORD, [WORD] * argument_count)
-        self.function = ir.Function(self.module, signature, f"fastk_{name}_{next(_serials)}")
+        self.function = ir.Function(self.module, signature, f"fastk_{name}")
         self._frame = ir.IRBuilder(self.function.append_basic_block())
         self.builder = ir.IRBuilder(self.function.append_basic_block())
         self._frame.position_before(self._frame.branch(self.builder.block))
         self.arguments = [Word(self, argument) for argument in self.function.args]
         #: What each open `memory` has taken from the heap, or 0.
         self._taken: list[Word] = []
+        self._symbols: dict[Symbol, Value] = {}
 
     def raw(self, word: WordLike) -> Value:
-        return word.value if isinstance(word, Word) else WORD(word)
+        if isinstance(word, Word):
+            return word.value
+        if isinstance(word, Symbol):
+            if word not in self._symbols:
+                name = engine.symbol_name(len(self._symbols))
+                self._symbols[word] = ir.GlobalVariable(self.module, ir.ArrayType(BYTE, 0), name)
+            return self.builder.ptrtoint(self._symbols[word], WORD)
+        assert not _resembles_address(word), f"{word:#x} would be cached; use `address_of`, or `constant` for a number"
+        return WORD(int(word))
+
+    def constant(self, number: int) -> Word:
+        return Word(self, WORD(number))
 
     def word(self, value: Value) -> Word:
         """A narrower integer, zero-extended."""
@@ -259,13 +273,14 @@ class Code:
             yield index, item(items, record, index)
 
     def api(self, name: str, *arguments: WordLike) -> Word:
-        return self.call(internals.api_address(name), *arguments)
+        return self.call(symbol(f"python {name}"), *arguments)
 
     def recurse(self, *arguments: WordLike) -> Word:
         return Word(self, self.builder.call(self.function, [self.raw(argument) for argument in arguments]))
 
     def call(self, address: WordLike, *arguments: WordLike) -> Word:
         """Call a C function whose arguments and result are words or pointers."""
+        assert isinstance(address, Word | Symbol), "a bare address would be cached"
         signature = ir.FunctionType(WORD, [WORD] * len(arguments))
         function = self.builder.inttoptr(self.raw(address), signature.as_pointer())
         return Word(self, self.builder.call(function, [self.raw(argument) for argument in arguments]))
@@ -297,19 +312,31 @@ class Code:
         attributes = f'nounwind "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
         return str(self.module).replace("\n{", f" {attributes}\n{{", 1)
 
-    def compile(self) -> int:
-        return engine.load(self.source, self.function.name, TARGET.machine)
+    def finished(self) -> engine.Module:
+        return engine.Module(self.function.name, self.source, list(self._symbols))
 
     def assembly(self) -> str:
         return engine.assembly(self.source, TARGET.machine)
 
 
+def machine_code(write: Callable[[*Key], Code]) -> engine.compiled_once[*Key, int]:
+    """A function that gives the address of `write(*key)`, which it compiles once or finds in the cache.
+
+    So `write` may depend only on its arguments, fastk's source, the target, the caches' sizes and `FITTED`.
+    """
+
+    def load(*key: *Key) -> int:
+        return engine.load((write, key), lambda: write(*key).finished(), TARGET.machine)
+
+    return engine.compiled_once(load)
+
+
 def routine(write: Callable[..., WordLike]) -> Callable[[], int]:
-    """`write(code, *words)` gives a native function's result. This gives its address, compiling it once."""
+    """`write(code, *words)` gives a native function's result. This gives its address, as `machine_code` does."""
 
-    def build() -> int:
-        code = Code(write.__name__, len(inspect.signature(write).parameters) - 1)
+    def whole() -> Code:
+        code = Code(write.__name__, write.__code__.co_argcount - 1)
         code.leave(write(code, *code.arguments))
-        return code.compile()
+        return code
 
-    return engine.compiled_once(build)
+    return machine_code(whole)

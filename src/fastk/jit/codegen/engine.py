@@ -1,34 +1,63 @@
-"""Turning a module of LLVM IR into machine code."""
+"""Turning a module of LLVM IR into machine code, or finding that code in the cache."""
 
-from collections.abc import Callable, Hashable
-from functools import cache, partial
-from typing import Any, Generic, TypeVar, TypeVarTuple
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, TypeVarTuple
 
+import llvmlite
 import llvmlite.binding as llvm
+import numpy as np
 
-from fastk.jit.native.internals import COMPILER_LOCK
+from fastk.core.thresholds import FITTED
+from fastk.jit.codegen import cache
+from fastk.jit.native.internals import Symbol, symbol
+from fastk.jit.numba.settings import compiler_lock
+from fastk.system.cpu_info import CPUInfo
 from fastk.system.loading import loading, sheltered
 
 Result = TypeVar("Result")
 Key = TypeVarTuple("Key")
+#: A triple, a CPU's name and its features.
+Machine: TypeAlias = tuple[str, str, str]
 
 #: Code lives as long as the process.
 _libraries: list[object] = []
+#: The functions in those, by their keys in the cache.
+_loaded: dict[str, Symbol] = {}
+_serials = itertools.count()
+
+
+class Module(NamedTuple):
+    """The IR of one function. It knows each of `symbols` only by the `symbol_name` of its place."""
+
+    function: str
+    source: str
+    symbols: Sequence[Symbol]
+
+
+def symbol_name(place: int) -> str:
+    return f"fastk_symbol_{place}"
 
 
 def compilation_count() -> int:
+    """How many functions this process has compiled, or loaded from the cache."""
     return len(_libraries)
 
 
 def compiling(function: Callable[[], Result]) -> Result:
     """Call `function`, which uses LLVM."""
+    lock = compiler_lock()
 
     def locked() -> Result:
-        with loading(), COMPILER_LOCK:
+        with loading(), lock or nullcontext():
             return function()
 
     # Inside Numba's own compiler, another thread would wait for ever.
-    return locked() if COMPILER_LOCK.is_locked() else sheltered(locked)
+    return locked() if lock and lock.is_locked() else sheltered(locked)
 
 
 class compiled_once(Generic[*Key, Result]):
@@ -50,19 +79,25 @@ class compiled_once(Generic[*Key, Result]):
         return key in self._known
 
 
-@cache
-def target_machine(triple: str, cpu: str, features: str) -> Any:
+@functools.cache
+def _initialize() -> None:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
+
+
+@functools.cache
+def target_machine(triple: str, cpu: str, features: str) -> Any:
+    _initialize()
     reloc = "static" if triple.startswith("x86_64") else "default"
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=cpu, features=features, reloc=reloc, codemodel="jitdefault", jit=True
     )
 
 
-@cache
+@functools.cache
 def _linker(needs_jit_link: bool) -> Any:
+    _initialize()
     return llvm.create_lljit_compiler(use_jit_link=needs_jit_link)
 
 
@@ -79,18 +114,84 @@ def _optimized(source: str, machine: Any) -> Any:
     return module
 
 
-def load(source: str, name: str, machine: Any) -> int:
-    """The address of the function `name`. Call it while `compiling`."""
-    image = machine.emit_object(_optimized(source, machine))
-    builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(name)
+@functools.cache
+def _toolchain() -> str:
+    """All that shapes the object file of some IR, besides the machine."""
+    return cache.key_of(llvmlite.__version__, llvm.llvm_version_info, target_machine.__wrapped__, _optimized)
+
+
+@functools.cache
+def _surroundings() -> str:
+    """All that shapes the IR of some program, besides the machine."""
+    cpu = CPUInfo.get()
+    caches = cpu.l1_cache_size, cpu.l2_cache_size, cpu.last_level_cache_size
+    python = sys.version, object.__basicsize__, np.__version__
+    return cache.key_of(cache.source_digest(), _toolchain(), python, caches, FITTED)
+
+
+def _image(source: str, machine: Machine) -> tuple[str, bytes]:
+    """The object file of this IR, and its key. Many programs, and many versions of fastk, have IR in common."""
+    key = cache.key_of(_toolchain(), machine, source)
+    if (image := cache.read(key)) is None:
+        image = target_machine(*machine).emit_object(_optimized(source, target_machine(*machine)))
+        cache.write(key, image)
+    return key, image
+
+
+def _linked(key: str, function: str, image: bytes, symbols: Sequence[Symbol], machine: Machine) -> Symbol:
+    builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(function)
+    for place, address in enumerate(symbols):
+        builder.import_symbol(symbol_name(place), address)
     try:
         # On AArch64 the older linker may place an object's sections too far apart.
-        library = builder.link(_linker(not machine.triple.startswith("x86_64")), name)
+        library = builder.link(_linker(not machine[0].startswith("x86_64")), f"fastk_{next(_serials)}")
     except RuntimeError as error:
         raise RuntimeError(f"fastk's code needs a symbol that this system's libraries lack: {error}") from None
     _libraries.append(library)
-    return int(library[name])
+    _loaded[key] = Symbol(library[function], f"code {key}")
+    return _loaded[key]
 
 
-def assembly(source: str, machine: Any) -> str:
-    return compiling(lambda: str(machine.emit_assembly(_optimized(source, machine))))
+def _recalled(key: str, machine: Machine) -> Symbol:
+    """Raises `LookupError` unless the cache has this function, and all that it calls."""
+    if key in _loaded:
+        return _loaded[key]
+    if (entry := cache.read(key)) is None:
+        raise LookupError
+    function, image_key, *names = entry.decode().splitlines()
+    if (image := cache.read(image_key)) is None:
+        raise LookupError
+    symbols = [_recalled(name[5:], machine) if name.startswith("code ") else symbol(name) for name in names]
+    return _linked(key, function, image, symbols, machine)
+
+
+def load(selector: object, write: Callable[[], Module], machine: Machine) -> Symbol:
+    """The address of the function that `write` gives. Call it while `compiling`.
+
+    `selector` holds all that the function depends on, besides fastk's source and the machine. The cache files under it
+    the function's name, the key of its object file and the names of its symbols, so the next process writes no IR.
+    """
+    key = cache.key_of(_surroundings(), machine, selector)
+    with suppress(LookupError):
+        return _recalled(key, machine)
+    function, source, symbols = write()
+    image_key, image = _image(source, machine)
+    if cache.folder() and cache.source_is_unchanged():
+        cache.write(key, "\n".join([function, image_key, *[each.name for each in symbols]]).encode())
+    return _linked(key, function, image, symbols, machine)
+
+
+def assembly(source: str, machine: Machine) -> str:
+    def emitted() -> str:
+        return str(target_machine(*machine).emit_assembly(_optimized(source, target_machine(*machine))))
+
+    return compiling(emitted)
+
+
+def plain_assembly(source: str, machine: Machine) -> str:
+    """The assembly of `source` without any optimization of its IR. It is cached too."""
+    key = cache.key_of(_toolchain(), machine, source, "assembly")
+    if (text := cache.read(key)) is None:
+        text = compiling(lambda: target_machine(*machine).emit_assembly(llvm.parse_assembly(source))).encode()
+        cache.write(key, text)
+    return text.decode()

@@ -2,13 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import llvmlite.binding as llvm
 
 from fastk.core.caching import cached_property
 from fastk.jit.codegen import engine
-from fastk.jit.native import internals
+from fastk.jit.numba.settings import target_cpu
 
 #: An x86 feature, an instruction that only it has, and code for which LLVM chooses that instruction.
 _PROBES = {
@@ -41,8 +40,8 @@ class Target:
     features: str
 
     @property
-    def machine(self) -> Any:
-        return engine.target_machine(self.triple, self.cpu, self.features)
+    def machine(self) -> engine.Machine:
+        return self.triple, self.cpu, self.features
 
     @cached_property
     def _enabled(self) -> frozenset[str]:
@@ -56,7 +55,7 @@ class Target:
             for at, (_, type, code) in enumerate(_PROBES.values())
         )
         source = source.replace("SCATTERED", scattered)
-        assembly = engine.compiling(lambda: self.machine.emit_assembly(llvm.parse_assembly(source)))
+        assembly = engine.plain_assembly(source, self.machine)
         return frozenset(name for name, (instruction, _, _) in _PROBES.items() if re.search(instruction, assembly))
 
     def has(self, *features: str) -> bool:
@@ -101,5 +100,4 @@ class Target:
         return (5 if self.has_masks and self.has("avx512vbmi") else 20 if self.is_arm else 50) * itemsize**2
 
 
-_cpu, _features = internals.target_cpu()
-TARGET = Target(llvm.get_process_triple(), llvm.get_host_cpu_name() if _cpu is None else _cpu, _features)
+TARGET = Target(llvm.get_process_triple(), *target_cpu())

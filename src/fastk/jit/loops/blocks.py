@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from fastk.ir.program import Structure
 from fastk.jit.codegen import emitter
-from fastk.jit.codegen.code import Code
-from fastk.jit.codegen.engine import compiled_once
+from fastk.jit.codegen.code import Code, machine_code
 from fastk.jit.loops import fold, search, store, tally
 
 
@@ -34,6 +33,6 @@ def universal(structure: Structure, *, is_along: bool) -> Block:
     return Block(structure, (1,) * structure.load_count, lane_count(structure), is_along)
 
 
-@compiled_once
-def compiled(block: Block) -> int:
-    return block.code().compile()
+@machine_code
+def compiled(block: Block) -> Code:
+    return block.code()

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from fastk.jit.codegen.code import INT, Code, Value, Word, WordLike
-from fastk.jit.codegen.engine import compiled_once
+from fastk.jit.codegen.code import INT, Code, Value, Word, WordLike, machine_code
 from fastk.jit.codegen.shuffles import joined, resized, shuffle, suffix
 from fastk.jit.codegen.target import TARGET
 
@@ -174,8 +173,8 @@ def _copy(code: Code, size: int, places: list[_Place], extents: tuple[Word, Word
                 move(x, y)
 
 
-@compiled_once
-def compiled(size: int, source: Side, target: Side, period: int) -> int:
+@machine_code
+def compiled(size: int, source: Side, target: Side, period: int) -> Code:
     """With a `period`, rows have exactly that many columns. Unknown steps on both axes give a scalar loop."""
     code = Code("move", 5)
     pointers, strides, columns, rows, ahead = code.arguments
@@ -204,4 +203,4 @@ def compiled(size: int, source: Side, target: Side, period: int) -> int:
                     code.leave(0)
     _copy(code, size, places, extents, period)
     code.leave(0)
-    return code.compile()
+    return code

@@ -119,8 +119,8 @@ class Call(NamedTuple):
     #: The `Geometry` flags that hold for the whole call.
     flags: int
     is_rehearsal: bool
-    #: The `prange` loop, the size of its team, and the threads among which each reduced row is shared.
-    driver: int
+    #: The `Team`, its size, and the threads among which each reduced row is shared.
+    team: int
     threads: int
     sharers: int
     #: The address of each cursor's array or state, and the `Recent` to log into with the bytes that it may take, or 0.
@@ -133,6 +133,15 @@ class Call(NamedTuple):
     error_type: int
     error: int
     traceback: int
+
+
+class Team(NamedTuple):
+    """The process's threads."""
+
+    #: The address of the `prange` loop.
+    driver: int
+    #: The nanoseconds that threads have saved of late. Each job adds its own, which are negative for a loss.
+    credit: int
 
 
 class Failure(IntEnum):
@@ -157,3 +166,5 @@ class Job(NamedTuple):
     width: int
     #: How many windows the workers have taken so far.
     claimed: int
+    #: The nanoseconds that one thread would take for the whole job, at the pace of the fastest window.
+    alone: int

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from fastk.jit.codegen.code import Code, View, Word, WordLike, routine, size_of
 from fastk.jit.native import internals as py
-from fastk.jit.native.call_records import Arguments, Call, Refusal, ValueWords
+from fastk.jit.native.call_records import Arguments, Call, Part, Refusal, ValueWords
 from fastk.jit.native.derivation import Instruction, evaluate, is_exact_float
-from fastk.jit.native.entry import WHOLE_WORK, fails_guards, is_finite, sign_array
+from fastk.jit.native.entry import fails_guards, is_finite, sign_array
 from fastk.jit.native.measuring import Measuring
 from fastk.jit.native.pinning import Pinned
 from fastk.jit.native.plan_records import OperandAxis, Output, Plan
@@ -155,7 +155,7 @@ def _with_binding(code: Code, address: Word, given: Word, action: Word, context:
     with code.each(binding.derived, Place) as (_, place):
         View(values + place.position * size_of(ValueWords), ValueWords).value = results[place.origin]
     code.leave_if(are_exact.equal(0) | fails_guards(View(binding.plan, Plan), values), Refusal.MISS)
-    arguments = code.new(Arguments, arrays=arrays, values=values, part=WHOLE_WORK.address)
+    arguments = code.new(Arguments, arrays=arrays, values=values, part=code.new(Part, **Part()._asdict()).address)
     return code.call(action, arguments.address, binding.plan, context)
 
 

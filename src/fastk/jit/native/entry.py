@@ -34,7 +34,6 @@ from fastk.jit.native.call_records import (
     Refusal,
     ValueWords,
 )
-from fastk.jit.native.pinning import Pinned
 from fastk.jit.native.plan_records import PLAN_BUCKETS, Guard, Ordered, Plan, in_order
 from fastk.jit.native.serving import SERVED, serve
 
@@ -44,12 +43,11 @@ _PLANS, _TAKES_OUT = 0, 4
 _LONGEST_TUPLE, _LONGEST_ARGUMENT = 64, 3 * 64 + 8
 #: An identity is a multiple of 8. Each other kind of word has its own low bits, so that it cannot be taken for one.
 _CODED_TYPE, _VALUE_TYPE, _DTYPE, _NOT_FINITE, _FORM, _TUPLE_LENGTH = 1, 2, 3, 4, 5, 7
-WHOLE_WORK = Pinned(Part())
 _DOUBLE, _EXPONENT = ir.DoubleType(), 0x7FF << 52
 
 
 def _is_any(kind: Word, *classes: object) -> Word:
-    return sum((kind.equal(id(cls)) for cls in classes[1:]), kind.equal(id(classes[0])))
+    return sum((kind.equal(py.address_of(cls)) for cls in classes[1:]), kind.equal(py.address_of(classes[0])))
 
 
 def _added(digest: Word, word: WordLike) -> Word:
@@ -132,7 +130,10 @@ class _Signing:
         code, argument = self.code, self.code.variable(self.objects[position])
         kind, coding = argument.at(py.TYPE), code.variable(0)
         self.forms[position] = 0
-        with code.when(kind.not_equal(id(np.ndarray))), code.either(_is_any(kind, type(None), str)) as (plain, other):
+        with (
+            code.when(kind.not_equal(py.address_of(np.ndarray))),
+            code.either(_is_any(kind, type(None), str)) as (plain, other),
+        ):
             with plain:
                 self.add(argument)
             with other:
@@ -140,14 +141,14 @@ class _Signing:
                     self.add(kind + _CODED_TYPE)
                     coding.set(argument.at(py.CODING))
                     argument.set(argument.at(py.CODES))
-                with code.when(argument.at(py.TYPE).not_equal(id(np.ndarray))):
+                with code.when(argument.at(py.TYPE).not_equal(py.address_of(np.ndarray))):
                     coding.set(argument)
-                with code.either(coding.at(py.TYPE).equal(id(QuantizationInfo))) as (quantization, another):
+                with code.either(coding.at(py.TYPE).equal(py.address_of(QuantizationInfo))) as (quantization, another):
                     with quantization:
                         self.add_quantization(position, coding.get())
                     with another:
                         self.add_other(position, coding.get())
-        with code.when(argument.at(py.TYPE).equal(id(np.ndarray))):
+        with code.when(argument.at(py.TYPE).equal(py.address_of(np.ndarray))):
             self.arrays[3 * position] = argument
             sign_array(argument.get(), self.add, self.part.is_exact_shape)
 
@@ -177,7 +178,7 @@ class _Signing:
                 with code.when((is_finite(value) & is_finite(second)).equal(0)):
                     for word in kind + _NOT_FINITE, value, second:
                         self.add(word)
-        with code.when(kind.equal(id(tuple))), code.when(argument.at(py.LENGTH) <= _LONGEST_TUPLE):
+        with code.when(kind.equal(py.address_of(tuple))), code.when(argument.at(py.LENGTH) <= _LONGEST_TUPLE):
             identity.set(8 * argument.at(py.LENGTH) + _TUPLE_LENGTH)
             self.add(kind + _VALUE_TYPE)
             with code.range(0, argument.at(py.LENGTH)) as index:
@@ -190,12 +191,14 @@ class _Signing:
         value, second, is_exact = code.variable(0), code.variable(0), code.variable(1)
 
         def as_double(name: str) -> Word:
-            function = builder.inttoptr(WORD(py.api_address(name)), ir.FunctionType(_DOUBLE, [WORD]).as_pointer())
+            function = builder.inttoptr(
+                code.raw(py.symbol(f"python {name}")), ir.FunctionType(_DOUBLE, [WORD]).as_pointer()
+            )
             return Word(code, builder.bitcast(builder.call(function, [number.value]), WORD))
 
         with code.when(_is_any(kind, float, np.float64)):
             value.set(number.at(py.FLOAT_VALUE))
-        with code.when(kind.equal(id(np.float32))):
+        with code.when(kind.equal(py.address_of(np.float32))):
             target = TargetLowering(code, 1, number)
             with target.in_ieee_mode():  # The caller's could take a subnormal for zero.
                 value.set(as_double("PyFloat_AsDouble"))
@@ -258,7 +261,8 @@ def _served(signing: _Signing, state: Word, arguments: View, digest: Word, count
     with code.repeat(lambda: outcome.equal(Refusal.MISS) & (attempt < 2)):
         place = attempt.select(signing.signature[0], digest) >> 1 & PLAN_BUCKETS - 1
         bucket, at = code.variable(state[_PLANS].at(py.LIST_ITEMS)[place]), code.variable(0)
-        with code.when(is_held := bucket.not_equal(id(()))):  # Other threads may replace the bucket meanwhile.
+        # Other threads may replace the bucket meanwhile.
+        with code.when(is_held := bucket.not_equal(py.address_of(()))):
             bucket.set(code.api("PySequence_GetItem", state[_PLANS], place))
         with code.repeat(lambda: outcome.equal(Refusal.MISS) & (at < bucket.at(py.LENGTH))):
             planned = (bucket + py.TUPLE_ITEMS)[at]
@@ -277,7 +281,8 @@ def _served(signing: _Signing, state: Word, arguments: View, digest: Word, count
 @routine
 def _entry(code: Code, state: Word, objects: Word, given: Word, keywords: Word) -> Word:
     """A vectorcall function. `state` is the tuple that `native_entry` made."""
-    state, count, part = state + py.TUPLE_ITEMS, code.variable(given), code.variable(WHOLE_WORK.address)
+    state, count = state + py.TUPLE_ITEMS, code.variable(given)
+    part = code.variable(code.new(Part, **Part()._asdict()).address)
 
     def hand_over(condition: Word, refusal: WordLike) -> None:
         with code.when(condition):
@@ -287,7 +292,7 @@ def _entry(code: Code, state: Word, objects: Word, given: Word, keywords: Word) 
         is_out = keywords.at(py.LENGTH).equal(1) & keywords.at(py.TUPLE_ITEMS).equal(state[_TAKES_OUT])
         hand_over(is_out.equal(0), Refusal.MISS)
         count.set(given + 1)
-    with code.when(count), code.when(objects[count - 1].at(py.TYPE).equal(id(PartBytes))):
+    with code.when(count), code.when(objects[count - 1].at(py.TYPE).equal(py.address_of(PartBytes))):
         count.set(count - 1)
         part.set(objects[count] + py.BYTES_DATA)
     hand_over(count > MAX_ARGUMENTS, Refusal.MISS)

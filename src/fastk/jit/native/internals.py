@@ -1,4 +1,4 @@
-"""All that fastk knows of the private parts of CPython, NumPy and Numba.
+"""All that fastk knows of the private parts of CPython and NumPy.
 
 Importing it checks the layouts against real objects, so that a new version gives an error and not a crash.
 """
@@ -6,31 +6,23 @@ Importing it checks the layouts against real objects, so that a new version give
 import ctypes
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from typing import Any
 
-import numba
 import numpy as np
-from numba import cloudpickle
-from numba.core import caching, cgutils, compiler, compiler_machinery, config, lowering, typed_passes, types
-from numba.core.codegen import get_host_cpu_features
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
-from numba.np import arrayobj
-from numba.np.ufunc import parallel
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.tensors import CodedTensor, QTensor
-from fastk.system.loading import FORK_HOOKS, imported, loading
 
-# CPython and NumPy. These are the byte offsets of objects' fields.
+# These are the byte offsets of objects' fields.
 
 _BODY = object.__basicsize__
 TYPE, LENGTH, FLOAT_VALUE = _BODY - 8, _BODY, _BODY
 TUPLE_ITEMS, LIST_ITEMS, BYTES_DATA = tuple.__basicsize__, _BODY + 8, bytes.__basicsize__ - 1
 DATA, NDIM, SHAPE, STRIDES, _, DTYPE, FLAGS = range(_BODY, _BODY + 56, 8)
 C_CONTIGUOUS, WRITEABLE = 0x1, 0x400
+#: Whether the clock is `PyTime_PerfCounterRaw(int64 *)`, or else `_PyTime_GetPerfCounter()`. Neither needs the GIL.
+HAS_RAW_CLOCK = sys.version_info >= (3, 13)
 _NEW_FROM_DESCR, _METH_FASTCALL_WITH_KEYWORDS = 94, 0x82
 
 
@@ -47,18 +39,45 @@ def _python(name: str, result: Any = ctypes.c_void_p, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
-def api_address(name: str) -> int:
-    """The address of a function of CPython's C API."""
-    return ctypes.cast(_python(name), ctypes.c_void_p).value or 0
-
-
 def _word(address: int) -> int:
     return ctypes.c_int64.from_address(address).value
 
 
-_numpy_api = _python("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-ARRAY_TYPE = id(np.ndarray)
-NEW_ARRAY = _word(_numpy_api(_multiarray_umath._ARRAY_API, None) + 8 * _NEW_FROM_DESCR)
+class Symbol(int):
+    """An address in this process, with a name by which another process finds its own. Code holds only the name."""
+
+    name: str
+
+    def __new__(cls, address: int, name: str) -> "Symbol":
+        symbol = super().__new__(cls, address)
+        symbol.name = name
+        return symbol
+
+
+_SINGLETONS = {repr(each): each for each in (None, type(None), NotImplemented, True, False, ())}
+
+
+def symbol(name: str) -> Symbol:
+    """A function of CPython's or NumPy's C API, a singleton or a class. An unknown name raises `LookupError`."""
+    kind, _, which = name.partition(" ")
+    if kind == "python":
+        return Symbol(ctypes.cast(_python(which), ctypes.c_void_p).value or 0, name)
+    if kind == "numpy":
+        table = _python("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        return Symbol(_word(table(_multiarray_umath._ARRAY_API, None) + 8 * int(which)), name)
+    module, _, cls = which.rpartition(".")
+    return Symbol(id(_SINGLETONS[which] if kind == "singleton" else vars(sys.modules[module])[cls]), name)
+
+
+def address_of(value: Any) -> Symbol:
+    """`id(value)` for native code. Only singletons and modules' classes have a name; pass other objects as data."""
+    is_singleton = repr(value) in _SINGLETONS
+    found = symbol(f"singleton {value!r}" if is_singleton else f"class {value.__module__}.{value.__qualname__}")
+    assert found == id(value), f"{found.name} is another object than {value!r}"
+    return found
+
+
+NEW_ARRAY = symbol(f"numpy {_NEW_FROM_DESCR}")
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -115,114 +134,3 @@ def check_assumptions() -> None:
 
 
 check_assumptions()
-
-# Numba.
-
-COMPILER_LOCK: Any = global_compiler_lock
-#: The size of this thread's team, inside compiled code.
-get_team_size = types.ExternalFunction("get_num_threads", types.intp())
-set_team_size = types.ExternalFunction("set_num_threads", types.void(types.int32))
-_OPENMP_LAYER = "numba.np.ufunc.omppool"
-
-with loading():  # A user's own Numba code takes only Numba's lock.
-    FORK_HOOKS.append((COMPILER_LOCK.acquire, COMPILER_LOCK.release, COMPILER_LOCK.release))
-
-
-def target_cpu() -> tuple[str | None, str]:
-    """The name that Numba was given for the CPU, if any, and its features."""
-    return config.CPU_NAME, get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-
-
-def is_jit_disabled() -> bool:
-    return bool(config.DISABLE_JIT)
-
-
-@contextmanager
-def jit_enabled() -> Iterator[None]:
-    before, config.DISABLE_JIT = config.DISABLE_JIT, False
-    try:
-        yield
-    finally:
-        config.DISABLE_JIT = before
-
-
-def drop_cached(function: Callable[..., Any]) -> None:
-    with suppress(Exception):
-        caching.FunctionCache(function).flush()
-
-
-def pickled_by_value(value: object) -> bytes:
-    """A pickle that holds functions' code, so that those of a script or a notebook reach other processes."""
-    return bytes(cloudpickle.dumps(value))
-
-
-def start_pool() -> str:
-    """Start Numba's threads, and name their layer."""
-    parallel._launch_threads()
-    return str(numba.threading_layer())
-
-
-def openmp_library() -> str | None:
-    with suppress(ImportError):
-        return str(imported(_OPENMP_LAYER).__file__)
-    return None
-
-
-def adopt_openmp_pool() -> None:
-    """Numba kills a process that uses an OpenMP layer which another started. Make this process its owner."""
-    ctypes.CFUNCTYPE(None, ctypes.c_int)(imported(_OPENMP_LAYER).launch_threads)(0)
-
-
-def refresh_registries() -> None:
-    """A compilation that has begun would not see the types and methods that were registered since."""
-    cpu_target.typing_context.refresh()
-    cpu_target.target_context.refresh()
-
-
-def empty_array(context: Any, builder: Any, array_type: Any, extents: Any) -> Any:
-    """Emits `np.empty`."""
-    return arrayobj._empty_nd_impl(context, builder, array_type, extents)._getvalue()
-
-
-#: `check_index(context, builder, index, extent)` emits what raises an `IndexError`.
-check_index = cgutils.do_boundscheck
-
-
-@compiler_machinery.register_pass(mutates_CFG=True, analysis_only=False)
-class _ChoosingLowering(typed_passes.NativeLowering):  # type: ignore[misc]
-    """Numba's lowering, with bounds checks switched on or off for each statement."""
-
-    _name = "fastk_lowering"
-
-    def run_pass(self, state: Any) -> Any:
-        self.needs_checks = state.prepare_checks(state.func_ir, state.typemap)
-        return super().run_pass(state)
-
-    @property
-    def lowering_class(self) -> type:
-        needs_checks = self.needs_checks
-
-        class Lower(lowering.Lower):  # type: ignore[misc]
-            def lower_inst(self, statement: Any) -> None:
-                self.context.enable_boundscheck = needs_checks(self, statement)
-                super().lower_inst(statement)
-
-        return Lower
-
-
-def choosing_checks(prepare: Callable[[Any, dict[str, Any]], Callable[[Any, Any], bool]]) -> type:
-    """A `pipeline_class` that checks the indices of only some statements.
-
-    `prepare(function's IR, variables' types)` returns `needs_checks(lowering, statement)`, which picks them.
-    """
-
-    class Pipeline(compiler.CompilerBase):  # type: ignore[misc]
-        def define_pipelines(self) -> list[Any]:
-            self.state.prepare_checks = prepare
-            manager = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
-            place = [step for step, _ in manager.passes].index(typed_passes.NativeLowering)
-            manager.passes[place] = _ChoosingLowering, "lowering"
-            manager.finalize()
-            return [manager]
-
-    return Pipeline

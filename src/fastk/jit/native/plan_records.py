@@ -191,7 +191,7 @@ class PassPlan(NamedTuple):
 class FamilySettings(NamedTuple):
     """The thresholds of one kernel family. They change in place."""
 
-    #: From this cost on, the entry asks Python for the `prange` driver. Python then also updates these fields.
+    #: From this cost on, the entry asks Python for the `Team`. Python then also updates these fields.
     ask_from: int
     threads: int
     thread_cost: int
@@ -224,7 +224,7 @@ class Plan(NamedTuple):
     element_cost: int
     row_cost: int
     settings: Pinned
-    get_driver: Object
+    get_team: Object
     raise_failure: Object
     #: Whether large results may bypass the cache.
     may_stream: bool

@@ -1,5 +1,7 @@
 """Serving one call with a plan: measure its arrays, make its results, decide on threads, and run."""
 
+import numpy as np
+
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.thresholds import FITTED
 from fastk.jit.codegen.code import Code, View, Word, routine, size_of
@@ -69,7 +71,17 @@ class _Serving(Measuring):
                         stride.set(stride * shape[own.axis].max(1))
                     code.api("Py_IncRef", output.dtype)  # NumPy takes this reference.
                     result.set(
-                        code.call(py.NEW_ARRAY, py.ARRAY_TYPE, output.dtype, output.axes[0], shape, strides, 0, 0, 0)
+                        code.call(
+                            py.NEW_ARRAY,
+                            py.address_of(np.ndarray),
+                            output.dtype,
+                            output.axes[0],
+                            shape,
+                            strides,
+                            0,
+                            0,
+                            0,
+                        )
                     )
                     self.arrays[3 * output.position] = result
             with code.when(result.select(output.wrapper, 0)):
@@ -83,7 +95,7 @@ class _Serving(Measuring):
         code, coding = self.code, self.code.variable(output.coding)
         with code.when(coding.equal(0)):
             coding.set(self.arguments.objects[output.coding_position])
-            with code.when(coding.at(py.TYPE).not_equal(id(QuantizationInfo))):
+            with code.when(coding.at(py.TYPE).not_equal(py.address_of(QuantizationInfo))):
                 coding.set(coding.at(py.CODING))
         tensor = code.api("PyType_GenericAlloc", output.wrapper, 0)
         with code.either(tensor) as (made, failed):
@@ -103,24 +115,24 @@ class _Serving(Measuring):
         entry.digest, entry.spent = digest, is_hot.select(0, spent + cost + FITTED.ns_per_call)
         self.stop(is_hot & self.part.mode.equal(Mode.RUN), Refusal.HOT)
 
-    def ask_for_driver(self, call: View, cost: Word) -> None:
-        """Python gives the `prange` loop if a call of this cost may use threads, and updates the plan's settings."""
+    def ask_for_team(self, call: View, cost: Word) -> None:
+        """Python gives the `Team` if a call of this cost may use threads, and updates the plan's settings."""
         code = self.code
         asked = code.api("PyLong_FromLongLong", call.is_rehearsal.select(0, self.part.workload.select(NO_LIMIT, cost)))
-        driver = code.api("PyObject_CallOneArg", self.plan.get_driver, asked)
+        team = code.api("PyObject_CallOneArg", self.plan.get_team, asked)
         code.api("Py_DecRef", asked)
-        self.stop(driver.equal(0), 0)
-        with code.when(driver):
-            call.driver = code.api("PyLong_AsLongLong", driver)
+        self.stop(team.equal(0), 0)
+        with code.when(team):
+            call.team = code.api("PyLong_AsLongLong", team)
             call.threads = View(self.plan.settings, FamilySettings).threads
-            code.api("Py_DecRef", driver)
+            code.api("Py_DecRef", team)
 
     def split(self, job: View, call: View, kept: Word, cost: Word) -> None:
         """Split the job among as many threads as the cost, or the given workload, justifies."""
         code, space, part, settings = self.code, self.space, self.part, View(self.plan.settings, FamilySettings)
-        self.ask_for_driver(call, cost)
+        self.ask_for_team(call, cost)
         job.loop = (part.dimension < 0).select(split_dimension(space, 0, kept, call.threads), part.dimension)
-        with code.when(call.driver | call.is_rehearsal):
+        with code.when(call.team | call.is_rehearsal):
             length = code.variable(1)
             with code.when(job.loop < kept):
                 length.set(space.loop(job.loop).extent)

@@ -14,7 +14,7 @@ _NAMES, _ATTRIBUTES, _MISSING, _EXTRAS, _CALL, _OTHERWISE, _OUT = range(7)
 
 @routine
 def _shortcut(code: Code, state: Word, objects: Word, given: Word, keywords: Word) -> Word:
-    state, differs, out = state + py.TUPLE_ITEMS, code.variable(0), code.variable(id(None))
+    state, differs, out = state + py.TUPLE_ITEMS, code.variable(0), code.variable(py.address_of(None))
 
     def give_up_if(condition: Word) -> None:
         with code.when(condition):
@@ -41,7 +41,7 @@ def _shortcut(code: Code, state: Word, objects: Word, given: Word, keywords: Wor
         code.api("Py_DecRef", found)
     give_up_if(differs)
 
-    extras, is_derived = code.variable(state[_EXTRAS]), state[_EXTRAS].at(py.TYPE).not_equal(id(tuple))
+    extras, is_derived = code.variable(state[_EXTRAS]), state[_EXTRAS].at(py.TYPE).not_equal(py.address_of(tuple))
     with code.when(is_derived):
         extras.set(code.api("PyObject_Vectorcall", extras, objects, given, 0))
         give_up_if(extras.equal(0))
@@ -53,9 +53,9 @@ def _shortcut(code: Code, state: Word, objects: Word, given: Word, keywords: Wor
     result = code.api("PyObject_Vectorcall", state[_CALL], arguments, count + 1, 0)
     with code.when(is_derived):
         code.api("Py_DecRef", extras)
-    with code.when(result.equal(id(NotImplemented))):
+    with code.when(result.equal(py.address_of(NotImplemented))):
         code.api("Py_DecRef", result)
-    give_up_if(result.equal(id(NotImplemented)))
+    give_up_if(result.equal(py.address_of(NotImplemented)))
     return result
 
 

@@ -3,7 +3,9 @@
 from fastk.core.thresholds import FITTED
 from fastk.jit.codegen.code import WORD, Code, View, Word, WordLike, routine
 from fastk.jit.codegen.emitter import TargetLowering
-from fastk.jit.native.call_records import Call, Job
+from fastk.jit.native.call_records import Call, Job, Team
+from fastk.jit.native.internals import HAS_RAW_CLOCK
+from fastk.jit.native.layout_records import NO_LIMIT
 from fastk.jit.native.space import Space
 
 
@@ -23,6 +25,20 @@ def split_dimension(space: Space, start: WordLike, stop: Word, threads: Word) ->
     return chosen.get()
 
 
+def _nanoseconds(code: Code) -> Word:
+    if not HAS_RAW_CLOCK:
+        return code.api("_PyTime_GetPerfCounter")
+    code.api("PyTime_PerfCounterRaw", now := code.buffer(8))
+    return now[0]
+
+
+def _atomically(operation: str, address: Word, operand: WordLike) -> Word:
+    """Update the word at `address`, and return its old value."""
+    code = address.code
+    pointer = code.builder.inttoptr(address.value, WORD.as_pointer())
+    return Word(code, code.builder.atomic_rmw(operation, pointer, code.raw(operand), "monotonic"))
+
+
 @routine
 def _worker(code: Code, address: Word, first: Word) -> int:
     """Runs window `first`, and then those that no worker has claimed, in IEEE's float mode."""
@@ -40,12 +56,14 @@ def _worker(code: Code, address: Word, first: Word) -> int:
 
     with target.in_ieee_mode(), code.repeat(lambda: (number < job.windows) & call.failure.equal(0)):
         space.assign(whole)
-        space.narrow(space.loop(job.loop), start_of(number), start_of(number + 1) - start_of(number))
+        share, began = start_of(number + 1) - start_of(number), _nanoseconds(code)
+        space.narrow(space.loop(job.loop), start_of(number), share)
         code.call(job.run, address, space.address, number)
+        with code.when(share):
+            _atomically("min", job.field_address("alone"), (_nanoseconds(code) - began) * ((length << 8) // share) >> 8)
         number.set(job.windows)
         with code.when(job.windows > job.workers):
-            counter = code.builder.inttoptr(job.field_address("claimed").value, WORD.as_pointer())
-            number.set(Word(code, code.builder.atomic_rmw("add", counter, WORD(1), "monotonic")) + job.workers)
+            number.set(_atomically("add", job.field_address("claimed"), 1) + job.workers)
     target.finish_streaming()
     return 0
 
@@ -55,7 +73,9 @@ def launch(job: View) -> None:
     code, call = job.address.code, View(job.call, Call)
     with code.either(job.workers > 1) as (together, alone):
         with together:
-            code.call(call.driver, _worker(), job.address, job.workers, call.threads)
+            team, began, job.alone = View(call.team, Team), _nanoseconds(code), NO_LIMIT
+            code.call(team.driver, _worker(), job.address, job.workers, call.threads)
+            team.credit += job.alone - (_nanoseconds(code) - began)
         with alone:
             code.call(job.run, job.address, job.space, 0)
 

@@ -11,7 +11,7 @@ import numba
 from numba import types
 
 from fastk.jit.codegen import engine
-from fastk.jit.native import internals
+from fastk.jit.numba import internals
 from fastk.jit.numba.index_ranges import Indices, indexing
 from fastk.jit.numba.scalar import compiled, refusal
 

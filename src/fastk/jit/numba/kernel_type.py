@@ -14,9 +14,9 @@ from numba.extending import NativeValue, box, infer_getattr, lower_builtin, mode
 from numba.np.numpy_support import as_dtype
 
 from fastk.jit.codegen import engine
-from fastk.jit.native import internals
 from fastk.jit.native.detached import Bindings, Given
-from fastk.jit.numba import lost_errors
+from fastk.jit.native.internals import C_CONTIGUOUS
+from fastk.jit.numba import internals, lost_errors
 
 
 class Parameter(NamedTuple):
@@ -182,7 +182,7 @@ class _Operands:
             shape, strides = (cgutils.alloca_once_value(builder, each) for each in (array.shape, array.strides))
             places = {"data": array.data, "shape": shape, "strides": strides}
             addresses = {name: self.address(place) for name, place in places.items()}
-            flags = internals.C_CONTIGUOUS if type.layout == "C" else 0
+            flags = C_CONTIGUOUS if type.layout == "C" else 0
             return self.write(at, flags=flags, ndim=type.ndim, itemsize=as_dtype(type.dtype).itemsize, **addresses)
         is_whole = isinstance(type, types.Integer | types.Boolean)
         real = context.cast(builder, value, type, types.float64) if is_whole else value

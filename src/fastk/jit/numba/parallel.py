@@ -8,7 +8,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from fastk.jit.codegen.engine import compiled_once
-from fastk.jit.native.internals import drop_cached, get_team_size, set_team_size
+from fastk.jit.numba.internals import drop_cached, get_team_size, set_team_size
 
 
 @intrinsic  # type: ignore[untyped-decorator]

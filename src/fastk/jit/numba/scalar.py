@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 
 from fastk.core.status import ValidationError
 from fastk.jit.codegen import engine
-from fastk.jit.native import internals
+from fastk.jit.numba import internals
 
 _SIGNATURE = types.uint64(types.CPointer(types.uint64), types.CPointer(types.int64))
 

@@ -7,8 +7,7 @@ a small program computes, so one block's code serves every type and both directi
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fastk.jit.codegen.code import Code
-from fastk.jit.codegen.engine import compiled_once
+from fastk.jit.codegen.code import Code, machine_code
 from fastk.jit.loops.sorting import selections
 from fastk.jit.loops.sorting.rows import Method, lanes_for
 from fastk.jit.loops.sorting.sorts import whole_sort
@@ -22,9 +21,9 @@ class SortBlock(NamedTuple):
         return self.build(self.method)
 
 
-@compiled_once
-def compiled(block: SortBlock) -> int:
-    return block.code().compile()
+@machine_code
+def compiled(block: SortBlock) -> Code:
+    return block.code()
 
 
 def _selection(method: Method) -> Code:
