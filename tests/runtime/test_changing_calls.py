@@ -262,7 +262,6 @@ def test_a_fused_body_may_do_anything_with_its_numbers(body):
 
 
 def test_a_repeated_call_follows_its_arrays(rng):
-    """From the third time, a brief call replays what the second did."""
     for call, reference in (
         (lambda x: fk.add(x, x[0]), lambda x: x + x[0]),
         (lambda x: fk.argmax(x, 0), lambda x: x.argmax(0)),

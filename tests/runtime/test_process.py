@@ -388,7 +388,6 @@ def test_ctrl_c_during_the_first_call(delay):
 
 
 def test_threads_that_change_shapes_in_turn():
-    """On a free-threaded build they also race for each plan's recent call."""
     script(
         """
         import fastk as fk

@@ -24,8 +24,6 @@ class Thresholds(NamedTuple):
     ns_worth_planning: int = 500_000
     #: What each call adds to that time, besides its work.
     ns_per_call: int = 200
-    #: Under this cost, finding the blocks to call is a noticeable share, so a repeated call replays them.
-    ns_worth_replaying: int = 4_000
 
     # Threads.
     #: No thread pays under this cost, so small calls read no profile and start no pool.
@@ -82,7 +80,7 @@ class Thresholds(NamedTuple):
     most_planes: int = 4
     longest_near_step: int = 4
     #: The two innermost loops count as small if they have fewer elements than this.
-    small_block: int = 48
+    small_box: int = 48
     #: The bytes of a tile of all operands, which stays in the first-level cache, and of a transposed one.
     tile_bytes: int = 16 << 10
     transposed_tile_bytes: int = 64 << 10

@@ -19,10 +19,9 @@ from fastk.ir.program import Program
 from fastk.ir.reads import Channels, Parameters, Source
 from fastk.ir.vec import Vec
 from fastk.jit.codegen.target import TARGET
-from fastk.jit.loops import blocks
+from fastk.jit.loops.loop import Loop
 from fastk.jit.loops.sorting.rows import SortData
 from fastk.jit.native import fractions, row_program, walk
-from fastk.jit.native.call_records import RECENT_WINDOW_RANK, Logged, Recent
 from fastk.jit.native.measuring import in_cost_units
 from fastk.jit.native.pinning import Object, Pinned
 from fastk.jit.native.plan_records import (
@@ -40,14 +39,13 @@ from fastk.jit.native.plan_records import (
     WantedFraction,
 )
 from fastk.jit.native.settling import settle
-from fastk.jit.native.space import words_of_space
 from fastk.runtime import settings, sorting, tables
 from fastk.runtime.cursors import Cursors, Positions
 from fastk.runtime.layout import Layouts
 from fastk.runtime.program_layouts import layouts_of
 from fastk.runtime.work import Sort, Work
 
-_MOST_FOLDED_CHANNELS, _LOGGED_CALLS = 1 << 16, 4
+_MOST_FOLDED_CHANNELS = 1 << 16
 
 
 class Conditions(NamedTuple):
@@ -159,7 +157,7 @@ class _Passes:
             unpacks=unpacks(structure),
             may_reverse=not structure.finds_first,  # Only the first of equal keys depends on the direction.
             row_length=1 if pass_.is_per_row else sorted_length,
-            lane_count=blocks.universal(structure, is_along=False).lane_count,
+            lane_count=Loop.universal(structure, is_along=False).lane_count,
             data=tables.data_fields(program),
             merger=self.planned(merger_of(pass_), is_merger=True) if pass_.reducers and not is_merger else None,
             settling=pass_.settling and self._settling(pass_.settling),
@@ -226,12 +224,6 @@ def _output(cursors: Cursors, place: int, out: object, wraps: bool) -> Output:
     )
 
 
-def _recent_bytes(key_length: int, loops: int, cursors: int, pointers: int) -> int:
-    """The room for a `Recent`, with its geometry and its log."""
-    geometry: int = key_length + 2 * cursors + loops + words_of_space(loops, cursors)
-    return 8 * (len(Recent._fields) + geometry + _LOGGED_CALLS * (len(Logged._fields) + 3 * pointers))
-
-
 def _costs(work: Work, values: Sequence[Vec]) -> tuple[float, float]:
     """The nanoseconds for each element and each row."""
     if work.sort:
@@ -264,10 +256,7 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
     given, axes = [out is not None for out in outs], cursors.axes()
     element_cost, row_cost = _costs(work, values)
     wanted_fractions, family = _fractions(values, arguments), settings.of_family(work.family)
-    operands, pointer_count = cursors.operands(), max([len(each.pointers) for each in plans], default=0)
-    # The key has an extent and a stride for each axis of each operand, and then the window.
-    key_length = 2 * sum([len(each.axes) for each in operands]) + 1 + 3 * RECENT_WINDOW_RANK
-    recent_bytes = _recent_bytes(key_length, len(axes), len(cursors), pointer_count)
+    operands = cursors.operands()
     memory = Pinned(
         Plan(
             signature=conditions.signature,
@@ -293,10 +282,6 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
             may_stream=all(given) and not _reads_results(passes),
             is_frozen=conditions.is_frozen,
             usage=Pinned(Usage(0, 0) * USAGE_ENTRIES) if conditions.counts_usage else None,
-            recent=bytes(recent_bytes),
-            recent_bytes=recent_bytes,
-            key_length=key_length,
-            pointer_count=pointer_count,
             misses_tables=conditions.counts_usage and misses_tables(work),
         )
     )

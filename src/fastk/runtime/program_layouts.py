@@ -1,4 +1,4 @@
-"""Choosing how a pass walks its two innermost loops: its block, what is buffered, and what is prefetched."""
+"""Choosing how a pass walks its two innermost loops: its loop, what is buffered, and what is prefetched."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -9,8 +9,8 @@ from fastk.ir.lane import INDEX
 from fastk.ir.packing import unpacks
 from fastk.ir.program import Structure
 from fastk.jit.codegen.target import TARGET
-from fastk.jit.loops import blocks, movers
-from fastk.jit.loops.blocks import Block
+from fastk.jit.loops import movers
+from fastk.jit.loops.loop import Loop, compiled
 from fastk.jit.native import buffering
 from fastk.jit.native.layout_records import FAR, Buffered, Buffering, Layout, PointerKey
 from fastk.runtime.layout import Box, Layouts, Note
@@ -23,7 +23,7 @@ _FEW_ROWS, _MANY_ROWS, _MOST_ROWS = 1, 2, 3
 
 
 class _Choice(NamedTuple):
-    block: Block
+    loop: Loop
     #: For each pointer that is buffered, its steps outside the buffer.
     buffered: Sequence[movers.Side | None]
     #: Whether short rows are joined into long ones, and their length if movers are compiled for it.
@@ -36,7 +36,7 @@ def _near(step: int) -> int | None:
 
 
 class ProgramLayouts(Layouts):
-    """A block takes rows that are dense or broadcast, and reads those at step 2. Other operands are buffered."""
+    """A loop takes rows that are dense or broadcast, and reads those at step 2. Other operands are buffered."""
 
     def __init__(self, structure: Structure, weight: float, *, only_across: bool) -> None:
         super().__init__()
@@ -61,15 +61,15 @@ class ProgramLayouts(Layouts):
         best, tall = self._best(box), box._replace(geometry=box.geometry._replace(row_class=_MOST_ROWS))
         for choice in best, self._row_by_row(box), self._best(tall):
             self._built(choice, box)
-        notes = [f"lanes: {best.block.lane_count}", f"buffered operands: {sum(map(bool, best.buffered))}"]
+        notes = [f"lanes: {best.loop.lane_count}", f"buffered operands: {sum(map(bool, best.buffered))}"]
         notes += ["short rows joined"] * best.joins_rows
-        notes += ["along rows" if best.block.is_along else "across rows"] * bool(self.structure.reducers)
-        return ", ".join(notes), best.block.code
+        notes += ["along rows" if best.loop.is_along else "across rows"] * bool(self.structure.reducers)
+        return ", ".join(notes), best.loop.code
 
     def compile_fallbacks(self) -> None:
         buffering.buffered()
         for is_along in self.directions:
-            blocks.compiled(blocks.universal(self.structure, is_along=is_along))
+            compiled(Loop.universal(self.structure, is_along=is_along))
         for size in self.sizes:
             movers.compiled(size, _ANYWHERE, _ANYWHERE, 0)
 
@@ -84,7 +84,7 @@ class ProgramLayouts(Layouts):
         if TARGET.has_masks:
             one_register = min(1 << (box.most - 1).bit_length(), 1 << (64 // max(self.sizes)).bit_length() >> 1)
             lanes = max(1 << ((box.least + box.most) // 3).bit_length(), one_register)
-        return choice._replace(block=choice.block._replace(lane_count=min(choice.block.lane_count, max(lanes, 4))))
+        return choice._replace(loop=choice.loop._replace(lane_count=min(choice.loop.lane_count, max(lanes, 4))))
 
     def _row_by_row(self, box: Box) -> _Choice:
         def side(at: int, key: PointerKey) -> movers.Side | None:
@@ -93,7 +93,7 @@ class ProgramLayouts(Layouts):
             return _TRANSPOSED if (key.x, key.y) == (FAR, 1) else movers.Side(_near(key.x), None)
 
         buffered = [side(at, key) for at, key in enumerate(box.pointers)]
-        return _Choice(self._block(box, buffered), buffered)
+        return _Choice(self._loop(box, buffered), buffered)
 
     def _joined(self, box: Box) -> _Choice | None:
         """Short rows as long ones, where that pays. Operands that do not run on from row to row are buffered."""
@@ -117,7 +117,7 @@ class ProgramLayouts(Layouts):
             None if at not in apart else self._joined_side(key, period) if period else movers.Side(_near(key.x), None)
             for at, key in enumerate(box.pointers)
         ]
-        choice = _Choice(self._block(box, buffered), buffered, True, period)
+        choice = _Choice(self._loop(box, buffered), buffered, True, period)
         return choice if pays and columns <= self._tile_elements(choice) else None
 
     def _fallback(self, box: Box, joins_rows: bool) -> _Choice:
@@ -126,7 +126,7 @@ class ProgramLayouts(Layouts):
             None if self.are_direct[at] or (key.x == 1 and (key.runs_on or not joins_rows)) else _ANYWHERE
             for at, key in enumerate(box.pointers)
         ]
-        choice = _Choice(blocks.universal(self.structure, is_along=box.geometry.is_along), buffered, joins_rows)
+        choice = _Choice(Loop.universal(self.structure, is_along=box.geometry.is_along), buffered, joins_rows)
         return self._fallback(box, False) if joins_rows and box.most > self._tile_elements(choice) else choice
 
     def _runs_on(self, at: int, key: PointerKey) -> bool:
@@ -150,12 +150,12 @@ class ProgramLayouts(Layouts):
             return _ANYWHERE
         return movers.Side(_near(key.x), key.y)
 
-    def _block(self, box: Box, buffered: Sequence[movers.Side | None]) -> Block:
+    def _loop(self, box: Box, buffered: Sequence[movers.Side | None]) -> Loop:
         steps = [
             1 if buffered[at] else int(key.x != 0) if self.are_direct[at] else key.x
             for at, key in enumerate(box.pointers[: self.loads])
         ]
-        return blocks.universal(self.structure, is_along=box.geometry.is_along)._replace(steps=tuple(steps))
+        return Loop.universal(self.structure, is_along=box.geometry.is_along)._replace(steps=tuple(steps))
 
     def _movers(self, choice: _Choice) -> list[tuple[int, movers.Side, movers.Side, int] | None]:
         def mover(at: int, outside: movers.Side) -> tuple[int, movers.Side, movers.Side, int]:
@@ -168,12 +168,12 @@ class ProgramLayouts(Layouts):
 
     def _is_compiled(self, choice: _Choice) -> bool:
         are_ready = [movers.compiled.is_ready(*mover) for mover in self._movers(choice) if mover]
-        return blocks.compiled.is_ready(choice.block) and all(are_ready)
+        return compiled.is_ready(choice.loop) and all(are_ready)
 
     def _built(self, choice: _Choice, box: Box) -> Layout:
         ahead, ahead_if_split = self._prefetch_distances(box)
         streams = box.geometry.streams and not choice.buffered[-1]
-        layout = Layout(0, [], blocks.compiled(choice.block), ahead, ahead_if_split, streams)
+        layout = Layout(0, [], compiled(choice.loop), ahead, ahead_if_split, streams)
         if not choice.joins_rows and not any(choice.buffered):
             return layout
         pointers = [
@@ -193,7 +193,7 @@ class ProgramLayouts(Layouts):
     def _tile_elements(self, choice: _Choice) -> int:
         """The most elements whose buffers, result and gaps in stepped operands fit the first-level cache."""
         sizes = [size for side, size in zip(choice.buffered, self.sizes, strict=True) if side]
-        pairs = zip(choice.buffered, choice.block.steps, self.sizes, strict=False)
+        pairs = zip(choice.buffered, choice.loop.steps, self.sizes, strict=False)
         gaps = sum([max(abs(side.x or 0) if side else step, 1) * size - size for side, step, size in pairs])
         per_element = self.sizes[-1] + (sum(sizes) or 1) + 2 * gaps * (not choice.joins_rows)
         return _in_vectors(FITTED.tile_bytes // per_element)

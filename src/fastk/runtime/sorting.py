@@ -16,20 +16,20 @@ class _SortLayouts(Layouts):
     def __init__(self, key: Structure, k: int | None) -> None:
         super().__init__()
         self._key, self._k = key, k
-        self._fallback = sorting.best_block(Method(key, is_dense=False), k, 1, NO_LIMIT)
+        self._fallback = sorting.best_loop(Method(key, is_dense=False), k, 1, NO_LIMIT)
 
-    def _best(self, box: Box) -> sorting.SortBlock:
+    def _best(self, box: Box) -> sorting.SortLoop:
         method = Method(self._key, is_dense=all(pointer.x == 1 for pointer in box.pointers))
-        return sorting.best_block(method, self._k, box.least, box.most)
+        return sorting.best_loop(method, self._k, box.least, box.most)
 
     def layout(self, box: Box) -> Layout:
-        block = self._best(box)
-        is_allowed = not box.geometry.is_frozen or sorting.compiled.is_ready(block)
-        return Layout(0, [], sorting.compiled(block if is_allowed else self._fallback))
+        loop = self._best(box)
+        is_allowed = not box.geometry.is_frozen or sorting.compiled.is_ready(loop)
+        return Layout(0, [], sorting.compiled(loop if is_allowed else self._fallback))
 
     def rehearse(self, box: Box) -> Note:
-        sorting.compiled(block := self._best(box))
-        return "counting" if block.method.counter_bits else "comparing in vectors", block.code
+        sorting.compiled(loop := self._best(box))
+        return "counting" if loop.method.counter_bits else "comparing in vectors", loop.code
 
     def compile_fallbacks(self) -> None:
         sorting.compiled(self._fallback)

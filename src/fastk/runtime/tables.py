@@ -13,7 +13,7 @@ from fastk.ir.reads import Field
 from fastk.ir.tabulation import Machine
 from fastk.ir.vec import Vec
 from fastk.jit.codegen.target import TARGET
-from fastk.jit.loops import blocks
+from fastk.jit.loops.loop import Loop, compiled
 from fastk.jit.native import workers
 from fastk.jit.native.call_records import Failure, ValueWords
 from fastk.jit.native.layout_records import Context, Layout
@@ -50,12 +50,12 @@ def _mapped(program: Program, arrays: Sequence[Array]) -> tuple[Array, int]:
     """Run a program on dense arrays. Returns the bits of its result, and its failure or 0."""
     structure, sources = program.structure, [np.ascontiguousarray(arrays[at]) for at in program.loads]
     result = np.empty(arrays[0].shape, f"u{structure.pointer_lanes[-1].itemsize}")
-    block = blocks.compiled(blocks.universal(structure, is_along=False))
+    loop = compiled(Loop.universal(structure, is_along=False))
     # The pointers also stand in for the unused strides, of which there are twice as many.
     pointers = Pinned([Elements(each) for each in (*sources, result)] * 2)
-    context = Pinned(Context(Layout(0, [], block), data_fields(program)))
+    context = Pinned(Context(Layout(0, [], loop), data_fields(program)))
     # The first word of a pinned list is its length.
-    return result, _RUN_ROW(workers.run_row())(block, pointers.address + 8, result.size, context.address)
+    return result, _RUN_ROW(workers.run_row())(loop, pointers.address + 8, result.size, context.address)
 
 
 def evaluated(value: Vec, *arrays: Array) -> Array:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias, TypeVarTuple
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVarTuple, cast, get_args, get_origin, get_type_hints
 
 from llvmlite import ir
 
 from fastk.jit.codegen import engine
 from fastk.jit.codegen.target import TARGET
 from fastk.jit.native.internals import Symbol, symbol
+from fastk.jit.native.pinning import TAILS
 
 WORD, INT, BYTE, POINTER = ir.IntType(64), ir.IntType(32), ir.IntType(8), ir.PointerType()
 
 Value: TypeAlias = Any
 WordLike: TypeAlias = "Word | int"
+Operand: TypeAlias = "Word | int | View"
 Key = TypeVarTuple("Key")
 
 
@@ -108,7 +111,7 @@ class Word:
     def __getitem__(self, index: WordLike) -> Word:
         return self.at(index * 8)
 
-    def __setitem__(self, index: WordLike, value: WordLike) -> None:
+    def __setitem__(self, index: WordLike, value: Operand) -> None:
         self.store(self.code.raw(value), index * 8)
 
 
@@ -122,41 +125,74 @@ class MutableWord(Word):
     def get(self) -> Word:
         return Word(self.code, self.value)
 
-    def set(self, value: WordLike) -> None:
+    def set(self, value: Operand) -> None:
         self.code.builder.store(self.code.raw(value), self._value)
 
 
 class View:
-    """The fields of a record in memory, as attributes."""
+    """A record in memory, whose fields are attributes. Where a word is wanted, it stands for its address.
+
+    A field reads as its annotation says: a record as a `View`, a list as `Items`, and all else as a `Word`. A record
+    that is `followed_by` an array of words has that as one more attribute.
+    """
 
     address: Word
-    _fields: tuple[str, ...]
+    record: Any
 
-    def __init__(self, address: Word, record: Any) -> None:
-        vars(self).update(address=Word(address.code, address.value), _fields=record._fields)
+    def __init__(self, address: Word | View, record: Any) -> None:
+        start = address.address if isinstance(address, View) else address
+        vars(self).update(address=Word(start.code, start.value), record=record)
 
-    def __getattr__(self, name: str) -> Word:
-        return self.address[self._fields.index(name)]
+    def __getattr__(self, name: str) -> Field:
+        if name == TAILS.get(self.record):
+            return cast("Field", self.address + size_of(self.record))
+        word, annotation = self.field_address(name)[0], _annotations(self.record)[name]
+        record, is_list = _record_in(annotation), get_origin(annotation) is list
+        return cast("Field", Items(word + 8, record, word) if is_list else View(word, record) if record else word)
 
-    def __setattr__(self, name: str, value: WordLike) -> None:
-        self.address[self._fields.index(name)] = value
+    def __setattr__(self, name: str, value: Operand) -> None:
+        self.field_address(name)[0] = value
 
     def field_address(self, name: str) -> Word:
-        return self.address + 8 * self._fields.index(name)
+        place: int = self.record._fields.index(name)
+        return self.address + 8 * place
+
+
+class Items:
+    """An array of records in memory, or of words if `record` is `None`. A pinned list has its count in front."""
+
+    def __init__(self, start: Word, record: Any, count_address: Word | None = None) -> None:
+        self.start, self.record, self._count_address = start, record, count_address
 
     @property
-    def end(self) -> Word:
-        """The address of whatever follows the record."""
-        return self.address + size_of(self)
+    def count(self) -> Word:
+        assert self._count_address is not None
+        return self._count_address[0]
+
+    def __getitem__(self, index: WordLike) -> Field:
+        item = View(self.start + index * size_of(self.record), self.record) if self.record else self.start[index]
+        return cast("Field", item)
+
+
+if TYPE_CHECKING:
+
+    class Field(Items, Word, View):
+        """A field or an item. Only its record's annotation tells which of the three it is."""
+
+        value: Any
+
+
+_annotations = cache(partial(get_type_hints, include_extras=True))
+
+
+def _record_in(annotation: Any) -> Any:
+    """The record in `Record`, `Record | None`, `list[Record]` or `Annotated[Pinned, Record]`, if any."""
+    records = [annotation] if hasattr(annotation, "_fields") else map(_record_in, get_args(annotation))
+    return next(filter(None, records), None)
 
 
 def size_of(record: Any) -> int:
     return 8 * len(record._fields)
-
-
-def item(items: Word, record: Any, index: WordLike) -> View:
-    """A record in a pinned list."""
-    return View(items + 8 + index * size_of(record), record)
 
 
 class Code:
@@ -174,7 +210,9 @@ class Code:
         self._taken: list[Word] = []
         self._symbols: dict[Symbol, Value] = {}
 
-    def raw(self, word: WordLike) -> Value:
+    def raw(self, word: Operand) -> Value:
+        if isinstance(word, View):
+            return word.address.value
         if isinstance(word, Word):
             return word.value
         if isinstance(word, Symbol):
@@ -192,7 +230,7 @@ class Code:
         """A narrower integer, zero-extended."""
         return Word(self, self.builder.zext(value, WORD))
 
-    def truth(self, word: WordLike) -> Value:
+    def truth(self, word: Operand) -> Value:
         return self.builder.icmp_signed("!=", self.raw(word), WORD(0))
 
     def opaque(self, word: Word) -> Word:
@@ -203,7 +241,7 @@ class Code:
         """A local variable of any type."""
         return self._frame.alloca(type)
 
-    def variable(self, initial: WordLike) -> MutableWord:
+    def variable(self, initial: Operand) -> MutableWord:
         variable = MutableWord(self, self.slot(WORD))
         variable.set(initial)
         return variable
@@ -218,7 +256,7 @@ class Code:
         """The address of `count` words on the stack. Use it outside loops, since each use takes new ones."""
         return Word(self, self.builder.ptrtoint(self.builder.alloca(WORD, self.raw(count)), WORD))
 
-    def new(self, record: Any, **fields: WordLike) -> View:
+    def new(self, record: Any, **fields: Operand) -> View:
         """A record on the stack, with 0 in the other fields."""
         view = View(Word(self, self._frame.ptrtoint(self._frame.alloca(WORD, len(record._fields)), WORD)), record)
         for name in record._fields:
@@ -241,7 +279,7 @@ class Code:
         with self.when(taken):
             self.api("PyMem_RawFree", taken)
 
-    def when(self, condition: Word, likely: bool | None = None) -> Any:
+    def when(self, condition: Word | View, likely: bool | None = None) -> Any:
         return self.builder.if_then(self.truth(condition), likely)
 
     def either(self, condition: Word) -> Any:
@@ -267,18 +305,18 @@ class Code:
             index.set(current + step)
 
     @contextmanager
-    def each(self, items: Word, record: Any) -> Iterator[tuple[Word, View]]:
-        """The index and the fields of each record in a pinned list."""
-        with self.range(0, items[0]) as index:
-            yield index, item(items, record, index)
+    def each(self, items: Items) -> Iterator[tuple[Word, Field]]:
+        """The index and the value of each item."""
+        with self.range(0, items.count) as index:
+            yield index, items[index]
 
-    def api(self, name: str, *arguments: WordLike) -> Word:
+    def api(self, name: str, *arguments: Operand) -> Word:
         return self.call(symbol(f"python {name}"), *arguments)
 
-    def recurse(self, *arguments: WordLike) -> Word:
+    def recurse(self, *arguments: Operand) -> Word:
         return Word(self, self.builder.call(self.function, [self.raw(argument) for argument in arguments]))
 
-    def call(self, address: WordLike, *arguments: WordLike) -> Word:
+    def call(self, address: WordLike, *arguments: Operand) -> Word:
         """Call a C function whose arguments and result are words or pointers."""
         assert isinstance(address, Word | Symbol), "a bare address would be cached"
         signature = ir.FunctionType(WORD, [WORD] * len(arguments))

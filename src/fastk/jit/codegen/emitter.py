@@ -32,7 +32,7 @@ class Level(IntEnum):
 def lane_count(structure: Structure) -> int:
     """Enough lanes to fill a register with the narrowest operand, within a few registers of the widest step."""
     if packs(structure):
-        return 1  # Its block chooses for itself, whatever the rows' length.
+        return 1  # Its loop chooses for itself, whatever the rows' length.
     if unpacks(structure):
         return TARGET.vector_bytes
     lanes = _usual_lanes(structure)

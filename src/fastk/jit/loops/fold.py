@@ -1,4 +1,4 @@
-"""The blocks of a pass that reduces. Each folds every element, exactly once, into the states behind its results.
+"""The loops of a pass that reduces. Each folds every element, exactly once, into the states behind its results.
 
 Vectors lie either along the reduced rows, or across them with a lane for each state.
 """
@@ -17,7 +17,7 @@ from fastk.jit.codegen.shuffles import vector_type
 from fastk.jit.codegen.target import TARGET
 from fastk.jit.loops.folding import Folding, Vectors
 from fastk.jit.loops.rows import PartialVector, Row, prefetcher
-from fastk.jit.native.layout_records import Context, Layout
+from fastk.jit.native.layout_records import Context
 
 #: The vectors of each reducer.
 States: TypeAlias = Sequence[Vectors]
@@ -79,7 +79,7 @@ class Fold(Code):
         #: What the loop over elements folds with.
         self.inner = self.inner_foldings()
         self.is_batched = any(reducer.batch for reducer, _ in structure.reducers)
-        self.ahead = View(View(self.context, Context).layout, Layout).ahead
+        self.ahead: Word = View(self.context, Context).layout.ahead
         steps = [*steps, *[1] * (len(lanes) - self.loads)]
         self.first_rows = [Row(pointers[at], lane, steps[at], strides[at]) for at, lane in enumerate(lanes)]
         self.row_steps = [strides[len(lanes) + at] for at in range(len(lanes))]

@@ -1,4 +1,4 @@
-"""Blocks that copy elements from pointer 0 to pointer 1, between an awkward layout and a dense buffer.
+"""Loops that copy elements from pointer 0 to pointer 1, between an awkward layout and a dense buffer.
 
 Their last argument is how many bytes ahead to prefetch.
 """

@@ -1,4 +1,4 @@
-"""The blocks of a pass that finds the first index of the best key. Their lanes hold keys and vector numbers."""
+"""The loops of a pass that finds the first index of the best key. Their lanes hold keys and vector numbers."""
 
 from collections.abc import Iterator, Sequence
 

@@ -26,7 +26,7 @@ _MOST_UNROLLED_STEPS = 100
 
 
 def build(structure: Structure) -> Code:
-    code = Code("block", 5)
+    code = Code("pack", 5)
     pointers, strides, columns, rows, context = code.arguments
     count, bundle = len(structure.pointer_lanes), _Packing(structure, code, context)
     starts, steps = [pointers[at] for at in range(count)], [strides[at] for at in range(2 * count)]

@@ -1,4 +1,4 @@
-"""The block of a pass that stores: rows of whole vectors, with a partial vector at either end."""
+"""The loop of a pass that stores: rows of whole vectors, with a partial vector at either end."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ from fastk.jit.codegen.shuffles import suffix
 from fastk.jit.codegen.target import TARGET
 from fastk.jit.loops import side_by_side
 from fastk.jit.loops.rows import PartialVector, Row, prefetcher
-from fastk.jit.native.layout_records import Context, Layout
+from fastk.jit.native.layout_records import Context
 
 # A shorter row does not repay the extra partial vector that aligns it.
 _VECTORS_WORTH_ALIGNING = 6
@@ -38,7 +38,7 @@ def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
 
 class _Store(Code):
     def __init__(self, structure: Structure, steps: Sequence[int], count: int) -> None:
-        super().__init__("block", 5)
+        super().__init__("store", 5)
         pointers, strides, self.columns, self.rows, context = self.arguments
         self.structure, self.count, self.loads, lanes = structure, count, len(steps), structure.pointer_lanes
         self.emitter = Emitter(self, structure, steps, count, context)
@@ -50,7 +50,7 @@ class _Store(Code):
         self.alignments = list(map(self.alignment_of, lanes))
         #: The pointers to memory that every vector needs, and not only one in doubt.
         self.usual = [at for at, lane in enumerate(lanes) if structure.are_usual[at] and lane != INDEX]
-        self.read_layout(View(View(context, Context).layout, Layout), starts)
+        self.read_layout(View(context, Context).layout, starts)
         with self.range(0, self.rows):
             self.write_row(list(map(Row, [start.get() for start in starts], lanes, self.steps, x_steps)))
             for start, step in zip(starts, self.row_steps, strict=True):

@@ -1,4 +1,4 @@
-"""The block of a pass that tallies: vectors say where each element goes, and single lanes add it to the counters.
+"""The loop of a pass that tallies: vectors say where each element goes, and single lanes add it to the counters.
 
 Amounts of like size that share their counters are first added up in vectors.
 """
@@ -17,7 +17,7 @@ from fastk.jit.codegen.shuffles import filled, reduced, splat, vector_type
 from fastk.jit.codegen.target import TARGET
 from fastk.jit.loops.fold import Slots
 from fastk.jit.loops.rows import PartialVector, Row, prefetcher
-from fastk.jit.native.layout_records import Context, Layout
+from fastk.jit.native.layout_records import Context
 
 COUNTER = ir.IntType(128)
 #: How many amounts are added up at a time. A word has a bit for each.
@@ -40,7 +40,7 @@ class _Tallying(Code):
         pointers, strides, self.columns, rows, self.context = self.arguments
         self.count, lanes, steps = count, structure.pointer_lanes, [*steps, 0]
         self.emitter = Emitter(self, structure, steps, count, self.context, keeps_order=True)
-        self.ahead = View(View(self.context, Context).layout, Layout).ahead
+        self.ahead = View(self.context, Context).layout.ahead
         # Lanes go through memory, which is faster than taking them out of a vector.
         self.sizes = [structure.steps[at].lane.itemsize for at in structure.results]
         self.buffers = [self.opaque(self.buffer(size * _STRETCH)) for size in self.sizes]

@@ -1,12 +1,13 @@
-"""The records of one call: what its caller asks for, what its threads share, and what its plan remembers of it."""
+"""The records of one call: what its caller asks for, and what its threads share."""
 
 from enum import IntEnum, auto
 from typing import NamedTuple
 
+from fastk.jit.native.pinning import followed_by
+from fastk.jit.native.plan_records import Plan
+
 #: The most arguments and results of one call, and the most words in its signature.
 MAX_ARGUMENTS, MAX_RESULTS, MAX_SIGNATURE = 512, 32, 1536
-#: The most dimensions of a window that a `Recent` holds.
-RECENT_WINDOW_RANK = 3
 
 
 class ValueWords(NamedTuple):
@@ -19,38 +20,6 @@ class ValueWords(NamedTuple):
     denominator: int
 
 
-class Recent(NamedTuple):
-    """What follows from the extents and strides of a call's arrays, and from its window.
-
-    It is followed by those inputs as a key, each cursor's lowest and highest offset, each loop's extent, the merged
-    `Space`, and a `Logged` for each call of a block.
-    """
-
-    #: 0 until there is a record, and odd while one is being written.
-    version: int
-    #: The bytes of it all, and the offset of the log: 0 for none yet, and -1 if there can be none.
-    size: int
-    log: int
-    #: The estimated nanoseconds, and the bytes that pass through the cache.
-    cost: int
-    traffic: int
-    has_work: bool
-    is_empty: bool
-    may_overlap_itself: bool
-    #: The number of rows for which each state has a value.
-    state_rows: int
-
-
-class Logged(NamedTuple):
-    """One call of a block. Each pointer's offset from its cursor's base follows, and then the block's strides."""
-
-    pass_: int
-    block: int
-    layout: int
-    columns: int
-    rows: int
-
-
 class Mode(IntEnum):
     """What the caller of a native entry wants."""
 
@@ -61,6 +30,7 @@ class Mode(IntEnum):
     FIND = auto()  # Run nothing, and return the plan that would serve, with the bytes of the `ValueWords` and arrays.
 
 
+@followed_by("window")
 class Part(NamedTuple):
     """An optional last argument: which part of the work to do, and how to split it."""
 
@@ -77,6 +47,7 @@ class Part(NamedTuple):
     window_rank: int = -1
 
 
+@followed_by("extents")
 class Rehearsal(NamedTuple):
     """How a call would be run. The extents of the kept loops follow it."""
 
@@ -98,7 +69,7 @@ class Arguments(NamedTuple):
     #: Three words for each position: its array, its scales and its zero points.
     arrays: int
     values: int
-    part: int
+    part: Part
     #: The hash of the signature and the values.
     digest: int
 
@@ -114,19 +85,15 @@ class Refusal(IntEnum):
 class Call(NamedTuple):
     """What all threads of one call share."""
 
-    plan: int
+    plan: Plan
     values: int
     #: The `Geometry` flags that hold for the whole call.
     flags: int
     is_rehearsal: bool
     #: The `Team`, its size, and the threads among which each reduced row is shared.
-    team: int
+    team: "Team | None"
     threads: int
     sharers: int
-    #: The address of each cursor's array or state, and the `Recent` to log into with the bytes that it may take, or 0.
-    bases: int
-    recent: int
-    room: int
     #: What stopped the call: the address of a user's function that failed, or a `Failure`.
     failure: int
     #: The exception behind `Failure.PYTHON`, as `PyErr_Fetch` gives it.
@@ -152,7 +119,7 @@ class Failure(IntEnum):
 class Job(NamedTuple):
     """A space that is split into windows, for each of which a worker calls `run(job, its space, its number)`."""
 
-    call: int
+    call: Call
     run: int
     space: int
     loop: int

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from fastk.jit.codegen.code import WORD, Word
+from fastk.jit.codegen.code import WORD, Items, Word
 
 _DOUBLE, _WITHOUT_SIGN = ir.DoubleType(), (1 << 63) - 1
 _BITS_OF_2_TO_53, _BITS_OF_INFINITY = 1023 + 53 << 52, 2047 << 52
@@ -73,10 +73,11 @@ def is_exact_float(bits: Word, is_whole: Word) -> Word:
     return bits & _WITHOUT_SIGN < is_whole.select(_BITS_OF_2_TO_53, _BITS_OF_INFINITY)
 
 
-def evaluate(instructions: Word, results: Word, given: Callable[[Word], Word]) -> Word:
+def evaluate(instructions: Items, results: Word, given: Callable[[Word], Word]) -> Word:
     """Writes each instruction's value to `results`. Returns whether all are exact, and so equal to Python's."""
-    code, builder, are_exact = instructions.code, instructions.code.builder, instructions.code.variable(1)
-    with code.each(instructions, Instruction) as (at, instruction):
+    code = results.code
+    builder, are_exact = code.builder, code.variable(1)
+    with code.each(instructions) as (at, instruction):
         bits = code.variable(instruction.left)
         with code.when(instruction.opcode.equal(Opcode.GIVEN)):
             bits.set(given(instruction.left))

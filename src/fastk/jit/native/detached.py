@@ -7,14 +7,14 @@ plan that it used, with all else that the plan reads. Later calls put their oper
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fastk.jit.codegen.code import Code, View, Word, WordLike, routine, size_of
+from fastk.jit.codegen.code import Code, Items, View, Word, WordLike, routine, size_of
 from fastk.jit.native import internals as py
 from fastk.jit.native.call_records import Arguments, Call, Part, Refusal, ValueWords
 from fastk.jit.native.derivation import Instruction, evaluate, is_exact_float
 from fastk.jit.native.entry import fails_guards, is_finite, sign_array
 from fastk.jit.native.measuring import Measuring
 from fastk.jit.native.pinning import Pinned
-from fastk.jit.native.plan_records import OperandAxis, Output, Plan
+from fastk.jit.native.plan_records import Plan
 from fastk.jit.native.serving import SERVED, serve, set_exception
 
 
@@ -103,7 +103,7 @@ def _keyed(code: Code, given: Word, count: Word, **fields: WordLike) -> View:
 
     def each_operand(visit: Callable[[View], None]) -> Word:
         with code.range(0, count) as at:
-            visit(View(given + at * size_of(Given), Given))
+            visit(Items(given, Given)[at])
         return length.get()
 
     each_operand(lambda operand: room.set(room + 4 + 2 * operand.ndim))
@@ -142,18 +142,18 @@ def _with_binding(code: Code, address: Word, given: Word, action: Word, context:
     """`action(arguments, plan, context)` on the binding's arguments, with the given ones in their places."""
     binding = View(address, Binding)
     words = len(ValueWords._fields) + 3  # Each argument has its values, and three arrays.
-    values = code.words(words * binding.size + 3 * View(binding.plan, Plan).outputs[0])
+    values = code.words(words * binding.size + 3 * View(binding.plan, Plan).outputs.count)
     arrays = values + binding.size * size_of(ValueWords)
     code.copy(values, binding.words, 8 * words * binding.size)
-    with code.each(binding.places, Place) as (_, place):
-        operand = View(given + place.origin * size_of(Given), Given)
-        value = View(values + place.position * size_of(ValueWords), ValueWords)
+    with code.each(binding.places) as (_, place):
+        operand = Items(given, Given)[place.origin]
+        value = Items(values, ValueWords)[place.position]
         value.value, value.second = operand.value, operand.second
         arrays[3 * place.position] = operand.address - py.DATA  # As if the `Given` lay inside an array object.
-    results = code.words(binding.instructions[0])
-    are_exact = evaluate(binding.instructions, results, lambda at: View(given + at * size_of(Given), Given).value)
-    with code.each(binding.derived, Place) as (_, place):
-        View(values + place.position * size_of(ValueWords), ValueWords).value = results[place.origin]
+    results = code.words(binding.instructions.count)
+    are_exact = evaluate(binding.instructions, results, lambda at: Items(given, Given)[at].value)
+    with code.each(binding.derived) as (_, place):
+        Items(values, ValueWords)[place.position].value = results[place.origin]
     code.leave_if(are_exact.equal(0) | fails_guards(View(binding.plan, Plan), values), Refusal.MISS)
     arguments = code.new(Arguments, arrays=arrays, values=values, part=code.new(Part, **Part()._asdict()).address)
     return code.call(action, arguments.address, binding.plan, context)
@@ -163,11 +163,10 @@ def _with_binding(code: Code, address: Word, given: Word, action: Word, context:
 def _write_shapes(code: Code, arguments: Word, plan: Word, results: Word) -> int:
     """Write each result's shape into its `Given`. Python has checked the ranks."""
     measuring = Measuring(code, arguments, plan)
-    with code.when(measuring.recall().equal(0)):
-        measuring.measure()
-    with code.each(measuring.plan.outputs, Output) as (at, output), code.each(output.axes, OperandAxis) as (_, own):
+    measuring.measure()
+    with code.each(measuring.plan.outputs) as (at, output), code.each(output.axes) as (_, own):
         extent = (own.extent < 0).select(measuring.extents[own.loop.max(0)], own.extent)
-        View(results + at * size_of(Given), Given).shape[own.axis] = extent
+        Items(results, Given)[at].shape[own.axis] = extent
     return SERVED
 
 
@@ -177,9 +176,9 @@ def _bound(code: Code, bindings: Word, deferred: View, action: int, context: Wor
     code.builder.fence("acquire")
     with code.repeat(lambda: outcome.equal(Refusal.MISS) & candidate.not_equal(0)):
         binding = View(candidate, Binding)
-        differs = code.variable(binding.key[0] > deferred.extents)
-        with code.range(0, binding.key[0].min(deferred.extents)) as at:
-            differs.set(differs | binding.key[at + 1] ^ deferred.key[at])
+        differs = code.variable(binding.key.count > deferred.extents)
+        with code.range(0, binding.key.count.min(deferred.extents)) as at:
+            differs.set(differs | binding.key[at] ^ deferred.key[at])
         with code.when(differs.equal(0)):
             outcome.set(code.call(_with_binding(), binding.address, deferred.given, action, context))
         candidate.set(binding.next)

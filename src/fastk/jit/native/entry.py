@@ -19,7 +19,7 @@ from llvmlite import ir
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import VARIABLE_TYPES
 from fastk.core.tensors import CustomTensor, QTensor
-from fastk.jit.codegen.code import INT, WORD, Code, View, Word, WordLike, routine, size_of
+from fastk.jit.codegen.code import INT, WORD, Code, Items, View, Word, WordLike, routine, size_of
 from fastk.jit.codegen.emitter import TargetLowering
 from fastk.jit.codegen.engine import compiled_once
 from fastk.jit.native import internals as py
@@ -34,7 +34,7 @@ from fastk.jit.native.call_records import (
     Refusal,
     ValueWords,
 )
-from fastk.jit.native.plan_records import PLAN_BUCKETS, Guard, Ordered, Plan, in_order
+from fastk.jit.native.plan_records import PLAN_BUCKETS, Plan, in_order
 from fastk.jit.native.serving import SERVED, serve
 
 #: The items of an entry's state, beside the callbacks.
@@ -85,15 +85,13 @@ def sign_array(array: Word, add: Callable[[WordLike], None], is_exact_shape: Wor
 
 def fails_guards(plan: View, values: Word) -> Word:
     code, fails = values.code, values.code.variable(0)
-    with code.each(plan.guards, Guard) as (_, guard):
+    with code.each(plan.guards) as (_, guard):
         bits = values[guard.word]
         size = bits & (1 << 63) - 1
         word = guard.of_size.select(size.select(size, guard.low), in_order(bits))
         fails.set(fails | (word < guard.low) | (word > guard.high))
-    with code.each(plan.ordered, Ordered) as (_, pair):
-        low, high = (
-            in_order(View(values + at * size_of(ValueWords), ValueWords).value) for at in (pair.low, pair.high)
-        )
+    with code.each(plan.ordered) as (_, pair):
+        low, high = (in_order(Items(values, ValueWords)[at].value) for at in (pair.low, pair.high))
         fails.set(fails | (low > high))
     return fails.get()
 
@@ -120,7 +118,7 @@ class _Signing:
         self.length.set(self.length + 1)
 
     def value(self, position: Word) -> View:
-        return View(self.values + position * size_of(ValueWords), ValueWords)
+        return Items(self.values, ValueWords)[position]
 
     def add_value(self, position: Word, value: WordLike, second: WordLike = 0) -> None:
         self.value(position).value, self.value(position).second = value, second
@@ -219,10 +217,10 @@ class _Signing:
 
     def suits(self, plan: View) -> Word:
         code, known = self.code, plan.signature
-        differs = code.variable(known[0] ^ self.length | known[1] ^ self.signature[0])
+        differs = code.variable(known.count ^ self.length | known[0] ^ self.signature[0])
         with code.when(differs.equal(0)):
             with code.range(1, self.length) as index:
-                differs.set(differs | known[index + 1] ^ self.signature[index])
+                differs.set(differs | known[index] ^ self.signature[index])
             differs.set(differs | fails_guards(plan, self.values))
         return differs.equal(0)
 

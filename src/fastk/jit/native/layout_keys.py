@@ -1,10 +1,10 @@
 """Finding the layout of two loops. Their key holds all that it may depend on, and Python chooses one for a new key."""
 
 from fastk.core.thresholds import FITTED
-from fastk.jit.codegen.code import View, Word, WordLike, item
+from fastk.jit.codegen.code import View, Word, WordLike
 from fastk.jit.native.callbacks import call_python
 from fastk.jit.native.layout_records import FAR, NO_LIMIT, Geometry, Layout, PointerKey
-from fastk.jit.native.plan_records import LAYOUT_BUCKETS, Loops, Pointer
+from fastk.jit.native.plan_records import LAYOUT_BUCKETS, Loops
 
 #: The `Geometry`, and the least and the most columns, come before the pointers.
 _LEADING_WORDS = 3
@@ -29,11 +29,11 @@ def _in_elements(stride: Word, size: Word, limit: WordLike) -> Word:
 
 
 class LayoutKey:
-    """`strides` are those that a block takes. `shape` has its columns and rows, and how often it is repeated."""
+    """`strides` are those that a loop takes. `shape` has its columns and rows, and how often it is repeated."""
 
     def __init__(self, call: View, pass_: View, strides: Word, shape: tuple[Word, Word, Word], is_along: Word) -> None:
         self.code, self.call, self.pass_, (columns, rows, repeats) = strides.code, call, pass_, shape
-        code, count, (few, many, most) = self.code, pass_.pointers[0], FITTED.row_classes
+        code, count, (few, many, most) = self.code, pass_.pointers.count, FITTED.row_classes
         self.length = _LEADING_WORDS + count
         self.words = words = code.words(self.length)
         row_class = (repeats * rows >= few) + (rows >= many) + (rows >= most)
@@ -50,7 +50,7 @@ class LayoutKey:
         longest_row_step = (matters & is_exact & (rows >= many)).select((2 * columns).max(4).min(FAR - 1), 1)
         digest, has_far = code.variable(words[2]), code.variable(0)
         with code.range(0, count) as at:
-            x, y, size = strides[at], strides[count + at], item(pass_.pointers, Pointer, at).itemsize
+            x, y, size = strides[at], strides[count + at], pass_.pointers[at].itemsize
             near_x, row_bytes = _in_elements(x, size, FITTED.longest_near_step), abs(x) * columns
             has_gaps = (10 * row_bytes < 7 * abs(y)) & (row_bytes < _LONGEST_ROW_WITH_GAPS)
             words[_LEADING_WORDS + at] = word = as_bytes(
@@ -79,7 +79,7 @@ class LayoutKey:
         with code.repeat(lambda: candidate.not_equal(0) & found.equal(0)):
             known, differs = View(candidate, Layout), code.variable(0)
             with code.range(0, length) as at:
-                differs.set(differs | known.key[at + 1] ^ self.words[at])
+                differs.set(differs | known.key[at] ^ self.words[at])
             found.set(differs.select(0, candidate))
             candidate.set(known.next)
         with code.when(found.equal(0)):

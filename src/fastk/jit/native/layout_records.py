@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 
 class Buffered(NamedTuple):
-    """How one pointer reaches the block: directly, or with a `mover` through a buffer."""
+    """How one pointer reaches the loop: directly, or with a `mover` through a buffer."""
 
     mover: int
     itemsize: int
@@ -14,7 +14,7 @@ class Buffering(NamedTuple):
     routine: int
     pointers: list[Buffered]
     load_count: int
-    #: Whether the block sees each tile as one row.
+    #: Whether the loop sees each tile as one row.
     joins_rows: bool
     #: A tile's most columns and rows. If `tile_rows` is 0, `tile_columns` is its most elements.
     tile_columns: int
@@ -31,7 +31,7 @@ class Layout(NamedTuple):
 
     next: int
     key: list[int]
-    block: int
+    loop: int
     #: How many bytes ahead to prefetch, or 0 not to. The second is for rows whose vectors straddle cache lines,
     #: which hides them from the CPU's own prefetcher.
     ahead: int = 0
@@ -42,7 +42,7 @@ class Layout(NamedTuple):
 
 
 class Context(NamedTuple):
-    """The last argument of `failure = block(pointers, strides, columns, rows, context)`.
+    """The last argument of `failure = loop(pointers, strides, columns, rows, context)`.
 
     `strides` has each pointer's step in bytes along a row, and then each one's step between rows.
     """

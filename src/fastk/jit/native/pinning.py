@@ -4,10 +4,22 @@ A field takes one word. A record, a list or bytes in it becomes its address, and
 """
 
 from array import array
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
+
+Record = TypeVar("Record", bound=type)
+#: For each record that an array of words follows in memory, the name of that array.
+TAILS: dict[type, str] = {}
+
+
+def followed_by(name: str) -> Callable[[Record], Record]:
+    def noted(record: Record) -> Record:
+        TAILS[record] = name
+        return record
+
+    return noted
 
 
 class Pinned:

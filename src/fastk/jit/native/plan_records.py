@@ -4,7 +4,7 @@ Each is a `NamedTuple`, which `Pinned` writes and a `View` reads.
 """
 
 from enum import IntEnum, auto
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from fastk.jit.native.pinning import Object, Pinned
 
@@ -48,7 +48,7 @@ class Usage(NamedTuple):
 
 
 class Pointer(NamedTuple):
-    """One of a block's pointers."""
+    """One of a compiled loop's pointers."""
 
     cursor: int
     itemsize: int
@@ -223,7 +223,7 @@ class Plan(NamedTuple):
     #: The estimated time for each element and each row, in 1/1024 ns.
     element_cost: int
     row_cost: int
-    settings: Pinned
+    settings: Annotated[Pinned, FamilySettings]
     get_team: Object
     raise_failure: Object
     #: Whether large results may bypass the cache.
@@ -234,9 +234,3 @@ class Plan(NamedTuple):
     usage: Pinned | None
     #: Whether such a plan is so much faster that it may pay within one call.
     misses_tables: bool
-    #: Room for a `Recent`, and its bytes.
-    recent: bytes
-    recent_bytes: int
-    #: The words of its key, and the most pointers of a pass.
-    key_length: int
-    pointer_count: int

@@ -1,34 +1,38 @@
 """Running a plan's passes: one after the other, on tiles of rows whose states and elements stay in the cache."""
 
 from fastk.core.thresholds import FITTED
-from fastk.jit.codegen.code import Code, View, Word, WordLike, item, routine
-from fastk.jit.native import replay
-from fastk.jit.native.call_records import Call, Failure, Job, Recent
-from fastk.jit.native.plan_records import OperandPlan, PassPlan, Plan, SettlingPlan, StateCursors
+from fastk.jit.codegen.code import Code, View, Word, WordLike, routine
+from fastk.jit.codegen.shuffles import splat
+from fastk.jit.native.call_records import Failure, Job
 from fastk.jit.native.space import Space
 from fastk.jit.native.workers import launch, split_dimension
 
+_STATE_BYTES_ON_STACK = 4096
 
-def _plan_of(job: View) -> View:
-    return View(View(job.call, Call).plan, Plan)
+
+def _fill_state(state: View, start: Word, rows: Word) -> None:
+    """Start a state of so many rows at its identity. This writes whole cache lines."""
+    identity = splat(start.code.builder, state.identity.value, 8)
+    with start.code.range(0, rows * state.itemsize, 64) as offset:
+        start.store(identity, offset)
 
 
 @routine
-def run_without_states(code: Code, address: Word, space: Word, _: Word) -> Word:
+def run_without_states(code: Code, address: Word, space: Word, _: Word) -> int:
     job = View(address, Job)
-    plan = _plan_of(job)
-    with code.each(plan.passes, PassPlan) as (_, pass_):
+    plan = job.call.plan
+    with code.each(plan.passes) as (_, pass_):
         code.call(plan.run_pass, job.call, pass_.address, space)
-    return job.call
+    return 0
 
 
 def _add_copies(space: Space, plan: View, count: WordLike, apart: Word, is_reduced: int) -> View:
     """A loop over `count` copies of the partial states, `apart` rows from each other, that moves nothing else."""
     code, loop = space.code, space.append(count, is_reduced)
     with code.range(0, space.cursors) as cursor:
-        loop.end[cursor] = 0
-    with code.each(plan.states, StateCursors) as (_, state):
-        loop.end[state.partial] = apart * state.itemsize
+        loop.strides[cursor] = 0
+    with code.each(plan.states) as (_, state):
+        loop.strides[state.partial] = apart * state.itemsize
     return loop
 
 
@@ -39,8 +43,8 @@ def _run_share(code: Code, address: Word, given: Word, number: Word) -> int:
     With a `width`, that many short rows at a time count as one long one, each with its own copy of the states.
     """
     job, whole = View(address, Job), Space(given)
-    plan, space = _plan_of(job), Space.with_room(code, whole.count + 1, whole.cursors)
-    with code.each(plan.states, StateCursors) as (_, state):
+    plan, space = job.call.plan, Space.with_room(code, whole.count + 1, whole.cursors)
+    with code.each(plan.states) as (_, state):
         whole.addresses[state.partial] += number * job.span * state.itemsize
     with code.when(job.width.equal(1)):
         code.leave(code.call(plan.run_pass, job.call, job.shared_pass, given))
@@ -51,7 +55,7 @@ def _run_share(code: Code, address: Word, given: Word, number: Word) -> int:
         space.narrow(space.loop(1), start, count, job.width)
         copies = _add_copies(space, plan, width, whole.loop(0).extent, is_reduced=0)
         with code.range(0, whole.cursors) as cursor:
-            copies.end[cursor] += rows.end[cursor]
+            copies.strides[cursor] += rows.strides[cursor]
         code.call(plan.run_pass, job.call, job.shared_pass, space.address)
     return 0
 
@@ -64,9 +68,9 @@ def _width(plan: View, space: Space, kept: Word) -> Word:
     code, width = space.code, space.code.variable(1)
     with code.when(kept.equal(1) & (space.count > 1)):
         results, rows = space.loop(0), space.loop(1)
-        differs = code.variable(results.blocks | rows.blocks)
-        with code.range(0, space.cursors) as cursor, code.when(rows.end[cursor]):
-            differs.set(differs | rows.end[cursor] ^ results.end[cursor] * results.extent)
+        differs = code.variable(results.blocks.address | rows.blocks)
+        with code.range(0, space.cursors) as cursor, code.when(rows.strides[cursor]):
+            differs.set(differs | rows.strides[cursor] ^ results.strides[cursor] * results.extent)
         suits = (results.extent <= FITTED.widest_short_row) & (rows.extent >= 4 * FITTED.widening)
         width.set((suits & differs.equal(0)).select(FITTED.widening, 1))
     return width.get()
@@ -74,9 +78,9 @@ def _width(plan: View, space: Space, kept: Word) -> Word:
 
 def lies_across(plan: View, space: Space, kept: Word) -> Word:
     """Whether neighbouring elements of the first operand belong to different rows."""
-    is_across, cursor = space.code.variable(0), item(plan.operands, OperandPlan, 0).cursor.max(0)
+    is_across, cursor = space.code.variable(0), plan.operands[0].cursor.max(0)
     with space.code.when((kept > 0) & (kept < space.count)):
-        is_across.set(abs(space.loop(0).end[cursor]) < abs(space.loop(kept).end[cursor]))
+        is_across.set(abs(space.loop(0).strides[cursor]) < abs(space.loop(kept).strides[cursor]))
     return is_across.get()
 
 
@@ -92,9 +96,9 @@ class _Tiles:
         code, self.whole, self.kept = whole.code, whole, kept
         #: The bytes of all states of one row.
         self.row_bytes, visits = code.variable(0), code.variable(0)
-        with code.each(plan.states, StateCursors) as (_, state):
+        with code.each(plan.states) as (_, state):
             self.row_bytes.set(self.row_bytes + state.itemsize)
-        with code.each(plan.passes, PassPlan) as (_, pass_):
+        with code.each(plan.passes) as (_, pass_):
             visits.set(visits + _visits_elements(pass_))
         room = code.variable((FITTED.state_bytes // self.row_bytes & -64).max(64))
         with code.when((visits > 1) & call.sharers.equal(1)):  # The elements must stay in the cache too.
@@ -104,8 +108,8 @@ class _Tiles:
         self.extents, self.rows, self.count = code.words(kept), code.variable(1), code.variable(1)
         with whole.loops(0, kept) as (index, loop):
             self.extents[index] = loop.extent.min(room)
-            with code.each(plan.states, StateCursors) as (_, state):
-                loop.end[state.whole] = loop.end[state.partial] = self.rows * state.itemsize
+            with code.each(plan.states) as (_, state):
+                loop.strides[state.whole] = loop.strides[state.partial] = self.rows * state.itemsize
             room.set(room // self.extents[index])
             self.rows.set(self.rows * self.extents[index])
             self.count.set(self.count * loop.extent.divided_up(self.extents[index]))
@@ -137,7 +141,7 @@ def _sharing_job(call: View, plan: View, tiles: _Tiles, tile: Space) -> View:
 
 def _run_shared(job: View, pass_: View, tiles: _Tiles, tile: Space, merged: Space) -> None:
     """Run a pass into the partial states, and then merge those into the whole ones."""
-    code, plan = tile.code, _plan_of(job)
+    code, plan = tile.code, job.call.plan
     job.shared_pass = pass_.address
     launch(job)
     with code.when(pass_.merger):
@@ -151,7 +155,7 @@ def _run_shared(job: View, pass_: View, tiles: _Tiles, tile: Space, merged: Spac
 @routine
 def run_passes(code: Code, address: Word, given: Word, _: Word) -> int:
     outer, whole = View(address, Job), Space(given)
-    call, plan, kept = View(outer.call, Call), _plan_of(outer), whole.kept_count()
+    call, plan, kept = outer.call, outer.call.plan, whole.kept_count()
     tile, merged = (Space.with_room(code, whole.count + extra, whole.cursors) for extra in (0, 2))
     code.leave_if(whole.size(0, kept).equal(0), 0)
     tiles = _Tiles(call, plan, whole, kept)
@@ -160,18 +164,13 @@ def run_passes(code: Code, address: Word, given: Word, _: Word) -> int:
     # Where rows are shared or widened, each state has partial copies after the whole one.
     has_copies = job.windows * job.width > 1
     length = job.span * (1 + has_copies * job.windows)
-    with code.when(has_copies | (tiles.count > 1) | (length * tiles.row_bytes > replay.STATE_BYTES_ON_STACK)):
-        replay.abandon(call)
 
     def start_states(memory: Word) -> None:
         start = code.variable(memory)
-        with code.each(plan.states, StateCursors) as (_, state):
+        with code.each(plan.states) as (_, state):
             tile.addresses[state.whole] = start
             tile.addresses[state.partial] = start + has_copies * job.span * state.itemsize
-            replay.fill_state(state, start.get(), has_copies.select(length, tiles.rows))
-            with code.when(call.recent):
-                call.bases[state.whole] = call.bases[state.partial] = start
-                View(call.recent, Recent).state_rows = tiles.rows
+            _fill_state(state, start.get(), has_copies.select(length, tiles.rows))
             start.set(start + length * state.itemsize)
 
     def run(pass_: View) -> None:
@@ -179,17 +178,17 @@ def run_passes(code: Code, address: Word, given: Word, _: Word) -> int:
             with alone:
                 runner = code.variable(plan.run_pass)
                 with code.when(pass_.settling):
-                    runner.set(View(pass_.settling, SettlingPlan).routine)
+                    runner.set(pass_.settling.routine)
                 code.call(runner, call.address, pass_.address, tile.address)
             with shared:
                 _run_shared(job, pass_, tiles, tile, merged)
 
-    with code.memory(length * tiles.row_bytes, replay.STATE_BYTES_ON_STACK) as memory:
+    with code.memory(length * tiles.row_bytes, _STATE_BYTES_ON_STACK) as memory:
         with code.when(memory.equal(0)):
             call.failure = Failure.MEMORY
         with code.range(0, call.is_rehearsal.select(1, tiles.count)) as number, code.when(call.failure.equal(0)):
             tiles.cut(tile, number)
             start_states(memory)
-            with code.each(plan.passes, PassPlan) as (_, pass_), code.when(call.failure.equal(0)):
+            with code.each(plan.passes) as (_, pass_), code.when(call.failure.equal(0)):
                 run(pass_)
     return 0

@@ -4,23 +4,14 @@ import numpy as np
 
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.thresholds import FITTED
-from fastk.jit.codegen.code import Code, View, Word, routine, size_of
+from fastk.jit.codegen.code import Code, Items, View, Word, routine, size_of
 from fastk.jit.codegen.emitter import TargetLowering
 from fastk.jit.native import internals as py
-from fastk.jit.native import replay
 from fastk.jit.native.call_records import MAX_RESULTS, Call, Failure, Job, Mode, Refusal, Rehearsal, ValueWords
 from fastk.jit.native.layout_keys import as_bytes
 from fastk.jit.native.layout_records import NO_LIMIT, Geometry
 from fastk.jit.native.measuring import Measuring
-from fastk.jit.native.plan_records import (
-    USAGE_ENTRIES,
-    FamilySettings,
-    OperandAxis,
-    Output,
-    Plan,
-    Usage,
-    WantedFraction,
-)
+from fastk.jit.native.plan_records import USAGE_ENTRIES, Usage
 from fastk.jit.native.row_program import lies_across
 from fastk.jit.native.workers import launch, split_dimension
 from fastk.system.cpu_info import CPUInfo
@@ -39,7 +30,7 @@ def set_exception(call: View) -> None:
             code.api("PyErr_Restore", call.error_type, call.error, call.traceback)
         with elsewhere:
             failure = code.api("PyLong_FromLongLong", call.failure)
-            code.api("PyObject_CallOneArg", View(call.plan, Plan).raise_failure, failure)
+            code.api("PyObject_CallOneArg", call.plan.raise_failure, failure)
             code.api("Py_DecRef", failure)
 
 
@@ -58,7 +49,7 @@ class _Serving(Measuring):
     def make_results(self) -> None:
         """Allocate each result that is not given, and take a reference to each."""
         code, shape, strides = self.code, self.code.buffer(8 * 64), self.code.buffer(8 * 64)
-        with code.each(self.plan.outputs, Output) as (_, output), code.when(self.goes_on):
+        with code.each(self.plan.outputs) as (_, output), code.when(self.goes_on):
             result = code.variable(0)
             with code.either(output.dtype) as (new, given):
                 with given:
@@ -66,7 +57,7 @@ class _Serving(Measuring):
                     code.api("Py_IncRef", result)
                 with new:
                     stride = code.variable(output.itemsize)
-                    with code.each(output.axes, OperandAxis) as (_, own):
+                    with code.each(output.axes) as (_, own):
                         shape[own.axis], strides[own.axis] = self.extent_of(own), stride
                         stride.set(stride * shape[own.axis].max(1))
                     code.api("Py_IncRef", output.dtype)  # NumPy takes this reference.
@@ -75,7 +66,7 @@ class _Serving(Measuring):
                             py.NEW_ARRAY,
                             py.address_of(np.ndarray),
                             output.dtype,
-                            output.axes[0],
+                            output.axes.count,
                             shape,
                             strides,
                             0,
@@ -109,7 +100,7 @@ class _Serving(Measuring):
     def note_usage(self, cost: Word) -> None:
         """Add the call's cost to the time that its values have taken, and stop it if they deserve their own plan."""
         digest = self.arguments.digest
-        entry = View(self.plan.usage + size_of(Usage) * (digest >> 16 & USAGE_ENTRIES - 1), Usage)
+        entry = Items(self.plan.usage, Usage)[digest >> 16 & USAGE_ENTRIES - 1]
         spent = entry.digest.equal(digest).select(entry.spent, 0)
         is_hot = spent + self.plan.misses_tables * cost >= FITTED.ns_worth_planning
         entry.digest, entry.spent = digest, is_hot.select(0, spent + cost + FITTED.ns_per_call)
@@ -124,15 +115,15 @@ class _Serving(Measuring):
         self.stop(team.equal(0), 0)
         with code.when(team):
             call.team = code.api("PyLong_AsLongLong", team)
-            call.threads = View(self.plan.settings, FamilySettings).threads
+            call.threads = self.plan.settings.threads
             code.api("Py_DecRef", team)
 
     def split(self, job: View, call: View, kept: Word, cost: Word) -> None:
         """Split the job among as many threads as the cost, or the given workload, justifies."""
-        code, space, part, settings = self.code, self.space, self.part, View(self.plan.settings, FamilySettings)
+        code, space, part, settings = self.code, self.space, self.part, self.plan.settings
         self.ask_for_team(call, cost)
         job.loop = (part.dimension < 0).select(split_dimension(space, 0, kept, call.threads), part.dimension)
-        with code.when(call.team | call.is_rehearsal):
+        with code.when(call.is_rehearsal | call.team):
             length = code.variable(1)
             with code.when(job.loop < kept):
                 length.set(space.loop(job.loop).extent)
@@ -140,17 +131,16 @@ class _Serving(Measuring):
             wanted = (part.windows < 0).select(-part.windows * call.threads, part.windows)
             job.windows, available = wanted.min(affordable).min(length).max(1), call.threads.min(affordable)
             # A reduction with few results shares each row among the threads, if it cannot keep them busy otherwise.
-            reduces = (self.plan.states[0] > 0) & (kept < space.count)
+            reduces = (self.plan.states.count > 0) & (kept < space.count)
             with code.when(reduces & (space.size(0, kept) <= FITTED.few_results)):
                 is_across = lies_across(self.plan, space, kept)
                 with code.when((job.windows < available) | is_across & (space.size(kept) >= _SHORTEST_SHARED_ROW)):
                     call.sharers, job.windows = available, 1
             job.workers = job.windows.min(available)
 
-    def flags(self, threads: Word) -> Word:
+    def flags(self, threads: Word, traffic: Word) -> Word:
         """The `Geometry` of the whole call: how far from the core its operands lie, and whether results stream."""
-        plan, cpu, traffic = self.plan, CPUInfo.get(), self.recent.traffic
-        settings = View(plan.settings, FamilySettings)
+        plan, cpu, settings = self.plan, CPUInfo.get(), self.plan.settings
         beyond_l2 = traffic > int(FITTED.share_of_l2 * cpu.l2_cache_size) * threads
         near_last_level = traffic > int(FITTED.share_of_last_level * cpu.last_level_cache_size)
         further = near_last_level + (traffic > settings.usable_cache)
@@ -161,25 +151,17 @@ class _Serving(Measuring):
             is_frozen=plan.is_frozen,
         )
 
-    def run(self, job: View, call: View, cost: Word, is_replayed: Word) -> None:
+    def run(self, job: View, call: View, cost: Word, traffic: Word) -> None:
         code, plan, threads = self.code, self.plan, job.workers.max(call.sharers)
-        call.flags = self.flags(threads)
+        call.flags = self.flags(threads, traffic)
         target, thread = TargetLowering(code, 1, cost), code.variable(0)
         with target.in_ieee_mode():
-            with code.each(plan.fractions, WantedFraction) as (_, number):
+            with code.each(plan.fractions) as (_, number):
                 words = self.arguments.values + number.position * size_of(ValueWords)
                 code.call(plan.find_fraction, words, number.is_single)
             with code.when(self.has_gil & threads.equal(1) & (cost >= FITTED.ns_worth_releasing_gil)):
                 thread.set(code.api("PyEval_SaveThread"))
-            with code.either(is_replayed) as (replayed, launched):
-                with replayed:
-                    replay.replay(code, self.recent, plan, call, self.pointers)
-                with launched:  # The space holds offsets, which are addresses only while the job runs.
-                    with code.range(0, self.space.cursors) as cursor:
-                        self.starts[cursor] = self.space.addresses[cursor]
-                        self.space.addresses[cursor] += self.bases[cursor]
-                    launch(job)
-                    code.copy(self.space.addresses, self.starts, 8 * self.space.cursors)
+            launch(job)
             with code.when(call.flags):
                 target.finish_streaming()
         with code.when(thread):
@@ -192,25 +174,13 @@ class _Serving(Measuring):
                 with later:
                     code.copy(self.detached, call.address, size_of(Call))
 
-    def run_or_replay(self, job: View, call: View, cost: Word, is_known: Word) -> None:
-        """A brief call is logged when it comes a second time, and replayed from the third on."""
-        code, recent = self.code, self.recent
-        is_brief = is_known & (cost < FITTED.ns_worth_replaying) & (job.workers * call.sharers).equal(1)
-        is_replayed, is_logged = is_brief & (recent.log > 0), is_brief & recent.log.equal(0)
-        with code.when(is_logged):
-            recent.log, call.recent, call.room = recent.size, recent.address, self.plan.recent_bytes
-        with code.when(self.goes_on & recent.has_work):
-            self.run(job, call, cost, is_replayed)
-        with code.when(self.goes_on & (is_logged | is_known.equal(0))):
-            replay.publish(self.plan.recent, recent)
-
     def rehearsal(self, job: View, call: View, kept: Word, cost: Word) -> tuple[Word, Word]:
         """Write a `Rehearsal`, and return its address and size. The run that follows stays on this thread."""
         code, size = self.code, size_of(Rehearsal) + 8 * kept
         report = View(code.words(size // 8), Rehearsal)
         report.cost, report.dimension, report.workers = cost, job.loop, job.workers.max(call.sharers)
         with self.space.loops(0, kept) as (index, loop):
-            report.end[index] = loop.extent
+            report.extents[index] = loop.extent
         job.workers = call.sharers = 1
         return report.address, size
 
@@ -238,43 +208,35 @@ def serve(code: Code, arguments: Word, plan: Word, detached: Word) -> Word:
     Its work stays on its thread, and success returns `SERVED`.
     """
     self = _Serving(code, arguments, plan, detached)
-    recent, part, is_known = self.recent, self.part, self.recall()
-    with code.when(is_known.equal(0)):
-        self.measure()
+    part = self.part
+    self.measure()
     code.leave_if(part.mode.equal(Mode.FIND), SERVED)
     with code.when(self.has_gil):
         self.make_results()
     with code.when(self.goes_on):
-        self.find_bases()
-        with code.when(is_known.equal(0)):
-            self.work_out_geometry()
-        with code.when(part.mode.equal(Mode.RUN) & recent.is_empty.equal(0)):
-            self.stop(recent.may_overlap_itself | self.overlaps(), Refusal.OVERLAP)
-        cost, is_rehearsal = recent.cost, part.mode.equal(Mode.REHEARSE)
+        may_overlap_itself, traffic = self.fill_cursors()
+        is_empty, has_work = self.space.size().equal(0), self.merge_loops()
+        with code.when(part.mode.equal(Mode.RUN) & is_empty.equal(0)):
+            self.stop(may_overlap_itself | self.overlaps(), Refusal.OVERLAP)
+        kept, is_rehearsal = self.space.kept_count(), part.mode.equal(Mode.REHEARSE)
+        cost = self.estimated_cost(kept, traffic)
         with code.when(self.plan.usage * self.has_gil):
             self.note_usage(cost)
-        call = code.new(
-            Call,
-            plan=plan,
-            values=self.arguments.values,
-            is_rehearsal=is_rehearsal,
-            threads=1,
-            sharers=1,
-            bases=self.bases,
-        )
+        call = code.new(Call, plan=plan, values=self.arguments.values, is_rehearsal=is_rehearsal, threads=1, sharers=1)
         job = code.new(Job, call=call.address, run=self.plan.run, space=self.space.address, windows=1, workers=1)
-        settings = View(self.plan.settings, FamilySettings)
+        settings = self.plan.settings
         may_pay = (cost >= settings.ask_from) | part.workload.not_equal(0) | is_rehearsal
         # Only Python can read the profile, which a call of this size needs.
         self.stop(detached * (may_pay & settings.thread_cost.equal(NO_LIMIT)), Refusal.HOT)
         with code.when(self.goes_on & (part.window_rank < 0) & may_pay & self.has_gil):
-            self.split(job, call, self.space.kept_count(), cost)
+            self.split(job, call, kept, cost)
         report, size = code.variable(0), code.variable(0)
         with code.when(is_rehearsal):
-            address, length = self.rehearsal(job, call, self.space.kept_count(), cost)
+            address, length = self.rehearsal(job, call, kept, cost)
             report.set(address)
             size.set(length)
-        self.run_or_replay(job, call, cost, is_known)
+        with code.when(self.goes_on & has_work):
+            self.run(job, call, cost, traffic)
         with code.when(self.goes_on & is_rehearsal):
             self.outcome.set(code.api("PyBytes_FromStringAndSize", report, size))
     return self.returned()

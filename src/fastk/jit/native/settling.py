@@ -12,9 +12,8 @@ from fastk.jit.codegen.code import INT, Code, Value, View, Word, routine
 from fastk.jit.codegen.emitter import TargetLowering
 from fastk.jit.codegen.shuffles import splat
 from fastk.jit.loops.tally import COUNTER
-from fastk.jit.native import replay
 from fastk.jit.native.call_records import Call
-from fastk.jit.native.plan_records import PassPlan, Plan, SettlingPlan
+from fastk.jit.native.plan_records import PassPlan
 from fastk.jit.native.space import Space
 
 #: The head of a sum is so many of its leading 32-bit digits. Over 75 bits remain after a division by 115 bits.
@@ -142,8 +141,7 @@ def _round(plan: View, counters: Word, digits: Word, count: Word, high: Word, lo
 @routine
 def settle(code: Code, address: Word, pass_: Word, given: Word) -> int:
     """Tally and round each row in doubt. A rehearsal takes the first row, so that the pass's layout is chosen."""
-    call, tile, plan = View(address, Call), Space(given), View(View(pass_, PassPlan).settling, SettlingPlan)
-    replay.abandon(call)
+    call, tile, plan = View(address, Call), Space(given), View(pass_, PassPlan).settling
     kept, doubts, any_doubt = tile.kept_count(), tile.addresses[plan.doubt], code.variable(call.is_rehearsal)
     rows = call.is_rehearsal.select(1, tile.size(0, kept))
     with code.range(0, rows, 2) as row:  # A word holds two flags. States are padded with their identity.
@@ -163,7 +161,7 @@ def settle(code: Code, address: Word, pass_: Word, given: Word) -> int:
             single.narrow(loop, rest % extent, 1)
             rest.set(rest // extent)
         single.addresses[plan.scratch] = counters
-        code.call(View(call.plan, Plan).run_pass, address, pass_, single.address)
+        code.call(call.plan.run_pass, address, pass_, single.address)
         code.leave_if(call.failure, 0)
         count = plan.length.select(plan.length, tile.size(kept))
         _round(plan, counters, digits, count, single.addresses[plan.high], single.addresses[plan.low])

@@ -6,24 +6,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from fastk.jit.codegen.code import Code, View, Word, WordLike, size_of
+from fastk.jit.codegen.code import Code, Operand, View, Word, WordLike, size_of
+from fastk.jit.native.pinning import followed_by
 from fastk.jit.native.plan_records import ScaleBlocks
 
 
-class Loop(NamedTuple):
+@followed_by("strides")
+class NestedLoop(NamedTuple):
     """It is followed by each cursor's stride in bytes. For scales in blocks, that is from one block to the next."""
 
     extent: int
     is_reduced: bool
-    #: The address of its `ScaleBlocks`, or 0.
-    blocks: int
+    blocks: ScaleBlocks | None
     #: The index of the first iteration in the whole tensor, and the step of that index. Only blocks need them.
     first: int
     step: int
 
 
 def words_of_space(loops: Any, cursors: Any) -> Any:
-    return 2 + cursors + (len(Loop._fields) + cursors) * loops
+    return 2 + cursors + (len(NestedLoop._fields) + cursors) * loops
 
 
 class Space:
@@ -32,7 +33,7 @@ class Space:
     def __init__(self, address: Word, cursors: Word | None = None) -> None:
         self.code, self.address = address.code, address
         self.cursors, self.addresses = address[1] if cursors is None else cursors, address + 16
-        self._pitch = size_of(Loop) + 8 * self.cursors
+        self._pitch = size_of(NestedLoop) + 8 * self.cursors
 
     @staticmethod
     def with_room(code: Code, loops: WordLike, cursors: Word) -> Space:
@@ -49,14 +50,14 @@ class Space:
         return self.address[0]
 
     def loop(self, index: WordLike) -> View:
-        return View(self.addresses + 8 * self.cursors + self._pitch * index, Loop)
+        return View(self.addresses + 8 * self.cursors + self._pitch * index, NestedLoop)
 
     @contextmanager
     def loops(self, start: WordLike = 0, stop: WordLike | None = None) -> Iterator[tuple[Word, View]]:
         with self.code.range(start, self.count if stop is None else stop) as index:
             yield index, self.loop(index)
 
-    def append(self, extent: WordLike, is_reduced: WordLike = 0, blocks: WordLike = 0) -> View:
+    def append(self, extent: WordLike, is_reduced: WordLike = 0, blocks: Operand = 0) -> View:
         """A new outermost loop, whose strides are yet to be set."""
         loop = self.loop(self.count)
         loop.extent, loop.is_reduced, loop.blocks, loop.first, loop.step = extent, is_reduced, blocks, 0, 1
@@ -71,7 +72,7 @@ class Space:
         self.code.copy(self.address, other.address, other.loop(other.count).address - other.address)
 
     def move(self, target: View, source: View) -> None:
-        with self.code.range(0, len(Loop._fields) + self.cursors) as at:
+        with self.code.range(0, len(NestedLoop._fields) + self.cursors) as at:
             target.address[at] = source.address[at]
 
     def kept_count(self) -> Word:
@@ -89,7 +90,7 @@ class Space:
 
     def narrow(self, loop: View, start: WordLike, count: WordLike, step: WordLike = 1) -> None:
         """Keep `count` iterations of `loop`, which are `step` apart."""
-        code, strides = self.code, loop.end
+        code, strides = self.code, loop.strides
         with code.range(0, self.cursors) as cursor, code.when(block_size(loop, cursor).equal(0)):
             self.addresses[cursor] += strides[cursor] * start
             strides[cursor] *= step
@@ -102,7 +103,7 @@ class Space:
             inner = self.loop(count - 1)
             differs = code.variable(inner.is_reduced ^ outer.is_reduced | inner.blocks | outer.blocks)
             with code.range(0, self.cursors) as cursor:
-                differs.set(differs | outer.end[cursor] ^ inner.end[cursor] * inner.extent)
+                differs.set(differs | outer.strides[cursor] ^ inner.strides[cursor] * inner.extent)
             with code.either(differs) as (apart, together):
                 with apart:
                     with code.when(count < index):
@@ -117,5 +118,5 @@ def block_size(loop: View, cursor: Word) -> Word:
     """The size of a cursor's blocks along `loop`, or 0."""
     size = cursor.code.variable(0)
     with cursor.code.when(loop.blocks):
-        size.set(View(loop.blocks, ScaleBlocks).sizes[cursor + 1])
+        size.set(loop.blocks.sizes[cursor])
     return size.get()

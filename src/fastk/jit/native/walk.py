@@ -1,12 +1,11 @@
-"""Running one pass over a space: order its loops, find the layout of the innermost two, and repeat the block."""
+"""Running one pass over a space: order its loops, find the layout of the innermost two, and repeat its loop."""
 
 from fastk.core.thresholds import FITTED
-from fastk.jit.codegen.code import Code, MutableWord, View, Word, WordLike, item, routine
-from fastk.jit.native import replay
+from fastk.jit.codegen.code import Code, MutableWord, View, Word, WordLike, routine
 from fastk.jit.native.call_records import Call
 from fastk.jit.native.layout_keys import LayoutKey
-from fastk.jit.native.layout_records import NO_LIMIT, Buffering, Context
-from fastk.jit.native.plan_records import Loops, PassPlan, Pointer, ScaleBlocks
+from fastk.jit.native.layout_records import NO_LIMIT, Context
+from fastk.jit.native.plan_records import Loops, PassPlan
 from fastk.jit.native.space import Space, block_size
 
 
@@ -15,27 +14,27 @@ class _Walk:
 
     def __init__(self, code: Code, call: Word, pass_: Word, space: Word) -> None:
         self.code, self.call, self.pass_, self.whole = code, View(call, Call), View(pass_, PassPlan), Space(space)
-        self.count = self.pass_.pointers[0]
+        self.count = self.pass_.pointers.count
         self.box = Space.with_room(code, self.whole.count + 2, self.count)
         self.steps, self.counters = code.words(2 * self.count), code.words(self.whole.count + 2)
 
     def size(self, pointer: WordLike) -> Word:
-        return item(self.pass_.pointers, Pointer, pointer).itemsize
+        return self.pass_.pointers[pointer].itemsize
 
     def distance(self, loop: View) -> Word:
-        return abs(loop.end[self.pass_.leader])
+        return abs(loop.strides[self.pass_.leader])
 
     def fill_box(self) -> None:
         """Fill the box with the pass's pointers and its loops of several iterations, sorted by the leader's stride."""
         code, box, whole, pass_ = self.code, self.box, self.whole, self.pass_
-        leader = item(pass_.pointers, Pointer, pass_.leader).cursor
-        with code.each(pass_.pointers, Pointer) as (at, pointer):
+        leader = pass_.pointers[pass_.leader].cursor
+        with code.each(pass_.pointers) as (at, pointer):
             box.addresses[at] = whole.addresses[pointer.cursor]
         with whole.loops() as (_, given):
             extent = (given.is_reduced * pass_.row_length).select(pass_.row_length, given.extent)
             code.leave_if(extent.equal(0), 0)
             with code.when(extent > 1):
-                place, stride = code.variable(box.count), given.end[leader]
+                place, stride = code.variable(box.count), given.strides[leader]
                 box.append(0)
                 with code.repeat(lambda: (place > 0) & (self.distance(box.loop((place - 1).max(0))) > abs(stride))):
                     box.move(box.loop(place), box.loop(place - 1))
@@ -45,8 +44,8 @@ class _Walk:
                 # A fold's states must ascend along its kept loops, or it could not take them as vectors.
                 reverses = pass_.may_reverse & (stride < 0) & (stores | is_reduced)
                 loop.extent, loop.is_reduced, loop.blocks = extent, is_reduced, 0
-                with code.each(pass_.pointers, Pointer) as (at, pointer):
-                    loop.end[at] = given.end[pointer.cursor]
+                with code.each(pass_.pointers) as (at, pointer):
+                    loop.strides[at] = given.strides[pointer.cursor]
                 with code.when(reverses):
                     box.narrow(loop, extent - 1, extent, -1)
         box.merge()
@@ -55,13 +54,13 @@ class _Walk:
         """The index of a new loop of one iteration."""
         loop = self.box.append(1, is_reduced)
         with self.code.range(0, self.count) as at:
-            loop.end[at] = self.size(at) if is_dense else 0
+            loop.strides[at] = self.size(at) if is_dense else 0
         return self.box.count - 1
 
     def choose_for_store(self, x: MutableWord, y: MutableWord) -> None:
         """`x` is the innermost loop, and `y` usually the next.
 
-        But a transposed operand is read fastest along its own nearest loop, and a small block gains from the longest.
+        But a transposed operand is read fastest along its own nearest loop, and a small box gains from the longest.
         """
         code, box = self.code, self.box
         with code.when(box.count.equal(0)):
@@ -73,14 +72,14 @@ class _Walk:
         with code.when(box.count > 2):
             row, transposed = box.loop(0), code.variable(-1)
             with code.range(0, self.count) as at:
-                is_far = abs(row.end[at]) > FITTED.longest_near_step * self.size(at)
+                is_far = abs(row.strides[at]) > FITTED.longest_near_step * self.size(at)
                 transposed.set(((transposed < 0) & is_far).select(at, transposed))
 
             def badness(loop: View) -> Word:
-                stride = abs(loop.end[transposed.max(0)])
+                stride = abs(loop.strides[transposed.max(0)])
                 return (transposed < 0).select(-loop.extent, stride.select(stride, NO_LIMIT))
 
-            is_small = row.extent * box.loop(1).extent < FITTED.small_block
+            is_small = row.extent * box.loop(1).extent < FITTED.small_box
             with code.when((transposed >= 0) | is_small), box.loops(2) as (index, loop):
                 y.set((badness(loop) < badness(box.loop(y))).select(index, y))
 
@@ -93,7 +92,7 @@ class _Walk:
             replaces_short = (current < FITTED.shortest_folded_row) & (loop.extent > current) & (kept < 0)
             reduced.set((loop.is_reduced & ((reduced < 0) | replaces_short)).select(index, reduced))
             # Across rows, the states have to lie side by side.
-            suits = loop.end[self.count - 1].equal(self.size(self.count - 1)) | self.pass_.loops.equal(Loops.ALONG)
+            suits = loop.strides[self.count - 1].equal(self.size(self.count - 1)) | self.pass_.loops.equal(Loops.ALONG)
             kept.set(((kept < 0) & loop.is_reduced.equal(0) & suits).select(index, kept))
         return reduced.get(), kept.get()
 
@@ -121,18 +120,16 @@ class _Walk:
             y.set(self.add_unit_loop(1 - is_along, is_dense=False))
 
     def repeat(self, layout: View, columns: Word, rows: Word) -> None:
-        """Run the block for each iteration of the loops that are left, which count like an odometer."""
+        """Run the compiled loop for each iteration of the loops that are left, which count like an odometer."""
         code, box, counters, call = self.code, self.box, self.counters, self.call
         context = code.new(Context, layout=layout.address, data=self.pass_.data, values=call.values, call=call.address)
-        block, is_done = code.variable(layout.block), code.variable(0)
+        compiled, is_done = code.variable(layout.loop), code.variable(0)
         with code.when(layout.buffering):
-            block.set(View(layout.buffering, Buffering).routine)
+            compiled.set(layout.buffering.routine)
         with code.range(0, box.count) as index:
             counters[index] = 0
         with code.repeat(lambda: is_done.equal(0)):
-            shape = {"columns": columns, "rows": rows}
-            replay.log(call, self.pass_, box.addresses, self.steps, block=block, layout=layout.address, **shape)
-            failure = code.call(block, box.addresses, self.steps, columns, rows, context.address)
+            failure = code.call(compiled, box.addresses, self.steps, columns, rows, context.address)
             with code.when(failure):
                 call.failure = failure
                 code.leave(0)
@@ -145,7 +142,7 @@ class _Walk:
                     moved = is_done.select(-counters[level], 1)
                     counters[level] += moved
                     with code.range(0, self.count) as at:
-                        box.addresses[at] += moved * loop.end[at]
+                        box.addresses[at] += moved * loop.strides[at]
                 level.set(level + 1)
 
 
@@ -163,7 +160,7 @@ def walk(code: Code, call: Word, pass_: Word, space: Word) -> int:
     columns, rows = inner.extent, outer.extent
     inner.extent = outer.extent = 1
     with code.range(0, self.count) as at:
-        self.steps[at], self.steps[self.count + at] = inner.end[at], outer.end[at]
+        self.steps[at], self.steps[self.count + at] = inner.strides[at], outer.strides[at]
     key = LayoutKey(self.call, self.pass_, self.steps, (columns, rows, self.box.size()), is_along)
     self.repeat(key.layout(), columns, rows)
     return 0
@@ -175,22 +172,22 @@ def walk_blocks(code: Code, call: Word, pass_: Word, address: Word) -> int:
     space, index = Space(address), code.variable(-1)
     with space.loops() as (at, loop):
         is_walked = (loop.is_reduced * View(pass_, PassPlan).row_length).equal(0)
-        index.set((loop.blocks.not_equal(0) & is_walked).select(at, index))
+        index.set((loop.blocks.address.not_equal(0) & is_walked).select(at, index))
     with code.when(index < 0):
         code.leave(code.call(walk(), call, pass_, address))
     loop, box = space.loop(index), Space.with_room(code, space.count + 1, space.cursors)
-    blocks, start = View(loop.blocks, ScaleBlocks), code.variable(0)
+    blocks, start = loop.blocks, code.variable(0)
 
     def run(start: Word, length: Word, repeats: WordLike) -> None:
         box.assign(space)
         inner, outer = box.loop(index), box.append(repeats, loop.is_reduced)
         box.narrow(inner, start, length)
         with code.range(0, space.cursors) as cursor:
-            size, stride = block_size(loop, cursor), loop.end[cursor]
-            outer.end[cursor] = stride * size.select(blocks.period * loop.step // size.max(1), blocks.period)
+            size, stride = block_size(loop, cursor), loop.strides[cursor]
+            outer.strides[cursor] = stride * size.select(blocks.period * loop.step // size.max(1), blocks.period)
             with code.when(size.equal(blocks.largest)):
                 box.addresses[cursor] += inner.first // size * stride
-                inner.end[cursor] = 0
+                inner.strides[cursor] = 0
         inner.blocks = blocks.smaller
         code.recurse(call, pass_, box.address)
 

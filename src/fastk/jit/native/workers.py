@@ -3,7 +3,7 @@
 from fastk.core.thresholds import FITTED
 from fastk.jit.codegen.code import WORD, Code, View, Word, WordLike, routine
 from fastk.jit.codegen.emitter import TargetLowering
-from fastk.jit.native.call_records import Call, Job, Team
+from fastk.jit.native.call_records import Job
 from fastk.jit.native.internals import HAS_RAW_CLOCK
 from fastk.jit.native.layout_records import NO_LIMIT
 from fastk.jit.native.space import Space
@@ -43,7 +43,7 @@ def _atomically(operation: str, address: Word, operand: WordLike) -> Word:
 def _worker(code: Code, address: Word, first: Word) -> int:
     """Runs window `first`, and then those that no worker has claimed, in IEEE's float mode."""
     job = View(address, Job)
-    call, whole, number = View(job.call, Call), Space(job.space), code.variable(first)
+    call, whole, number = job.call, Space(job.space), code.variable(first)
     space, target = Space.with_room(code, whole.count, whole.cursors), TargetLowering(code, 1, address)
     length = whole.loop(job.loop).extent
     is_row = job.loop.equal(0) | whole.loop(job.loop).is_reduced
@@ -70,10 +70,10 @@ def _worker(code: Code, address: Word, first: Word) -> int:
 
 def launch(job: View) -> None:
     """With several workers the caller holds the GIL, which Numba releases."""
-    code, call = job.address.code, View(job.call, Call)
+    code, call = job.address.code, job.call
     with code.either(job.workers > 1) as (together, alone):
         with together:
-            team, began, job.alone = View(call.team, Team), _nanoseconds(code), NO_LIMIT
+            team, began, job.alone = call.team, _nanoseconds(code), NO_LIMIT
             code.call(team.driver, _worker(), job.address, job.workers, call.threads)
             team.credit += job.alone - (_nanoseconds(code) - began)
         with alone:
@@ -81,9 +81,9 @@ def launch(job: View) -> None:
 
 
 @routine
-def run_row(code: Code, block: Word, pointers: Word, columns: Word, context: Word) -> Word:
+def run_row(code: Code, loop: Word, pointers: Word, columns: Word, context: Word) -> Word:
     """One dense row outside any call, in IEEE's float mode. The pointers also stand in for the unused strides."""
     target = TargetLowering(code, 1, context)
     with target.in_ieee_mode():
-        failure = code.call(block, pointers, pointers, columns, 1, context)
+        failure = code.call(loop, pointers, pointers, columns, 1, context)
     return failure

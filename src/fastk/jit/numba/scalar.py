@@ -1,4 +1,4 @@
-"""A user's function of one element, compiled by Numba so that a block can call it."""
+"""A user's function of one element, compiled by Numba so that a loop can call it."""
 
 from collections.abc import Callable
 from types import FunctionType
@@ -18,7 +18,7 @@ _SIGNATURE = types.uint64(types.CPointer(types.uint64), types.CPointer(types.int
 
 def compiled(decorator: Callable[[Any], Any], function: Callable[..., Any]) -> Any:
     def build() -> Any:
-        with internals.jit_enabled():  # Blocks need native code even under NUMBA_DISABLE_JIT.
+        with internals.jit_enabled():  # Loops need native code even under NUMBA_DISABLE_JIT.
             return decorator(function)
 
     return engine.compiling(build)

@@ -1,7 +1,7 @@
-"""Blocks that sort rows stably, or select their first `k` elements.
+"""Loops that sort rows stably, or select their first `k` elements.
 
-A block's pointers are the elements, the sorted elements and their int64 indices. It orders them by unsigned keys, which
-a small program computes, so one block's code serves every type and both directions.
+A loop's pointers are the elements, the sorted elements and their int64 indices. It orders them by unsigned keys, which
+a small program computes, so one loop's code serves every type and both directions.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from fastk.jit.loops.sorting.rows import Method, lanes_for
 from fastk.jit.loops.sorting.sorts import whole_sort
 
 
-class SortBlock(NamedTuple):
+class SortLoop(NamedTuple):
     build: Callable[[Method], Code]
     method: Method
 
@@ -22,18 +22,18 @@ class SortBlock(NamedTuple):
 
 
 @machine_code
-def compiled(block: SortBlock) -> Code:
-    return block.code()
+def compiled(loop: SortLoop) -> Code:
+    return loop.code()
 
 
 def _selection(method: Method) -> Code:
-    return selections.selection(method, compiled(SortBlock(whole_sort, method._replace(is_dense=True))))
+    return selections.selection(method, compiled(SortLoop(whole_sort, method._replace(is_dense=True))))
 
 
-def best_block(method: Method, k: int | None, least: int, most: int) -> SortBlock:
+def best_loop(method: Method, k: int | None, least: int, most: int) -> SortLoop:
     """For rows of `least` to `most` elements, of which all are wanted or the first `k`."""
     if k is None or k == most:
-        return SortBlock(whole_sort, method.for_rows_up_to(most))
+        return SortLoop(whole_sort, method.for_rows_up_to(most))
     if selections.extraction_suits(method, k, least, most):
-        return SortBlock(selections.extraction, method._replace(lanes=lanes_for(most)))
-    return SortBlock(_selection, method.for_rows_up_to(min(most, selections.most_candidates(method, k))))
+        return SortLoop(selections.extraction, method._replace(lanes=lanes_for(most)))
+    return SortLoop(_selection, method.for_rows_up_to(min(most, selections.most_candidates(method, k))))

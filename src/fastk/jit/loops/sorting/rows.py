@@ -1,4 +1,4 @@
-"""What the sorting blocks share: their rows, and the keys of those."""
+"""What the sorting loops share: their rows, and the keys of those."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ class SortData(NamedTuple):
 
 
 class Method(NamedTuple):
-    """What selects a block's code."""
+    """What selects a loop's code."""
 
     #: The program from an element's bits to its key.
     key: Structure
@@ -54,7 +54,7 @@ def lanes_for(length: int) -> int:
 
 
 class Rows(Code):
-    """A block that works on one row at a time."""
+    """A loop that works on one row at a time."""
 
     def __init__(self, name: str, method: Method) -> None:
         super().__init__(name, 5)

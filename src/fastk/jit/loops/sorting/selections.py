@@ -1,4 +1,4 @@
-"""The blocks that find the first `k` elements of each row without sorting all of it."""
+"""The loops that find the first `k` elements of each row without sorting all of it."""
 
 from llvmlite import ir
 
@@ -114,5 +114,5 @@ class _Selection(Rows):
 
 
 def selection(method: Method, sort: int) -> Code:
-    """`sort` is the address of the block that sorts the candidates."""
+    """`sort` is the address of the loop that sorts the candidates."""
     return _Selection(method, sort)

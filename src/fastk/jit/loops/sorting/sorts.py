@@ -1,4 +1,4 @@
-"""The blocks that sort whole rows: short ones by comparing every pair, and others by counting each byte of the keys."""
+"""The loops that sort whole rows: short ones by comparing every pair, and others by counting each byte of the keys."""
 
 from collections.abc import Callable
 from typing import TypeAlias
