@@ -29,7 +29,7 @@ def pytest_configure(config):
     if config.option.avx2:
         machine.hold_to_avx2()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Start-up is timed as for an installed package, with bytecode.
-    config.stash[RESULTS] = {"cases": {}, "costs": {}, "changing": {}, "tables": {}}
+    config.stash[RESULTS] = {"cases": {}, "costs": {}, "changing": {}, "cliffs": {}, "tables": {}}
     for peer in "torch", "numba":
         config.addinivalue_line("filterwarnings", f"ignore:::{peer}")
     config.addinivalue_line("filterwarnings", "ignore:.*quantize_per_tensor.*deprecated")
@@ -73,6 +73,7 @@ def pytest_terminal_summary(terminalreporter, config):
             write(f"{description:66}{measured:>12}   {target}{'' if met else '  MISS'}", red=not met)
     for title, rows in (
         ("calls that change: peer, target, function, run, fused", saved.changing_rows(results)),
+        ("cliffs: the ordinary call in us, times as long, target", saved.cliff_rows(results)),
         *[
             (f"{name}: {' | '.join(saved.columns(rows))}", saved.table_rows(rows))
             for name, rows in results["tables"].items()

@@ -126,6 +126,7 @@ def main():
         "interfaces": by_interface(native),
         "losses": losses(scores),
         "changing": changing(results),
+        "cliffs": table(["Variation", "Ordinary call, µs", "Times as long", "At most"], saved.cliff_rows(results)),
         **{name: comparison(rows) for name, rows in results["tables"].items()},
         "costs": costs(results),
         "workloads": by_workload(scores),

@@ -116,6 +116,13 @@ def changing_rows(results):
         yield description, peer, row["target"], *[f"{x:.2f}" + "†" * (x < row["target"]) if x else "" for x in ratios]
 
 
+def cliff_rows(results):
+    """For each variation: the ordinary call's microseconds, how many times as long it takes, and the target."""
+    for description, row in results.get("cliffs", {}).items():
+        times, target = row["varied"] / row["ordinary"], row["target"]
+        yield description, figure(row["ordinary"] * 1e6), figure(times) + "†" * (times > target), target
+
+
 def figure(ratio):
     return f"{ratio:.2f}" if ratio < 10 else f"{ratio:.0f}"
 

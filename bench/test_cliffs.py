@@ -1,0 +1,111 @@
+"""Cliffs: an ordinary call beside a small variation of it, which should take about as long.
+
+To add a pair, write a function that returns the names that its statements need, and list the pair with `@cliff`.
+"""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import fastk as fk
+from bench import timing
+
+ROUNDS = 7
+CLIFFS = {}
+TONE = np.uint8(np.rint(255 * np.linspace(0, 1, 4096) ** (1 / 2.2)))
+MATRIX = (1.66, -0.52, -0.14), (-0.21, 1.48, -0.27), (0.03, -0.55, 1.52)
+
+
+def cliff(description, ordinary, varied, target=2):
+    """Lists two statements. The decorated function gives their names, from a random generator."""
+
+    def listed(names):
+        CLIFFS[description] = names, ordinary, varied, target
+        return names
+
+    return listed
+
+
+def stream(values):
+    """A function that gives the next value on each call. There are enough that none gets a plan of its own."""
+    return itertools.cycle(values).__next__
+
+
+@cliff("`develop` at 1080p, with new gains", "develop(raw, 2.0, 1.6, out=out)", "develop(raw, *gains(), out=out)")
+@cliff(
+    "The same, with a new matrix too",
+    "develop(raw, 2.0, 1.6, out=out)",
+    "with_matrix(raw, *gains(), *matrix(), out=out)",
+)
+def frames(rng):
+    def body(raw, red_gain, blue_gain, *matrix):
+        balanced = (raw - 64) * 4095 / 4031
+        r, g, b = balanced[..., 0] * red_gain, balanced[..., 1], balanced[..., 2] * blue_gain
+        rows = [matrix[:3], matrix[3:6], matrix[6:]] if matrix else MATRIX
+        return fk.lut(fk.stack([x * r + y * g + z * b for x, y, z in rows]), TONE)
+
+    raw = rng.integers(0, 4096, (1080, 1920, 3), np.uint16)
+    return {
+        "develop": fk.fuse(body),
+        "with_matrix": fk.fuse(body),
+        "raw": raw,
+        "out": np.empty(raw.shape, np.uint8),
+        "gains": stream(rng.uniform(1.2, 2.4, (999, 2)).tolist()),
+        "matrix": stream((np.ravel(MATRIX) + rng.normal(0, 0.05, (999, 9))).tolist()),
+    }
+
+
+@cliff(
+    "`crossfade` with a gain below 2^-64",
+    "crossfade(old, new, gain(), out=out)",
+    "crossfade(old, new, tiny(), out=out)",
+)
+@cliff("The same, through `kernel.run`", "run(old, new, gain(), out)", "run(old, new, tiny(), out)")
+@cliff("`crossfade` with a huge gain", "crossfade(old, new, gain(), out=out)", "crossfade(old, new, huge(), out=out)")
+def blocks(rng):
+    crossfade = fk.fuse(lambda old, new, gain: old * (1 - gain) + new * gain)
+    old, new, out = rng.integers(-32768, 32768, (3, 256, 2), np.int16)
+    kernel, info = crossfade.kernel(), fk.TensorInfo.of(old)
+    kernel.configure(info, info, 0.3, info)
+    names = {"crossfade": crossfade, "run": kernel.run, "old": old, "new": new, "out": out}
+    ranges = {"gain": (-8, 0), "tiny": (-1000, -65), "huge": (33, 200)}
+    return names | {name: stream((2 ** rng.uniform(*ends, 9999)).tolist()) for name, ends in ranges.items()}
+
+
+@cliff(
+    "`mean` of a reshaped 2 x 2 as uint8, beside four views",
+    "quarter(rgb[::2, ::2], rgb[::2, 1::2], rgb[1::2, ::2], rgb[1::2, 1::2])",
+    "fk.mean(rgb.reshape(540, 2, 960, 2, 3), axis=(1, 3), dtype=np.uint8)",
+)
+def picture(rng):
+    quarter = fk.fuse(lambda a, b, c, d: (a + b + c + d) / 4)
+    return {"rgb": rng.integers(0, 256, (1080, 1920, 3), np.uint8), "quarter": quarter}
+
+
+@cliff("`sum` of 1M float32 less their mean", "fk.sum(x)", "fk.sum(centred)", 3)
+@cliff("The same in rows of 1,000", "fk.sum(rows, 1)", "fk.sum(centred_rows, 1)", 3)
+@cliff("`sum` of 1M float64 less their mean", "fk.sum(wide)", "fk.sum(wide_centred)", 3)
+def noise(rng):
+    wide = rng.standard_normal(1_000_000)
+    x = np.float32(wide)
+    rows = x.reshape(1000, 1000)
+    centred = {
+        "centred": x - x.mean(),
+        "wide_centred": wide - wide.mean(),
+        "centred_rows": rows - rows.mean(1)[:, None],
+    }
+    return {"x": x, "wide": wide, "rows": rows, **centred}
+
+
+@pytest.mark.parametrize("description", CLIFFS)
+def test_cliff(description, pytestconfig, results):
+    build, *statements, target = CLIFFS[description]
+    names = {"fk": fk, "np": np, **build(np.random.default_rng(pytestconfig.option.seed))}
+    fk.set_num_threads(1)
+    ordinary, varied = field = [timing.Contender(code, "fastk", code, names) for code in statements]
+    for contender in field * 3:
+        contender.result()
+    for _ in range(ROUNDS):
+        timing.run_round(field)
+    results["cliffs"][description] = {"target": target, "ordinary": ordinary.seconds, "varied": varied.seconds}
