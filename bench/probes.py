@@ -1,6 +1,7 @@
 """Costs that need a fresh process. `python -m bench.probes NAME` prints one, in seconds, bytes or a ratio."""
 
 import functools
+import os
 import statistics
 import subprocess
 import sys
@@ -11,8 +12,9 @@ import tracemalloc
 import numpy as np
 
 import fastk as fk
-from bench import operands, timing
+from bench import operands, startup, timing
 from bench.workloads import F32, U8
+from tests import processes
 
 
 def _process_seconds(*programs, rounds=3):
@@ -48,13 +50,39 @@ def import_over_numpy():
     return fastk - numpy
 
 
-def first_result_over_import_torch():
-    first = "import numpy, fastk; a = numpy.ones(1000, 'uint8'); fastk.mul(a, a, scale=1 / 255)"
-    fastk, torch = _process_seconds(first, "import torch")
-    return fastk / torch
+def _over_opencv(script):
+    fastk, opencv = _process_seconds(script, startup.OPENCV, rounds=5)
+    return fastk / opencv
+
+
+def two_formulas():
+    return _over_opencv(startup.TWO_FORMULAS)
+
+
+def dozen_calls():
+    return _over_opencv(startup.DOZEN_CALLS)
+
+
+def two_formulas_uncached():
+    os.environ["FASTK_CACHE_DIR"] = ""
+    return two_formulas()
+
+
+def busy_threads_over_one():
+    """Total times, since a median would hide the rare calls that wait for a worker."""
+    a, b, out = _dense(U8, operands.SHAPES["1M"])
+    fk.set_num_threads(fk.get_num_threads())
+    fk.add(a, b, out=out)
+    totals = {None: 0, 1: 0}
+    with processes.busy():
+        for count in [*totals] * 8:
+            fk.set_num_threads(count)
+            totals[count] += timeit.timeit(lambda: fk.add(a, b, out=out), number=2000)
+    return totals[None] / totals[1]
 
 
 def new_specialization():
+    os.environ["FASTK_CACHE_DIR"] = ""
     _configure(np.float64, 1)  # loads the compiler
     fresh = (np.uint8, 1 / 255), (np.int16, 2**-15), (np.int8, 1), (np.float16, 1), (np.float32, 1)
     return statistics.median(_configure(*arguments) for arguments in fresh)
@@ -80,6 +108,8 @@ def new_scale():
 
 
 def ten_fused_operations():
+    os.environ["FASTK_CACHE_DIR"] = ""
+
     @fk.fuse
     def chain(a, b):
         for _ in range(5):
@@ -87,7 +117,7 @@ def ten_fused_operations():
         return a
 
     a, b, out = _dense(U8, operands.SHAPES["64K"])
-    fk.exp(np.ones(1 << 20))  # loads the compiler and starts the threads
+    fk.exp(np.ones(1 << 20))  # loads the compiler
     return timeit.timeit(lambda: chain(a, b, out=out), number=1)
 
 
@@ -99,6 +129,7 @@ def memory_beyond_operands():
             return 1024 * next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
 
     growth = []
+    fk.set_num_threads(fk.get_num_threads())
     for layout in operands.LAYOUTS:
         sources, out = operands.build((F32, F32), F32, operands.SHAPES["16M"], layout)
         fk.mul(*sources, out=out)  # compiles, starts the threads and touches the output's pages
