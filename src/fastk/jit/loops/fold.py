@@ -3,21 +3,19 @@
 Vectors lie either along the reduced rows, or across them with a lane for each state.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import TypeAlias
 
-from fastk.ir.lane import INDEX
 from fastk.ir.packing import unpacks
 from fastk.ir.program import Structure
 from fastk.jit.codegen import emitter
-from fastk.jit.codegen.code import Code, Value, View, Word
-from fastk.jit.codegen.emitter import Emitter
+from fastk.jit.codegen.code import Code, Value, Word, WordLike
 from fastk.jit.codegen.shuffles import vector_type
 from fastk.jit.codegen.target import TARGET
 from fastk.jit.loops.folding import Folding, Vectors
-from fastk.jit.loops.rows import PartialVector, Row, prefetcher
-from fastk.jit.native.layout_records import Context
+from fastk.jit.loops.rows import PartialVector, Row, RowLoop, Span
 
 #: The vectors of each reducer.
 States: TypeAlias = Sequence[Vectors]
@@ -66,23 +64,16 @@ class Slots:
             self._builder.store(value, slot)
 
 
-class Fold(Code):
+class Fold(RowLoop):
     """What both directions share."""
 
     def __init__(self, structure: Structure, steps: Sequence[int], count: int) -> None:
-        super().__init__(f"fold_{type(self).__name__.lower()}", 5)
-        pointers, strides, self.columns, self.rows, self.context = self.arguments
-        self.structure, self.count, self.loads, lanes = structure, count, len(steps), structure.pointer_lanes
-        self.emitter = Emitter(self, structure, steps, count, self.context, keeps_order=True)
-        self.vectors = self.emitter.vectors
+        super().__init__(f"fold_{type(self).__name__.lower()}", structure, steps, count, keeps_order=True)
         self.foldings = [Folding(self, self.context, *each) for each in structure.folds]
         #: What the loop over elements folds with.
         self.inner = self.inner_foldings()
         self.is_batched = any(reducer.batch for reducer, _ in structure.reducers)
-        self.ahead: Word = View(self.context, Context).layout.ahead
-        steps = [*steps, *[1] * (len(lanes) - self.loads)]
-        self.first_rows = [Row(pointers[at], lane, steps[at], strides[at]) for at, lane in enumerate(lanes)]
-        self.row_steps = [strides[len(lanes) + at] for at in range(len(lanes))]
+        self.ahead: Word = self.layout.ahead
         self.write()
         self.leave(0)
 
@@ -92,24 +83,11 @@ class Fold(Code):
     def inner_foldings(self) -> Sequence[Folding]:
         return self.foldings
 
-    def row(self, y: Word) -> list[Row]:
-        return [
-            row._replace(start=row.start + y * step) for row, step in zip(self.first_rows, self.row_steps, strict=True)
-        ]
-
     def idle(self) -> States:
         return [each.idle(self.count) for each in self.inner]
 
-    def whole(self, row: Sequence[Row], x: Word) -> States:
-        self.vectors.active = 0, self.count
-        return self._elements(lambda at: row[at].load(self.vectors, x))
-
-    def partial(self, row: Sequence[Row], part: PartialVector) -> States:
-        self.vectors.active = part.first, part.first + part.count
-        return self._elements(lambda at: part.load(row[at]))
-
-    def _elements(self, load: Callable[[int], Value]) -> States:
-        return _cut(self.emitter.results(load), [len(each.element_lanes) for each in self.inner])
+    def elements(self, row: Sequence[Row], place: Word | PartialVector) -> States:
+        return _cut(self.results(row, place), [len(each.element_lanes) for each in self.inner])
 
     def add(self, totals: Slots, new: States) -> None:
         totals.set(list(map(Folding.combined, self.inner, totals.get(), new)))
@@ -125,9 +103,7 @@ class Along(Fold):
         widest = max(lane.itemsize for each in self.inner for lane in each.element_lanes)
         #: The vectors that are folded among themselves first, since each step of a total waits for the one before.
         self.group = min(max(_LARGEST_GROUP * TARGET.vector_bytes // (self.count * widest), 1), _LARGEST_GROUP)
-        with self.range(0, self.rows) as y:
-            row = self.row(y)
-            self.emitter.start_row([each.start for each in row])
+        with self.each_row() as row:
             self.fold(row)
 
     def fold(self, row: Sequence[Row]) -> None:
@@ -136,7 +112,7 @@ class Along(Fold):
             totals, stop = Slots(self, self.started(self.idle())), self.columns
             if self.is_batched:
                 stop = stop.min(x + head + _GROUPS_IN_BATCH * self.group * self.count)
-            self.scan(row, (x, head, stop), self.columns, lambda new, _: self.add(totals, new))
+            self.scan(row, Span(x, head, stop), 1, lambda new, _: self.add(totals, new))
             self.merge(row, list(map(Folding.in_one_lane, self.inner, totals.get())))
             x.set(stop)
             head.set(0)
@@ -158,69 +134,56 @@ class Along(Fold):
         to_boundary = (-start & min(self.count * size, TARGET.vector_bytes) - 1) // size
         return (self.columns >= _VECTORS_WORTH_ALIGNING * self.count) * to_boundary
 
-    def scan(
-        self, row: Sequence[Row], span: tuple[Word, Word, Word], in_groups: Word, visit: Callable[[States, int], None]
-    ) -> None:
-        """Call `visit(a state for each lane, the number of vectors behind it)` over `span`: start, head and stop."""
-        (start, head, stop), count, builder = span, self.count, self.builder
-        x = self.variable(start)
-        prefetch = prefetcher([(each, 1) for each in row[: self.loads] if each.step and each.lane != INDEX], self.ahead)
+    def scan(self, row: Sequence[Row], span: Span, in_groups: WordLike, visit: Callable[[States, int], None]) -> None:
+        """Call `visit(a state for each lane, the number of vectors behind it)` over `span`."""
 
-        def visit_lanes(mask: Value, elements: States) -> None:
-            both = zip(elements, self.idle(), strict=True)
-            visit(self.started([[builder.select(mask, *pair) for pair in zip(*each, strict=True)] for each in both]), 1)
+        def whole(x: Word, size: int) -> None:
+            group = zip(*[self.started(self.elements(row, x + at * self.count)) for at in range(size)], strict=True)
+            visit(list(map(Folding.of_all, self.inner, group)), size)
 
-        with self.when(head):
-            prefetch(x, count)
-            elements = self.whole(row, x)
-            visit_lanes(self.vectors.lanes_below(head), elements)
-            x.set(x + head)
-        for size, last in ({self.group: in_groups.select(stop, 0)} | {1: stop}).items():
-            with self.repeat(lambda size=size, last=last: x + size * count <= last):  # type: ignore[misc]
-                prefetch(x, size * count)
-                group = zip(*[self.started(self.whole(row, x + at * count)) for at in range(size)], strict=True)
-                visit(list(map(Folding.of_all, self.inner, group)), size)
-                x.set(x + size * count)
-        with self.when(x < stop):
-            prefetch(x, count)
-            part = PartialVector(self.vectors, x.get(), stop - x, self.columns)
-            elements = self.partial(row, part)
-            visit_lanes(part.mask, elements)
+        def partial(part: PartialVector) -> None:
+            both = list(zip(self.elements(row, part), self.idle(), strict=True))
+            select = functools.partial(self.builder.select, part.mask)
+            visit(self.started([list(map(select, *pair)) for pair in both]), 1)
+
+        prefetch = self.prefetcher([(row[at], 1) for at in self.moving], self.ahead)
+        self.sweep(span, whole, partial, prefetch, [(self.group, in_groups)])
 
 
 class Across(Fold):
     def write(self) -> None:
         # A band's rows lie far apart, so that from band to band each is one long stream of memory.
-        is_tall, count = self.is_batched or self.structure.finds_first, self.count
+        is_tall = self.is_batched or self.structure.finds_first
         self.bands = self.rows.divided_up(_TALL_BAND_ROWS if is_tall else _BAND_ROWS)
         self.band_steps = [step * self.bands for step in self.row_steps]
-        states, self.ahead = self.first_rows[self.loads :], self.opaque(self.ahead.min(_AHEAD_IN_BAND))
+        states, self.ahead = self.first_row[self.loads :], self.opaque(self.ahead.min(_AHEAD_IN_BAND))
+
+        def whole(top: Word, x: Word) -> None:
+            new = self.band(top, self._each_row(top, x, _LARGEST_GROUP))
+            old = [state.load(self.vectors, x) for state in states]
+            for state, value in zip(states, self.merged(old, new), strict=True):
+                state.at(x).store(value)
+
+        def partial(top: Word, part: PartialVector) -> None:
+            new = self.band(top, self._each_row(top, part, 1))
+            for state, value in zip(states, self.merged(list(map(part.load, states)), new), strict=True):
+                part.store(value, state, self.constant(0))
+
         with self.range(0, self.bands) as top:
             self.band_rows = (self.rows - top).divided_up(self.bands)
-            with self.range(0, self.columns - count + 1, count) as x:
-                new = self.band(top, self._each_row(top, x, _LARGEST_GROUP, lambda row: self.whole(row, x)))
-                old = [state.load(self.vectors, x) for state in states]
-                for state, value in zip(states, self.merged(old, new), strict=True):
-                    state.at(x).store(value)
-            with self.when(self.columns & count - 1):
-                part = PartialVector(self.vectors, self.columns & -count, self.columns & count - 1, self.columns)
-                new = self.band(top, self._each_row(top, part.start, 1, lambda row: self.partial(row, part)))
-                old = [part.load(state) for state in states]
-                for state, value in zip(states, self.merged(old, new), strict=True):
-                    part.store(value, state, self.variable(0))
+            self.sweep(self.whole_row(), lambda x, _: whole(top, x), lambda part: partial(top, part))
 
-    def _each_row(self, top: Word, x: Word, group: int, load: Callable[[Sequence[Row]], States]) -> Iterator[States]:
+    def _each_row(self, top: Word, place: Word | PartialVector, group: int) -> Iterator[States]:
         """Emits the caller's loop body for `group` rows at a time, and then for single ones."""
-        y, stop, row = self.variable(0), self.band_rows, self.row(top)
-        starts = [self.variable(each.start) for each in row]
+        y, stop, starts = self.variable(0), self.band_rows, [self.variable(each.start) for each in self.row(top)]
+        x = place.start if isinstance(place, PartialVector) else place
         for size in dict.fromkeys((group, 1)):
             with self.repeat(lambda size=size: y + size <= stop):  # type: ignore[misc]
                 for _ in range(size):
-                    row = [each._replace(start=start.get()) for each, start in zip(row, starts, strict=True)]
-                    self.emitter.start_row([each.start for each in row])
-                    for each in (each for each in row[: self.loads] if each.step and each.lane != INDEX):
+                    row = self.enter(starts)
+                    for each in map(row.__getitem__, self.moving):
                         each.at(x).prefetch(self.ahead, self.count * each.step * each.lane.itemsize)
-                    yield list(map(Folding.started, self.inner, load(row)))
+                    yield list(map(Folding.started, self.inner, self.elements(row, place)))
                     for start, step in zip(starts, self.band_steps, strict=True):
                         start.set(start + step)
                 y.set(y + size)

@@ -1,15 +1,20 @@
-"""Reading and writing a row: whole vectors, the partial ones at its ends, and what lies ahead."""
+"""`RowLoop`: the one walk along a row, by whole vectors and the partial ones at its ends."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from llvmlite import ir
 
 from fastk.ir.lane import INDEX, Lane
-from fastk.jit.codegen.code import Value, Word, WordLike
+from fastk.ir.program import Structure
+from fastk.jit.codegen.code import Code, Value, View, Word, WordLike
+from fastk.jit.codegen.emitter import Emitter
 from fastk.jit.codegen.lowering import Lowering
 from fastk.jit.codegen.shuffles import shuffle, splat, stretched
 from fastk.jit.codegen.target import TARGET
+from fastk.jit.native.layout_records import Context
 
 
 class Row(NamedTuple):
@@ -49,23 +54,12 @@ class Row(NamedTuple):
         return shuffle(lowering.builder, first, vector(count - 1), picks)
 
 
-def prefetcher(rows: Sequence[tuple[Row, WordLike]], ahead: Word) -> Callable[[Word, int], None]:
-    """A function that fetches what lies `ahead` bytes past `count` elements from `x` on, unless `ahead` is 0.
+class Span(NamedTuple):
+    """A row's elements from `start` to `stop`. The first `head` of them are a partial vector, to align the others."""
 
-    No vector may go without, since it keeps the CPU's own prefetcher from learning. A row paired with 0, for "not
-    new", fetches one place again and again, which costs less than a branch.
-    """
-    code = ahead.code
-    masks = [code.opaque(-is_new) if isinstance(is_new, Word) else -is_new for _, is_new in rows]
-    starts = [row.start + (ahead & mask) for (row, _), mask in zip(rows, masks, strict=True)]
-
-    def prefetch(x: Word, count: int) -> None:
-        with code.when(ahead):
-            for (row, _), start, mask in zip(rows, starts, masks, strict=True):
-                size = row.step * row.lane.itemsize
-                start.prefetch((x & mask) * size, count * size)
-
-    return prefetch
+    start: Word
+    head: Word
+    stop: Word
 
 
 class PartialVector:
@@ -133,3 +127,99 @@ class PartialVector:
                     # LLVM would make a masked store of this, which is slow on AMD's CPUs.
                     old = self.code.opaque(address).load(value.type)
                     address.store(builder.select(mask, value, old))
+
+
+class RowLoop(Code):
+    """What the loops that store, fold and tally share. A subclass says what becomes of each vector's results.
+
+    `steps` has each load's `Row.step`, and `count` is the number of lanes. With `keeps_order`, lanes are computed in
+    the order in which they lie in memory.
+    """
+
+    def __init__(self, name: str, structure: Structure, steps: Sequence[int], count: int, *, keeps_order: bool) -> None:
+        super().__init__(name, 5)
+        pointers, strides, self.columns, self.rows, self.context = self.arguments
+        self.structure, self.count, self.loads, lanes = structure, count, len(steps), structure.pointer_lanes
+        self.emitter = Emitter(self, structure, steps, count, self.context, keeps_order=keeps_order)
+        self.vectors, self.layout = self.emitter.vectors, View(self.context, Context).layout
+        steps = [*steps, *[1] * (len(lanes) - self.loads)]
+        #: Each pointer's first row, and its bytes from one row to the next.
+        self.first_row = [Row(pointers[at], lane, steps[at], strides[at]) for at, lane in enumerate(lanes)]
+        self.row_steps = [strides[len(lanes) + at] for at in range(len(lanes))]
+        #: The loads that step through memory along a row.
+        self.moving = [at for at in range(self.loads) if steps[at] and lanes[at] != INDEX]
+
+    def row(self, y: Word) -> list[Row]:
+        pairs = zip(self.first_row, self.row_steps, strict=True)
+        return [each._replace(start=each.start + y * step) for each, step in pairs]
+
+    @contextmanager
+    def each_row(self) -> Iterator[list[Row]]:
+        starts = [self.variable(each.start) for each in self.first_row]
+        with self.range(0, self.rows):
+            yield self.enter(starts)
+            for start, step in zip(starts, self.row_steps, strict=True):
+                start.set(start + step)
+
+    def enter(self, starts: Sequence[Word]) -> list[Row]:
+        """The row at `starts`, with the steps computed that are the same all along it."""
+        row = [each._replace(start=start + 0) for each, start in zip(self.first_row, starts, strict=True)]
+        self.emitter.start_row([each.start for each in row])
+        return row
+
+    def results(self, row: Sequence[Row], place: Word | PartialVector) -> list[Value]:
+        """Those of the whole vector from the element `place` on, or of a partial one."""
+        if isinstance(place, PartialVector):
+            self.vectors.active = place.first, place.first + place.count
+            return self.emitter.results(lambda at: place.load(row[at]))
+        self.vectors.active = 0, self.count
+        return self.emitter.results(lambda at: row[at].load(self.vectors, place))
+
+    def prefetcher(self, rows: Iterable[tuple[Row, WordLike]], ahead: Word) -> Callable[[Word, int], None]:
+        """A function that fetches what lies `ahead` bytes past `count` elements from `x` on, unless `ahead` is 0.
+
+        No vector may go without, since it keeps the CPU's own prefetcher from learning. A row paired with 0, for "not
+        new", fetches one place again and again, which costs less than a branch.
+        """
+        masked = [(row, self.opaque(-is_new) if isinstance(is_new, Word) else -is_new) for row, is_new in rows]
+        starts = [row.start + (ahead & mask) for row, mask in masked]
+
+        def prefetch(x: Word, count: int) -> None:
+            with self.when(ahead):
+                for (row, mask), start in zip(masked, starts, strict=True):
+                    size = row.step * row.lane.itemsize
+                    start.prefetch((x & mask) * size, count * size)
+
+        return prefetch
+
+    def sweep(
+        self,
+        span: Span,
+        whole: Callable[[Word, int], None],
+        partial: Callable[[PartialVector], None],
+        prefetch: Callable[[Word, int], None] = lambda x, count: None,
+        groups: Sequence[tuple[int, WordLike]] = (),
+    ) -> None:
+        """Visit each element of `span` once, in order: by `whole(x, vectors)` from `x` on, or else by `partial`.
+
+        `groups` lists numbers of vectors to take at a time before single ones, each with the condition for doing so.
+        """
+        (_, head, stop), count, x = span, self.count, self.variable(span.start)
+        # Whole vectors end at `last` at the latest. One copy of the partial vector's code serves both ends.
+        last = self.variable(head.select(-1, stop))
+        with self.repeat(lambda: x < stop):
+            for size, is_wanted in *[each for each in groups if each[0] > 1], (1, 1):
+                latest = last * is_wanted - size * count
+                with self.repeat(functools.partial(x.__le__, latest)):
+                    prefetch(x, size * count)
+                    whole(x.get(), size)
+                    x.set(x + size * count)
+            with self.when(x < stop):
+                left = (last < 0).select(head, stop - x)
+                prefetch(x, count)
+                partial(PartialVector(self.vectors, x.get(), left, self.columns))
+                x.set(x + left)
+                last.set(stop)
+
+    def whole_row(self, head: WordLike = 0) -> Span:
+        return Span(self.constant(0), self.constant(0) + head, self.columns)

@@ -14,7 +14,7 @@ from fastk.jit.codegen.target import TARGET
 from fastk.jit.loops import fold
 from fastk.jit.loops.fold import Slots, States
 from fastk.jit.loops.folding import Folding
-from fastk.jit.loops.rows import Row
+from fastk.jit.loops.rows import Row, Span
 
 _GROUPS_WORTH_SEARCHING = 8
 #: Few enough for a byte to number them, together with the partial vectors at both ends.
@@ -53,7 +53,7 @@ class Along(_Search, fold.Along):
         in_groups = (self.columns >= _GROUPS_WORTH_SEARCHING * self.group * count) & int(self.group > 1)
         with self.repeat(lambda: x < self.columns):
             notes, stop = self.new_notes(), (x + head + _VECTORS_IN_CHUNK * count).min(self.columns)
-            self.scan(row, (x, head, stop), in_groups, lambda new, vectors: self.note(notes, new, vectors))
+            self.scan(row, Span(x, head, stop), in_groups, lambda new, vectors: self.note(notes, new, vectors))
             ((keys, _, numbers),) = notes.get()
             key = resized(builder, self.inner[0].in_one_lane([keys])[0], count)
             with self.when(self._first_lane(self.beats(key, best.get()[0][0]))):
@@ -69,7 +69,7 @@ class Along(_Search, fold.Along):
         with self.when(in_groups):
             near = found.min(self.columns - self.group * count)
             for start in (near + at * count for at in reversed(range(self.group))):
-                matches = builder.icmp_signed("==", self.whole(row, start)[0][0], key)
+                matches = builder.icmp_signed("==", self.elements(row, start)[0][0], key)
                 bits = self.word(builder.bitcast(matches, ir.IntType(count)))
                 found.set(bits.select(start + bits.trailing_zeros(), found))
         self.merge(row, [[resized(builder, key, 1), splat(builder, (index.start + found * index.stride).value, 1)]])

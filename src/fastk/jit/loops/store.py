@@ -12,19 +12,17 @@ from fastk.ir.lane import INDEX, Lane
 from fastk.ir.packing import packs, unpacks
 from fastk.ir.program import Structure
 from fastk.jit.codegen.code import INT, Code, Value, View, Word
-from fastk.jit.codegen.emitter import Emitter
 from fastk.jit.codegen.shuffles import suffix
 from fastk.jit.codegen.target import TARGET
 from fastk.jit.loops import side_by_side
-from fastk.jit.loops.rows import PartialVector, Row, prefetcher
-from fastk.jit.native.layout_records import Context
+from fastk.jit.loops.rows import PartialVector, Row, RowLoop
 
 # A shorter row does not repay the extra partial vector that aligns it.
 _VECTORS_WORTH_ALIGNING = 6
 _NARROWEST_STREAMED, _CACHE_LINE = 16, 64
 
 
-class _Span(NamedTuple):
+class _Streamed(NamedTuple):
     """The vectors that start at one of `length` elements from the `first` on."""
 
     first: Word
@@ -32,29 +30,21 @@ class _Span(NamedTuple):
 
 
 def build(structure: Structure, steps: Sequence[int], count: int) -> Code:
-    """`steps` has each load's `Row.step`, and `count` is the number of lanes."""
     return side_by_side.build(structure) if packs(structure) else _Store(structure, steps, count)
 
 
-class _Store(Code):
+class _Store(RowLoop):
     def __init__(self, structure: Structure, steps: Sequence[int], count: int) -> None:
-        super().__init__("store", 5)
-        pointers, strides, self.columns, self.rows, context = self.arguments
-        self.structure, self.count, self.loads, lanes = structure, count, len(steps), structure.pointer_lanes
-        self.emitter = Emitter(self, structure, steps, count, context)
-        self.steps = [*steps, *[1] * (len(lanes) - self.loads)]
-        starts = [self.variable(pointers[at]) for at in range(len(lanes))]
-        x_steps, self.row_steps = ([strides[first + at] for at in range(len(lanes))] for first in (0, len(lanes)))
+        super().__init__("store", structure, steps, count, keeps_order=False)
+        lanes = structure.pointer_lanes
         #: Packed rows are read from their start, so the result cannot be aligned.
         self.aligns = not unpacks(structure)
         self.alignments = list(map(self.alignment_of, lanes))
         #: The pointers to memory that every vector needs, and not only one in doubt.
         self.usual = [at for at, lane in enumerate(lanes) if structure.are_usual[at] and lane != INDEX]
-        self.read_layout(View(context, Context).layout, starts)
-        with self.range(0, self.rows):
-            self.write_row(list(map(Row, [start.get() for start in starts], lanes, self.steps, x_steps)))
-            for start, step in zip(starts, self.row_steps, strict=True):
-                start.set(start + step)
+        self.read_layout(self.layout, [each.start for each in self.first_row])
+        with self.each_row() as row:
+            self.write_row(row)
         self.leave(0)
 
     def alignment_of(self, lane: Lane) -> int:
@@ -78,7 +68,7 @@ class _Store(Code):
             step.not_equal(0) | self.rows.equal(1) | may_stream.equal(0) for step in self.row_steps[: self.loads]
         ]
 
-    def prepare_row(self, row: Sequence[Row]) -> tuple[Word, Word, _Span]:
+    def prepare_row(self, row: Sequence[Row]) -> tuple[Word, Word, _Streamed]:
         """The elements before the first whole vector, how far to prefetch, and the vectors that stream."""
         head, ahead = self.variable(0), self.variable(self.ahead_if_split)
         first_streamed, streamed = self.variable(0), self.variable(0)
@@ -98,9 +88,9 @@ class _Store(Code):
                 span = self.span_to_stream(row[-1])
                 first_streamed.set(span.first)
                 streamed.set(span.length)
-        return head.get(), ahead.get(), _Span(first_streamed.get(), streamed.get())
+        return head.get(), ahead.get(), _Streamed(first_streamed.get(), streamed.get())
 
-    def span_to_stream(self, result: Row) -> _Span:
+    def span_to_stream(self, result: Row) -> _Streamed:
         """The partial vectors do not stream, and a line that gets both kinds of store is very slow."""
         size = result.lane.itemsize
         reach = 0 if TARGET.has_masks else self.count * size  # Without masks, a partial vector is stored whole.
@@ -108,35 +98,23 @@ class _Store(Code):
         first, stop = start + reach + _CACHE_LINE - 1 & -_CACHE_LINE, end - reach & -_CACHE_LINE
         for unstreamed in stop - reach, start + self.row_steps[-1]:  # This row's end, and the next one's start.
             unstreamed.prefetch(0, 2 * reach + _CACHE_LINE, writes=True)
-        return _Span((first - start) // size, ((stop - first) // size - self.count + 1).max(0))
+        return _Streamed((first - start) // size, ((stop - first) // size - self.count + 1).max(0))
 
     def write_row(self, row: Sequence[Row]) -> None:
-        columns, count = self.columns, self.count
-        self.emitter.start_row([each.start for each in row])
         head, ahead, streamed = self.prepare_row(row)
         are_new = [*self.are_new, *[streamed.length.equal(0) for _ in row[self.loads :]]]
         # Beside many sources, fetching the results too only crowds the queue.
-        fetches_results = sum(map(bool, self.steps[: self.loads])) <= 2
+        fetches_results = sum([bool(each.step) for each in row[: self.loads]]) <= 2
         fetched = [at for at in self.usual if at < self.loads or fetches_results]
-        prefetch = prefetcher([(row[at], are_new[at]) for at in fetched], ahead)
+        self.sweep(
+            self.whole_row(head),
+            lambda x, _: self.write_whole(row, x, streamed),
+            lambda part: self.write_partial(row, part),
+            self.prefetcher([(row[at], are_new[at]) for at in fetched], ahead),
+        )
 
-        # Whole vectors run while x <= last. One copy of the partial vector's code serves both ends.
-        x, last = self.variable(0), self.variable(head.select(-1, columns - count))
-        with self.repeat(lambda: x < columns):
-            with self.repeat(lambda: x <= last):
-                prefetch(x, count)
-                self.write_whole(row, x.get(), streamed)
-                x.set(x + count)
-            with self.when(x < columns):
-                left = (x.equal(0) & head.not_equal(0)).select(head, columns - x)
-                prefetch(x, count)
-                self.write_partial(row, PartialVector(self.emitter.vectors, x.get(), left, columns))
-                x.set(x + left)
-                last.set(columns - count)
-
-    def write_whole(self, row: Sequence[Row], x: Word, streamed: _Span) -> None:
-        self.emitter.vectors.active = 0, self.count
-        *others, final = self.emitter.results(lambda at: row[at].load(self.emitter.vectors, x))
+    def write_whole(self, row: Sequence[Row], x: Word, streamed: _Streamed) -> None:
+        *others, final = self.results(row, x)
         for value, result in zip(others, row[self.loads :], strict=False):
             result.start.store(value, x * result.lane.itemsize)
         size = row[-1].lane.itemsize
@@ -157,6 +135,5 @@ class _Store(Code):
         store.set_metadata("nontemporal", self.module.add_metadata([INT(1)]))
 
     def write_partial(self, row: Sequence[Row], part: PartialVector) -> None:
-        self.emitter.vectors.active = part.first, part.first + part.count
-        for value, result in zip(self.emitter.results(lambda at: part.load(row[at])), row[self.loads :], strict=True):
+        for value, result in zip(self.results(row, part), row[self.loads :], strict=True):
             part.store(value, result, self.is_repeatable)

@@ -3,21 +3,20 @@
 Amounts of like size that share their counters are first added up in vectors.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from llvmlite import ir
 
-from fastk.ir.lane import I32, I64, INDEX
+from fastk.ir.lane import I32, I64
 from fastk.ir.program import Structure
 from fastk.ir.reducer import AMOUNT_BITS, FIRST_BIT, Tally
 from fastk.ir.vec import Vec
-from fastk.jit.codegen.code import INT, Code, Value, View, Word, WordLike
-from fastk.jit.codegen.emitter import Emitter, TargetLowering
+from fastk.jit.codegen.code import INT, Code, Value, Word, WordLike
+from fastk.jit.codegen.emitter import TargetLowering
 from fastk.jit.codegen.shuffles import filled, reduced, splat, vector_type
 from fastk.jit.codegen.target import TARGET
 from fastk.jit.loops.fold import Slots
-from fastk.jit.loops.rows import PartialVector, Row, prefetcher
-from fastk.jit.native.layout_records import Context
+from fastk.jit.loops.rows import PartialVector, Row, RowLoop
 
 COUNTER = ir.IntType(128)
 #: How many amounts are added up at a time. A word has a bit for each.
@@ -32,52 +31,48 @@ def _aligned(amount: Vec, bit: Vec, top: Vec) -> list[Vec]:
     return [near >> shift, near << (AMOUNT_BITS - shift & 63) & (1 << AMOUNT_BITS) - 1, near.not_equal(amount)]
 
 
-class _Tallying(Code):
+class _Tallying(RowLoop):
     """Spills the results of up to `_STRETCH` elements to buffers, from which a subclass adds them to the counters."""
 
+    #: Whether `add_vectors` gains from a whole stretch at a time.
+    takes_stretches = False
+
     def __init__(self, structure: Structure, steps: Sequence[int], count: int) -> None:
-        super().__init__("tally", 5)
-        pointers, strides, self.columns, rows, self.context = self.arguments
-        self.count, lanes, steps = count, structure.pointer_lanes, [*steps, 0]
-        self.emitter = Emitter(self, structure, steps, count, self.context, keeps_order=True)
-        self.ahead = View(self.context, Context).layout.ahead
+        super().__init__("tally", structure, steps, count, keeps_order=True)
         # Lanes go through memory, which is faster than taking them out of a vector.
         self.sizes = [structure.steps[at].lane.itemsize for at in structure.results]
         self.buffers = [self.opaque(self.buffer(size * _STRETCH)) for size in self.sizes]
-        with self.range(0, rows) as y:
-            starts = [pointers[at] + y * strides[len(lanes) + at] for at in range(len(lanes))]
+        self.ahead = self.layout.ahead
+        with self.each_row() as row:
             #: The counters of the next element, and how far those of the one after it lie from them.
-            self.counters, self.apart = self.variable(starts[-1]), strides[len(lanes) - 1]
-            self.emitter.start_row(starts)
-            self.add_row([Row(starts[at], lane, steps[at], strides[at]) for at, lane in enumerate(lanes)])
+            self.counters, self.apart = self.variable(row[-1].start), self.constant(0) + row[-1].stride
+            self.add_row(row)
         self.leave(0)
-
-    def add_whole_vectors(self, spill_vector: Callable[[Word, WordLike], None], length: Word) -> None:
-        """The row's first `length` elements. `spill_vector(x, lane)` puts those from `x` on at that lane."""
-        raise NotImplementedError
 
     def add_lane(self, lane: Word) -> None:
         raise NotImplementedError
 
+    def add_vectors(self, count: int) -> None:
+        """Add the first `count` spilled lanes, which are whole vectors."""
+        self.add_lanes(0, count, count)
+
     def add_row(self, row: Sequence[Row]) -> None:
-        count, vectors, whole = self.count, self.emitter.vectors, self.columns & -self.count
-        prefetch = prefetcher([(each, 1) for each in row if each.step and each.lane != INDEX], self.ahead)
+        def spill(place: Word | PartialVector, lane: WordLike) -> None:
+            for buffer, size, vector in zip(self.buffers, self.sizes, self.results(row, place), strict=True):
+                buffer.store(vector, lane * size)
 
-        def spill_vector(x: Word, lane: WordLike) -> None:
-            vectors.active = 0, count
-            prefetch(x, count)
-            self.spill(self.emitter.results(lambda at: row[at].load(vectors, x)), lane)
+        def whole(x: Word, vectors: int) -> None:
+            with self.range(0, vectors * self.count, self.count) as lane:
+                spill(x + lane, lane)
+            self.add_vectors(vectors * self.count)
 
-        self.add_whole_vectors(spill_vector, whole)
-        with self.when(self.columns > whole):
-            part = PartialVector(vectors, whole, self.columns - whole, self.columns)
-            vectors.active = part.first, part.first + part.count
-            self.spill(self.emitter.results(lambda at: part.load(row[at])), 0)
-            self.add_lanes(*vectors.active, 1)
+        def partial(part: PartialVector) -> None:
+            spill(part, 0)
+            self.add_lanes(part.first, part.first + part.count, 1)
 
-    def spill(self, results: Sequence[Value], lane: WordLike) -> None:
-        for buffer, size, vector in zip(self.buffers, self.sizes, results, strict=True):
-            buffer.store(vector, lane * size)
+        prefetch = self.prefetcher([(row[at], 1) for at in self.moving], self.ahead)
+        groups = [(_STRETCH // self.count, 1)] * self.takes_stretches
+        self.sweep(self.whole_row(), whole, partial, prefetch, groups)
 
     def add_lanes(self, start: WordLike, stop: WordLike, unrolled: int) -> None:
         with self.range(start, stop, unrolled) as first:
@@ -87,32 +82,27 @@ class _Tallying(Code):
 
 
 class _Counts(_Tallying):
-    def add_whole_vectors(self, spill_vector: Callable[[Word, WordLike], None], length: Word) -> None:
-        with self.range(0, length, self.count) as x:
-            spill_vector(x, 0)
-            self.add_lanes(0, self.count, self.count)
-
     def add_lane(self, lane: Word) -> None:
         self.counters[self.word(self.buffers[0].load(INT, 4 * lane))] += 1
 
 
 class _Amounts(_Tallying):
+    takes_stretches = True
+
     @property
     def pairs(self) -> Iterator[tuple[Word, Word]]:
         """Each buffer of amounts, with that of their bits' numbers."""
         return zip(self.buffers[::2], self.buffers[1::2], strict=True)
 
-    def add_whole_vectors(self, spill_vector: Callable[[Word, WordLike], None], length: Word) -> None:
-        with self.range(0, length, _STRETCH) as start:
-            spilled = (length - start).min(_STRETCH)
-            with self.range(0, spilled, self.count) as lane:
-                spill_vector(start + lane, lane)
-            with self.either(spilled.equal(_STRETCH) & self.apart.equal(0)) as (together, singly):
-                with together:
-                    for amounts, bits in self.pairs:
-                        self.add_stretch(amounts, bits)
-                with singly:
-                    self.add_lanes(0, spilled, 2)
+    def add_vectors(self, count: int) -> None:
+        if count < _STRETCH:
+            return self.add_lanes(0, count, 2)
+        with self.either(self.apart.equal(0)) as (together, singly):
+            with together:
+                for amounts, bits in self.pairs:
+                    self.add_stretch(amounts, bits)
+            with singly:
+                self.add_lanes(0, count, 2)
 
     def add_lane(self, lane: Word) -> None:
         for amounts, bits in self.pairs:
