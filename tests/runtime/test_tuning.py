@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import fastk as fk
-from fastk.cli import tuning
+from fastk.cli import machine
 from fastk.cli.commands import main
-from fastk.cli.tuning import PROBES, Curve, Point
+from fastk.cli.machine import PROBES, Curve, Point
 from fastk.runtime import profile, threads
 from tests import processes
 
@@ -104,7 +104,7 @@ def test_a_busy_machine_is_not_tuned(path, capsys):
 
 
 def test_threads_that_never_paid_are_not_ruled_out():
-    assert tuning.settings_of([Curve("float", "thread_cost", [Point(1, 1, 0.5)])]).thread_cost == {}
+    assert machine.settings_of([Curve("float", "thread_cost", [Point(1, 1, 0.5)])]).thread_cost == {}
 
 
 def test_info(path, capsys):
@@ -117,7 +117,7 @@ def test_info(path, capsys):
 
 @pytest.mark.full
 def test_tune(path, capsys, monkeypatch):
-    monkeypatch.setattr(tuning, "_share_of_cpus", lambda count: 1)  # Other tests run beside this one.
+    monkeypatch.setattr(machine, "_share_of_cpus", lambda count: 1)  # Other tests run beside this one.
     main(["tune", "--threads", "2", "--plot", str(path.with_suffix(".png"))])
     main(["info"])
     fk.set_num_threads(None)

@@ -7,10 +7,11 @@ about the order, so each width gets its own, and only loads and stores that are 
 from collections.abc import Sequence
 from functools import cache
 
+from llvmlite import ir
+
 from fastk.ir.lane import BOOL, U32, Lane
 from fastk.ir.packing import unpacks
 from fastk.ir.program import Step, Structure
-from fastk.jit.codegen import pixels
 from fastk.jit.codegen.code import Code, Value, Word
 from fastk.jit.codegen.shuffles import filled, joined, pieces, shuffle, vector_type
 from fastk.jit.codegen.target import TARGET
@@ -95,7 +96,7 @@ class Interleaved(X86):
 
     def from_memory(self, value: Value, lane: Lane) -> Value:
         if lane.members > 1:  # Its members are put in order one by one.
-            return pixels.windows(self.code, value) if lane == _RGB and self._suits_pixels else value
+            return windows(self.code, value) if lane == _RGB and self._suits_pixels else value
         ordered = shuffle(self.builder, value, None, _order(lane.bits, self._natural_bits, self.count))
         self._loaded[ordered] = value
         return ordered
@@ -118,7 +119,7 @@ class Interleaved(X86):
         bits, builder = low.type.element.width, self.builder
         (groups, first), (others, second) = (self._channels.get(each, (each, -1)) for each in (low, high))
         if bits == 16 and groups is others and min(first, second) >= 0:
-            return builder.bitcast(pixels.widened(self.code, groups, first, second), self.type_of(U32))
+            return builder.bitcast(widened(self.code, groups, first, second), self.type_of(U32))
         lanes = _REGISTER_BITS // bits
         picks = [lane + side for lane in _unpacked(bits, lanes) for side in (0, lanes)]
         wide = vector_type(Lane("u", 2 * bits), lanes // 2)
@@ -131,13 +132,13 @@ class Interleaved(X86):
     def _member(self, step: Step, source: Lane, groups: Value) -> Value:
         if not isinstance(groups, list):
             return super()._member(step, source, groups)
-        self._channels[value := pixels.channel(self.code, groups, step.attribute)] = groups, step.attribute
+        self._channels[value := channel(self.code, groups, step.attribute)] = groups, step.attribute
         return value
 
     def _group(self, step: Step, source: Lane, *members: Value) -> Value:
         if step.lane != _RGB or not self._suits_pixels:
             return super()._group(step, source, *members)
-        return pixels.grouped(self.code, members)
+        return grouped(self.code, members)
 
     def _packed(self, value: Value, *, signed: bool) -> Value:
         """Signed lanes, saturated to half their width."""
@@ -170,7 +171,7 @@ class Interleaved(X86):
         if value in self._loaded and source.bits < bits == self._natural_bits:  # A load widens by itself.
             return super()._convert(step, source, self._loaded[value])
         if (known := self._channels.get(value)) and bits == 32:
-            return builder.bitcast(pixels.widened(self.code, *known, None), self.type_of(step.lane))
+            return builder.bitcast(widened(self.code, *known, None), self.type_of(step.lane))
         if known and bits == 16 > source.bits:
             self._channels[value := self.paired(value, filled(value.type, 0))] = known
         while (width := value.type.element.width) < bits:
@@ -198,3 +199,55 @@ class Interleaved(X86):
 
     def _mul_wide(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
         return self.paired(self.builder.mul(a, b), self._mul_high(step, source, a, b))
+
+
+def windows(code: Code, pixels: Value) -> list[Value]:
+    """The pixels in three registers. They are opaque, since LLVM passes 96 bytes over a branch one by one."""
+    parts = [
+        shuffle(code.builder, pixels, None, [half + at for half in (0, 48) for at in range(start, start + 16)])
+        for start in (0, 16, 32)
+    ]
+    return [code.builder.asm(ir.FunctionType(each.type, [each.type]), "", "=x,0", [each], False) for each in parts]
+
+
+def _picked(code: Code, register: Value, picks: Sequence[int]) -> Value:
+    """A pick of -1 gives 0."""
+    return code.intrinsic("x86.avx2.pshuf.b", register.type, register, ir.Constant(register.type, [*picks] * 2))
+
+
+def _blended(code: Code, registers: Sequence[Value], choices: Sequence[int]) -> Value:
+    result = registers[0]
+    for at in 1, 2:
+        mask = ir.Constant(result.type, [-(each == at) for each in choices] * 2)
+        result = code.intrinsic("x86.avx2.pblendvb", result.type, result, registers[at], mask)
+    return result
+
+
+def channel(code: Code, pixels: Sequence[Value], index: int) -> Value:
+    """A channel's 16 bytes lie at 16 different places of the three windows."""
+    together = _blended(code, pixels, [(index - place) % 3 for place in range(16)])
+    return _picked(code, together, [(3 * pixel + index) % 16 for pixel in range(16)])
+
+
+def grouped(code: Code, channels: Sequence[Value]) -> Value:
+    """The reverse of `channel`. 11 is the inverse of 3."""
+    placed = [
+        _picked(code, each, [11 * (place - index) % 16 for place in range(16)]) for index, each in enumerate(channels)
+    ]
+    a, b, c = (_blended(code, placed, [(start + place) % 3 for place in range(16)]) for start in (0, 16, 32))
+    order = [32 * window + half + at for half in (0, 16) for window in range(3) for at in range(16)]
+    return shuffle(code.builder, joined(code.builder, [a, b]), joined(code.builder, [c, c]), order)
+
+
+def widened(code: Code, pixels: Sequence[Value], first: int, second: int | None) -> Value:
+    """Four bytes for each pixel, in the order that unpacking gives: one channel, or two as 16 bits each."""
+    registers = []
+    for quarter in range(4):
+        start = min(12 * quarter, 32)
+        places = range(12 * quarter - start, 12 * quarter - start + 12, 3)
+        picks = [each for at in places for each in (at + first, -1, -1 if second is None else at + second, -1)]
+        across = [half + at % 16 + 32 * (at > 15) for half in (0, 16) for at in range(start % 16, start % 16 + 16)]
+        registers.append(
+            _picked(code, shuffle(code.builder, pixels[start // 16], pixels[-(-start // 16)], across), picks)
+        )
+    return joined(code.builder, registers)

@@ -12,8 +12,7 @@ from fastk.jit.codegen.emitter import TargetLowering
 from fastk.jit.codegen.shuffles import filled, pieces, resized, splat
 from fastk.jit.codegen.target import TARGET
 from fastk.jit.loops import fold
-from fastk.jit.loops.fold import Slots, States
-from fastk.jit.loops.folding import Folding
+from fastk.jit.loops.fold import Folding, Slots, States
 from fastk.jit.loops.rows import Row, Span
 
 _GROUPS_WORTH_SEARCHING = 8
