@@ -1,6 +1,6 @@
 """Find the model types that transformers loads correctly after `fastk convert`, and print `model_types.py`.
 
-    python -m tools.survey_models > model_types.py && mv model_types.py src/fastk/interop/checkpoints
+    python -m tools.survey_models > model_types.py && mv model_types.py src/fastk/checkpoints
 
 Each type is shrunk, saved, converted and loaded again, and every parameter must come back near its value.
 """
@@ -10,7 +10,6 @@ import sys
 import tempfile
 import textwrap
 import zlib
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -19,7 +18,6 @@ from transformers.models.auto import modeling_auto
 
 import fastk as fk
 from fastk.checkpoints import layers, model_types
-from fastk.checkpoints.conversion import Conversion
 
 TASKS = "MASKED_LM", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT"
 #: Models without such a head.
@@ -96,8 +94,8 @@ def small_model(model_type):
 
 def check_loads(original, folder, skip):
     """Raises unless the converted model has all of the original's parameters."""
-    with fk.open_checkpoint(folder) as source, tempfile.TemporaryDirectory() as out:
-        Conversion(source, Path(out), "int8", skip=skip, checked=False).run()
+    with tempfile.TemporaryDirectory() as out:
+        fk.convert(folder, out, "int8", skip=skip, unchecked=True)
         model, report = type(original).from_pretrained(out, output_loading_info=True)
         assert not report["missing_keys"] and not report["mismatched_keys"], report
         if hasattr(model, "ct_decompress_hook"):  # As the first forward pass would.

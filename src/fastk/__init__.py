@@ -1,6 +1,6 @@
 """Saturating, fixed-point, quantized and low-precision SIMD kernels for NumPy arrays."""
 
-from fastk.checkpoints import load, open_checkpoint, save
+from fastk.checkpoints import convert, load, open_checkpoint, save
 from fastk.core.data_type import DataType, Format
 from fastk.core.policies import Convention, ConvertPolicy, RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
@@ -196,6 +196,7 @@ __all__ = [
     "cast",
     "clamp",
     "conj",
+    "convert",
     "custom_op",
     "dequantize",
     "div",

@@ -1,9 +1,9 @@
 import pytest
 
-from fastk.checkpoints import weights
+from fastk.checkpoints import slabs
 
 
 @pytest.fixture
 def small_slabs(monkeypatch):
     """So that small tensors, too, are converted in several slabs."""
-    monkeypatch.setattr(weights, "SLAB", 3000)
+    monkeypatch.setattr(slabs, "SLAB", 3000)

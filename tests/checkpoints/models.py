@@ -1,10 +1,12 @@
 """Small checkpoints, written by the containers' own libraries."""
 
 import json
+import re
 
 import gguf
 import ml_dtypes
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
 import fastk as fk
@@ -17,10 +19,10 @@ UP, DOWN, Q, K, V = (
 )
 
 
-def llama(rng, width=128, inner=384, dtype=BF16):
+def llama(rng, width=128, inner=384, dtype=BF16, shared=128):
     shapes = {"model.embed_tokens": (50, width), "lm_head": (50, width), "model.norm": (width,)}
     for layer in "model.layers.0.", "model.layers.1.":
-        shapes |= {f"{layer}self_attn.{x}_proj": (width if x in "qo" else 40, width) for x in "qkvo"}
+        shapes |= {f"{layer}self_attn.{x}_proj": ({"k": shared, "v": 40}.get(x, width), width) for x in "qkvo"}
         shapes |= {
             f"{layer}mlp.{x}_proj": (width, inner) if x == "down" else (inner, width) for x in ("gate", "up", "down")
         }
@@ -41,9 +43,9 @@ def save_folder(folder, tensors, shards=1, **config):
     return folder
 
 
-def save_gguf(path, tensors, values=(), **options):
+def save_gguf(path, tensors, values=(), architecture="llama", **options):
     """A tensor is an array, or a pair of blocks and their type. A value is the arguments of `add_key_value`."""
-    writer = gguf.GGUFWriter(path, "llama", **options)
+    writer = gguf.GGUFWriter(path, architecture, **options)
     for key, *value in values:
         writer.add_custom_alignment(value[0]) if key == "general.alignment" else writer.add_key_value(key, *value)
     for name, tensor in tensors.items():
@@ -72,3 +74,35 @@ def real(tensor):
 
 def config_of(folder):
     return json.loads((folder / "config.json").read_text())
+
+
+def quantized(path):
+    return {name for name, tensor in fk.open_checkpoint(path).items() if isinstance(tensor, fk.QTensor)}
+
+
+def matches(patterns, layer):
+    """As transformers and vLLM read the targets and the `ignore` of compressed-tensors."""
+    return any(re.match(each[3:], layer) if each.startswith("re:") else each == layer for each in patterns)
+
+
+def is_ignored(folder, layer):
+    return matches(config_of(folder)["quantization_config"]["ignore"], layer)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def failure(capsys, *arguments):
+    with pytest.raises(SystemExit) as exit:
+        run(*arguments)
+    assert exit.value.code == 1
+    return capsys.readouterr().err
+
+
+def refusal(capsys, source, to, *options):
+    """What a conversion says that writes nothing."""
+    before = set(source.parent.iterdir())
+    said = failure(capsys, "convert", source, source.with_name(f"refused-{source.name}"), "--to", to, *options)
+    assert set(source.parent.iterdir()) == before
+    return said

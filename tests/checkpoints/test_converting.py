@@ -13,27 +13,29 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fastk as fk
 from fastk.quantization.schemes.named import SCHEMES
-from tests.checkpoints.models import BF16, DOWN, UP, K, Q, V, config_of, convert, llama, real, save_folder, save_gguf
+from tests.checkpoints.models import (
+    BF16,
+    DOWN,
+    UP,
+    K,
+    Q,
+    V,
+    config_of,
+    convert,
+    is_ignored,
+    llama,
+    matches,
+    quantized,
+    real,
+    refusal,
+    save_folder,
+    save_gguf,
+)
 from tests.checkpoints.test_reading import LAYOUTS, VALUES
 
 TARGETS = "int8", "int4", "fp8", "fp8_block", "mxfp4", "mxfp8", "nvfp4"
+ODD = "model.layers.1.mlp.down_proj.weight"
 pytestmark = pytest.mark.usefixtures("small_slabs")
-
-
-def quantized(path):
-    return {name for name, tensor in fk.open_checkpoint(path).items() if isinstance(tensor, fk.QTensor)}
-
-
-def is_ignored(folder, layer):
-    patterns = config_of(folder)["quantization_config"]["ignore"]
-    return any(re.match(each[3:], layer) if each.startswith("re:") else each == layer for each in patterns)
-
-
-def refusal(capsys, source, to, *options):
-    with pytest.raises(SystemExit) as exit:
-        convert(source, to, *options)
-    assert exit.value.code == 1 and [path.name for path in source.parent.iterdir()] == [source.name]
-    return capsys.readouterr().err
 
 
 @pytest.mark.parametrize("to", TARGETS)
@@ -64,6 +66,20 @@ def test_fused_layers_share_the_tensor_scale_of_their_largest(tmp_path, rng):
     with fk.open_checkpoint(convert(save_folder(tmp_path / "model", tensors), "nvfp4")) as checkpoint:
         assert_allclose([checkpoint[name].packed.tensor_scale for name in (Q, K, V)], 448 * 6 / 3)
         assert checkpoint[UP].packed.tensor_scale == checkpoint[UP.replace("up", "gate")].packed.tensor_scale > 9000
+
+
+@pytest.mark.parametrize("fused", [("gate_proj", "up_proj"), ("to_q", "to_k", "to_v"), ("wq_a", "wkv")])
+def test_fused_layers_with_tensor_scales_of_their_own_get_one(fused, tmp_path, rng):
+    tensors, names = {}, [f"model.layers.0.attn.{layer}.weight" for layer in fused]
+    for name, divisor in zip(names, (4096, 2048, 1024), strict=False):
+        x = rng.uniform(-1, 1, (16, 64)).astype(np.float32)
+        codes, scale, *_ = fk.quantize(x / abs(x).max() * 2688, "nvfp4").packed
+        tensors |= {f"{name}_packed": codes, f"{name}_scale": scale, f"{name}_global_scale": np.float32([divisor])}
+    source = save_folder(tmp_path / "model", tensors)
+    before, after = fk.open_checkpoint(source), fk.open_checkpoint(convert(source, "nvfp4", "--unchecked"))
+    assert {after[name].packed.tensor_scale.item() for name in names} == {4096 / 2 ** (len(names) - 1)}
+    for name in names:
+        assert_array_equal(real(after[name]), real(before[name]))
 
 
 def test_the_method_is_honoured(tmp_path, rng):
@@ -101,13 +117,64 @@ def test_skipping_a_layer_leaves_those_fused_with_it(tmp_path, rng, capsys):
     assert re.search(r"fused.*q_proj.*v_proj", capsys.readouterr().out)
 
 
-def test_a_width_that_the_block_does_not_divide(tmp_path, rng, capsys):
-    folder = save_folder(tmp_path / "model", llama(rng, width=192))
-    assert all("down" in name for name in quantized(convert(folder, "int4")))
-    assert "width 192 is no multiple of 128 (--block 64 would fit)" in capsys.readouterr().out
-    out = convert(folder, "int4", "--block", "64", "--force")
-    assert len(quantized(out)) == 14 and fk.open_checkpoint(out)[UP].packed.scale.shape == (384, 3)
-    assert config_of(out)["quantization_config"]["config_groups"]["group_0"]["weights"]["group_size"] == 64
+def declared_block(folder, layer):
+    groups = config_of(folder)["quantization_config"]["config_groups"].values()
+    [group] = [each for each in groups if matches(each["targets"], layer)] or list(groups)[:1]
+    return group["weights"].get("group_size") or group["weights"].get("block_structure") or "row"
+
+
+@pytest.mark.parametrize(
+    ("to", "options", "model_type", "blocks"),
+    [
+        ("int4", (), "llama", {UP: 64, DOWN: 128, ODD: 32}),
+        ("int4", ("--block", "64"), "llama", {UP: 64, DOWN: 64, ODD: 32}),
+        ("int4", (), "falcon", {UP: 32, DOWN: 32, ODD: 32}),  # It is decoded while loading, by one scheme.
+        ("fp8_block", (), "llama", {UP: "row", DOWN: [128, 128], ODD: "row"}),
+    ],
+)
+def test_a_layer_gets_the_largest_block_that_fits(to, options, model_type, blocks, tmp_path, rng):
+    tensors = llama(rng, width=192) | {ODD: rng.normal(size=(192, 96)).astype(BF16)}
+    out = convert(save_folder(tmp_path / "model", tensors, model_type=model_type), to, *options)
+    assert len(quantized(out)) == 14
+    for name, block in blocks.items():
+        assert declared_block(out, name.removesuffix(".weight")) == block
+        expected = {64: (64,), 32: (32,), 128: (128,), "row": "row"}[block] if block != [128, 128] else (128, 128)
+        assert fk.open_checkpoint(out)[name].scheme.block_shape == expected
+
+
+def test_zero_points(tmp_path, rng):
+    x = rng.normal(0.1, 0.05, (203, 256)).astype(BF16)  # Its rows fill neither words nor slabs.
+    x[:50] = abs(x[:50])  # The first slabs have only zeros for zero points.
+    expected = real(fk.quantize(x, fk.Scheme("uint4", 128, None, zero_point=True)))
+    fk.save(tmp_path / "x.safetensors", {UP: x})
+    for source in tmp_path / "x.safetensors", save_folder(tmp_path / "model", {UP: x}):
+        out = convert(source, "int4", "--zero-points", "--method", "MINMAX")
+        assert_array_equal(real(fk.open_checkpoint(out)[UP]), expected)
+    assert config_of(out)["quantization_config"]["config_groups"]["group_0"]["weights"]["symmetric"] is False
+
+
+def test_four_bits_narrow_a_float32_embedding_and_head(tmp_path, rng):
+    tensors = llama(rng, dtype=np.float32)
+    folder = save_folder(tmp_path / "model", tensors, dtype=None)
+    out = convert(folder, "int4", "--skip", "lm_head")
+    assert config_of(out)["dtype"] == "float32"
+    for name, dtype in {"model.embed_tokens": BF16, "lm_head": np.float32, "model.norm": np.float32}.items():
+        assert_array_equal(
+            fk.open_checkpoint(out)[f"{name}.weight"], tensors[f"{name}.weight"].astype(dtype), strict=True
+        )
+
+
+def test_convert_from_python(tmp_path, rng, capsys):
+    tensors = llama(rng)
+    report = fk.convert(str(save_folder(tmp_path / "model", tensors)), tmp_path / "out", "INT8", skip="down_proj")
+    assert report.size == sum(file.stat().st_size for file in (tmp_path / "out").iterdir())
+    stored = sum(x.nbytes for x in fk.load(tmp_path / "out" / "model.safetensors").values())
+    assert report.bits == 8 * stored / sum(x.size for x in tensors.values())
+    assert report.errors.keys() == quantized(tmp_path / "out") == tensors.keys() - report.left.keys()
+    assert report.left[DOWN] == "named by --skip" and 0.005 < report.errors[UP] < 0.008 and not capsys.readouterr().out
+    for options, said in ({"method": "best"}, "'minmax' or 'mse'"), ({"block": 48}, "128, 64"), ({"skip": [1]}, "list"):
+        with pytest.raises(fk.ValidationError, match=said):
+            fk.convert(tmp_path / "model", tmp_path / "other", "int4", **options)
 
 
 def test_routers_stay_and_experts_go_only_where_they_load(tmp_path, rng, capsys):
@@ -115,6 +182,7 @@ def test_routers_stay_and_experts_go_only_where_they_load(tmp_path, rng, capsys)
     router, expert = "model.layers.0.mlp.gate.weight", "model.layers.0.mlp.experts.0.up_proj.weight"
     folder = save_folder(tmp_path / "model", {router: x, expert: x, DOWN: x}, model_type="qwen3_moe")
     assert "misread experts" in refusal(capsys, folder, "nvfp4")
+    assert "misread experts" in refusal(capsys, folder, "int4", "--zero-points")
     assert "merges" in refusal(capsys, folder, "int4", "--skip", "experts")
     assert quantized(convert(folder, "int4")) == quantized(convert(folder, "nvfp4", "--unchecked")) == {expert, DOWN}
 
@@ -130,6 +198,8 @@ def test_routers_stay_and_experts_go_only_where_they_load(tmp_path, rng, capsys)
         ("llama", UP, "int8", ("--skip", "re:("), "not a regular expression"),
         ("llama", UP, "float16", ("--method", "mse"), "has none"),
         ("llama", UP, "nvfp4", ("--block", "32"), "is fixed"),
+        ("llama", UP, "int8", ("--zero-points",), "is for int4"),
+        ("llama", UP, "int8", ("--pure",), "is for GGUF"),
     ],
 )
 def test_refusals(model_type, name, to, options, said, tmp_path, rng, capsys):
@@ -207,14 +277,14 @@ def test_gguf_has_its_packages_bytes_and_the_sources_metadata(to, tmp_path, rng)
     source = save_gguf(tmp_path / "x.gguf", {"token_embd.weight": embedding} | linear | others, VALUES)
     before, after, kind = (
         gguf.GGUFReader(source),
-        gguf.GGUFReader(convert(source, to)),
+        gguf.GGUFReader(convert(source, to, "--pure")),
         TensorType[to.upper().replace("FLOAT", "F")],
     )
     for key in "general.architecture", *(key for key, *_ in VALUES):
         assert list(map(bytes, after.fields[key].parts)) == list(map(bytes, before.fields[key].parts))
     assert after.fields["general.file_type"].contents() == gguf.LlamaFileType[f"MOSTLY_{kind.name}"]
     for old, new in zip(before.tensors, after.tensors, strict=True):
-        changes = old.name in linear or (old.name == "token_embd.weight" and to == "bfloat16")
+        changes = old.name in linear or (old.name == "token_embd.weight" and to != "q8_0")
         assert (new.name, new.tensor_type) == (old.name, kind if changes else old.tensor_type)
         assert_array_equal(
             new.data, gguf.quantize(gguf.dequantize(old.data, old.tensor_type), kind) if changes else old.data

@@ -10,8 +10,8 @@ import pytest
 
 import fastk as fk
 from fastk.checkpoints import model_types
-from tests.checkpoints.models import real, run, save_folder
-from tests.checkpoints.test_converting import TARGETS, quantized
+from tests.checkpoints.models import quantized, real, run, save_folder
+from tests.checkpoints.test_converting import TARGETS
 
 pytestmark = pytest.mark.full
 pytest.importorskip("compressed_tensors")
@@ -142,6 +142,7 @@ def test_other_architectures_convert_or_are_refused(name, auto, refused, out):
             model = peers.loaded(out, auto)
             if "t5" in name:  # This runs the encoder by itself.
                 assert model.generate(inputs["input_ids"], max_new_tokens=2).numel() == 3
+            assert to != "int4" or (out / "model.safetensors").stat().st_size < 2 * model.num_parameters()
             assert distance(model(**inputs).logits, expected) < (0.3 if "4" in to else 0.1), to
 
 
@@ -170,6 +171,22 @@ def test_transformers_loads_the_values_that_fastk_reads(model_type, to, out):
             assert distance(model.get_parameter(name), x) <= (2**-7 if to in ("int8", "fp8", "fp8_block") else 0), name
 
 
+@pytest.mark.parametrize("options", ["int4", "int4 --zero-points", "fp8_block"])
+@pytest.mark.parametrize("model_type", ["llama", "falcon", "qwen3_moe"])
+def test_transformers_loads_smaller_blocks_and_zero_points(model_type, options, out):
+    sizes = {"hidden_size": 192, "num_attention_heads": 3, "num_key_value_heads": 3, "moe_intermediate_size": 128}
+    peers.tiny(model_type, torch.float32, num_experts=2, num_experts_per_tok=1, **sizes).save_pretrained(out / "source")
+    is_refused = model_type == "qwen3_moe" and options != "int4"
+    with pytest.raises(SystemExit) if is_refused else contextlib.nullcontext():
+        run("convert", out / "source", out / "small", "--to", *options.split())
+    if not is_refused:
+        fk.convert(out / "small", out / "back", "float32")
+        model = peers.loaded(out / "small")
+        model(torch.tensor([[1, 2]]))
+        for name, x in peers.loaded(out / "back").named_parameters():
+            assert model.get_parameter(name).dtype == torch.float32 and distance(model.get_parameter(name), x) < 1e-6
+
+
 @pytest.mark.parametrize(
     "model_type", ["llama", "gemma3", "qwen2_5_vl", "mixtral", "whisper", "falcon", "vit", "llama4_text"]
 )
@@ -196,6 +213,6 @@ def test_llama_cpp_runs_a_converted_gguf(out):
     for to, most in {"bfloat16": 1.01, "q8_0": 1.02, "q6_k": 1.03, "q4_k": 1.1, "q4_0": 1.5}.items():
         run("convert", source, ours, "--to", to, "--force")
         assert perplexity(ours) < most * original, to
-    llama("quantize", "--pure", "--token-embedding-type", "f16", source, theirs, "q4_0")
+    llama("quantize", source, theirs, "q4_0")
     with fk.open_checkpoint(ours) as first, fk.open_checkpoint(theirs) as second:
         assert all((real(first[name]) == real(second[name])).all() for name in second)

@@ -3,6 +3,7 @@
 import json
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as TensorType
@@ -10,7 +11,7 @@ from gguf import GGUFValueType as ValueType
 from numpy.testing import assert_array_equal
 
 import fastk as fk
-from tests.checkpoints.models import BF16, E2M1, E4M3, UP, convert, llama, real, save_folder, save_gguf
+from tests.checkpoints.models import BF16, E2M1, E4M3, UP, config_of, convert, llama, real, save_folder, save_gguf
 
 F32 = np.float32
 ROWS, WIDTH = 204, 320  # Neither is a multiple of 128, and the rows do not fill words of zero points.
@@ -127,6 +128,97 @@ def test_a_declared_block_decides_where_shapes_cannot(tmp_path, rng):
     assert_array_equal(real(fk.open_checkpoint(tmp_path)[UP]), expected)
 
 
+def test_a_declared_block_is_never_overruled(tmp_path):
+    tensors = {UP: np.ones((768, 128), E4M3), f"{UP}_scale_inv": np.ones((8, 1), F32)}  # Two for each head of 192 rows.
+    save_folder(tmp_path, tensors, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    with pytest.raises(fk.ValidationError, match=r"no declared block.*128, 128"):
+        fk.open_checkpoint(tmp_path)
+
+
+def test_deepseek_v4(tmp_path, rng):
+    (dense, dense_values), (expert, expert_values) = fp8_with_exponents((128, 128), "_scale")(rng), mxfp4(rng)
+    tensors = {"attn.wo_b.weight": dense[""], "attn.wo_b.scale": dense["_scale"].view(ml_dtypes.float8_e8m0fnu)}
+    tensors |= {"experts.0.w1.weight": expert["_packed"].view(np.int8), "experts.0.w1.scale": expert["_scale"]}
+    fk.save(tmp_path / "model.safetensors", tensors | {"norm.scale": SCALE})
+    (tmp_path / "config.json").write_text(
+        '{"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}'
+    )
+    with fk.open_checkpoint(tmp_path) as checkpoint:
+        assert checkpoint.keys() == {"attn.wo_b.weight", "experts.0.w1.weight", "norm.scale"}
+        assert_array_equal(real(checkpoint["attn.wo_b.weight"]), dense_values)
+        assert_array_equal(real(checkpoint["experts.0.w1.weight"]), expert_values)
+
+
+def save_comfy(path, parts, record, is_in_header):
+    tensors = {f"x.weight{suffix}": part for suffix, part in parts.items()} | {"x.input_scale": np.array(2, F32)}
+    metadata = {"config": "{}"}
+    if is_in_header:
+        metadata["_quantization_metadata"] = json.dumps({"format_version": "1.0", "layers": {"x": record}})
+    else:
+        tensors["x.comfy_quant"] = np.frombuffer(json.dumps(record).encode(), np.uint8)
+    fk.save(path, tensors, metadata)
+    return path
+
+
+@pytest.mark.parametrize("is_in_header", [False, True])
+def test_comfyui_is_read_only_where_its_layout_is_the_usual_one(is_in_header, tmp_path, rng):
+    int8 = {"": CODES.view(np.int8), "_scale": SCALE}
+    for parts, record, named in [
+        (modelopt(rng)[0], {"format": "nvfp4"}, "nvfp4"),
+        (LAYOUTS["mxfp8"](rng)[0], {"format": "mxfp8"}, "mxfp8"),
+        (int8, {"format": "int8_tensorwise", "convrot": True}, "int8_tensorwise with convrot"),
+    ]:
+        with pytest.raises(fk.ValidationError, match=f"ComfyUI's layout of {named}"):
+            fk.open_checkpoint(save_comfy(tmp_path / f"{named}.safetensors", parts, record, is_in_header))
+    parts, expected = LAYOUTS["fp8 by tensor"](rng)
+    path = save_comfy(tmp_path / "fp8.safetensors", parts, {"format": "float8_e4m3fn"}, is_in_header)
+    result = fk.load(convert(path, "f32"))
+    assert list(result) == ["x.weight"] and result.metadata == {"config": "{}"}
+    assert_array_equal(result["x.weight"], expected)
+
+
+def test_an_unknown_sign_in_the_header_refuses_codes_but_not_values(tmp_path):
+    metadata = {"quantization_config": '{"method": "svdquant"}'}
+    fk.save(tmp_path / "codes", {"x.weight": CODES, "x.weight_scale": SCALE}, metadata)
+    with pytest.raises(fk.ValidationError, match="header's quantization_config"):
+        fk.open_checkpoint(tmp_path / "codes")
+    fk.save(tmp_path / "values", {"x.weight": SCALE}, metadata)
+    assert_array_equal(fk.open_checkpoint(tmp_path / "values")["x.weight"], SCALE)
+
+
+def test_of_several_variants_one_is_read_and_written(tmp_path):
+    folder = tmp_path / "unet"
+    folder.mkdir(), (folder / "config.json").write_text('{"_class_name": "UNet2DModel"}')
+    for variant, value in (".fp16", 16), ("", 32):
+        fk.save(folder / f"diffusion_pytorch_model{variant}.safetensors", {"x.weight": SCALE * value})
+        out = convert(folder, "bf16", "--force")
+        assert {file.name for file in out.iterdir()} == {"config.json", "diffusion_pytorch_model.safetensors"}
+        assert real(fk.open_checkpoint(out)["x.weight"])[0, 0] == value and config_of(out)["dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        ({"model.safetensors": "version https://git-lfs.github.com/spec/v1\noid sha256:0\n"}, "git lfs pull"),
+        ({}, "the folder is empty"),
+        ({"model_index.json": "{}", "unet/x.safetensors": "", "vae/x.safetensors": ""}, "diffusers.*unet, vae"),
+        ({"snapshots/12fd/model.safetensors": ""}, "snapshots/12fd"),
+        ({"pytorch_model.bin": ""}, "pickles"),
+        ({"config.json": "{}"}, "no .safetensors file$"),
+    ],
+)
+def test_a_folder_without_weights_is_told_the_real_cause(files, said, tmp_path):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True), (tmp_path / name).write_text(text)
+    with pytest.raises(fk.ValidationError, match=said):
+        fk.open_checkpoint(tmp_path)
+
+
+def test_a_name_on_the_hub_is_told_how_to_download():
+    with pytest.raises(FileNotFoundError, match="hf download HuggingFaceTB/SmolLM2-135M"):
+        fk.open_checkpoint("HuggingFaceTB/SmolLM2-135M")
+
+
 def test_experts_in_blocks_and_scales_get_their_models_axes_back(tmp_path, rng, small_slabs):
     name, codes = "model.layers.0.mlp.experts.down_proj", rng.integers(0, 16, (3, 96, 96), np.uint8)
     exponents = rng.integers(120, 130, (3, 96, 3), np.uint8)
@@ -193,12 +285,16 @@ INT3 = {"x.weight_packed": np.ones((4, 3), np.int32), "x.weight_shape": np.array
         ({"x.weight": CODES.view(np.uint8), "x.weight.absmax": SCALE}, "bitsandbytes"),
         (INT3, "3-bit"),
         (INT3 | {"x.weight_g_idx": np.arange(32)}, "actorder"),
-        ({"x.weight": CODES, "x.scale_weight": SCALE}, "x.scale_weight"),
+        ({"x.weight": CODES, "x.scale_weight": SCALE}, "ComfyUI"),
         ({"x.weight": CODES.view(np.int8), "x.weight_scale_inv": SCALE}, "x.weight"),
-        ({"x.weight": CODES, "x.weight_scale": np.ones((3, 5), F32)}, "no block"),
+        ({"x.weight": CODES, "x.weight_scale": np.ones((3, 5), F32)}, "no block that is in use"),
         ({"x.weight_packed": CODES.view(np.uint8), "x.weight_scale": CODES[:, :4].copy()}, "global_scale is missing"),
         ({"x.weight_packed": CODES.view(np.uint8), "x.weight_scale": np.ones((4, 3), np.uint8)}, "x.weight is damaged"),
         ({"x.weight_scale_inv": SCALE}, "without its weight"),
+        ({"x.weight": CODES, "x.scale": SCALE}, "x.scale"),
+        ({"x.weight": CODES, "x.weight_scale": SCALE, "x.hadamard": SCALE}, "x.hadamard"),
+        ({"x.weight": CODES, "x.weight_scale": SCALE, "x.weight.offset": SCALE}, "x.weight.offset"),
+        ({"x.weight": np.ones((768, 128), E4M3), "x.weight_scale_inv": np.ones((8, 1), F32)}, "no block"),
     ],
 )
 def test_codes_never_pass_for_values(tensors, named, tmp_path):
@@ -268,8 +364,8 @@ def test_a_split_gguf_is_one_checkpoint(tmp_path):
 
 @pytest.mark.parametrize("step", [7, pytest.param(1, marks=pytest.mark.full)])
 def test_another_or_a_damaged_gguf_is_refused(tmp_path, rng, step):
-    path = save_gguf(tmp_path / "x.gguf", {"w": random_blocks(rng, TensorType.IQ4_XS, (2, 256))})
-    with pytest.raises(fk.ValidationError, match="IQ4_XS"):
+    path = save_gguf(tmp_path / "x.gguf", {"w": random_blocks(rng, TensorType.IQ2_XS, (2, 256))})
+    with pytest.raises(fk.ValidationError, match="IQ2_XS"):
         fk.open_checkpoint(path)
     with pytest.raises(fk.ValidationError, match="big-endian"):
         fk.open_checkpoint(save_gguf(path, {"w": SCALE}, endianess=gguf.GGUFEndian.BIG))

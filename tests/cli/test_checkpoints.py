@@ -1,18 +1,35 @@
 """What the checkpoint commands print, and that they lose nothing."""
 
+import io
 import os
 import re
 import shutil
 import signal
+import struct
 import sys
 
 import numpy as np
 import pytest
-from gguf import GGUFValueType
+from gguf import GGMLQuantizationType, GGUFValueType
 
 import fastk as fk
 from tests import processes
-from tests.checkpoints.models import DOWN, UP, K, Q, convert, llama, real, run, save_folder, save_gguf
+from tests.checkpoints.models import (
+    DOWN,
+    UP,
+    K,
+    Q,
+    contents,
+    convert,
+    failure,
+    llama,
+    real,
+    run,
+    save_folder,
+    save_gguf,
+)
+
+SOME = struct.pack("<Q", 2) + b"{}"  # A safetensors file.
 
 
 @pytest.fixture
@@ -20,20 +37,9 @@ def model(tmp_path, rng):
     return save_folder(tmp_path / "model", llama(rng))
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 def errors(capsys):
     rows = re.findall(r"^(\S+\.weight) .* (\S+)%$", capsys.readouterr().out, re.MULTILINE)
     return {name: float(percent) / 100 for name, percent in rows}
-
-
-def failure(capsys, *arguments):
-    with pytest.raises(SystemExit) as exit:
-        run(*arguments)
-    assert exit.value.code == 1
-    return capsys.readouterr().err
 
 
 def test_convert_and_compare_list_the_errors_worst_first(model, capsys):
@@ -54,13 +60,14 @@ def test_compare_knows_ggufs_names_and_order_of_rows(model, tmp_path, capsys):
     tensors = {
         "blk.0.attn_q.weight": x[Q].reshape(4, 2, 16, 128).swapaxes(1, 2).reshape(128, 128),
         "blk.0.attn_k.weight": x[K],
+        "output_norm.weight": x["model.norm.weight"] + 1,  # As in Gemma.
         "blk.0.ffn_up.weight": x[UP] * 1.5,
         "blk.0.ffn_down.weight": x[DOWN][1:],
         "rope_freqs.weight": x[K][0],
     }
     other = save_gguf(tmp_path / "x.gguf", tensors, [("llama.attention.head_count", 4, GGUFValueType.UINT32)])
     run("compare", model, other)
-    assert errors(capsys) == {UP: 0.5, Q: 0, K: 0}
+    assert errors(capsys) == pytest.approx({UP: 0.5, Q: 0, K: 0, "model.norm.weight": 0}, abs=1e-5)
     run("compare", other, model)
     assert re.search(r"ffn_up.* 33.3%.*1 only in .*rope_freqs.*1 differ in shape", capsys.readouterr().out, re.DOTALL)
 
@@ -85,13 +92,59 @@ def test_compare_draws(model, tmp_path):
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_inspect(model, capsys):
-    out = convert(model, "mxfp4")
-    capsys.readouterr()
-    run("inspect", out)
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert [UP, "mxfp4", "384", "x", "128", "26.1", "kB", "4.25"] in rows
-    assert ["bfloat16", "3", "12,928", "25.9", "kB", "16.00"] in rows
+def test_the_text_of_each_command(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x = np.tile(np.float32([127, 0.5]), (100, 32))  # int8 loses each 0.5.
+    save_folder(tmp_path / "model", {UP: x, "model.norm.weight": x[0]}, dtype="float32")
+    for command in "convert model out --to int8", "inspect out", "compare model out":
+        run(*command.split())
+    assert re.sub(r"in \S+ s:", "in 0.1 s:", capsys.readouterr().out) == TEXT
+
+
+TEXT = """\
+Left, and why               Tensors       Size  Names
+norm, bias or other vector        1  256 bytes  model.norm.weight
+
+Tensor                             From     To     Before   After  Relative RMS error
+model.layers.0.mlp.up_proj.weight  float32  int8  25.6 kB  6.8 kB              0.394%
+1 in all                                          25.6 kB  6.8 kB              0.394%
+
+Wrote out in 0.1 s: 26.1 kB became 8.1 kB, 8.75 bits for each weight.
+Tensor                             Type        Shape       Size   Bits
+model.layers.0.mlp.up_proj.weight  int8     100 x 64     6.8 kB   8.52
+model.norm.weight                  float32        64  256 bytes  32.00
+
+Type     Tensors  Weights       Size   Bits
+int8           1    6,400     6.8 kB   8.52
+float32        1       64  256 bytes  32.00
+all            2    6,464     7.1 kB   8.75
+
+Tensor                             From     To          Before      After  Relative RMS error
+model.layers.0.mlp.up_proj.weight  float32  int8       25.6 kB     6.8 kB              0.394%
+model.norm.weight                  float32  float32  256 bytes  256 bytes                  0%
+2 in all                                               25.9 kB     7.1 kB              0.392%
+
+"""
+
+
+def test_inspect_lists_types_that_cannot_be_read(tmp_path, capsys):
+    blocks = np.zeros((2, 74), np.uint8), GGMLQuantizationType.IQ2_XS
+    path = save_gguf(tmp_path / "x.gguf", {"known": blocks, "future": blocks, "norm": np.ones(8, np.float32)})
+    record = b"future" + struct.pack("<IQQ", 2, 256, 2)
+    path.write_bytes(path.read_bytes().replace(record + b"\x11", record + b"\xc8"))
+    run("inspect", path)
+    assert [line.split() for line in capsys.readouterr().out.splitlines()[1:4]] == [
+        "known iq2_xs 2 x 256 148 bytes 2.31".split(),  # noqa: SIM905
+        "future number 200 2 x 256 160 bytes 2.50".split(),  # noqa: SIM905
+        "norm float32 8 32 bytes 32.00".split(),  # noqa: SIM905
+    ]
+    assert "IQ2_XS" in failure(capsys, "convert", path, tmp_path / "y.gguf", "--to", "f16")
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    run("convert", model, tmp_path / "模型", "--to", "int8")
+    assert rb"\u6a21\u578b in" in sys.stdout.buffer.getvalue() and (tmp_path / "模型" / "config.json").exists()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="makes symbolic links")
@@ -118,6 +171,45 @@ def test_nothing_is_replaced_unasked_and_the_source_never(model, tmp_path, capsy
     assert contents(tmp_path) == before
     run("convert", model, out, "--to", "int4", "--force")
     assert fk.open_checkpoint(out)[UP].scheme.name == "int4"
+
+
+@pytest.mark.parametrize(
+    ("is_model", "files", "named"),
+    [
+        (False, {"config.json": b'{"port": 8080}', ".git/HEAD": b"", "src/main.py": b""}, ".git"),
+        (False, {"a.safetensors": SOME, "b.safetensors": SOME}, "a.safetensors"),
+        (False, {"a.safetensors": SOME, "other/model.safetensors": SOME}, "other/model.safetensors"),
+        (False, {"model.safetensors": b"notes"}, "model.safetensors"),
+        (True, {"config.json": b'{"port": 8080}'}, "config.json"),
+        (True, {".git/HEAD": b""}, ".git"),
+        (True, {"lora.safetensors": SOME}, "lora.safetensors"),
+        (True, {"train.py": b"edited"}, "train.py"),
+    ],
+)
+def test_force_replaces_only_a_folder_that_is_one_model(is_model, files, named, model, tmp_path, capsys):
+    (model / "train.py").write_text("original"), (model / "tokenizer.json").write_text("{}")
+    out = convert(model, "bf16") if is_model else tmp_path / "bf16-model"
+    if is_model:
+        convert(model, "bf16", "--force")
+    for name, data in files.items():
+        (out / name).parent.mkdir(parents=True, exist_ok=True), (out / name).write_bytes(data)
+    before = contents(tmp_path)
+    assert f" {named}," in failure(capsys, "convert", model, out, "--to", "bf16", "--force")
+    assert contents(tmp_path) == before
+
+
+def test_force_replaces_only_a_file_that_is_one_model(tmp_path, rng, capsys):
+    model = save_folder(tmp_path / "model", llama(rng), shards=2)
+    first, second = sorted(model.glob("*.safetensors"))
+    whole = save_folder(tmp_path / "whole", llama(rng)) / "model.safetensors"
+    (tmp_path / "notes.txt").write_text("mine")
+    before = contents(tmp_path)
+    for out in tmp_path / "notes.txt", model / "config.json", second, whole:
+        assert "even --force" in failure(capsys, "convert", first, out, "--to", "f16", "--force")
+    assert contents(tmp_path) == before
+    for to in "float16", "float32":
+        run("convert", first, tmp_path / "x.safetensors", "--to", to, "--force")
+        assert {x.dtype.name for x in fk.load(tmp_path / "x.safetensors").values()} == {to}
 
 
 def test_the_free_space_is_checked_first(model, tmp_path, capsys, monkeypatch):
@@ -150,13 +242,16 @@ def signalling(*_):
         os.kill(os.getpid(), int(sys.argv[1]))
 Progress.advance = signalling
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 main(sys.argv[2:])
 assert not {"torch", "transformers"} & sys.modules.keys()
 """
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
-@pytest.mark.parametrize("name", ["SIGINT", *[pytest.param(n, marks=pytest.mark.full) for n in ("SIGTERM", "SIGKILL")]])
+@pytest.mark.parametrize(
+    "name", ["SIGINT", *[pytest.param(n, marks=pytest.mark.full) for n in ("SIGTERM", "SIGHUP", "SIGKILL")]]
+)
 def test_an_ended_conversion_leaves_no_model_and_the_next_clears_up(name, model, tmp_path):
     number = getattr(signal, name)
     arguments = "convert", model, tmp_path / "out", "--to", "bfloat16"

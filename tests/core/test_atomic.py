@@ -53,6 +53,28 @@ def test_a_folder_is_replaced_whole_or_not_at_all(tmp_path):
     assert os.listdir(tmp_path / "model") == ["third"] and os.listdir(tmp_path) == ["model"]
 
 
+#: It dies just before the new folder would get its name.
+KILLED = """
+import os, sys
+from fastk.system.atomic import replacing_folder
+rename = os.rename
+os.rename = lambda old, new: os._exit(0) if os.fspath(new) == sys.argv[1] else rename(old, new)
+with replacing_folder(sys.argv[1]) as folder:
+    (folder / "second").touch()
+"""
+
+
+def test_a_folder_that_a_killed_writer_moved_aside_comes_back(tmp_path):
+    model = tmp_path.resolve() / "model"
+    model.mkdir(), (model / "first").touch()
+    processes.python("-c", KILLED, model)
+    model.touch(exist_ok=False)
+    write(tmp_path / "a", "text")  # While its name is taken, the old folder is kept.
+    model.unlink()
+    write(tmp_path / "a", "text")
+    assert sorted(os.listdir(tmp_path)) == ["a", "model"] and os.listdir(model) == ["first"]
+
+
 def test_a_missing_folder_is_not_made(tmp_path):
     with pytest.raises(FileNotFoundError):
         write(tmp_path / "missing" / "a", "text")

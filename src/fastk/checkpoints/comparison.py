@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastk.checkpoints import measures, workers
+from fastk.checkpoints import slabs
 from fastk.checkpoints.checkpoint import Checkpoint
-from fastk.checkpoints.measures import SquaredError
-from fastk.checkpoints.weights import SlabReader, spans, values
+from fastk.checkpoints.slabs import SlabReader, SquaredError, spans, values
+from fastk.core.arrays import Array
 from fastk.system.loading import imported
 
 _HEAD_COUNTS = {"attn_q": "head_count", "attn_k": "head_count_kv"}
@@ -54,13 +54,15 @@ class Comparison:
                 yield (name, twin) if self._gguf is other else (twin, name)
 
     def run(self, advance: Callable[[int], object] = lambda elements: None) -> dict[Twins, SquaredError]:
-        # Each tensor has an error for each order of rows that `_errors` tries.
-        orders: dict[Twins, list[SquaredError]] = {}
-        with closing(workers.results(self._tasks(), self._checkpoints)) as results:
+        # Each tensor has an error for each form that `_errors` tries.
+        forms: dict[Twins, list[SquaredError]] = {}
+        with closing(
+            slabs.results(self._tasks(), [file for each in self._checkpoints for file in each.files])
+        ) as results:
             for pair, elements, errors in results:
-                orders[pair] = list(map(SquaredError.plus, orders[pair], errors)) if pair in orders else errors
+                forms[pair] = list(map(SquaredError.plus, forms[pair], errors)) if pair in forms else errors
                 advance(elements)
-        return {pair: min(orders.get(pair, [SquaredError()])) for pair in self.pairs}
+        return {pair: min(forms.get(pair, [SquaredError()])) for pair in self.pairs}
 
     def _tasks(self) -> Iterator[Callable[[], tuple[Twins, int, list[SquaredError]]]]:
         for pair in self.pairs:
@@ -74,28 +76,38 @@ class Comparison:
         if self._gguf is None:
             return None
         name, metadata = pair[self._gguf is self._checkpoints[1]], self._gguf.metadata
-        if not (match := re.search(r"\b(attn_[qk])\.weight$", name)):
+        if not (match := re.search(r"\b(attn_[qk])\.(weight|bias)$", name)):
             return None
         prefix, weight = f"{metadata.get('general.architecture')}.attention", self._gguf.weights[name]
         heads = metadata.get(f"{prefix}.{_HEAD_COUNTS[match[1]]}", metadata.get(f"{prefix}.head_count"))
-        is_in_halves = (
-            isinstance(heads, int) and heads > 0 and len(weight.shape) == 2 and weight.shape[0] % (2 * heads) == 0
-        )
+        is_in_halves = isinstance(heads, int) and heads > 0 and weight.shape and weight.shape[0] % (2 * heads) == 0
         return weight.size // heads if is_in_halves else None
 
     def _errors(
         self, pair: Twins, readers: list[SlabReader], span: range, head: int | None
     ) -> tuple[Twins, int, list[SquaredError]]:
-        slabs = [read(span) for read in readers]
-        errors = [measures.error(*slabs)]
-        if head:
-            # For Llama's rotary embedding llama.cpp interleaves the two halves of each head. Which models it does that
-            # for is not in the file, so both orders are measured, and the nearer counts.
-            side, width = self._gguf is self._checkpoints[1], self._checkpoints[0].weights[pair.reference].shape[-1]
-            interleaved = values(slabs[side], np.dtype(np.float32)).reshape(-1, head // width // 2, 2, width)
-            slabs[side] = interleaved.swapaxes(1, 2).reshape(-1)
-            errors.append(measures.error(*slabs))
+        both = [read(span) for read in readers]
+        errors = [slabs.error(*both)]
+        if self._gguf is not None:
+            side = self._gguf is self._checkpoints[1]
+            width = math.prod(self._gguf.weights[pair[side]].shape[1:])
+            for undo in _undoings(pair[side], head, width):
+                original = undo(values(both[side], np.dtype(np.float32)))
+                errors.append(slabs.error(*((both[0], original) if side else (original, both[1]))))
         return pair, len(span), errors
+
+
+def _undoings(name: str, head: int | None, width: int) -> Iterator[Callable[[Array], Array]]:
+    """Functions that undo what llama.cpp's converter does to such a tensor in some models.
+
+    The file does not say whether it did, so the tensor is measured both ways, and the nearer counts.
+    """
+    if head:  # For Llama's rotary embedding it interleaves the two halves of each head.
+        yield lambda x: x.reshape(-1, head // width // 2, 2, width).swapaxes(1, 2).reshape(-1)
+    if name.endswith("norm.weight"):  # Gemma's norms and their kin add 1 to their weights.
+        yield lambda x: x - 1
+    if name.endswith(".ssm_a"):  # State-space models keep the logarithm of its negative.
+        yield lambda x: np.log(np.maximum(-x, np.finfo(np.float32).tiny))
 
 
 def _gguf_names(checkpoint: Checkpoint) -> Callable[[str], str]:

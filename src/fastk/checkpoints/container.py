@@ -1,20 +1,22 @@
-"""Plain arrays in and out of a safetensors file."""
+"""The safetensors format: its types, and the one reader and one writer of its plain arrays."""
 
 import json
 import math
-import os
-from collections.abc import Mapping
-from typing import Any, BinaryIO
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from fastk.checkpoints.checkpoint import Weight
+from fastk.checkpoints.disk import TensorFile
 from fastk.core.arrays import Array
 from fastk.core.data_type import element_type
 from fastk.core.status import ValidationError
 from fastk.quantization.packing.units import pack_bits, unpack_bits
-from fastk.system.atomic import replacing
 
 #: The types that safetensors stores as NumPy does, by its names for them.
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -45,8 +47,8 @@ def bits_of(dtype: np.dtype[Any]) -> int:
     return element_type(dtype).bits if dtype in PACKED_DTYPES.values() else 8 * dtype.itemsize
 
 
-def header(parts: Mapping[str, Any], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int], int]:
-    """A file's header, the first byte of each of its arrays, and its size. `parts` need only a `dtype` and a `shape`.
+def described(parts: Mapping[str, Any], metadata: Mapping[str, str]) -> TensorFile:
+    """The file for `parts`, which need only a `dtype` and a `shape`.
 
     The library's own writer lacks F6, and takes only arrays that are whole in memory.
     """
@@ -58,7 +60,7 @@ def header(parts: Mapping[str, Any], metadata: Mapping[str, str]) -> tuple[bytes
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     text = len(text).to_bytes(_LENGTH_BYTES, "little") + text
-    return text, {name: len(text) + start for name, start in starts.items()}, len(text) + end
+    return TensorFile(text, {name: len(text) + start for name, start in starts.items()}, len(text) + end)
 
 
 def bytes_of(array: Array) -> Array:
@@ -67,54 +69,34 @@ def bytes_of(array: Array) -> Array:
     return pack_bits(flat, bits) if (bits := bits_of(array.dtype)) < 8 else flat.view(np.uint8)
 
 
-def array_of(data: Array, code: str, shape: list[int]) -> Array:
-    """The reverse of `bytes_of`. It is a view unless the type is packed."""
-    if code in DTYPES:
-        return data.view(DTYPES[code]).reshape(shape)
-    dtype = PACKED_DTYPES[code]
-    return unpack_bits(data, bits_of(dtype), math.prod(shape)).view(dtype).reshape(shape)
+def read(path: Path, take: Callable[[int, int], Array]) -> tuple[dict[str, Weight], dict[str, str]]:
+    """A file's arrays and its metadata. `take(offset, size)` gives bytes of the file, as a view or as a copy.
 
-
-def write(path: str, arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
-    """Replace `path` with little-endian `arrays` of the types above."""
-    text, starts, _ = header(arrays, metadata)
-    with replacing(path) as temporary, open(temporary, "wb") as file:
-        file.write(text)
-        for name in starts:
-            file.write(bytes_of(arrays[name]).data)
-
-
-def parsed(path: str) -> tuple[dict[str, tuple[str, list[int]]], dict[str, str]]:
-    """Each array's type and shape in the file's order, and the metadata."""
+    The library checks and parses the header. Its NumPy reader lacks float8, so the elements, which it has found to lie
+    end to end, are read here.
+    """
     try:
         with safe_open(path, "np", backend="pread") as file:
             views = {name: file.get_slice(name) for name in file.offset_keys()}
-            layout = {name: (view.get_dtype(), view.get_shape()) for name, view in views.items()}
+            layout = {name: (view.get_dtype(), tuple(view.get_shape())) for name, view in views.items()}
             metadata = file.metadata() or {}
     except SafetensorError as error:
         raise ValidationError(f"it is truncated, damaged or not safetensors ({error})") from None
-    for name, (code, _) in layout.items():
+    weights, offset = {}, _LENGTH_BYTES + int.from_bytes(take(0, _LENGTH_BYTES).tobytes(), "little")
+    for name, (code, shape) in layout.items():
         if code not in ALL_DTYPES:
             raise ValidationError(f"tensor {name!r} has the type {code}; fastk reads {', '.join(ALL_DTYPES)}")
-    return layout, metadata
+        dtype = ALL_DTYPES[code]
+        data = take(offset, math.prod(shape) * bits_of(dtype) // 8)
+        weights[name] = Weight(shape, dtype, data.size, partial(_array, name, data, dtype, shape))
+        offset += data.size
+    return weights, metadata
 
 
-def read(path: str) -> tuple[dict[str, Array], dict[str, str]]:
-    """A file's arrays and its metadata.
-
-    The library checks and parses the header. Its NumPy reader lacks float8, so the elements, which
-    it has found to lie end to end, are read here.
-    """
-    while True:
-        with open(path, "rb") as file:
-            layout, metadata = parsed(path)
-            if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):  # Otherwise it was replaced while opening.
-                file.seek(_LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little"))
-                return {name: _next_array(file, name, *entry) for name, entry in layout.items()}, metadata
-
-
-def _next_array(file: BinaryIO, name: str, code: str, shape: list[int]) -> Array:
+def _array(name: str, data: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    """The reverse of `bytes_of`. It is a view unless the type is packed."""
     try:
-        return array_of(np.fromfile(file, np.uint8, math.prod(shape) * bits_of(ALL_DTYPES[code]) // 8), code, shape)
+        elements = unpack_bits(data, bits, math.prod(shape)) if (bits := bits_of(dtype)) < 8 else data
+        return elements.view(dtype).reshape(shape)
     except ValueError as error:
         raise ValidationError(f"tensor {name!r} does not make an array of shape {shape} ({error})") from None

@@ -1,15 +1,27 @@
-"""What a folder's configuration declares about its quantization. A method that fastk does not know is refused here."""
+"""What a configuration or a header declares about quantization. A method that fastk does not know is refused here."""
 
+import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from fastk.checkpoints.checkpoint import Weight
 from fastk.core.status import ValidationError
 
 #: The keys of a configuration that describe quantization. The last is MLX's.
 KEYS = "quantization_config", "compression_config", "quantization"
+#: Matches the keys of a safetensors header that do so.
+HEADER_KEY = re.compile(r"quant.*(config|metadata|map|format|method|type|scheme|algo)|^_?quant(ization)?$", re.I)
+#: ComfyUI describes each quantized layer in a tensor of this name, or all of them under this key of the header.
+COMFY_TENSOR, _COMFY_KEY = "comfy_quant", "_quantization_metadata"
+#: Its formats whose codes and scales are in the usual order, and its options that do not change their values.
+_COMFY_FORMATS = "float8_e4m3fn", "float8_e5m2", "int8_tensorwise"
+_COMFY_OPTIONS = "format", "full_precision_matrix_mult", "convrot_groupsize", "orig_dtype", "per_row"
 _READABLE = "fastk reads compressed-tensors, fp8, mxfp4, and ModelOpt's NVFP4 and FP8"
-_FORMATS = {"dense", "mixed-precision"} | {
+_FORMATS = {"dense", "fakequant", "mixed-precision"} | {
     f"{name}-quantized" for name in ("int", "float", "naive", "pack", "nvfp4-pack", "mxfp4-pack", "mxfp8")
 }
 _MODELOPT_ALGORITHMS = {None, "NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN"}
@@ -23,9 +35,15 @@ class Declaration:
     blocks: tuple[tuple[int, int], ...] = ()
     #: The widths that integer codes may have.
     bits: tuple[int, ...] = ()
+    #: The key of a header that describes a quantization in a way that fastk does not know.
+    unknown_key: str | None = None
+    #: How many experts each layer has kept, if some were pruned.
+    moe_sparsity: Any = None
 
 
-def declaration(config: Mapping[str, Any], modelopt_config: Mapping[str, Any] | None) -> Declaration:
+def declaration(
+    config: Mapping[str, Any], modelopt_config: Mapping[str, Any] | None, header: Mapping[str, str]
+) -> Declaration:
     try:
         if modelopt_config:
             return _modelopt(modelopt_config.get("quantization", modelopt_config))
@@ -33,11 +51,30 @@ def declaration(config: Mapping[str, Any], modelopt_config: Mapping[str, Any] | 
         for key, record in ((key, place[key]) for place in places for key in KEYS if place.get(key)):
             if key != "quantization" or isinstance(record, dict):
                 return _declared(record)
-        return Declaration()
+        if "quant_method" in (text := header.get("quantization_config", "")) or "quant_algo" in text:
+            return _declared(json.loads(text))
+        return Declaration(unknown_key=next(filter(HEADER_KEY.search, sorted(header.keys() - {_COMFY_KEY})), None))
     except ValidationError:
         raise
     except (AttributeError, TypeError, ValueError) as error:
         raise ValidationError(f"its quantization_config is damaged ({error})") from None
+
+
+def check_comfy(arrays: Mapping[str, Weight], header: Mapping[str, str]) -> None:
+    """ComfyUI has ModelOpt's names for its arrays, but tiles scales, swaps nibbles and rotates weights."""
+    try:
+        layers = dict(json.loads(header[_COMFY_KEY])["layers"]) if _COMFY_KEY in header else {}
+        for key in (key for key in arrays if key.endswith(COMFY_TENSOR)):
+            layers[key] = json.loads(np.asarray(arrays[key].tensor()).tobytes())
+        records = {key: {"format": each} if isinstance(each, str) else dict(each) for key, each in layers.items()}
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise ValidationError(f"its {COMFY_TENSOR} or {_COMFY_KEY}, as ComfyUI writes, is damaged ({error})") from None
+    for key, record in records.items():
+        options = "".join(f" with {name}" for name, value in record.items() if value and name not in _COMFY_OPTIONS)
+        if options or record.get("format") not in _COMFY_FORMATS:
+            raise ValidationError(
+                f"{key} is in ComfyUI's layout of {record.get('format')}{options}, which fastk does not read"
+            )
 
 
 def _declared(record: Mapping[str, Any]) -> Declaration:
@@ -85,4 +122,4 @@ def _compressed_tensors(record: Mapping[str, Any]) -> Declaration:
             blocks.append(_block(weights["block_structure"]))
         elif (weights.get("group_size") or 0) > 0:
             blocks.append(_block((1, weights["group_size"])))
-    return Declaration("compressed-tensors", tuple(blocks), tuple(bits))
+    return Declaration("compressed-tensors", tuple(blocks), tuple(bits), None, record.get("moe_sparsity_config"))

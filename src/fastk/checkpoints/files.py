@@ -2,14 +2,17 @@
 
 import json
 import math
+import os
 from collections.abc import Container, Mapping
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from fastk.checkpoints import container
-from fastk.checkpoints.paths import as_path
+from fastk.checkpoints.checkpoint import Weight
+from fastk.checkpoints.disk import OpenFile, as_path
 from fastk.core.arrays import Array, as_array
 from fastk.core.data_type import DataType, Format, element_type
 from fastk.core.quantization import QuantizationInfo
@@ -22,6 +25,7 @@ from fastk.quantization.packing.units import pack_bits, unpack_bits
 from fastk.quantization.schemes.named import SCHEMES, get_scheme
 from fastk.quantization.schemes.scheme import Scheme
 from fastk.quantization.schemes.tensor import PackedArrays, PackedTensor, from_packed
+from fastk.system.atomic import replacing
 from fastk.system.float_mode import in_ieee_mode
 
 VERSION = 2
@@ -78,7 +82,10 @@ def save(path: Any, tensors: Any, metadata: Any) -> None:
             raise ValidationError(f"tensors has the key {name!r}; use Unicode text but {_RESERVED_NAME!r}")
         own, entries[name] = stored(name, value, tensors)
         arrays |= own
-    container.write(path, arrays, described(entries, metadata))
+    layout = container.described(arrays, described(entries, metadata))
+    with replacing(path) as temporary, OpenFile(Path(temporary), layout) as file:
+        for key in layout.offsets:
+            file.write(key, 0, container.bytes_of(arrays[key]))
 
 
 def described(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> dict[str, str]:
@@ -108,11 +115,11 @@ def stored(name: str, value: Any, taken: Container[str]) -> tuple[dict[str, Arra
             zero_type = f"<{'i' if tensor.data_type.signed else 'u'}{tensor.data.itemsize}"
             parts = {
                 "scale": _narrowest(np.asarray(q.scale, np.float32)),
-                "zero_point": np.asarray(zero_points, zero_type),
+                "zero_point": np.asarray(zero_points, zero_type) if np.any(zero_points) else None,
             }
     arrays = {name: codes}
     for field, part in parts.items():
-        if part is not None and (field != "zero_point" or part.any()):
+        if part is not None:
             key = f"{name}.{field}"
             while key in taken:
                 key += "_"
@@ -165,17 +172,32 @@ def _stored_array(array: Array, argument: str) -> tuple[Array, Entry]:
 def load(path: Any) -> Tensors:
     path = as_path(path)
     try:
-        arrays, metadata = container.read(path)
-        tensors = Tensors(restored(arrays, metadata))
+        stored, metadata = _read(path)
+        tensors = Tensors(restored(stored, metadata))
     except ValidationError as error:
         raise ValidationError(f"cannot load {path}: {error}") from None
     tensors.metadata = {key: value for key, value in metadata.items() if key != METADATA_KEY}
     return tensors
 
 
-def restored(arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> dict[str, Tensor]:
+def _read(path: Path) -> tuple[dict[str, Weight], dict[str, str]]:
+    """The file's arrays, each in memory of its own."""
+
+    def take(offset: int, size: int) -> Array:
+        file.seek(offset)
+        return np.fromfile(file, np.uint8, size)
+
+    while True:
+        with path.open("rb") as file:
+            contents = container.read(path, take)
+            # The library opens the path again, and `save` may have replaced the file in between.
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                return contents
+
+
+def restored(stored: Mapping[str, Weight], metadata: Mapping[str, str]) -> dict[str, Tensor]:
     """The tensors that a file's arrays and description make. A scheme's arrays are neither copied nor read."""
-    left = dict(arrays)
+    left = {name: np.asarray(weight.tensor()) for name, weight in stored.items()}
     entries = _entries(metadata[METADATA_KEY]) if METADATA_KEY in metadata else {}
     tensors = {name: _restored(name, entry, left) for name, entry in entries.items()}
     return tensors | left  # What is left was added by another program.

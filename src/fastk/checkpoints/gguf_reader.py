@@ -4,19 +4,20 @@ The `gguf` package supplies the types and their sizes. Its reader makes NumPy ar
 which takes seconds and hundreds of megabytes, so the header is walked here and a value is decoded when it is asked for.
 """
 
+import math
 import re
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 from gguf import GGUFValueType as ValueType
 
-from fastk.checkpoints.checkpoint import Checkpoint, MappedFile
-from fastk.checkpoints.weights import Storage, Weight
+from fastk.checkpoints.checkpoint import Checkpoint, Storage, Weight
+from fastk.checkpoints.disk import MappedFile
 from fastk.core.data_type import element_type
 from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor
@@ -152,21 +153,33 @@ def _contents(file: MappedFile) -> tuple[Metadata, dict[str, Weight]]:
         raise ValidationError(f"the header of {file.path.name} is truncated or damaged") from None
     metadata = Metadata(encoded)
     end = start = cursor.position + -cursor.position % metadata.alignment
-    weights = {}
-    for offset, _, name, shape, code in sorted(records.values(), key=lambda record: record[:2]):
+    weights, ordered = {}, sorted(records.values(), key=lambda record: record[:2])
+    limits = [*(start + record[0] for record in ordered[1:]), len(file.bytes)]
+    for (offset, _, name, shape, code), limit in zip(ordered, limits, strict=False):
         if start + offset < end or offset % metadata.alignment:
             raise ValidationError(f"its header is damaged: {name} is misaligned or overlaps another tensor")
-        weights[name] = _weight(file, name, shape, code, start + offset)
+        if code in LABELS:
+            weights[name] = _weight(file, name, shape, code, start + offset)
+        else:
+            weights[name] = _unreadable(name, shape, code, max(limit - start - offset, 0))
         end = start + offset + weights[name].nbytes
     return metadata, weights
 
 
+def _unreadable(name: str, shape: tuple[int, ...], code: int, room: int) -> Weight:
+    """A tensor that can only be listed. If even the gguf package lacks its type, it is taken to fill its `room`."""
+    label = {each.value: each.name for each in TensorType}.get(code, f"number {code}")
+
+    def refuse() -> NoReturn:
+        raise ValidationError(f"{name} has the GGUF type {label}; fastk reads {', '.join(x.name for x in LABELS)}")
+
+    if code in gguf.GGML_QUANT_SIZES:
+        block, block_bytes = gguf.GGML_QUANT_SIZES[code]
+        room = math.prod(shape) // block * block_bytes
+    return Weight(shape, label.lower(), room, refuse)
+
+
 def _weight(file: MappedFile, name: str, shape: tuple[int, ...], code: int, offset: int) -> Weight:
-    if code not in LABELS:
-        label = {each.value: each.name for each in TensorType}.get(code, f"number {code}")
-        raise ValidationError(
-            f"{name} has the GGUF type {label}; fastk reads {', '.join(each.name for each in LABELS)}"
-        )
     if isinstance(storage := storage_of(code), np.dtype):
         return Weight.of(file.array(name, offset, storage, shape))
     block, block_bytes = gguf.GGML_QUANT_SIZES[code]

@@ -1,65 +1,78 @@
 """Writing a GGUF file that llama.cpp runs, with the source's metadata byte for byte."""
 
-import re
 import struct
 from collections.abc import Mapping, Sequence
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as TensorType
+from gguf import GGUFValueType as ValueType
 from gguf import LlamaFileType as FileType
 
-from fastk.checkpoints import layers
+from fastk.checkpoints import gguf_presets, layers
+from fastk.checkpoints.checkpoint import FLOATS, Storage, Weight
+from fastk.checkpoints.disk import TensorFile
+from fastk.checkpoints.gguf_presets import ALIASES, FALLBACKS, PRESETS
 from fastk.checkpoints.gguf_reader import LABELS, GGUFCheckpoint, storage_of
-from fastk.checkpoints.weights import Storage, Weight
-from fastk.checkpoints.writer import ArraySpec, Contents, Decision, TensorFile, Writer, why_ragged
+from fastk.checkpoints.writer import ArraySpec, Contents, Decision, Request, Writer, type_name, why_ragged
 from fastk.core.arrays import Array
 from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor
 
-#: Target -> its tensors' type, and what llama.cpp calls a file that has mostly those.
-_TARGETS = {
-    "q8_0": (TensorType.Q8_0, FileType.MOSTLY_Q8_0),
-    "q4_0": (TensorType.Q4_0, FileType.MOSTLY_Q4_0),
-    "q4_1": (TensorType.Q4_1, FileType.MOSTLY_Q4_1),
-    "q5_0": (TensorType.Q5_0, FileType.MOSTLY_Q5_0),
-    "q5_1": (TensorType.Q5_1, FileType.MOSTLY_Q5_1),
-    "q2_k": (TensorType.Q2_K, FileType.MOSTLY_Q2_K),
-    "q3_k": (TensorType.Q3_K, FileType.MOSTLY_Q3_K_S),
-    "q4_k": (TensorType.Q4_K, FileType.MOSTLY_Q4_K_S),
-    "q5_k": (TensorType.Q5_K, FileType.MOSTLY_Q5_K_S),
-    "q6_k": (TensorType.Q6_K, FileType.MOSTLY_Q6_K),
-    "mxfp4": (TensorType.MXFP4, FileType.MOSTLY_MXFP4_MOE),
-    "float16": (TensorType.F16, FileType.MOSTLY_F16),
-    "bfloat16": (TensorType.BF16, FileType.MOSTLY_BF16),
-    "float32": (TensorType.F32, FileType.ALL_F32),
+#: Target -> what llama.cpp calls such a file. Those that are no preset give all matrices one type.
+_FILE_TYPES = {preset: FileType[f"MOSTLY_{preset.upper()}"] for preset in PRESETS} | {
+    "mxfp4": FileType.MOSTLY_MXFP4_MOE,
+    "float16": FileType.MOSTLY_F16,
+    "bfloat16": FileType.MOSTLY_BF16,
+    "float32": FileType.ALL_F32,
 }
-#: Matrices that ggml adds, scales by or convolves with, which it can do in their own type only.
-_NOT_MULTIPLIED = re.compile(
-    r"conv|altup|laurel|lerp|pos(ition)?_emb|patch_embd|token_types|rel_b|rel_pos|per_layer_model_proj"
-    r"|time_mix_(?!(key|value|receptance|gate|output)\.)"
-)
-_TYPES = {name: code for code, name in LABELS.items()}
+_CODES = {label.removeprefix("gguf_"): code for code, label in LABELS.items()}
+_MATRIX_TYPES = [name for name in _CODES if not name.startswith("int") and name != "float64"]
+#: The shortest block of any quantized type.
+_BLOCK = 32
 
 
 class GGUFWriter(Writer):
-    def __init__(self, source: GGUFCheckpoint, to: str) -> None:
-        to = to.removeprefix("gguf_")
-        if to not in _TARGETS:
-            raise ValidationError(f"GGUF converts to {', '.join(_TARGETS)}, but not to {to}")
-        self._type, self._file_type = _TARGETS[to]
-        self._metadata, self.target = source.metadata, storage_of(self._type)
+    def __init__(self, source: GGUFCheckpoint, request: Request) -> None:
+        super().__init__(request)
+        request.refuse(("block", "zero_points"), "is for safetensors; each of GGUF's types has its own")
+        target = request.target.removeprefix("gguf_")
+        self._target = target = ALIASES.get(target, target)
+        if target not in _FILE_TYPES:
+            raise ValidationError(f"GGUF converts to {', '.join(_FILE_TYPES)}, but not to {request.to}")
+        self._metadata, self._architecture = source.metadata, str(source.metadata.get("general.architecture"))
+        #: The type that each matrix is to have, if its width allows.
+        self._types = dict.fromkeys(source, PRESETS.get(target, target))
+        if target in PRESETS and not request.pure:
+            self._types |= gguf_presets.types_of(target, source.weights, source.metadata, has_imatrix=False)
+        self._overridden: set[str] = set()
+        for pattern, given in request.types.items():
+            self._override(source, pattern, type_name(given).removeprefix("gguf_"))
+
+    def _override(self, source: GGUFCheckpoint, pattern: str, to: str) -> None:
+        if to not in _MATRIX_TYPES:
+            raise ValidationError(f"--type {pattern}={to} names no type of a tensor; use {', '.join(_MATRIX_TYPES)}")
+        names = layers.matching([pattern], list(source), "--type")
+        reasons = [gguf_presets.why_protected(name, source.weights[name], self._architecture) for name in sorted(names)]
+        if all(reasons):
+            raise ValidationError(f"--type {pattern} matches only tensors that must keep their type ({reasons[0]})")
+        self._types |= dict.fromkeys(names - self._overridden, to)  # The first pattern wins, as in llama-quantize.
+        self._overridden |= names
 
     def why_left(self, name: str, weight: Weight) -> str | None:
-        role = layers.role(name, weight.shape)
-        if role not in (None, layers.EMBEDDING, layers.HEAD):
-            return role
-        if not name.endswith("weight") or _NOT_MULTIPLIED.search(name):
-            return layers.NOT_LINEAR
-        remedy = "" if weight.shape[-1] % 32 else " (q4_0 and q8_0 would fit)"
-        return why_ragged(weight, gguf.GGML_QUANT_SIZES[self._type][0], remedy)
+        is_decoded = self._types[name] in FLOATS and not weight.is_float  # What ggml took as codes it takes as floats.
+        if not is_decoded and (reason := gguf_presets.why_protected(name, weight, self._architecture)):
+            return reason
+        if self._target == "mxfp4" and not self.request.pure and name not in self._overridden:
+            kind = gguf_presets.kind_of(name)
+            return {"embedding": layers.EMBEDDING, "head": layers.HEAD}.get(kind or "") or why_ragged(weight, _BLOCK)
+        return None
 
-    def kept(self, weight: Weight) -> Storage:
+    def storage(self, name: str, weight: Weight) -> Storage:
+        wanted = self._types[name]
+        choices = (_CODES[each] for each in (wanted, FALLBACKS.get(wanted, wanted), "float16"))
+        return storage_of(next(code for code in choices if weight.shape[-1] % gguf.GGML_QUANT_SIZES[code][0] == 0))
+
+    def kept(self, weight: Weight, reason: str) -> Storage:
         return weight.storage
 
     def stored(self, decision: Decision, rows: QTensor) -> dict[str, Array]:
@@ -67,22 +80,38 @@ class GGUFWriter(Writer):
 
     def contents(self, decisions: Sequence[Decision], specs: Mapping[str, Mapping[str, ArraySpec]]) -> Contents:
         values = {key: value for key, value in self._metadata.encoded.items() if not key.startswith("split.")}
-        values["general.file_type"] = struct.pack("<II", gguf.GGUFValueType.UINT32, self._file_type)
-        if not isinstance(self.target, np.dtype):
-            version = struct.pack("<II", gguf.GGUFValueType.UINT32, gguf.GGML_QUANT_VERSION)
+        values["general.file_type"] = _number(_FILE_TYPES[self._target])
+        if any(not isinstance(each.storage, np.dtype) and not each.reason for each in decisions):
             values = {key: value for key, value in values.items() if not key.startswith("quantize.imatrix.")}
-            values["general.quantization_version"] = version
+            values["general.quantization_version"] = _number(gguf.GGML_QUANT_VERSION)
         fields = [struct.pack("<IIQQ", gguf.GGUF_MAGIC, gguf.GGUF_VERSION, len(decisions), len(values))]
         fields += [_text(key) + value for key, value in values.items()]
         starts, end, alignment = {}, 0, self._metadata.alignment
         for decision in decisions:
-            shape, code = decision.weight.shape[::-1], _TYPES[str(decision.storage)]
+            shape, code = decision.weight.shape[::-1], _CODES[_label(decision)]
             fields += [_text(decision.name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, code, end)]
             starts[decision.name] = end
             end += gguf.GGUFWriter.ggml_pad(specs[decision.name][decision.name].nbytes, alignment)
         header = b"".join(fields)
         first = gguf.GGUFWriter.ggml_pad(len(header), alignment)
-        return Contents({"": TensorFile(header, {name: first + start for name, start in starts.items()}, first + end)})
+        file = TensorFile(header, {name: first + start for name, start in starts.items()}, first + end)
+        return Contents({"": file}, notes=self._notes(decisions))
+
+    def _notes(self, decisions: Sequence[Decision]) -> list[str]:
+        others = [each for each in decisions if not each.reason and _label(each) != self._types[each.name]]
+        if not others:
+            return []
+        widths = ", ".join(map(str, sorted({each.weight.shape[-1] for each in others})))
+        types = ", ".join(sorted(set(map(_label, others))))
+        return [f"{len(others)} tensors fall back to {types}, since their type's block does not divide {widths}."]
+
+
+def _label(decision: Decision) -> str:
+    return str(decision.storage).removeprefix("gguf_")
+
+
+def _number(number: int) -> bytes:
+    return struct.pack("<II", ValueType.UINT32, number)
 
 
 def _text(text: str) -> bytes:

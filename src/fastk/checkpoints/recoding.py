@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fastk.checkpoints import measures
-from fastk.checkpoints.measures import SquaredError
-from fastk.checkpoints.weights import FLOATS, SlabReader, block_height, spans, unit, values
+from fastk.checkpoints.checkpoint import FLOATS
+from fastk.checkpoints.slabs import SlabReader, SquaredError, estimated_error, spans, values
 from fastk.checkpoints.writer import ArraySpec, Decision, Writer
 from fastk.core.arrays import Array
 from fastk.core.status import ValidationError
@@ -22,19 +21,36 @@ from fastk.quantization.schemes.scheme import Scheme
 from fastk.system.loading import imported
 
 
+def recoders(group: Sequence[Decision], writer: Writer) -> list["Recoder"]:
+    """The recoders of a group. Tensors that are to share a tensor scale are copied only if they already do."""
+    scaled = [each for each in group if getattr(each.storage, "tensor_scale", None)]
+    present = {_tensor_scale(each) if each.weight.has(each.storage) else None for each in scaled}
+    return [Recoder(each, writer, may_copy=len(present) < 2) for each in group]
+
+
+def _tensor_scale(decision: Decision) -> tuple[str, float]:
+    tensor: Any = decision.weight.tensor()
+    return tensor.scheme.tensor_scale, tensor.packed.tensor_scale.item()
+
+
 class Recoder:
     """Carries out the decision about one tensor. Its slabs may be converted in any order, on any thread."""
 
-    def __init__(self, decision: Decision, writer: Writer, method: str) -> None:
-        self.decision, self._writer, self._method = decision, writer, method
-        weight = decision.weight
-        self._unit = math.lcm(weight.unit, unit(decision.storage, weight.shape))
-        #: The type of the values that are quantized.
-        self.float_type = FLOATS[str(weight.storage)].dtype if str(weight.storage) in FLOATS else writer.float_type
+    def __init__(self, decision: Decision, writer: Writer, *, may_copy: bool) -> None:
+        self.decision, self._writer, weight = decision, writer, decision.weight
+        self.is_copy = may_copy and weight.has(decision.storage)
+        self._rows_together = writer.rows_together(decision.storage)
+        self._unit = weight.unit
+        if not isinstance(decision.storage, np.dtype):
+            self._unit = math.lcm(weight.unit, weight.shape[-1] * self._rows_together)
+        #: The type of the values that are quantized. Float32 keeps those exact that only get another tensor scale.
+        self.float_type = FLOATS[str(weight.storage)].dtype if weight.is_float else writer.float_type
+        if weight.has(decision.storage) and not weight.is_float:
+            self.float_type = np.dtype(np.float32)
         #: The arrays that will hold the whole tensor, by their names in the file.
         self.specs: dict[str, ArraySpec]
         if isinstance(decision.storage, Scheme):
-            like = weight.tensor() if decision.is_copy else _stand_in(decision.storage, weight.shape, self.float_type)
+            like = weight.tensor() if self.is_copy else _stand_in(decision.storage, weight.shape, self.float_type)
             self.specs = {key: ArraySpec(each.dtype, each.shape) for key, each in self._stored(like).items()}
         else:
             self.specs = {decision.name: ArraySpec(np.dtype(decision.storage), weight.shape)}
@@ -50,29 +66,29 @@ class Recoder:
         if len(spec.shape) < 2:  # It describes the whole tensor.
             return 0
         matrix, row = divmod(span.start // shape[-1], shape[-2])
-        if spec.shape[-2] != shape[-2]:  # These are the scales of blocks that span several rows.
-            row //= block_height(self.decision.storage)
+        if spec.shape[-2] != shape[-2]:  # Several rows share these scales, or these words of zero points.
+            row //= self._rows_together
         return (matrix * spec.shape[-2] + row) * spec.shape[-1] * spec.dtype.itemsize
 
-    def recoded(self, slab: Tensor, scale: "TensorScale") -> tuple[dict[str, Array], SquaredError | None]:
+    def recoded(self, slab: Tensor, span: range, scale: "TensorScale") -> tuple[dict[str, Array], SquaredError | None]:
         """The slab's share of each array, and its error unless it is copied."""
         decision = self.decision
-        if decision.is_copy:
+        if self.is_copy:
             return self._stored(slab), None
         if isinstance(decision.storage, np.dtype):
             result = values(slab, decision.storage)
             self._check_range(slab, result)
-            return {decision.name: result}, measures.estimated(slab, result, self._unit)
+            return {decision.name: result}, estimated_error(slab, result, self._unit)
         assert isinstance(decision.storage, Scheme)
         rows = values(slab, self.float_type).reshape(-1, decision.weight.shape[-1])
         try:
-            codes = quantize(rows, decision.storage, method=self._method, **scale.options())
+            codes = quantize(rows, decision.storage, **self._writer.search(decision, span), **scale.options())
         except ValidationError as error:
             raise ValidationError(f"cannot quantize {decision.name}: {error}") from None
         scales = codes.packed.scale  # MX marks a block with NaN, where other schemes refuse it.
         if scales is not None and decision.storage.scale_type is E8M0 and scales.view(np.uint8).max() == E8M0_NAN:
             raise _not_finite(decision)
-        return self._stored(codes), measures.estimated(rows, codes, self._unit)
+        return self._stored(codes), estimated_error(rows, codes, self._unit)
 
     def _stored(self, tensor: Any) -> dict[str, Array]:
         if isinstance(tensor, np.ndarray):
@@ -97,7 +113,7 @@ class TensorScale:
 
     def __init__(self, group: Sequence[Recoder]) -> None:
         self._group = [
-            each for each in group if getattr(each.decision.storage, "tensor_scale", None) and not each.decision.is_copy
+            each for each in group if getattr(each.decision.storage, "tensor_scale", None) and not each.is_copy
         ]
         self._magnitudes: list[Future[Any]] = []
 

@@ -6,19 +6,19 @@
 | `_packed` uint8, `_scale`, `_global_scale` | compressed-tensors, for NVFP4 and MXFP4 |
 | the name itself, `_scale`, `_zero_point` | compressed-tensors and ModelOpt, for codes of a byte |
 | the name itself, `_scale`, `_scale_2` | ModelOpt, for NVFP4 |
-| the name itself, `_scale_inv` | DeepSeek and transformers, for fp8 |
+| the name itself, and `_scale_inv` or the layer's `.scale` | DeepSeek and transformers, for fp8 and MXFP4 |
 | `_blocks`, `_scales` | gpt-oss, for MXFP4 |
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from fastk.checkpoints.declarations import Declaration
-from fastk.checkpoints.weights import FLOATS, TransposedWeight, Weight
+from fastk.checkpoints.checkpoint import FLOATS, TransposedWeight, Weight
+from fastk.checkpoints.declarations import COMFY_TENSOR, Declaration
 from fastk.core.arrays import Array
 from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor
@@ -38,8 +38,14 @@ _FOREIGN = {
     r"\.pre_quant_scale": "ModelOpt's AWQ or SmoothQuant",
     r"\.weight_g_idx": "compressed-tensors' reordered groups (actorder)",
     r"\.bitmask": "compressed-tensors' sparse bitmask",
+    r"\.scale_weight": "ComfyUI's scaled fp8",
+    r"\.weight\._data": "Quanto",
 }
 _ANY_FOREIGN = re.compile(f"({'|'.join(_FOREIGN)})$")
+#: The scales of activations and of the key-value cache, which do not change a weight's values.
+_OLD_SCALE = re.compile(
+    r"(.*)\.(?:(input|output|activation|weight)|[qkv]|kv)_(?:global_)?(?:scale|scale_ub|zero_point|amax)"
+)
 
 
 class _Parts:
@@ -66,10 +72,13 @@ def assembled(stored: Mapping[str, Weight], declared: Declaration) -> Iterator[t
     for key in filter(_ANY_FOREIGN.search, arrays):
         method = next(method for ending, method in _FOREIGN.items() if re.search(ending + "$", key))
         raise ValidationError(f"{key} shows the layout of {method}, which fastk does not read")
-    rest = dict(arrays)
+    arrays = {_usual_key(key, arrays, declared): array for key, array in arrays.items()}
+    rest, quantized = dict(arrays), set()
     for key, array in arrays.items():
         if found := _recognized(key, array, arrays):
             name, read = found
+            if declared.unknown_key:
+                raise ValidationError(f"its header's {declared.unknown_key} declares a layout that fastk does not know")
             if name != key and name in arrays:
                 raise ValidationError(f"it has both {name} and {key}")
             parts = _Parts(name, arrays)
@@ -79,9 +88,35 @@ def assembled(stored: Mapping[str, Weight], declared: Declaration) -> Iterator[t
                 raise ValidationError(f"{name} is damaged, or in a layout that fastk does not read: {error}") from None
             for each in parts.taken:
                 rest.pop(each, None)
+            quantized.add(name)
             yield name, key, weight
     _refuse_stray_codes(rest, declared)
+    _refuse_unknown_parts(rest, quantized)
     yield from ((key, key, stored[key]) for key in rest)
+
+
+def is_old_scale(name: str, weights: Mapping[str, Weight], declared: Declaration) -> bool:
+    """Whether a tensor only serves the model's present quantization.
+
+    A model's own parameter may have such a name too. So the scale of a layer's input, output or weight counts only
+    beside that layer's matrix, and the scale of a cache only if its last axis has one element.
+    """
+    if name not in weights or not (match := _OLD_SCALE.fullmatch(name)):
+        return name.endswith(COMFY_TENSOR)
+    matrix = weights.get(f"{match[1]}.weight")
+    if not declared.method and (matrix is None or matrix.is_float):
+        return False
+    return bool(matrix and len(matrix.shape) > 1) if match[2] else weights[name].shape[-1:] in ((), (1,))
+
+
+def _usual_key(key: str, arrays: Mapping[str, Array], declared: Declaration) -> str:
+    """DeepSeek-V4 calls a layer's `weight_scale_inv` just `scale`, as other models call parameters of their own."""
+    layer, _, last = key.rpartition(".")
+    codes, usual = arrays.get(f"{layer}.weight"), f"{layer}.weight_scale_inv"
+    if last != "scale" or codes is None or codes.itemsize > 1 or codes.ndim < 2 or usual in arrays:
+        return key
+    is_certain = declared.method == "fp8" or (arrays[key].dtype == _E8M0 and codes.dtype == _E4M3)
+    return usual if is_certain else key
 
 
 def _array(key: str, weight: Weight) -> Array:
@@ -122,6 +157,15 @@ def _refuse_stray_codes(arrays: Mapping[str, Array], declared: Declaration) -> N
                 raise ValidationError(f"{key} holds {array.dtype} codes, but its scale is missing")
         if re.search(r"weight_scale(_inv)?$", key) and key.rpartition("_scale")[0] not in arrays:
             raise ValidationError(f"{key} is there without its weight; name the folder with all of its shards")
+
+
+def _refuse_unknown_parts(others: Iterable[str], quantized: Container[str]) -> None:
+    """Another array in a quantized layer may be a rotation, a correction or a factor that changes its values."""
+    for key in others:
+        layer, last = re.split(r"\.(?=weight[._]|[^.]*$)", f".{key}", maxsplit=1)
+        is_known = last.endswith(("bias", COMFY_TENSOR)) or _OLD_SCALE.fullmatch(key)
+        if f"{layer[1:]}.weight" in quantized and not is_known:
+            raise ValidationError(f"{key} shows a quantized layout that fastk does not know")
 
 
 def _expect(array: Array, dtype: Any, what: str) -> Array:
@@ -165,6 +209,8 @@ def _blocks_and_scales(parts: _Parts, declared: Declaration) -> Weight:
 def _bytes(parts: _Parts, declared: Declaration) -> Weight:
     """Codes of int8 or a float8 type, under the weight's own name."""
     codes, is_float = parts[""], parts[""].dtype.name.startswith("float8")
+    if codes.dtype == np.int8 and declared.method == "fp8":  # DeepSeek-V4's experts have two codes in each byte.
+        return _nibbles(codes.view(np.uint8), get_scheme("mxfp4"), _as_e8m0(parts["_scale_inv"]))
     scale = parts["_scale_inv" if is_float and parts.get("_scale_inv") is not None else "_scale"]
     if not is_float:
         _expect(codes, np.int8, "codes")
@@ -227,12 +273,15 @@ def _block_of(shape: tuple[int, ...], scale: Array, declared: Declaration) -> tu
     if scale.ndim == len(shape) and list(scale.shape[:-2]) == leading and scale.size:
         rows, columns = scale.shape[-2:]
         exact = [(height // rows, width // columns)] if height % rows == width % columns == 0 < height * width else []
-        # Several blocks may give this many scales. A declared one that divides the weight is the likeliest, and then
-        # any declared one. DeepSeek's 128 by 128 comes before other undeclared ones, since it may be ragged.
-        for block in [*(each for each in exact if each in declared.blocks), *declared.blocks, (128, 128), *exact]:
+        # Several blocks may give this many scales. A declared one that divides the weight is the likeliest. Without any
+        # declaration, only DeepSeek's 128 by 128 and rows or squares of a power of two are common enough to be sure of.
+        plain = [each for each in exact if each[0] in (1, each[1]) and each[1].bit_count() == 1]
+        blocks = sorted(declared.blocks, key=lambda each: each not in exact) or [(128, 128), *plain]
+        for block in blocks:
             if (-(-height // block[0]), -(-width // block[1])) == (rows, columns):
                 return block[1:] if block[0] == 1 else block, scale
-    raise ValidationError(f"no block gives {scale.shape} scales for the shape {shape}")
+    which = f"declared block, of {declared.blocks}," if declared.blocks else "block that is in use"
+    raise ValidationError(f"no {which} gives {scale.shape} scales for the shape {shape}")
 
 
 def _scheme(code_type: Any, code_name: str, block: Any, scale: Array, has_zero_point: bool) -> Scheme:

@@ -1,28 +1,61 @@
-"""What the writers of all containers share.
+"""What the writers of all containers share: the request, and the decision about each tensor.
 
 A writer describes its files completely before any tensor is converted, so that threads can fill them in any order.
 """
 
 import math
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastk.checkpoints.weights import Storage, Weight
+from fastk.checkpoints import layers
+from fastk.checkpoints.checkpoint import Storage, Weight, block_height
+from fastk.checkpoints.disk import TensorFile
 from fastk.core.arrays import Array
 from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor
-from fastk.quantization.schemes.named import get_scheme
-from fastk.quantization.schemes.scheme import Scheme
-from fastk.system.loading import imported
 
-#: The schemes whose loaders take several sizes of block, and those sizes.
-SCHEMES_WITH_ANY_BLOCK, BLOCKS = ("int4", "fp8_block"), (128, 64, 32)
+SKIPPED = "named by --skip"
+_FLOAT_NAMES = {"bf16": "bfloat16", "f16": "float16", "fp16": "float16", "f32": "float32", "fp32": "float32"}
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `fk.convert`."""
+
+    to: str
+    method: str | None = None
+    skip: Sequence[str] = ()
+    block: int | None = None
+    zero_points: bool = False
+    types: Mapping[str, str] = field(default_factory=dict)
+    pure: bool = False
+    force: bool = False
+    unchecked: bool = False
+
+    def __post_init__(self) -> None:
+        if self.method is not None and type_name(self.method) not in ("minmax", "mse"):
+            raise ValidationError(f"method is {self.method!r}; use 'minmax' or 'mse'")
+        if not isinstance(self.types, Mapping) or not all(isinstance(each, str) for each in (*self.skip, *self.types)):
+            raise ValidationError("skip takes a list of patterns, and types a dict such as {'ffn_down': 'q6_k'}")
+
+    @property
+    def target(self) -> str:
+        return type_name(self.to)
+
+    def refuse(self, options: Iterable[str], why: str) -> None:
+        """Refuse any of these options that was given, so that none is ignored."""
+        for option in (option for option in options if getattr(self, option)):
+            raise ValidationError(f"--{'type' if option == 'types' else option.replace('_', '-')} {why}")
+
+
+def type_name(given: object) -> str:
+    """The one spelling of a type or a target."""
+    return _FLOAT_NAMES.get(name := str(given).lower(), name)
 
 
 @dataclass(frozen=True)
@@ -35,10 +68,6 @@ class Decision:
     #: Why the tensor is left and does not get the target's storage, if it is.
     reason: str | None = None
 
-    @property
-    def is_copy(self) -> bool:
-        return self.weight.has(self.storage)
-
 
 class ArraySpec(NamedTuple):
     """The type and shape of one of the arrays that will hold a tensor, such as its codes or its scales."""
@@ -49,14 +78,6 @@ class ArraySpec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
-
-
-@dataclass
-class TensorFile:
-    header: bytes
-    #: The first byte of each array, by its name.
-    offsets: dict[str, int]
-    size: int
 
 
 @dataclass
@@ -78,29 +99,57 @@ class Contents:
 class Writer(ABC):
     """A container to write: what its loader takes, and how it stores tensors."""
 
-    #: Whether layers that a server fuses must be treated alike.
-    minds_fusion = False
-    #: How scales are chosen by default.
-    method = "minmax"
     #: The type to which a quantized source is decoded before it is quantized again or left.
     float_type: np.dtype[Any] = np.dtype(np.float32)
-    #: The type or scheme that was asked for, as this container has it.
-    target: Storage
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+
+    def decide(self, weights: Mapping[str, Weight]) -> list[list[Decision]]:
+        """A decision for each tensor. Each of the `groups` is converted or left as a whole."""
+        skipped, groups = layers.matching(self.request.skip, list(weights), "--skip"), []
+        for names in self.groups(weights):
+            group = {name: weights[name] for name in names}
+            reasons = {
+                name: SKIPPED if name in skipped else self.why_left(name, x) if x.is_real else "not floating point"
+                for name, x in group.items()
+            }
+            if any(reasons.values()):
+                why = {name: reason or "fused by servers with a layer that is left" for name, reason in reasons.items()}
+                groups.append([Decision(name, x, self.kept(x, why[name]), why[name]) for name, x in group.items()])
+            else:
+                groups.append([Decision(name, x, self.storage(name, x)) for name, x in group.items()])
+        if all(each.reason for group in groups for each in group):
+            found = "; ".join(sorted({str(each.reason) for group in groups for each in group})) or "there are none"
+            raise ValidationError(f"no tensor can be converted to {self.request.target} ({found})")
+        return groups
+
+    def groups(self, weights: Mapping[str, Weight]) -> list[list[str]]:
+        """The names, with those together that must be treated alike and share any tensor scale."""
+        return [[name] for name in weights]
 
     @abstractmethod
     def why_left(self, name: str, weight: Weight) -> str | None:
         """The reason why the container's loader cannot take this tensor in the target's storage, if there is one."""
 
-    def kept(self, weight: Weight) -> Storage:
-        """The storage of a tensor that is left. By default that is one of safetensors' plain types."""
-        if (
-            isinstance(weight.storage, np.dtype)
-            and weight.storage in imported("fastk.checkpoints.container").DTYPES.values()
-        ):
-            return weight.storage
-        if str(weight.storage) == "complex128":
-            raise ValidationError("safetensors has no complex128, so a conversion cannot carry such a tensor")
-        return self.float_type if weight.is_real else np.dtype(np.int8)  # The rest are integers of a few bits.
+    @abstractmethod
+    def storage(self, name: str, weight: Weight) -> Storage:
+        """The storage of a tensor that is converted."""
+
+    @abstractmethod
+    def kept(self, weight: Weight, reason: str) -> Storage:
+        """The storage of a tensor that is left."""
+
+    def search(self, decision: Decision, span: range) -> dict[str, Any]:
+        """The arguments of `quantize` that say how the scales of a slab are chosen."""
+        return {"method": (self.request.method or self.default_method(decision.storage)).lower()}
+
+    def default_method(self, storage: Storage) -> str:
+        return "minmax"
+
+    def rows_together(self, storage: Storage) -> int:
+        """How many of a tensor's rows make one row of any `stored` array that has fewer."""
+        return block_height(storage)
 
     @abstractmethod
     def stored(self, decision: Decision, rows: QTensor) -> dict[str, Array]:
@@ -114,37 +163,6 @@ class Writer(ABC):
         """The files to write. `specs` has the arrays of each tensor, by the tensor's name and then by their own."""
 
 
-def why_ragged(weight: Weight, block: int, remedy: str = "") -> str | None:
+def why_ragged(weight: Weight, block: int) -> str | None:
     """The reason to leave a weight whose last block would be ragged, or `None` if the block divides its rows."""
-    width = weight.shape[-1]
-    return f"width {width} is no multiple of {block}{remedy}" if width % block else None
-
-
-def named_scheme(name: str, block: int | None) -> Scheme:
-    """The scheme of this name, with the block that --block asked for."""
-    scheme = get_scheme(name)
-    return scheme.replace(block_shape=(block,) * len(scheme.block_shape), name=name) if block else scheme
-
-
-class OpenFile:
-    """A file that threads fill in any order. It gets its header last, so that it never looks whole too early."""
-
-    def __init__(self, path: Path, described: TensorFile) -> None:
-        path.touch()  # Not "wb": ext4 makes the close of a file that was truncated wait for the disk.
-        self._file, self._described, self._lock = path.open("r+b"), described, threading.Lock()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error_type: object, *_: object) -> None:
-        with self._file as file:
-            if error_type is None:
-                file.truncate(self._described.size)
-                file.seek(0)
-                file.write(self._described.header)
-
-    def write(self, key: str, offset: int, array: Array) -> None:
-        start, data = self._described.offsets[key] + offset, np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        with self._lock:
-            self._file.seek(start)
-            self._file.write(data.data)
+    return f"width {weight.shape[-1]} is no multiple of {block}" if weight.shape[-1] % block else None

@@ -5,15 +5,17 @@ import time
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
 from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
-from fastk.checkpoints import open_checkpoint
+from fastk.checkpoints import open_checkpoint, open_to_list
+from fastk.checkpoints.checkpoint import Weight
 from fastk.checkpoints.comparison import Comparison
 from fastk.checkpoints.conversion import Conversion
-from fastk.checkpoints.measures import SquaredError
-from fastk.checkpoints.weights import Weight
+from fastk.checkpoints.slabs import SquaredError
+from fastk.checkpoints.writer import Request
 from fastk.cli import display
 from fastk.cli.display import bits, percent, size
 from fastk.core.status import ValidationError
@@ -32,26 +34,18 @@ class _Change(NamedTuple):
 
 def convert(options: Namespace) -> None:
     started = time.perf_counter()
+    options.types = dict(options.types)
+    request = Request(**{field.name: getattr(options, field.name) for field in fields(Request)})
     with open_checkpoint(options.model) as source:
-        conversion = Conversion(
-            source,
-            options.out,
-            options.to,
-            method=options.method,
-            skip=options.skip,
-            block=options.block,
-            force=options.force,
-            checked=not options.unchecked,
-        )
+        conversion = Conversion(source, options.out, request)
         _show_plan(conversion)
-        count = sum(decision.weight.size for decision in conversion.decisions)
-        with display.progress("Converting", count) as advance:
-            errors = conversion.run(advance)
-    _show_changes(conversion, errors, len(errors) if options.all else _WORST)
-    before, after = sum(decision.weight.nbytes for decision in conversion.decisions), sum(conversion.sizes.values())
+        with display.progress("Converting", sum(each.weight.size for each in conversion.decisions)) as advance:
+            report = conversion.run(advance)
+        before = sum(len(file.bytes) for file in source.files)
+    _show_changes(conversion, report.squared_errors, len(report.errors) if options.all else _WORST)
     display.line(
-        f"Wrote {options.out} in {time.perf_counter() - started:.1f} s: {size(before)} became {size(after)}, "
-        f"{bits(after, count)} bits for each weight."
+        f"Wrote {options.out} in {time.perf_counter() - started:.1f} s: {size(before)} became {size(report.size)}, "
+        f"{report.bits:.2f} bits for each weight."
     )
 
 
@@ -92,11 +86,11 @@ def _show_errors(changes: Sequence[_Change], most: int) -> None:
     totals = sum(each.before.nbytes for each in changes), sum(each.nbytes_after for each in changes)
     overall = reduce(SquaredError.plus, (each.error for each in changes))
     rows.append((f"{len(changes)} in all", "", "", *map(size, totals), percent(overall.relative)))
-    display.table(("Tensor", "From", "To", ">Before", ">After", ">SquaredError"), rows)
+    display.table(("Tensor", "From", "To", ">Before", ">After", ">Relative RMS error"), rows)
 
 
 def inspect(options: Namespace) -> None:
-    with open_checkpoint(options.model) as checkpoint:
+    with open_to_list(options.model) as checkpoint:
         weights = checkpoint.weights
         by_storage = defaultdict(list)
         for weight in weights.values():
@@ -164,7 +158,7 @@ def _plot(errors: Mapping[str, SquaredError], path: Path) -> None:
     for row, (_, dots) in enumerate(rows):
         axes.plot(dots, [row] * len(dots), "o", alpha=0.5, color="C0")
     axes.set_yticks(range(len(rows)), [pattern for pattern, _ in rows], parse_math=False)
-    axes.set(title="SquaredError of each tensor", xlabel="relative RMS error, %", ylim=(len(rows) - 0.5, -0.5))
+    axes.set(title="Relative RMS error of each tensor", xlabel="relative RMS error, %", ylim=(len(rows) - 0.5, -0.5))
     axes.grid(alpha=0.3)
     figure.savefig(path)
     display.line(f"Drew {path}.")

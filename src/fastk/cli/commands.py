@@ -3,10 +3,11 @@
 import atexit
 import gc
 import importlib.util
+import io
 import os
 import signal
 import sys
-from argparse import ArgumentParser
+from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from fastk.system.loading import imported
 _MODEL = "a Hugging Face folder, a safetensors file or a GGUF file"
 _TARGETS = (
     "bfloat16, float16, float32, or a scheme: int8, int4, fp8, fp8_block, mxfp4, mxfp8 or nvfp4 for a folder; "
-    "q8_0, q4_0, q4_k, q6_k and their kin for GGUF; any for a single safetensors file"
+    "llama-quantize's presets, such as q4_k_m or q8_0, for GGUF; any for a single safetensors file"
 )
 
 
@@ -38,7 +39,7 @@ def _parser() -> ArgumentParser:
     add("model", type=Path, help=_MODEL)
     add("out", type=Path, help="the new folder or file, in the same container")
     add("--to", required=True, type=str.lower, metavar="TARGET", help=_TARGETS)
-    add("--method", choices=("minmax", "mse"), help="mse searches each block's scale (the default for MX in a folder)")
+    add("--method", type=str.lower, choices=("minmax", "mse"), help="mse searches for each block's best scale")
     add(
         "--skip",
         action="extend",
@@ -47,9 +48,20 @@ def _parser() -> ArgumentParser:
         metavar="PATTERN",
         help="leave tensors whose names contain this, with * for anything, or match re:REGEX",
     )
-    add("--block", type=int, choices=(32, 64, 128), help="the block of int4 or fp8_block (default: 128)")
+    add("--block", type=int, choices=(32, 64, 128), help="the largest block of int4 or fp8_block (default: 128)")
+    add("--zero-points", action="store_true", help="give each block of int4 a zero point, for less error")
+    add(
+        "--type",
+        action="append",
+        type=_pattern_and_type,
+        default=[],
+        dest="types",
+        metavar="PATTERN=TYPE",
+        help="give some tensors of a GGUF file another type, as in ffn_down=q6_k; the first match counts",
+    )
+    add("--pure", action="store_true", help="give every matrix of a GGUF file the preset's main type")
     add("--force", action="store_true", help="replace an existing model at the destination")
-    add("--unchecked", action="store_true", help="write a folder even if transformers may load it wrongly")
+    add("--unchecked", action="store_true", help="write it even if transformers may load it wrongly")
     add("--all", action="store_true", help="list every changed tensor, not only the worst")
 
     command("inspect", "checkpoints", "list the types, shapes and bits of a model's tensors").add_argument(
@@ -67,6 +79,13 @@ def _parser() -> ArgumentParser:
     return parser
 
 
+def _pattern_and_type(text: str) -> tuple[str, str]:
+    pattern, _, type_name = text.rpartition("=")
+    if not pattern:
+        raise ArgumentTypeError(f"{text!r} is not PATTERN=TYPE, as in ffn_down=q6_k")
+    return pattern, type_name
+
+
 def _spare_the_collector() -> None:
     """Importing Numba makes many objects that never die. Searching them for cycles takes a quarter of a short run."""
     gc.set_threshold(200_000)
@@ -81,8 +100,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     if options.plot and not importlib.util.find_spec("matplotlib"):
         parser.error("--plot needs matplotlib; install fastk with its extra, fastk-kernels[demo]")
-    # A polite kill unwinds as Ctrl-C does, and so removes what was half written.
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):  # A name that the terminal's encoding lacks is no reason to fail.
+            stream.reconfigure(errors="backslashreplace")
+    # A polite kill or a closed terminal unwinds as Ctrl-C does, and so removes what was half written. Under nohup the
+    # latter is ignored, and stays so.
+    endings = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
+    endings = [number for number in endings if signal.getsignal(number) == signal.SIG_DFL]
+    for number in endings:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         getattr(imported(options.module), options.command)(options)
         sys.stdout.flush()
@@ -94,7 +120,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         parser.exit(128 + signal.SIGINT, "fastk: interrupted\n")
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number in endings:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _message(error: Exception) -> str:
