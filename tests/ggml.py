@@ -21,16 +21,17 @@ def library():
     return ctypes.CDLL(path)
 
 
-def quantizer(name, x):
+def quantizer(name, x, importance=None):
     """A call without arguments that quantizes the float32 matrix `x`, and the array of blocks that it fills."""
     type, function = gguf.GGMLQuantizationType[name.upper()], library().ggml_quantize_chunk
     blocks = np.zeros(gguf.quant_shape_to_byte_shape(x.shape, type), np.uint8)
     function.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
-    return functools.partial(function, type, x.ctypes.data, blocks.ctypes.data, 0, *x.shape, None), blocks
+    weights = None if importance is None else importance.ctypes
+    return functools.partial(function, type, x.ctypes.data, blocks.ctypes.data, 0, *x.shape, weights), blocks
 
 
-def quantized(name, x):
-    call, blocks = quantizer(name, x)
+def quantized(name, x, importance=None):
+    call, blocks = quantizer(name, x, importance)
     call()
     return blocks
 

@@ -65,7 +65,7 @@ from fastk.ops.comparisons import (
     less_equal,
     not_equal,
 )
-from fastk.ops.conversions import CpuDequantizeKernel, CpuQuantizeKernel, dequantize, quantize
+from fastk.ops.conversions import CpuDequantizeKernel, CpuQuantizeKernel, dequantize
 from fastk.ops.histogram import histogram
 from fastk.ops.normalization import layer_norm, rms_norm, softmax
 from fastk.ops.reductions import (
@@ -105,6 +105,7 @@ from fastk.ops.unary import (
 from fastk.quantization.calibration.function import calibrate
 from fastk.quantization.calibration.observer import Observer
 from fastk.quantization.fake import fake_quantize
+from fastk.quantization.packing.quantizing import quantize
 from fastk.quantization.schemes.named import get_scheme
 from fastk.quantization.schemes.scheme import Scheme
 from fastk.runtime.scheduler import Hints, Strategy

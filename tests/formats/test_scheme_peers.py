@@ -76,13 +76,18 @@ def test_ggml_bytes(x, name):
     assert_same(fk.quantize(x, name).packed.codes, ggml.quantized(name, x))
 
 
-@pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k"])
-def test_ggml_error(rng, layers, name):
+@pytest.mark.parametrize("is_weighted", [False, True])
+@pytest.mark.parametrize(
+    "name", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0"]
+)
+def test_ggml_error(rng, layers, name, is_weighted):
     shape = 64, 2048
     others = rng.standard_t(3, shape), rng.uniform(-2, -1, shape), rng.lognormal(size=shape), rng.normal(0, 1e-4, shape)
     for x in (each.astype(np.float32) for each in (layers[0][:64], layers[7][:64], *others)):
-        theirs = fk.QTensor.from_packed(name, x.shape, ggml.quantized(name, x))
-        assert decibels(x, fk.quantize(x, name)) >= decibels(x, theirs)
+        importance = np.float32(rng.lognormal(size=x.shape[1])) if is_weighted else None
+        theirs = fk.QTensor.from_packed(name, x.shape, ggml.quantized(name, x, importance))
+        ours, root = fk.quantize(x, name, method="mse", importance=importance), importance**0.5 if is_weighted else 1
+        assert decibels(x * root, np.asarray(ours) * root) >= decibels(x * root, np.asarray(theirs) * root)
 
 
 @pytest.mark.parametrize(("name", "gain"), [("nvfp4", 1.3), ("int4", 0.8), ("q4_0", 0.45), ("mxfp4", 0.3)])

@@ -90,7 +90,7 @@ def test_gguf_blocks(rng, name):
     assert np.array_equal(t, gguf.dequantize(t.packed.codes, ggml_type(name)))
     if name == "gguf_mxfp4":
         assert np.array_equal(t, fk.quantize(x, "mxfp4"))
-    elif name.endswith("_k"):
+    elif name.endswith("_k") or name.startswith("iq"):
         assert decibels(x, t) > 6 * t.scheme.bits - 3
     else:
         assert_same(t.packed.codes, gguf.quantize(x + 0, ggml_type(name)))
@@ -174,17 +174,6 @@ def test_a_saturated_scale_keeps_the_other_values(scheme, values, expected, meth
 def test_a_small_tensor_scale_saturates_at_the_largest_value(method):
     t = fk.quantize(np.full(16, 3e7, np.float32), "nvfp4", tensor_scale=2**-10, method=method)
     assert np.asarray(t).tolist() == [2.625] * 16
-
-
-GAINS = {"nvfp4": 1.3, "int4": 0.8, "q4_0": 0.45, "mxfp4": 0.25}
-
-
-@pytest.mark.parametrize("scheme", some_quick([*SCHEMES, *OWN], *GAINS))
-def test_the_search_lowers_the_error(rng, scheme):
-    x = rng.standard_normal((256, 512), np.float32)
-    plain, searched = (fk.quantize(x, scheme, method=method) for method in ("minmax", "mse"))
-    assert searched.nbytes == plain.nbytes
-    assert decibels(x, searched) >= decibels(x, plain) + GAINS.get(scheme, -1e-6)  # The search sums in float32.
 
 
 @pytest.mark.parametrize("scheme", some_quick(["mxfp4", "int8", "q4_0", "fp8_block", OWN[0]], "mxfp4"))
@@ -284,6 +273,10 @@ def test_a_view_as_out_leaves_the_other_rows_alone(rng):
         (lambda x: fk.quantize(x, "int4", out=x), "out is a ndarray"),
         (lambda x: fk.quantize(x, fk.QuantizationInfo(1), method="mse"), "only a scheme"),
         (lambda x: fk.fuse(lambda y: fk.quantize(y, "int4"))(x), "outside fused"),
+        (lambda x: fk.quantize(x, fk.QuantizationInfo(1), importance=x), "only a scheme"),
+        (lambda x: fk.quantize(x, "int4", importance=x[:, :2]), "does not broadcast"),
+        (lambda x: fk.quantize(x, "int4", importance=-x), "not negative"),
+        (lambda x: fk.quantize(x, "int4", importance=x * np.nan), "finite"),
         (lambda x: fk.calibrate(x, "int3"), r"only a scheme packs them.*Scheme\('int3'"),
         (lambda x: fk.Scheme("int9", 32), "code_type"),
         (lambda x: fk.Scheme([1, 0], 32), "ascending"),

@@ -100,6 +100,18 @@ def quantized(x, scheme):
     return scales.astype(scale_type), F32(values.clip(-np.finfo(F32).max, np.finfo(F32).max))
 
 
+def least_error(x, values, importance=1):
+    """For each row, the least weighted squared error that a positive scale gives with codes of these `values`."""
+    x, values = x.astype(float), np.array(values, float)
+    least, whole = (importance * x * x).sum(1), abs(x).max(1, keepdims=True) / abs(values).max()
+    for factor in np.geomspace(0.02, 16, 400):
+        codes = values[np.searchsorted((values[1:] + values[:-1]) / 2, x / (whole * factor))]
+        products, squares = ((importance * codes * each).sum(1, keepdims=True) for each in (x, codes))
+        scale = products.clip(0) / squares.clip(1e-300)
+        least = np.minimum(least, (importance * (x - codes * scale) ** 2).sum(1))
+    return least
+
+
 def weights(rng, shape, dtype=F32):
     """Blocks of very different sizes, with zeros, ties and repeated extremes."""
     x = rng.standard_t(5, shape) * 2.0 ** rng.integers(-9, 5, (*shape[:-1], 1))

@@ -14,8 +14,8 @@ from fastk.checkpoints.writer import ArraySpec, Decision, Writer
 from fastk.core.arrays import Array
 from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor, Tensor
-from fastk.ops.conversions import quantize
 from fastk.ops.reductions import minmax
+from fastk.quantization.packing.quantizing import quantize
 from fastk.quantization.schemes.scales import E8M0, E8M0_NAN
 from fastk.quantization.schemes.scheme import Scheme
 from fastk.system.loading import imported

@@ -10,15 +10,14 @@ import dask
 import dask.array as da
 import numpy as np
 
-from fastk.core.arrays import Array
+from fastk.core.arrays import Array, is_lazy
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape
 from fastk.core.tensors import as_tensor
 from fastk.interop.dask_arrays.chunks import described, sizes_between
 from fastk.ops.reductions import minmax
-from fastk.quantization.packing import quantizing as schemes
-from fastk.quantization.packing.blocks import Noise
-from fastk.quantization.packing.operations import Encoding
+from fastk.quantization.packing.encoders import Noise
+from fastk.quantization.packing.quantizing import Quantizer, check_broadcasts, largest_magnitude, read_importance
 from fastk.quantization.packing.unpacking import unpack
 from fastk.quantization.schemes.scheme import Scheme
 from fastk.quantization.schemes.tensor import PackedArrays, PackedTensor, from_packed
@@ -50,18 +49,30 @@ def _chunks_of_parts(scheme: Scheme, chunks: Chunks) -> tuple[list[Shape], list[
     return [*chunks[:-1], tuple(map(scheme.row_bytes, chunks[-1]))], blocks
 
 
-def quantized(x: Any, out: Any, encoding: Encoding, tensor_scale: Any, seed: int | None) -> PackedTensor:
+def quantized(
+    x: Any, out: Any, quantizer: Quantizer, tensor_scale: Any, importance: Any, seed: int | None
+) -> PackedTensor:
     """A lazy packed tensor. Only a scale for the whole tensor is computed at once."""
-    scheme, shape = encoding.scheme, described(x, "x").shape
+    scheme, shape = quantizer.scheme, described(x, "x").shape
     if out is not None:
         raise ValidationError("out= cannot take a lazy result; use the returned tensor")
     scheme.scale_shape(shape)  # This refuses a shape that the scheme cannot take.
     if scheme.tensor_scale:
-        largest = schemes.largest_magnitude(dask.compute(*minmax(x))) if x.size and tensor_scale is None else 0
-        tensor_scale = schemes.tensor_scale_of(encoding, tensor_scale, largest)
+        largest = largest_magnitude(dask.compute(*minmax(x))) if x.size and tensor_scale is None else 0
+        tensor_scale = quantizer.tensor_scale(tensor_scale, largest)
     x = x.rechunk(tuple(_in_whole_blocks(scheme, x.chunks, shape, shares_scales=False)))
-    task, meta = partial(_quantized_chunk, encoding, tensor_scale, seed, shape), np.zeros((0,) * x.ndim, object)
-    tensors, (rows, blocks) = da.map_blocks(task, x, dtype=object, meta=meta), _chunks_of_parts(scheme, x.chunks)
+    task, meta = partial(_quantized_chunk, quantizer, tensor_scale, seed, shape), np.zeros((0,) * x.ndim, object)
+    if importance is not None:
+        weights = importance if is_lazy(importance) else da.from_array(read_importance(importance, shape), -1)
+        check_broadcasts(weights.shape, shape)
+        weights = weights[(None,) * (x.ndim - weights.ndim)]
+        importance = weights.rechunk(
+            [own if n == sum(own) else 1 for n, own in zip(weights.shape, x.chunks, strict=True)]
+        )
+    tensors, (rows, blocks) = (
+        da.map_blocks(task, x, importance, dtype=object, meta=meta),
+        _chunks_of_parts(scheme, x.chunks),
+    )
 
     def part(place: int, dtype: Any, chunks: Chunks) -> Any:
         if scheme.block_shape == "tensor" and place:
@@ -70,21 +81,26 @@ def quantized(x: Any, out: Any, encoding: Encoding, tensor_scale: Any, seed: int
             )
         return da.map_blocks(partial(_part, place), tensors, chunks=chunks, dtype=dtype, meta=meta.astype(dtype))
 
-    scale = None if scheme.is_interleaved else part(1, encoding.scale_type.dtype, blocks)
+    scale = None if scheme.is_interleaved else part(1, quantizer.scale_type.dtype, blocks)
     zero_point = part(2, scheme.codes.byte.dtype, blocks) if scheme.zero_point else None  # type: ignore[attr-defined]
     return PackedTensor(scheme, shape, PackedArrays(part(0, np.uint8, rows), scale, zero_point, tensor_scale))
 
 
 def _quantized_chunk(
-    encoding: Encoding, tensor_scale: Any, seed: int | None, shape: Shape, chunk: Any, block_info: Any = None
+    quantizer: Quantizer,
+    tensor_scale: Any,
+    seed: int | None,
+    shape: Shape,
+    chunk: Any,
+    importance: Any,
+    block_info: Any = None,
 ) -> Array:
     """The chunk's `PackedArrays`, as the only item of an array of objects, since a Dask task has one result."""
     starts = tuple([start for start, _ in block_info[0]["array-location"]])
     noise, held = None if seed is None else Noise(seed, shape, starts), np.empty((1,) * len(shape), object)
     with serial():
-        held[(0,) * len(shape)] = (
-            schemes.Quantizer(encoding).new(as_tensor(chunk, "a chunk"), tensor_scale, noise).packed
-        )
+        weights = None if importance is None else read_importance(importance, chunk.shape)
+        held[(0,) * len(shape)] = quantizer.new(as_tensor(chunk, "a chunk"), tensor_scale, weights, noise).packed
     return held
 
 

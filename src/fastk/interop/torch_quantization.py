@@ -32,6 +32,7 @@ from fastk.kernels.options import Options
 from fastk.kernels.seeds import is_stochastic
 from fastk.ops.arithmetic import mul
 from fastk.quantization import fake as fake_quantization
+from fastk.quantization.packing.quantizing import check_no_search
 from fastk.runtime.work import Work
 from fastk.system.loading import constant_when_traced
 
@@ -75,6 +76,7 @@ def _computed(x: torch.Tensor, q: Any, dtype: Any, options: dict[str, Any]) -> t
 
 def _with_mask(x: torch.Tensor, q: Any, dtype: Any, options: dict[str, Any], mask: Array | None) -> tuple[Any, Any]:
     """The values, and the mask as an array."""
+    check_no_search(options["method"], options["importance"], options["tensor_scale"])
     source, out = as_array(x, "x", writable=False), as_array(values := _values_like(x), "out", writable=True)
     return values, _masking.call(source, out, mask, q, dtype, *_other_options(options))[1]
 
@@ -124,11 +126,19 @@ def _is_stochastic(rounding: Any) -> bool:
 
 @torch.library.custom_op("fastk::fake_quantize", mutates_args=(), device_types="cpu")  # type: ignore[untyped-decorator]
 def _operator(
-    x: torch.Tensor, arguments: str, seed: torch.Tensor | None, tensor_scale: float | None
+    x: torch.Tensor,
+    arguments: str,
+    seed: torch.Tensor | None,
+    tensor_scale: float | None,
+    importance: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The values, and the mask of where the gradient passes. If it passes everywhere, the mask is empty."""
     q, dtype, options = from_text(arguments)
-    options = options | {"seed": seed if seed is None else seed.item(), "tensor_scale": tensor_scale}
+    options = options | {
+        "seed": seed if seed is None else seed.item(),
+        "tensor_scale": tensor_scale,
+        "importance": importance,
+    }
     mask = _mask_like(x, arguments)
     if isinstance(q, QuantizationInfo):
         return _with_mask(x, q, dtype, options, as_array(mask, "mask", writable=True))[0], mask
@@ -148,8 +158,8 @@ class _Transformable(torch.autograd.Function):  # type: ignore[misc]
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: torch.Tensor, arguments: str, seed: Any, tensor_scale: Any) -> Any:
-        return _operator(x, arguments, seed, tensor_scale)
+    def forward(x: torch.Tensor, arguments: str, seed: Any, tensor_scale: Any, importance: Any) -> Any:
+        return _operator(x, arguments, seed, tensor_scale, importance)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
@@ -158,7 +168,7 @@ class _Transformable(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor, of_mask: object) -> Any:
         (mask,) = context.saved_tensors
-        return gradient if mask is None else gradient * mask, None, None, None
+        return gradient if mask is None else gradient * mask, *[None] * (len(context.needs_input_grad) - 1)
 
 
 _operator.register_autograd(_Transformable.backward, setup_context=_Transformable.setup_context)
@@ -171,9 +181,10 @@ def _through_operator(x: torch.Tensor, q: Any, dtype: Any, options: dict[str, An
     seed, tensor_scale = options["seed"], options["tensor_scale"]
     if seed is not None and not isinstance(seed, torch.Tensor):
         seed = torch.full((), seed, dtype=torch.uint64, device="cpu")
+    importance = None if options["importance"] is None else torch.as_tensor(options["importance"]).detach()
     is_transformed = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
     apply = _Transformable.apply if is_transformed else _operator
-    values, _ = apply(x, text, seed, tensor_scale and float(tensor_scale))
+    values, _ = apply(x, text, seed, tensor_scale and float(tensor_scale), importance)
     return values
 
 

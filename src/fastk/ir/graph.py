@@ -63,6 +63,8 @@ def weight(node: Vec, lookup_weight: Callable[[int], int] = _fastest_lookup) -> 
         return _GATHER_WEIGHT if len(node.attribute) > 256 else lookup_weight(node.lane.itemsize)
     if node.op == "reduce":
         return (3 if getattr(node.attribute, "batch", None) else 1) * sum([each.lane.itemsize for each in node.args])
+    if node.op == "in_turn":  # Each member goes through about ten trials of seven operations.
+        return 70 * node.lane.itemsize * int(node.attribute)
     size = max(node.lane.itemsize, node.args[0].lane.itemsize if node.args else 0)
     if node.op == "div" and not node.lane.is_float:
         return _INTEGER_DIVISION_WEIGHT * size * (size if size > 8 else 1)

@@ -8,7 +8,7 @@ such as one for each element or one for each part, and a value with one member d
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from fastk.ir.lane import I32, INDEX, Lane
+from fastk.ir.lane import F32, I32, INDEX, Lane
 from fastk.ir.program import Program, Structure
 from fastk.ir.reducer import Reducer
 from fastk.ir.vec import Vec
@@ -85,8 +85,42 @@ def places(model: Vec) -> Vec:
 
 def folded(reducer: Reducer, count: int, values: Sequence[Vec]) -> list[Vec]:
     """Reduce each `count` neighbouring members to one, in an order that is the same on every CPU."""
-    whole = Vec("folded", values[0].lane, tuple(values), (reducer, count))
-    return [Vec("state", each.lane, (whole,), place) for place, each in enumerate(values)]
+    return _states(Vec("folded", values[0].lane, tuple(values), (reducer, count)), values)
+
+
+def entry(address: Vec, place: int, lane: Lane) -> Vec:
+    """Element `place` of the array at `address`, which is an `INDEX` load that is the same for the whole pass."""
+    return Vec("entry", lane, (address,), place)
+
+
+def in_turn(values: Vec, count: int) -> Vec:
+    """Float32 `values`, one member at a time of each group of `count` neighbours.
+
+    Whatever is computed from them must pass through `summed`, and in the end through `settled`.
+    """
+    return Vec("in_turn", values.lane, (values,), count)
+
+
+def summed(count: int, pairs: Sequence[tuple[Vec, Vec]]) -> list[Vec]:
+    """For each pair, the sum of its products over the `count` members that come `in_turn`, by one `fma` for each."""
+    firsts, seconds = zip(*pairs, strict=True)
+    return _states(Vec("summed", F32, (*firsts, *seconds), count), firsts)
+
+
+def repeated(rows: Sequence[Sequence[float]], state: Sequence[Vec], body: Callable[..., Sequence[Vec]]) -> list[Vec]:
+    """A loop that sets `state = body(state, *row)` for each of `rows`. The state comes from `summed`."""
+    carried = [Vec("carried", each.lane, (each,), place) for place, each in enumerate(state)]
+    columns = [Vec("column", F32, (carried[0],), each) for each in zip(*rows, strict=True)]
+    return _states(Vec("repeated", F32, (*carried, *body(carried, *columns)), len(rows)), state)
+
+
+def settled(values: Sequence[Vec]) -> list[Vec]:
+    """`values`, which follow from `summed`, for use beside any others."""
+    return _states(Vec("settled", values[0].lane, tuple(values)), values)
+
+
+def _states(whole: Vec, models: Sequence[Vec]) -> list[Vec]:
+    return [Vec("state", each.lane, (whole,), place) for place, each in enumerate(models)]
 
 
 def packed(size: int, numbers: Sequence[Number], values: Sequence[Vec]) -> Vec:

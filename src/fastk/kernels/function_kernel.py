@@ -19,8 +19,8 @@ Dst: TypeAlias = TensorInfo | Sequence[TensorInfo | None] | None
 
 #: Operation name -> its kernel. Tests, benchmarks and the tuner go through this.
 KERNELS: dict[str, type["FunctionKernel"]] = {}
-#: The options that `dst` replaces, and those that only schemes take.
-_NOT_FOR_KERNELS = ("dtype", "quantization", "method", "tensor_scale", "importance")
+#: The options that `dst` replaces.
+_NOT_FOR_KERNELS = ("dtype", "quantization")
 
 
 class FunctionKernel(CompiledKernel):

@@ -44,9 +44,6 @@ class Options(NamedTuple):
     seed: Any = None
     #: For stochastic rounding of a chunk: its first index in the whole tensor, and the shape of that.
     origin: tuple[Shape, Shape] | None = None
-    #: Only schemes take these two, and read them themselves. Here any value but the default is refused.
-    method: str = "minmax"
-    tensor_scale: None = None
     #: What a function takes in place of a `dst` description.
     dtype: ElementType | None = None
     quantization: QuantizationInfo | None = None
@@ -116,14 +113,6 @@ def _quantization(value: object, argument: str) -> QuantizationInfo:
     return value
 
 
-def _only_default(value: object, argument: str) -> object:
-    if type(value) is not str or value != Options._field_defaults[argument]:
-        raise ValidationError(
-            f"{argument} is {value!r}, but only a scheme takes that; fastk.calibrate finds parameters"
-        )
-    return value
-
-
 def _rounding(value: object, argument: str) -> object:
     return "stochastic" if is_stochastic(value) else member_of(RoundingPolicy, value, argument)
 
@@ -140,8 +129,6 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "k": as_index,
     "dtype": element_type,
     "seed": as_seed,
-    "method": _only_default,
-    "tensor_scale": _only_default,
     "quantization": _quantization,
     **dict.fromkeys(("saturate", "keepdims", "descending", "stable", "largest", "symmetric", "keeps_order"), _flag),
 }

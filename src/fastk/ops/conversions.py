@@ -1,7 +1,6 @@
 """Between real values and codes: `quantize` and `dequantize`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from fastk.arithmetic import conventions, quantized
 from fastk.arithmetic.operand import Operand, OperandLike
@@ -14,17 +13,13 @@ from fastk.formats import coded
 from fastk.formats.codec import compute_lane, encode
 from fastk.ir.vec import Vec
 from fastk.kernels import evaluation
-from fastk.kernels.elementwise import Detour, Elementwise, Unpacked, is_per_axis
+from fastk.kernels.elementwise import Elementwise, Unpacked, is_per_axis
 from fastk.kernels.evaluation import Request
-from fastk.kernels.function import Symbolic, declared
+from fastk.kernels.function import declared
 from fastk.kernels.function_kernel import FunctionKernel
 from fastk.kernels.operation import Out, TensorLike
 from fastk.kernels.options import Options
 from fastk.ops.stochastic import Rounds
-from fastk.quantization.packing import quantizing as schemes
-from fastk.quantization.schemes.named import get_scheme
-from fastk.quantization.schemes.scheme import Scheme
-from fastk.quantization.schemes.tensor import PackedTensor
 
 BYTE_CODES = (DataType.QASYMM8, DataType.QASYMM8_SIGNED)
 _EVEN = RoundingPolicy.TO_NEAREST_EVEN
@@ -51,15 +46,6 @@ class Quantize(Rounds):
     def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
         return DataType.U8
 
-    def detour(self, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Detour | None:
-        """A scheme has kernels of its own. It is given as `q`, or is that of a packed `out`."""
-        q = options["quantization"]
-        if q is None and type(outs[0]) is PackedTensor:
-            q = outs[0].scheme
-        if isinstance(q, str | Scheme) and not isinstance(sources[0], Symbolic):
-            return schemes.detour(sources[0], get_scheme(q), options)
-        return super().detour(sources, outs, options)
-
     def evaluate(self, request: Request) -> Vec:
         source = only_source(request)
         check_quantized_result(request)
@@ -84,31 +70,15 @@ class Quantize(Rounds):
 @declared(Quantize(conventions=conventions.QUANTIZE))
 def quantize(
     x: TensorLike,
-    quantization: QuantizationInfo | Scheme | str | None = None,
+    quantization: QuantizationInfo | None = None,
     dtype: TypeLike | None = None,
     *,
     rounding: RoundingPolicy | str = "to_nearest_even",
     convention: Convention | str | None = None,
-    method: str = "minmax",
-    tensor_scale: float | None = None,
     seed: int | None = None,
     out: Out = None,
-    q: QuantizationInfo | Scheme | str | None = None,
 ) -> QTensor:
-    """The `QTensor` of `x` under `quantization`, or `q`: a `QuantizationInfo`, a `Scheme` or a scheme's name.
-
-    With a `QuantizationInfo`, each code is `x / scale`, rounded by `rounding`, plus the zero point, saturated. The
-    codes have the type `dtype`, else the one that `q` was calibrated for, else uint8. `convention` names a runtime
-    whose bits to reproduce. A `QTensor` as `out` can take the place of `q`.
-
-    With a scheme, it finds the scales too, and packs the codes. `method="mse"` then searches for each block's best
-    scale, and `tensor_scale` fixes that of the whole tensor, where the scheme has one.
-
-    `rounding="stochastic"` takes a `seed`, as in `cast`.
-
-    >>> quantize(np.float32([-1, 0.3, 99]), QuantizationInfo(0.25, 7)).data
-    array([  3,   8, 255], dtype=uint8)
-    """
+    """`fastk.quantize` with given parameters. The public function takes schemes too."""
 
 
 class CpuQuantizeKernel(FunctionKernel, function=quantize, first=["convention"]):

@@ -23,13 +23,14 @@ from fastk.kernels.evaluation import float_value
 from fastk.kernels.function import Function, Symbolic
 from fastk.kernels.operation import OPERATIONS
 from fastk.kernels.options import Options
-from fastk.ops.conversions import dequantize, quantize
+from fastk.ops.conversions import dequantize
 from fastk.ops.stochastic import Rounds
+from fastk.quantization.packing.quantizing import check_no_search, quantize
 from fastk.quantization.schemes.named import SCHEMES, get_scheme
 from fastk.quantization.schemes.scheme import Scheme
 from fastk.system.loading import constant_when_traced
 
-_OPTIONS = "quantization", "dtype", "rounding", "method", "tensor_scale", "seed"
+_OPTIONS = "quantization", "dtype", "rounding", "seed"
 #: Other libraries' versions of `fake_quantize`. `torch.compile` cannot trace the import of an adapter, so that happens
 #: in `_library_of`, which it only calls. That function can return no more than a name, so it leaves the version here.
 _OF_LIBRARIES = SimpleNamespace()
@@ -97,6 +98,7 @@ def fake_quantize(
     *,
     rounding: RoundingPolicy | str = "to_nearest_even",
     method: str = "minmax",
+    importance: Any = None,
     tensor_scale: float | None = None,
     seed: int | None = None,
     out: Any = None,
@@ -112,15 +114,19 @@ def fake_quantize(
     """
     if library := _library_of(type(x)):
         options = {"rounding": rounding, "method": method, "tensor_scale": tensor_scale, "seed": seed, "out": out}
-        return getattr(_OF_LIBRARIES, library)(x, q, dtype, **options)
+        return getattr(_OF_LIBRARIES, library)(x, q, dtype, importance=importance, **options)
     target = target_of(q)
+    if not isinstance(target, Scheme):
+        check_no_search(method, importance, tensor_scale)
     if isinstance(target, QuantizationInfo):
-        return _round_trip.call(x, out, target, dtype, rounding, method, tensor_scale, seed)
+        return _round_trip.call(x, out, target, dtype, rounding, seed)
     if not isinstance(target, Scheme):
         if dtype is not None:
             raise ValidationError(f"dtype is {dtype!r}, but {target} has no other codes; leave it out")
-        return _round_trip.call(x, out, None, target, rounding, method, tensor_scale, seed)
+        return _round_trip.call(x, out, None, target, rounding, seed)
     x = x if isinstance(x, CodedTensor | Symbolic) or is_lazy(x) else as_array(x, "x")
-    t = quantize(x, target, dtype, rounding=rounding, method=method, tensor_scale=tensor_scale, seed=seed)
+    t = quantize(
+        x, target, dtype, rounding=rounding, method=method, importance=importance, tensor_scale=tensor_scale, seed=seed
+    )
     own = DataType.F32 if isinstance(x, QTensor) else type_of(x, "x")
     return dequantize(t, _real_type(own) if out is None else None, out=out)

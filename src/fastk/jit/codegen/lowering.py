@@ -186,6 +186,12 @@ class Lowering:
         offset = self.context.data[step.attribute]
         return splat(self.builder, self.context.values.load(scalar_type(step.lane), offset), self.count)
 
+    def _entry(self, step: Step, source: Lane, addresses: Value) -> Value:
+        address = self.code.word(self.builder.extract_element(addresses, INT(0)))
+        return splat(
+            self.builder, address.load(scalar_type(step.lane), step.attribute * step.lane.itemsize), self.count
+        )
+
     def _member(self, step: Step, source: Lane, groups: Value) -> Value:
         picks = range(step.attribute, source.members * self.count, source.members)
         return self.from_memory(shuffle(self.builder, groups, None, picks), step.lane)

@@ -29,16 +29,38 @@ class Members(NamedTuple):
     steps: int
 
 
-def no_load(index: int, lane: Lane) -> Value:
-    raise AssertionError("a pass that packs reads only members")
-
-
 def _member_counts(structure: Structure) -> list[int]:
     sizes: list[int] = []
     for step in structure.steps:
         size = step.attribute[0] if step.op == "members" else max([sizes[at] for at in step.args], default=1)
-        sizes.append(size // step.attribute[1] if step.op == "folded" else size)
+        sizes.append(
+            size // (step.attribute[1] if step.op == "folded" else step.attribute if step.op == "summed" else 1)
+        )
     return sizes
+
+
+def _uniform_steps(structure: Structure) -> set[int]:
+    """The steps that are the same for all blocks. Each loop computes them for itself."""
+    found: set[int] = set()
+    for index, step in enumerate(structure.steps):
+        if step.op == "entry" or (step.op != "load" and found.issuperset(step.args)):
+            found.add(index)
+    return found | {structure.steps[index].args[0] for index in found if structure.steps[index].op == "entry"}
+
+
+def _scopes(structure: Structure) -> dict[int, frozenset[int]]:
+    """For each step between "in_turn" and "settled", the variables of the loops in which it must be computed."""
+    scopes: dict[int, frozenset[int]] = {}
+    for index, step in enumerate(structure.steps):
+        inner = [scopes[at] for at in step.args if at in scopes]
+        scope = frozenset().union(*inner)
+        if step.op in ("in_turn", "carried"):
+            scopes[index] = scope | {index}
+        elif step.op == "summed":
+            scopes[index] = frozenset([at for at in scope if structure.steps[at].op != "in_turn"])
+        elif inner and step.op != "settled":
+            scopes[index] = scope.difference(step.args) if step.op == "repeated" else scope
+    return scopes
 
 
 class Bundle:
@@ -46,9 +68,10 @@ class Bundle:
 
     def __init__(self, structure: Structure, code: Code, context: Word) -> None:
         self.structure, self.steps, self.sizes = structure, structure.steps, _member_counts(structure)
-        self.code, self.builder, self.context, self._entry = code, code.builder, context, code.builder.block
+        self.code, self.builder, self.context, self.entry = code, code.builder, context, code.builder.block
+        self.uniform, self.scopes = _uniform_steps(structure), _scopes(structure)
         fitting = 1 << max(_MEMBERS_IN_BUNDLE // max(self.sizes), LANES).bit_length() - 1
-        is_light = self.sizes.count(1) <= _MOST_STEPS_IN_WIDE_BUNDLES
+        is_light = bool(self.scopes) or self.sizes.count(1) <= _MOST_STEPS_IN_WIDE_BUNDLES
         #: The most blocks that it has, and the lowering with a lane for each.
         self.width = min(fitting, _MOST_REGISTERS * LANES) if is_light else LANES
         self.blocks = TargetLowering(code, self.width, context)
@@ -58,6 +81,7 @@ class Bundle:
         #: The vector of each known step that has one member, and the buffer of each step that loops can read.
         self.single: dict[int, Value] = {}
         self.kept: dict[int, Word] = {}
+        self._scratch: dict[tuple[int, int], Word] = {}
 
     def start(self, firsts: Sequence[Word], strides: Sequence[Word], count: Word) -> None:
         """It has `count` blocks, of which the first is at `firsts` for each pointer."""
@@ -65,6 +89,14 @@ class Bundle:
 
     def address(self, pointer: int, block: WordLike) -> Word:
         return self._firsts[pointer] + self._strides[pointer] * block
+
+    def loader(self, count: int) -> Callable[[int, Lane], Value]:
+        """What a lowering of `count` lanes needs for a load, which here is always an address."""
+        return lambda pointer, _: splat(self.builder, self._firsts[pointer].value, count)
+
+    def states_of(self, index: int) -> list[tuple[int, int]]:
+        """The steps that take one of the results of step `index`, and that result's place."""
+        return [(at, each.attribute) for at, each in enumerate(self.steps) if each.args == (index,)]
 
     def lowering(self, count: int) -> Lowering:
         lowering = TargetLowering(self.code, count, self.context)
@@ -78,10 +110,16 @@ class Bundle:
     def buffer(self, size: int) -> Word:
         """Zeros at first, since idle lanes are computed too, and leftovers could be subnormal floats."""
         buffer = self.code.buffer(size)
-        with self.builder.goto_block(self._entry):
+        with self.builder.goto_block(self.entry):
             arguments = buffer.pointer(), BYTE(0), self.code.raw(size), ir.IntType(1)(0)
             self.code.intrinsic("memset.p0.i64", ir.VoidType(), *arguments)
         return buffer
+
+    def scratch(self, number: int, size: int) -> Word:
+        """A buffer that steps take turns to use, to keep the stack small."""
+        if (number, size) not in self._scratch:
+            self._scratch[number, size] = self.buffer(size)
+        return self._scratch[number, size]
 
     def _stored_lane(self, index: int) -> Lane:
         return U8 if self.steps[index].lane == BOOL else self.steps[index].lane
@@ -133,11 +171,11 @@ class Bundle:
     def members(self, wanted: Sequence[int], size: int, longest: int) -> Members:
         """A run is at most `longest`, and shares one member of each step that has fewer than `size`."""
         inputs = self._inputs(wanted, size)[0]
-        constants = [index for index in inputs if self.steps[index].op == "constant"]
+        constants = [index for index in inputs if index in self.uniform]
         coarser = [index for index in inputs if self.sizes[index] < size and index not in constants]
         self.keep(coarser)
         run = math.gcd(longest, size, *[size // self.sizes[index] for index in coarser])
-        needed = self.structure.needed(wanted, inputs)
+        needed = self.structure.needed(wanted, set(inputs).difference(constants))
 
         def given(index: int, block: Word, place: WordLike) -> Value:
             if index not in self.kept:
@@ -152,7 +190,8 @@ class Bundle:
                 for index in inputs
                 if index not in constants
             }
-            self.lowering(run * len(blocks)).evaluate(self.structure, constants + needed, values, no_load)
+            count = run * len(blocks)
+            self.lowering(count).evaluate(self.structure, needed, values, self.loader(count))
             return [values[index] for index in wanted]
 
         return Members(compute, run, len(needed))

@@ -17,8 +17,9 @@ from fastk.jit.codegen.code import BYTE, INT, Code, Value, Word, WordLike
 from fastk.jit.codegen.shuffles import pieces, shuffle, splat, vector_type
 from fastk.jit.loops import arranging
 from fastk.jit.loops.arranging import State
-from fastk.jit.loops.bundle import LANES, LONGEST_RUN, Bundle, no_load
+from fastk.jit.loops.bundle import LANES, LONGEST_RUN, Bundle
 from fastk.jit.loops.fold import Slots
+from fastk.jit.loops.trials import Trials
 
 #: The most members in one vector of a fold. It decides the order of a sum, so no CPU may change it.
 _FOLDED_RUN = 16
@@ -30,9 +31,13 @@ def build(structure: Structure) -> Code:
     pointers, strides, columns, rows, context = code.arguments
     count, bundle = len(structure.pointer_lanes), _Packing(structure, code, context)
     starts, steps = [pointers[at] for at in range(count)], [strides[at] for at in range(2 * count)]
-    with code.range(0, rows) as y, code.range(0, columns, bundle.width) as x:
+    # A bundle goes down the rows if those are too short to fill it.
+    goes_down = (columns < 4 * bundle.width) & (columns % bundle.width > 0) & (rows >= bundle.width)
+    strides_in_bundle = list(map(goes_down.select, steps[count:], steps[:count]))
+    y_step, x_step = goes_down.select(bundle.width, 1), goes_down.select(1, bundle.width)
+    with code.range(0, rows, y_step) as y, code.range(0, columns, x_step) as x:
         firsts = [start + x * steps[at] + y * steps[count + at] for at, start in enumerate(starts)]
-        bundle.start(firsts, steps, (columns - x).min(bundle.width))
+        bundle.start(firsts, strides_in_bundle, goes_down.select(rows - y, columns - x).min(bundle.width))
         for pointer, result in enumerate(structure.results, structure.load_count):
             bundle.emit(result, pointer)
     code.leave(0)
@@ -40,12 +45,6 @@ def build(structure: Structure) -> Code:
 
 
 class _Packing(Bundle):
-    def __init__(self, structure: Structure, code: Code, context: Word) -> None:
-        super().__init__(structure, code, context)
-        most = max([len(step.args) for step in self.steps if step.op == "folded"], default=0)
-        #: The buffers through which folds pass their states. All folds share them, to keep the stack small.
-        self._states = [self.buffer(4 * LANES * LANES) for _ in range(most)]
-
     def emit(self, result: int, pointer: int) -> None:
         """Compute and store one result, which is "packed" or "flag"."""
         step = self.steps[result]
@@ -64,16 +63,19 @@ class _Packing(Bundle):
         """Emit the folds behind `wanted`, and the steps that have one member."""
         for index in self.structure.needed(wanted, self.single.keys() | self.kept.keys()):
             op = self.steps[index].op
-            if index in self.single or index in self.kept or op == "load":
+            is_address = op == "load" and index not in self.uniform
+            if index in self.single or index in self.kept or index in self.scopes or is_address:
                 continue
-            if op == "folded":
-                self._fold(index)
+            if op in ("folded", "settled"):
+                self._fold(index) if op == "folded" else Trials(self, index).emit()
+                if self.sizes[index] == 1:
+                    self.single |= {at: self.load(at, 0, self.width) for at, _ in self.states_of(index)}
             elif op == "or_estimate":
                 self._settle(index)
             elif self.sizes[index] == 1 and op == "members":
                 self._gather(index)
             elif self.sizes[index] == 1:
-                self.blocks.evaluate(self.structure, [index], self.single, no_load)
+                self.blocks.evaluate(self.structure, [index], self.single, self.loader(self.width))
 
     def _gather(self, index: int) -> None:
         """Read an operand that has one element for each block."""
@@ -99,9 +101,7 @@ class _Packing(Bundle):
         assert all(lane.bits == 32 for lane in lanes)
         compute, run, steps = self.members(step.args, groups * size, math.gcd(size, _FOLDED_RUN))
         width, turns = min(run, LANES), size // run
-        states = {at: each.attribute for at, each in enumerate(self.steps) if each.args == (index,)}
-        # Integers may meet in any order, and CPUs add neighbouring products of them in one instruction.
-        are_products = all(self.steps[each].op == "mul_wide" for each in step.args)
+        buffers = [self.scratch(-1 - at, 4 * LANES * LANES) for at in range(len(lanes))]
 
         def combine(a: State, b: State) -> State:
             lowering = self.lowering(a[0].type.count)
@@ -110,8 +110,7 @@ class _Packing(Bundle):
         def narrowed(state: State) -> State:
             """Fold vectors in half until they fit a register."""
             while (length := state[0].type.count) > width:
-                places = range(length)
-                halves = (places[::2], places[1::2]) if are_products else (places[: length // 2], places[length // 2 :])
+                halves = range(length // 2), range(length // 2, length)
                 state = combine(*[[shuffle(self.builder, each, None, half) for each in state] for half in halves])
             return state
 
@@ -133,19 +132,17 @@ class _Packing(Bundle):
 
         def of_register(turn: Word) -> None:
             def put(at: Word) -> None:
-                for buffer, value in zip(self._states, of_group(turn * LANES + at), strict=False):
+                for buffer, value in zip(buffers, of_group(turn * LANES + at), strict=True):
                     buffer.store(value, at * (4 * width))
 
             self.each((self.count * groups - turn * LANES).min(LANES), put)
-            types = [(buffer, vector_type(lane, LANES)) for buffer, lane in zip(self._states, lanes, strict=False)]
+            types = [(buffer, vector_type(lane, LANES)) for buffer, lane in zip(buffers, lanes, strict=True)]
             parts: list[State] = [[buffer.load(type, 4 * LANES * at) for buffer, type in types] for at in range(width)]
             state = arranging.folded(self.builder, combine, parts, width)
-            for at, place in states.items():
+            for at, place in self.states_of(index):
                 self.store(at, turn * LANES, state[place])
 
         self.each((self.count * groups).divided_up(LANES), of_register)
-        if groups == 1:
-            self.single |= {at: self.load(at, 0, self.width) for at in states}
 
     def _write(self, index: int, pointer: int) -> None:
         """Emit a "packed" result.

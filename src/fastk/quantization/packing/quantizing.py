@@ -1,26 +1,29 @@
-"""What `quantize` does with a scheme: check the call, make the arrays, and have their blocks encoded."""
+"""`quantize`, and what it does with a scheme: check the call, make the arrays, and have their blocks encoded."""
 
 import math
-from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastk.core.arrays import Array, is_lazy
-from fastk.core.data_type import DataType, Kind, element_type
-from fastk.core.policies import RoundingPolicy, member_of
+from fastk.core.arrays import Array, as_array, detached, is_lazy
+from fastk.core.data_type import DataType, Kind, TypeLike, element_type
+from fastk.core.policies import Convention, RoundingPolicy, member_of
+from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape
-from fastk.core.tensors import CodedTensor, Tensor, as_tensor, codes_of, lazy_adapter
-from fastk.kernels.elementwise import Detour
+from fastk.core.tensors import CodedTensor, QTensor, Tensor, as_tensor, codes_of, is_packed, lazy_adapter
+from fastk.kernels.function import Function, Symbolic, aliased
+from fastk.kernels.operation import OPERATIONS, Out, TensorLike
 from fastk.kernels.seeds import read_seed
+from fastk.ops import conversions
 from fastk.ops.casts import cast
 from fastk.ops.reductions import minmax
-from fastk.quantization.packing import blocks
-from fastk.quantization.packing.blocks import Noise
-from fastk.quantization.packing.operations import Encoding
+from fastk.quantization.packing.encoders import Encoding, Inputs, Noise, encoder
+from fastk.quantization.packing.units import as_float32
 from fastk.quantization.schemes import scales
+from fastk.quantization.schemes.codes import Listed
+from fastk.quantization.schemes.named import get_scheme
 from fastk.quantization.schemes.scheme import Scheme
 from fastk.quantization.schemes.tensor import OWN_SCALE_TYPES, PackedArrays, PackedTensor, read_tensor_scale
 from fastk.runtime.arguments import check_writable
@@ -29,90 +32,73 @@ from fastk.system.float_mode import in_ieee_mode
 _METHODS = "minmax", "mse"
 #: A tensor's scale lies between the first and its reciprocal, so that neither overflows beside a block's scale.
 _LEAST_TENSOR_SCALE, _LARGEST = 2.0**-120, float(np.finfo(np.float32).max)
+_with_parameters = Function(OPERATIONS[conversions.quantize.__name__])
 
 
-def _encoding(x: Any, scheme: Scheme, options: dict[str, Any]) -> Encoding:
-    method, rounding = options["method"], options["rounding"]
-    for name in "dtype", "convention":
-        if options[name] is not None:
-            raise ValidationError(f"{name} is {options[name]!r}, but a scheme decides that; leave it out")
-    if not isinstance(method, str) or method not in _METHODS:
-        raise ValidationError(f"method is {method!r}; use 'minmax' or 'mse'")
-    if options["tensor_scale"] is not None and not scheme.tensor_scale:
-        raise ValidationError(f"tensor_scale is given, but {scheme} has none; leave it out")
-    policy = None if read_seed(options) is not None else member_of(RoundingPolicy, rounding, "rounding")
-    element = None if isinstance(x, CodedTensor) else element_type(x.dtype, "x")
-    if element and element.kind is Kind.COMPLEX:
-        raise ValidationError(f"x is {element}; quantize its .real and .imag parts separately")
-    own = element if element in OWN_SCALE_TYPES else DataType.F32
-    return Encoding(scheme, scheme.scale_type or own, method == "mse", policy)
+def quantize(
+    x: TensorLike,
+    quantization: QuantizationInfo | Scheme | str | None = None,
+    dtype: TypeLike | None = None,
+    *,
+    rounding: RoundingPolicy | str = "to_nearest_even",
+    convention: Convention | str | None = None,
+    method: str = "minmax",
+    importance: TensorLike | None = None,
+    tensor_scale: float | None = None,
+    seed: int | None = None,
+    out: Out = None,
+    q: QuantizationInfo | Scheme | str | None = None,
+) -> QTensor:
+    """The `QTensor` of `x` under `quantization`, or `q`: a `QuantizationInfo`, a `Scheme` or a scheme's name.
 
+    With a `QuantizationInfo`, each code is `x / scale`, rounded by `rounding`, plus the zero point, saturated. The
+    codes have the type `dtype`, else the `code_type` of the parameters, else uint8. `convention` names a runtime
+    whose bits to reproduce. A `QTensor` as `out` can take the place of `quantization`.
 
-def _refusal(scheme: Scheme) -> ValidationError:
-    return ValidationError(f"x has NaN or infinity, which {scheme} cannot hold; replace those values first")
+    With a scheme, it finds the scales too, and packs the codes. `method="mse"` then searches for the scales with the
+    least squared error. `importance` always does, and weighs each value's squared error: it broadcasts against `x`,
+    and is finite and not negative. `tensor_scale` fixes the scale of the whole tensor, where the scheme has one.
 
+    `rounding="stochastic"` takes a `seed`, as in `cast`.
 
-def largest_magnitude(ends: Any) -> float:
-    """The largest magnitude of values whose minimum and maximum are `ends`."""
-    low, high = map(float, ends)
-    return math.nan if low != low else max(-low, high)
-
-
-@in_ieee_mode
-def tensor_scale_of(encoding: Encoding, given: Any, largest: float) -> Array:
-    """The scale of a whole tensor: the `given` one, or else one that suits the `largest` magnitude.
-
-    With a narrow type of scales, that gives the largest block the type's largest scale, and otherwise a scale of 1.
+    >>> quantize(np.float32([-1, 0.3, 99]), QuantizationInfo(0.25, 7)).data
+    array([  3,   8, 255], dtype=uint8)
     """
-    if given is not None:
-        if not _LEAST_TENSOR_SCALE <= (scale := read_tensor_scale(given)) <= 1 / _LEAST_TENSOR_SCALE:
-            raise ValidationError(f"tensor_scale is {given!r}; use a positive number between 2**-120 and 2**120")
-        return scale.copy()
-    if not largest < math.inf:
-        raise _refusal(encoding.scheme)
-    top = scales.largest_scale(encoding.scale_type)
-    reach = encoding.scheme.peak * (top if top < 2**16 else 1)
-    largest = float(np.float32(min(largest, _LARGEST))) or reach
-    ideal = reach / largest if encoding.scheme.tensor_scale == "divides" else largest / reach
-    return np.array(min(max(ideal, _LEAST_TENSOR_SCALE), 1 / _LEAST_TENSOR_SCALE), np.float32)
+    target = quantization if q is None else aliased(quantization, q, "quantization")
+    if target is None and is_packed(out):
+        target = out.scheme  # type: ignore[union-attr]
+    if type(target) is QuantizationInfo or not isinstance(target, (str, Scheme)) or isinstance(x, Symbolic):
+        if not (importance is tensor_scale is None and type(method) is str and method == "minmax"):
+            check_no_search(method, importance, tensor_scale)
+        return _with_parameters.call(x, out, target, dtype, rounding, convention, seed)  # type: ignore[no-any-return]
+    if dtype is not None or convention is not None:
+        name, value = ("convention", convention) if dtype is None else ("dtype", dtype)
+        raise ValidationError(f"{name} is {value!r}, but a scheme decides that; leave it out")
+    if not isinstance(method, str) or method.lower() not in _METHODS:
+        raise ValidationError(f"method is {method!r}; use 'minmax' or 'mse'")
+    values, scheme = _as_source(x), get_scheme(target)
+    if tensor_scale is not None and not scheme.tensor_scale:
+        raise ValidationError(f"tensor_scale is given, but {scheme} has none; leave it out")
+    seed = read_seed({"seed": seed, "rounding": rounding})
+    policy = None if seed is not None else member_of(RoundingPolicy, rounding, "rounding")
+    scale_type = _scale_type(scheme.scale_type, None if isinstance(values, CodedTensor) else values.dtype)
+    quantizer = Quantizer(scheme, scale_type, importance is not None or method.lower() == "mse", policy)
+    if type(values) is not np.ndarray and is_lazy(values):
+        return PackedTensor.lazily.quantized(values, out, quantizer, tensor_scale, importance, seed)  # type: ignore[no-any-return]
+    noise = None if seed is None else Noise(seed, values.shape, (0,) * values.ndim)
+    weights = None if importance is None else read_importance(importance, values.shape)
+    if out is None:
+        return quantizer.new(values, tensor_scale, weights, noise)
+    return quantizer.refill(out, values, tensor_scale, weights, noise)
 
 
-def _check_out(out: Any, encoding: Encoding, shape: Shape) -> None:
-    wanted = encoding.scheme, encoding.scale_type, shape, encoding.scheme.zero_point
-    if (
-        type(out) is not PackedTensor
-        or out.is_lazy
-        or (out.scheme, out.scale_type, out.shape, out.packed.zero_point is not None) != wanted
-    ):
+def check_no_search(method: object, importance: object, tensor_scale: object) -> None:
+    """Refuse the options that only a scheme takes."""
+    is_plain = isinstance(method, str) and method.lower() == "minmax"
+    given = {"method": None if is_plain else str(method), "importance": importance, "tensor_scale": tensor_scale}
+    if name := next((name for name, value in given.items() if value is not None), None):
         raise ValidationError(
-            f"out is {out if type(out) is PackedTensor else f'a {type(out).__name__}'}; use a QTensor of shape {shape} "
-            f"in {encoding.scheme}, with scales of {encoding.scale_type}"
-        )
-    check_writable(out.packed.codes, "out")
-    for part in out.packed.per_block:
-        if not part.flags.writeable:
-            raise ValidationError("out has read-only scales, or shares them with other values; use whole rows")
-        check_writable(part, "out")
-
-
-def _kept_tensor_scale(out: PackedTensor, given: Any) -> Any:
-    """The tensor scale to use for `out`. A view of some rows must keep its own, which the other rows share."""
-    own = out.packed.tensor_scale
-    if own is None or own.flags.writeable:
-        return given
-    if given is not None and read_tensor_scale(given) != own:
-        raise ValidationError(f"tensor_scale is {given!r}, but out shares its own, {own}, with other values")
-    return own
-
-
-def _check_reach(encoding: Encoding, tensor_scale: float, largest: float) -> None:
-    """Refuse values that would saturate under a tensor scale that other rows share, by more than a scale rounds."""
-    factor = 1 / tensor_scale if encoding.scheme.tensor_scale == "divides" else tensor_scale
-    reach = encoding.scheme.peak * scales.largest_scale(encoding.scale_type) * factor
-    if largest > reach * (1 + 2**-5):
-        raise ValidationError(
-            f"x reaches {largest:g}, but out shares a tensor scale with other rows that holds at most {reach:g}; "
-            "quantize the whole tensor again, or give it a larger tensor_scale from the start"
+            f"{name} is given, but only a scheme takes that, outside fused functions; fastk.calibrate finds parameters"
         )
 
 
@@ -125,69 +111,166 @@ def _as_source(x: Any) -> Any:
     return x if type(x) is PackedTensor else as_tensor(x, "x")
 
 
-def detour(example: Any, scheme: Scheme, options: dict[str, Any]) -> Detour:
-    """Check the options once, and give the function that quantizes any values of the type of `example`."""
-    encoding, tensor_scale = _encoding(_as_source(example), scheme, options), options["tensor_scale"]
-    quantizer = Quantizer(encoding)
-
-    def run(sources: Sequence[Any], outs: Sequence[Any]) -> Any:
-        x, seed = _as_source(sources[0]), None if encoding.rounding else read_seed(options)
-        if type(x) is not np.ndarray and is_lazy(x):
-            return PackedTensor.lazily.quantized(x, outs[0], encoding, tensor_scale, seed)
-        noise = None if seed is None else Noise(seed, x.shape, (0,) * x.ndim)
-        if outs[0] is None:
-            return quantizer.new(x, tensor_scale, noise)
-        return quantizer.refill(outs[0], x, tensor_scale, noise)
-
-    return run
+@lru_cache(maxsize=256)
+def _scale_type(of_scheme: DataType | None, dtype: np.dtype[Any] | None) -> DataType:
+    """The type of the scales for values of `dtype`, which is `None` for a coded tensor."""
+    element = None if dtype is None else element_type(dtype, "x")
+    if element and element.kind is Kind.COMPLEX:
+        raise ValidationError(f"x is {element}; quantize its .real and .imag parts separately")
+    return of_scheme or (element if element in OWN_SCALE_TYPES else DataType.F32)
 
 
-class Quantizer:
-    """Quantizes tensors in memory with one `Encoding`."""
+def check_broadcasts(own: Shape, shape: Shape) -> None:
+    """Refuse an importance whose `own` shape does not suit values of `shape`."""
+    if len(own) > len(shape) or any(n not in (1, wanted) for n, wanted in zip(own[::-1], shape[::-1], strict=False)):
+        raise ValidationError(f"importance has shape {own}, which does not broadcast to the shape {shape} of x")
 
-    def __init__(self, encoding: Encoding) -> None:
-        self._encoding, self._scheme, self._encode = encoding, encoding.scheme, blocks.encoder(encoding)
-        self._scale_shape = lru_cache(maxsize=64)(encoding.scheme.scale_shape)
 
-    def new(self, x: Tensor, tensor_scale: Any, noise: Noise | None) -> PackedTensor:
-        scheme, shape = self._scheme, x.shape
-        scale_shape = self._scale_shape(shape)
+def read_importance(given: Any, shape: Shape) -> Array:
+    """`given` as float32 weights with the rank of `shape`, and only one index along each axis that repeats."""
+    weights = np.asarray(given) if isinstance(given, CodedTensor) else as_array(detached(given), "importance")
+    check_broadcasts(weights.shape, shape)
+    if element_type(weights.dtype, "importance").kind is Kind.COMPLEX:
+        raise ValidationError(f"importance is {weights.dtype}; use real weights")
+    distinct = [slice(None) if stride else slice(1) for stride in weights.strides]
+    weights = weights[(*[None] * (len(shape) - weights.ndim), *distinct, ...)]
+    low, high = map(float, minmax(weights)) if weights.size else (0, 0)
+    if not 0 <= low <= high < math.inf:
+        raise ValidationError(f"importance ranges from {low:g} to {high:g}; use finite weights that are not negative")
+    if weights.dtype.itemsize == 8 and high and not 2.0**-60 < high < 2.0**60:  # Only their ratios matter.
+        weights = weights / high
+    return weights if weights.dtype == np.float32 else as_float32(weights)
+
+
+def _refusal(scheme: Scheme) -> ValidationError:
+    return ValidationError(f"x has NaN or infinity, which {scheme} cannot hold; replace those values first")
+
+
+def largest_magnitude(ends: Any) -> float:
+    """The largest magnitude of values whose minimum and maximum are `ends`."""
+    low, high = map(float, ends)
+    return math.nan if low != low else max(-low, high)
+
+
+def _kept_tensor_scale(out: PackedTensor, given: Any) -> Any:
+    """The tensor scale to use for `out`. A view of some rows must keep its own, which the other rows share."""
+    own = out.packed.tensor_scale
+    if own is None or own.flags.writeable:
+        return given
+    if given is not None and read_tensor_scale(given) != own:
+        raise ValidationError(f"tensor_scale is {given!r}, but out shares its own, {own}, with other values")
+    return own
+
+
+class Quantizer(NamedTuple):
+    """The checked options of a call with a scheme, which quantize any tensor in memory."""
+
+    scheme: Scheme
+    scale_type: DataType
+    searches: bool
+    #: `None` stands for stochastic rounding.
+    rounding: RoundingPolicy | None
+
+    def new(self, x: Tensor, tensor_scale: Any, importance: Array | None, noise: Noise | None) -> PackedTensor:
+        scheme, shape = self.scheme, x.shape
+        scale_shape = _scale_shape(scheme.generic, shape)
         if scheme.tensor_scale:
-            largest = self._largest(x) if tensor_scale is None else 0
-            tensor_scale = tensor_scale_of(self._encoding, tensor_scale, largest)
+            tensor_scale = self.tensor_scale(tensor_scale, self._largest(x) if tensor_scale is None else 0)
         codes = np.empty((*shape[:-1], scheme.row_bytes(shape[-1])), np.uint8)
-        scale = None if scheme.is_interleaved else np.empty(scale_shape, self._encoding.scale_type.dtype)
+        scale = None if scheme.is_interleaved else np.empty(scale_shape, self.scale_type.dtype)
         zero_point = np.empty(scale_shape, scheme.codes.byte.dtype) if scheme.zero_point else None  # type: ignore[attr-defined]
         packed = PackedArrays(codes, scale, zero_point, tensor_scale)
-        self._fill(packed, x, noise)
+        self._fill(packed, x, importance, noise)
         return PackedTensor(scheme, shape, packed)
 
-    def refill(self, out: Any, x: Tensor, tensor_scale: Any, noise: Noise | None) -> Any:
+    def refill(self, out: Any, x: Tensor, tensor_scale: Any, importance: Array | None, noise: Noise | None) -> QTensor:
         """Nothing may be written before a refusal, so a first pass checks the values if the scheme can refuse any."""
-        _check_out(out, self._encoding, x.shape)
-        scheme, packed, tensor_scale = self._scheme, out.packed, _kept_tensor_scale(out, tensor_scale)
-        largest = self._largest(x) if scheme.is_interleaved or self._encoding.scale_type is not scales.E8M0 else 0
+        self._check_out(out, x.shape)
+        scheme, packed, tensor_scale = self.scheme, out.packed, _kept_tensor_scale(out, tensor_scale)
+        largest = self._largest(x) if scheme.is_interleaved or self.scale_type is not scales.E8M0 else 0
         if scheme.tensor_scale:
-            tensor_scale = tensor_scale_of(self._encoding, tensor_scale, largest)
+            tensor_scale = self.tensor_scale(tensor_scale, largest)
             if not packed.tensor_scale.flags.writeable:
-                _check_reach(self._encoding, float(tensor_scale), largest)
-        read = x.packed if type(x) is PackedTensor else [codes_of(x)]
-        if any(np.may_share_memory(a, b) for a in packed if a is not None for b in read if b is not None):
-            x = x.copy()
+                self._check_reach(float(tensor_scale), largest)
+        x, importance = _apart(x, packed), _apart(importance, packed)
         if scheme.tensor_scale and packed.tensor_scale.flags.writeable:
             packed.tensor_scale[...] = tensor_scale
-        self._fill(packed, x, noise)
-        return out
+        self._fill(packed, x, importance, noise)
+        return out  # type: ignore[no-any-return]
+
+    @in_ieee_mode
+    def tensor_scale(self, given: Any, largest: float) -> Array:
+        """The scale of a whole tensor: the `given` one, or else one that suits the `largest` magnitude.
+
+        With a narrow type of scales, that gives the largest block the type's largest scale, and otherwise a scale of 1.
+        """
+        if given is not None:
+            if not _LEAST_TENSOR_SCALE <= (scale := read_tensor_scale(given)) <= 1 / _LEAST_TENSOR_SCALE:
+                raise ValidationError(f"tensor_scale is {given!r}; use a positive number between 2**-120 and 2**120")
+            return scale.copy()
+        if not largest < math.inf:
+            raise _refusal(self.scheme)
+        top = scales.largest_scale(self.scale_type)
+        reach = self.scheme.peak * (top if top < 2**16 else 1)
+        largest = float(np.float32(min(largest, _LARGEST))) or reach
+        ideal = reach / largest if self.scheme.tensor_scale == "divides" else largest / reach
+        return np.array(min(max(ideal, _LEAST_TENSOR_SCALE), 1 / _LEAST_TENSOR_SCALE), np.float32)
+
+    def _check_out(self, out: Any, shape: Shape) -> None:
+        wanted = self.scheme, self.scale_type, shape, self.scheme.zero_point
+        if (
+            type(out) is not PackedTensor
+            or out.is_lazy
+            or (out.scheme, out.scale_type, out.shape, out.packed.zero_point is not None) != wanted
+        ):
+            given = out if is_packed(out) else f"a {type(out).__name__}"
+            raise ValidationError(
+                f"out is {given}; use a QTensor of shape {shape} in {self.scheme}, with scales of {self.scale_type}"
+            )
+        check_writable(out.packed.codes, "out")
+        for part in out.packed.per_block:
+            if not part.flags.writeable:
+                raise ValidationError("out has read-only scales, or shares them with other values; use whole rows")
+            check_writable(part, "out")
+
+    def _check_reach(self, tensor_scale: float, largest: float) -> None:
+        """Refuse values that would saturate under a tensor scale that other rows share, by more than a scale rounds."""
+        factor = 1 / tensor_scale if self.scheme.tensor_scale == "divides" else tensor_scale
+        reach = self.scheme.peak * scales.largest_scale(self.scale_type) * factor
+        if largest > reach * (1 + 2**-5):
+            raise ValidationError(
+                f"x reaches {largest:g}, but out shares a tensor scale with other rows that holds at most {reach:g}; "
+                "quantize the whole tensor again, or give it a larger tensor_scale from the start"
+            )
 
     def _largest(self, x: Tensor) -> float:
         """The largest magnitude. Values that are not finite are refused."""
         if not (largest := largest_magnitude(minmax(x)) if x.size else 0) < math.inf:
-            raise _refusal(self._scheme)
+            raise _refusal(self.scheme)
         return largest
 
-    def _fill(self, packed: PackedArrays, x: Tensor, noise: Noise | None) -> None:
+    def _fill(self, packed: PackedArrays, x: Tensor, importance: Array | None, noise: Noise | None) -> None:
+        scheme = self.scheme
         if not x.size:  # Empty rows still have scales, if the block is a row or the tensor.
             for array, value in zip(packed.per_block, (1, 0), strict=False):
                 array[...] = value
-        elif not self._encode(x, packed, noise):
-            raise _refusal(self._scheme)
+            return
+        if importance is None and self.searches and isinstance(scheme.codes, Listed):
+            # The zeros that pad a ragged block need a weight of 0, since a list may have no value near them.
+            is_ragged = x.shape[-1] % (1, *scheme.block_extents)[-1]
+            importance = np.ones((1,) * x.ndim, np.float32) if is_ragged else None
+        encode = encoder(
+            Encoding(scheme.generic, self.scale_type, self.searches, importance is not None, self.rounding)
+        )
+        if not encode(x, packed, Inputs(scheme.numbers, importance, noise)):
+            raise _refusal(scheme)
+
+
+_scale_shape = lru_cache(maxsize=256)(lambda scheme, shape: scheme.scale_shape(shape))
+
+
+def _apart(tensor: Any, written: PackedArrays) -> Any:
+    """`tensor`, which may be `None`, or a copy if it overlaps what will be `written`."""
+    read = tensor.packed if is_packed(tensor) else [codes_of(tensor)]
+    overlaps = any(np.may_share_memory(a, b) for a in written if a is not None for b in read if b is not None)
+    return tensor.copy() if overlaps else tensor

@@ -1,4 +1,4 @@
-"""Running the operations of `operations.py` on rows of any length and layout, and packing plain bits with them.
+"""Running operations that pack on rows of any length and layout, and packing plain bits with them.
 
 Those operations take a *unit* at a time: a fixed number of neighbouring elements whose codes fill whole bytes. They are
 given only the first element of each unit, and read or write the rest from its address on. So what is not dense and
@@ -8,18 +8,28 @@ whole has to pass through a buffer.
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from fastk.arithmetic.operand import Operand
 from fastk.core.arrays import Array
 from fastk.core.tensor_info import Shape
 from fastk.core.tensors import CustomTensor, Tensor, codes_of
+from fastk.ir import packing
+from fastk.ir.lane import INDEX
+from fastk.ir.packing import BitField
+from fastk.ir.vec import Vec
+from fastk.kernels.function import Function
+from fastk.kernels.operation import Described, Operation, elementwise_work, loaded
+from fastk.kernels.options import Options
 from fastk.ops.casts import cast
-from fastk.quantization.packing import operations as packing
 from fastk.quantization.packing.unpacking import unpack
 from fastk.quantization.schemes.scheme import Scheme
 from fastk.quantization.schemes.tensor import from_packed
+from fastk.runtime.work import Work
 
 #: The most elements in the buffer. Smaller slabs would spend too much of their time in Python.
 _SLAB_ELEMENTS = 1 << 18
@@ -94,10 +104,32 @@ def _cuts(indices: range, length: int) -> list[slice]:
     return [slice(start, min(start + length, indices.stop)) for start in indices[::length]]
 
 
+def address_of(operand: Operand) -> Vec:
+    return Vec.load(operand.stored.attribute, INDEX)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Bits(Operation):
+    """Packs the low `bits` of each element of a unit."""
+
+    bits: int
+
+    def describe(self, sources: Sequence[Described], dsts: Sequence[Any], options: Options) -> Work:
+        (x,) = loaded(sources)
+        codes = packing.members(address_of(x), _BITS_UNIT, x.stored.lane, lambda each: each)
+        stored = packing.packed(_BITS_UNIT, [(BitField.dense(self.bits),)], [codes])
+        return elementwise_work([x], [Operand(dsts[0], stored)], ())
+
+
+@cache
+def _packer(bits: int) -> Function:
+    return Function(_Bits(name="pack", sources=("codes",), bits=bits))
+
+
 def pack_bits(codes: Array, bits: int, out: Array | None = None) -> Array:
     """The low `bits` of each element, packed into bytes along the last axis, lowest bits first."""
     out = np.empty((*codes.shape[:-1], -(-codes.shape[-1] * bits // 8)), np.uint8) if out is None else out
-    call, outs = packing.of_bits(bits, _BITS_UNIT).call, [(out, _BITS_UNIT * bits // 8)]
+    call, outs = _packer(bits).call, [(out, _BITS_UNIT * bits // 8)]
     in_units(lambda x, _, firsts: call(x, *firsts), codes.view(f"u{codes.itemsize}"), _BITS_UNIT, outs)
     return out
 

@@ -3,14 +3,14 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fastk.arithmetic.rounding import Rounding
 from fastk.core.data_type import DataType
 from fastk.ir import packing
-from fastk.ir.lane import F32, I32, I64, U32
+from fastk.ir.lane import F32, F64, I32, I64, U32
 from fastk.ir.reducer import Reducer
-from fastk.ir.vec import Vec
+from fastk.ir.vec import Vec, VecLike
 
 
 def _separately(combine: Callable[[Vec, Vec], Vec]) -> Reducer:
@@ -20,10 +20,6 @@ def _separately(combine: Callable[[Vec, Vec], Vec]) -> Reducer:
 
 _GREATEST, _SUM = _separately(Vec.max), _separately(operator.add)
 _ENDS = Reducer(lambda a, b: [b[0].min(a[0]), b[1].max(a[1])], lambda lanes: [math.inf, -math.inf])
-#: One pass over a block adds up the errors of this many candidate scales. More would not fit the registers.
-_TOTALS_PER_PASS = 4
-#: A long block adds its terms as integers, whose unit is this fraction of the terms' bound.
-_GRAIN = 2.0**-30
 
 
 @dataclass(frozen=True)
@@ -35,11 +31,24 @@ class SourceBlock:
     #: The length of a short block, which is folded in a fixed order. It is `None` for a long block, which is a row of
     #: a row program and is folded in no defined order.
     size: int | None
+    #: The number of values.
+    count: Vec
     rounding: Rounding
     #: Whether to search for the scale with the least squared error.
     searches: bool
     scale_type: DataType
+    #: The address of the scheme's `numbers`.
+    numbers: Vec
     tensor_scale: Vec | None
+    #: The weight of each value's squared error in a search, if they differ.
+    importance: Vec | None
+
+    def in_parts(self, size: int) -> "SourceBlock":
+        """The same values, in shorter blocks."""
+        return replace(self, size=size, count=Vec.constant(size, I64))
+
+    def number(self, place: int) -> Vec:
+        return packing.entry(self.numbers, place, F32)
 
     def _fold(self, reducer: Reducer, values: Sequence[Vec]) -> list[Vec]:
         return packing.folded(reducer, self.size, values) if self.size else values[0].reduce(reducer, *values[1:])
@@ -69,32 +78,44 @@ class SourceBlock:
         """The maximum of each of `values` and 0. The result is meaningless for a block with NaN."""
         return [each.max(0).view(F32) for each in self._fold(_GREATEST, [each.view(I32) for each in values])]
 
+    def ends_with_zero(self) -> list[Vec]:
+        """The ends of the range of the values and 0."""
+        above, below = self.greatest(self.values, -self.values)
+        return [-below, above]
+
     def ends(self) -> list[Vec]:
         """The minimum and the maximum of a short block."""
         return self._fold(_ENDS, [self.values] * 2)
 
-    def totals(self, terms: Sequence[Vec], bound: float = 1) -> list[Vec]:
-        """The sum of each of `terms`. In a long block, a term above `bound` counts as `bound`."""
+    def in_turn(self, values: Vec) -> Vec:
+        """`values`, for use in `dots`. What follows from those must be `settled` before any other use."""
+        return packing.in_turn(values, self.size) if self.size else values
+
+    def dots(self, pairs: Sequence[tuple[Vec, Vec]], bound: VecLike) -> list[Vec]:
+        """The sum of each pair's products, which come `in_turn` and are at most `bound`. A long block gives float64."""
         if self.size:
-            return self._fold(_SUM, terms)
-        unit = bound * _GRAIN  # Sums of integers do not depend on their order.
-        counts = [(each.bounded(bound) * (1 / unit)).round_to(I32).to(I64) for each in terms]
-        return [each.to(F32) * unit for each in self._fold(_SUM, counts)]
+            return packing.summed(self.size, pairs)
+        # Sums of integers do not depend on their order. Added to the carrier, a product becomes one in its last bits.
+        room = (self.count.to(F32).max(2.0**13) * 2.0**-10).to(F64) * (
+            bound.to(F64) if isinstance(bound, Vec) else bound
+        )
+        carrier = (room.view(I64) & 0x7FF << 52 | 1 << 51).view(F64) * 2
+        totals = self._fold(_SUM, [a.to(F64).fma(b.to(F64), carrier).view(I64) for a, b in pairs])
+        carriers = carrier.view(I64) * self.count
+        return [(each - carriers).to(F64) * (carrier * (2.0**-52 / 1.5)) for each in totals]
 
-    def squared_errors(self, residuals: Sequence[Vec], bound: float = 1) -> list[Vec]:
-        """The sum of the squares of each of `residuals`. `bound` is that of `totals`."""
-        squares = [each * each for each in residuals]
-        passes = [squares[first : first + _TOTALS_PER_PASS] for first in range(0, len(squares), _TOTALS_PER_PASS)]
-        return [total for terms in passes for total in self.totals(terms, bound)]
+    def repeated(
+        self, rows: Sequence[Sequence[float]], state: Sequence[Vec], body: Callable[..., Sequence[Vec]]
+    ) -> Sequence[Vec]:
+        """The result of `state = body(state, *row)` for each of `rows`."""
+        if self.size:
+            return packing.repeated(rows, state, body)
+        for row in rows:
+            state = body(state, *[Vec.constant(each, F32) for each in row])
+        return state
 
-
-def least_error(candidates: Sequence[Sequence[Vec]]) -> Sequence[Vec]:
-    """The candidate whose first item, its error, is least. A tie keeps the earlier one, and NaN displaces none."""
-    best, *others = candidates
-    for other in others:
-        wins = other[0] < best[0]
-        best = [wins.select(new, old) for new, old in zip(other, best, strict=True)]
-    return best
+    def settled(self, values: Sequence[Vec]) -> Sequence[Vec]:
+        return packing.settled(values) if self.size else values
 
 
 def reciprocal(scale: Vec) -> Vec:

@@ -5,12 +5,13 @@ import itertools
 import math
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fastk.arithmetic.rounding import Dither, Rounding, rounded_to, whole
+from fastk.arithmetic.rounding import Dither, Rounding, rounded_to
 from fastk.core.data_type import DataType, Format, Kind, element_type
 from fastk.core.policies import RoundingPolicy
 from fastk.core.status import ValidationError
@@ -23,6 +24,8 @@ from fastk.ir.vec import Vec, VecLike
 
 EVEN = RoundingPolicy.TO_NEAREST_EVEN
 _MOST_LISTED = 64
+#: The last place of a float32 near this one is 1.
+_CARRIER = 1.5 * 2.0**23
 
 
 class Codes(ABC):
@@ -41,6 +44,25 @@ class Codes(ABC):
         """The value to which a block's largest magnitude is scaled by default."""
         return self.largest
 
+    @property
+    def reaches(self) -> tuple[VecLike, VecLike]:
+        """How far the codes' values reach below zero, and above it."""
+        return self.largest, self.largest
+
+    @property
+    def magnitude(self) -> VecLike:
+        """The largest magnitude of a code's value, whatever its zero point."""
+        return self.largest
+
+    @property
+    def numbers(self) -> Sequence[float]:
+        """What an encoder reads as data, so that it does not select machine code."""
+        return ()
+
+    def reading(self, number: Callable[[int], Vec]) -> "Codes":
+        """These codes, ready to encode. `number` reads their `numbers`, counting from 1."""
+        return self
+
     @abstractmethod
     def encode(self, steps: Vec, rounding: Rounding) -> Vec:
         """Saturated codes, in the low bits of their storage. NaN gives some code, the same on every CPU."""
@@ -49,9 +71,9 @@ class Codes(ABC):
     def decode(self, stored: Vec) -> Vec:
         """The float32 values of unsigned codes."""
 
-    def residual(self, steps: Vec) -> Vec:
-        """The distance to the nearest code's value. Its sign is arbitrary, since callers square it."""
-        return steps - self.decode(self.encode(steps, EVEN))
+    def nearest(self, values: Vec, factor: Vec) -> Vec:
+        """The values of the codes nearest to `values * factor`. For `Floats`, neither may be negative."""
+        return self.decode(self.encode(values * factor, EVEN))
 
     def unpacked(self, stored: Vec) -> Vec:
         """The bits of packed codes, as an array of the type `element` stores them."""
@@ -95,6 +117,14 @@ class Integers(Codes):
     def largest(self) -> float:  # type: ignore[override]
         return (1 << self.bits - 1) - 1
 
+    @property
+    def reaches(self) -> tuple[VecLike, VecLike]:
+        return self.zero - self.lowest, self.highest - self.zero
+
+    @property
+    def magnitude(self) -> VecLike:
+        return (1 << self.bits) - 1 if isinstance(self.zero, Vec) else max(self.reaches)
+
     def with_zero(self, zero: VecLike) -> "Integers":
         return Integers(self.bits, self.signed, zero)
 
@@ -122,8 +152,11 @@ class Integers(Codes):
             stored = (stored - self.zero).view(I8)
         return stored.to(I32).to(F32)
 
-    def residual(self, steps: Vec) -> Vec:
-        return steps - whole(self.clamped(steps), EVEN)
+    def nearest(self, values: Vec, factor: Vec | None = None) -> Vec:
+        """The sum is rounded to a whole number. Clamping its bits spares the CPU's few units for floats."""
+        total = values + _CARRIER if factor is None else values.fma(factor, _CARRIER)
+        low, high = ((Vec.constant(_CARRIER + end, F32) - self.zero).view(I32) for end in (self.lowest, self.highest))
+        return total.view(I32).max(low).min(high).view(F32) - _CARRIER
 
     def unpacked(self, stored: Vec) -> Vec:
         return self._signed(stored) if self.element is DataType.S8 else stored
@@ -155,8 +188,8 @@ class Floats(Codes):
     def decode(self, stored: Vec) -> Vec:
         return self.format.decode(stored, F32)
 
-    def residual(self, steps: Vec) -> Vec:
-        return abs(steps) - self.format.nearest_magnitude(abs(steps))
+    def nearest(self, values: Vec, factor: Vec) -> Vec:
+        return self.format.nearest_magnitude(values * factor)
 
 
 @dataclass(frozen=True)
@@ -197,6 +230,10 @@ class Listed(Codes):
     """Ascending float32 values, whose indices are their codes. A tie rounds to the lower value."""
 
     code_type: tuple[float, ...]
+    #: From `reading`: each code's value, and for each but the last the midpoint to the next and `1 / distance`.
+    values: Sequence[Vec] = ()
+    midpoints: Sequence[Vec] = ()
+    slopes: Sequence[Vec] = ()
 
     @property
     def bits(self) -> int:  # type: ignore[override]
@@ -210,23 +247,46 @@ class Listed(Codes):
     def largest(self) -> float:  # type: ignore[override]
         return max(-self.code_type[0], self.code_type[-1])
 
-    def encode(self, steps: Vec, rounding: Rounding) -> Vec:
-        def is_past(low: float, high: float) -> Vec:
-            if isinstance(rounding, Dither):
-                return (steps - low) * (1 / (high - low)) > rounding.noise
-            if rounding is not EVEN:
-                raise ValidationError(f"rounding is '{rounding}', but listed values take the default or 'stochastic'")
-            return steps > float(np.float32((low + high) / 2))
+    @property
+    def numbers(self) -> Sequence[float]:
+        """Spare codes repeat the last value, and no value gets past their midpoints."""
+        pairs, spare = list(itertools.pairwise(self.code_type)), (1 << self.bits) - len(self.code_type)
+        midpoints = [(low + high) / 2 for low, high in pairs] + [math.inf] * spare
+        slopes = [min(1 / (high - low), 2.0**127) for low, high in pairs] + [0] * spare
+        return *self.code_type, *self.code_type[-1:] * spare, *midpoints, *slopes
 
-        passed = [is_past(*pair).to(I32) for pair in itertools.pairwise(self.code_type)]
-        return functools.reduce(Vec.__add__, passed).saturate_to(U8)
+    def reading(self, number: Callable[[int], Vec]) -> Codes:
+        count = 1 << self.bits
+        read = list(map(number, range(1, 3 * count - 1)))
+        return Listed(self.code_type, read[:count], read[count : 2 * count - 1], read[2 * count - 1 :])
+
+    @property
+    def reaches(self) -> tuple[VecLike, VecLike]:
+        return -self.values[0], self.values[-1]
+
+    @property
+    def magnitude(self) -> VecLike:
+        return self.values[-1].max(-self.values[0])
+
+    def encode(self, steps: Vec, rounding: Rounding) -> Vec:
+        if isinstance(rounding, Dither):
+            pairs = zip(self.values, self.slopes, strict=False)
+            passed = [(steps - low) * slope > rounding.noise for low, slope in pairs]
+        elif rounding is EVEN:
+            passed = [steps > midpoint for midpoint in self.midpoints]
+        else:
+            raise ValidationError(f"rounding is '{rounding}', but listed values take the default or 'stochastic'")
+        return functools.reduce(Vec.__add__, [each.to(I32) for each in passed]).saturate_to(U8)
 
     def decode(self, stored: Vec) -> Vec:
         spare = (1 << self.bits) - len(self.code_type)
         return stored.lookup(np.float32(self.code_type + self.code_type[-1:] * spare), F32)  # type: ignore[arg-type]
 
-    def residual(self, steps: Vec) -> Vec:
-        return functools.reduce(Vec.min, [abs(steps - value) for value in self.code_type])
+    def nearest(self, values: Vec, factor: Vec) -> Vec:
+        steps, (nearest, *others) = values * factor, self.values
+        for midpoint, value in zip(self.midpoints, others, strict=True):
+            nearest = (steps > midpoint).select(value, nearest)
+        return nearest
 
 
 def codes_for(code_type: Any) -> Codes:

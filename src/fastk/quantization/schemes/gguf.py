@@ -1,7 +1,6 @@
 """GGUF's blocks, which hold their own scales. The layouts and the plain rules are those of ggml."""
 
 import math
-from dataclasses import replace
 from typing import Any, NoReturn
 
 from fastk.arithmetic.rounding import whole
@@ -10,14 +9,17 @@ from fastk.core.status import ValidationError
 from fastk.ir.lane import F32, I32
 from fastk.ir.packing import BitField
 from fastk.ir.vec import Vec
-from fastk.quantization.schemes import fitting, scales
+from fastk.quantization.schemes import scales
 from fastk.quantization.schemes.block import SourceBlock, reciprocal
-from fastk.quantization.schemes.codes import EVEN, Integers
+from fastk.quantization.schemes.codes import EVEN, Codes, Integers
 from fastk.quantization.schemes.scheme import Decoded, Encoded, Location, ReadNumbers, Scheme
+from fastk.quantization.schemes.search import Fit, Rounder, Storage, improved, searched
 
 _HALF, _LARGEST_HALF = DataType.F16, 65504.0
 #: No K type holds a larger magnitude. Clamping to it keeps the sums of a fit finite.
 _FURTHEST = 2.0**28
+#: The neighbouring levels that a part tries: of its scale alone, and of its scale and its minimum.
+_STEPS, _PAIRS = ((1, 0), (-1, 0)), ((1, 0), (-1, 0), (0, 1), (0, -1))
 #: A `BitField` in short: its first byte, which may end in a half, its width in bits, and then its `digits`.
 Place = tuple[Any, ...]
 
@@ -45,6 +47,10 @@ class Gguf(Scheme):
         vars(self).update(_key=name, size=size, block_bytes=block_bytes, _layout=layout)
         vars(self).update(has_offsets="m" in layout, scale_name=scale_name)
 
+    @property
+    def generic(self) -> Scheme:
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self.name,)
 
@@ -70,15 +76,14 @@ class Gguf(Scheme):
         return self._layout
 
     @property
-    def integers(self) -> Integers:
+    def counted(self) -> Codes:
         """The codes, which count up from the block's minimum if it has one."""
-        assert isinstance(self.codes, Integers)
-        return self.codes.with_zero(0) if self.has_offsets else self.codes
+        return Integers(self.bits, False) if self.has_offsets else self.codes
 
     def decode(self, read: ReadNumbers, scale_type: DataType, tensor_scale: Vec | None) -> Decoded:
         stored = read(lambda bits: bits, "codes")
         offset = read(Vec.from_half, "m") if self.has_offsets else None
-        return Decoded(self.codes.unpacked(stored), self.integers.decode(stored), read(Vec.from_half, "d"), offset)
+        return Decoded(self.codes.unpacked(stored), self.counted.decode(stored), read(Vec.from_half, "d"), offset)
 
 
 def _saturated(scale: Vec) -> Vec:
@@ -93,27 +98,35 @@ def _bits(scale: Vec) -> Vec:
     return scales.bits_of(scale, _HALF)
 
 
+def _signed_scale(block: SourceBlock, codes: Codes) -> Vec:
+    """The scale whose sign gives the largest magnitude the lowest code, which has no opposite."""
+    return block.first_largest()[1] * (-1 / codes.reaches[0])
+
+
+def _encoded(block: SourceBlock, codes: Codes, fit: Fit) -> Vec:
+    """The codes of a block under a `fit` that is stored exactly."""
+    above = block.values if fit.minimum is None else block.values - fit.minimum
+    return codes.encode(above * reciprocal(fit.scale), block.rounding)
+
+
 class Symmetric(Gguf):
-    """q8_0, q5_0 and q4_0. By default the codes come from the scale before it is rounded to float16."""
+    """q8_0, q5_0, q4_0 and iq4_nl. Without a search, codes come from the scale before it is rounded to float16."""
 
     def encode(self, block: SourceBlock) -> Encoded:
-        codes = self.integers
-        if codes.signed:
-            largest = block.largest()
-            scale = (largest / codes.largest).min(_LARGEST_HALF)
-        else:  # The sign of the scale gives the largest value the lowest code, which has no opposite.
-            largest, value = block.first_largest()
-            scale = _saturated(value * (-1 / codes.zero))
-        if block.searches:
-            scale = fitting.symmetric(block, codes, scale, largest, _as_half)
-        is_plain = not block.searches and block.rounding is EVEN
-        steps = block.values * reciprocal(scale if is_plain else _as_half(scale))
-        if not is_plain:
-            stored = codes.encode(steps, block.rounding)
-        elif codes.signed:  # Adding the float just under 1/2 sends ties, and only ties, away from zero.
+        codes, is_q8 = self.codes.reading(block.number), self.bits == 8
+        largest = block.largest() if is_q8 else block.first_largest()[0]
+        scale = (largest / codes.largest).min(_LARGEST_HALF) if is_q8 else _saturated(_signed_scale(block, codes))
+        if not isinstance(codes, Integers) or block.searches:
+            fit = searched(block, codes, largest, Fit(_as_half(scale)), Storage(_as_half, is_signed=not is_q8))
+            scale, stored = fit.scale, _encoded(block, codes, fit)
+        elif block.rounding is not EVEN:
+            stored = _encoded(block, codes, Fit(_as_half(scale)))
+        elif is_q8:  # Adding the float just under 1/2 sends ties, and only ties, away from zero.
+            steps = block.values * reciprocal(scale)
             stored = codes.narrowed(codes.clamped(steps + Vec.constant(0.5 - 2.0**-25, F32).copysign(steps)).to(I32))
         else:
-            stored = codes.narrowed(codes.with_zero(0).clamped(steps + (codes.zero + 0.5)).to(I32))
+            steps = block.values * reciprocal(scale) + (codes.zero + 0.5)
+            stored = codes.narrowed(codes.with_zero(0).clamped(steps).to(I32))
         return Encoded({"codes": stored, "d": _bits(scale)}, ~(largest < math.inf))
 
 
@@ -121,13 +134,14 @@ class WithMinimum(Gguf):
     """q4_1 and q5_1."""
 
     def encode(self, block: SourceBlock) -> Encoded:
-        codes, (low, high) = self.integers, block.ends()
+        codes, (low, high) = Integers(self.bits, False), block.ends()
         low = _saturated(low)
         scale = ((high - low) / codes.highest).max(0).min(_LARGEST_HALF)
+        fit = Fit(_as_half(scale), _as_half(low))
         if block.searches:
-            scale, low = fitting.affine(block, codes, scale, low, _as_half)
+            scale, low, _ = fit = searched(block, self.codes, block.largest(), fit, Storage(_as_half, _as_half))  # type: ignore[assignment]
         if block.searches or block.rounding is not EVEN:
-            stored = codes.encode((block.values - _as_half(low)) * reciprocal(_as_half(scale)), block.rounding)
+            stored = _encoded(block, codes, fit)
         else:
             stored = codes.narrowed(codes.clamped((block.values - low) * reciprocal(scale) + 0.5).to(I32))
         return Encoded({"codes": stored, "d": _bits(scale), "m": _bits(low)}, ~(block.largest() < math.inf))
@@ -146,7 +160,7 @@ class Mx(Gguf):
 
 
 class TwoLevels(Gguf):
-    """The K types, whose blocks have parts of 16 or 32 values.
+    """The K types and iq4_xs, whose blocks have parts of 16 or 32 values.
 
     A part's scale is a small integer, its *level* in `scales`, times the block's `d`. Where parts have minima too, each
     is minus its level in `minima` times the block's `m`.
@@ -163,41 +177,46 @@ class TwoLevels(Gguf):
 
         stored = read(lambda bits: bits, "codes")
         offset = product("m", "minima", -1) if self.has_offsets else None
-        return Decoded(stored, self.integers.decode(stored), product("d", "scales", 1), offset)
+        return Decoded(stored, self.counted.decode(stored), product("d", "scales", 1), offset)
 
     def encode(self, block: SourceBlock) -> Encoded:
         part_size = self._layout["scales"].number[0].shared_by
         # `parts` folds the values of each part, and `across` folds what the parts of a block give.
-        parts, across = replace(block, size=part_size), replace(block, size=self.size // part_size)
-        return self._with_minima(block, parts, across) if self.has_offsets else self._symmetric(parts, across)
+        parts, across = block.in_parts(part_size), block.in_parts(self.size // part_size)
+        codes, levels = self.counted.reading(block.number), self._levels("scales")
 
-    def _symmetric(self, parts: SourceBlock, across: SourceBlock) -> Encoded:
-        codes, levels = self.integers, self._levels("scales")
-        largest, value = parts.first_largest()
-        ideal = fitting.symmetric(parts, codes, value * (-1 / codes.zero), largest, lambda scale: scale)
-        unit = _as_half(across.first_largest(ideal)[1] * (-1 / (levels.largest + 1)))
-        tried = [[levels.clamped((ideal * reciprocal(unit)).rint() + step)] for step in (0, -1, 1, -2, 2)]
-        (level,) = fitting.best_levels(parts, codes, tried, [unit])
-        stored = codes.encode(parts.values * reciprocal(level * unit), parts.rounding)
-        numbers = {"codes": stored, "scales": levels.encode(level, EVEN), "d": _bits(unit)}
+        def level(ideal: Vec, unit: Vec) -> Vec:
+            return whole(levels.clamped(ideal * reciprocal(unit)), EVEN)
+
+        def in_units(unit: Vec) -> Rounder:
+            return lambda ideal: level(ideal, unit) * unit
+
+        # The first search takes any scales. The largest of them sets the unit, and a second search picks the levels.
+        if self.has_offsets:
+            largest, (low, high) = parts.largest(), parts.ends()
+            low = low.min(0).max(-_FURTHEST)
+            plain = Fit((high.min(_FURTHEST) - low) / (2**self.bits - 1), low)
+            ideal = searched(parts, self.codes, largest, plain, Storage(lambda each: each, lambda each: each.min(0)))
+            assert ideal.minimum is not None
+            scale, low = ideal.scale, ideal.minimum
+            d, m = (_as_half(each / levels.highest) for each in across.greatest(scale, -low))
+            storage = Storage(in_units(d), in_units(-m))
+            fit = improved(
+                parts, self.codes, largest, Fit(in_units(d)(scale), in_units(-m)(low)), storage, _PAIRS, d, m
+            )
+            assert fit.minimum is not None
+            numbers = {"minima": level(fit.minimum, -m).to(I32), "m": _bits(m)}
+        else:
+            largest, plain = parts.first_largest()[0], Fit(_signed_scale(parts, codes))
+            scale = searched(parts, codes, largest, plain, Storage(lambda each: each, is_signed=True)).scale
+            d, numbers = _as_half(across.first_largest(scale)[1] * (-1 / (levels.largest + 1))), {}
+            fit = improved(parts, codes, largest, Fit(in_units(d)(scale)), Storage(in_units(d)), _STEPS, d)
+        numbers |= {
+            "codes": _encoded(parts, codes, fit),
+            "scales": levels.encode(level(fit.scale, d), EVEN),
+            "d": _bits(d),
+        }
         return Encoded(numbers, ~(across.largest(largest) < math.inf))
-
-    def _with_minima(self, block: SourceBlock, parts: SourceBlock, across: SourceBlock) -> Encoded:
-        codes, levels = self.integers, self._levels("scales")
-        low, high = parts.ends()
-        low = low.min(0).max(-_FURTHEST)
-        plain = (high.min(_FURTHEST) - low) / codes.highest
-        scale, low = fitting.affine(parts, codes, plain, low, lambda each: each, highest=0)
-        units = [_as_half(each / levels.highest) for each in across.greatest(scale, -low)]
-        near = [each * reciprocal(unit) for each, unit in zip((scale, -low), units, strict=True)]
-        pairs = [
-            [levels.clamped(whole(each, EVEN) + step) for each, step in zip(near, steps, strict=True)]
-            for steps in ((0, 0), (0, 1), (0, -1), (1, 0), (-1, 0), (1, 1), (-1, -1))
-        ]
-        level, minimum = fitting.best_levels(parts, codes, pairs, units)
-        stored = codes.encode((block.values + minimum * units[1]) * reciprocal(level * units[0]), block.rounding)
-        numbers = {"codes": stored, "scales": level.to(I32), "minima": minimum.to(I32)}
-        return Encoded(numbers | {"d": _bits(units[0]), "m": _bits(units[1])}, ~(block.largest() < math.inf))
 
 
 def _halves(byte: int) -> Place:
@@ -216,11 +235,14 @@ def _six_bits(byte: int, distance: int) -> list[Place]:
 
 
 _K4: dict[str, Any] = {"d": [(0, 16)], "m": [(2, 16)], "scales": _six_bits(4, 64), "minima": _six_bits(8, 36)}
+#: The values of ggml's non-linear codes of 4 bits.
+_IQ4 = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 
 GGUF_SCHEMES = [
     Symmetric("q8_0", "int8", 32, 34, codes=[(2, 8, (32, 8))], d=[(0, 16)]),
     Symmetric("q5_0", "uint5", 32, 22, codes=[_halves(6), (2, 1, (32, 1))], d=[(0, 16)]),
     Symmetric("q4_0", "uint4", 32, 18, codes=[_halves(2)], d=[(0, 16)]),
+    Symmetric("iq4_nl", _IQ4, 32, 18, codes=[_halves(2)], d=[(0, 16)]),
     WithMinimum("q5_1", "uint5", 32, 24, codes=[_halves(8), (4, 1, (32, 1))], d=[(0, 16)], m=[(2, 16)]),
     WithMinimum("q4_1", "uint4", 32, 20, codes=[_halves(4)], d=[(0, 16)], m=[(2, 16)]),
     Mx("gguf_mxfp4", DataType.F4_E2M1FN, 32, 17, codes=[_halves(1)], scale=[(0, 8)]),
@@ -230,6 +252,10 @@ GGUF_SCHEMES = [
     ),
     TwoLevels("q5_k", "uint5", 256, 176, codes=[(48, 4, (32, 8), (2, 4), (4, 256)), (16, 1, (32, 8), (8, 1))], **_K4),
     TwoLevels("q4_k", "uint4", 256, 144, codes=[(16, 4, (32, 8), (2, 4), (4, 256))], **_K4),
+    TwoLevels(
+        "iq4_xs", _IQ4, 256, 136,
+        codes=[(*_halves(8), (8, 128))], scales=[(4, 4, (32, 0), (8, 4)), (2, 2, (32, 0), (8, 2))], d=[(0, 16)],
+    ),
     TwoLevels(
         "q3_k", "uint3", 256, 110,
         codes=[_pairs(32), (0, 1, (32, 8), (8, 1))],

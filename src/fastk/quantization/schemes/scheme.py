@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
+from fastk.core.arrays import Array
 from fastk.core.caching import cached_property
 from fastk.core.data_type import DataType, TypeLike, element_type
 from fastk.core.policies import RoundingPolicy
@@ -18,6 +20,7 @@ from fastk.quantization.schemes import scales
 from fastk.quantization.schemes.block import SourceBlock, reciprocal
 from fastk.quantization.schemes.codes import EVEN, Codes, Integers, Listed, codes_for
 from fastk.quantization.schemes.scales import E8M0
+from fastk.quantization.schemes.search import Fit, Storage, searched
 
 _FIELDS = "code_type", "block_shape", "scale_type", "rule", "peak", "zero_point", "tensor_scale"
 _LONGEST_BLOCK = 1 << 40
@@ -148,6 +151,17 @@ class Scheme:
         """For two-dimensional blocks, the scheme whose blocks are their rows."""
         return self.replace(block_shape=self.block_shape[-1])
 
+    @cached_property
+    def generic(self) -> "Scheme":
+        """The scheme that stands for all which differ only in their `numbers`. They share its machine code."""
+        code_type = tuple(range(1 << self.bits)) if isinstance(self.codes, Listed) else self.code_type
+        return _generic(code_type, self.block_shape, self.scale_type, self.rule, self.zero_point, self.tensor_scale)
+
+    @cached_property
+    def numbers(self) -> Array:
+        """The first element of a float32 array that has the peak, and then the `numbers` of the codes."""
+        return np.array([self.peak, *self.codes.numbers], np.float32)[0, ...]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_fields, (self.fields,)
 
@@ -227,30 +241,38 @@ class Scheme:
         """The numbers to store for a block."""
         if block.scale_type is E8M0:
             return self._encode_mx(block)
-        codes, largest, tensor_scale = self.codes, block.largest(), block.tensor_scale
-        numbers = {}
+        codes, largest, tensor_scale = self.codes.reading(block.number), block.largest(), block.tensor_scale
+        zero, numbers = None, {}
         if isinstance(codes, Integers) and self.zero_point:
             above, below = block.greatest(block.values, -block.values)
             half_range = above * 0.5 + below * 0.5  # The whole range could overflow.
-            scale = self._stored_scale(block, half_range / ((codes.highest - codes.lowest) / 2), largest)
+            scale = self._plain_scale(block, half_range / ((codes.highest - codes.lowest) / 2), largest)
             zero = ((below / self._effective(scale, tensor_scale)).rint().max(0) + codes.lowest).min(codes.highest)
-            codes, numbers["zero_point"] = codes.with_zero(zero), zero.to(I32)
         else:
-            scale = self._stored_scale(block, largest / self.peak, largest)
+            scale = self._plain_scale(block, largest / block.number(0), largest)
         if block.searches:
-            scale = scales.searched(block, codes, scale, lambda each: self._effective(each, tensor_scale))
+            plain = Fit(self._effective(scale, tensor_scale), None, zero)
+            storage = Storage(lambda ideal: self._effective(self._stored_scale(block, ideal), tensor_scale))
+            best, _, zero = searched(block, codes, largest, plain, storage)
+            scale = best.equal(plain.scale).select(scale, self._stored_scale(block, best))
+        if isinstance(codes, Integers) and zero is not None:
+            codes, numbers["zero_point"] = codes.with_zero(zero), zero.to(I32)
         numbers["codes"] = codes.encode(self._steps(block, scale), block.rounding)
         numbers["scale"] = scales.bits_of(scale, block.scale_type)
         return Encoded(numbers, ~(largest < math.inf))
 
-    def _stored_scale(self, block: SourceBlock, ideal: Vec, largest: Vec) -> Vec:
+    def _stored_scale(self, block: SourceBlock, ideal: Vec, rounding: RoundingPolicy = EVEN) -> Vec:
         """The scale of the scheme's type whose effective value is near `ideal`."""
         if (tensor_scale := block.tensor_scale) is not None:
             ideal = ideal * tensor_scale if self.tensor_scale == "divides" else ideal / tensor_scale
-        scale = scales.rounded(ideal, block.scale_type, RoundingPolicy.CEIL if self.rule == "up" else EVEN)
+        return scales.rounded(ideal, block.scale_type, rounding)
+
+    def _plain_scale(self, block: SourceBlock, ideal: Vec, largest: Vec) -> Vec:
+        """The scale by the scheme's rule."""
+        scale = self._stored_scale(block, ideal, RoundingPolicy.CEIL if self.rule == "up" else EVEN)
         if isinstance(self.codes, Listed):  # The list may lack a zero, so a block of zeros needs a scale of zero.
             return largest.equal(0).select(0, scale)
-        return largest.equal(0).select(1, scale) if tensor_scale is None else scale
+        return largest.equal(0).select(1, scale) if block.tensor_scale is None else scale
 
     def _steps(self, block: SourceBlock, scale: Vec) -> Vec:
         """The values over their scale. NVFP4 and NF4 multiply by a reciprocal, because their makers do."""
@@ -264,15 +286,21 @@ class Scheme:
 
     def _encode_mx(self, block: SourceBlock) -> Encoded:
         """The scale is a power of two. No block is refused, because E8M0's NaN marks one that is not finite."""
-        largest, unit = block.largest(), self._unit
-        scale = scales.shared_exponent(largest, self.peak * unit, rounds_up=self.rule == "up")
+        largest, unit, kind = block.largest(), self._unit, self.codes.reading(block.number)
+        scale = scales.shared_exponent(largest, block.number(0) * unit, rounds_up=self.rule == "up")
         if block.searches:
-            scale = scales.searched(block, self.codes, scale, lambda each: each * unit)
+            storage = Storage(lambda ideal: scales.rounded(ideal * (1 / unit), E8M0) * unit)
+            scale = searched(block, kind, largest, Fit(scale * unit), storage).scale * (1 / unit)
         steps = block.values * scales.exact_reciprocal(scale)
-        codes = self.codes.encode(steps if unit == 1 else steps * (1 / unit), block.rounding)
+        codes = kind.encode(steps if unit == 1 else steps * (1 / unit), block.rounding)
         byte = (~(largest < math.inf)).select(scales.E8M0_NAN, scales.bits_of(scale, E8M0))
         never = largest < 0
         return Encoded({"codes": codes, "scale": byte}, never)
+
+
+@lru_cache(maxsize=256)
+def _generic(code_type: Any, block: Any, scale_type: Any, rule: str, zero_point: bool, tensor_scale: Any) -> Scheme:
+    return Scheme(code_type, block, scale_type, rule=rule, zero_point=zero_point, tensor_scale=tensor_scale)
 
 
 def _from_fields(fields: dict[str, Any]) -> Scheme:
