@@ -286,6 +286,37 @@ def test_an_argument_follows_configure_and_a_constant_does_not(images):
     assert len(run.signatures) == compiled
 
 
+def test_a_global_or_stored_fused_kernel_keeps_what_it_captured():
+    gain, weights, x = 2, np.float32([1, 2]), np.ones((3, 2), np.float32)
+    kernel = configured(fk.fuse(lambda x, by: x * weights * gain if float(by) else x).kernel, x, 1.0)
+    frozen, stored = numba.njit(lambda x, by: kernel.run(x, by)), numba.typed.List([kernel])
+    assert frozen(x, 1.0)[0].tolist() == [2, 4]
+    gain, weights[:] = 3, 5
+    for part, by in (x, 1.0), (x[:1], 1.0), (x, 2.0):  # The last two need the body again.
+        assert frozen(part, by)[0].tolist() == [2, 4]
+        assert run(kernel, part, by)[0].tolist() == [15, 15]
+    assert numba.njit(lambda stored, x: stored[0].run(x, 4.0))(stored, x)[0].tolist() == [2, 4]
+
+
+@pytest.mark.full
+def test_a_body_that_cannot_be_frozen_must_be_an_argument():
+    gains, x = itertools.repeat(2), np.ones(2, np.float32)
+    kernel = configured(fk.fuse(lambda x: x * next(gains)).kernel, x)
+    assert run(kernel, x).tolist() == [2, 2]
+    with pytest.raises(Exception, match="pass the kernel as an argument"):
+        numba.njit(lambda x: kernel.run(x))(x)
+
+
+@pytest.mark.full
+def test_a_table_that_is_given_or_captured():
+    x, table = np.uint8([0, 3, 9]), np.arange(5000, dtype=np.int16)
+    given = configured(fk.fuse(lambda x, table: fk.lut(x, table)).kernel, x, table)
+    captured = configured(fk.fuse(lambda x: fk.lut(x, table)).kernel, x)
+    for _ in range(3):
+        table += 7
+        assert run(given, x, table).tolist() == run(captured, x).tolist() == table[x].tolist()
+
+
 @pytest.mark.full
 def test_a_kernel_comes_back_and_is_freed(images):
     kernel = configured(fk.CpuAddKernel, *images)

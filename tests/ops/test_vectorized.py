@@ -1,6 +1,7 @@
 """`vectorize` on quantized tensors. Plain arrays are in tests/arithmetic/test_bits_and_tables.py."""
 
 import ml_dtypes
+import numba
 import numpy as np
 import pytest
 
@@ -21,3 +22,20 @@ def test_the_result_does_not_take_the_type_of_the_codes(codes):
 def test_a_packed_tensor_stands_for_its_values(rng):
     t = fk.quantize(rng.standard_normal((2, 64), np.float32), "mxfp4")
     assert_same(doubled(t), 2 * np.asarray(t))
+
+
+def test_numba_functions_that_it_calls_see_current_values():
+    gain = 2
+
+    @numba.njit("int64(int64)")
+    def inner(x):
+        return x * gain
+
+    @numba.njit
+    def outer(x):
+        return inner(x) + 1
+
+    function, x = fk.vectorize(lambda x: outer(x)), np.int32([1, 2])
+    assert function(x).tolist() == [3, 5]
+    gain = 10
+    assert function(x).tolist() == fk.fuse(lambda x: function(x))(x).tolist() == [11, 21]

@@ -1,4 +1,4 @@
-"""`Numbers`: a tuple or list of Python numbers beside an array, which has a shape but no type of its own."""
+"""Operands that are copied from Python: `Table`, and `Numbers`, a list that has a shape but no type of its own."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,8 +15,48 @@ from fastk.core.status import ValidationError
 from fastk.core.tensors import CustomTensor
 
 _PYTHON_TYPES = frozenset({bool, int, float, complex, Fraction})
-_VALUE_TYPES = (*SCALAR_TYPES, QuantizationInfo)
 _MAX_DEPTH = 64
+
+
+@dataclass(frozen=True)
+class TableForm:
+    """All of a look-up table that selects a plan."""
+
+    data_type: ElementType
+    quantization: QuantizationInfo | None
+    length: int
+
+    @property
+    def padded_length(self) -> int:
+        """Look-ups read a power of two of entries, and at least a vector of bytes."""
+        return max(1 << (self.length - 1).bit_length(), 64)
+
+
+class Table:
+    """A copy of the entries of a look-up table, padded with zeros. Like a number, it may change with every call.
+
+    The native entry reads `form` and `entries` directly. With a `position`, it stands for any table of its form there.
+    """
+
+    __slots__ = ("entries", "form", "position")
+
+    def __init__(self, form: TableForm, entries: bytes, position: int | None = None) -> None:
+        self.form, self.entries, self.position = form, entries, position
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Table) and self.__reduce__() == other.__reduce__()
+
+    def __hash__(self) -> int:
+        return hash(self.entries)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, (self.form, self.entries, self.position)
+
+    def __repr__(self) -> str:
+        return f"a table of {self.form.length} {self.form.data_type}"
+
+
+_VALUE_TYPES = (*SCALAR_TYPES, QuantizationInfo, Table)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,7 +107,7 @@ def as_numbers(sequence: Any, argument: str, *, any_type: bool = False) -> Any:
 
 
 def is_value(source: object) -> bool:
-    """Whether `source` is a number or a quantization. Like tensors, these may change between calls of one plan."""
+    """Whether `source` is a number, a quantization or a table. These may change between calls of one plan."""
     return isinstance(source, _VALUE_TYPES)
 
 

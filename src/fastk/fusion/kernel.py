@@ -4,33 +4,35 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
-from fastk.core.numbers import is_value
+from fastk.core.numbers import is_value, leaves_of
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensor_pack import TensorPack, ThreadInfo
-from fastk.fusion.captures import never
+from fastk.fusion.body import Copier
+from fastk.fusion.captures import Captures
+from fastk.fusion.explanation import explanation
+from fastk.fusion.prelude import STATE, Name
 from fastk.fusion.tape import description, is_tensor
+from fastk.fusion.tracing import Trace
+from fastk.jit.native.call_records import NumberStep
 from fastk.kernels.compiled_kernel import HOOKS, WORK_HOOKS, CompiledKernel, described_results
-from fastk.kernels.configuration import Configuration, Resolved, configuration_of
+from fastk.kernels.configuration import Configuration, Holds, Resolved, configuration_of
 from fastk.kernels.options import Options
 from fastk.kernels.runners import as_configured, with_shape
 from fastk.runtime.scheduler import encoded_window
 from fastk.window.window import Window
 
-if TYPE_CHECKING:
-    from fastk.fusion.fused import Fused, Trace
+_MOST_ROUTES = 8
 
 
 class _Route(NamedTuple):
     """How the operands of a run become those of a configuration."""
 
     configuration: Configuration
-    #: Takes what a run was given, and returns the configuration's sources and outs.
-    operands: Callable[[tuple[Any, ...]], tuple[Any, ...]]
-    #: Whether the body's captures are as they were.
-    still_holds: Callable[[], bool]
+    #: Takes what a run was given. Returns the configuration's sources and outs, or `None` if the route does not hold.
+    operands: Callable[[tuple[Any, ...]], Any]
     #: Whether the kernel overrides how its work is split.
     has_hooks: bool
     trace: Trace
@@ -39,14 +41,15 @@ class _Route(NamedTuple):
 class FusedKernel(CompiledKernel):
     """Like the fused function, it always computes with the current values of what the body captured."""
 
-    fused: ClassVar[Fused]
+    #: The fused function.
+    fused: Any
     #: The configured arguments, and the routes that are known for the types of a run's operands.
-    _state: tuple[tuple[Any, ...], dict[tuple[Any, ...], _Route]] = ((), {})
+    _state: tuple[tuple[Any, ...], dict[tuple[Any, ...], list[_Route]]] = ((), {})
 
     @classmethod
     def _split_off_dst(cls, arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[tuple[Any, ...], Any]:
         """The body's arguments, and `dst`, which may follow the last one that the body takes."""
-        signature = inspect.signature(cls.fused._fused_body)
+        signature = inspect.signature(cls.fused._body.function)
         dst_by_name = arguments, keywords.get("dst")
         dst_last = arguments[:-1], arguments[-1] if arguments else None
         for given, dst in dst_by_name, dst_last:
@@ -54,7 +57,7 @@ class FusedKernel(CompiledKernel):
                 signature.bind(*given)
             except TypeError:
                 continue
-            has_arrays = any(is_tensor(each) and not isinstance(each, TensorInfo) for each in given)
+            has_arrays = any(is_tensor(each) and not isinstance(each, TensorInfo | list) for each in given)
             if keywords.keys() <= {"dst"} and not has_arrays:
                 return tuple(given), dst
         raise ValidationError(f"the kernel takes a TensorInfo or a number for each of {signature}, and then dst")
@@ -63,9 +66,9 @@ class FusedKernel(CompiledKernel):
     def _checked(cls, arguments: Sequence[Any], keywords: dict[str, Any]) -> Configuration:
         try:
             given, dst = cls._split_off_dst(arguments, keywords)
-            trace = cls.fused.traced(given, {})
+            trace, sources = cls.fused._tracer.traced(given, {})
             dsts = described_results(dst, trace.recipe.result_count)
-            return configuration_of(trace.recipe, list(map(description, trace.sources(given))), dsts, Options())
+            return configuration_of(trace.recipe, _descriptions(trace, sources), dsts, Options())
         except ValidationError:
             raise
         except Exception as error:
@@ -82,44 +85,37 @@ class FusedKernel(CompiledKernel):
         self._state[1].clear()  # The attribute may override a hook, and routes remember whether any is.
         super().__setattr__(name, value)
 
-    def _route(self, tensors: tuple[Any, ...], *, any_shape: bool) -> _Route:
-        """The route for a run's operands, which have either all of the body's arguments or only its arrays."""
-        (configured, routes), key = self._state, (any_shape, *map(type, tensors))
-        if (route := routes.get(key)) and route.still_holds():
-            return route
+    def _route(
+        self, tensors: tuple[Any, ...], *, any_shape: bool, has_all: bool = False
+    ) -> tuple[_Route, Sequence[Any]]:
+        """The route for a run's operands, and what it makes of them."""
+        (configured, routes), key = self._state, (any_shape + 2 * has_all, *map(type, tensors))
+        for route in routes.get(key, ()):
+            if (operands := route.operands(tensors)) is not None:
+                return route, operands
         self._configuration  # noqa: B018 (it raises unless configured)
-        has_values = any(map(is_value, tensors))
-        places = [at for at, each in enumerate(configured) if has_values or isinstance(each, TensorInfo)]
-        if (count := len(places)) > len(tensors):
-            raise ValidationError(f"the kernel got {len(tensors)} operands, but it takes {count} and then dst")
-        described = list(configured)
+        # A run has either all of the body's arguments or only its arrays.
+        pairs = zip(tensors, configured, strict=False)
+        has_all = has_all or any(_is_no_array(given) for given, each in pairs if not isinstance(each, TensorInfo))
+        places = [at for at, each in enumerate(configured) if has_all or isinstance(each, TensorInfo)]
+        if len(places) > len(tensors):
+            raise ValidationError(f"the kernel got {len(tensors)} operands, but it takes {len(places)} and then dst")
+        described, arguments = list(configured), list(configured)
         for at, given in zip(places, tensors, strict=False):
             described[at] = _described(given, configured[at], f"argument {at}", any_shape=any_shape)
-        trace: Trace = self.fused.traced(described, {})
+            arguments[at] = given
+        trace, sources = self.fused._tracer.traced(described, {})
+        configuration = self._configuration_for(trace, _descriptions(trace, sources), any_shape=any_shape)
+        route = _Route(configuration, _arranging(trace, configured, places), bool(self._overridden(*HOOKS)), trace)
+        if not trace.doubt:
+            routes[key] = [route, *routes.get(key, ())][:_MOST_ROUTES]
+        if (sources := trace.sources(*arguments)) is None:
+            raise ValidationError("the pack's tensors are not as configured; configure again, or use run")
+        return route, (*sources, *tensors[len(places) :])
 
-        def in_order(given: tuple[Any, ...]) -> tuple[Any, ...]:
-            return given[:count] + trace.extras(given) + given[count:]
-
-        def rearranged(given: tuple[Any, ...]) -> tuple[Any, ...]:
-            arguments = list(configured)
-            for at, value in zip(places, given, strict=False):
-                arguments[at] = value
-            return trace.sources(arguments) + given[count:]
-
-        route = _Route(
-            self._configuration_for(trace, described, any_shape=any_shape),
-            in_order if count == len(configured) == len(trace.places) else rearranged,
-            trace.captures.are_unchanged if trace.captures else never,
-            bool(self._overridden(*HOOKS)),
-            trace,
-        )
-        if set(places) <= set(trace.places):  # Otherwise the trace holds only for the values that were given.
-            routes[key] = route
-        return route
-
-    def _configuration_for(self, trace: Trace, described: Sequence[Any], *, any_shape: bool) -> Configuration:
+    def _configuration_for(self, trace: Trace, sources: Sequence[Any], *, any_shape: bool) -> Configuration:
         """The kernel's configuration, or a new one if the body now does something else."""
-        configured, sources = self._configuration, list(map(description, trace.sources(described)))
+        configured = self._configuration
 
         def fixed_part(source: Any) -> object:
             if not isinstance(source, TensorInfo):
@@ -140,31 +136,59 @@ class FusedKernel(CompiledKernel):
         return configuration_of(trace.recipe, sources, list(map(with_shape, configured.dsts, shapes)), Options())
 
     def run(self, *tensors: Any, **out: Any) -> Any:
-        route = self._state[1].get((True, *map(type, tensors)))
-        if not (route and route.still_holds()):
-            route = self._route(tensors, any_shape=True)
-        configuration, operands, _, has_hooks, _ = route
-        if has_hooks and self._overridden(*WORK_HOOKS):
+        for route in self._state[1].get((True, *map(type, tensors)), ()):
+            if not route.has_hooks and (operands := route.operands(tensors)) is not None:
+                return route.configuration.run(*operands, **out)
+        if self._overridden(*WORK_HOOKS):
             return self._run_by_windows(tensors, out)
-        if has_hooks:
-            return self._run(configuration, operands(tensors), out)
-        return configuration.run(*operands(tensors), **out)
+        route, operands = self._route(tensors, any_shape=True)
+        return self._run(route.configuration, operands, out)
+
+    def explain(self) -> str:
+        self._configuration  # noqa: B018 (it raises unless configured)
+        trace, _ = self.fused._tracer.traced(self._arguments, {})
+        return f"{explanation(self.fused._body, trace)}\n{super().explain()}"
 
     @property
     def _arguments(self) -> Sequence[Any]:
         return self._state[0]
 
-    def _resolved(self, arguments: Sequence[Any]) -> Resolved:
-        has_values = any(map(is_value, arguments))
-        given = tuple([each for each in arguments if has_values or is_tensor(each)])
-        configuration, operands, still_holds, _, trace = self._route(given, any_shape=True)
-        return Resolved(
-            configuration, operands(given), trace.places, trace.derived, still_holds if trace.captures else None
-        )
+    def _frozen(self) -> tuple[CompiledKernel, Callable[[], object] | str]:
+        frozen, _ = super()._frozen()
+        others = [each for each in self._arguments if not isinstance(each, TensorInfo)]
+        captures = Captures(self.fused, *others)
+        if captures.doubt:
+            return frozen, captures.doubt
+        copier = Copier(captures)
+        arguments = tuple([each if isinstance(each, TensorInfo) else copier.of(each) for each in self._arguments])
+        vars(frozen).update(fused=copier.of(self.fused), _state=(arguments, {}))
+        return frozen, captures.are_unchanged
+
+    def _resolved(self, arguments: Sequence[Any], given: Sequence[int]) -> Resolved:
+        (configuration, _, _, trace), sources = self._route(tuple(arguments), any_shape=True, has_all=True)
+        numbers = {at for at in given if is_value(arguments[at])}
+        tensors, guarded = set(given) - numbers, trace.prelude.guarded
+        plain = {
+            at: (given.index(at), type(arguments[at]) is int) for at in numbers if type(arguments[at]) in (int, float)
+        }
+        holds = Holds.FOR_NUMBERS if guarded & numbers else Holds.ALWAYS
+        holds = Holds.FOR_EXTENTS if trace.doubt or guarded & tensors else holds
+        steps, derived = list[NumberStep](), dict[int, int]()
+        for place, origin in enumerate(trace.origins):
+            if type(origin) is not Name or origin.place in trace.places:
+                continue
+            if origin.depends_on & {STATE, *tensors}:  # It is a fresh seed, or a copy of a table.
+                holds = Holds.NEVER
+            elif origin.depends_on & numbers:
+                step = trace.prelude.arithmetic(origin, plain, steps)
+                holds = max(holds, Holds.FOR_NUMBERS if step is None else Holds.ALWAYS)
+                derived[place] = step or 0
+        holds = Holds.NEVER if STATE in guarded else holds
+        return Resolved(configuration, sources, trace.places, holds, steps, derived)
 
     def _unpacked(self, tensors: TensorPack) -> tuple[Configuration, Sequence[Any]]:
-        route = self._route(tensors.tensors, any_shape=False)
-        return route.configuration, route.operands(tensors.tensors)
+        route, operands = self._route(tensors.tensors, any_shape=False)
+        return route.configuration, operands
 
     def run_op(self, tensors: TensorPack, window: Window, info: ThreadInfo | None = None) -> None:
         if not isinstance(tensors, TensorPack) or not isinstance(window, Window):
@@ -186,10 +210,39 @@ class FusedKernel(CompiledKernel):
         return _new_kernel, (self.fused if "fused" in vars(type(self)) else type(self),), self.__getstate__()
 
 
+def _arranging(trace: Trace, configured: Sequence[Any], places: Sequence[int]) -> Callable[[tuple[Any, ...]], Any]:
+    """`_Route.operands`, for runs that give the arguments at `places`."""
+    count, are_unchanged, extras, sources_of = len(places), trace.captures.are_unchanged, trace.extras, trace.sources
+    if count == len(configured) and extras is not None:
+        return lambda given: given[:count] + extras + given[count:] if are_unchanged() else None
+
+    def operands(given: tuple[Any, ...]) -> Any:
+        arguments: Any = given[:count]
+        if count < len(configured):
+            arguments = list(configured)
+            for at, value in zip(places, given, strict=False):
+                arguments[at] = value
+        return (are_unchanged() and (sources := sources_of(*arguments)) and sources + given[count:]) or None
+
+    return operands
+
+
+def _is_no_array(operand: Any) -> bool:
+    """Whether it is a number, a quantization, a name, or a list or tuple of those."""
+    first = next(leaves_of(operand), None) if type(operand) is tuple else operand
+    return (
+        is_value(first) or isinstance(first, str) or (type(operand) is list and is_value(next(leaves_of(operand), 0)))
+    )
+
+
+def _descriptions(trace: Trace, sources: Sequence[Any]) -> list[Any]:
+    return list(map(description, trace.recipe.stand_ins(sources, {})))
+
+
 def _described(given: Any, configured: Any, argument: str, *, any_shape: bool) -> Any:
     """One of a run's operands, as the body is traced with it."""
     if not isinstance(configured, TensorInfo):
-        if is_tensor(given):
+        if is_tensor(given) and type(given) is not type(configured):
             raise ValidationError(f"{argument} is an array, but the kernel was configured for {configured!r}")
         return given
     # The body may ask for shapes, and what it captured may suit only the given ones.

@@ -21,6 +21,20 @@ from fastk.kernels.operation import OPERATIONS
 from fastk.kernels.options import Options
 
 
+class _Result(Elementwise):
+    """`cast`, to the type that a returned value would have anyway unless the call names one."""
+
+    def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
+        (value,) = sources
+        assert isinstance(value, Operand)
+        if dst is None and options.dtype is None:
+            options = options._replace(dtype=self.default_type(sources, options), quantization=value.info.quantization)
+        return traced("cast", value, dst=dst, **options._asdict())
+
+
+RESULT = OPERATIONS["result"] = _Result(name="result", sources=("x",))
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Operator(Elementwise):
     """An operator whose result is an exact value, which is not rounded yet, if its operands are integers."""
@@ -32,13 +46,20 @@ class Operator(Elementwise):
     of_masks: str = ""
 
     def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
+        """The options of a body's last step may have the `dtype` and the `rounding` of the call."""
+        value = self._value(sources, dst, options)
+        is_last = options.dtype is not None or options.rounding is not Options().rounding
+        is_unrounded = isinstance(value, Computed) or value.info.data_type is DataType.BOOL
+        return RESULT.trace([value], dst, options) if is_last and is_unrounded else value
+
+    def _value(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
         if self.of_masks and all(map(is_mask, sources)):
             masks = [each if isinstance(each, Operand) else int(bool(each)) for each in sources]
             mask = traced(self.of_masks, *masks, dtype=DataType.BOOL, keeps_order=options.keeps_order)
             return traced("cast", mask, dst=dst) if dst else mask
         if not all(map(is_exact, sources)):
             if self.function:
-                return traced(self.function, *sources, dst=dst, keeps_order=options.keeps_order)
+                return traced(self.function, *sources, dst=dst, **options._asdict())
             got = " and ".join([str(each.info.data_type if isinstance(each, Operand) else each) for each in sources])
             raise ValidationError(
                 f"{self.name} takes integers, but got {got}; round with fastk.cast(x, dtype, rounding=)"

@@ -1,22 +1,29 @@
 """`Tape`, which notes what a fused body does with its arguments."""
 
-from collections.abc import Callable, Sequence
+import functools
+import operator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from fastk.core.arrays import is_lazy
-from fastk.core.data_type import DataType
-from fastk.core.numbers import is_value, leaves_of
+from fastk.core.data_type import DataType, Kind
+from fastk.core.numbers import Table, is_value
+from fastk.core.operators import FUNCTIONS
 from fastk.core.scalars import as_scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import CodedTensor, is_packed, lazy_adapter
 from fastk.fusion.captures import is_constant
-from fastk.fusion.placeholder import Placeholder
+from fastk.fusion.operators import RESULT, Operator
+from fastk.fusion.placeholder import NeedsValuesError, Notes, Placeholder, actual, derived, known
+from fastk.fusion.prelude import Name
 from fastk.fusion.traced import Traced
 from fastk.kernels.elementwise import Elementwise
+from fastk.kernels.function import Function
+from fastk.kernels.lookup_tables import as_table, form_of
 from fastk.kernels.operation import OPERATIONS, Described, Operation
 from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
 from fastk.kernels.phases import inferred
@@ -29,30 +36,41 @@ MAX_STEPS, MAX_TENSORS = 256, 64
 #: Beyond so many sources, a constant is written into its step. Another value of it then makes another recipe.
 _MOST_SOURCES = 256
 _DEFAULTS = Options()
+_function_of = functools.lru_cache(maxsize=64)(Function)
 
 
-class Tape:
+class Tape(Notes):
     """The values of a recipe, as a body makes them. Each is the index of a source, or a step.
 
     Numbers and quantizations become sources as arrays do, so that one recipe serves all their values.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, count: int, *, doubt: str, has_placeholders: bool) -> None:
+        super().__init__(count, doubt=doubt, has_placeholders=has_placeholders)
         #: The arguments, and then what the body captured or worked out.
         self.sources: list[Any] = []
+        #: Where a later call finds each source: under a `Name` of the prelude, or else it is this very object.
+        self.origins: list[Any] = []
         self.values: list[int | RecipeStep] = []
-        #: The place of each source that follows from the arguments, and how.
-        self.derived: list[tuple[int, Callable[[Sequence[Any]], Any]]] = []
         #: The places of the sources that are the body's own numbers and quantizations.
         self.constants: list[int] = []
-        #: The positions of the arguments whose values the body has asked for.
-        self.demanded: set[int] = set()
-        #: Whether the body asked for a shape or a type. It might then do something else for other arrays.
-        self.was_inspected = False
+        #: Whether the body asked for a shape, or for a type. It might then do something else for other arrays.
+        self.was_inspected = self._asked_for_types = False
         self.is_open = True
         #: The slots of captured arrays, by `id`. Arguments are left out, since the next call may pass others.
         self._captured: dict[int, Slot] = {}
         self._tensor_count = 0
+
+    def argument(self, name: Name, value: Any) -> Any:
+        """What the body gets for an argument."""
+        if type(value) is list:
+            return TracedList(self, name, value)
+        if is_tensor(value):
+            return Traced(self, self.source(value, name))
+        stand_in = self.stand_in(name, value)
+        if isinstance(stand_in, Placeholder):  # With the sources in the arguments' order, a call can pass those on.
+            self.slot_of(stand_in)
+        return stand_in
 
     def _append(self, value: int | RecipeStep) -> Slot:
         if self._tensor_count > MAX_TENSORS or len(self.values) - len(self.sources) >= MAX_STEPS:
@@ -62,8 +80,9 @@ class Tape:
         self.values.append(value)
         return Slot(len(self.values) - 1)
 
-    def source(self, value: object) -> Slot:
+    def source(self, value: object, origin: object = None) -> Slot:
         self.sources.append(value)
+        self.origins.append(value if origin is None else origin)
         self._tensor_count += not is_value(value)
         return self._append(len(self.sources) - 1)
 
@@ -77,8 +96,7 @@ class Tape:
             raise ValidationError("a traced value has left its fused function; return it, or pass it as an argument")
         if value.slot is None:
             assert isinstance(value, Placeholder)
-            self.derived.append((len(self.sources), value.derive))
-            value.slot = self.source(value.value)
+            value.slot = self.source(value.value, value.name)
         return value.slot
 
     def _operand(self, value: Any) -> Any:
@@ -91,7 +109,10 @@ class Tape:
 
     def record(self, operation: Operation, sources: Sequence[Any], outs: Sequence[Any], options: dict[str, Any]) -> Any:
         """Add a call as a step, and return its traced result."""
-        _demand_needed_values(operation, sources, options)
+        if not any(isinstance(each, Traced) for each in (*sources, *options.values())):
+            if any(out is not None for out in outs):
+                raise NeedsValuesError
+            return derived(_function_of(operation).call, *sources, *outs, *options.values())
         if not isinstance(operation, Elementwise | Reduction):
             raise ValidationError(
                 f"{operation.name} does not fuse; call it outside the fused function and pass its result in"
@@ -102,20 +123,42 @@ class Tape:
             )
         if operation.name == "minmax":  # A step has one result.
             return tuple([self.record(OPERATIONS[name], sources, [], options) for name in ("min", "max")])
-        checked = self._options(options)
-        actual = [_actual(each) for each in sources]
-        operands = []
+        options = {name: self._option(name, value) for name, value in options.items()}
+        checked = self._checked(options)
+        sources = [each if isinstance(each, Placeholder) else known(each) for each in sources]
+        values, operands = list(map(actual, sources)), []
         for given, value, stand_in, name in zip(
-            sources, actual, operation.stand_ins(actual, options), operation.sources, strict=True
+            sources, values, operation.stand_ins(values, options), operation.sources, strict=True
         ):
             if is_value(value):
                 as_scalar(value, name)  # This refuses a quantization, or a number that is too long.
+            if stand_in is not value:
+                known(given)
             operands.append(self._operand(given if stand_in is value else stand_in))
         return Traced(self, self._append(RecipeStep(operation, tuple(operands), checked)))
 
-    def _options(self, given: dict[str, Any]) -> Options:
+    def _option(self, name: str, value: Any) -> Any:
+        """An option, which keeps its placeholder only if it may change from call to call."""
+        if isinstance(value, Traced) or (name == "table" and isinstance(value, Placeholder)):
+            origin, value = self._source_of(value, name)
+            if name == "table":
+                read = functools.partial(_as_configured_table, value) if isinstance(value, TensorInfo) else as_table
+                return Placeholder(self, self.prelude.call(read, origin), as_table(value))
+            return self.known(origin, value)
+        may_vary = name in VARIABLE_OPTIONS and isinstance(value, Placeholder) and not value.is_array
+        return value if may_vary else known(value)
+
+    def _source_of(self, value: Traced | Placeholder, argument: str) -> tuple[Any, Any]:
+        """The origin and the present value of an array that is needed whole."""
+        if isinstance(value, Placeholder | TracedList):
+            return value.name, value.value
+        if not isinstance(at := self.values[self.slot_of(value).place], int):
+            raise ValidationError(f"{argument} is computed from an array argument; compute it before the call")
+        return self.origins[at], self.sources[at]
+
+    def _checked(self, given: dict[str, Any]) -> Options:
         """A step's checked options. Those that may change from call to call become sources, and hold their slots."""
-        checked = read_options([(name, _actual(value)) for name, value in given.items()])
+        checked = read_options([(name, actual(value)) for name, value in given.items()])
         slots = {}
         for name, value in given.items():
             if name in VARIABLE_OPTIONS and type(read := getattr(checked, name)) is not tuple:
@@ -124,6 +167,15 @@ class Tape:
                 elif read != getattr(_DEFAULTS, name):
                     slots[name] = self._operand(read)
         return checked._replace(**slots)
+
+    def finished(self, value: Any, wanted: dict[str, Any]) -> Traced:
+        """`value` with the `dtype` and `rounding` of a fused call. Like `out`, they go to the call that makes it."""
+        slot, options = self.slot_of(value), read_options([(name, known(each)) for name, each in wanted.items()])
+        step = self.values[slot.place]
+        if isinstance(step, int) or not _takes(step, options):
+            step = RecipeStep(RESULT, (slot,), _DEFAULTS)
+        own = step.options._replace(dtype=options.dtype, rounding=options.rounding)
+        return Traced(self, self._append(step._replace(options=own)))
 
     def channel(self, value: Traced, key: Any) -> Traced:
         """`key` is an index into the last axis, or the start, stop and step of a slice."""
@@ -138,27 +190,86 @@ class Tape:
         return inferred(with_stored_values(recipe, list(map(is_packed, sources))), infos)
 
     def stored(self, slot: Slot) -> TensorInfo:
-        """Like `described`, but for a packed tensor itself it has the type and the parameters of the codes."""
-        value = self.values[slot.place]
-        if isinstance(value, int) and is_packed(self.sources[value]):
-            self.was_inspected = True
-            return TensorInfo.of(self.sources[value])
-        return self.described(slot)
+        """Like `described`, but for a packed tensor itself it has the type and the parameters of the codes.
+
+        It is for asking about the type, and not the shape.
+        """
+        value, before, self._asked_for_types = self.values[slot.place], self.was_inspected, True
+        is_codes = isinstance(value, int) and is_packed(self.sources[value])
+        info = TensorInfo.of(self.sources[value]) if is_codes else self.described(slot)  # type: ignore[index]
+        self.was_inspected = before
+        return info
+
+    def close(self) -> None:
+        """Make the trace hold only for arrays that would give the body the same answers."""
+        self.check_copies()
+        named = [pair for pair in zip(self.origins, self.sources, strict=True) if type(pair[0]) is Name]
+        for name, source in named if (self.was_inspected or self._asked_for_types) and not self.doubt else ():
+            if isinstance(source, TensorInfo):  # A kernel checks the types itself.
+                fields = ["shape"] * self.was_inspected
+            elif type(source) is np.ndarray:
+                fields = ["shape"] * self.was_inspected + ["dtype"]
+            elif is_value(source):
+                fields = ["words"] * (self._asked_for_types and hasattr(source, "words"))
+            else:
+                name, source = self.prelude.call(description, name), description(source)
+                fields = ["shape"] * self.was_inspected + ["data_type"] + ["quantization"] * self._asked_for_types
+            if fields:
+                self.answer(operator.attrgetter(*fields), name, known=operator.attrgetter(*fields)(source))
 
 
-def _demand_needed_values(operation: Operation, sources: Sequence[Any], options: dict[str, Any]) -> None:
-    """A step takes a placeholder only beside a traced array, and only as a source or an option that may vary."""
-    is_traced = any(isinstance(each, Traced) for each in sources)
-    for name, value in (*zip(operation.sources, sources, strict=True), *options.items()):
-        if isinstance(value, Placeholder) and not (is_traced and name in (*operation.sources, *VARIABLE_OPTIONS)):
-            value.demand()
-    for each in leaves_of([source for source in sources if type(source) in (list, tuple)]):
-        if isinstance(each, Placeholder):
-            each.demand()
+def _as_configured_table(configured: TensorInfo, given: Any) -> Table:
+    """A kernel takes a plain array as the codes of the table that it was configured for."""
+    table: Table = as_table(given)
+    if (
+        type(given) is np.ndarray
+        and configured.data_type.dtype == given.dtype
+        and configured.data_type is not table.form.data_type
+    ):
+        return Table(form_of(configured.data_type, configured.quantization, table.form.length), table.entries)
+    return table
 
 
-def _actual(value: Any) -> Any:
-    return value.value if isinstance(value, Placeholder) else value
+def _takes(step: RecipeStep, wanted: Options) -> bool:
+    """Whether a step can give a result of this type and rounding by itself."""
+    operation, own = step.operation, step.options
+    if own.dtype or own.rounding is not _DEFAULTS.rounding:
+        return False
+    if wanted.rounding is not _DEFAULTS.rounding:  # Only `cast` rounds to floats in other ways, and no sum does.
+        is_to_float = wanted.dtype is not None and wanted.dtype.kind is not Kind.INTEGER
+        if is_to_float or isinstance(operation, Reduction):
+            return False
+    if isinstance(operation, Reduction):
+        return "dtype" in operation.options
+    return isinstance(operation, Operator) or operation.name in FUNCTIONS or "dtype" in operation.options
+
+
+class TracedList(Traced):
+    """A list among the arguments. It is an array, whose rows and numbers can also be taken one by one."""
+
+    __slots__ = ("_slot", "name", "value")
+
+    def __init__(self, tape: Tape, name: Name, value: list[Any]) -> None:
+        self.tape, self.name, self.value = tape, name, value
+        self._slot: Slot | None = None
+
+    @property
+    def slot(self) -> Slot:  # type: ignore[override]
+        """It becomes a source only if it is used whole."""
+        self._slot = self._slot or self.tape.source(self.value, self.name)
+        return self._slot
+
+    def __len__(self) -> int:
+        return self.tape.answer(len, self.name, known=len(self.value))  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([self[at] for at in range(len(self))])
+
+    def __getitem__(self, key: Any) -> Any:
+        if type(key := known(key)) is not int:
+            return super().__getitem__(key)
+        name, item = self.tape.prelude.call(operator.getitem, self.name, key), self.value[key]
+        return TracedList(self.tape, name, item) if type(item) is list else self.tape.typed(name, item)
 
 
 def description(source: Any) -> Described:

@@ -15,13 +15,15 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Variable, plain
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.fusion.captures import FrozenByNumba
+from fastk.fusion.body import Body, Copier, HasBody
+from fastk.fusion.captures import Captures
 from fastk.ir.lane import F64, I64, U8, U64
 from fastk.ir.vec import Vec
 from fastk.kernels import evaluation, results
 from fastk.kernels.elementwise import Elementwise, converted
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import Function
+from fastk.kernels.operation import Out, TensorLike
 from fastk.kernels.options import Options
 from fastk.system.loading import LazyModule
 
@@ -103,40 +105,41 @@ def _unpickled_call(function: bytes, count: int) -> _Call:
     return _Call(pickle.loads(function), count)
 
 
-class Vectorized:
+class Vectorized(HasBody):
     """The result of `vectorize`. It compiles again when a value that the function captured has changed."""
-
-    _fused_body: Any = None
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise ValidationError(f"vectorize got a {type(function).__name__}; use it on a function of numbers")
         functools.update_wrapper(self, function, updated=())
-        self._fused_body = getattr(function, "py_func", function)
-        self._known: tuple[FrozenByNumba, dict[int, Function]] = FrozenByNumba(self._fused_body), {}
+        self._body = Body(function, self._functions, for_numba=True)
+
+    def _functions(self, captures: Captures) -> Callable[[int], Function]:
+        """The function for each number of arguments."""
+        copy = Copier(captures, for_numba=True).of(self._body.function)
+
+        @functools.cache
+        def function_of(count: int) -> Function:
+            if not 1 <= count <= _MOST_ARGUMENTS:
+                raise ValidationError(f"a vectorized function got {count} arguments; use 1 to {_MOST_ARGUMENTS}")
+            return Function(_Call(copy, count))
+
+        return function_of
+
+    def frozen(self, function: Callable[..., Any]) -> "Vectorized":
+        """It shares what is compiled for the present captures."""
+        frozen, compiled = Vectorized(function), self._body.current()[1]
+        frozen._body = Body(function, lambda captures: compiled, for_numba=True)
+        return frozen
 
     def __call__(
         self,
-        *arguments: Any,
+        *arguments: TensorLike,
         dtype: TypeLike | None = None,
         quantization: QuantizationInfo | None = None,
-        out: Any = None,
+        out: Out = None,
     ) -> Any:
-        captures, functions = self._known
-        if not captures.are_unchanged():
-            captures, functions = self._known = FrozenByNumba(self._fused_body), {}
-        if (function := functions.get(count := len(arguments))) is None:
-            if not 1 <= count <= _MOST_ARGUMENTS:
-                raise ValidationError(f"a vectorized function got {count} arguments; use 1 to {_MOST_ARGUMENTS}")
-            function = functions[count] = Function(_Call(self._fused_body, count))
-        return function.call(*arguments, out, dtype, quantization)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (internals.pickled_by_value(self._fused_body),)
-
-
-def _unpickled(function: bytes) -> Vectorized:
-    return Vectorized(pickle.loads(function))
+        return self._body.current()[1](len(arguments)).call(*arguments, out, dtype, quantization)
 
 
 def vectorize(scalar_function: Callable[..., Any]) -> Vectorized:

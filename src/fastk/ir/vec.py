@@ -7,6 +7,7 @@ compiles nothing. Every result has the same bits on every target.
 from __future__ import annotations
 
 import itertools
+from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol, TypeAlias
 
 import numpy.typing as npt
@@ -28,6 +29,17 @@ class ScalarFunction(Protocol):
 
     def raise_failure(self) -> NoReturn:
         """Raise the exception that made the function set `*failed`."""
+
+
+@dataclass(frozen=True)
+class GivenTable:
+    """A table of `length` entries, whose address is the value that a call has at `position`."""
+
+    position: int
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
 
 
 class Vec:
@@ -331,6 +343,10 @@ class Vec:
         """`table[self]`. The table has the type of `lane` and a power-of-two length; indices wrap."""
         assert table.itemsize == lane.itemsize and len(table).bit_count() == 1
         return Vec("lookup", lane, (self,), table)
+
+    def lookup_given(self, table: GivenTable, lane: Lane) -> Vec:
+        """`lookup` in a table that comes with each call."""
+        return Vec("lookup", lane, (self, Vec.variable(table.position)), table)
 
     def or_patched(self, approximation: Vec, source: Vec) -> Vec:
         """These lanes. `approximation` is faster, and equal for nearly all values of the 16-bit `source`."""

@@ -1,7 +1,7 @@
 """`CompiledKernel`: a `Kernel` whose work is an operation, which native code splits and runs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fastk.core.scalars import as_index
@@ -150,7 +150,7 @@ class CompiledKernel(Kernel):
         configuration.exact_shape.call(*operands, encoded_part(hints.applied_to(self._split(_EXACT_SHAPE))))
 
     def _unpacked(self, tensors: TensorPack) -> tuple[Configuration, Sequence[Any]]:
-        """The configuration that runs a pack, and its operands. A fused kernel overrides this and the next two."""
+        """The configuration that runs a pack, and its operands. A fused kernel overrides this and the next three."""
         return self._configuration, tensors.tensors
 
     @property
@@ -158,8 +158,18 @@ class CompiledKernel(Kernel):
         """What `configure` was given before `dst`."""
         return self._configuration.sources
 
-    def _resolved(self, arguments: Sequence[Any]) -> Resolved:
-        return Resolved(self._configuration, arguments, range(len(arguments)))
+    def _resolved(self, arguments: Sequence[Any], given: Sequence[int]) -> Resolved:
+        """`given` has the positions of the arguments that come from compiled code. The others are as configured."""
+        return Resolved(self._configuration, arguments, {at: at for at in range(len(arguments))})
+
+    def _frozen(self) -> tuple["CompiledKernel", Callable[[], object] | str]:
+        """A copy that no later change reaches, and a function that tells whether it still does what this one does.
+
+        If there can be no such copy, the reason takes the function's place.
+        """
+        frozen = object.__new__(type(self))
+        vars(frozen).update(vars(self), _jitted=None)
+        return frozen, lambda: True
 
     @property
     def _numba_type_(self) -> Any:

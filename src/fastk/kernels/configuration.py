@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from enum import IntEnum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastk.core.caching import cached_property
 from fastk.core.tensor_info import TensorInfo
 from fastk.ir.program import Program
-from fastk.jit.native.call_records import Mode, Part, Rehearsal
+from fastk.jit.native.call_records import Mode, NumberStep, Part, Rehearsal
 from fastk.kernels.elementwise import is_per_axis
 from fastk.kernels.entry import Entry
 from fastk.kernels.operation import Described, Operation
@@ -42,17 +43,26 @@ class Rehearsed(NamedTuple):
     stages: Callable[[], list[tuple[str, str]]]
 
 
+class Holds(IntEnum):
+    """For which other runs of the same types and layouts a kernel would do just the same."""
+
+    ALWAYS = auto()
+    FOR_NUMBERS = auto()  # Those with the same numbers.
+    FOR_EXTENTS = auto()  # Those with the same numbers and extents.
+    NEVER = auto()
+
+
 class Resolved(NamedTuple):
     """What a kernel does with one run's arguments: it gives these sources to this configuration."""
 
     configuration: Configuration
     sources: Sequence[Any]
-    #: Which of the arguments the first sources are.
-    places: Sequence[int]
-    #: The later sources that are computed from the arguments: the place of each after the first, and its function.
-    derived: Sequence[tuple[int, Callable[[Sequence[Any]], Any]]] = ()
-    #: Tells whether other arrays would still be treated alike. `None` if that may depend on their shapes.
-    still_holds: Callable[[], bool] | None = lambda: True
+    #: For each argument that is a source, its place among those.
+    places: Mapping[int, int]
+    holds: Holds = Holds.ALWAYS
+    #: The arithmetic on the given numbers, and for each source that comes from it, the step that gives it.
+    steps: Sequence[NumberStep] = ()
+    derived: Mapping[int, int] = {}
 
 
 class Configuration:

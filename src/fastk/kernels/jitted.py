@@ -5,8 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -17,12 +16,11 @@ from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.jit.native import detached
 from fastk.jit.native.call_records import Mode, Part
-from fastk.jit.native.derivation import Instruction, Opcode, TracedNumber
 from fastk.jit.native.detached import Binding, Bindings, DeferredCall, Given, Place
 from fastk.jit.native.pinning import Pinned
 from fastk.jit.numba import lost_errors
 from fastk.jit.numba.kernel_type import Interface, Parameter, type_of
-from fastk.kernels.configuration import Configuration, Resolved
+from fastk.kernels.configuration import Configuration, Holds, Resolved
 from fastk.kernels.runners import readable, result_names, source_names
 from fastk.runtime import threads
 from fastk.runtime.arguments import array_at, canonical_source
@@ -100,27 +98,22 @@ class JittedKernel:
     """A kernel as it is configured now, with the bindings through which compiled code runs it."""
 
     def __init__(self, kernel: Kernel, earlier: JittedKernel | None) -> None:
-        # A copy of the kernel, which a new `configure` leaves as it is.
-        self._kernel = object.__new__(type(kernel))
-        vars(self._kernel).update(vars(kernel), _jitted=None)
+        self._kernel, check = kernel._frozen()
+        #: Why the body of a fused kernel cannot be frozen, if so. It is then good for one call of a compiled function.
+        self.doubt, self._is_unchanged = (check, bool) if isinstance(check, str) else ("", check)
+        self._configured, self._arguments = kernel._configured, kernel._configured and kernel._arguments
         self.type: Any = earlier.type if earlier and earlier.stands_for(kernel) else type_of(_interface(kernel))
         self.record = Pinned(Bindings(0, detached.run(), detached.measure()))
         #: Each binding, with the objects that it points to.
         self._held: list[object] = []
-        #: The `Resolved.still_holds` of each binding.
-        self._checks: frozenset[Callable[[], bool] | None] = frozenset()
 
     def stands_for(self, kernel: Kernel) -> bool:
         """Whether `kernel` is still configured as it was when this was made."""
-        own = self._kernel
-        return kernel._configured is own._configured and (not own._configured or kernel._arguments is own._arguments)
+        return kernel._configured is self._configured and (not self._configured or kernel._arguments is self._arguments)
 
     def is_current(self) -> bool:
-        """Whether all that the bindings assume still holds, and there is room for more of them."""
-        for check in self._checks:
-            if not (check and check()):
-                return False
-        return len(self._held) < MAX_BINDINGS
+        """Whether the kernel's captures are as they were, and there is room for more bindings."""
+        return bool(self._is_unchanged()) and len(self._held) < MAX_BINDINGS
 
     def visit(self, kernel: Kernel) -> Visit:
         return Visit(kernel, self)
@@ -140,12 +133,12 @@ class JittedKernel:
         for at, each in zip(places, sources, strict=True):
             arguments[at] = _number(each) if each.kind else _array(each, configured[at])
         outs = [] if deferred.is_measuring else list(map(_array, results, dsts))
-        resolved = self._kernel._resolved(arguments)
+        resolved = self._kernel._resolved(arguments, places)
         with threads.serial():
             made = resolved.configuration.run(*resolved.sources, *outs)
         if deferred.is_measuring:
             _give_shapes(made if len(dsts) > 1 else [made], results)
-        if deferred.is_unbound and len(self._held) < MAX_BINDINGS:
+        if deferred.is_unbound and resolved.holds != Holds.NEVER and len(self._held) < MAX_BINDINGS:
             self._bind(deferred, resolved, {at: arguments[at] for at in places}, outs)
 
     def _bind(self, deferred: DeferredCall, resolved: Resolved, given: dict[int, Any], outs: Sequence[Any]) -> None:
@@ -155,47 +148,24 @@ class JittedKernel:
         """
         operands = [*[canonical_source(readable(each), "an operand") for each in resolved.sources], *outs]
         found = resolved.configuration.any_shape.call_if_planned(*operands, encoded_part(Part(Mode.FIND)))
-        instructions, derived = _derivation(resolved, given)
-        if found is NotImplemented or derived is None:
+        if found is NotImplemented:
             return
         planned, words = found
-        positions = {at: position for position, at in enumerate(resolved.places)}
-        places = [Place(index, positions[at]) for index, at in enumerate(given) if at in positions]
+        places = [Place(index, resolved.places[at]) for index, at in enumerate(given) if at in resolved.places]
         places += [Place(len(given) + at, len(resolved.sources) + at) for at in range(len(outs))]
         # The binding holds for other numbers if native code does all that is done with them.
         numbers = [at for at, each in given.items() if not isinstance(each, np.ndarray)]
-        are_read = all(at in positions and is_readable(readable(given[at])) for at in numbers)
-        are_read &= len(derived) == len(resolved.derived)
-        if resolved.still_holds is None:
-            length = deferred.extents
-        else:
-            length = deferred.signature if are_read else deferred.numbers
-        key = list(_words(deferred.key, length))
-        derivation = (instructions, derived) if length == deferred.signature else ([], [])
-        binding = Pinned(Binding(self.record.words[0], key, planned.memory, len(operands), words, places, *derivation))
-        self._held.append((binding, planned, operands[len(resolved.places) : len(resolved.sources)]))
-        self._checks |= {resolved.still_holds}
+        are_read = all(at in resolved.places and is_readable(readable(given[at])) for at in numbers)
+        are_read &= all(is_readable(resolved.sources[place]) for place in resolved.derived)
+        holds = max(resolved.holds, Holds.ALWAYS if are_read else Holds.FOR_NUMBERS)
+        lengths = {Holds.ALWAYS: deferred.signature, Holds.FOR_NUMBERS: deferred.numbers}
+        key = list(_words(deferred.key, lengths.get(holds, deferred.extents)))
+        is_derived = holds == Holds.ALWAYS and resolved.derived
+        derive = detached.deriving(tuple(resolved.steps), tuple(resolved.derived.items())) if is_derived else 0
+        binding = Pinned(Binding(self.record.words[0], key, planned.memory, len(operands), words, places, derive))
+        used = {place.position for place in places}
+        self._held.append((binding, planned, [each for at, each in enumerate(operands) if at not in used]))
         self.record.words[0] = binding.address
-
-
-def _derivation(resolved: Resolved, given: dict[int, Any]) -> tuple[list[Instruction], list[Place] | None]:
-    """Instructions for the derived numbers that native code can compute, and `Binding.derived` for them.
-
-    That is `None` if a number does not follow from the arguments at all, as a fresh seed does not.
-    """
-    instructions: list[Instruction] = []
-    arguments: Any = defaultdict(object)
-    for index, (at, each) in enumerate(given.items()):
-        if resolved.derived and type(each) in (float, int, bool):
-            arguments[at] = TracedNumber(instructions, Instruction(Opcode.GIVEN, index, 0, type(each) is not float))
-    derived = []
-    for place, derive in resolved.derived:
-        with suppress(TypeError):
-            if not isinstance(number := derive(arguments), TracedNumber):
-                return instructions, None
-            if is_readable(resolved.sources[position := len(resolved.places) + place]):
-                derived.append(Place(number.index, position))
-    return instructions, derived
 
 
 def _give_shapes(made: Sequence[Any], results: Sequence[Given]) -> None:
@@ -221,11 +191,21 @@ class Visit:
 
     def __call__(self, event: int | BaseException) -> None:
         if isinstance(event, int):
+            if self._has_ended:
+                self.check_frozen()
             self._jitted.serve(DeferredCall(*_words(event, len(DeferredCall._fields))))
         elif not self._has_ended:
             self._error = self._error or event
         elif sys._getframe().f_back is None:  # One of Numba's own threads, from which no exception gets out.
             lost_errors.note(event)
+
+    def check_frozen(self) -> None:
+        """A kernel that outlives the call must keep the values that its body has captured."""
+        if self._jitted.doubt:
+            raise ValidationError(
+                f"this fused kernel cannot be a global or be stored in compiled code, because {self._jitted.doubt}; "
+                "pass the kernel as an argument"
+            )
 
     def end(self) -> None:
         """Raise the first exception of the call, which Numba drops if it comes from a `prange` loop."""

@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from fastk.arithmetic.operand import Operand, infos_of
 from fastk.core.data_type import Kind
+from fastk.core.numbers import Table
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import SCALAR_TYPES, Real, Scalar, as_scalar
 from fastk.core.status import ValidationError
@@ -23,7 +24,7 @@ from fastk.kernels.options import Options
 from fastk.runtime.work import Work
 
 #: What an operation learns of a source. Only a fused function has quantizations among them.
-Described: TypeAlias = TensorInfo | Scalar | QuantizationInfo
+Described: TypeAlias = TensorInfo | Scalar | QuantizationInfo | Table
 
 #: What a function takes as an operand: a number, a list, or a tensor of fastk, NumPy or another library.
 TensorLike: TypeAlias = npt.ArrayLike | Fraction | Sequence[Fraction]
@@ -55,7 +56,9 @@ class Operation(ABC):
         """
 
     def checked(self, source: Any, argument: str) -> Described:
-        is_known = isinstance(source, TensorInfo) or (self.takes_quantizations and isinstance(source, QuantizationInfo))
+        is_known = isinstance(source, TensorInfo) or (
+            self.takes_quantizations and isinstance(source, QuantizationInfo | Table)
+        )
         return source if is_known else as_scalar(source, argument)
 
     def stand_ins(self, sources: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:

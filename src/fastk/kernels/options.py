@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastk.core.data_type import ElementType, element_type
+from fastk.core.numbers import Table
 from fastk.core.policies import Convention, ConvertPolicy, RoundingPolicy, member_of
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real, Variable, as_index, as_real, is_finite
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.core.tensors import as_tensor
-from fastk.kernels.lookup_tables import Table, as_table
+from fastk.kernels.lookup_tables import as_table
 from fastk.kernels.seeds import as_seed, check_seed, is_stochastic
 from fastk.quantization.schemes.scheme import Scheme
 from fastk.runtime.arguments import LONGEST_VECTOR, spelling
@@ -64,7 +65,7 @@ class Options(NamedTuple):
 
 
 #: The options whose values may come with each call. The others select a plan.
-VARIABLE_OPTIONS = ("scale", "min", "max", "quantization", "seed")
+VARIABLE_OPTIONS = ("scale", "min", "max", "quantization", "seed", "table")
 
 
 def _scale(value: object, argument: str) -> Real:

@@ -26,6 +26,7 @@ class NeedsPhasesError(ValidationError):
     """A recipe fits no single row program. A function then runs it in phases, so only a kernel's user sees this."""
 
     def __init__(self, reason: str) -> None:
+        self.reason = reason
         super().__init__(f"the body is no single kernel, since {reason}; call the fused function, or split the body")
 
 

@@ -10,21 +10,20 @@ from fastk.arithmetic.exact import Exact, lane_for
 from fastk.arithmetic.formula_rounding import stored, whole
 from fastk.arithmetic.operand import Operand, OperandLike, arrays_of
 from fastk.arithmetic.rounding import IntegerResult
-from fastk.core.arrays import Array
 from fastk.core.data_type import DataType, ElementType, TypeLike
-from fastk.core.numbers import numpy_type, with_numbers
+from fastk.core.numbers import Table, numpy_type, with_numbers
 from fastk.core.quantization import QuantizationInfo
-from fastk.core.scalars import SCALAR_TYPES
+from fastk.core.scalars import SCALAR_TYPES, ValueNeededError
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import Tensor
 from fastk.ir.lane import Lane, storage_lane
-from fastk.ir.vec import Vec
+from fastk.ir.vec import GivenTable, Vec
 from fastk.kernels.elementwise import Elementwise, converted
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
 from fastk.kernels.function_kernel import FunctionKernel
-from fastk.kernels.lookup_tables import Table, as_table
+from fastk.kernels.lookup_tables import as_table
 from fastk.kernels.operation import Operation, Out, TensorLike
 from fastk.kernels.options import Options
 from fastk.kernels.results import as_integer_type
@@ -89,28 +88,22 @@ def _table_of(options: Options) -> Table:
 
 class Lookup(Elementwise):
     def default_type(self, sources: Sequence[OperandLike], options: Options) -> ElementType:
-        return _table_of(options).data_type
+        return _table_of(options).form.data_type
 
     def default_quantization(
         self, sources: Sequence[OperandLike], shape: tuple[int, ...], options: Options
     ) -> QuantizationInfo | None:
-        return _table_of(options).quantization
+        return _table_of(options).form.quantization
 
     def evaluate(self, request: Request) -> Vec:
         (source,), table = request.sources, _table_of(request.options)
         assert isinstance(source, Operand)
-        lane = storage_lane(table.data_type)
-        index, entries = _index_and_entries(
-            source, np.frombuffer(table.entries, f"{lane.kind}{lane.itemsize}"), request
-        )
-        if lane.kind == "c":
-            part = Lane("f", lane.bits // 2)
-            found = index.lookup(entries.real.copy(), part).with_imag(index.lookup(entries.imag.copy(), part))
-        else:
-            found = index.lookup(entries, lane)
-        if table.quantization is None and table.data_type is request.result.data_type.plain:
+        form, first = table.form, _first_index(source, table.form.length)
+        index = _whole(source, request)
+        found = _in_known(table, index, first) if table.position is None else _in_given(table, index, first)
+        if form.quantization is None and form.data_type is request.result.data_type.plain:
             return found  # For a quantized result, the entries are its codes.
-        info = TensorInfo.checked(source.info.shape, table.data_type, table.quantization)
+        info = TensorInfo.checked(source.info.shape, form.data_type, form.quantization)
         return converted(Operand(info, found), request)
 
 
@@ -124,23 +117,44 @@ def _first_index(x: Operand, length: int) -> int:
     return int(codes.min) if length == 1 << codes.bits else 0
 
 
-def _index_and_entries(x: Operand, entries: Array, request: Request) -> tuple[Vec, Array]:
-    """The arguments of `Vec.lookup`, which needs a power of two of entries, and takes the index modulo that."""
-    first = _first_index(x, len(entries))
+def _whole(x: Operand, request: Request) -> Exact:
     if not isinstance(x, Computed):
-        value = Exact.of(x.stored, as_integer_type(x.info.data_type))
-    elif x.formula.may_be_infinite:
-        value = Exact.of(stored(x.formula, IntegerResult(DataType.S32)), DataType.S32)
-    else:
-        value = whole(x.formula, request.options.rounding)
-    last = min(len(entries) - 1, max(value.high - first, 0))
-    lane, padded = lane_for(0, last), np.resize(entries[: last + 1], max(1 << last.bit_length(), 16))
-    is_within = value.low >= first and value.high - first == last
-    if is_within and (last + 1).bit_count() == 1:
+        return Exact.of(x.stored, as_integer_type(x.info.data_type))
+    if x.formula.may_be_infinite:
+        return Exact.of(stored(x.formula, IntegerResult(DataType.S32)), DataType.S32)
+    return whole(x.formula, request.options.rounding)
+
+
+def _clamped(index: Exact, first: int, last: int) -> Vec:
+    """The place of each entry, from 0 to `last`."""
+    place, lane = index - Exact.constant(first) if first else index, lane_for(0, last)
+    if place.low < 0 or place.high > last:
+        place = place.max(Exact.constant(0)).min(Exact.parameter(last, lane))
+    return place.vec.to(lane)
+
+
+def _in_known(table: Table, index: Exact, first: int) -> Vec:
+    """`Vec.lookup` needs a power of two of entries, and takes the index modulo that."""
+    lane, last = storage_lane(table.form.data_type), min(table.form.length - 1, max(index.high - first, 0))
+    entries = np.frombuffer(table.entries, f"{lane.kind}{lane.itemsize}")[: max(1 << last.bit_length(), 16)]
+    if index.low >= first and index.high - first == last and (last + 1).bit_count() == 1:
         # Rotating the entries once saves subtracting the least value from every index.
-        return value.vec.to(lane), np.roll(padded, first)
-    place = (value - Exact.constant(first) if first else value).max(Exact.constant(0))
-    return place.min(Exact.parameter(last, lane)).vec.to(lane), padded
+        place, entries = index.vec.to(lane_for(0, last)), np.roll(entries, first)
+    else:
+        place = _clamped(index, first, last)
+    if lane.kind != "c":
+        return place.lookup(entries, lane)
+    part = Lane("f", lane.bits // 2)
+    return place.lookup(entries.real.copy(), part).with_imag(place.lookup(entries.imag.copy(), part))
+
+
+def _in_given(table: Table, index: Exact, first: int) -> Vec:
+    """A look-up in whatever table of this form a call has."""
+    lane, last = storage_lane(table.form.data_type), min(table.form.length - 1, max(index.high - first, 0))
+    assert table.position is not None
+    if lane.kind == "c":
+        raise ValueNeededError(table.position)
+    return _clamped(index, first, last).lookup_given(GivenTable(table.position, max(1 << last.bit_length(), 16)), lane)
 
 
 @declared(Lookup(), table=as_table)

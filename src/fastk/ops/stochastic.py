@@ -26,7 +26,7 @@ class Rounds(Elementwise):
         def seeded(sources: Sequence[Any], outs: Sequence[Any]) -> Any:
             seed: Any = fresh_seed()
             if isinstance(x := sources[0], Symbolic):
-                seed = Placeholder(x.tape, seed, lambda _: fresh_seed(), set())
+                seed = Placeholder(x.tape, x.tape.prelude.call(fresh_seed), seed)
             return self.call_with(x, outs[0], options | {"seed": seed})
 
         return seeded if options["seed"] is None and is_stochastic(options["rounding"]) else None

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastk.core.arrays import Array
 from fastk.core.data_type import Format, element_type, is_torch_dtype
-from fastk.core.numbers import is_value
+from fastk.core.numbers import Table, is_value
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import is_readable
 from fastk.core.status import ValidationError
@@ -19,17 +19,13 @@ from fastk.core.tensors import CodedTensor, Tensor, as_tensor, codes_of
 _OVERLAP_SEARCH_LIMIT: Any = 100_000
 
 
-class Constant:
-    """An immutable option of fastk's own, which a plan may therefore know by its identity."""
-
-
 #: The native entry knows these without interning: by their values, or because equal ones are identical.
-_AS_THEY_ARE = frozenset({type(None), bool, QuantizationInfo, type})
+_AS_THEY_ARE = frozenset({type(None), bool, QuantizationInfo, Table, type})
 #: Equal values of these types may still differ, in the sign of a zero or in the types of their items.
 _AMBIGUOUS = (float, complex, np.generic, tuple)
 #: The most elements of an array that is given as an option.
 LONGEST_VECTOR = 4096
-_IMMUTABLE = (int, str, tuple, Fraction, Enum, type, np.dtype, Format, Constant)
+_IMMUTABLE = (int, str, tuple, Fraction, Enum, type, np.dtype, Format)
 
 
 @lru_cache(maxsize=4096, typed=True)

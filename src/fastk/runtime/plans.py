@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
+from fastk.core.numbers import Table
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real, ValueNeededError, Variable, as_float, is_readable
 from fastk.core.status import ValidationError
@@ -53,7 +54,7 @@ class Signed:
         for at, argument in enumerate(arguments):
             if (q := _quantization_of(getattr(argument, "_coding", argument))) is not None:
                 self.quantizations[at] = q
-            if q is not None or is_readable(argument):
+            if q is not None or is_readable(argument) or type(argument) is Table:
                 self.values[at] = in_order(words[1 + _WORDS * at]), in_order(words[2 + _WORDS * at])
 
     def leader(self, position: int) -> int:
@@ -66,6 +67,8 @@ class Signed:
     def can_vary(self, position: int) -> bool:
         if q := self.quantizations.get(position):
             return q.form.has_positive_scales
+        if type(self.arguments[position]) is Table:
+            return True
         # Halving keeps the size of a finite complex number from overflowing.
         return position in self.values and math.isfinite(abs(complex(self.arguments[position]) / 2))
 
@@ -74,7 +77,8 @@ class Signed:
         described, quantizations = list(self.described), dict(self.quantizations)
         for at in (each for each in self.values if self.leader(each) in positions):
             if at not in quantizations:
-                described[at] = Variable(at, type(described[at]))
+                known = described[at]
+                described[at] = Table(known.form, b"", at) if type(known) is Table else Variable(at, type(known))
                 continue
             info, q = described[at], quantizations[at].as_variable(self.leader(at))
             quantizations[at] = q

@@ -11,7 +11,7 @@ from fastk.core.arrays import Array
 from fastk.ir.program import Program
 from fastk.ir.reads import Field
 from fastk.ir.tabulation import Machine
-from fastk.ir.vec import Vec
+from fastk.ir.vec import GivenTable, Vec
 from fastk.jit.codegen.target import TARGET
 from fastk.jit.loops.loop import Loop, compiled
 from fastk.jit.native import workers
@@ -30,6 +30,8 @@ def data_fields(program: Program) -> tuple[Any, ...]:
 def _field(datum: Any) -> Any:
     if isinstance(datum, bytes):
         return datum if len(datum) > 8 else int.from_bytes(datum.ljust(8, b"\0"), "little", signed=True)
+    if isinstance(datum, GivenTable):
+        datum = Field(datum.position, "value")
     if isinstance(datum, Field):
         return 8 * (datum.position * len(ValueWords._fields) + ValueWords._fields.index(datum.name))
     if not isinstance(datum, np.ndarray):

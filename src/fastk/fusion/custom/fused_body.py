@@ -13,8 +13,8 @@ from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import as_tensor, codes_of
 from fastk.fusion.custom.operator import CustomOp
 from fastk.fusion.custom.schema import Schema
-from fastk.fusion.fused import Fused
 from fastk.fusion.tape import description
+from fastk.fusion.tracing import Tracer
 from fastk.kernels.function import Function
 from fastk.kernels.operation import Described, Operation
 from fastk.kernels.options import Options
@@ -68,16 +68,16 @@ def _checked_function(op: CustomOp, recipe: Recipe, names: tuple[str, ...]) -> F
 class ElementwiseOp(CustomOp):
     def __init__(self, schema: Schema, body: Callable[..., Any], dtypes: Sequence[ElementType] | None) -> None:
         super().__init__(schema, body, dtypes)
-        self._fused = Fused(body)
+        self._tracer = Tracer(body)
 
     def prepared(self, inputs: list[Any]) -> tuple[Function, Sequence[Any]]:
         """The function for these inputs, and its sources."""
         for at, argument in enumerate(self.schema.inputs):
             if argument.type == "Tensor" and not isinstance(inputs[at], TensorInfo | None):
                 inputs[at] = as_tensor(inputs[at], argument.name)
-        trace = self._fused.traced(inputs, {})
+        trace, sources = self._tracer.traced(inputs, {})
         names = tuple([self.schema.inputs[at].name for at in trace.places])
-        return _checked_function(self, trace.recipe, names), trace.sources(inputs)
+        return _checked_function(self, trace.recipe, names), sources
 
     def run(self, inputs: list[Any], outs: list[Any]) -> Any:
         function, sources = self.prepared(inputs)

@@ -11,7 +11,8 @@ from fastk.core.data_type import ElementType
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import as_tensor, codes_of
-from fastk.fusion.captures import FrozenByNumba
+from fastk.fusion.body import Body, Copier
+from fastk.fusion.captures import Captures
 from fastk.fusion.custom.operator import CustomOp, one_or_tuple
 from fastk.fusion.custom.schema import Schema
 from fastk.runtime.arguments import canonical_tensor, check_writable, shares_memory, spelling
@@ -26,7 +27,6 @@ _MOST_KNOWN = 256
 
 
 class _Compiled(NamedTuple):
-    frozen: FrozenByNumba
     function: "checked.CheckedFunction"
     #: By the keys of their arguments, the calls that needed no copies: the version to call, and the outputs to make.
     known: dict[tuple[Any, ...], tuple[Callable[..., Any], Sequence[TensorInfo]]]
@@ -41,17 +41,12 @@ class NumbaOp(CustomOp):
         result: Callable[..., Any] | None,
     ) -> None:
         super().__init__(schema, body, dtypes)
-        self._body, self._result, self.follows_inputs = body, result, result is None
-        self._latest: _Compiled | None = None
+        self._result, self.follows_inputs = result, result is None
+        self._body = Body(body, self._compiled, for_numba=True)
 
-    @property
-    def _compiled(self) -> _Compiled:
-        latest = self._latest
-        if latest is None or not latest.frozen.are_unchanged():
-            frozen = FrozenByNumba(getattr(self._body, "py_func", self._body))
-            function = checked.CheckedFunction(self._body, f"the body of {self.schema.full_name}")
-            latest = self._latest = _Compiled(frozen, function, {})
-        return latest
+    def _compiled(self, captures: Captures) -> _Compiled:
+        copy = Copier(captures, for_numba=True).of(self._body.function)
+        return _Compiled(checked.CheckedFunction(copy, f"the body of {self.schema.full_name}"), {})
 
     def _key_of(self, value: Any) -> object:
         """All that the checks look at in an argument, except an array's address. `object` if there is no telling."""
@@ -80,7 +75,7 @@ class NumbaOp(CustomOp):
         return array
 
     def run(self, inputs: list[Any], outs: list[Any]) -> Any:
-        compiled, key = self._compiled, tuple(map(self._key_of, (*inputs, *outs)))
+        compiled, key = self._body.current()[1], tuple(map(self._key_of, (*inputs, *outs)))
         if not (known := compiled.known.get(key)) or _may_overlap(inputs, outs):
             return self._run_checked(compiled, key, inputs, outs)
         call, results = known

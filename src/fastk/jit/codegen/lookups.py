@@ -5,8 +5,8 @@ from llvmlite import ir
 from fastk.core.caching import cached_property
 from fastk.ir.lane import BOOL, U8, U32, U64, Lane
 from fastk.ir.program import Step
-from fastk.jit.codegen.code import INT, POINTER, WORD, Value
-from fastk.jit.codegen.shuffles import filled, suffix, vector_type
+from fastk.jit.codegen.code import INT, POINTER, WORD, Value, Word
+from fastk.jit.codegen.shuffles import filled, shuffle, suffix, vector_type
 from fastk.jit.codegen.target import TARGET
 from fastk.jit.codegen.unpacking import Unpacking
 
@@ -20,15 +20,22 @@ class Portable(Unpacking):
 
     def load_table(self, step: Step) -> None:
         """Load what a look-up needs. Inside a loop, LLVM would have to assume that stores change it."""
-        place, entries = step.attribute
-        if not TARGET.planes_suit(entries, step.lane.itemsize):
-            self.tables[place] = self.context.data.load(POINTER, 8 * place)
-            return
-        planes, size, piece = self.context.data[place], max(entries, 64), self.table_piece
-        self.tables[place] = [
-            [planes.load(vector_type(U8, piece), plane * size + start) for start in range(0, entries, piece)]
-            for plane in range(step.lane.itemsize)
-        ]
+        (place, entries), size, piece = step.attribute, step.lane.itemsize, self.table_piece
+        table, starts = self._table_address(step), range(0, entries, piece)
+        if not TARGET.planes_suit(entries, size):
+            self.tables[place] = table.pointer()
+        elif len(step.args) == 1:  # The plan holds each plane as a table of its own.
+            planes = [table + plane * max(entries, 64) for plane in range(size)]
+            self.tables[place] = [[plane.load(vector_type(U8, piece), start) for start in starts] for plane in planes]
+        else:
+            wholes = [table.load(vector_type(U8, piece * size), start * size) for start in starts]
+            picks = [range(plane, piece * size, size) for plane in range(size)]
+            self.tables[place] = [[shuffle(self.builder, whole, None, own) for whole in wholes] for own in picks]
+
+    def _table_address(self, step: Step) -> Word:
+        """A look-up with a second argument reads a `GivenTable`, and its datum tells where the address is."""
+        datum = self.context.data[step.attribute[0]]
+        return self.context.values.at(datum) if len(step.args) > 1 else datum
 
     @cached_property
     def table_piece(self) -> int:
@@ -38,11 +45,11 @@ class Portable(Unpacking):
     def byte_lookup(self, table: list[Value], index: Value) -> Value:
         raise NotImplementedError
 
-    def _lookup(self, step: Step, source: Lane, index: Value) -> Value:
+    def _lookup(self, step: Step, source: Lane, index: Value, *address: Value) -> Value:
         (place, entries), builder, lane = step.attribute, self.builder, step.lane
         by_planes = TARGET.planes_suit(entries, lane.itemsize)
         if by_planes and self.count == lane.itemsize == 1:  # The only plane is the table itself.
-            table = self.context.data.load(POINTER, 8 * place)
+            table = self._table_address(step).pointer()
             return self._picked(table, builder.and_(index, filled(index.type, entries - 1)), step)
         is_picked = not by_planes and not TARGET.has("gather")
         index_lane = U8 if by_planes else Lane("u", source.bits if is_picked else max(lane.bits, 32))

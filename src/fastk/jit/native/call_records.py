@@ -20,6 +20,18 @@ class ValueWords(NamedTuple):
     denominator: int
 
 
+class NumberStep(NamedTuple):
+    """A step of the arithmetic that a fused body does on its numbers, such as `1 - alpha`. It gives a float64."""
+
+    #: "given", "constant", or LLVM's instruction.
+    kind: str
+    #: The index of a given number, a constant's bits, or else two earlier steps.
+    left: int
+    right: int
+    #: Whether Python's result is an `int`.
+    is_whole: bool
+
+
 class Mode(IntEnum):
     """What the caller of a native entry wants."""
 

@@ -7,15 +7,19 @@ plan that it used, with all else that the plan reads. Later calls put their oper
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fastk.jit.codegen.code import Code, Items, View, Word, WordLike, routine, size_of
+from llvmlite import ir
+
+from fastk.jit.codegen.code import WORD, Code, Items, View, Word, WordLike, machine_code, routine, size_of
 from fastk.jit.native import internals as py
-from fastk.jit.native.call_records import Arguments, Call, Part, Refusal, ValueWords
-from fastk.jit.native.derivation import Instruction, evaluate, is_exact_float
+from fastk.jit.native.call_records import Arguments, Call, NumberStep, Part, Refusal, ValueWords
 from fastk.jit.native.entry import fails_guards, is_finite, sign_array
 from fastk.jit.native.measuring import Measuring
 from fastk.jit.native.pinning import Pinned
 from fastk.jit.native.plan_records import Plan
 from fastk.jit.native.serving import SERVED, serve, set_exception
+
+_DOUBLE, _WITHOUT_SIGN = ir.DoubleType(), (1 << 63) - 1
+_BITS_OF_2_TO_53, _BITS_OF_INFINITY = 1023 + 53 << 52, 2047 << 52
 
 
 class Given(NamedTuple):
@@ -38,7 +42,7 @@ class Given(NamedTuple):
 
 
 class Place(NamedTuple):
-    """The index of a `Given` or an `Instruction`, and the position among a plan's arguments that it fills."""
+    """The index of a `Given`, and the position among a plan's arguments that it fills."""
 
     origin: int
     position: int
@@ -57,9 +61,8 @@ class Binding(NamedTuple):
     words: bytes
     #: Where the given operands go.
     places: list[Place]
-    #: How other numbers follow from the given ones, and where they go.
-    instructions: list[Instruction]
-    derived: list[Place]
+    #: The routine from `deriving` that works out other numbers from the given ones, or 0.
+    derive: int
 
 
 class Bindings(NamedTuple):
@@ -84,6 +87,33 @@ class DeferredCall(NamedTuple):
     signature: int
     numbers: int
     extents: int
+
+
+def _is_exact_float(bits: Word, is_whole: Word) -> Word:
+    """Whether a float64 is finite, and if it stands for an integer, small enough to hold that exactly."""
+    return bits & _WITHOUT_SIGN < is_whole.select(_BITS_OF_2_TO_53, _BITS_OF_INFINITY)
+
+
+@machine_code
+def deriving(steps: tuple[NumberStep, ...], results: tuple[tuple[int, int], ...]) -> Code:
+    """`derive(given, values)` writes each of the `results`, a position among the values and the step that gives it.
+
+    It returns whether all are exact, and so equal to Python's.
+    """
+    code = Code("derive", 2)
+    (given, values), builder, are_exact, words = code.arguments, code.builder, code.constant(1), list[Word]()
+    for kind, left, right, is_whole in steps:
+        if kind in ("given", "constant"):
+            bits = Items(given, Given)[left].value if kind == "given" else code.constant(left)
+        else:
+            a, b = (builder.bitcast(words[each].value, _DOUBLE) for each in (left, right))
+            bits = Word(code, builder.bitcast(getattr(builder, kind)(a, b), WORD))
+        words.append((bits & _WITHOUT_SIGN).select(bits, 0) if is_whole else bits)  # An int has no negative zero.
+        are_exact &= _is_exact_float(bits, code.constant(int(is_whole)))
+    for position, step in results:
+        Items(values, ValueWords)[position].value = words[step]
+    code.leave(are_exact)
+    return code
 
 
 def _is_contiguous(array: View) -> Word:
@@ -116,7 +146,7 @@ def _keyed(code: Code, given: Word, count: Word, **fields: WordLike) -> View:
     def add_signature(operand: View) -> None:
         with code.either(operand.kind) as (number, array):
             with number:
-                is_plain = is_exact_float(operand.value, operand.whole) & is_finite(operand.second)
+                is_plain = _is_exact_float(operand.value, operand.whole) & is_finite(operand.second)
                 add(-2 * operand.kind - is_plain)  # The first word of an array is positive.
             with array:
                 with code.when(operand.flags.equal(0)):
@@ -150,11 +180,9 @@ def _with_binding(code: Code, address: Word, given: Word, action: Word, context:
         value = Items(values, ValueWords)[place.position]
         value.value, value.second = operand.value, operand.second
         arrays[3 * place.position] = operand.address - py.DATA  # As if the `Given` lay inside an array object.
-    results = code.words(binding.instructions.count)
-    are_exact = evaluate(binding.instructions, results, lambda at: Items(given, Given)[at].value)
-    with code.each(binding.derived) as (_, place):
-        Items(values, ValueWords)[place.position].value = results[place.origin]
-    code.leave_if(are_exact.equal(0) | fails_guards(View(binding.plan, Plan), values), Refusal.MISS)
+    with code.when(binding.derive):
+        code.leave_if(code.call(binding.derive, given, values).equal(0), Refusal.MISS)
+    code.leave_if(fails_guards(View(binding.plan, Plan), values), Refusal.MISS)
     arguments = code.new(Arguments, arrays=arrays, values=values, part=code.new(Part, **Part()._asdict()).address)
     return code.call(action, arguments.address, binding.plan, context)
 

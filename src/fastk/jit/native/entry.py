@@ -6,6 +6,7 @@ It sorts each argument into the call's *signature*, which selects a plan, and it
 | an array | its type, its rank, which extents are 1, and the order and signs of its strides | |
 | a finite number | its type | the number |
 | a `QuantizationInfo`, also a tensor's | its form, and the first argument with an equal one | its two words |
+| a `Table` | its form | the address of its entries, which a plan for just them keeps alive |
 | a tuple | its items' identities | |
 | anything else | its identity | |
 """
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from fastk.core.numbers import Table
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import VARIABLE_TYPES
 from fastk.core.tensors import CustomTensor, QTensor
@@ -176,6 +178,9 @@ class _Signing:
                 with code.when((is_finite(value) & is_finite(second)).equal(0)):
                     for word in kind + _NOT_FINITE, value, second:
                         self.add(word)
+        with code.when(kind.equal(py.address_of(Table))):
+            identity.set(argument.at(py.TABLE_FORM))
+            self.add_value(position, argument.at(py.TABLE_ENTRIES) + py.BYTES_DATA)
         with code.when(kind.equal(py.address_of(tuple))), code.when(argument.at(py.LENGTH) <= _LONGEST_TUPLE):
             identity.set(8 * argument.at(py.LENGTH) + _TUPLE_LENGTH)
             self.add(kind + _VALUE_TYPE)

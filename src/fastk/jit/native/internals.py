@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
+from fastk.core.numbers import Table
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.tensors import CodedTensor, QTensor
 
@@ -33,6 +34,7 @@ def _slot(cls: Any, name: str) -> int:
 
 CODING, CODES = _slot(CodedTensor, "_coding"), _slot(CodedTensor, "data")
 QUANTIZATION_WORDS, QUANTIZATION_ARRAYS = _slot(QuantizationInfo, "words"), _slot(QuantizationInfo, "arrays")
+TABLE_FORM, TABLE_ENTRIES = _slot(Table, "form"), _slot(Table, "entries")
 
 
 def _python(name: str, result: Any = ctypes.c_void_p, *arguments: Any) -> Any:

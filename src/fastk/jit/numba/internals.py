@@ -33,6 +33,10 @@ def jit_enabled() -> Iterator[None]:
         config.DISABLE_JIT = before
 
 
+def can_compile(dispatcher: Any) -> bool:
+    return bool(dispatcher._can_compile)
+
+
 def drop_cached(function: Callable[..., Any]) -> None:
     with suppress(Exception):
         caching.FunctionCache(function).flush()

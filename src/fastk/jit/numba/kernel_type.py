@@ -90,7 +90,8 @@ def _box(kernel: KernelType, native: Any, c: Any) -> Any:
 
 @lower_constant(KernelType)  # type: ignore[untyped-decorator]
 def _constant(context: Any, builder: Any, kernel: KernelType, source: Any) -> Any:
-    lost_errors.constants.append(visit := source._enter_numba())
+    (visit := source._enter_numba()).check_frozen()
+    lost_errors.constants.append(visit)
     visit.end()
     value = cgutils.create_struct_proxy(kernel)(context, builder)
     addresses = [context.add_dynamic_addr(builder, each, info="a kernel") for each in (visit.address, id(visit))]

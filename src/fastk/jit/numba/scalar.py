@@ -24,6 +24,19 @@ def compiled(decorator: Callable[[Any], Any], function: Callable[..., Any]) -> A
     return engine.compiling(build)
 
 
+def jitted_like(dispatcher: Any, function: Callable[..., Any]) -> Any:
+    """`function` with the options of a user's Numba function."""
+    return numba.jit(function, locals=dict(dispatcher.locals), **dispatcher.targetoptions)
+
+
+def copy_signatures(dispatcher: Any, other: Any) -> None:
+    """Limit `other` to the signatures that `dispatcher` was declared with, if any."""
+    if not internals.can_compile(dispatcher):
+        for signature in dispatcher.nopython_signatures:
+            compiled(other.compile, signature)
+        other.disable_compile()
+
+
 def _jitted(function: Callable[..., Any], signature: tuple[Any, ...] | None, argument: str) -> Any:
     decorator = numba.njit(signature and [signature], nogil=True, boundscheck=True)
     try:
