@@ -22,8 +22,9 @@ LAYERS, WIDTH = 8, 2048
 PRESETS = {"nvfp4": "NVFP4A16"}
 COMPRESS = """
 import sys
+from examples.model_quality import save_compressed
 from tests.checkpoints import peers
-peers.save_compressed(peers.loaded(sys.argv[1]), sys.argv[2], sys.argv[3])
+save_compressed(peers.loaded(sys.argv[1]), sys.argv[2], sys.argv[3])
 """
 DECOMPRESS = """
 import sys

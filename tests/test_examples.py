@@ -1,6 +1,7 @@
 """The examples run, and the package installs and works outside the checkout."""
 
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -10,7 +11,7 @@ import pytest
 
 import fastk as fk
 from tests.checkpoints.models import llama, save_folder
-from tests.processes import ROOT, python
+from tests.processes import ROOT, finish, python, start
 
 
 def test_int8_tail():
@@ -28,6 +29,23 @@ def test_custom_formats(tmp_path):
 def test_scheme_errors(tmp_path, rng):
     fk.save(tmp_path / "weights", {"w": rng.standard_normal((8, 256), np.float32)})
     assert "| `q4_k` | 4.50 |" in python("examples/scheme_errors.py", tmp_path / "weights", "-o", tmp_path / "a.png")
+
+
+@pytest.mark.full
+def test_model_quality(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    from tests.checkpoints import peers
+
+    models = [peers.hub("HuggingFaceTB/SmolLM2-135M-Instruct")]
+    if shutil.which("llama-perplexity"):
+        models.append(tmp_path / "f16.gguf")
+        peers.save_gguf(*models)
+    options = "--pieces", 1, "--only", "zero-points|iq4_nl --imatrix", "-o", tmp_path / "a.png"
+    printed = finish(start("examples/model_quality.py", *models, *options), timeout=600)
+    rows = [line.split(" | ") for line in printed.splitlines() if line.startswith("| `")]
+    assert len(rows) == len(models)
+    for _, size, divergence, _, their_size, theirs in rows:  # 256 tokens leave some noise.
+        assert float(size) <= 1.01 * float(their_size) and 0 < float(divergence) < 1.15 * float(theirs.strip(" |"))
 
 
 @pytest.mark.full

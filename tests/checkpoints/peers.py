@@ -7,9 +7,6 @@ import gguf
 import huggingface_hub
 import torch
 import transformers
-from compressed_tensors import ModelCompressor
-from compressed_tensors import quantization as ct
-from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file
 
 TINY = {
@@ -26,41 +23,6 @@ def tiny(model_type="llama", dtype=torch.bfloat16, **config):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **TINY | config)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-
-
-def _blocks(weight, arguments):
-    """The weight with the values that share a scale along the last axis."""
-    if arguments.strategy == "tensor":
-        return weight.reshape(1, -1)
-    height, width = arguments.block_structure or (1, arguments.group_size or weight.shape[1])
-    weight = torch.nn.functional.pad(weight, (0, -weight.shape[1] % width, 0, -weight.shape[0] % height))
-    return weight.unflatten(1, (-1, width)).unflatten(0, (-1, height)).transpose(1, 2).flatten(2)
-
-
-@torch.no_grad()
-def compress(model, weights, ignore=("lm_head",), format=None):
-    """Round to nearest with compressed-tensors' own scales. `weights` is a preset's name or `QuantizationArgs`."""
-    if isinstance(weights, str):
-        weights = ct.preset_name_to_scheme(weights, []).weights
-    scheme = ct.QuantizationScheme(targets=["Linear"], weights=weights, format=format)
-    ct.apply_quantization_config(model, ct.QuantizationConfig(config_groups={"group_0": scheme}, ignore=list(ignore)))
-    for module in model.modules():
-        if hasattr(module, "weight_scale"):
-            blocks, whole = _blocks(module.weight, weights), None
-            if hasattr(module, "weight_global_scale"):
-                whole = module.weight_global_scale.copy_(generate_gparam(blocks.min(), blocks.max()))
-            scale, zero_point = calculate_qparams(blocks.amin(-1), blocks.amax(-1), weights, whole)
-            module.weight_scale.copy_(scale)
-            module.weight_zero_point.copy_(zero_point)
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    return compressor
-
-
-def save_compressed(model, folder, weights, **options):
-    compressor = compress(model, weights, **options)
-    model.save_pretrained(folder)
-    compressor.update_config(folder)
 
 
 def loaded(folder, auto=transformers.AutoModelForCausalLM, **options):

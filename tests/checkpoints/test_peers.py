@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 import fastk as fk
+from examples.model_quality import compress, save_compressed
 from fastk.checkpoints import model_types
 from tests.checkpoints.models import quantized, real, run, save_folder
 from tests.checkpoints.test_converting import TARGETS
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.full
 pytest.importorskip("compressed_tensors")
 import torch  # noqa: E402
 import transformers  # noqa: E402
-from compressed_tensors.quantization import QuantizationArgs  # noqa: E402
+from compressed_tensors.quantization import QuantizationArgs, preset_name_to_scheme  # noqa: E402
 
 from tests.checkpoints import peers  # noqa: E402
 from tools import survey_models  # noqa: E402
@@ -65,7 +66,7 @@ def distance(actual, expected):
     ids=lambda value: str(value)[:60],
 )
 def test_what_compressed_tensors_wrote_reads_back_with_its_values(weights, format, out):
-    peers.save_compressed(peers.tiny(), out, weights, format=format)
+    save_compressed(peers.tiny(), out, weights, format=format)
     with fk.open_checkpoint(out) as checkpoint:
         expected = weights_of(peers.loaded(out))
         assert checkpoint.keys() == expected.keys() and len(quantized(out)) == 14
@@ -108,10 +109,10 @@ def test_a_real_model_is_as_good_as_the_peers(to, out):
     tokens = transformers.AutoTokenizer.from_pretrained(out)(TEXT, return_tensors="pt").input_ids[:, :1024]
     ours, theirs = peers.loaded(out), peers.loaded(folder)
     weights_of(ours)
-    arguments = peers.ct.preset_name_to_scheme(PRESETS[to], []).weights
+    arguments = preset_name_to_scheme(PRESETS[to], []).weights
     if block:
         arguments = arguments.model_copy(update={"group_size": 64} if to == "int4" else {"block_structure": [64, 64]})
-    peers.compress(theirs, arguments).decompress_model(theirs)
+    compress(theirs, arguments).decompress_model(theirs)
     losses = [
         torch.nn.functional.cross_entropy(model(tokens).logits[0, :-1], tokens[0, 1:], reduction="none")
         for model in map(torch.nn.Module.float, (ours, theirs))  # A CPU is slow in bfloat16.

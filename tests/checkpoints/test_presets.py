@@ -7,12 +7,13 @@ import gguf
 import numpy as np
 import pytest
 from gguf import GGUFValueType as ValueType
+from numpy.testing import assert_array_equal
 
 import fastk as fk
 from fastk.checkpoints.conversion import Conversion
 from fastk.checkpoints.gguf_presets import PRESETS
 from fastk.checkpoints.writer import Request
-from tests.checkpoints.models import convert, refusal, save_gguf
+from tests.checkpoints.models import convert, failure, refusal, save_gguf
 
 ATTENTION = "attn_q attn_k attn_v attn_output"
 DENSE, EXPERTS = "ffn_gate ffn_up ffn_down", "ffn_gate_inp ffn_gate_exps ffn_up_exps ffn_down_exps"
@@ -52,6 +53,15 @@ def save_model(
     return save_gguf(path, tensors, values, architecture)
 
 
+def save_imatrix(path, entries):
+    """An entry has the sums of the squares of a matrix's inputs, and their number, for each expert."""
+    tensors = {}
+    for name, (sums, counts) in entries.items():
+        tensors |= {f"{name}.weight.in_sum2": np.float32(sums), f"{name}.weight.counts": np.float32(counts)[:, None]}
+    values = [(f"imatrix.chunk_{key}", 4, ValueType.UINT32) for key in ("count", "size")]
+    return save_gguf(path, tensors, [*values, ("imatrix.datasets", ["text"], ValueType.ARRAY)])
+
+
 def planned(source, to, **options):
     """The types that a conversion would write."""
     with fk.open_checkpoint(source) as checkpoint:
@@ -69,9 +79,12 @@ def types_in(path):
 def test_each_tensor_has_the_type_that_llama_quantize_gives(model, tmp_path):
     architecture, matrices, settings = MODELS[model]
     source, theirs = save_model(tmp_path / "x.gguf", architecture, matrices, **settings), tmp_path / "theirs.gguf"
-    for preset, options in [*((preset, ()) for preset in [*PRESETS, "q4_k"]), ("q4_k_m", ["--pure"])]:
-        subprocess.run(["llama-quantize", *options, source, theirs, preset, "1"], check=True, capture_output=True)
-        assert planned(source, preset, pure=bool(options)) == types_in(theirs), preset
+    imatrix = save_imatrix(tmp_path / "imatrix.gguf", {"token_embd": (np.ones((1, settings.get("width", 256))), [1])})
+    cases = [(preset, [], {}) for preset in [*PRESETS, "q4_k"]] + [("q4_k_m", ["--pure"], {"pure": True})]
+    cases += [(preset, ["--imatrix", imatrix], {"imatrix": imatrix}) for preset in ("q4_0", "q5_0", "iq4_nl", "iq4_xs")]
+    for preset, arguments, options in cases:
+        subprocess.run(["llama-quantize", *arguments, source, theirs, preset, "1"], check=True, capture_output=True)
+        assert planned(source, preset, **options) == types_in(theirs), (preset, options)
 
 
 def test_q4_k_m(tmp_path):
@@ -86,6 +99,32 @@ def test_a_width_that_256_does_not_divide_falls_back(tmp_path):
     source = save_model(tmp_path / "x.gguf", "llama", "attn_q ffn_down", width=4544, depth=1, is_tied=True)
     types = planned(source, "q4_k_s")
     assert (types["token_embd"], types["blk.0.attn_q"], types["blk.0.ffn_down"]) == ("q8_0", "q5_0", "q4_k")
+
+
+def test_each_expert_has_its_own_importance(tmp_path, rng, small_slabs, capsys):
+    name, x = "blk.0.ffn_up_exps", rng.normal(size=(3, 100, 64)).astype(np.float32)
+    source = save_gguf(tmp_path / "x.gguf", {f"{name}.weight": x, "blk.0.attn_q.weight": x[0]})
+    sums = np.float32(rng.uniform(0, 1, (3, 64)) ** 8)
+    imatrix = save_imatrix(tmp_path / "imatrix.gguf", {name: (sums, [4, 0, 2])})  # No token reached the second.
+    with fk.open_checkpoint(convert(source, "iq4_nl", "--imatrix", imatrix)) as result:
+        for expert, importance in enumerate([sums[0] / 4, np.ones(64, np.float32), sums[2] / 2]):
+            expected = fk.quantize(x[expert], "iq4_nl", importance=importance)
+            assert_array_equal(result[f"{name}.weight"][expert].packed.codes, expected.packed.codes)
+        assert result.metadata["quantize.imatrix.file"] == "imatrix.gguf"
+    assert "no importance for 1 tensors, such as blk.0.attn_q" in capsys.readouterr().out
+    assert "is the source" in failure(
+        capsys, "convert", source, imatrix, "--to", "q4_0", "--imatrix", imatrix, "--force"
+    )
+    assert "has none" in refusal(capsys, source, "f16", "--imatrix", imatrix)
+    assert "minmax" in refusal(capsys, source, "q4_0", "--imatrix", imatrix, "--method", "minmax")
+    for said, entries in {
+        "another model": {name: (sums[:2], [1, 1])},
+        "not finite": {name: (sums * np.nan, [1, 1, 1])},
+        "no importance for any": {"other": (sums, [1, 1, 1])},
+    }.items():
+        assert said in refusal(capsys, source, "q4_0", "--imatrix", save_imatrix(tmp_path / said[:5], entries))
+    (tmp_path / "old.dat").write_bytes(bytes(20))
+    assert "--in-file" in refusal(capsys, source, "q4_0", "--imatrix", tmp_path / "old.dat")
 
 
 def test_type_pure_and_skip(tmp_path, capsys):

@@ -341,7 +341,7 @@ VALUES = [
 ]
 
 
-@pytest.mark.parametrize("name", "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K MXFP4 BF16".split())  # noqa: SIM905
+@pytest.mark.parametrize("name", "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 BF16".split())  # noqa: SIM905
 def test_gguf_reads_as_its_package_does(name, tmp_path, rng):
     blocks = random_blocks(rng, TensorType[name], (2, 3, 512))
     with fk.open_checkpoint(save_gguf(tmp_path / "x.gguf", {"norm": SCALE[:3, 0], "w": blocks}, VALUES)) as checkpoint:

@@ -65,6 +65,7 @@ def convert(
     skip: str | Sequence[str] = (),
     block: int | None = None,
     zero_points: bool = False,
+    imatrix: str | os.PathLike[str] | None = None,
     types: Mapping[str, str] | None = None,
     pure: bool = False,
     force: bool = False,
@@ -80,7 +81,8 @@ def convert(
     4.91
     """
     module, patterns = imported(f"{__name__}.conversion"), [skip] if isinstance(skip, str) else skip
-    request = module.Request(to, method, patterns, block, zero_points, types or {}, pure, force, unchecked)
+    importance = None if imatrix is None else as_path(imatrix)
+    request = module.Request(to, method, patterns, block, zero_points, importance, types or {}, pure, force, unchecked)
     with open_checkpoint(source) as checkpoint:
         report: Report = module.Conversion(checkpoint, as_path(destination), request).run()
     return report

@@ -54,12 +54,12 @@ class Conversion:
     def __init__(self, source: Checkpoint, destination: Path, request: Request) -> None:
         self._source, self._destination, self._force = source, destination, request.force
         atomic.recover(destination)  # A model that a killed run was replacing comes back before it is looked for.
-        destinations.check_place(destination, source, [])
+        destinations.check_place(destination, source, [request.imatrix] if request.imatrix else [])
         writer, dropped = _writer(source, request), source.of_old_quantization
         groups = writer.decide({name: weight for name, weight in source.weights.items() if name not in dropped})
         self.decisions = [decision for group in groups for decision in group]
         if all(isinstance(each.storage, np.dtype) for each in self.decisions if not each.reason):
-            request.refuse(["method"], f"chooses scales, and {request.target} has none")
+            request.refuse(("method", "imatrix"), f"chooses scales, and {request.target} has none")
         elif not (source.folder or source.is_gguf or request.unchecked) and folders.is_loaded_with_folder(destination):
             raise ValidationError(
                 f"a loader would take the codes in {destination} for values; convert a folder instead"

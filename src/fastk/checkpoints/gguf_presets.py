@@ -11,7 +11,7 @@ from fastk.checkpoints.checkpoint import Weight
 
 #: Preset -> the type of most of its matrices.
 PRESETS = {
-    **{name: name for name in ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q6_k")},
+    **{name: name for name in ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q6_k", "iq4_nl", "iq4_xs")},
     **{f"q{bits}_k_{size}": f"q{bits}_k" for bits, sizes in {3: "sml", 4: "sm", 5: "sm"}.items() for size in sizes},
 }
 ALIASES = {f"q{bits}_k": f"q{bits}_k_m" for bits in (3, 4, 5)}

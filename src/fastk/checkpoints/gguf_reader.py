@@ -17,7 +17,8 @@ from gguf import GGMLQuantizationType as TensorType
 from gguf import GGUFValueType as ValueType
 
 from fastk.checkpoints.checkpoint import Checkpoint, Storage, Weight
-from fastk.checkpoints.disk import MappedFile
+from fastk.checkpoints.disk import GGUF, MappedFile, container_of, reading
+from fastk.core.arrays import Array
 from fastk.core.data_type import element_type
 from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor
@@ -25,7 +26,8 @@ from fastk.quantization.schemes.named import get_scheme
 
 _PLAIN = {"F16": "float16", "F32": "float32", "F64": "float64", "BF16": "bfloat16"}
 _PLAIN |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
-_BLOCKS = {name: name.lower() for name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", *(f"Q{n}_K" for n in range(2, 7)))}
+_IN_BLOCKS = "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"
+_BLOCKS = {name: name.lower() for name in _IN_BLOCKS}
 #: fastk's name for each type that it reads.
 LABELS = {TensorType[name]: label for name, label in (_PLAIN | _BLOCKS | {"MXFP4": "gguf_mxfp4"}).items()}
 _NUMBERS = {code: np.dtype(scalar).newbyteorder("<") for code, scalar in gguf.GGUFReader.gguf_scalar_to_np.items()}
@@ -125,6 +127,38 @@ class GGUFCheckpoint(Checkpoint):
             if len(weights) != metadata.get("split.tensors.count"):
                 raise ValidationError("its parts do not belong together: they hold another number of tensors")
         super().__init__(path, files, weights, metadata)
+
+
+class ImportanceMatrix:
+    """A file of llama-imatrix. For each matrix it has the sums of the squares of its inputs, and their number."""
+
+    def __init__(self, path: Path, weights: Mapping[str, Weight]) -> None:
+        path.stat()
+        with reading(path):
+            if container_of(path) != GGUF:
+                raise ValidationError(
+                    "it is not in GGUF; `llama-imatrix --in-file OLD -o NEW.gguf` converts an old one"
+                )
+            file = GGUFCheckpoint(path)
+            self.path, self.metadata = path, file.metadata
+            #: For each tensor that has any, the importance of its columns: one row, or one for each expert.
+            self.columns = {name: _columns(file, name, x) for name, x in weights.items() if f"{name}.in_sum2" in file}
+            if not self.columns:
+                raise ValidationError("it has no importance for any tensor of this model")
+
+
+def _columns(file: GGUFCheckpoint, name: str, weight: Weight) -> Array:
+    sums, counts = np.asarray(file[f"{name}.in_sum2"], np.float32), np.ravel(file.get(f"{name}.counts", []))
+    if not weight.shape or sums.size != math.prod(weight.shape[:-2]) * weight.shape[-1]:
+        raise ValidationError(
+            f"it is for another model: it has {sums.size} numbers for {name}, of shape {weight.shape}"
+        )
+    sums = sums.reshape(-1, weight.shape[-1])
+    if counts.size not in (1, len(sums)) or not (np.isfinite(sums).all() and (sums >= 0).all()):
+        raise ValidationError(f"its entry for {name} is damaged, or is negative or not finite")
+    # An expert that no token reached has no data, so all of its columns count alike.
+    means: Array = np.where(counts[:, None] > 0, sums / np.maximum(counts[:, None], 1), 1).astype(np.float32)
+    return means
 
 
 def _contents(file: MappedFile) -> tuple[Metadata, dict[str, Weight]]:

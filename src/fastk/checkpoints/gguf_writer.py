@@ -1,7 +1,9 @@
 """Writing a GGUF file that llama.cpp runs, with the source's metadata byte for byte."""
 
+import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import gguf
 import numpy as np
@@ -12,7 +14,7 @@ from fastk.checkpoints import gguf_presets, layers
 from fastk.checkpoints.checkpoint import FLOATS, Storage, Weight
 from fastk.checkpoints.disk import TensorFile
 from fastk.checkpoints.gguf_presets import ALIASES, FALLBACKS, PRESETS
-from fastk.checkpoints.gguf_reader import LABELS, GGUFCheckpoint, storage_of
+from fastk.checkpoints.gguf_reader import LABELS, GGUFCheckpoint, ImportanceMatrix, storage_of
 from fastk.checkpoints.writer import ArraySpec, Contents, Decision, Request, Writer, type_name, why_ragged
 from fastk.core.arrays import Array
 from fastk.core.status import ValidationError
@@ -40,10 +42,15 @@ class GGUFWriter(Writer):
         if target not in _FILE_TYPES:
             raise ValidationError(f"GGUF converts to {', '.join(_FILE_TYPES)}, but not to {request.to}")
         self._metadata, self._architecture = source.metadata, str(source.metadata.get("general.architecture"))
+        if request.imatrix and type_name(request.method) == "minmax":
+            raise ValidationError("--imatrix guides a search for scales, which --method minmax does not make")
+        self._imatrix = ImportanceMatrix(request.imatrix, source.weights) if request.imatrix else None
         #: The type that each matrix is to have, if its width allows.
         self._types = dict.fromkeys(source, PRESETS.get(target, target))
         if target in PRESETS and not request.pure:
-            self._types |= gguf_presets.types_of(target, source.weights, source.metadata, has_imatrix=False)
+            self._types |= gguf_presets.types_of(
+                target, source.weights, source.metadata, has_imatrix=bool(self._imatrix)
+            )
         self._overridden: set[str] = set()
         for pattern, given in request.types.items():
             self._override(source, pattern, type_name(given).removeprefix("gguf_"))
@@ -75,6 +82,12 @@ class GGUFWriter(Writer):
     def kept(self, weight: Weight, reason: str) -> Storage:
         return weight.storage
 
+    def search(self, decision: Decision, span: range) -> dict[str, Any]:
+        if self._imatrix is None or decision.name not in self._imatrix.columns:
+            return super().search(decision, span)
+        expert = span.start // math.prod(decision.weight.shape[-2:])
+        return {"method": "mse", "importance": self._imatrix.columns[decision.name][expert]}
+
     def stored(self, decision: Decision, rows: QTensor) -> dict[str, Array]:
         return {decision.name: rows.packed.codes}
 
@@ -84,6 +97,11 @@ class GGUFWriter(Writer):
         if any(not isinstance(each.storage, np.dtype) and not each.reason for each in decisions):
             values = {key: value for key, value in values.items() if not key.startswith("quantize.imatrix.")}
             values["general.quantization_version"] = _number(gguf.GGML_QUANT_VERSION)
+        if self._imatrix:
+            values["quantize.imatrix.file"] = struct.pack("<I", ValueType.STRING) + _text(self._imatrix.path.name)
+            values["quantize.imatrix.entries_count"] = _number(len(self._imatrix.columns))
+            if chunks := self._imatrix.metadata.encoded.get("imatrix.chunk_count"):
+                values["quantize.imatrix.chunks_count"] = chunks
         fields = [struct.pack("<IIQQ", gguf.GGUF_MAGIC, gguf.GGUF_VERSION, len(decisions), len(values))]
         fields += [_text(key) + value for key, value in values.items()]
         starts, end, alignment = {}, 0, self._metadata.alignment
@@ -95,15 +113,18 @@ class GGUFWriter(Writer):
         header = b"".join(fields)
         first = gguf.GGUFWriter.ggml_pad(len(header), alignment)
         file = TensorFile(header, {name: first + start for name, start in starts.items()}, first + end)
-        return Contents({"": file}, notes=self._notes(decisions))
+        return Contents({"": file}, notes=list(self._notes(decisions)))
 
-    def _notes(self, decisions: Sequence[Decision]) -> list[str]:
-        others = [each for each in decisions if not each.reason and _label(each) != self._types[each.name]]
-        if not others:
-            return []
-        widths = ", ".join(map(str, sorted({each.weight.shape[-1] for each in others})))
-        types = ", ".join(sorted(set(map(_label, others))))
-        return [f"{len(others)} tensors fall back to {types}, since their type's block does not divide {widths}."]
+    def _notes(self, decisions: Sequence[Decision]) -> Iterator[str]:
+        converted = [each for each in decisions if not each.reason]
+        if others := [each for each in converted if _label(each) != self._types[each.name]]:
+            widths = ", ".join(map(str, sorted({each.weight.shape[-1] for each in others})))
+            types = ", ".join(sorted(set(map(_label, others))))
+            yield f"{len(others)} tensors fall back to {types}, since their type's block does not divide {widths}."
+        # llama-imatrix measures the embedding never, and the head only if it is asked to.
+        inner = [each.name for each in converted if gguf_presets.kind_of(each.name) not in ("embedding", "head")]
+        if self._imatrix and (missing := [name for name in inner if name not in self._imatrix.columns]):
+            yield f"{self._imatrix.path.name} has no importance for {len(missing)} tensors, such as {missing[0]}."
 
 
 def _label(decision: Decision) -> str:

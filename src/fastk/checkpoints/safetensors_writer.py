@@ -33,7 +33,7 @@ class _SafetensorsWriter(Writer):
         self._source, to = source, request.target
         if to not in targets:
             raise ValidationError(f"{what} converts to {', '.join(targets)}, but not to {request.to}")
-        request.refuse(("types", "pure"), "is for GGUF files")
+        request.refuse(("imatrix", "types", "pure"), "is for GGUF files")
         if to != "int4":
             request.refuse(["zero_points"], f"is for int4, not for {to}")
         if to not in ("int4", "fp8_block"):

@@ -32,6 +32,7 @@ class Request:
     skip: Sequence[str] = ()
     block: int | None = None
     zero_points: bool = False
+    imatrix: Path | None = None
     types: Mapping[str, str] = field(default_factory=dict)
     pure: bool = False
     force: bool = False

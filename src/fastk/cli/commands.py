@@ -50,6 +50,7 @@ def _parser() -> ArgumentParser:
     )
     add("--block", type=int, choices=(32, 64, 128), help="the largest block of int4 or fp8_block (default: 128)")
     add("--zero-points", action="store_true", help="give each block of int4 a zero point, for less error")
+    add("--imatrix", type=Path, metavar="FILE", help="llama-imatrix's GGUF file, to spare the weights that matter most")
     add(
         "--type",
         action="append",
