@@ -207,3 +207,13 @@ def test_refusals(q4_11, changes, message):
         fk.register_format(**{"name": "new", "bits": 16, "to_float": decode, "from_float": encode} | changes)
     with pytest.raises(fk.ValidationError, match="not registered"):
         fk.get_format("new")
+
+
+def test_a_name_stands_for_its_latest_format():
+    x, fused = np.float32([1.5, 3]), fk.fuse(lambda x: fk.cast(x, "named_steps"))
+    assert fk.cast(x, "posit8_es2").format is fk.posit(8, 2) is fk.TensorInfo(2, "posit8_es2").data_type
+    assert np.asarray(fk.CustomTensor(np.uint8([64]), "posit8_es2")).tolist() == [1]
+    for steps in 2, 4:
+        fk.register_format("named_steps", 8, lambda bits: bits / steps, lambda x: int(x * steps))  # noqa: B023
+        for result in fk.cast(x, "named_steps"), fk.add(x, 0, dtype="named_steps"), fused(x), fused(x):
+            assert result.data.tolist() == [1.5 * steps, 3 * steps]

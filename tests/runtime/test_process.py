@@ -470,3 +470,22 @@ def test_dropped_tensors_leave_no_memory_held():
         assert tracemalloc.get_traced_memory()[0] < 1 << 20
         """
     )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("damage", "call", "advice"),
+    [
+        ("import numba.np.arrayobj as m; del m._empty_nd_impl", "fk.vectorize(lambda x: x)([1])", "numba>=0.68,<0.69"),
+        ("import dask.array, dask.base as m; del m.normalize_token", "fk.abs(dask.array.ones(2))", "dask>=2024.8"),
+    ],
+)
+def test_a_version_that_lacks_a_name_is_named(damage, call, advice):
+    processes.script(
+        f"""
+        import pytest, fastk as fk
+        {damage}
+        with pytest.raises(ImportError, match="does not support.*cannot import name.*{advice}"):
+            {call}
+        """
+    )

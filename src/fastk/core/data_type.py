@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from functools import lru_cache
 from typing import Any, TypeAlias
+from weakref import WeakSet
 
 import numpy as np
 import numpy.typing as npt
@@ -188,6 +190,10 @@ _TORCH = {f"torch.{name}": member for name, member in _PLAIN.items()} | {
     "torch.qint8": DataType.QASYMM8_SIGNED,
     "torch.qint32": DataType.QASYMM32_SIGNED,
 }
+#: Functions that give the format of a name, or `None`. Formats are defined above this module, and add theirs.
+FORMAT_FINDERS: list[Callable[[str], Format | None]] = []
+#: The plans of each entry, which know a name by its text. They `forget()` when a name gets another format.
+KEYED_BY_NAMES: WeakSet[Any] = WeakSet()
 
 
 def is_torch_dtype(value: object) -> bool:
@@ -217,6 +223,9 @@ def element_type(value: object, argument: str = "dtype") -> ElementType:
         found = None if value is None else _type_of_dtype(np.dtype(value))  # type: ignore[call-overload]
     except (TypeError, ValueError, SyntaxError):
         found = None
+    for find in FORMAT_FINDERS if found is None and isinstance(value, str) else ():
+        if named := find(value):  # type: ignore[arg-type]
+            return named
     if found is None and isinstance(value, str) and re.fullmatch("u?int[3567]", value):
         raise ValidationError(
             f"{argument} is {value!r}, but no array has integers of {value[-1]} bits; only a scheme packs them, "

@@ -203,7 +203,8 @@ class CustomTensor(CodedTensor):
 
     __slots__ = ()
 
-    def __init__(self, raw_bits: npt.ArrayLike, format: Format) -> None:
+    def __init__(self, raw_bits: npt.ArrayLike, format: ElementType | str) -> None:
+        format = element_type(format, "format") if isinstance(format, str) else format
         if not isinstance(format, Format):
             raise ValidationError(f"format is {format!r}; use fastk.posit(...) or a registered format")
         super().__init__(raw_bits, format, "raw_bits")

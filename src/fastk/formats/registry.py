@@ -9,7 +9,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fastk.core.data_type import DataType, Format, Kind
+from fastk.core.data_type import FORMAT_FINDERS, KEYED_BY_NAMES, DataType, Format, Kind
 from fastk.core.scalars import as_float, as_index, as_real, is_finite
 from fastk.core.status import ValidationError
 from fastk.formats.posit import posit
@@ -48,15 +48,20 @@ def origin_of(caller: FrameType, *functions: object) -> str:
     return f"{' and '.join(names)} in {caller.f_globals.get('__name__')}.{caller.f_code.co_qualname}"
 
 
-def get_format(name: str) -> Any:
+def _format_named(name: str) -> Format | None:
+    if name in _registered:
+        return _registered[name].format
+    numbers = re.fullmatch(r"posit([1-9][0-9]?)_es([0-9])", name)
+    return posit(int(numbers[1]), int(numbers[2])) if numbers else None
+
+
+FORMAT_FINDERS.append(_format_named)
+
+
+def get_format(name: str) -> DataType | Format:
     """A registered format, a posit such as "posit16_es2", or the `DataType` of a float such as "bfloat16"."""
-    if isinstance(name, str):
-        if name in _registered:
-            return _registered[name].format
-        if name in _FLOAT_TYPES:
-            return _FLOAT_TYPES[name]
-        if numbers := re.fullmatch(r"posit([1-9][0-9]?)_es([0-9])", name):
-            return posit(int(numbers[1]), int(numbers[2]))
+    if isinstance(name, str) and (found := _format_named(name) or _FLOAT_TYPES.get(name)):
+        return found
     raise ValidationError(
         f"the format {name!r} is not registered; call fastk.register_format first (registered: {list(_registered)})"
     )
@@ -101,6 +106,8 @@ def register_format(
             pickled = internals.pickled_by_value(parts)
         edition = hashlib.sha256(repr((earlier.edition, bits, pickled)).encode()).hexdigest() if earlier else ""
         _registered[name] = _Definition(_defined(name, bits, edition, parts, pickled), origin, edition)
+        for each in list(KEYED_BY_NAMES) if earlier else ():
+            each.forget()
         return _registered[name].format
 
     return sheltered(register)

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from fastk.core.arrays import is_lazy
-from fastk.core.data_type import DataType, Kind
+from fastk.core.data_type import DataType, Kind, element_type
 from fastk.core.numbers import Table, is_value
 from fastk.core.operators import FUNCTIONS
 from fastk.core.scalars import as_scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import CodedTensor, is_packed, lazy_adapter
+from fastk.formats.user import UserFormat
 from fastk.fusion.captures import is_constant
 from fastk.fusion.operators import RESULT, Operator
 from fastk.fusion.placeholder import NeedsValuesError, Notes, Placeholder, actual, derived, known
@@ -145,6 +146,8 @@ class Tape(Notes):
                 read = functools.partial(_as_configured_table, value) if isinstance(value, TensorInfo) else as_table
                 return Placeholder(self, self.prelude.call(read, origin), as_table(value))
             return self.known(origin, value)
+        if name == "dtype" and type(value) is str and isinstance(named := element_type(value), UserFormat):
+            self.prelude.require(operator.is_, self.prelude.call(element_type, value), named)  # It may be replaced.
         may_vary = name in VARIABLE_OPTIONS and isinstance(value, Placeholder) and not value.is_array
         return value if may_vary else known(value)
 
@@ -170,7 +173,10 @@ class Tape(Notes):
 
     def finished(self, value: Any, wanted: dict[str, Any]) -> Traced:
         """`value` with the `dtype` and `rounding` of a fused call. Like `out`, they go to the call that makes it."""
-        slot, options = self.slot_of(value), read_options([(name, known(each)) for name, each in wanted.items()])
+        slot, options = (
+            self.slot_of(value),
+            read_options([(name, self._option(name, each)) for name, each in wanted.items()]),
+        )
         step = self.values[slot.place]
         if isinstance(step, int) or not _takes(step, options):
             step = RecipeStep(RESULT, (slot,), _DEFAULTS)

@@ -27,7 +27,7 @@ class FunctionKernel(CompiledKernel):
     """`class CpuAddKernel(FunctionKernel, function=add)` is all that a function's kernel needs.
 
     Its `configure` and `validate` take the sources, `dst`, and then the options: those named in `first`, and the
-    others in the function's order.
+    others in the function's order. For type checkers, a class may write out the signature of `configure` instead.
     """
 
     operation: ClassVar[Operation]
@@ -38,8 +38,9 @@ class FunctionKernel(CompiledKernel):
             return
         cls.operation, KERNELS[function.__name__] = OPERATIONS[function.__name__], cls
         cls._signature = _signature_of(function, cls.operation, first)
-        if "configure" not in vars(cls):
-            cls.configure = _showing(cls._signature, CompiledKernel.configure, None)  # type: ignore[method-assign]
+        if written := vars(cls).get("configure"):
+            cls._signature = Signature(list(inspect.signature(written).parameters.values())[1:])
+        cls.configure = _showing(cls._signature, CompiledKernel.configure, None)  # type: ignore[method-assign]
         validate = vars(CompiledKernel)["validate"].__func__
         cls.validate = classmethod(_showing(cls._signature, validate, Status))  # type: ignore[method-assign,assignment]
 

@@ -74,9 +74,7 @@ class CpuMulKernel(FunctionKernel, function=mul):
         overflow: ConvertPolicy | str = "saturate",
         rounding: RoundingPolicy | str = "to_nearest_even",
         convention: Convention | str | None = None,
-    ) -> None:
-        """Fix the types, quantization and options of `mul`, and compile for the described layout."""
-        super().configure(src1, src2, dst, scale, overflow, rounding, convention)
+    ) -> None: ...
 
 
 @declared(Elementwise({COMPLEX: floating.complex_mul}))

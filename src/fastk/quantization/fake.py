@@ -20,8 +20,8 @@ from fastk.ir.lane import F32, F64
 from fastk.ir.vec import Vec
 from fastk.kernels.elementwise import traced
 from fastk.kernels.evaluation import float_value
-from fastk.kernels.function import Function, Symbolic
-from fastk.kernels.operation import OPERATIONS
+from fastk.kernels.function import Function, Symbolic, aliased
+from fastk.kernels.operation import OPERATIONS, Out, TensorLike
 from fastk.kernels.options import Options
 from fastk.ops.conversions import dequantize
 from fastk.ops.stochastic import Rounds
@@ -92,26 +92,28 @@ def _library_of(cls: type) -> str:
 
 
 def fake_quantize(
-    x: Any,
-    q: QuantizationInfo | Scheme | TypeLike,
+    x: TensorLike,
+    quantization: QuantizationInfo | Scheme | TypeLike | None = None,
     dtype: TypeLike | None = None,
     *,
     rounding: RoundingPolicy | str = "to_nearest_even",
     method: str = "minmax",
-    importance: Any = None,
+    importance: TensorLike | None = None,
     tensor_scale: float | None = None,
     seed: int | None = None,
-    out: Any = None,
+    out: Out = None,
+    q: QuantizationInfo | Scheme | TypeLike | None = None,
 ) -> Any:
     """`x` quantized and dequantized again, or cast to a format and back, in its own float type or else in float32.
 
-    `q` is a `QuantizationInfo`, a scheme, a float type or a format, or the name of one of the last three. The
-    options are those of `quantize`, so `dtype` is the type of the codes for a `QuantizationInfo`. A torch tensor
-    gives a torch tensor, with a straight-through gradient.
+    `quantization`, or `q`, is a `QuantizationInfo`, a scheme, a float type or a format, or the name of one of the last
+    three. The options are those of `quantize`, so `dtype` is the type of the codes for a `QuantizationInfo`. A torch
+    tensor gives a torch tensor, with a straight-through gradient.
 
     >>> fake_quantize(np.float32([0.3, 5.2, -7]), "mxfp4")
     array([ 0.5,  6. , -6. ], dtype=float32)
     """
+    q = quantization if q is None else aliased(quantization, q, "quantization")
     if library := _library_of(type(x)):
         options = {"rounding": rounding, "method": method, "tensor_scale": tensor_scale, "seed": seed, "out": out}
         return getattr(_OF_LIBRARIES, library)(x, q, dtype, importance=importance, **options)

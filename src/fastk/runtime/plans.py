@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
+from fastk.core.data_type import KEYED_BY_NAMES
 from fastk.core.numbers import Table
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real, ValueNeededError, Variable, as_float, is_readable
@@ -143,6 +144,10 @@ class Plans:
         self._bytes = 0
         #: For each signature, the values of its first plan, and the positions at which later calls differed.
         self._history: dict[int, tuple[dict[int, tuple[int, int]], set[int]]] = {}
+        KEYED_BY_NAMES.add(self)
+
+    def forget(self) -> None:
+        self.buckets[:] = [()] * PLAN_BUCKETS
 
     def make(
         self,

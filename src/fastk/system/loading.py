@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 import threading
 import time
 import traceback
@@ -20,6 +21,9 @@ IMPORTED_AT = time.time()
 FORK_HOOKS: list[tuple[Callable[[], object], Callable[[], object], Callable[[], object]]] = []
 #: For each optional package, the extra that installs it.
 _EXTRAS = {"torch": "torch", "safetensors": "files", "gguf": "files", "rich": "files", "dask": "dask"}
+#: The versions that are known to work. fastk uses private parts of Numba and llvmlite, so those have an upper bound.
+_REQUIREMENTS = {"numba": "numba>=0.68,<0.69", "llvmlite": "llvmlite>=0.50,<0.51", "dask": "dask>=2024.8"}
+_REQUIREMENTS |= {"torch": "torch>=2.13", "safetensors": "safetensors>=0.8", "gguf": "gguf>=0.19", "rich": "rich>=14"}
 _STACK_BYTES = 16 << 20
 _LOCK = threading.RLock()
 #: Held while `threading.stack_size`, which applies to the whole process, is changed.
@@ -123,16 +127,21 @@ if hasattr(os, "register_at_fork"):
 
 @cache
 def imported(name: str) -> Any:
-    """The module `name`. If an optional package is missing, the error says what to install."""
+    """The module `name`. If a package is missing or unsuitable, the error says what to install."""
     try:
         return sheltered(lambda: importlib.import_module(name))
-    except ImportError as error:
-        package = (error.name or "").partition(".")[0]
-        if package not in _EXTRAS:
+    except (ImportError, AttributeError) as error:
+        lacking = getattr(error.obj, "__name__", None) if isinstance(error, AttributeError) else error.name
+        package = (lacking or "").partition(".")[0]
+        if package not in _REQUIREMENTS:
             raise
-        raise type(error)(
-            f"this needs {package}, which did not import ({error}); install fastk with its extra, "
-            f"fastk-kernels[{_EXTRAS[package]}]",
+        if not (module := sys.modules.get(package)):
+            extra = f"fastk with its extra, fastk-kernels[{_EXTRAS[package]}]" if package in _EXTRAS else package
+            message = f"this needs {package}, which did not import ({error}); install {extra}"
+            raise (type(error) if isinstance(error, ImportError) else ImportError)(message, name=package) from error
+        raise ImportError(
+            f"fastk does not support {package} {getattr(module, '__version__', '')}, which lacks something that it "
+            f"uses ({error}); install '{_REQUIREMENTS[package]}', or a newer fastk",
             name=package,
         ) from error
 

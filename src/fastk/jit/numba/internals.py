@@ -1,4 +1,7 @@
-"""All that fastk uses of the private parts of Numba."""
+"""All that fastk uses of the private parts of Numba.
+
+Each is imported by its name, so that a version without it fails here, where `imported` says what to install.
+"""
 
 import ctypes
 from collections.abc import Callable, Iterator
@@ -7,10 +10,14 @@ from typing import Any
 
 import numba
 from numba import cloudpickle
-from numba.core import caching, cgutils, compiler, compiler_machinery, config, lowering, typed_passes, types
+from numba.core import cgutils, compiler_machinery, config, types
+from numba.core.caching import FunctionCache
+from numba.core.compiler import CompilerBase, DefaultPassBuilder
+from numba.core.lowering import Lower
 from numba.core.registry import cpu_target
-from numba.np import arrayobj
-from numba.np.ufunc import parallel
+from numba.core.typed_passes import NativeLowering
+from numba.np.arrayobj import _empty_nd_impl
+from numba.np.ufunc.parallel import _launch_threads
 
 from fastk.system.loading import imported
 
@@ -39,7 +46,7 @@ def can_compile(dispatcher: Any) -> bool:
 
 def drop_cached(function: Callable[..., Any]) -> None:
     with suppress(Exception):
-        caching.FunctionCache(function).flush()
+        FunctionCache(function).flush()
 
 
 def pickled_by_value(value: object) -> bytes:
@@ -49,7 +56,7 @@ def pickled_by_value(value: object) -> bytes:
 
 def start_pool() -> str:
     """Start Numba's threads, and name their layer."""
-    parallel._launch_threads()
+    _launch_threads()
     return str(numba.threading_layer())
 
 
@@ -72,7 +79,7 @@ def refresh_registries() -> None:
 
 def empty_array(context: Any, builder: Any, array_type: Any, extents: Any) -> Any:
     """Emits `np.empty`."""
-    return arrayobj._empty_nd_impl(context, builder, array_type, extents)._getvalue()
+    return _empty_nd_impl(context, builder, array_type, extents)._getvalue()
 
 
 #: `check_index(context, builder, index, extent)` emits what raises an `IndexError`.
@@ -80,7 +87,7 @@ check_index = cgutils.do_boundscheck
 
 
 @compiler_machinery.register_pass(mutates_CFG=True, analysis_only=False)
-class _ChoosingLowering(typed_passes.NativeLowering):  # type: ignore[misc]
+class _ChoosingLowering(NativeLowering):  # type: ignore[misc]
     """Numba's lowering, with bounds checks switched on or off for each statement."""
 
     _name = "fastk_lowering"
@@ -93,12 +100,12 @@ class _ChoosingLowering(typed_passes.NativeLowering):  # type: ignore[misc]
     def lowering_class(self) -> type:
         needs_checks = self.needs_checks
 
-        class Lower(lowering.Lower):  # type: ignore[misc]
+        class Choosing(Lower):  # type: ignore[misc]
             def lower_inst(self, statement: Any) -> None:
                 self.context.enable_boundscheck = needs_checks(self, statement)
                 super().lower_inst(statement)
 
-        return Lower
+        return Choosing
 
 
 def choosing_checks(prepare: Callable[[Any, dict[str, Any]], Callable[[Any, Any], bool]]) -> type:
@@ -107,11 +114,11 @@ def choosing_checks(prepare: Callable[[Any, dict[str, Any]], Callable[[Any, Any]
     `prepare(function's IR, variables' types)` returns `needs_checks(lowering, statement)`, which picks them.
     """
 
-    class Pipeline(compiler.CompilerBase):  # type: ignore[misc]
+    class Pipeline(CompilerBase):  # type: ignore[misc]
         def define_pipelines(self) -> list[Any]:
             self.state.prepare_checks = prepare
-            manager = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
-            place = [step for step, _ in manager.passes].index(typed_passes.NativeLowering)
+            manager = DefaultPassBuilder.define_nopython_pipeline(self.state)
+            place = [step for step, _ in manager.passes].index(NativeLowering)
             manager.passes[place] = _ChoosingLowering, "lowering"
             manager.finalize()
             return [manager]

@@ -13,6 +13,7 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real, as_index
 from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor, lazy_adapter
+from fastk.kernels.operation import TensorLike
 from fastk.kernels.order import checked_axes
 from fastk.ops.casts import cast
 from fastk.ops.conversions import dequantize
@@ -40,7 +41,7 @@ _known_choices: Callable[..., Choices] = lru_cache(maxsize=64, typed=True)(Choic
 
 
 def calibrate(
-    x: Any,
+    x: TensorLike,
     dtype: TypeLike = np.uint8,
     *,
     axis: int | None = None,
