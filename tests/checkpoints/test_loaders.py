@@ -78,6 +78,13 @@ def test_blocks_of_fp8_do_not_straddle_fused_layers(tmp_path):
     assert is_ignored(out, f"{LAYER}.attn.in_proj_a") and is_ignored(out, f"{LAYER}.attn.in_proj_b")
 
 
+def test_layers_that_vllm_has_only_in_floats_are_left(tmp_path):
+    left = [f"{LAYER}.{layer}" for layer in ("eh_proj", "attn.indexer.weights_proj", "attn.indexer.wk")]
+    tensors = {f"{layer}.weight": X for layer in left} | {DOWN: X}
+    out = convert(save_folder(tmp_path / "model", tensors, model_type="deepseek_v32"), "int8")
+    assert quantized(out) == {DOWN} and all(is_ignored(out, layer) for layer in left)
+
+
 def test_the_record_of_pruned_experts_is_kept(tmp_path, capsys):
     pruned = {"method": "prune", "num_experts": [3, None]}
     declared = {"quant_method": "compressed-tensors", "format": "fakequant", "moe_sparsity_config": pruned}

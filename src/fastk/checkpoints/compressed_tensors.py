@@ -35,6 +35,9 @@ _CONV1D = {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", 
 _LIKE_LLAMA = re.compile(r"(model\.)?layers\.\d+\.(self_attn\.([qkvo]|qkv)|mlp\.(gate|up|gate_up|down))_proj\.weight")
 #: transformers decodes experts by code of its own, which misses zero points, a tensor scale and blocks of fp8.
 _FOR_EXPERTS = "int8", "int4", "fp8", "mxfp4"
+#: Layers that vLLM builds without looking at the quantization, and the model types in which the encoder is one.
+_PLAIN_IN_VLLM = r"\b(eh_proj|weights_proj|hc_fn|compressor\.w(kv|gate))\.weight$"
+_WITH_PLAIN_ENCODER = "granite_speech", "granite_speech_plus", "cohere_asr"
 _PACKED_INTEGERS = "pack-quantized"
 #: Activations that are scaled for each token at run time, which needs no calibration.
 _DYNAMIC_FP8 = {"type": "float", "num_bits": 8, "strategy": "token", "symmetric": True, "dynamic": True}
@@ -100,6 +103,8 @@ class Compression:
             return "outside the model's repeated blocks"
         if self._is_language_model and re.match(layers.IN_TOWER, name):
             return layers.TOWER
+        if re.search(_PLAIN_IN_VLLM, name) or (self._model_type in _WITH_PLAIN_ENCODER and "encoder." in name):
+            return "loaded by vLLM only in floats"
         scheme = self.scheme_for(weight)
         is_joined = name in self._before_others or re.search(r"(in_proj|qkv|gate_up)\w*\.weight$", name)
         if is_joined and weight.shape[0] % (height := block_height(scheme)):

@@ -59,10 +59,11 @@ def _why_no_model(file: Path, source: Checkpoint) -> str | None:
         return None
     if disk.container_of(file) != own:
         return f"is no {own} file"
-    if (numbered := folders.SHARD.search(file.name)) and int(numbered[1]) > 1:
-        return "is one of several parts of a model"
-    if own == disk.SAFETENSORS and folders.is_loaded_with_folder(file):
-        return f"belongs to the model that the {folders.CONFIG} beside it describes"
+    for each in file, file.resolve():
+        if (numbered := folders.SHARD.search(each.name)) and int(numbered[1]) > 1:
+            return "is one of several parts of a model"
+        if own == disk.SAFETENSORS and folders.is_loaded_with_folder(each):
+            return f"is a part of the model in {each.parent}"
     return None
 
 

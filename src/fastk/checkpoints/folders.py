@@ -24,6 +24,7 @@ _OUTDATED = (
     *("*.onnx", "*.onnx?data", "*.gguf", "*.tflite", "optimizer.pt", "checkpoint-*", MODELOPT_CONFIG, "recipe.yaml"),
     *("onnx", "openvino", "coreml", "metal", "original", "diffusion_flax_model*"),
 )
+_MODEL_KEYS = {"model_type", "architectures", "architecture", "_class_name", "torch_dtype", "quantization_config"}
 _PICKLES = ".bin", ".pt", ".pth", ".ckpt"
 WEIGHT_SUFFIXES = *_PICKLES, ".safetensors", ".gguf", ".onnx", ".h5", ".msgpack", ".npz"
 
@@ -121,17 +122,17 @@ def has_model_config(folder: Path) -> bool:
         config = read_json(folder / CONFIG) or {}
     except ValidationError:
         return False
-    return bool(config.keys() & {"model_type", "architectures", "architecture", "_class_name", "quantization_config"})
+    return bool(config.keys() & _MODEL_KEYS)
 
 
 def is_loaded_with_folder(file: Path) -> bool:
     """Whether a loader that is given the file's folder would take this file for weights."""
-    if not has_model_config(file.parent):
-        return False
+    is_configured = has_model_config(file.parent)
     try:
-        return has_usual_name(file) or file in weight_files(file.parent).shards
+        shards, index, _ = weight_files(file.parent)
     except ValidationError:
-        return False
+        shards, index = [], None
+    return (is_configured and has_usual_name(file)) or (file in shards and (is_configured or index is not None))
 
 
 def other_files(folder: Path, weights: WeightFiles) -> tuple[dict[str, Path], list[str]]:

@@ -34,6 +34,6 @@ LOADED = frozenset(
 DECODED_ON_LOAD = frozenset(
     """
     axk2 cosmos3_omni deepseek_v4 ergo exaone falcon falcon_mamba gpt_bigcode hy_v3 hy_v4 hy_v4_vl laguna lfm3 lfm3_vl
-    mamba mamba2 minicpm5_moe modernbert modernbert-decoder nanochat phimoe recurrent_gemma rwkv xlstm zamba zamba2
+    mamba mamba2 minicpm5_moe modernbert modernbert-decoder nanochat recurrent_gemma rwkv xlstm zamba zamba2
     """.split()  # noqa: SIM905
 )

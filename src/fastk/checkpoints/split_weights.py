@@ -42,6 +42,8 @@ _FOREIGN = {
     r"\.weight\._data": "Quanto",
 }
 _ANY_FOREIGN = re.compile(f"({'|'.join(_FOREIGN)})$")
+#: Endings of other arrays that a quantized layer may have. The last two are buffers of I-BERT.
+_HARMLESS = "bias", COMFY_TENSOR, "_extra_state", "kv_cache_scale", "_integer", "_scaling_factor"
 #: The scales of activations and of the key-value cache, which do not change a weight's values.
 _OLD_SCALE = re.compile(
     r"(.*)\.(?:(input|output|activation|weight)|[qkv]|kv)_(?:global_)?(?:scale|scale_ub|zero_point|amax)"
@@ -163,7 +165,7 @@ def _refuse_unknown_parts(others: Iterable[str], quantized: Container[str]) -> N
     """Another array in a quantized layer may be a rotation, a correction or a factor that changes its values."""
     for key in others:
         layer, last = re.split(r"\.(?=weight[._]|[^.]*$)", f".{key}", maxsplit=1)
-        is_known = last.endswith(("bias", COMFY_TENSOR)) or _OLD_SCALE.fullmatch(key)
+        is_known = last.endswith(_HARMLESS) or _OLD_SCALE.fullmatch(key)
         if f"{layer[1:]}.weight" in quantized and not is_known:
             raise ValidationError(f"{key} shows a quantized layout that fastk does not know")
 
