@@ -392,12 +392,12 @@ def too_long(x):
         (lambda x: fk.sort(x)[0], "outside the fused function"),
         (lambda x: (x > 0).any(), "fastk.max"),
         (lambda x: fk.calibrate(x), "calibrate does not fuse"),
-        (lambda x: x[0], "slice the array first"),
+        (lambda x: x[[0, 1]], "no arrays or lists"),
         (lambda x: x**2, r"x \* x"),
         (lambda x: ~x, "mask"),
         (lambda x: fk.abs(x, out=A), "return the value"),
         (lambda x: None, "returned a NoneType"),
-        (too_long, "at most 256 operations"),
+        (too_long, "at most 1024 operations"),
     ],
 )
 def test_refusals_say_what_to_write(body, advice):

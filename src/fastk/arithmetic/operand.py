@@ -16,6 +16,22 @@ class Operand(NamedTuple):
     stored: Vec
 
 
+class Decoded(NamedTuple):
+    """What the bits of a packed tensor mean. Each element is `steps * scale + offset`, in float32."""
+
+    codes: Vec
+    steps: Vec
+    scale: Vec
+    offset: Vec | None = None
+
+
+class Unpacked(Operand):
+    """The float32 values of a packed tensor. They combine with plain arrays, and with quantized ones."""
+
+    #: What the values follow from, if they come straight from the tensor's arrays.
+    decoded: Decoded | None = None
+
+
 OperandLike: TypeAlias = Operand | Scalar
 
 
@@ -29,6 +45,13 @@ def numbers_of(source: OperandLike) -> Sequence[Scalar]:
 def arrays_of(sources: Sequence[OperandLike]) -> list[Operand]:
     """The operands that have a type."""
     return [source for source in sources if isinstance(source, Operand) and not numbers_of(source)]
+
+
+def with_info(operand: Operand, info: TensorInfo) -> Operand:
+    """The same elements under another description. A subclass keeps what else it knows."""
+    copy = operand._replace(info=info)
+    getattr(copy, "__dict__", {}).update(getattr(operand, "__dict__", {}))
+    return copy
 
 
 def infos_of(sources: Sequence[OperandLike]) -> list[TensorInfo]:

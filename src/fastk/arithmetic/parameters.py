@@ -7,8 +7,8 @@ from fastk.arithmetic.operand import Operand
 from fastk.core.data_type import DataType
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.tensor_info import TensorInfo
+from fastk.ir.access import parameters_of
 from fastk.ir.lane import F32, I32, I64, U16, U32, Lane
-from fastk.ir.reads import Parameters
 from fastk.ir.vec import Vec
 
 
@@ -30,14 +30,14 @@ def known_scale(info: TensorInfo) -> np.float32:
 def scale_of(info: TensorInfo, lane: Lane) -> Vec:
     q = quantization_of(info)
     if q.axis is not None:
-        return Vec.load(Parameters.of(info, 0), F32).to(lane)
+        return Vec.load(parameters_of(info, 0), F32).to(lane)
     return Vec.parameter(q.scale, lane) if q.position is None else Vec.variable(q.position).to(lane)
 
 
 def zero_point_of(info: TensorInfo, lane: Lane, plus: float = 0) -> Vec:
     q = quantization_of(info)
     if not q.form.has_one_zero_point:
-        points = Vec.load(Parameters.of(info, 1), U32 if q.form.positive_bits == 32 else I32).to(lane)
+        points = Vec.load(parameters_of(info, 1), U32 if q.form.positive_bits == 32 else I32).to(lane)
         return points + plus if plus else points
     if q.position is None:
         return Vec.parameter(q.values[1] + plus, lane)

@@ -127,6 +127,10 @@ class QuantizationInfo:
         number, form = numbered_form(*self.form._replace(**fields))
         return self._made(_WORDS.pack(number, *self.values), self.arrays, (form, *self._state[1:]))
 
+    def along(self, axis: int) -> QuantizationInfo:
+        """The same values along another axis."""
+        return self if axis == self.axis else self._with_form(axis=axis)
+
     @property
     def form(self) -> Form:
         return self._state[0]
@@ -236,7 +240,7 @@ class QuantizationInfo:
                 f"scale has shape {self.arrays[0].shape}, but a tensor of shape {shape} needs {needed} "
                 f"for axis={form.axis}, block_size={form.block_size}"
             )
-        return self if axis == form.axis else self._with_form(axis=axis)
+        return self.along(axis)
 
     def expanded(self, values: Any, shape: tuple[int, ...]) -> Any:
         """`values`, which is `scale` or `zero_point`, in a shape that broadcasts against a tensor of `shape`."""

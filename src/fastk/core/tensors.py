@@ -19,14 +19,15 @@ from fastk.system.float_mode import in_ieee_mode
 
 
 class CodedTensor(Operators, LazyData):
-    """An array of codes, `data`, and the immutable quantization or format that says what they mean.
+    """Arrays, and the immutable coding that says what they mean. The native entry reads the three slots directly."""
 
-    The native entry reads both slots directly.
-    """
-
-    __slots__ = ("_coding", "data")
+    __slots__ = ("_arrays", "_coding", "data")
+    #: The codes. A packed tensor has an array without memory in this slot, which only gives the shape.
     data: Array
+    #: A `QuantizationInfo`, a `Format` or a `Packing`.
     _coding: Any
+    #: The arrays of a packed tensor. Other tensors leave it unset.
+    _arrays: Any
     data_type: Any
 
     __iadd__, __isub__, __imul__, __itruediv__ = map(in_place, ("add", "sub", "mul", "div"))
@@ -230,8 +231,13 @@ def codes_of(tensor: Any) -> Array:
 
 
 def is_packed(value: object) -> bool:
-    """Whether `value` is a `QTensor` that has a scheme."""
-    return isinstance(value, QTensor) and value.packed is not None
+    """Whether `value` is a packed tensor or a view of one, which stand for their float32 values."""
+    return isinstance(value, QTensor) and not isinstance(value._coding, QuantizationInfo)
+
+
+def arrays_in(tensor: Any) -> list[Array]:
+    """The arrays that hold the elements of a tensor."""
+    return [each for each in tensor._arrays if each is not None] if is_packed(tensor) else [codes_of(tensor)]
 
 
 def type_of(tensor: Any, argument: str) -> ElementType:

@@ -88,6 +88,14 @@ class Thresholds(NamedTuple):
     band_bytes: int = 316 << 10
     bytes_worth_bands: int = 512 << 10
 
+    # Buffers.
+    #: The bytes of all buffers of one tile.
+    buffer_bytes: int = 40 << 10
+    #: Along each axis, a tile is at least so many times as long as the margin that its neighbour computes again.
+    margins_per_tile: int = 4
+    #: The cost of storing one byte in a buffer and loading it again, as a weight of arithmetic.
+    weight_of_buffered_byte: int = 4
+
     # Prefetching.
     #: The bytes to fetch ahead from the last-level cache, from memory, and in all.
     ahead_in_cache: int = 1024

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastk.core.arrays import is_lazy
-from fastk.core.data_type import DataType, Kind, element_type
+from fastk.core.data_type import Kind, element_type
 from fastk.core.numbers import Table, is_value
 from fastk.core.operators import FUNCTIONS
 from fastk.core.scalars import as_scalar
@@ -23,6 +23,7 @@ from fastk.fusion.placeholder import NeedsValuesError, Notes, Placeholder, actua
 from fastk.fusion.prelude import Name
 from fastk.fusion.traced import Traced
 from fastk.kernels.elementwise import Elementwise
+from fastk.kernels.entry import description_of
 from fastk.kernels.function import Function
 from fastk.kernels.lookup_tables import as_table, form_of
 from fastk.kernels.operation import OPERATIONS, Described, Operation
@@ -30,10 +31,9 @@ from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
 from fastk.kernels.phases import inferred
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction
-from fastk.kernels.steps import CHANNEL, RecipeStep, Slot
-from fastk.quantization.packing.unpacking import with_stored_values
+from fastk.kernels.steps import RecipeStep, Slot, View
 
-MAX_STEPS, MAX_TENSORS = 256, 64
+MAX_STEPS, MAX_TENSORS = 1024, 64
 #: Beyond so many sources, a constant is written into its step. Another value of it then makes another recipe.
 _MOST_SOURCES = 256
 _DEFAULTS = Options()
@@ -183,17 +183,19 @@ class Tape(Notes):
         own = step.options._replace(dtype=options.dtype, rounding=options.rounding)
         return Traced(self, self._append(step._replace(options=own)))
 
-    def channel(self, value: Traced, key: Any) -> Traced:
-        """`key` is an index into the last axis, or the start, stop and step of a slice."""
-        return Traced(self, self._append(RecipeStep(CHANNEL, (self.slot_of(value),), Options(axis=key))))
+    def view(self, view: View, operands: Sequence[Any]) -> Traced:
+        """Add a step that rearranges its operands. Only those of a stack may be numbers."""
+        given = [each if isinstance(each, Placeholder) else known(each) for each in operands]
+        slots = [self._operand(list(each) if type(each) is tuple else each) for each in given]
+        return Traced(self, self._append(RecipeStep(view, tuple(slots), _DEFAULTS)))
 
     def described(self, slot: Slot) -> TensorInfo:
         """The description of a value. As in arithmetic, a packed tensor stands for its float32 values."""
         self.was_inspected = True
         recipe, used = Recipe(tuple(self.values), (slot,)).only(slot)
-        sources = [self.sources[at] for at in used]
-        infos = [TensorInfo(each.shape, DataType.F32) if is_packed(each) else description(each) for each in sources]
-        return inferred(with_stored_values(recipe, list(map(is_packed, sources))), infos)
+        sources = recipe.stand_ins([self.sources[at] for at in used], {})
+        infos = [description_of(each, "a tensor") if is_packed(each) else description(each) for each in sources]
+        return inferred(recipe, infos)
 
     def stored(self, slot: Slot) -> TensorInfo:
         """Like `described`, but for a packed tensor itself it has the type and the parameters of the codes.
@@ -239,7 +241,7 @@ def _as_configured_table(configured: TensorInfo, given: Any) -> Table:
 def _takes(step: RecipeStep, wanted: Options) -> bool:
     """Whether a step can give a result of this type and rounding by itself."""
     operation, own = step.operation, step.options
-    if own.dtype or own.rounding is not _DEFAULTS.rounding:
+    if isinstance(operation, View) or own.dtype or own.rounding is not _DEFAULTS.rounding:
         return False
     if wanted.rounding is not _DEFAULTS.rounding:  # Only `cast` rounds to floats in other ways, and no sum does.
         is_to_float = wanted.dtype is not None and wanted.dtype.kind is not Kind.INTEGER

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from fastk.core.operators import FUNCTIONS, Operators
-from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
 from fastk.fusion.operators import OPERATORS
+from fastk.fusion.views import VIEWS, Views
 from fastk.kernels.function import Symbolic
 from fastk.kernels.operation import Operation
 from fastk.kernels.steps import Slot
@@ -38,7 +38,7 @@ def _refusal(what: str, advice: str) -> Any:
 _NUMPY_ADVICE = "use fastk's functions and operators, such as fastk.clamp, fastk.exp, fastk.where or fastk.vectorize"
 
 
-class Traced(Symbolic, Operators):
+class Traced(Symbolic, Operators, Views):
     """An array inside a fused function. It has a shape and a type, but its elements are not known yet."""
 
     __slots__ = ("slot",)
@@ -69,39 +69,19 @@ class Traced(Symbolic, Operators):
     def __neg__(self) -> Any:
         return self * -1  # Unlike 0 - x, this turns 0.0 into -0.0.
 
-    def __getitem__(self, key: Any) -> Any:
-        if type(key) is tuple and len(key) == 2 and key[0] is ...:
-            last = key[1]
-            if last is None:
-                return FUNCTIONS["stack"]([self])
-            if isinstance(last, slice) and last.step != 0:
-                parts = [
-                    each if each is None else as_index(each, "a slice") for each in (last.start, last.stop, last.step)
-                ]
-                return self.tape.channel(self, tuple(parts))
-            if hasattr(type(last), "__index__") and not isinstance(last, bool) and not getattr(last, "shape", ()):
-                return self.tape.channel(self, as_index(last, "a channel"))
-        raise ValidationError(
-            "a traced value stands for a whole array, so it can be indexed only along its last axis, as x[..., 0], "
-            "x[..., :3] or x[..., None]; slice the array first and pass that in, or use fastk.lut"
-        )
-
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise _MissingError(
-            f"a traced value has a shape, a dtype and a quantization, but no {name}; {_NUMPY_ADVICE}, and reshape, "
-            "transpose or view the array before the call"
-        )
+        raise _MissingError(f"a traced value has a shape, a dtype and a quantization, but no {name}; {_NUMPY_ADVICE}")
 
     __bool__ = _refusal(
         "if, while, and, or, min() and max() cannot test it",
         "use fastk.where(condition, x, y), & and |, or fastk.minimum and fastk.maximum",
     )
     __float__ = __int__ = __index__ = __complex__ = _refusal("it is no Python number", _NUMPY_ADVICE)
-    __array__ = __array_function__ = _refusal("NumPy cannot compute with it", _NUMPY_ADVICE)
+    __array__ = _refusal("NumPy cannot compute with it", _NUMPY_ADVICE)
     __iter__ = __len__ = __reversed__ = __contains__ = _refusal(
-        "it cannot be unpacked or searched", "take channels as x[..., 0], and other slices before the call"
+        "it cannot be unpacked or searched", "index it, as in x[..., 0]"
     )
     __setitem__ = __delitem__ = _refusal("it cannot be written to", "build the result with fastk.where or fastk.stack")
     __pow__ = __rpow__ = _refusal("** is not defined", "use x * x, fastk.sqrt, fastk.exp, fastk.log or fastk.vectorize")
@@ -116,6 +96,9 @@ class Traced(Symbolic, Operators):
     astype = _refusal("it has no astype", "use fastk.cast(x, dtype)")
     clip = _refusal("it has no clip", "use fastk.clamp(x, min, max)")
     any = all = _refusal("it has no any or all", "use fastk.max or fastk.min of a mask")
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        return VIEWS.get(function, self.__array__)(*arguments, **keywords)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         is_reflected = isinstance(inputs[0], np.ndarray | np.generic) and len(inputs) == 2

@@ -10,17 +10,25 @@ import dask
 import dask.array as da
 import numpy as np
 
+from fastk.arithmetic.operand import Operand, Unpacked
 from fastk.core.arrays import Array, is_lazy
 from fastk.core.status import ValidationError
-from fastk.core.tensor_info import Shape
-from fastk.core.tensors import as_tensor
+from fastk.core.tensor_info import Shape, TensorInfo
+from fastk.core.tensors import as_tensor, is_packed
 from fastk.interop.dask_arrays.chunks import described, sizes_between
+from fastk.kernels import phases
+from fastk.kernels.elementwise import Elementwise
+from fastk.kernels.operation import OPERATIONS
+from fastk.kernels.options import Options
+from fastk.kernels.recipe import Recipe
+from fastk.kernels.steps import RecipeStep, Slot
 from fastk.ops.reductions import minmax
 from fastk.quantization.packing.encoders import Noise
 from fastk.quantization.packing.quantizing import Quantizer, check_broadcasts, largest_magnitude, read_importance
 from fastk.quantization.packing.unpacking import unpack
+from fastk.quantization.schemes.reading import PackedArrays
 from fastk.quantization.schemes.scheme import Scheme
-from fastk.quantization.schemes.tensor import PackedArrays, PackedTensor, from_packed
+from fastk.quantization.schemes.tensor import PackedTensor, from_packed
 from fastk.runtime.threads import serial
 
 Chunks = Sequence[Shape]
@@ -143,3 +151,34 @@ def computed(t: PackedTensor, options: dict[str, Any]) -> PackedTensor:
 
 def persisted(t: PackedTensor, options: dict[str, Any]) -> PackedTensor:
     return PackedTensor(t.scheme, t.shape, PackedArrays(*dask.persist(*t.packed, **options)))
+
+
+class _Stored(Elementwise):
+    """Marks an array as the values of a packed tensor, so that it combines as those do."""
+
+    def trace(self, sources: Sequence[Any], dst: TensorInfo | None, options: Options) -> Operand:
+        return Unpacked(*sources[0])
+
+
+OPERATIONS["unpacked"] = _STORED = _Stored(name="unpacked", sources=("t",))
+
+
+def on_values(operation: Any, sources: Sequence[Any], options: Options) -> Any:
+    """A lazy call with packed sources. Their values are tasks of their own, since their chunks are whole blocks."""
+    if not isinstance(operation, Recipe):
+        steps = [OPERATIONS["min"], OPERATIONS["max"]] if operation.name == "minmax" else [operation]
+        slots = tuple(map(Slot, range(len(sources) + len(steps))))
+        values = *range(len(sources)), *[RecipeStep(each, slots[: len(sources)], options) for each in steps]  # type: ignore[arg-type]
+        operation = Recipe(values, slots[len(sources) :])
+    marked: list[int | RecipeStep] = []
+    places: list[Slot] = []
+    for place, value in enumerate(operation.values):
+        marked.append(value if isinstance(value, int) else value.filled(places))
+        if isinstance(value, int) and is_packed(sources[value]):
+            marked.append(RecipeStep(_STORED, (Slot(len(marked) - 1),), Options()))
+            if Slot(place) in operation.outputs:
+                marked.append(RecipeStep(OPERATIONS["dequantize"], (Slot(len(marked) - 1),), Options()))  # type: ignore[arg-type]
+        places.append(Slot(len(marked) - 1))
+    recipe = Recipe(tuple(marked), tuple([places[each.place] for each in operation.outputs]), operation.constants)
+    arrays = [unpack(each, "values") if is_packed(each) else each for each in sources]
+    return phases.run(recipe, arrays, [None] * recipe.result_count)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 
-from fastk.ir.reads import Count
+from fastk.ir.access import Counter, array_of
 from fastk.ir.reducer import ESTIMATE_LENGTH, ExactSum
 from fastk.ir.vec import Vec
 
@@ -75,7 +75,7 @@ def total_weight(results: Sequence[Vec], lookup_weight: Callable[[int], int] = _
     """The weight of all that is usually computed for each element."""
     varying: dict[Vec, float] = {}
     for node in ordered(results, usual=True):
-        is_source = node.op == "load" and not isinstance(node.attribute, Count)
+        is_source = node.op == "load" and array_of(node.attribute) is not Counter.SIZE
         if is_source or (node.op != "state" and not varying.keys().isdisjoint(node.args)):
             varying[node] = weight(node, lookup_weight)
     return sum(varying.values())

@@ -6,9 +6,9 @@ Between passes, each row's values wait in memory as `State`s.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from fastk.ir.access import Access, Packed, Source, array_of
 from fastk.ir.graph import ordered, rewritten, total_weight
 from fastk.ir.lane import BOOL, U32, Lane
-from fastk.ir.reads import Picks, Source
 from fastk.ir.reducer import ESTIMATE_LENGTH, ExactSum, Reducer, Tally
 from fastk.ir.vec import Vec
 
@@ -23,15 +23,6 @@ class State(NamedTuple):
     lane: Lane
     identity: float = 0
     is_partial: bool = False
-
-
-class Result(NamedTuple):
-    """A store's target: a tensor among the results, or a part of it."""
-
-    place: int
-    picks: Picks = ()
-    #: As for a `Source`.
-    lacks_reduced: bool = False
 
 
 class Scratch(NamedTuple):
@@ -51,7 +42,7 @@ class Pass(NamedTuple):
     """One loop. It stores `values` in `targets`, or with `reducers` or a `tally` adds them to those."""
 
     values: Sequence[Vec]
-    targets: Sequence[State | Result | Scratch]
+    targets: Sequence[State | Access | Scratch]
     reducers: Sequence[tuple[Reducer, int]] = ()
     #: Whether it visits each row once, instead of each element.
     is_per_row: bool = False
@@ -60,7 +51,7 @@ class Pass(NamedTuple):
 
 
 def passes_of(
-    values: Sequence[Vec], targets: Sequence[Result], varies_along_row: Callable[[Any], bool]
+    values: Sequence[Vec], targets: Sequence[Access], varies_along_row: Callable[[Any], bool]
 ) -> tuple[list[Pass], list[State]]:
     """The passes that store `values` in `targets`, and their states. `varies_along_row` judges a load or a target."""
     if all(node.op != "reduce" for node in ordered(values)):
@@ -106,7 +97,7 @@ class _Cut:
         used = [
             each for node in nodes if node not in per_row or node in self.folded for each in _element_arguments(node)
         ]
-        self.kept: dict[Vec, State | Result] = {
+        self.kept: dict[Vec, State | Access] = {
             node: self._new_state(node.lane)
             for node in dict.fromkeys([*used, *stored])
             if node in per_row and self.depth[node] and node.op != "state" and node.lane != BOOL
@@ -125,14 +116,14 @@ class _Cut:
     def _reductions(self, level: int, kind: type) -> list[Vec]:
         return [node for node in self.folded if self.depth[node] == level and isinstance(node.attribute, kind)]
 
-    def reading_states(self, results: Sequence[Vec], ready: dict[Vec, State | Result]) -> list[Vec]:
+    def reading_states(self, results: Sequence[Vec], ready: dict[Vec, State | Access]) -> list[Vec]:
         def load(node: Vec, _: object) -> Vec | None:
             state = self.folded[node.args[0]][node.attribute] if node.op == "state" else ready.get(node)
             return state and Vec.load(state, node.lane)
 
         return rewritten(results, load)
 
-    def worth_holding(self, value: Vec, target: Result) -> Vec | None:
+    def worth_holding(self, value: Vec, target: Access) -> Vec | None:
         """A costly value that a fold and the result both need, and that can wait in the result's own memory."""
         behind, in_folds = set(ordered([value])), set(ordered([each for node in self.folded for each in node.args]))
         for node in (each for each in reversed(self._varying) if each in behind and each in in_folds):
@@ -141,9 +132,10 @@ class _Cut:
             ]
             rest = ordered(self.reading_states([value, *later], self.kept | {node: target}))
             # The result may be a source too, so none may be read afterwards.
-            is_enough = not any(isinstance(each.attribute, Source) for each in rest)
+            is_enough = not any(isinstance(array_of(each.attribute), Source | Packed) for each in rest)
+            is_whole = all(index.is_whole or not index.offset for index in target.indices)
             is_costly = total_weight(self.reading_states([node], self.kept)) >= _WORTH_HOLDING
-            if node.lane == value.lane and is_enough and is_costly and not target.picks:
+            if node.lane == value.lane and is_enough and is_costly and is_whole:
                 return node
         return None
 
@@ -164,7 +156,7 @@ class _Cut:
             passes.append(Pass(elements, partials, [(node.attribute, len(node.args)) for node in folds]))
         return passes
 
-    def kept_after(self, level: int) -> list[tuple[Vec, State | Result]]:
+    def kept_after(self, level: int) -> list[tuple[Vec, State | Access]]:
         """The values of rows that later passes read, among them the estimates that the next ones settle."""
         stores = [pair for pair in self.kept.items() if self.depth[pair[0]] == level]
         for node in self._reductions(level + 1, ExactSum):

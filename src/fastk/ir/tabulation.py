@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fastk.core.arrays import Array
+from fastk.ir.access import Index, Parameters, array_of
 from fastk.ir.graph import ordered, rewritten, total_weight, weight, with_arguments
 from fastk.ir.lane import BOOL, U8, U16, Lane
 from fastk.ir.lines import LINE_PAYS, line_of
-from fastk.ir.reads import Parameters
 from fastk.ir.vec import Vec
 
 #: The weight of the arithmetic from which a gather from 65,536 entries is faster.
@@ -155,7 +155,7 @@ def per_channel_nodes(results: Sequence[Vec], axis: int) -> list[Vec]:
     for node in ordered(results):
         read = node.attribute
         if node.op == "load":
-            if isinstance(read, Parameters) and read.axes == (axis,) and not read.quantization.block_size:
+            if isinstance(array_of(read), Parameters) and read.indices == (Index.whole(axis),):
                 fixed.add(node)
                 loading.add(node)
         elif node.op not in ("variable", "reduce", "call") and fixed.issuperset(node.args):

@@ -12,8 +12,8 @@ from typing import Any, NoReturn, Protocol, TypeAlias
 
 import numpy.typing as npt
 
+from fastk.ir.access import Access, Counter, Field
 from fastk.ir.lane import BOOL, F32, F64, I32, I64, INDEX, U16, Lane
-from fastk.ir.reads import Field
 from fastk.ir.reducer import Reducer
 
 _serials = itertools.count()
@@ -58,13 +58,18 @@ class Vec:
 
     @staticmethod
     def load(operand: object, lane: Lane) -> Vec:
-        """The elements of a `Source`, of `Parameters`, or of whatever a later stage has put in their place."""
+        """The elements of an `Access`, or of whatever planning has put in its place."""
         return Vec("load", lane, (), operand)
 
     @staticmethod
     def index(axes: tuple[int, ...]) -> Vec:
         """Each element's index in C order over `axes`, which count from the end."""
-        return Vec.load(axes, INDEX).view(I64)
+        return Vec.load(Access.along(Counter.POSITION, axes), INDEX).view(I64)
+
+    @staticmethod
+    def count(axes: tuple[int, ...]) -> Vec:
+        """The number of elements along `axes`."""
+        return Vec.load(Access.along(Counter.SIZE, axes), INDEX).view(I64)
 
     @staticmethod
     def constant(value: float, lane: Lane) -> Vec:

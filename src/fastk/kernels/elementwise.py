@@ -6,7 +6,7 @@ from typing import Any
 
 from fastk.arithmetic.computed import types_of, typing_numbers
 from fastk.arithmetic.conventions import TAKE_SCALE, Formulas
-from fastk.arithmetic.operand import Operand, OperandLike, arrays_of, infos_of
+from fastk.arithmetic.operand import Operand, OperandLike, Unpacked, arrays_of, infos_of
 from fastk.arithmetic.quantized import have_positive_scales
 from fastk.core.data_type import DataType, ElementType, Kind
 from fastk.core.numbers import as_numbers, numpy_type, with_numbers
@@ -16,8 +16,8 @@ from fastk.core.scalars import Real, ValueNeededError, Variable, plain
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.formats import coded
+from fastk.ir.access import Access, Known
 from fastk.ir.lane import F32, F64, Lane, storage_lane
-from fastk.ir.reads import Channels
 from fastk.ir.vec import Vec
 from fastk.kernels import evaluation, results
 from fastk.kernels.evaluation import FunctionTable, Request
@@ -31,10 +31,6 @@ _PARAMETERS = ("scale", "min", "max")
 Detour = Callable[[Sequence[Any], Sequence[Any]], Any]
 
 
-class Unpacked(Operand):
-    """The float32 values of a packed tensor. They combine with plain arrays, and with quantized ones."""
-
-
 @dataclass(frozen=True, eq=False)
 class Elementwise(Operation):
     """Each element of the result follows from the same element of each source, by the function for its kind."""
@@ -46,6 +42,7 @@ class Elementwise(Operation):
     #: Whether a quantized result has its sources' parameters unless it is given others.
     keeps_quantization: bool = False
     float_lane: Callable[[Request], Lane] = evaluation.float_lane
+    takes_packed = True
 
     def stand_ins(self, sources: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
         return with_numbers(super().stand_ins(sources, options), self.sources)
@@ -240,4 +237,5 @@ def _parameter(value: Any, name: str, shape: Shape) -> Any:
     if type(value) is not tuple:
         return value
     indices = as_numbers(for_channels(value, name, shape), name, any_type=True)
-    return Operand(TensorInfo.of(indices), Vec.load(Channels(indices.data, -1), storage_lane(indices.format)))
+    access = Access.whole(Known(indices.data), indices.shape)
+    return Operand(TensorInfo.of(indices), Vec.load(access, storage_lane(indices.format)))

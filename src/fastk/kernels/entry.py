@@ -13,7 +13,7 @@ from fastk.core.arrays import VIEWERS, Array, check_aligned, writing
 from fastk.core.caching import cached_property
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
-from fastk.core.tensors import CodedTensor, as_tensor, codes_of
+from fastk.core.tensors import CodedTensor, arrays_in, as_tensor, codes_of, is_packed
 from fastk.jit.native.call_records import Mode, Part, PartBytes
 from fastk.jit.native.plan_records import PLAN_BUCKETS
 from fastk.kernels.operation import Operation
@@ -59,11 +59,21 @@ def _wanted(part: Sequence[PartBytes]) -> Part:
     return decoded_part(part[0])[0] if part else Part()
 
 
+def description_of(tensor: Any, argument: str) -> TensorInfo:
+    """What an operation learns of a tensor. A packed one stands for its float32 values."""
+    return tensor._coding.described(tensor.shape) if is_packed(tensor) else TensorInfo.of(tensor, argument)
+
+
 def _described(arguments: Sequence[Any], names: Names) -> list[Any]:
     """The arguments, with a `TensorInfo` in the place of each tensor."""
     pairs = zip(arguments, (*names.sources, *names.outs), strict=False)
-    tensors = [TensorInfo.of(each, name) if isinstance(each, _TENSORS) else each for each, name in pairs]
+    tensors = [description_of(each, name) if isinstance(each, _TENSORS) else each for each, name in pairs]
     return [*tensors, *arguments[len(tensors) :]]
+
+
+def _own_view(argument: Any) -> Any:
+    is_array = isinstance(argument, _TENSORS) and not is_packed(argument)
+    return with_codes(argument, codes_of(argument).view()) if is_array else argument
 
 
 def _decline(*arguments: object, **keywords: object) -> Any:
@@ -77,6 +87,8 @@ class Entry(ABC):
     copies_on_overlap = True
     #: Whether the last argument may be given as `out=`.
     takes_out = False
+    #: Whether plans read a packed source as it is. Otherwise it is unpacked into an ordinary tensor.
+    takes_packed = False
     operation: Operation
 
     @abstractmethod
@@ -160,7 +172,10 @@ class Entry(ABC):
 
     def _canonical(self, given: Sequence[Any], names: Names) -> list[Any]:
         """The arguments in forms that the native entry knows. One that has such a form stays the same object."""
-        arguments = [canonical_source(*pair) for pair in zip(given, names.sources, strict=False)]
+        arguments = [
+            source if self.takes_packed and is_packed(source) else canonical_source(source, name)
+            for source, name in zip(given, names.sources, strict=False)
+        ]
         for out, name in zip(given[len(arguments) :], names.outs, strict=False):
             arguments.append(None if out is None else canonical_tensor(out, name, writable=True))
         for value, name in zip(given[len(arguments) :], names.options, strict=True):
@@ -191,7 +206,7 @@ class Entry(ABC):
     def plan(self, arguments: Sequence[Any], part: Sequence[PartBytes], *, is_hot: bool = False) -> list[Planned]:
         """Check a call, and make and file its plans. The first is the best for it."""
         # The signature and the plan come from views, which no other thread can reshape in between.
-        views = [with_codes(each, codes_of(each).view()) if isinstance(each, _TENSORS) else each for each in arguments]
+        views = list(map(_own_view, arguments))
         names, wanted = self.names(views), _wanted(part)
         for out, name in zip(views[len(names.sources) :], names.outs, strict=False):
             if out is not None and wanted.mode != Mode.REHEARSE:
@@ -218,7 +233,10 @@ class Entry(ABC):
             check_writable(result, labels[out])
             for other in (at for at in tensors if at < out):
                 codes, is_source = codes_of(arguments[other]), other < len(sources)
-                if not shares_memory(codes, result):
+                if not any(shares_memory(each, result) for each in arrays_in(arguments[other])):
+                    continue
+                if is_packed(given[other]):
+                    arguments[other] = given[other].copy()
                     continue
                 if is_source and _are_same_elements(codes, result) and self._runs_in_place(given, names, result.shape):
                     continue
@@ -231,7 +249,7 @@ class Entry(ABC):
     def _runs_in_place(self, given: Sequence[Any], names: Names, shape: Shape) -> bool:
         """Whether a result of `shape` may replace a source, since each element is written only after its last read."""
         work = self.bind(_described(given, names)).work
-        return shape == work.shape and not work.sort and not any(each.picks for each in work.measured)
+        return shape == work.shape and not work.sort and work.facts is None
 
 
 def _copied(source: Array) -> Array:

@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,12 +23,6 @@ from fastk.kernels.options import Options, read_options
 from fastk.quantization.schemes.named import SCHEMES
 from fastk.quantization.schemes.tensor import PackedTensor
 from fastk.runtime.work import Bound
-from fastk.system.loading import LazyModule
-
-if TYPE_CHECKING:
-    from fastk.quantization.packing import unpacking
-else:
-    unpacking = LazyModule("fastk.quantization.packing.unpacking")  # It builds on this module.
 
 Declared = TypeVar("Declared", bound=Callable[..., Any])
 
@@ -56,7 +50,7 @@ def _spelled_numbers(items: Sequence[Any]) -> str | None:
 _DETOUR_KEYS: dict[type, Callable[[Any], object]] = {
     **dict.fromkeys((type(None), str, int, type, DataType), lambda value: (value,)),
     np.ndarray: attrgetter("dtype", "ndim"),
-    PackedTensor: attrgetter("kind"),
+    PackedTensor: lambda t: None if t.is_lazy else (t._coding, t.ndim),
     **dict.fromkeys(map(type, SCHEMES.values()), lambda scheme: (scheme, scheme.name)),
     float: float.hex,
     **dict.fromkeys((list, tuple), _spelled_numbers),
@@ -74,6 +68,7 @@ class Function(Entry):
         count = operation.result_count
         outs = outs or (["out"] if count == 1 else [f"out[{at}]" for at in range(count)])
         self.operation, self._names = operation, Names(operation.sources, outs, operation.options)
+        self.takes_packed = operation.takes_packed
         self._detours: dict[object, Detour] = {}
 
     def names(self, arguments: Sequence[Any]) -> Names:
@@ -120,9 +115,6 @@ class Function(Entry):
             # Numbers give a number again, so that it widens nothing later, as in `mul(image, sub(255, alpha))`.
             are_numbers = all(isinstance(each, SCALAR_TYPES) for each in given) and outs[0] is None
             return result[()] if are_numbers and type(result) is np.ndarray else result
-        if PackedTensor in map(type, arguments):
-            detour = unpacking.detour(self.operation, sources, outs, options)
-            return self._taking(detour, arguments) if detour else NotImplemented
         for adapter in map(lazy_adapter, sources):
             if adapter:
                 return adapter.apply(self.operation, sources, outs, read_options(options.items()))

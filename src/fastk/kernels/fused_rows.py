@@ -6,7 +6,7 @@ from typing import Any
 
 from fastk.arithmetic.operand import Operand
 from fastk.core.tensor_info import Shape
-from fastk.ir.reads import Source
+from fastk.ir.access import Access
 from fastk.kernels.reduction import Reduction, Rows
 from fastk.kernels.steps import NeedsPhasesError, RecipeStep, Slot
 from fastk.runtime.work import Work
@@ -17,9 +17,13 @@ def row_work(
     outputs: Sequence[Slot],
     values: Sequence[Any],
     sources: Sequence[Any],
+    accesses: Sequence[Access | None],
     results: Sequence[Operand],
 ) -> Work | None:
-    """`None` if the outputs need no reduction. `values` are those of the steps, and `results` those of the outputs."""
+    """`None` if the outputs need no reduction.
+
+    `values` are those of the steps, `accesses` those of the `sources`, and `results` those of the outputs.
+    """
     rows = {
         place: step.operation.rows([values[each.place].info.shape for each in step.slots], step.options)
         for place, step in enumerate(steps)
@@ -42,8 +46,8 @@ def row_work(
         if _without_leading_ones(result.info.shape) not in map(_without_leading_ones, fitting):
             raise NeedsPhasesError(f"a result of shape {result.info.shape} does not fit the rows of shape {whole}")
 
-    tensors = [at for at, each in enumerate(sources) if isinstance(each, Operand)]
-    measured = [Source(tensors.index(at), (), each) for place, each in uses if (at := steps[place]) in tensors]
+    read = [(accesses[at], is_lacking) for place, is_lacking in uses if isinstance(at := steps[place], int)]
+    measured = [each.moved(dropping.whole_axis) if is_lacking else each for each, is_lacking in read if each]
     selects = any(steps[place].operation.selects for place in used)  # type: ignore[union-attr]
     return dropping.work(sources, results, lacking, least_extent=int(selects), measured=measured)
 

@@ -17,10 +17,11 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import SCALAR_TYPES, Real, Scalar, as_scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
+from fastk.ir.access import Access, Source
 from fastk.ir.lane import storage_lane
-from fastk.ir.reads import Source
 from fastk.ir.vec import Vec
 from fastk.kernels.options import Options
+from fastk.quantization.schemes.reading import PackedInfo
 from fastk.runtime.work import Work
 
 #: What an operation learns of a source. Only a fused function has quantizations among them.
@@ -47,6 +48,8 @@ class Operation(ABC):
     constants: frozenset[int] = frozenset()
     #: Whether a source may be a quantization, as an argument of a fused function may.
     takes_quantizations: ClassVar[bool] = False
+    #: Whether it decodes a packed source as it reads it. Otherwise a call unpacks such a source first.
+    takes_packed: ClassVar[bool] = False
 
     @abstractmethod
     def describe(self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options) -> Work:
@@ -81,13 +84,22 @@ def _named(name: str) -> Operation:
     return OPERATIONS[name]
 
 
-def loaded(sources: Sequence[Described]) -> list[Any]:
-    """The sources, with each tensor as an `Operand` that loads its elements."""
+def load(info: TensorInfo, access: Access) -> Operand:
+    """The elements of a tensor that `access` reads, which `info` describes."""
+    if isinstance(info, PackedInfo):
+        return info.unpacked(access)
+    return Operand(info, Vec.load(access, storage_lane(info.data_type)))
+
+
+def accesses_of(sources: Sequence[Described]) -> list[Access | None]:
+    """How a work reads each source that is a tensor, when it takes all of it."""
     places = map(Source, range(len(sources)))
-    return [
-        Operand(each, Vec.load(next(places), storage_lane(each.data_type))) if isinstance(each, TensorInfo) else each
-        for each in sources
-    ]
+    return [Access.whole(next(places), each.shape) if isinstance(each, TensorInfo) else None for each in sources]
+
+
+def loaded(sources: Sequence[Any]) -> list[Any]:
+    """The sources, with each tensor as an `Operand` that loads its elements."""
+    return [load(each, access) if access else each for each, access in zip(sources, accesses_of(sources), strict=True)]
 
 
 def elementwise_work(sources: Sequence[Any], results: Sequence[Operand], ordered: Sequence[tuple[Real, Real]]) -> Work:

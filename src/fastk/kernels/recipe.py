@@ -9,21 +9,23 @@ from fastk.core.caching import cached_property
 from fastk.core.numbers import is_value, with_numbers
 from fastk.core.scalars import Real
 from fastk.core.tensor_info import Shape, TensorInfo
-from fastk.ir.reads import Source
-from fastk.kernels.channels import Split, has_channels
+from fastk.ir.access import Access
 from fastk.kernels.elementwise import traced
 from fastk.kernels.fused_rows import row_work
-from fastk.kernels.operation import Described, Operation, elementwise_work, loaded
+from fastk.kernels.operation import Described, Operation, accesses_of, elementwise_work, loaded
 from fastk.kernels.options import Options
 from fastk.kernels.reduction import Reduction, rounded
-from fastk.kernels.steps import RecipeStep, Slot, Stack
+from fastk.kernels.steps import RecipeStep, Slot, View
+from fastk.kernels.views.graph import Graph, is_reduction
+from fastk.kernels.views.nodes import values_of
+from fastk.kernels.views.results import Lowered
 from fastk.runtime.work import Work
 
 
 class Recipe(Operation):
     """Each value is a source's index or a step. Recipes that compute the same are equal."""
 
-    takes_quantizations = True
+    takes_quantizations = takes_packed = True
 
     def __init__(
         self, values: tuple[int | RecipeStep, ...], outputs: tuple[Slot, ...], constants: frozenset[int] = frozenset()
@@ -53,25 +55,35 @@ class Recipe(Operation):
             if isinstance(step, RecipeStep) and isinstance(step.operation, Reduction)
         ]
 
+    def long_reductions(self, sources: Sequence[Described]) -> list[Slot]:
+        """The reductions that need a loop. Beside views, one over a few elements is written out term by term."""
+        nodes = Graph(self.values, sources).nodes if self.has_views else None
+        return [slot for slot, _ in self.reductions if nodes is None or is_reduction(nodes[slot.place])]
+
+    @cached_property
+    def has_views(self) -> bool:
+        return any(isinstance(each, RecipeStep) and isinstance(each.operation, View) for each in self.values)
+
     def stand_ins(self, sources: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
         return with_numbers(sources, self.sources)
 
     def describe(self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options) -> Work:
-        if has_channels(self.values):
-            split = Split(self.values, self.outputs, sources, dsts)
-            return split.work(Recipe(tuple(split.values), split.outputs).describe(*split.described(), options))
-        ordered = self._ordered(sources)
-        operands, values = loaded(sources), self.all_values(sources, dsts, options)
+        if not self.has_views:
+            work = self._work(loaded(sources), accesses_of(sources), dsts, options)
+        else:
+            lowered = Lowered(self.values, self.outputs, sources, dsts)
+            plain, recipe = lowered.plain, Recipe(tuple(lowered.plain.values), lowered.outputs)
+            work = lowered.work(recipe._work(plain.sources, plain.accesses, lowered.dsts, options))
+        return work._replace(ordered=self._ordered(sources))
+
+    def _work(
+        self, operands: Sequence[Any], accesses: Sequence[Access | None], dsts: Sequence[Any], options: Options
+    ) -> Work:
+        """The work of a recipe without views, whose tensors are `operands` that read `accesses`."""
+        values = self.all_values(operands, dsts, options)
         results = self.results(values, dsts, options)
-        if self.reductions and (work := row_work(self.values, self.outputs, values, operands, results)):
-            return work._replace(ordered=ordered)
-        work = elementwise_work(operands, results, ordered)
-        if not any(isinstance(each, RecipeStep) and isinstance(each.operation, Stack) for each in self.values):
-            return work
-        # A stacked value has the shape of all that it is stacked with, so sources that it does not read count too.
-        tensors = [at for at, each in enumerate(sources) if isinstance(each, TensorInfo)]
-        used = self.only(*self.outputs)[1]
-        return work._replace(measured=[Source(place) for place, at in enumerate(tensors) if at in used])
+        of_rows = self.reductions and row_work(self.values, self.outputs, values, operands, accesses, results)
+        return of_rows or elementwise_work(operands, results, ())
 
     def _ordered(self, sources: Sequence[Described]) -> list[tuple[Real, Real]]:
         """`Work.ordered` for the options of all steps, of which some may be among the sources."""
@@ -81,7 +93,8 @@ class Recipe(Operation):
 
     def result_shapes(self, sources: Sequence[Described], first: TensorInfo, options: Options) -> list[Shape]:
         """Unlike `describe`, this holds whatever the types of the results are."""
-        return Split(self.values, self.outputs, sources, [None] * self.result_count).shapes
+        nodes = Graph(self.values, sources).nodes
+        return [values_of(nodes[each.place].shape) for each in self.outputs]
 
     def _needed(self, outputs: Sequence[Slot]) -> list[int]:
         """The places of all values from which `outputs` follow, in order."""
@@ -113,18 +126,15 @@ class Recipe(Operation):
         constants = frozenset([at for at, source in enumerate(sources) if source in self.constants])
         return Recipe(tuple(values), tuple([slots[each.place] for each in outputs]), constants), sources
 
-    def all_values(
-        self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options
-    ) -> list[Any]:
+    def all_values(self, inputs: Sequence[Any], dsts: Sequence[TensorInfo | None], options: Options) -> list[Any]:
         """The traced value at each place. Each `dst` is the `out` of the step that makes its result."""
-        inputs, outs = loaded(sources), dict[Slot, TensorInfo | None]()
+        outs: dict[Slot, TensorInfo | None] = {}
         for slot, dst in zip(self.outputs, dsts, strict=True):
             outs.setdefault(slot, dst)
         values: list[Any] = []
         for place, value in enumerate(self.values):
-            values.append(
-                inputs[value] if isinstance(value, int) else _applied(value, values, outs.get(Slot(place)), options)
-            )
+            dst = outs.get(Slot(place))
+            values.append(inputs[value] if isinstance(value, int) else value.traced(values, dst, options.keeps_order))
         return values
 
     def results(self, values: Sequence[Any], dsts: Sequence[TensorInfo | None], options: Options) -> list[Operand]:
@@ -138,11 +148,6 @@ class Recipe(Operation):
                 element, q = None if dst else result.info.data_type, result.info.quantization
                 result = traced("cast", result, dst=dst, dtype=element, quantization=q, keeps_order=options.keeps_order)
             elif self.outputs.index(slot) != at:  # It returns a value again, perhaps for another `dst`.
-                result = _applied(value, values, dst, options)
+                result = value.traced(values, dst, options.keeps_order)
             results.append(result)
         return results
-
-
-def _applied(step: RecipeStep, values: Sequence[Any], dst: TensorInfo | None, outer: Options) -> Operand:
-    operation, operands, options = step.filled(values)
-    return operation.trace(operands, dst, options._replace(keeps_order=outer.keeps_order))  # type: ignore[arg-type]

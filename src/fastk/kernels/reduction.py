@@ -7,10 +7,8 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 from fastk.arithmetic.operand import Operand, infos_of
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
+from fastk.ir.access import Access, Counter, Result
 from fastk.ir.graph import rewritten
-from fastk.ir.lane import INDEX
-from fastk.ir.passes import Result
-from fastk.ir.reads import Channels, Count, Parameters, Source
 from fastk.ir.vec import Vec
 from fastk.kernels.elementwise import Elementwise, traced
 from fastk.kernels.operation import Described, Operation, loaded
@@ -47,37 +45,30 @@ class Rows(NamedTuple):
         """Whether a result lacks reduced axes in such a way that broadcasting would not line it up with the tensor."""
         return bool(self.kept) and self.kept[0] != len(self.whole) - len(self.kept)
 
+    def whole_axis(self, axis: int) -> int:
+        """The axis of the whole tensor for one of a result's. Both count from the end."""
+        return self.kept[axis] - len(self.whole) if -axis <= len(self.kept) else axis
+
     def aligned(self, value: Vec) -> Vec:
         """`value`, with its loads moved from the axes of a result to those of the whole tensor."""
 
-        def moved(axis: Any) -> Any:
-            return None if axis is None or -axis > len(self.kept) else self.kept[axis] - len(self.whole)
-
-        def load(node: Vec, arguments: tuple[Vec, ...]) -> Vec | None:
+        def moved(node: Vec, arguments: tuple[Vec, ...]) -> Vec | None:
             read = node.attribute
             if node.op == "in_multiples":
-                return arguments[0].in_multiples(moved(read[0]), read[1])
-            if node.op == "reduce":  # What it reduces lies along the whole tensor already.
-                return node
-            if node.op != "load":
-                return None
-            if isinstance(read, Source):
-                return Vec.load(read._replace(lacks_reduced=True), node.lane)
-            if isinstance(read, Parameters):
-                return Vec.load(read._replace(axes=tuple(map(moved, read.axes))), node.lane)
-            if isinstance(read, Channels):
-                return Vec.load(Channels(read.values, moved(read.axis)), node.lane)
-            if isinstance(read, Count):
-                return None
-            return Vec.load(tuple(map(moved, read)), INDEX)  # An element's index, which is read as a tuple of axes.
+                return arguments[0].in_multiples(self.whole_axis(read[0]), read[1])
+            if node.op == "load" and read.array is not Counter.SIZE:
+                return Vec.load(read.moved(self.whole_axis), node.lane)
+            return node if node.op == "reduce" else None  # What it reduces lies along the whole tensor already.
 
-        return rewritten([value], load)[0]
+        return rewritten([value], moved)[0]
 
     def work(self, sources: Sequence[Any], results: Sequence[Operand], lacking: Sequence[bool], **fields: Any) -> Work:
         """The work that stores `results`. `lacking` tells for each whether it lacks the reduced axes."""
-        pairs = zip(results, lacking, strict=True)
-        values = [self.aligned(each.stored) if lacks else each.stored for each, lacks in pairs]
-        targets = [Result(place, (), lacks) for place, lacks in enumerate(lacking)]
+        values, targets = [], []
+        for place, (result, lacks) in enumerate(zip(results, lacking, strict=True)):
+            target = Access.whole(Result(place), result.info.shape)
+            values.append(self.aligned(result.stored) if lacks else result.stored)
+            targets.append(target.moved(self.whole_axis) if lacks else target)
         return Work(
             infos_of(sources), infos_of(results), self.whole, values, "reduction", targets, self.from_end, **fields
         )
@@ -92,6 +83,7 @@ def rounded(value: Operand, dst: TensorInfo | None, options: Options) -> Operand
 class Reduction(Operation):
     #: Whether it selects one of a row's elements, as `max` does. Rows then cannot be empty, and repeats do not matter.
     selects: ClassVar[bool] = True
+    takes_packed = True
 
     @abstractmethod
     def reduced(
@@ -101,6 +93,18 @@ class Reduction(Operation):
 
     def rows(self, shapes: Sequence[Shape], options: Options) -> Rows:
         return Rows.of(shapes[0], options.axis, options.keepdims)
+
+    def unrolls(self, sources: Sequence[Operand]) -> bool:
+        """Whether `of_elements` and `finished` give its bits for such sources, so that a short row needs no loop."""
+        return False
+
+    def of_elements(self, elements: Sequence[Operand]) -> Operand:
+        """The partial result of some elements of a row, which may be partial results themselves."""
+        raise NotImplementedError
+
+    def finished(self, partial: Operand, count: int, dst: TensorInfo | None, options: Options) -> Operand:
+        """The result, from the partial one of a whole row of `count` elements."""
+        raise NotImplementedError
 
     def storable(self, source: Operand) -> Operand:
         """`source`, which may be an exact value, in a type that a temporary array can hold."""

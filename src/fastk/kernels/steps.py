@@ -1,25 +1,24 @@
-"""The steps of a recipe, and the two operations that only a recipe can have: taking and stacking channels."""
+"""The steps of a recipe, and the operations that only a recipe can have."""
 
-from collections.abc import Callable, Hashable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 from fastk.arithmetic.computed import Computed, is_exact, is_mask, types_of
 from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand, OperandLike
-from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Scalar, plain
 from fastk.core.status import ValidationError
-from fastk.core.tensor_info import Shape, TensorInfo
-from fastk.ir.reads import Picks
+from fastk.core.tensor_info import TensorInfo
+from fastk.ir.sizes import Facts
 from fastk.ir.vec import Vec
 from fastk.kernels import evaluation, results
-from fastk.kernels.elementwise import Elementwise, converted, for_channels
+from fastk.kernels.elementwise import Elementwise, converted
 from fastk.kernels.evaluation import Request
-from fastk.kernels.operation import OPERATIONS
 from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
 from fastk.kernels.reduction import Reduction
-
-MAX_CHANNELS = 16
 
 
 class NeedsPhasesError(ValidationError):
@@ -36,10 +35,18 @@ class Slot(NamedTuple):
     place: int
 
 
+class View(ABC):
+    """A step that only rearranges elements. Equal views compare equal. `kernels/views` has each kind."""
+
+    @abstractmethod
+    def node(self, operands: Sequence[Any], facts: Facts) -> Any:
+        """The `Node` of its value, given those of its operands."""
+
+
 class RecipeStep(NamedTuple):
     """One call in a recipe. Its operands, and the `VARIABLE_OPTIONS` among its options, may be slots."""
 
-    operation: Elementwise | Reduction
+    operation: Elementwise | Reduction | View
     operands: tuple[Slot | Scalar, ...]
     options: Options
 
@@ -60,24 +67,15 @@ class RecipeStep(NamedTuple):
             return RecipeStep(self.operation, operands, self.options._replace(**given))
         return RecipeStep(self.operation, operands, read_options(given.items(), self.options))
 
-    def picked(self, shape: Shape, picks: Picks, of_quantization: Callable[..., Any]) -> "RecipeStep":
-        """This step for a part of its result, which has `shape`."""
-        options, index = self.options, dict(picks)
-        if picks and options.seed is not None:
-            raise ValidationError("stochastic rounding counts a whole value's elements; round before or after the call")
-        if isinstance(self.operation, Stack):
-            options = options._replace(k=index[-len(shape) if options.axis == 0 else -1])
-        for name in "min", "max":
-            if -1 in index and type(bounds := getattr(options, name)) is tuple:
-                own: dict[str, Any] = {name: for_channels(bounds, name, shape)[index[-1]]}
-                options = options._replace(**own)
-        if isinstance(options.quantization, QuantizationInfo):
-            options = options._replace(quantization=of_quantization(options.quantization, shape, picks))
-        return self._replace(options=options)
+    def traced(self, values: Any, dst: TensorInfo | None, keeps_order: bool = False) -> Operand:
+        """Its result, given the traced value at each place."""
+        operation, operands, options = self.filled(values)
+        assert not isinstance(operation, View)
+        return operation.trace(operands, dst, options._replace(keeps_order=keeps_order))  # type: ignore[arg-type]
 
 
 class Stack(Elementwise):
-    """Stacks its sources along `axis`. Each part of the result is source `k`, in the common type of them all."""
+    """One value of a stack: source `k`, in the common type of them all."""
 
     def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
         is_plain = all(type(each) is Operand for each in sources) and len(set(types_of(sources))) == 1
@@ -93,13 +91,27 @@ class Stack(Elementwise):
         return converted(request.sources[request.options.k or 0], request)
 
 
-#: The operation that stacks so many values.
-STACKS = {
-    count: Stack(
-        keeps_quantization=True, name=f"stack of {count}", sources=tuple([f"value {at}" for at in range(count)])
-    )
-    for count in range(1, MAX_CHANNELS + 1)
-}
-#: The operation that takes channels. Its `axis` is an index into the last axis, or the start, stop and step of a slice.
-CHANNEL = Elementwise(name="channel", sources=("x",))
-OPERATIONS.update({each.name: each for each in (CHANNEL, *STACKS.values())})
+@cache
+def stack_of(count: int, chosen: int) -> RecipeStep:
+    """The step that takes one of the first `count` values."""
+    stack = Stack(keeps_quantization=True, name="stack", sources=tuple([f"value {at}" for at in range(count)]))
+    return RecipeStep(stack, tuple(map(Slot, range(count))), Options(k=chosen))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Unrolled(Elementwise):
+    """A reduction whose sources are the elements of its row. For a product of two operands, they alternate."""
+
+    reduction: Reduction
+    #: The length of the whole row, or `None` if this reduces only a part of it.
+    count: int | None
+
+    @staticmethod
+    def step(reducing: RecipeStep, sources: int, count: int | None) -> RecipeStep:
+        assert isinstance(reducing.operation, Reduction)
+        operation = Unrolled(name=reducing.operation.name, reduction=reducing.operation, count=count)
+        return RecipeStep(operation, tuple(map(Slot, range(sources))), Options(dtype=reducing.options.dtype))
+
+    def trace(self, sources: Sequence[Any], dst: TensorInfo | None, options: Options) -> Operand:
+        partial = self.reduction.of_elements(sources)
+        return partial if self.count is None else self.reduction.finished(partial, self.count, dst, options)

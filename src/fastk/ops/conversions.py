@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fastk.arithmetic import conventions, quantized
-from fastk.arithmetic.operand import Operand, OperandLike
+from fastk.arithmetic.operand import Operand, OperandLike, Unpacked
 from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
 from fastk.core.policies import Convention, RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
@@ -13,7 +13,7 @@ from fastk.formats import coded
 from fastk.formats.codec import compute_lane, encode
 from fastk.ir.vec import Vec
 from fastk.kernels import evaluation
-from fastk.kernels.elementwise import Elementwise, Unpacked, is_per_axis
+from fastk.kernels.elementwise import Elementwise, is_per_axis
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
 from fastk.kernels.function_kernel import FunctionKernel

@@ -11,7 +11,6 @@ from fastk.core.arrays import Array
 from fastk.core.tensor_info import Shape
 from fastk.core.tensors import QTensor, codes_of, lazy_adapter
 from fastk.core.thresholds import FITTED
-from fastk.ir.passes import Result
 from fastk.ir.reducer import Tally
 from fastk.ir.vec import Vec
 from fastk.kernels.function import Function
@@ -32,7 +31,7 @@ class _Counting(Operation):
         infos, shape = infos_of(operands), dsts[0].shape
         reduced = tuple([axis for axis in range(-len(shape), 0) if shape[axis] == 1])
         bins = [self.bin_of(*operands)]
-        return Work(infos, dsts, infos[0].shape, bins, "reduction", [Result(0)], reduced, Tally.COUNTS)
+        return Work(infos, dsts, infos[0].shape, bins, "reduction", (), reduced, Tally.COUNTS)
 
 
 def counting(bin_of: Callable[..., Vec], source_count: int) -> Function:

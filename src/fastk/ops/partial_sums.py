@@ -21,12 +21,11 @@ from fastk.core.arrays import Array
 from fastk.core.data_type import ElementType
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.ir.lane import BOOL, F64, I32
-from fastk.ir.passes import Result
 from fastk.ir.reducer import NAN_COUNTER, SPECIAL_COUNTERS, ExactSum, Tally
 from fastk.ir.vec import Vec
 from fastk.kernels import terms
 from fastk.kernels.function import Function
-from fastk.kernels.operation import Described, Operation
+from fastk.kernels.operation import Described, Operation, loaded
 from fastk.kernels.options import Options
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction, Rows
@@ -39,7 +38,7 @@ _DIGITS = 4
 
 def _amounts(recipe: Recipe, sources: Sequence[Described]) -> tuple[Rows, list[tuple[list[Vec], ExactSum]]]:
     """The rows of the recipe's one sum, and `amounts_of` its real part and any imaginary part."""
-    ((_, step),), values = recipe.reductions, recipe.all_values(sources, [None], Options())
+    ((_, step),), values = recipe.reductions, recipe.all_values(loaded(sources), [None], Options())
     assert isinstance(step.operation, Sum)
     operands = [values[each.place] for each in step.slots]
     rows = step.operation.rows([each.info.shape for each in operands], step.options)
@@ -61,7 +60,7 @@ class _Tallying(Operation):
         amounts, exact = parts[self.part]
         assert exact.counters <= self.counters
         tensors: Any = sources
-        return Work(tensors, dsts, rows.whole, amounts, "reduction", [Result(0)], rows.from_end, Tally.AMOUNTS)
+        return Work(tensors, dsts, rows.whole, amounts, "reduction", (), rows.from_end, Tally.AMOUNTS)
 
 
 @lru_cache(maxsize=64)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 
 import numpy as np
 import numpy.typing as npt
@@ -10,23 +11,24 @@ from fastk.arithmetic import extremes
 from fastk.arithmetic.computed import Computed
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.extremes import GREATEST, LEAST, Extreme
+from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand
 from fastk.arithmetic.sums.terms import digits_of
-from fastk.core.data_type import DataType
+from fastk.core.data_type import DataType, Kind
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import Tensor
 from fastk.formats import coded
 from fastk.ir.lane import I64
 from fastk.ir.vec import Vec
-from fastk.kernels import order
+from fastk.kernels import evaluation, order
 from fastk.kernels.elementwise import traced
 from fastk.kernels.function import declared
 from fastk.kernels.function_kernel import FunctionKernel
 from fastk.kernels.operation import Out, TensorLike
 from fastk.kernels.options import Options
 from fastk.kernels.reduction import Axes, Reduction, Rows, rounded
-from fastk.kernels.results import as_integer_type
+from fastk.kernels.results import as_integer_type, computed_info
 
 
 def _are_real(x: Operand, rows: Rows) -> bool:
@@ -76,6 +78,23 @@ class Extremes(Reduction):
             result = order.values_info(rows.shape, element, found.info.quantization, dst, options, is_real=is_real)
             results.append(Operand(result, _stored(found, result)))
         return results
+
+    def unrolls(self, sources: Sequence[Operand]) -> bool:
+        return sources[0].info.data_type.kind is not Kind.COMPLEX
+
+    def of_elements(self, elements: Sequence[Operand]) -> Operand:
+        name = "minimum" if self.extremes == (LEAST,) else "maximum"
+        if all(isinstance(each, Computed) for each in elements):
+            formula = reduce(getattr(Formula, name[:3]), map(evaluation.exact_value, elements))
+            return Computed.of(formula, elements, computed_info(elements, ()))  # type: ignore[arg-type]
+        if elements[0].info.data_type.has_float_codes or len({each.info.quantization for each in elements}) > 1:
+            elements = [traced("dequantize", each) for each in elements]
+        return reduce(partial(traced, name), elements)
+
+    def finished(self, partial: Operand, count: int, dst: TensorInfo | None, options: Options) -> Operand:
+        if isinstance(partial, Computed):
+            return rounded(partial, dst, options)
+        return partial if dst is None else traced("quantize" if dst.is_quantized else "cast", partial, dst=dst)
 
 
 def _stored(found: Operand, result: TensorInfo) -> Vec:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fastk.arithmetic import conventions, floating
-from fastk.arithmetic.operand import OperandLike, infos_of
+from fastk.arithmetic.operand import OperandLike, Unpacked, infos_of
 from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
 from fastk.core.policies import Convention, RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
@@ -14,7 +14,7 @@ from fastk.core.tensors import QTensor
 from fastk.formats import coded
 from fastk.ir.lane import F64
 from fastk.ir.vec import Vec
-from fastk.kernels.elementwise import Elementwise, Unpacked, is_per_axis
+from fastk.kernels.elementwise import Elementwise, is_per_axis
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
 from fastk.kernels.function_kernel import FunctionKernel

@@ -9,7 +9,6 @@ import numpy.typing as npt
 
 from fastk.arithmetic import extremes
 from fastk.arithmetic.extremes import GREATEST
-from fastk.arithmetic.operand import Operand
 from fastk.core.arrays import Array
 from fastk.core.data_type import ElementType
 from fastk.core.status import ValidationError
@@ -17,13 +16,12 @@ from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import Tensor, as_tensor
 from fastk.formats import codec, coded
 from fastk.ir.lane import Lane, storage_lane
-from fastk.ir.reads import Source
 from fastk.ir.vec import Vec
 from fastk.kernels import order
 from fastk.kernels.elementwise import is_per_axis
 from fastk.kernels.function import declared
 from fastk.kernels.function_kernel import FunctionKernel
-from fastk.kernels.operation import Described, Operation, TensorLike
+from fastk.kernels.operation import Described, Operation, TensorLike, loaded
 from fastk.kernels.options import Options
 from fastk.ops.inputs import values_if_packed
 from fastk.runtime.work import Sort, Work
@@ -83,7 +81,7 @@ def _conversion(source: TensorInfo, values: TensorInfo) -> list[Vec]:
         raise ValidationError(
             f"dst is {values.data_type}; use the type of x, or per-tensor codes as wide as those of x"
         )
-    return [coded.requantize(values, Operand(source, Vec.load(Source(0), storage_lane(source.data_type))))]
+    return [coded.requantize(values, loaded([source])[0])]
 
 
 def _key(element: ElementType, descends: bool) -> Vec:

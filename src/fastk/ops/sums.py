@@ -1,12 +1,15 @@
 """`sum`, `mean` and `dot`: the exact real value, rounded once. So no order, layout or split can change a bit."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from fastk.arithmetic.computed import Computed, types_of
+from fastk.arithmetic.computed import Computed, is_exact, types_of
+from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand, numbers_of
 from fastk.arithmetic.sums.rounding import total
 from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
@@ -15,10 +18,9 @@ from fastk.core.scalars import is_complex
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from fastk.core.tensors import Tensor, as_tensor
-from fastk.ir.lane import F64, I64, INDEX
-from fastk.ir.reads import Count
+from fastk.ir.lane import F64
 from fastk.ir.vec import Vec
-from fastk.kernels import order, results, terms
+from fastk.kernels import evaluation, order, results, terms
 from fastk.kernels.elementwise import traced
 from fastk.kernels.function import Symbolic, declared
 from fastk.kernels.function_kernel import FunctionKernel
@@ -38,7 +40,7 @@ class Sum(Reduction):
         self, sources: Sequence[Operand], rows: Rows, dsts: Sequence[TensorInfo | None], options: Options
     ) -> list[Operand]:
         result = self._result(sources, rows, dsts[0], options)
-        count = Vec.load(Count(rows.from_end), INDEX).view(I64).to(F64) if self.is_mean else None
+        count = Vec.count(rows.from_end).to(F64) if self.is_mean else None
         parts = [total(term, count, terms.rounding_to(result.data_type)) for term in terms.parts_of(sources, rows)]
         return [Operand(result, joined(parts, result.data_type))]
 
@@ -54,6 +56,20 @@ class Sum(Reduction):
         if types[0].kind is Kind.COMPLEX and element.kind is not Kind.COMPLEX:
             raise ValidationError(f"x is complex, but the result is {element}; use a complex dtype, or the .real part")
         return results.result_info(rows.shape, element, None, dst)
+
+    def unrolls(self, sources: Sequence[Operand]) -> bool:
+        return all(is_exact(each) and not (isinstance(each, Computed) and each.formula.denominator) for each in sources)
+
+    def of_elements(self, elements: Sequence[Operand]) -> Operand:
+        factors, count = [Formula.of(evaluation.exact_value(each)) for each in elements], len(self.sources)
+        products = [reduce(operator.mul, factors[at : at + count]) for at in range(0, len(factors), count)]
+        return Computed.of(reduce(operator.add, products), elements, results.computed_info(elements, ()))
+
+    def finished(self, partial: Operand, count: int, dst: TensorInfo | None, options: Options) -> Operand:
+        assert isinstance(partial, Computed)
+        result = self._result([partial], Rows.of(partial.info.shape, (), False), dst, options)
+        value = Computed.of(partial.formula / count, [partial], partial.info) if self.is_mean else partial
+        return traced("cast", value, dst=result)
 
     def _default_type(self, types: Sequence[ElementType]) -> ElementType:
         if all(each.kind is Kind.INTEGER for each in types):

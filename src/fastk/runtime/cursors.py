@@ -1,22 +1,26 @@
 """`Cursors`: the loops of a work, and what they step through.
 
-A cursor is an address with a stride for each loop. It runs over an array, an index, or a state of the rows.
+A cursor is an address with a stride for each loop. It follows an `Access`, or runs over a state of the rows. An access
+that takes whole axes and channels is an `OperandPlan`, which a call measures. Any other has a `Route`.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fastk.core.quantization import QuantizationInfo
-from fastk.core.tensor_info import TensorInfo, pixel_axes
+from fastk.core.tensor_info import TensorInfo, dense_strides, pixel_axes
+from fastk.ir.access import Access, Buffer, Counter, Index, Known, Packed, Parameters, Result, Source, array_of
 from fastk.ir.graph import ordered
 from fastk.ir.lane import INDEX, Lane
-from fastk.ir.passes import Result, Scratch, State
-from fastk.ir.reads import Channels, Count, Parameters, Source
+from fastk.ir.sizes import Size, value_of
 from fastk.jit.native.pinning import Object
-from fastk.jit.native.plan_records import Axis, OperandAxis, OperandPlan, Overlap, ScaleBlocks
+from fastk.jit.native.plan_records import ANY_EXTENT, Axis, OperandAxis, OperandPlan, Overlap, Route, ScaleBlocks
+from fastk.runtime.routes import SizeTable
 from fastk.runtime.work import Work
+
+#: An index into a longer axis has a route, so that the plan serves any extent of that axis.
+_MOST_CHANNELS = 16
 
 
 class Positions(NamedTuple):
@@ -39,167 +43,200 @@ class Positions(NamedTuple):
 class Cursors:
     """Whatever a pass loads or stores gets a cursor the first time that it is asked for."""
 
-    def __init__(self, work: Work, positions: Positions) -> None:
-        self.work, self.positions = work, positions
-        self._operands: dict[tuple[type, Any, int], OperandPlan | None] = {}
-        self._tensors: list[tuple[Source | Result, int]] = []
-        strides = max(map(self._strides, self._leading_tensors()), key=len)
+    def __init__(self, work: Work, positions: Positions, sizes: SizeTable, shape: Sequence[Size] = ()) -> None:
+        """For a piece of a buffer, `shape` has the extents of `work` as sizes."""
+        self.work, self.positions, self.sizes, self._shape = work, positions, sizes, shape or work.shape
+        #: The lane in which each access or state is read. Its place here is its cursor.
+        self._lanes: dict[tuple[Any, int], Lane] = {}
+        # The loops follow the strides of the first of these that moves along the most axes.
+        leaders = (work.measured or self._whole_sources()) if work.reduced else work.stores[::-1]
+        #: The distance in memory that decides the order of the loops.
+        self.strides = max(map(self._strides, leaders), key=len)
         moving = [axis for axis in range(-1, -len(work.shape) - 1, -1) if work.shape[axis] != 1]
         #: The axis of each loop: the kept ones and then the reduced ones, each innermost first.
-        self.loops = sorted(moving, key=lambda axis: (axis in work.reduced, abs(strides.get(axis, 0))))
+        self.loops = sorted(moving, key=lambda axis: (axis in work.reduced, abs(self.strides.get(axis, 0))))
 
-    def _leading_tensors(self) -> Sequence[Source | Result]:
-        """The loops follow the strides of the first of these that moves along the most axes."""
-        work = self.work
-        if work.reduced:
-            return work.measured or [Source(place) for place in range(len(work.sources))]
-        return (work.targets or [Result(place) for place in range(len(work.results))])[::-1]
+    def _whole_sources(self) -> list[Access]:
+        return [Access.whole(Source(place), info.shape) for place, info in enumerate(self.work.sources)]
 
     def info_of(self, tensor: Source | Result) -> TensorInfo:
         return (self.work.sources if isinstance(tensor, Source) else self.work.results)[tensor.place]
 
-    def _axes_of(self, tensor: Source | Result) -> Sequence[Any]:
-        """The work's axis for each of a tensor's own, or `None` for one that is picked."""
-        info, picks = self.info_of(tensor), dict(tensor.picks)
-        skipped = self.work.reduced if tensor.lacks_reduced else ()
-        left = (axis for axis in itertools.count(-1, -1) if axis not in skipped)
-        return [None if axis in picks else next(left) for axis in range(-1, -info.ndim - 1, -1)][::-1]
+    def _strides(self, access: Access) -> dict[int, int]:
+        """The stride of a tensor or a buffer along each of the work's axes on which it moves."""
+        if isinstance(access.array, Buffer):
+            own = dense_strides(tuple(map(value_of, access.array.shape)), access.array.itemsize)
+        else:
+            own = self.info_of(access.array).byte_strides  # type: ignore[arg-type]
+        pairs = zip(access.indices, own, strict=True)
+        return {term.axis: value_of(term.step) * stride for index, stride in pairs for term in index.terms}
 
-    def _strides(self, tensor: Source | Result) -> dict[int, int]:
-        """A tensor's stride along each of the work's axes on which it has several elements."""
-        info = self.info_of(tensor)
-        steps = zip(self._axes_of(tensor), info.shape, info.byte_strides, strict=True)
-        return {axis: stride for axis, extent, stride in steps if extent != 1 and axis is not None}
-
-    def moving_axes(self, reached: Any) -> set[int | None]:
-        """The work's axes along which something that a pass loads or stores may change."""
-        if isinstance(reached, Source | Result):
-            return set(self._strides(reached))
-        if isinstance(reached, Channels):
-            return {reached.axis}
-        if isinstance(reached, Count):
-            return set()
-        return set(reached.axes if isinstance(reached, Parameters) else reached)
-
-    def varies_along_row(self, reached: Any) -> bool:
-        return not self.moving_axes(reached).isdisjoint(self.work.reduced)
+    def varies_along_row(self, access: Access) -> bool:
+        return not access.axes.isdisjoint(self.work.reduced)
 
     def cursor_of(self, reached: Any, lane: Lane) -> int:
-        key = type(reached), reached, lane.members
-        if key not in self._operands:
-            cursor = len(self._operands)
-            self._operands[key] = None if isinstance(reached, State | Scratch) else self._operand(reached, cursor, lane)
-            if isinstance(reached, Source | Result):
-                self._tensors.append((reached, cursor))
-        return list(self._operands).index(key)
+        self._lanes.setdefault(key := (reached, lane.itemsize), lane)
+        return list(self._lanes).index(key)
 
     def __len__(self) -> int:
-        return len(self._operands)
+        return len(self._lanes)
 
-    def _operand(self, reached: Any, cursor: int, lane: Lane) -> OperandPlan:
-        if isinstance(reached, Source | Result):
-            is_result = isinstance(reached, Result)
-            position = (self.positions.results if is_result else self.positions.sources)[reached.place]
-            axes = [own for own in self.own_axes(reached) if own.extent != 1]
-            return OperandPlan(cursor, 3 * position, None, self.info_of(reached).data_type.itemsize, axes, is_result)
-        if isinstance(reached, Parameters):
-            return self._parameters(reached, cursor)
-        if isinstance(reached, Channels):
-            return OperandPlan(cursor, -1, Object(reached.values), lane.itemsize, [self._along(0, reached.axis)])
-        # An index is read as a tuple of its axes.
-        is_count = isinstance(reached, Count)
-        along = [axis for axis in reversed(reached.axes if is_count else reached) if axis in self.loops]
-        return OperandPlan(cursor, -1, None, 1, [self._along(0, axis) for axis in along], is_count=is_count)
+    def _accesses(self) -> list[tuple[int, Access, Lane]]:
+        """Each cursor that follows an access."""
+        pairs = enumerate(self._lanes.items())
+        return [(cursor, reached, lane) for cursor, ((reached, _), lane) in pairs if isinstance(reached, Access)]
 
-    def _along(self, own: int, axis: int | None) -> OperandAxis:
-        """An operand's axis `own`, which follows the loop of the work's `axis`, or else has one element."""
-        return OperandAxis(own, self.loops.index(axis)) if axis in self.loops else OperandAxis(own, -1, 1)
+    def _has_route(self, access: Access) -> bool:
+        array = access.array
+        if isinstance(array, Buffer) or any(index.terms and not index.is_whole for index in access.indices):
+            return True
+        if not isinstance(array, Source):
+            return array is Counter.POSITION and any(index.offset for index in access.indices)
+        pairs = zip(access.indices, self.info_of(array).shape, strict=True)
+        return any(
+            not each.terms and (extent > _MOST_CHANNELS or not isinstance(each.offset, int)) for each, extent in pairs
+        )
 
-    def own_axes(self, tensor: Source | Result) -> list[OperandAxis]:
+    def routes(self, cursors: Sequence[int] | None = None) -> list[Route]:
+        """The routes that a call sets and measures, or else those of these cursors, whatever their accesses are."""
+        if cursors is None:
+            found = [each for each in (*self._accesses(), *self._only_measured()) if self._has_route(each[1])]
+        else:
+            found = [each for each in self._accesses() if each[0] in cursors]
+        return [self.sizes.route(access, lane, cursor, self.loops.index, self._shape) for cursor, access, lane in found]
+
+    def _only_measured(self) -> list[tuple[int, Access, Lane]]:
+        read = {access for _, access, _ in self._accesses()}
+        return [(-1, each, INDEX) for each in dict.fromkeys(self.work.measured) if each not in read]
+
+    def add_ranges(self) -> None:
+        """Give a cursor that stays in place to each array that only routes read. The check for overlap needs it."""
+        in_stages = [node.attribute for node in ordered(self.work.all_values[len(self.work.values) :])]
+        for access in [each for _, each, _ in self._accesses() if self._has_route(each)] + in_stages:
+            if isinstance(array := array_of(access), Source | Packed):
+                self.cursor_of(_Range(array, len(access.indices)), INDEX)
+
+    def operands(self) -> list[OperandPlan]:
+        """All that a call measures. That includes sources and scales that no pass reads, to check their shapes."""
+        accesses = [each for each in (*self._accesses(), *self._only_measured()) if not self._has_route(each[1])]
+        operands = [self._operand(access, cursor, lane) for cursor, access, lane in accesses]
+        for cursor, (reached, _) in enumerate(self._lanes):
+            if isinstance(reached, _Range):
+                operands.append(self._operand(Access(reached.array, (Index(),) * reached.ndim), cursor, INDEX, True))
+        for access in dict.fromkeys(each for _, each, _ in accesses if isinstance(each.array, Source | Result)):
+            q = self.info_of(access.array).quantization  # type: ignore[arg-type]
+            if q and q.axis is not None and all(access.indices[at].is_whole for at in self._quantized_axes(access)):
+                operands.append(self._operand(access.parameters(q, 0), -1, INDEX))
+        return sorted(operands, key=lambda operand: any(own.block_size > 1 for own in operand.axes))
+
+    def _quantized_axes(self, access: Access) -> list[int]:
+        """The axes of several elements along which a tensor has parameters."""
+        info = self.info_of(access.array)  # type: ignore[arg-type]
+        assert info.quantization and info.quantization.axis is not None
+        axes = range(info.ndim) if info.quantization.block_size else [info.quantization.axis]
+        return [axis for axis in axes if info.shape[axis] != 1]
+
+    def _operand(self, access: Access, cursor: int, lane: Lane, is_range: bool = False) -> OperandPlan:
+        array, positions = access.array, self.positions
+        if isinstance(array, Source | Result):
+            is_result = isinstance(array, Result)
+            position = (positions.results if is_result else positions.sources)[array.place]
+            axes = [own for own in self.own_axes(access, is_range) if own.extent != 1]
+            return OperandPlan(cursor, position, 0, None, self.info_of(array).data_type.itemsize, axes, is_result)
+        indices = list(enumerate(access.indices))[::-1]
+        if isinstance(array, Packed):
+            axes = [self._along(own, index, ANY_EXTENT) for own, index in indices]
+            return OperandPlan(cursor, positions.sources[array.place], 1 + array.part, None, array.itemsize, axes)
+        axes = [self._along(own, index, 1) for own, index in indices]
+        if isinstance(array, Parameters) and (position := positions.of(array.quantization)) is not None:  # type: ignore[assignment]
+            return OperandPlan(cursor, position, 1 + array.part, None, 4, axes)
+        if isinstance(array, Parameters | Known):
+            return OperandPlan(cursor, -1, 0, Object(array.values), array.values.itemsize, axes)
+        moving = [own for own in axes if own.loop >= 0]
+        return OperandPlan(cursor, -1, 0, None, 1, moving, is_count=array is Counter.SIZE)
+
+    def _along(self, own: int, index: Index, extent: int) -> OperandAxis:
+        """An operand's axis `own`, which follows a loop, or else has `extent` and stays at one index."""
+        if index.terms and index.terms[0].axis in self.loops:
+            return OperandAxis(own, self.loops.index(index.terms[0].axis), block_size=index.block)
+        return OperandAxis(own, -1, extent, start=value_of(index.offset))
+
+    def own_axes(self, access: Access, is_range: bool = False) -> list[OperandAxis]:
         """All of a tensor's axes, by ascending stride."""
-        info, work = self.info_of(tensor), self.work
-        axes = [
-            self._along(own, axis if info.shape[own] != 1 else None) for own, axis in enumerate(self._axes_of(tensor))
-        ]
-        if work.sort and work.sort.k is not None and isinstance(tensor, Result) and work.reduced:
+        info, work = self.info_of(access.array), self.work  # type: ignore[arg-type]
+        extents = [ANY_EXTENT if is_range and extent != 1 else extent for extent in info.shape]
+        axes = list(map(self._along, range(info.ndim), access.indices, extents))
+        if work.sort and work.sort.k is not None and isinstance(access.array, Result) and work.reduced:
             axes[work.reduced[0]] = axes[work.reduced[0]]._replace(extent=work.sort.k)
-        for axis, index in tensor.picks:
-            axes[axis] = OperandAxis(info.ndim + axis, -1, info.shape[axis], start=index)
         # Whether channels are read as groups depends on the distance between them, and between their pixels.
-        if tensor.picks and tensor.picks[-1][0] == -1:
+        if info.ndim and not access.indices[-1].terms and 1 < info.shape[-1] <= _MOST_CHANNELS:
             for own in pixel_axes(info):
                 axes[own] = axes[own]._replace(stride=info.byte_strides[own])
         axes.reverse()
         return sorted(axes, key=lambda own: abs(info.byte_strides[own.axis]))
 
-    def _parameters(self, read: Parameters, cursor: int) -> OperandPlan:
-        q, axes = read.quantization, [self._along(*pair) for pair in enumerate(read.axes)]
-        if q.axis is not None and q.block_size:
-            axes[q.axis] = axes[q.axis]._replace(block_size=q.block_size)
-        position = self.positions.of(q)
-        if position is None:
-            return OperandPlan(cursor, -1, Object(q.arrays[read.part]), 4, axes[::-1])
-        return OperandPlan(cursor, 3 * position + 1 + read.part, None, 4, axes[::-1])
-
-    def operands(self) -> list[OperandPlan]:
-        """All that a call measures. That includes sources and scales that no pass reads, to check their shapes."""
-        operands = [operand for operand in self._operands.values() if operand]
-        read = [each for each, _ in self._tensors if isinstance(each, Source)]
-        operands += [self._operand(each, -1, INDEX) for each in self.work.measured if each not in read]
-        # As tuples, a source and a result may be equal, so their types are part of the key.
-        for _, tensor in dict.fromkeys((type(each), each) for each, _ in self._tensors):
-            info = self.info_of(tensor)
-            if info.quantization and info.quantization.axis is not None and not tensor.picks:
-                operands.append(self._parameters(Parameters.of(info, 0, self._axes_of(tensor)), -1))
-        return sorted(operands, key=lambda operand: any(own.block_size > 1 for own in operand.axes))
-
     def axes(self) -> list[Axis]:
         """The record of each loop."""
         work = self.work
-        of_results = [self.moving_axes(each) for each, _ in self._tensors if isinstance(each, Result)]
+        of_results = [each.axes for _, each, _ in self._accesses() if isinstance(each.array, Result)]
         multiples = dict([node.attribute for node in ordered(work.values) if node.op == "in_multiples"])
         axes = []
-        for loop, axis in enumerate(self.loops):
+        for axis in self.loops:
             if is_reduced := axis in work.reduced:
                 least = work.least_extent
             else:  # An empty loop would skip a result that does not lie along it.
                 is_in_all_results = of_results and all(axis in each for each in of_results)
                 least = 0 if is_in_all_results or work.sort else 1
             is_skipped = is_reduced and work.is_idempotent and self._only_repeats(axis)
-            axes.append(Axis(least, multiples.get(axis, 1), is_reduced, is_skipped, _blocks(self._block_sizes(loop))))
+            axes.append(Axis(least, multiples.get(axis, 1), is_reduced, is_skipped, _blocks(self._block_sizes(axis))))
         return axes
 
     def _only_repeats(self, axis: int) -> bool:
         """Whether the first source is broadcast along `axis`, and no parameters change along it."""
-        read = [reached for kind, reached, _ in self._operands if kind in (Parameters, Channels)]
-        return not self._strides(Source(0)).get(axis) and all(axis not in self.moving_axes(each) for each in read)
+        others = [each for _, each, _ in self._accesses() if isinstance(each.array, Parameters | Known | Packed)]
+        return not self._strides(self._whole_sources()[0]).get(axis) and all(axis not in each.axes for each in others)
 
-    def _block_sizes(self, loop: int) -> list[int]:
-        """For each cursor, the number of iterations of `loop` that share one of its scales, or 0."""
-        return [
-            sum([own.block_size for own in operand.axes if own.loop == loop and own.block_size > 1]) if operand else 0
-            for operand in self._operands.values()
-        ]
+    def _block_sizes(self, axis: int) -> list[int]:
+        """For each cursor, the number of iterations along `axis` that share one of its elements, or 0."""
+        sizes = [0] * len(self)
+        for cursor, access, _ in self._accesses():
+            sizes[cursor] = sum(
+                [each.block for each in access.indices if each.block > 1 and each == Index.whole(axis, each.block)]
+            )
+        return sizes
 
     def overlaps(self, given: Sequence[bool]) -> list[Overlap]:
         """The pairs that may not overlap: each result that is `given` with each source and each earlier result."""
+        measured = [(cursor, access) for cursor, access, _ in self._accesses() if not self._has_route(access)]
+        ranges = [cursor for cursor, (reached, _) in enumerate(self._lanes) if isinstance(reached, _Range)]
         overlaps = []
-        for result, cursor in self._tensors:
-            if not isinstance(result, Result) or not given[result.place]:
-                continue
-            for other, second in self._tensors:
-                if isinstance(other, Source) or other.place < result.place:
-                    may_be_same = isinstance(other, Source) and self._may_be_same(other, result)
-                    overlaps.append(Overlap(cursor, second, may_be_same))
+        for cursor, result in measured:
+            if isinstance(result.array, Result) and given[result.array.place]:
+                overlaps += [Overlap(cursor, second, False) for second in ranges]
+                for second, other in measured:
+                    is_earlier = isinstance(other.array, Result) and other.array.place < result.array.place
+                    if is_earlier or isinstance(other.array, Source | Packed):
+                        overlaps.append(Overlap(cursor, second, self._may_be_same(other, result)))
         return overlaps
 
-    def _may_be_same(self, source: Source, result: Result) -> bool:
+    def _may_be_same(self, source: Access, result: Access) -> bool:
         """Whether the result can replace the source in place."""
-        same_size = self.info_of(source).data_type.itemsize == self.info_of(result).data_type.itemsize
-        if [axis for axis, _ in source.picks] != [axis for axis, _ in result.picks]:
+        if not isinstance(source.array, Source) or self.work.sort:
             return False
-        visits_once = all(self.moving_axes(each) == set(self.loops) for each in (source, result))
-        return same_size and visits_once and not self.work.sort
+        infos = self.info_of(source.array), self.info_of(result.array)  # type: ignore[arg-type]
+        channels = [
+            [axis for axis in range(-info.ndim, 0) if not access.indices[axis].terms and info.shape[axis] != 1]
+            for access, info in zip((source, result), infos, strict=True)
+        ]
+        same_size = infos[0].data_type.itemsize == infos[1].data_type.itemsize
+        return same_size and channels[0] == channels[1] and source.axes == result.axes == set(self.loops)
+
+
+class _Range(NamedTuple):
+    """All of an array."""
+
+    array: Source | Packed
+    ndim: int
 
 
 def _blocks(sizes: list[int]) -> ScaleBlocks | None:

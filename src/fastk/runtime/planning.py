@@ -1,5 +1,6 @@
 """From checked work to the plan that the native entry serves calls with."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,41 +12,53 @@ from fastk.core.scalars import ValueNeededError
 from fastk.core.tensors import CustomTensor, QTensor
 from fastk.core.thresholds import FITTED
 from fastk.ir import tabulation
+from fastk.ir.access import BORDER_MODES, Access, Buffer, Known, Packed, Parameters, Result, Source, array_of
 from fastk.ir.graph import NOTES, ordered, rewritten, total_weight
 from fastk.ir.lane import INDEX, Lane, storage_lane
 from fastk.ir.packing import packed_rows, unpacks
-from fastk.ir.passes import Pass, Result, Scratch, Settling, State, merger_of, passes_of
+from fastk.ir.passes import Pass, Scratch, Settling, State, merger_of, passes_of
 from fastk.ir.program import Program
-from fastk.ir.reads import Channels, Parameters, Source
+from fastk.ir.sizes import value_of
 from fastk.ir.vec import Vec
 from fastk.jit.codegen.target import TARGET
 from fastk.jit.loops.loop import Loop
 from fastk.jit.loops.sorting.rows import SortData
 from fastk.jit.native import fractions, row_program, walk
+from fastk.jit.native.layout_records import Geometry
 from fastk.jit.native.measuring import in_cost_units
 from fastk.jit.native.pinning import Object, Pinned
 from fastk.jit.native.plan_records import (
     USAGE_ENTRIES,
+    BorderPlan,
     Guard,
     Loops,
     Ordered,
     Output,
     PassPlan,
+    PieceLoop,
+    PiecePlan,
+    PieceSpan,
     Plan,
     Pointer,
     SettlingPlan,
+    StagePlan,
     StateCursors,
+    TileLoop,
+    Tiling,
     Usage,
     WantedFraction,
 )
 from fastk.jit.native.settling import settle
+from fastk.jit.native.space import words_of_space
+from fastk.jit.native.tiling import walk_tiles
 from fastk.runtime import settings, sorting, tables
 from fastk.runtime.cursors import Cursors, Positions
 from fastk.runtime.layout import Layouts
 from fastk.runtime.program_layouts import layouts_of
-from fastk.runtime.work import Sort, Work
+from fastk.runtime.routes import SizeTable
+from fastk.runtime.work import Piece, Sort, Work
 
-_MOST_FOLDED_CHANNELS = 1 << 16
+_MOST_FOLDED_CHANNELS, _MOST_PER_ELEMENT = 1 << 16, 64
 
 
 class Conditions(NamedTuple):
@@ -70,19 +83,19 @@ class Planned(NamedTuple):
     layouts: list[Layouts]
     #: The bytes of its own tables and arrays.
     size: int
-    #: The name of each stage, and the steps of the program after it.
+    #: The name of each rewrite, and the steps of the program after it.
     stages: Callable[[], list[tuple[str, str]]]
     #: The objects that the signature knows by their identity.
     held: Sequence[object]
 
 
 def lowered(work: Work, cursors: Cursors) -> tuple[list[tuple[str, Sequence[Vec]]], list[Pass], list[State]]:
-    """The way from a work's values to its passes, with the values after each stage."""
+    """The way from a work's values to its passes, with the values after each rewrite."""
     values: Sequence[Vec] = _without_notes(work.values)
     stages = [("arithmetic", values)]
     stages.append(("tables", values := tabulation.tabulated(values, tables.MACHINE)))
     stages.append(("channels", values := _with_channels_folded(values, cursors)))
-    targets = work.targets or [Result(place) for place in range(len(values))]
+    targets = work.stores if work.tally else work.stores[: len(values)]
     if work.tally:
         return stages, [Pass(values, targets, tally=work.tally)], []
     passes, states = passes_of(values, targets, cursors.varies_along_row) if values else ([], [])
@@ -91,15 +104,15 @@ def lowered(work: Work, cursors: Cursors) -> tuple[list[tuple[str, Sequence[Vec]
 
 def gains_from_values(work: Work) -> bool:
     """Whether work on variables would be faster if their values were known."""
-    nodes = ordered(work.values)
+    nodes = ordered(work.all_values)
     could_fold_channels = any(
-        isinstance(node.attribute, Parameters) and len(node.attribute.axes) == 1 for node in nodes
+        isinstance(array_of(node.attribute), Parameters) and len(node.attribute.indices) == 1 for node in nodes
     )
     return could_fold_channels or any(node.op == "general" for node in nodes) or misses_tables(work)
 
 
 def misses_tables(work: Work) -> bool:
-    return tabulation.misses_tables(work.values, tables.MACHINE)
+    return tabulation.misses_tables(work.all_values, tables.MACHINE)
 
 
 def _without_notes(values: Sequence[Vec]) -> list[Vec]:
@@ -112,15 +125,15 @@ def _with_channels_folded(values: Sequence[Vec], cursors: Cursors) -> Sequence[V
     for axis in cursors.loops:
         for node in tabulation.per_channel_nodes(values, axis):
             reads = list(dict.fromkeys(each.attribute for each in ordered([node]) if each.op == "load"))
-            arrays = [read.quantization.arrays[read.part] for read in reads]
-            are_known = all(read.quantization.position is None for read in reads)
+            arrays = [read.array.values for read in reads]
+            are_known = all(read.array.quantization.position is None for read in reads)
             if are_known and 0 < arrays[0].size <= _MOST_FOLDED_CHANNELS:
                 (value,) = rewritten([node], partial(_numbered, reads))
-                folded[node] = Vec.load(Channels(tables.evaluated(value, *arrays), axis), node.lane)
+                folded[node] = Vec.load(Access.along(Known(tables.evaluated(value, *arrays)), [axis]), node.lane)
     return rewritten(values, lambda node, _: folded.get(node)) if folded else values
 
 
-def _numbered(reads: Sequence[Parameters], node: Vec, _: object) -> Vec | None:
+def _numbered(reads: Sequence[Access], node: Vec, _: object) -> Vec | None:
     """A load of parameters as a load of their place among `reads`, which is what `tables.evaluated` takes."""
     return Vec.load(reads.index(node.attribute), node.lane) if node.op == "load" else None
 
@@ -128,19 +141,20 @@ def _numbered(reads: Sequence[Parameters], node: Vec, _: object) -> Vec | None:
 class _Passes:
     """Turns passes into their plans, and gathers what those need."""
 
-    def __init__(self, cursors: Cursors) -> None:
-        self.cursors, self.work = cursors, cursors.work
-        self.layouts: list[Layouts] = []
-        self.data: list[Any] = []
+    def __init__(self, cursors: Cursors, layouts: list[Layouts], data: list[Any]) -> None:
+        self.cursors, self.work, self.layouts, self.data = cursors, cursors.work, layouts, data
 
     def planned(self, pass_: Pass, *, is_merger: bool = False) -> PassPlan:
         program, work = Program.of(pass_.values, pass_.reducers, pass_.tally), self.work
         structure = program.structure
         # The passes after a sort convert its results in place, so they load those instead of the source.
-        reached = [Result(each.place) if work.sort and isinstance(each, Source) else each for each in program.loads]
+        reached = [
+            work.stores[0] if work.sort and isinstance(array_of(each), Source) else each for each in program.loads
+        ]
         reached += pass_.targets
         layouts = layouts_of(structure, total_weight(pass_.values), only_across=is_merger)
-        self.data += [*program.data, *[each.values for each in reached if isinstance(each, Channels)]]
+        arrays = list(map(array_of, reached))
+        self.data += [*program.data, *[each.values for each in arrays if isinstance(each, Known | Parameters)]]
         pointers = self._pointers(reached, structure.pointer_lanes, layouts.sizes)
         # A fold follows its widest-ranging source, and a store its widest-ranging result. Packed rows come
         # before both, because they are fast to read only from left to right.
@@ -148,6 +162,11 @@ class _Passes:
         candidates = packed_rows(structure) or (loads if pass_.reducers or pass_.tally else stores[::-1])
         leader = max(candidates, key=lambda at: self._reach(reached[at]), default=0)
         loops = Loops.FOLD if pass_.reducers else Loops.ANY
+        buffered = [
+            each.cursor
+            for each, array in zip(pointers, arrays[: len(loads)], strict=False)
+            if isinstance(array, Buffer)
+        ]
         sorted_length = (work.sort.k or 0) if work.sort else 0
         return self._plan(
             layouts,
@@ -155,6 +174,8 @@ class _Passes:
             pointers,
             leader=leader,
             unpacks=unpacks(structure),
+            routes=self.cursors.routes(buffered),
+            flags=_flags(arrays[: len(loads)], arrays[len(loads) :]),
             may_reverse=not structure.finds_first,  # Only the first of equal keys depends on the direction.
             row_length=1 if pass_.is_per_row else sorted_length,
             lane_count=Loop.universal(structure, is_along=False).lane_count,
@@ -176,7 +197,9 @@ class _Passes:
         return self._plan(
             sorting.layouts_of(key.structure, sort.k),
             Loops.ALONG,
-            self._pointers([Source(0), Result(0), Result(1)], lanes, [lane.itemsize for lane in lanes]),
+            self._pointers(
+                [Access.whole(Source(0), self.work.shape), *self._sorted()], lanes, [lane.itemsize for lane in lanes]
+            ),
             leader=0,
             may_reverse=False,
             row_length=0,
@@ -184,10 +207,14 @@ class _Passes:
             data=SortData(tables.data_fields(key), sort.k or 0),
         )
 
+    def _sorted(self) -> list[Access]:
+        """The results of a sort follow the source's loops, even along an axis of which they keep one element."""
+        return [Access.whole(Result(place), self.work.shape) for place in range(2)]
+
     def _reach(self, reached: Any) -> tuple[bool, int]:
         """A key by which tensors come before all else, and those that move along more axes first."""
-        is_tensor = isinstance(reached, Source | Result)
-        return is_tensor, len(self.cursors.moving_axes(reached)) if is_tensor else 0
+        is_tensor = isinstance(array_of(reached), Source | Result | Packed | Buffer)
+        return is_tensor, len(reached.axes) if is_tensor else 0
 
     def _pointers(self, reached: Sequence[Any], lanes: Sequence[Lane], sizes: Sequence[int]) -> list[Pointer]:
         return list(map(Pointer, map(self.cursors.cursor_of, reached, lanes), sizes))
@@ -195,6 +222,66 @@ class _Passes:
     def _plan(self, layouts: Layouts, loops: Loops, pointers: list[Pointer], **fields: Any) -> PassPlan:
         self.layouts.append(layouts)
         return PassPlan(loops, pointers, layouts=layouts.buckets, choose_layout=Object(layouts.choose), **fields)
+
+
+def _flags(loads: Sequence[Any], stores: Sequence[Any]) -> int:
+    """A mask of the `Geometry` of a call: a buffer is not worth prefetching, and must not bypass the cache."""
+    mask = -1
+    for name, is_off in ("distance", all), ("streams", any):
+        arrays = loads if name == "distance" else stores
+        if arrays and is_off(isinstance(each, Buffer) for each in arrays):
+            mask &= ~(255 << 8 * Geometry._fields.index(name))
+    return mask
+
+
+def _walker(loops: Sequence[Any]) -> int:
+    return (walk.walk_blocks if any(loop.blocks for loop in loops) else walk.walk)()
+
+
+def _piece_plan(piece: Piece, outer: _Passes) -> tuple[PiecePlan, Sequence[Vec]]:
+    """Also returns its values after the rewrites."""
+    sizes, shape = outer.cursors.sizes, tuple(map(value_of, piece.shape))
+    work = Work(outer.work.sources, (), shape, piece.values, outer.work.family, piece.targets)
+    cursors = Cursors(work, outer.cursors.positions, sizes, piece.shape)
+    _, (pass_,), _ = lowered(work, cursors)
+    plan = _Passes(cursors, outer.layouts, outer.data).planned(pass_)
+    lengths = [sizes.place_of(piece.shape[axis]) for axis in cursors.loops]
+    loops = list(map(PieceLoop, lengths, [axis.blocks for axis in cursors.axes()]))
+    spans = [
+        PieceSpan(-1 if axis is None else cursors.loops.index(axis), *map(sizes.place_of, others))
+        for axis, *others in piece.spans
+    ]
+    ranges = sizes.reserved(object(), 1 + 2 * len(loops)) + 1
+    return PiecePlan(loops, spans, cursors.routes(range(len(cursors))), len(cursors), plan, ranges), pass_.values
+
+
+def _tiling(builder: _Passes) -> tuple[Tiling, list[tuple[Sequence[Vec], float]]]:
+    """Also returns the values of each piece, and how many of them there are for each element of the work."""
+    cursors, work = builder.cursors, builder.work
+    sizes, elements = cursors.sizes, max(math.prod(work.shape), 1)
+    stages, staged = list[StagePlan](), list[tuple[Sequence[Vec], float]]()
+
+    def share(shape: Sequence[Any]) -> float:
+        """Margins make up much of a small call, so they are left out."""
+        return min(math.prod(map(value_of, shape)) / elements, _MOST_PER_ELEMENT)
+
+    for buffer, parts, borders, _ in work.stages:
+        plans, values = zip(*[_piece_plan(piece, builder) for piece in parts], strict=True)
+        staged += zip(values, [share(piece.shape) for piece in parts], strict=True)
+        ndim = len(buffer.shape)
+        own = [
+            BorderPlan(ndim + axis, BORDER_MODES.index(mode), *map(sizes.place_of, ends))
+            for axis, mode, *ends in borders
+        ]
+        stages.append(StagePlan(sizes.header_of(buffer), ndim, buffer.itemsize, list(plans), own[::-1]))
+    margins = [sum([stage.margins.get(axis, 0) for stage in work.stages]) for axis in cursors.loops]
+    loops = [TileLoop(loop, max(FITTED.margins_per_tile * margin, 1)) for loop, margin in enumerate(margins)]
+    loops.sort(key=lambda own: abs(cursors.strides.get(cursors.loops[own.loop], 0)))
+    size = sum([stage.buffer.itemsize * share(stage.buffer.shape) for stage in work.stages])
+    pieces = [piece for stage in stages for piece in stage.pieces]
+    words = max([words_of_space(len(piece.loops), piece.cursor_count) for piece in pieces])
+    walker = _walker([*cursors.axes(), *[loop for piece in pieces for loop in piece.loops]])
+    return Tiling(stages, loops, int(FITTED.buffer_bytes / max(size, 1 / 16)), walker, words), staged
 
 
 def _state_cursors(state: State, cursors: Cursors) -> StateCursors:
@@ -212,7 +299,7 @@ def _output(cursors: Cursors, place: int, out: object, wraps: bool) -> Output:
     position = positions.of(info.quantization, info.ndim) if info.quantization else None
     if is_wrapped and position is None and info.quantization and info.quantization.position is not None:
         raise ValueNeededError(info.quantization.position)
-    target = next((each for each in cursors.work.targets if each.place == place), Result(place))
+    target = next(each for each in cursors.work.stores if each.array == Result(place))
     return Output(
         positions.results[place],
         Object(info.data_type.dtype) if out is None else None,
@@ -224,11 +311,13 @@ def _output(cursors: Cursors, place: int, out: object, wraps: bool) -> Output:
     )
 
 
-def _costs(work: Work, values: Sequence[Vec]) -> tuple[float, float]:
-    """The nanoseconds for each element and each row."""
+def _costs(work: Work, loops: Sequence[tuple[Sequence[Vec], float]]) -> tuple[float, float]:
+    """The nanoseconds for each element and each row. `loops` has values, and their number for each element."""
     if work.sort:
         return sorting.costs(work.sources[0].data_type.itemsize, work.sort.k)
-    computing = total_weight(values, TARGET.lookup_weight) * FITTED.ns_per_weight * 64 / TARGET.vector_bytes
+    weight = sum([total_weight(values, TARGET.lookup_weight) * share for values, share in loops])
+    weight += sum([stage.buffer.itemsize * FITTED.weight_of_buffered_byte for stage in work.stages])
+    computing = weight * FITTED.ns_per_weight * 64 / TARGET.vector_bytes
     return computing + (FITTED.ns_per_tally if work.tally else 0), FITTED.ns_per_result if work.reduced else 0
 
 
@@ -239,24 +328,27 @@ def _fractions(values: Sequence[Vec], arguments: Sequence[Any]) -> list[WantedFr
 
 
 def _reads_results(passes: Sequence[Pass]) -> bool:
-    return any(isinstance(node.attribute, Result) for pass_ in passes for node in ordered(pass_.values))
+    return any(isinstance(array_of(node.attribute), Result) for pass_ in passes for node in ordered(pass_.values))
 
 
 def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditions: Conditions) -> Planned:
     """The plan for `work`, which serves every call with arguments like these that meets the `conditions`."""
-    cursors = Cursors(work, positions)
+    cursors = Cursors(work, positions, SizeTable(positions.sources.__getitem__))
     stages, passes, states = lowered(work, cursors)
     _, values = stages[-1]
     # Planning the passes and states gives out the cursors, so it comes before all that counts those.
-    builder = _Passes(cursors)
+    builder = _Passes(cursors, [], [])
     plans = [builder.sorting(work.sort)] if work.sort else []
     plans += map(builder.planned, passes)
     state_cursors = [_state_cursors(state, cursors) for state in states]
+    tiling, staged = _tiling(builder) if work.stages else (None, [])
+    cursors.add_ranges()
     outs = [arguments[position] if position < len(arguments) else None for position in positions.results]
     given, axes = [out is not None for out in outs], cursors.axes()
-    element_cost, row_cost = _costs(work, values)
+    element_cost, row_cost = _costs(work, [(values, 1), *staged])
+    values = [*values, *[value for own, _ in staged for value in own]]
     wanted_fractions, family = _fractions(values, arguments), settings.of_family(work.family)
-    operands = cursors.operands()
+    operands, routes = cursors.operands(), cursors.routes()
     memory = Pinned(
         Plan(
             signature=conditions.signature,
@@ -265,13 +357,16 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
             fractions=wanted_fractions,
             axes=axes,
             operands=operands,
+            sizes=cursors.sizes.record(work.facts),
+            routes=routes,
+            tiling=tiling,
             cursor_count=len(cursors),
             outputs=[_output(cursors, place, out, conditions.wraps) for place, out in enumerate(outs)],
             overlaps=cursors.overlaps(given),
             states=state_cursors,
             passes=[] if work.sort and work.sort.k == 0 else plans,
             run=(row_program.run_passes if states else row_program.run_without_states)(),
-            run_pass=(walk.walk_blocks if any(axis.blocks for axis in axes) else walk.walk)(),
+            run_pass=walk_tiles() if tiling else _walker(axes),
             find_fraction=fractions.find_fraction() if wanted_fractions else 0,
             element_cost=in_cost_units(element_cost),
             row_cost=in_cost_units(row_cost),
@@ -293,6 +388,6 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
 
 
 def _explained(work: Work, positions: Positions) -> list[tuple[str, str]]:
-    stages, passes, _ = lowered(work, Cursors(work, positions))
+    stages, passes, _ = lowered(work, Cursors(work, positions, SizeTable(int)))
     stages = [(f"after {name}", values) for name, values in stages] + [("steps", each.values) for each in passes]
     return [(name, str(Program.of(values).structure)) for name, values in stages]

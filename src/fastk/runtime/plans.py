@@ -100,7 +100,9 @@ class Signed:
                 guards.append(Guard(_WORDS * low.position, -_NO_BOUND, _ordinal(high) - 1))
             elif isinstance(high, Variable):
                 guards.append(Guard(_WORDS * high.position, _ordinal(low) + 1, _NO_BOUND))
-        for at, least, most, of_size in {node.attribute for node in graph.ordered(work.values) if node.op == "within"}:
+        for at, least, most, of_size in {
+            node.attribute for node in graph.ordered(work.all_values) if node.op == "within"
+        }:
             guards.append(Guard(_WORDS * at, _ordinal(least), _ordinal(most), of_size))
         self._check(guards, pairs)
         return guards, pairs

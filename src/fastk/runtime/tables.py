@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fastk.core.arrays import Array
+from fastk.ir.access import Field
 from fastk.ir.program import Program
-from fastk.ir.reads import Field
 from fastk.ir.tabulation import Machine
 from fastk.ir.vec import GivenTable, Vec
 from fastk.jit.codegen.target import TARGET

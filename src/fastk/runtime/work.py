@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from fastk.core.scalars import Real
 from fastk.core.tensor_info import Shape, TensorInfo
-from fastk.ir.passes import Result
-from fastk.ir.reads import Source
+from fastk.ir.access import Access, Border, Buffer, Result
 from fastk.ir.reducer import Tally
+from fastk.ir.sizes import Facts, Size
 from fastk.ir.vec import Vec
 
 
@@ -19,10 +19,40 @@ class Sort(NamedTuple):
     key: Callable[[], Vec]
 
 
+class Span(NamedTuple):
+    """Along one axis of a buffer, a piece fills `length` runs of `step` elements, from `offset` on."""
+
+    #: The piece's axis that goes from run to run, if there are several.
+    axis: int | None
+    offset: Size
+    step: Size
+    length: Size
+
+
+class Piece(NamedTuple):
+    """A loop over `shape` that fills a part of a buffer."""
+
+    shape: tuple[Size, ...]
+    spans: Sequence[Span]
+    values: Sequence[Vec]
+    targets: Sequence[Access]
+
+
+class Stage(NamedTuple):
+    """How to fill any box of a buffer: first by its pieces, and then its borders."""
+
+    buffer: Buffer
+    pieces: Sequence[Piece]
+    borders: Sequence[Border]
+    #: For each axis of the work, how far apart the elements lie that one result reads of this buffer.
+    margins: dict[int, int]
+
+
 class Work(NamedTuple):
     """A row program over `shape`, whose rows lie along the `reduced` axes. Axes count from the end.
 
-    It serves every call of the same signature, so it may depend on which extents are 1, but on no others.
+    It serves every call of the same signature, so it may depend on which extents are 1, but on others only as its
+    `facts` say.
     """
 
     sources: Sequence[TensorInfo]
@@ -32,8 +62,8 @@ class Work(NamedTuple):
     values: Sequence[Vec]
     #: The kernel family under which the tuner measures this work.
     family: str
-    #: The results, or parts of them, that take the `values`, where those are not simply the results in order.
-    targets: Sequence[Result] = ()
+    #: The elements that take the `values`, where those are not simply the results in order.
+    targets: Sequence[Access] = ()
     reduced: tuple[int, ...] = ()
     #: If set, the values are added to counters. Each element of the one result is the first counter of its row.
     tally: Tally | None = None
@@ -43,9 +73,22 @@ class Work(NamedTuple):
     is_idempotent: bool = False
     sort: Sort | None = None
     #: Sources that give the work its shape, whether or not the values read them.
-    measured: Sequence[Source] = ()
+    measured: Sequence[Access] = ()
     #: Pairs of numbers of which the first lies below the second. Later calls' values must keep that order.
     ordered: Sequence[tuple[Real, Real]] = ()
+    #: What fills the buffers that the values read. Each stage reads only the buffers of earlier ones.
+    stages: Sequence[Stage] = ()
+    facts: Facts | None = None
+
+    @property
+    def stores(self) -> Sequence[Access]:
+        """`targets`, or their default."""
+        return self.targets or [Access.whole(Result(place), info.shape) for place, info in enumerate(self.results)]
+
+    @property
+    def all_values(self) -> list[Vec]:
+        """Its own values, and those of its stages."""
+        return [*self.values, *[value for stage in self.stages for piece in stage.pieces for value in piece.values]]
 
 
 class Bound(NamedTuple):

@@ -14,7 +14,7 @@ from fastk.core.arrays import Array
 from fastk.core.data_type import Format
 from fastk.core.numbers import is_value
 from fastk.core.status import ValidationError
-from fastk.core.tensors import as_tensor
+from fastk.core.tensors import as_tensor, is_packed
 from fastk.interop.dask_arrays.chunks import Lazy, described, lazy, result_of, wrapped
 from fastk.interop.dask_arrays.elementwise import mapped
 from fastk.interop.dask_arrays.extremes import extremes
@@ -29,6 +29,7 @@ from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction, Rows
 from fastk.kernels.steps import NeedsPhasesError, RecipeStep, Slot
 from fastk.ops.sums import Sum
+from fastk.system.loading import imported
 
 #: What the lower layers call, through `adapter_for` and `lazy_adapter`.
 __all__ = ["apply", "as_array", "computed", "counted", "described", "ranges_by_chunk"]
@@ -48,6 +49,8 @@ def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], opt
     """The lazy result of a function's call. Elementwise operations and sums run as recipes of one step."""
     if any(out is not None for out in outs):
         raise ValidationError("out= cannot take a lazy result; use the returned Dask array, or dask.array.store")
+    if any(map(is_packed, sources)):
+        return imported("fastk.interop.dask_packed").on_values(operation, sources, options)
     named = zip(sources, operation.sources, strict=True)
     given = [operation.checked(each, name) if is_value(each) else lazy(each, name) for each, name in named]
     if isinstance(operation, Elementwise | Sum):
@@ -55,13 +58,13 @@ def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], opt
         operation = Recipe((*range(len(sources)), step), (Slot(len(sources)),))
     tensors = [each for each in given if isinstance(each, tuple)]
     if isinstance(operation, Recipe):
-        reductions = [slot for slot, _ in operation.reductions]
+        reductions = operation.long_reductions([each[1] if isinstance(each, tuple) else each for each in given])
         if reductions and list(operation.outputs) != reductions[:1]:
             raise NeedsPhasesError("each reduction of Dask arrays is a task of its own")
         operation = operation.with_values(given)
     infos = operation.describe([info for _, info in tensors], outs, options).results
     if isinstance(operation, Recipe):
-        results = _reduced_recipe(operation, tensors) if operation.reductions else mapped(operation, tensors)
+        results = _reduced_recipe(operation, tensors) if reductions else mapped(operation, tensors)
     elif isinstance(operation, Reduction):
         results = _extremes(operation, tensors[0], options)
     else:
@@ -76,15 +79,23 @@ def computed(*tensors: Any) -> list[Any]:
 
 def _reduced_recipe(recipe: Recipe, tensors: Sequence[Lazy]) -> list[Any]:
     """The codes of a recipe whose only reduction is its last step."""
-    ((_, step),) = recipe.reductions
+    step = recipe.values[recipe.outputs[0].place]
+    assert isinstance(step, RecipeStep)
+    if recipe.has_views and isinstance(step.operation, Sum):  # The views of each operand are tasks of their own.
+        tensors = [_stored(recipe, step, slot, tensors) for slot in step.slots]
+        step = step._replace(operands=tuple(map(Slot, range(len(tensors)))))
+        recipe = Recipe((*range(len(tensors)), step), (Slot(len(tensors)),))
     if isinstance(step.operation, Sum):
         return [_without_reduced_axes(*summed(recipe, tensors))]
-    operand, used = operand_of(recipe, step, step.slots[0])
-    tensors = [tensors[at] for at in used]
-    (codes,) = mapped(operand, tensors)
-    (info,) = operand.describe([info for _, info in tensors], [None], Options()).results
     assert isinstance(step.operation, Reduction)
-    return _extremes(step.operation, (codes, info), step.options)
+    return _extremes(step.operation, _stored(recipe, step, step.slots[0], tensors), step.options)
+
+
+def _stored(recipe: Recipe, step: RecipeStep, slot: Slot, tensors: Sequence[Lazy]) -> Lazy:
+    """An operand of a reducing step."""
+    operand, used = operand_of(recipe, step, slot)
+    tensors = [tensors[at] for at in used]
+    return mapped(operand, tensors)[0], operand.describe([info for _, info in tensors], [None], Options()).results[0]
 
 
 def _extremes(operation: Reduction, x: Lazy, options: Options) -> list[Any]:

@@ -11,8 +11,8 @@ from fastk.core.arrays import Array
 from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from fastk.core.tensors import as_tensor, codes_of
 from fastk.interop.dask_arrays.chunks import Lazy, local_coding, result_of, with_common_chunks, wrapped
-from fastk.ir.passes import Result
-from fastk.kernels.channels import Split, has_channels, key_of
+from fastk.interop.dask_arrays.views import with_views
+from fastk.kernels.operation import loaded
 from fastk.kernels.options import Options
 from fastk.kernels.phases import function_of
 from fastk.kernels.recipe import Recipe
@@ -20,33 +20,9 @@ from fastk.kernels.steps import RecipeStep, Slot
 from fastk.runtime.threads import serial
 
 
-def without_channels(recipe: Recipe, tensors: Sequence[Lazy]) -> tuple[Recipe, list[Lazy], Sequence[Result]]:
-    """The recipe without channels, its sources, and the part of a whole result that each of its results is.
-
-    Dask's own indexing takes the channels of the sources.
-    """
-    if not has_channels(recipe.values):
-        return recipe, list(tensors), list(map(Result, range(recipe.result_count)))
-    split = Split(recipe.values, recipe.outputs, [info for _, info in tensors], [None] * recipe.result_count)
-    codes = [tensors[place][0][key_of(picks, tensors[place][1].ndim)] for place, picks, _ in split.sources]
-    parts = list(zip(codes, split.described()[0], strict=True))
-    return Recipe(tuple(split.values), split.outputs), parts, split.targets
-
-
 def mapped(recipe: Recipe, tensors: Sequence[Lazy]) -> list[Any]:
-    """The codes of each result of an elementwise recipe."""
-    plain, parts, targets = without_channels(recipe, tensors)
-    found = {target: _one_mapped(plain, output, parts) for target, output in zip(targets, plain.outputs, strict=True)}
-
-    def joined(place: int, picks: Any) -> Any:
-        """Stack the parts of one result whose picks, each an axis and an index along it, start with `picks`."""
-        own = [each.picks for each in found if each.place == place and each.picks[: len(picks)] == picks]
-        if own == [picks]:
-            return found[Result(place, picks)]
-        following = dict.fromkeys(each[len(picks)] for each in own)
-        return da.stack([joined(place, (*picks, pick)) for pick in following], own[0][len(picks)][0])
-
-    return [joined(place, ()) for place in range(recipe.result_count)]
+    """The codes of each result of a recipe without reductions over long rows."""
+    return [_one_mapped(recipe, output, tensors) for output in recipe.outputs]
 
 
 class Chunked(NamedTuple):
@@ -62,7 +38,10 @@ class Chunked(NamedTuple):
     def of(recipe: Recipe, tensors: Sequence[Lazy]) -> tuple["Chunked", list[Any]]:
         """Also returns the sources' codes, in those chunks."""
         codes, sources = zip(*tensors, strict=True)
-        values, shape = recipe.all_values(sources, [None], Options()), broadcast_shape([each.shape for each in sources])
+        values, shape = (
+            recipe.all_values(loaded(sources), [None], Options()),
+            broadcast_shape([each.shape for each in sources]),
+        )
         infos = [value.info for value in (*values[:-1], *recipe.results(values, [None], Options()))]
         options = [step.options for step in recipe.values if isinstance(step, RecipeStep)]
         # A convention's formula may depend on which operand is broadcast, and on the rows' length.
@@ -96,6 +75,8 @@ class Chunked(NamedTuple):
 
 def _one_mapped(recipe: Recipe, output: Slot, tensors: Sequence[Lazy]) -> Any:
     recipe, used = recipe.only(output)
+    if recipe.has_views:
+        return with_views(recipe, [tensors[at] for at in used])
     chunked, arrays = Chunked.of(recipe, [tensors[at] for at in used])
     task, result = partial(on_chunks, chunked), chunked.infos[-1]
     return da.map_blocks(task, *arrays, chunks=chunked.chunks, **result_of(result.ndim, result.data_type.dtype))

@@ -11,7 +11,7 @@ from fastk.core.data_type import ElementType
 from fastk.core.tensor_info import Shape
 from fastk.core.tensors import codes_of
 from fastk.interop.dask_arrays.chunks import Lazy, reduced_chunks, result_of
-from fastk.interop.dask_arrays.elementwise import Chunked, on_chunks, without_channels
+from fastk.interop.dask_arrays.elementwise import Chunked, on_chunks
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Rows
 from fastk.ops.partial_sums import PartialSums
@@ -23,9 +23,8 @@ _DIGIT_BYTES = 4 << 20
 
 def summed(recipe: Recipe, tensors: Sequence[Lazy]) -> tuple[Any, Rows]:
     """The codes of a recipe that ends in a sum, with the reduced axes kept."""
-    recipe, parts, _ = without_channels(recipe, tensors)
     recipe, used = recipe.only(*recipe.outputs)
-    parts = [parts[at] for at in used]
+    parts = [tensors[at] for at in used]
     chunked, arrays = Chunked.of(recipe, parts)
     sums, element = PartialSums.of(recipe, [info for _, info in parts]), chunked.infos[-1].data_type
     axes, ndim = tuple(sums.rows.axes), len(chunked.chunks)

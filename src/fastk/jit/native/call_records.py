@@ -78,7 +78,7 @@ class Arguments(NamedTuple):
     """A call's arguments, as the entry has sorted them."""
 
     objects: int
-    #: Three words for each position: its array, its scales and its zero points.
+    #: Two words for each position: its array, and a tuple of those that come with it, such as its scales.
     arrays: int
     values: int
     part: Part
@@ -99,6 +99,8 @@ class Call(NamedTuple):
 
     plan: Plan
     values: int
+    #: The table of sizes.
+    sizes: int
     #: The `Geometry` flags that hold for the whole call.
     flags: int
     is_rehearsal: bool

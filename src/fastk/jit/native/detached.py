@@ -171,15 +171,15 @@ def _keyed(code: Code, given: Word, count: Word, **fields: WordLike) -> View:
 def _with_binding(code: Code, address: Word, given: Word, action: Word, context: Word) -> Word:
     """`action(arguments, plan, context)` on the binding's arguments, with the given ones in their places."""
     binding = View(address, Binding)
-    words = len(ValueWords._fields) + 3  # Each argument has its values, and three arrays.
-    values = code.words(words * binding.size + 3 * View(binding.plan, Plan).outputs.count)
+    words = len(ValueWords._fields) + 2  # Each argument has its values, and two words for its arrays.
+    values = code.words(words * binding.size + 2 * View(binding.plan, Plan).outputs.count)
     arrays = values + binding.size * size_of(ValueWords)
     code.copy(values, binding.words, 8 * words * binding.size)
     with code.each(binding.places) as (_, place):
         operand = Items(given, Given)[place.origin]
         value = Items(values, ValueWords)[place.position]
         value.value, value.second = operand.value, operand.second
-        arrays[3 * place.position] = operand.address - py.DATA  # As if the `Given` lay inside an array object.
+        arrays[2 * place.position] = operand.address - py.DATA  # As if the `Given` lay inside an array object.
     with code.when(binding.derive):
         code.leave_if(code.call(binding.derive, given, values).equal(0), Refusal.MISS)
     code.leave_if(fails_guards(View(binding.plan, Plan), values), Refusal.MISS)

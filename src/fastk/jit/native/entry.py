@@ -4,6 +4,7 @@ It sorts each argument into the call's *signature*, which selects a plan, and it
 
 | Argument | Signature | Value |
 | an array | its type, its rank, which extents are 1, and the order and signs of its strides | |
+| a packed tensor | the identity of its `Packing`, its rank, and which extents are 1 | |
 | a finite number | its type | the number |
 | a `QuantizationInfo`, also a tensor's | its form, and the first argument with an equal one | its two words |
 | a `Table` | its form | the address of its entries, which a plan for just them keeps alive |
@@ -108,7 +109,7 @@ class _Signing:
     def __init__(self, code: Code, objects: Word, count: Word, part: View) -> None:
         self.code, self.objects, self.part = code, objects, part
         self.signature, self.length = code.buffer(8 * MAX_SIGNATURE), code.variable(1)
-        self.arrays, self.values = code.words(3 * (count + MAX_RESULTS)), code.words(len(ValueWords._fields) * count)
+        self.arrays, self.values = code.words(2 * (count + MAX_RESULTS)), code.words(len(ValueWords._fields) * count)
         #: The form of each argument's quantization, or 0.
         self.forms = code.words(count)
         #: The running hashes of the signature and of the values.
@@ -137,7 +138,9 @@ class _Signing:
             with plain:
                 self.add(argument)
             with other:
-                with code.when(_is_any(kind, QTensor, CustomTensor)), code.when(argument.at(py.CODES)):
+                is_coded = _is_any(kind, QTensor, CustomTensor) | _is_any(kind.at(py.BASE_TYPE), QTensor)
+                with code.when(is_coded), code.when(argument.at(py.CODES)):
+                    self.arrays[2 * position + 1] = argument.at(py.ARRAYS)
                     self.add(kind + _CODED_TYPE)
                     coding.set(argument.at(py.CODING))
                     argument.set(argument.at(py.CODES))
@@ -149,7 +152,7 @@ class _Signing:
                     with another:
                         self.add_other(position, coding.get())
         with code.when(argument.at(py.TYPE).equal(py.address_of(np.ndarray))):
-            self.arrays[3 * position] = argument
+            self.arrays[2 * position] = argument
             sign_array(argument.get(), self.add, self.part.is_exact_shape)
 
     def add_quantization(self, position: Word, quantization: Word) -> None:
@@ -160,9 +163,7 @@ class _Signing:
             is_equal = self.value(at).value.equal(words[1]) & self.value(at).second.equal(words[2])
             first.set(is_equal.select(at.min(first), first))
         self.add(words[0] << 12 | first << 3 | _FORM)
-        arrays = quantization.at(py.QUANTIZATION_ARRAYS)
-        with code.range(0, arrays.at(py.LENGTH)) as at:
-            self.arrays[3 * position + 1 + at] = (arrays + py.TUPLE_ITEMS)[at]
+        self.arrays[2 * position + 1] = quantization.at(py.QUANTIZATION_ARRAYS)
 
     def add_other(self, position: Word, argument: Word) -> None:
         """A number is a value, unless no float64 holds it.
@@ -242,10 +243,10 @@ class _Signing:
     def found(self, planned: Word, count: Word) -> Word:
         """What `Mode.FIND` returns."""
         code, size = self.code, count * size_of(ValueWords)
-        words, pair = code.api("PyBytes_FromStringAndSize", 0, size + 24 * count), code.variable(0)
+        words, pair = code.api("PyBytes_FromStringAndSize", 0, size + 16 * count), code.variable(0)
         with code.when(words):
             code.copy(words + py.BYTES_DATA, self.values, size)
-            code.copy(words + py.BYTES_DATA + size, self.arrays, 24 * count)
+            code.copy(words + py.BYTES_DATA + size, self.arrays, 16 * count)
             pair.set(code.api("PyTuple_New", 2))
         with code.when(pair), code.range(0, 2) as at:
             (pair + py.TUPLE_ITEMS)[at] = at.select(words, planned)

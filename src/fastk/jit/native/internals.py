@@ -32,7 +32,9 @@ def _slot(cls: Any, name: str) -> int:
     return _BODY + 8 * sorted(each for each in cls.__slots__ if not each.startswith("__")).index(name)
 
 
-CODING, CODES = _slot(CodedTensor, "_coding"), _slot(CodedTensor, "data")
+CODING, CODES, ARRAYS = (_slot(CodedTensor, name) for name in ("_coding", "data", "_arrays"))
+#: Where a type has its base, after the 29 words from `tp_name` to `tp_getset`.
+BASE_TYPE = _BODY + 8 * 30
 QUANTIZATION_WORDS, QUANTIZATION_ARRAYS = _slot(QuantizationInfo, "words"), _slot(QuantizationInfo, "arrays")
 TABLE_FORM, TABLE_ENTRIES = _slot(Table, "form"), _slot(Table, "entries")
 
@@ -123,6 +125,7 @@ def _assumptions() -> Iterator[tuple[str, bool]]:
     tensor = QTensor(array, q)
     slots = (tensor, CODING), (tensor, CODES), (q, QUANTIZATION_WORDS), (q, QUANTIZATION_ARRAYS)
     found = [_word(id(owner) + offset) for owner, offset in slots]
+    yield "a type's base", _word(id(QTensor) + BASE_TYPE) == id(CodedTensor)
     yield "slots", found == list(map(id, (q, array, q.words, q.arrays)))
 
 

@@ -79,11 +79,12 @@ class LayoutKey:
                 x=near_x,
                 y=_in_elements(y, size, longest_row_step),
                 runs_on=matters & y.equal(x * columns),
-                has_gaps=has_gaps & (call.flags & 255).not_equal(0),  # They matter only beyond the nearest caches.
+                has_gaps=has_gaps
+                & (call.flags & pass_.flags & 255).not_equal(0),  # They matter only beyond the nearest caches.
             )
             digest.set(digest * 31 + word)
             has_far.set(has_far | near_x.equal(FAR))
-        words[0] = call.flags + as_bytes(
+        words[0] = (call.flags & pass_.flags) + as_bytes(
             Geometry,
             is_along=is_along,
             row_class=row_class,

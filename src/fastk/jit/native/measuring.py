@@ -4,7 +4,8 @@ from fastk.core.thresholds import FITTED
 from fastk.jit.codegen.code import Code, View, Word, WordLike
 from fastk.jit.native import internals as py
 from fastk.jit.native.call_records import Arguments, Refusal
-from fastk.jit.native.plan_records import Plan
+from fastk.jit.native.plan_records import ANY_EXTENT, Plan
+from fastk.jit.native.routes import array_at, follow, work_out_sizes
 from fastk.jit.native.space import Space
 from fastk.system.cpu_info import CPUInfo
 
@@ -27,6 +28,10 @@ class Measuring:
         self.space = Space.with_room(code, self.plan.axes.count, cursors)
         #: The range of each cursor's addresses, and the extent of each of the plan's axes.
         self.lows, self.highs, self.extents = map(code.words, (cursors, cursors, self.plan.axes.count))
+        count = code.variable(0)
+        with code.when(self.plan.sizes.address):
+            count.set(self.plan.sizes.initial.count)
+        self.sizes = code.words(count)
         #: It is -1 while the call goes on, and then what it returns, such as a `Refusal`, or 0 for an exception.
         self.outcome = code.variable(-1)
 
@@ -39,22 +44,44 @@ class Measuring:
         self.outcome.set((condition.not_equal(0) & self.goes_on).select(outcome, self.outcome))
 
     def array_of(self, operand: View) -> Word:
-        return (operand.source < 0).select(operand.constant, self.arrays[operand.source.max(0)])
+        array = self.code.variable(operand.constant)
+        with self.code.when(operand.position >= 0):
+            array.set(array_at(self.arrays, operand.position, operand.part))
+        return array.get()
+
+    def measure_routes(self) -> Word:
+        """Work out the sizes, which give the loops of routes their extents. The result is not 0 for a misfit."""
+        code, differs = self.code, self.code.variable(work_out_sizes(self.plan.sizes, self.arrays, self.sizes))
+        with (
+            code.each(self.plan.routes) as (_, route),
+            code.each(route.axes) as (_, axis),
+            code.each(axis.moves) as (_, move),
+            code.when(move.length),
+        ):
+            loop, length = self.space.loop(move.loop), self.sizes[move.length]
+            loop.extent = (loop.extent < 0).select(length, loop.extent)
+            differs.set(differs | loop.extent ^ length)
+        return differs.get()
 
     def measure(self) -> None:
         """Each loop takes its extent from the first array along it, and all others must agree."""
         code, space, plan, differs = self.code, self.space, self.plan, self.code.variable(0)
         with code.each(plan.outputs) as (_, output), code.when(output.dtype):
-            self.arrays[3 * output.position] = 0  # It is yet to be made.
+            self.arrays[2 * output.position] = 0  # It is yet to be made.
         with code.each(plan.axes) as (_, axis):
             loop = space.append(-1, axis.is_reduced, axis.blocks)
             with code.range(0, space.cursors) as cursor:
                 loop.strides[cursor] = 0
-        with code.each(plan.operands) as (_, operand), code.when(self.array_of(operand)):
-            shape, strides = (self.array_of(operand).at(field) for field in (py.SHAPE, py.STRIDES))
+        with code.when(plan.sizes.address):
+            code.leave_if(self.measure_routes(), Refusal.MISS)
+        with code.each(plan.operands) as (_, operand), code.when(array := self.array_of(operand)):
+            shape, strides = array.at(py.SHAPE), array.at(py.STRIDES)
             with code.each(operand.axes) as (_, own):
-                extent, wanted = shape[own.axis], code.variable(own.extent)
-                with code.when(own.extent < 0):
+                extent, wanted = (
+                    shape[own.axis],
+                    code.variable(own.extent.equal(ANY_EXTENT).select(shape[own.axis], own.extent)),
+                )
+                with code.when(own.extent.equal(-1)):
                     loop = space.loop(own.loop)
                     loop.extent = (loop.extent < 0).select(extent, loop.extent)
                     wanted.set(loop.extent)
@@ -95,6 +122,7 @@ class Measuring:
                         start.set(start + stride * own.start)
                         with code.when(own.loop >= 0):
                             space.loop(own.loop).strides[cursor] = stride
+                        with code.when((own.loop >= 0) | own.extent.equal(ANY_EXTENT)):
                             count.set(count * stride.select(extent, 1))
                             pitch.set(pitch.select(pitch, abs(stride)))
                     traffic.set(traffic + count.min(_MOST_COUNTED) * pitch.min(_CACHE_LINE).max(itemsize))
@@ -102,6 +130,8 @@ class Measuring:
                     self.lows[cursor], self.highs[cursor] = base + low, base + high
                     start.set(base + start)
             space.addresses[cursor] = operand.is_count.select(high, start)
+        with code.each(self.plan.routes) as (_, route), code.when(route.cursor >= 0):
+            follow(route, self.sizes, space)
         return may_overlap_itself.get(), traffic.get()
 
     def merge_loops(self) -> Word:
@@ -109,7 +139,8 @@ class Measuring:
         code, space, has_work = self.code, self.space, self.code.variable(1)
         with code.each(self.plan.axes) as (index, axis), code.when(axis.is_skipped):
             space.loop(index).extent = 1
-        space.merge()
+        with code.when(self.plan.tiling.address.equal(0)):  # Tiles go by the position along each axis.
+            space.merge()
         with code.when(self.part.window_rank >= 0):
             has_work.set(self.narrow_to_window(space.kept_count()))
         return has_work.get()

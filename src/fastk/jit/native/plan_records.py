@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple
 from fastk.jit.native.pinning import Object, Pinned
 
 PLAN_BUCKETS, LAYOUT_BUCKETS, USAGE_ENTRIES = 64, 16, 64
+ANY_EXTENT = -2
 
 
 class Guard(NamedTuple):
@@ -83,7 +84,7 @@ class OperandAxis(NamedTuple):
 
     axis: int
     loop: int
-    #: The extent that it must have, or -1 for the loop's, divided by `block_size`.
+    #: The extent that it must have, or `ANY_EXTENT`, or -1 for the loop's, divided by `block_size`.
     extent: int = -1
     block_size: int = 1
     #: The stride that it must have, or 0 for any.
@@ -99,8 +100,9 @@ class OperandPlan(NamedTuple):
     """
 
     cursor: int
-    #: Three times an argument's position, plus 1 for its scales or 2 for its zero points; or -1.
-    source: int
+    #: The argument's position, or -1. Part 0 is its own array, and the others those that come with it.
+    position: int
+    part: int
     #: The array, where it is the plan's own.
     constant: Object | None
     itemsize: int
@@ -108,6 +110,69 @@ class OperandPlan(NamedTuple):
     is_result: bool = False
     #: Whether it does not step, but holds the number of elements along its axes.
     is_count: bool = False
+
+
+class ArrayWord(NamedTuple):
+    """A place in the table of sizes that holds a field of an argument's array, or that field's item `axis`."""
+
+    place: int
+    position: int
+    part: int
+    field: int
+    axis: int
+
+
+class SizeStep(NamedTuple):
+    """`place` gets `(left * right + addend) // divisor`, which are all places too."""
+
+    place: int
+    left: int
+    right: int
+    addend: int
+    divisor: int
+
+
+class SizeBound(NamedTuple):
+    place: int
+    low: int
+    high: int
+
+
+class Sizes(NamedTuple):
+    """How a call fills its table of sizes, and the bounds within which the plan suits it."""
+
+    initial: list[int]
+    words: list[ArrayWord]
+    steps: list[SizeStep]
+    bounds: list[SizeBound]
+
+
+class Move(NamedTuple):
+    """A `Term`. Its step and length are places in the table of sizes, as all sizes in the next records are."""
+
+    loop: int
+    step: int
+    length: int
+    is_in_blocks: bool
+
+
+class RouteAxis(NamedTuple):
+    """An `Index`."""
+
+    stride: int
+    offset: int
+    moves: list[Move]
+    #: In a buffer: the place of the box along this axis, and the number of elements that a load takes.
+    box: int
+    width: int
+
+
+class Route(NamedTuple):
+    """An `Access`, as a cursor follows it. Without a cursor it only tells the extents of its loops."""
+
+    cursor: int
+    origin: int
+    axes: list[RouteAxis]
 
 
 class Output(NamedTuple):
@@ -186,6 +251,65 @@ class PassPlan(NamedTuple):
     settling: SettlingPlan | None = None
     #: Whether it reads a packed tensor. Its cursor then stays at the start of a row, though the elements change.
     unpacks: bool = False
+    #: The routes through buffers, which each tile sets anew.
+    routes: list[Route] = []  # noqa: RUF012
+    #: The call's flags that apply to this pass. Buffers are in the cache, and should stay there.
+    flags: int = -1
+
+
+class PieceLoop(NamedTuple):
+    length: int
+    blocks: ScaleBlocks | None
+
+
+class PieceSpan(NamedTuple):
+    """A `Span`, whose loop is -1 if it has none."""
+
+    loop: int
+    offset: int
+    step: int
+    length: int
+
+
+class PiecePlan(NamedTuple):
+    loops: list[PieceLoop]
+    spans: list[PieceSpan]
+    routes: list[Route]
+    cursor_count: int
+    pass_: PassPlan
+    #: The place of each loop's first iteration and extent in a tile. The place before tells whether it runs at all.
+    ranges: int
+
+
+class BorderPlan(NamedTuple):
+    axis: int
+    mode: int
+    start: int
+    length: int
+
+
+class StagePlan(NamedTuple):
+    header: int
+    ndim: int
+    itemsize: int
+    pieces: list[PiecePlan]
+    borders: list[BorderPlan]
+
+
+class TileLoop(NamedTuple):
+    loop: int
+    #: The fewest iterations in a tile, which keep the share of its margins small.
+    least: int
+
+
+class Tiling(NamedTuple):
+    stages: list[StagePlan]
+    #: All loops, innermost in memory first, and the iterations for which the buffers of a tile stay in the cache.
+    loops: list[TileLoop]
+    elements: int
+    #: The routine that runs a pass on one tile, and the words of the largest space of a piece.
+    walk: int
+    space_words: int
 
 
 class FamilySettings(NamedTuple):
@@ -210,6 +334,9 @@ class Plan(NamedTuple):
     axes: list[Axis]
     #: Those with blocks come last, since their extents follow from the others'.
     operands: list[OperandPlan]
+    sizes: Sizes | None
+    routes: list[Route]
+    tiling: Tiling | None
     cursor_count: int
     outputs: list[Output]
     overlaps: list[Overlap]

@@ -66,7 +66,7 @@ def _width(plan: View, space: Space, kept: Word) -> Word:
     Each operand that moves along the reduced loop must step exactly over the kept one.
     """
     code, width = space.code, space.code.variable(1)
-    with code.when(kept.equal(1) & (space.count > 1)):
+    with code.when(kept.equal(1) & (space.count > 1) & plan.tiling.address.equal(0)):
         results, rows = space.loop(0), space.loop(1)
         differs = code.variable(results.blocks.address | rows.blocks)
         with code.range(0, space.cursors) as cursor, code.when(rows.strides[cursor]):

@@ -74,7 +74,7 @@ class _Serving(Measuring):
                             0,
                         )
                     )
-                    self.arrays[3 * output.position] = result
+                    self.arrays[2 * output.position] = result
             with code.when(result.select(output.wrapper, 0)):
                 result.set(self.wrapped(result.get(), output))
             self.stop(result.equal(0), 0)
@@ -222,7 +222,8 @@ def serve(code: Code, arguments: Word, plan: Word, detached: Word) -> Word:
         cost = self.estimated_cost(kept, traffic)
         with code.when(self.plan.usage * self.has_gil):
             self.note_usage(cost)
-        call = code.new(Call, plan=plan, values=self.arguments.values, is_rehearsal=is_rehearsal, threads=1, sharers=1)
+        shared = {"plan": plan, "values": self.arguments.values, "sizes": self.sizes}
+        call = code.new(Call, **shared, is_rehearsal=is_rehearsal, threads=1, sharers=1)
         job = code.new(Job, call=call.address, run=self.plan.run, space=self.space.address, windows=1, workers=1)
         settings = self.plan.settings
         may_pay = (cost >= settings.ask_from) | part.workload.not_equal(0) | is_rehearsal

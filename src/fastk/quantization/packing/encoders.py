@@ -20,8 +20,7 @@ from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.core.tensors import Tensor
 from fastk.formats import codec, coded
 from fastk.ir import packing
-from fastk.ir.lane import F32, I32, I64, INDEX, Lane, storage_lane
-from fastk.ir.reads import Count
+from fastk.ir.lane import F32, I32, I64, Lane, storage_lane
 from fastk.ir.vec import Vec
 from fastk.kernels.function import Function
 from fastk.kernels.operation import Described, Operation, elementwise_work, loaded
@@ -29,8 +28,8 @@ from fastk.kernels.options import Options
 from fastk.kernels.reduction import Rows
 from fastk.quantization.packing.units import Key, address_of, as_float32, in_units, pack_bits
 from fastk.quantization.schemes.block import SourceBlock
+from fastk.quantization.schemes.reading import PackedArrays
 from fastk.quantization.schemes.scheme import Encoded, Scheme
-from fastk.quantization.schemes.tensor import PackedArrays
 from fastk.runtime.work import Work
 
 #: Longer blocks would not stay in the first-level cache side by side.
@@ -206,7 +205,7 @@ class _AsRows(Operation):
         x, named = operands["x"], {name: each.stored for name, each in operands.items()}
         named |= {"x": _float32(x.stored, x.info.data_type), "numbers": address_of(operands["numbers"])}
         rows = Rows.of(x.info.shape, options.axis, True)
-        count = Vec.load(Count(rows.from_end), INDEX).view(I64)
+        count = Vec.count(rows.from_end)
         numbers, is_refused = self.encoding.encoded(named, None, count)
         stored = [*[numbers[name] for name in self.encoding.arrays], is_refused]
         results = list(map(Operand, dsts, map(_as_stored, stored, dsts)))

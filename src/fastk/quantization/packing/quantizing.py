@@ -24,8 +24,9 @@ from fastk.quantization.packing.units import as_float32
 from fastk.quantization.schemes import scales
 from fastk.quantization.schemes.codes import Listed
 from fastk.quantization.schemes.named import get_scheme
+from fastk.quantization.schemes.reading import PackedArrays
 from fastk.quantization.schemes.scheme import Scheme
-from fastk.quantization.schemes.tensor import OWN_SCALE_TYPES, PackedArrays, PackedTensor, read_tensor_scale
+from fastk.quantization.schemes.tensor import OWN_SCALE_TYPES, PackedTensor, read_tensor_scale
 from fastk.runtime.arguments import check_writable
 from fastk.system.float_mode import in_ieee_mode
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NoReturn
 
+from fastk.arithmetic.operand import Decoded
 from fastk.arithmetic.rounding import whole
 from fastk.core.data_type import DataType
 from fastk.core.status import ValidationError
@@ -12,7 +13,7 @@ from fastk.ir.vec import Vec
 from fastk.quantization.schemes import scales
 from fastk.quantization.schemes.block import SourceBlock, reciprocal
 from fastk.quantization.schemes.codes import EVEN, Codes, Integers
-from fastk.quantization.schemes.scheme import Decoded, Encoded, Location, ReadNumbers, Scheme
+from fastk.quantization.schemes.scheme import Encoded, Location, ReadNumbers, Scheme
 from fastk.quantization.schemes.search import Fit, Rounder, Storage, improved, searched
 
 _HALF, _LARGEST_HALF = DataType.F16, 65504.0

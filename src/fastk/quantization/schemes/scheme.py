@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
+from fastk.arithmetic.operand import Decoded
 from fastk.core.arrays import Array
 from fastk.core.caching import cached_property
 from fastk.core.data_type import DataType, TypeLike, element_type
@@ -36,15 +37,6 @@ class Location(NamedTuple):
 class ReadNumbers(Protocol):
     def __call__(self, function: Callable[..., Vec], *names: str) -> Vec:
         """`function` of each element's bits of the numbers `names`, which all lie in one array."""
-
-
-class Decoded(NamedTuple):
-    """Each element is `steps * scale + offset`, in float32."""
-
-    codes: Vec
-    steps: Vec
-    scale: Vec
-    offset: Vec | None = None
 
 
 class Encoded(NamedTuple):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache, partial
 from operator import itemgetter, methodcaller
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,10 +19,11 @@ from fastk.core.quantized_views import one_item_per_axis
 from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, check_shape
-from fastk.core.tensors import QTensor
+from fastk.core.tensors import CodedTensor, QTensor
 from fastk.quantization.schemes.codes import Floats, Integers
 from fastk.quantization.schemes.lazy import LazyArrays
 from fastk.quantization.schemes.named import get_scheme
+from fastk.quantization.schemes.reading import Columns, PackedArrays, Packing, packing_of
 from fastk.quantization.schemes.scheme import Scheme
 from fastk.system.float_mode import in_ieee_mode
 
@@ -29,53 +31,22 @@ from fastk.system.float_mode import in_ieee_mode
 OWN_SCALE_TYPES = DataType.F32, DataType.F16, DataType.BF16
 
 
-class PackedArrays(NamedTuple):
-    """A tensor's arrays. Those that its scheme lacks are `None`."""
-
-    codes: Any
-    scale: Any = None
-    zero_point: Any = None
-    tensor_scale: Any = None
-
-    @property
-    def per_block(self) -> list[Any]:
-        """The scales and the zero points, as far as it has them."""
-        return [each for each in (self.scale, self.zero_point) if each is not None]
-
-    def changed(self, of_codes: Callable[[Any], Any], of_blocks: Callable[[Any], Any]) -> PackedArrays:
-        """Apply one function to the codes, and another to the scales and zero points if those have axes."""
-        scale, zero_point = (of_blocks(part) if part is not None and part.ndim else part for part in self[1:3])
-        return PackedArrays(of_codes(self.codes), scale, zero_point, self.tensor_scale)
+#: Gives a packed tensor its shape. It has no memory of its own.
+_shaped = lru_cache(maxsize=1024)(partial(np.broadcast_to, np.zeros((), np.uint8)))
+_WHOLE_ROWS = Columns()
 
 
-class PackedTensor(LazyArrays, QTensor):
-    """Made by `quantize(x, scheme)` or `QTensor.from_packed`. In arithmetic it stands for its float32 values."""
+class _Packed(LazyArrays):
+    """What a packed tensor and its views share. Each is a direct subclass of `QTensor`, for the native entry."""
 
-    __slots__ = ("_anchors", "_shape", "packed", "scheme")
-    scheme: Scheme
-    packed: PackedArrays
+    __slots__ = ()
+    _arrays: PackedArrays
+    _coding: Packing
     _shape: Shape
-    _anchors: list[Array] | None
-
-    def __init__(self, scheme: Scheme, shape: Shape, packed: PackedArrays) -> None:
-        """The arrays are not checked; `from_packed` does that."""
-        _set_scheme(self, scheme)
-        _set_shape(self, shape)
-        _set_packed(self, packed)
-        _set_anchors(self, None)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return from_packed, (self.scheme, self.shape, *self.packed)
-
-    def __repr__(self) -> str:
-        return f"<QTensor of shape {self.shape} in {self.scheme}>"
-
-    def __len__(self) -> int:
-        return self._shape[0]
 
     @property
     def _stored(self) -> Array:
-        return self.packed.codes  # type: ignore[no-any-return]
+        return self._arrays.codes  # type: ignore[no-any-return]
 
     @property
     def shape(self) -> Shape:
@@ -89,40 +60,61 @@ class PackedTensor(LazyArrays, QTensor):
     def size(self) -> int:
         return math.prod(self._shape)
 
+    def __len__(self) -> int:
+        return len(_shaped(self._shape))
+
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.scheme.codes.element.dtype
+        return self._coding.scheme.codes.element.dtype
 
     @property
     def nbytes(self) -> int:
         """The bytes of all its arrays."""
-        return sum([part.nbytes for part in self.packed if part is not None])
+        return sum([part.nbytes for part in self._arrays if part is not None])
+
+    @property
+    def data_type(self) -> DataType:
+        return self.ordinary().data_type
+
+    def ordinary(self) -> QTensor:
+        raise NotImplementedError
+
+    def with_data(self, data: Any) -> Any:
+        return QTensor(data, self.quantization)  # type: ignore[attr-defined]
+
+    def _real_values(self) -> Array:
+        return FUNCTIONS["dequantize"](self)  # type: ignore[no-any-return]
+
+
+class PackedTensor(_Packed, QTensor):
+    """Made by `quantize(x, scheme)` or `QTensor.from_packed`. In arithmetic it stands for its float32 values."""
+
+    __slots__ = ("_shape", "scheme")
+    scheme: Scheme
+
+    def __init__(self, scheme: Scheme, shape: Shape, packed: PackedArrays) -> None:
+        """The arrays are not checked; `from_packed` does that."""
+        scale_type = scheme.scale_type or element_type(packed.scale.dtype)
+        _set_scheme(self, scheme)
+        _set_shape(self, shape)
+        _set_arrays(self, packed)
+        _set_coding(self, packing_of(scheme, scale_type, packed.zero_point is not None, _WHOLE_ROWS))
+        if type(packed.codes) is np.ndarray:  # Without this slot, the native entry leaves a lazy tensor to Python.
+            _set_data(self, _shaped(shape))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_packed, (self.scheme, self.shape, *self.packed)
+
+    def __repr__(self) -> str:
+        return f"<QTensor of shape {self.shape} in {self.scheme}>"
+
+    @property
+    def packed(self) -> PackedArrays:
+        return self._arrays
 
     @property
     def scale_type(self) -> DataType:
-        return self.scheme.scale_type or element_type(self.packed.scale.dtype)  # type: ignore[return-value]
-
-    @property
-    def kind(self) -> tuple[Any, ...] | None:
-        """A key that is equal for tensors which the same code can read, or `None` for a lazy tensor."""
-        codes, scale, zero_point, _ = self.packed
-        if type(codes) is not np.ndarray:
-            return None
-        return self.scheme, codes.ndim, None if scale is None else scale.dtype, zero_point is None
-
-    def anchors(self) -> list[Array]:
-        """The operands through which a kernel finds the arrays: views that repeat the first item of each row.
-
-        The kernel uses only their addresses. The first has the tensor's shape, so that it gives the loops theirs.
-        """
-        if self._anchors is None:
-            codes, *others = self.by_rows().packed
-            views = [np.broadcast_to(codes[..., :1], self._shape)]
-            views += [part[..., :1] if part.ndim else part for part in others if part is not None]
-            if self.scheme.block_extents[1:]:  # The repeated scales are copies, which would go stale if kept.
-                return views
-            _set_anchors(self, views)
-        return self._anchors  # type: ignore[return-value]
+        return self._coding.scale_type
 
     @property
     def data(self) -> Array:  # type: ignore[override]
@@ -140,10 +132,6 @@ class PackedTensor(LazyArrays, QTensor):
                 f"no QuantizationInfo describes this tensor in {self.scheme}; its scales are in .packed"
             )
         return found
-
-    @property
-    def data_type(self) -> DataType:
-        return self.ordinary().data_type
 
     def _parameters(self) -> QuantizationInfo | None:
         """The `quantization`, or `None` for listed codes, formats, minima and scales that are not finite."""
@@ -171,9 +159,6 @@ class PackedTensor(LazyArrays, QTensor):
                 return change(QTensor(FUNCTIONS["unpack"](t, "codes"), parameters))  # type: ignore[no-any-return]
         return _with_values_as_scales(np.asarray(change(t._real_values()), order="C"))
 
-    def with_data(self, data: Any) -> Any:
-        return QTensor(data, self.quantization)
-
     def copy(self) -> PackedTensor:
         copies = [None if each is None else each.copy() for each in self.packed]
         return PackedTensor(self.scheme, self._shape, PackedArrays(*copies))
@@ -194,9 +179,8 @@ class PackedTensor(LazyArrays, QTensor):
         except ValidationError:
             return self._gathered(key, shape)
         if not (columns := isinstance(last, slice) and self._columns(last)):
-            # Only the rows that the key selects are unpacked.
             at = max([place for place, item in enumerate(items) if item is not None])
-            return self[(*items[:at], slice(None))]._rearranged(itemgetter((..., *items[at:])))
+            return PackedView.of(self[(*items[:at], slice(None))])[(..., *items[at:])]
         # Blocks of two axes stay as they are if the key takes whole ones, and otherwise become blocks of one row.
         has_two_axes, blocks = len(extents) == 2, None
         if has_two_axes and isinstance(outer[-1], slice):
@@ -213,7 +197,7 @@ class PackedTensor(LazyArrays, QTensor):
         items = key if isinstance(key, tuple) else (key,)
         axes = [np.ndim(item) if np.asarray(item).dtype == bool else 1 for item in items if item is not None]
         if self.is_lazy or sum(axes) >= self.ndim or any(item is ... for item in items):
-            return self._rearranged(itemgetter(key))
+            return PackedView.of_ordinary(self._rearranged(itemgetter(key)))
         tensor = self.by_rows()
         return from_packed(tensor.scheme, shape, *tensor.packed.changed(itemgetter(key), itemgetter(key))).copy()
 
@@ -233,10 +217,24 @@ class PackedTensor(LazyArrays, QTensor):
         if new == self._shape:
             return self
         if not new or (new[-1] != self._shape[-1] and not all(map(self._is_whole, (new[-1], self._shape[-1])))):
-            return self._rearranged(methodcaller("reshape", new))
+            if new and self.size and (shorter := self._in_blocks_that_divide(new[-1])) is not None:
+                return PackedView.of(shorter.reshape(new))
+            return PackedView.of_ordinary(self._rearranged(methodcaller("reshape", new)))
         tensor, rows = self.by_rows(), (*new[:-1], self.scheme.row_bytes(new[-1]))
         changes = (methodcaller("reshape", each) for each in (rows, tensor.scheme.scale_shape(new)))
         return from_packed(tensor.scheme, new, *tensor.packed.changed(*changes))
+
+    def _in_blocks_that_divide(self, length: int) -> PackedTensor | None:
+        """The same codes with each scale repeated, so that rows of `length` hold whole blocks. `None` if none can."""
+        tensor, old = self.compute().by_rows(), self._shape[-1]
+        (block,) = tensor.scheme.block_extents or (old,)
+        size = math.gcd(block, old, length)
+        if self.scheme.is_interleaved or self.scheme.block_shape == "tensor" or size * self.scheme.bits % 8:
+            return None
+        packed = tensor.packed.changed(
+            lambda codes: codes, lambda part: part.take(np.arange(0, old, size) // block, -1)
+        )
+        return PackedTensor(tensor.scheme.replace(block_shape=size), self._shape, packed)
 
     def _is_whole(self, length: int) -> bool:
         """Whether a row of this length ends at the end of a block and of a byte."""
@@ -247,19 +245,119 @@ class PackedTensor(LazyArrays, QTensor):
         """The result stays packed if the last axis stays last."""
         order = self._order_of(axes)
         if order[-1] != self.ndim - 1:
-            return self._rearranged(methodcaller("transpose", order))
+            return PackedView.of(self).transpose(order)
         tensor = self if order[-2:] == tuple(range(self.ndim))[-2:] else self.by_rows()
         shape, change = tuple([self._shape[axis] for axis in order]), methodcaller("transpose", order)
         return PackedTensor(tensor.scheme, shape, tensor.packed.changed(change, change))
 
-    def _real_values(self) -> Array:
-        return FUNCTIONS["dequantize"](self)  # type: ignore[no-any-return]
+
+class PackedView(_Packed, QTensor):
+    """Some columns of packed rows, along any axis. It shares the arrays of those rows.
+
+    No scheme describes it, so its `data` and `quantization` are those of an unpacked copy.
+    """
+
+    __slots__ = ("_rows", "_shape", "_taken")
+    _rows: PackedTensor
+    _taken: range | int
+    is_lazy = False
+
+    def __init__(self, rows: PackedTensor, taken: range | int, axis: int) -> None:
+        """A range of columns lies along `axis`, and a single one has no axis."""
+        shape, columns = list(rows.shape[:-1]), Columns(None, taken if isinstance(taken, int) else 0)
+        if isinstance(taken, range):
+            shape.insert(axis, len(taken))
+            columns = Columns(axis - len(shape), taken.start, taken.step)
+        own = rows._coding
+        slots: dict[str, Any] = {"_rows": rows, "_taken": taken, "_shape": tuple(shape), "_arrays": rows.packed}
+        slots["_coding"] = packing_of(own.scheme, own.scale_type, own.has_zero_points, columns)
+        for name, value in slots.items():
+            object.__setattr__(self, name, value)
+        _set_data(self, _shaped(self._shape))
+
+    @staticmethod
+    def of(t: PackedTensor) -> PackedView:
+        return PackedView(t.compute(), range(t.shape[-1]), t.ndim - 1)
+
+    @staticmethod
+    def of_ordinary(t: QTensor) -> PackedView:
+        """A copy in which each code has its own scale, for elements that no longer lie in rows."""
+        q, shape, element = t.quantization, t.shape or (1,), element_type(t.dtype)
+        scheme = Scheme(element, 1, zero_point=not t.data_type.has_float_codes)
+        scale, zero_point = (np.broadcast_to(q.expanded(each, t.shape), shape) for each in (q.scale, q.zero_point))
+        bits = np.unpackbits(t.data.reshape(*shape, 1).view(np.uint8), -1, scheme.bits, "little")
+        codes = np.packbits(bits.reshape(*shape[:-1], shape[-1] * scheme.bits), -1, "little")
+        points = zero_point.astype(scheme.codes.byte.dtype) if scheme.zero_point else None  # type: ignore[attr-defined]
+        rows = from_packed(scheme, shape, codes, scale.astype(np.float32), points)
+        return PackedView(rows, range(shape[-1]) if t.ndim else 0, len(shape) - 1)
+
+    @property
+    def _axis(self) -> int:
+        """The axis of the columns. A single column counts as lying after the last."""
+        return self.ndim + (self._coding.columns.axis or 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PackedView, (self._rows, self._taken, self._axis)
+
+    def __repr__(self) -> str:
+        return f"<QTensor of shape {self.shape}, a view of {self._rows.scheme}>"
+
+    def __dask_graph__(self) -> None:
+        return None
+
+    def __dask_tokenize__(self) -> Any:
+        return self._rows.__dask_tokenize__(), repr(self._taken), self._axis
+
+    def _unpacked(self, change: Callable[[Any], Any]) -> QTensor:
+        """`change` of an unpacked copy."""
+        taken, order = self._taken, list(range(self.ndim))
+        key: Any = taken
+        if isinstance(taken, range):
+            key = slice(taken.start, taken.stop if taken.stop >= 0 else None, taken.step) if taken else slice(0)
+            order.insert(self._axis, order.pop())
+        return self._rows._rearranged(lambda each: change(each[..., key].transpose(order)))
+
+    def ordinary(self) -> QTensor:
+        return self._unpacked(lambda each: each)
+
+    @property
+    def data(self) -> Array:  # type: ignore[override]
+        return _read_only(self.ordinary().data)  # type: ignore[no-any-return]
+
+    @property
+    def quantization(self) -> QuantizationInfo:
+        return self.ordinary().quantization
+
+    def copy(self) -> PackedView:
+        return PackedView(self._rows.copy(), self._taken, self._axis)
+
+    def __getitem__(self, key: Any) -> Any:
+        _shaped(self._shape)[key]  # NumPy checks the key.
+        with suppress(ValidationError):
+            items, taken, axis = one_item_per_axis(key, self.ndim), self._taken, 0
+            if all(type(item) in (int, slice, type(None)) for item in items):
+                if isinstance(taken, range):
+                    at = [place for place, item in enumerate(items) if item is not None][self._axis]
+                    taken, axis = taken[items.pop(at)], sum([type(item) is not int for item in items[:at]])
+                return PackedView(self._rows[(*items, slice(None))], taken, axis)
+        return PackedView.of_ordinary(self._unpacked(itemgetter(key)))
+
+    def reshape(self, *shape: Any) -> Any:
+        new = _shaped(self._shape).reshape(*shape).shape
+        if self._axis == self.ndim - 1 and self._taken == range(self._rows.shape[-1]):
+            reshaped = self._rows.reshape(new)
+            return PackedView.of(reshaped) if type(reshaped) is PackedTensor else reshaped
+        return self if new == self._shape else PackedView.of_ordinary(self._unpacked(methodcaller("reshape", new)))
+
+    def transpose(self, *axes: Any) -> Any:
+        order, own = self._order_of(axes), self._axis
+        others = [axis - (axis > own) for axis in order if axis != own]
+        return PackedView(self._rows.transpose(*others, len(others)), self._taken, (*order, own).index(own))
 
 
 # A `QTensor` refuses assignments. The slots' own setters get past that, and are faster than `object.__setattr__`.
-_set_anchors, _set_shape, _set_packed, _set_scheme = (
-    vars(PackedTensor)[name].__set__ for name in PackedTensor.__slots__
-)
+_set_shape, _set_scheme = (vars(PackedTensor)[name].__set__ for name in PackedTensor.__slots__)
+_set_arrays, _set_coding, _set_data = (vars(CodedTensor)[name].__set__ for name in CodedTensor.__slots__)
 
 
 def _with_values_as_scales(values: Array) -> QTensor:

@@ -1,0 +1,113 @@
+"""`Packing`: what the arrays of a packed tensor mean, and how a kernel reads its values from them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from fastk.arithmetic.operand import Unpacked
+from fastk.core.data_type import DataType
+from fastk.core.tensor_info import Shape, TensorInfo, dense_strides
+from fastk.formats import coded
+from fastk.ir.access import Access, Counter, Index, Packed, Source, Term
+from fastk.ir.lane import F32, INDEX
+from fastk.ir.packing import unpacked
+from fastk.ir.sizes import Length, varying
+from fastk.ir.vec import Vec
+from fastk.quantization.schemes.scheme import Scheme
+
+
+class PackedArrays(NamedTuple):
+    """A tensor's arrays. Those that its scheme lacks are `None`."""
+
+    codes: Any
+    scale: Any = None
+    zero_point: Any = None
+    tensor_scale: Any = None
+
+    @property
+    def per_block(self) -> list[Any]:
+        """The scales and the zero points, as far as it has them."""
+        return [each for each in (self.scale, self.zero_point) if each is not None]
+
+    def changed(self, of_codes: Callable[[Any], Any], of_blocks: Callable[[Any], Any]) -> "PackedArrays":
+        """Apply one function to the codes, and another to the scales and zero points if those have axes."""
+        scale, zero_point = (of_blocks(part) if part is not None and part.ndim else part for part in self[1:3])
+        return PackedArrays(of_codes(self.codes), scale, zero_point, self.tensor_scale)
+
+
+class Columns(NamedTuple):
+    """Which elements of the packed rows a tensor has: every `step`th from `start` on, along its `axis`."""
+
+    #: It counts from the end. With `None`, the tensor has only the element at `start`, and no axis for it.
+    axis: int | None = -1
+    start: int = 0
+    step: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Packing:
+    """All that selects the code which reads a packed tensor. A signature knows it by its identity."""
+
+    scheme: Scheme
+    scale_type: DataType
+    has_zero_points: bool
+    columns: Columns
+
+    def described(self, shape: Shape) -> "PackedInfo":
+        """Its strides only tell that the packed rows are the innermost axis."""
+        axis = self.columns.axis
+        order = sorted(range(len(shape)), key=lambda each: each - len(shape) == axis)
+        info = PackedInfo.checked(shape, DataType.F32, None, dense_strides(shape, 4, order))
+        vars(info)["packing"] = self
+        return info  # type: ignore[return-value]
+
+
+@lru_cache(maxsize=1024)
+def packing_of(scheme: Scheme, scale_type: DataType, has_zero_points: bool, columns: Columns) -> Packing:
+    return Packing(scheme, scale_type, has_zero_points, columns)
+
+
+class PackedInfo(TensorInfo):
+    """The description of a packed tensor's float32 values."""
+
+    packing: Packing
+
+    def unpacked(self, access: Access) -> Unpacked:
+        """The values that `access` reads. It takes whole axes of a source."""
+        assert isinstance(access.array, Source)
+        (scheme, scale_type), place = (self.packing.scheme, self.packing.scale_type), access.array.place
+        layout, (rows, column) = scheme.layout(scale_type), self._rows_and_column(access, place)
+
+        def read(function: Callable[..., Vec], *names: str) -> Vec:
+            part = PackedArrays._fields.index(layout[names[0]].array)
+            if names[0] == "zero_point" and not self.packing.has_zero_points:  # Those that are left out are 0.
+                return Vec.constant(0, F32)
+            indices = (*rows, Index())
+            if part and scheme.block_shape == "tensor":
+                indices = ()
+            elif part and scheme.block_extents[1:]:
+                indices = (*rows[:-1], rows[-1]._replace(block=scheme.block_extents[0]), Index())
+            row = Access(Packed(place, part, scale_type.itemsize if part == 1 else 1), indices)
+            return unpacked(Vec.load(row, INDEX), column, [layout[name].number for name in names], function)
+
+        tensor_scale = None
+        if scheme.tensor_scale:
+            tensor_scale = Vec.load(Access(Packed(place, PackedArrays._fields.index("tensor_scale"), 4), ()), F32)
+        _, steps, scale, offset = decoded = scheme.decode(read, scale_type, tensor_scale)
+        value = steps * scale if offset is None else steps * scale + offset
+        # A float16 scale times a code of ordinary size cannot overflow, and needs no saturation.
+        if scale_type is not DataType.F16 or scheme.tensor_scale or scheme.codes.largest > 2.0**100:
+            value = coded.finite(value)
+        operand = Unpacked(TensorInfo.checked(self.shape, DataType.F32, None, self.strides), value)
+        operand.decoded = decoded
+        return operand
+
+    def _rows_and_column(self, access: Access, place: int) -> tuple[list[Index], Vec]:
+        """The indices of an element's row, and its place in that row."""
+        (axis, start, step), rows, terms = self.packing.columns, list(access.indices), list[Term]()
+        if axis is not None:
+            for term in rows.pop(axis).terms:  # No array has the rows' length as its extent, so the tensor gives it.
+                length = varying(Length(place, len(access.indices) + axis), self.shape[term.axis])
+                terms.append(Term(term.axis, step, length))
+        return rows, Vec.load(Access(Counter.POSITION, (Index(tuple(terms), start),)), INDEX)
