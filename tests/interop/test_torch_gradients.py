@@ -59,6 +59,43 @@ def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("axis", [None, 0, -1])
+def test_learned_parameters_get_pytorchs_gradients(x, axis):
+    count = 1 if axis is None else x.shape[axis]
+    scale, zero_point = torch.linspace(0.2, 0.1, count), torch.linspace(5.3, 17, count)
+    inputs, weights = (x, scale.requires_grad_(), zero_point.requires_grad_()), torch.rand_like(x)
+    ours = fk.fake_quantize(x, Info(scale, zero_point, axis), "uint4").mul_(2)
+    if axis is None:
+        theirs = torch._fake_quantize_learnable_per_tensor_affine(*inputs, 0, 15, 1.0) * 2
+    else:
+        theirs = torch._fake_quantize_learnable_per_channel_affine(*inputs, axis % 2, 0, 15, 1.0) * 2
+    torch.testing.assert_close(*[(each, *torch.autograd.grad(each, inputs, weights)) for each in (ours, theirs)])
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_scale_is_learned_in_ragged_blocks(compiled):
+    x, logarithm = torch.tensor([[0.3, 9.0, -0.8]]), torch.zeros(1, 2, requires_grad=True)
+
+    def loss(x, q):
+        return fk.fake_quantize(x, q).sum()
+
+    run = torch.compile(loss, backend="eager") if compiled else loss
+    for step in range(2):
+        (gradient,) = torch.autograd.grad(run(x, Info(logarithm.exp(), 0, 1, 2, "int4")), logarithm)
+        torch.testing.assert_close(gradient, torch.tensor([[[6.7, -0.2]], [[-1.3, 0.8]]][step]))
+        logarithm.data += np.log(2)
+
+
+def test_learned_parameters_are_never_stale(x):
+    scale = torch.tensor(0.5, requires_grad=True)
+    q = Info(scale)
+    with pytest.raises(fk.ValidationError, match="out cannot carry"):
+        fk.fake_quantize(x.detach(), q, out=torch.empty_like(x))
+    scale.data *= 2
+    with pytest.raises(fk.ValidationError, match="in each step"):
+        fk.fake_quantize(x, q)
+
+
 @pytest.mark.parametrize(("dtype", "low", "high"), [(np.uint8, 0, 255), (np.int8, -128, 127), (ml_dtypes.int4, -8, 7)])
 def test_the_gradient_is_pytorchs(rng, dtype, low, high):
     """With scales that are powers of two, PyTorch's reciprocal is exact too."""

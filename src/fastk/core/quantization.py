@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from fastk.core.arrays import Array
 from fastk.core.data_type import DataType, TypeLike, element_type, quantized_type
-from fastk.core.quantization_arguments import read_parameters
+from fastk.core.quantization_arguments import needs_gradient, read_parameters
 from fastk.core.quantization_form import (
     LEAST_MODEST_SCALE,
     MOST_MODEST_SCALE,
@@ -41,6 +41,9 @@ class QuantizationInfo:
     With `dtype`, a result that is given these parameters has codes of that type, unless its own `dtype` or `out`
     says otherwise. It changes no code's meaning, so equality leaves it out.
 
+    A torch tensor that needs a gradient is copied too, and gets its gradient from `fake_quantize`. Such a zero point
+    is rounded to a whole number.
+
     >>> QuantizationInfo(0.5, 128)
     QuantizationInfo(scale=0.5, zero_point=128)
     """
@@ -51,8 +54,9 @@ class QuantizationInfo:
     words: bytes
     #: For the native entry, the float32 scales and the int32 zero points. Per tensor it is empty.
     arrays: tuple[Array, ...]
-    #: The form, the scale, the zero point, and the arrays' contents, which equality compares. One slot is quick to set.
-    _state: tuple[Form, Any, Any, Any]
+    #: The form, the scale, the zero point, the arrays' contents, which equality compares, and `learned`.
+    #: One slot is quick to set.
+    _state: tuple[Form, Any, Any, Any, Any]
     #: The last result of `for_codes`, if it has given one. A tensor's `quantization` asks for it on every use.
     _twin: QuantizationInfo
 
@@ -79,8 +83,12 @@ class QuantizationInfo:
     ) -> QuantizationInfo:
         scales, zero_points, axis, block_size = read_parameters(scale, zero_point, axis, block_size)
         if axis is None:
-            return cls.per_tensor(scales.item(), zero_points.item(), codes)
-        return cls.per_axis(scales, zero_points, axis, block_size, codes)
+            made = cls.per_tensor(scales.item(), zero_points.item(), codes)
+        else:
+            made = cls.per_axis(scales, zero_points, axis, block_size, codes)
+        if needs_gradient(scale) or needs_gradient(zero_point):
+            return cls._made(made.words, made.arrays, (*made._state[:4], (scale, zero_point)))
+        return made
 
     @classmethod
     def per_tensor(cls, scale: float, zero_point: int, codes: DataType | None) -> QuantizationInfo:
@@ -89,7 +97,7 @@ class QuantizationInfo:
         if not is_modest:
             _check_finite(scale)
         number, form = per_tensor_form(codes, scale > 0, is_modest, zero_point)
-        return cls._made(_WORDS.pack(number, scale, zero_point), (), (form, scale, zero_point, None))
+        return cls._made(_WORDS.pack(number, scale, zero_point), (), (form, scale, zero_point, None, None))
 
     @classmethod
     def per_axis(
@@ -111,11 +119,11 @@ class QuantizationInfo:
         )
         # A single zero point is read from `words`, so any array can fill the second place.
         arrays = scales, scales if has_one_zero_point else zero_points.astype(np.int32)
-        made = cls._made(_WORDS.pack(number, next(_serials), low), arrays, (form, scales, zero_points, contents))
+        made = cls._made(_WORDS.pack(number, next(_serials), low), arrays, (form, scales, zero_points, contents, None))
         return _INTERNED.setdefault(key, made)
 
     @classmethod
-    def _made(cls, words: bytes, arrays: tuple[Array, ...], state: tuple[Form, Any, Any, Any]) -> QuantizationInfo:
+    def _made(cls, words: bytes, arrays: tuple[Array, ...], state: tuple[Form, Any, Any, Any, Any]) -> QuantizationInfo:
         self = object.__new__(cls)
         _set_words(self, words)
         _set_arrays(self, arrays)
@@ -125,7 +133,7 @@ class QuantizationInfo:
     def _with_form(self, **fields: Any) -> QuantizationInfo:
         """The same values, with these fields of the form replaced."""
         number, form = numbered_form(*self.form._replace(**fields))
-        return self._made(_WORDS.pack(number, *self.values), self.arrays, (form, *self._state[1:]))
+        return self._made(_WORDS.pack(number, *self.values), self.arrays, (form, *self._state[1:4], None))
 
     def along(self, axis: int) -> QuantizationInfo:
         """The same values along another axis."""
@@ -161,6 +169,11 @@ class QuantizationInfo:
         return self._state[0].code_type
 
     @property
+    def learned(self) -> tuple[Any, Any] | None:
+        """The scale and the zero point as they were given, if either is a torch tensor that needs a gradient."""
+        return self._state[4]  # type: ignore[no-any-return]
+
+    @property
     def values(self) -> tuple[float, ...]:
         """The last two `words`."""
         return _WORDS.unpack(self.words)[1:]
@@ -171,10 +184,10 @@ class QuantizationInfo:
         return None
 
     def as_variable(self, position: int) -> QuantizationInfo:
-        return VariableQuantization._made(self.words, self.arrays, (self.form, position, None, position))
+        return VariableQuantization._made(self.words, self.arrays, (self.form, position, None, position, None))
 
     def _key(self) -> tuple[Any, ...]:
-        form, scale, zero_point, contents = self._state
+        form, scale, zero_point, contents, _ = self._state
         return (scale, zero_point) if contents is None else (contents, form.axis, form.block_size)
 
     def __setattr__(self, name: str, value: object = None) -> NoReturn:
@@ -208,7 +221,7 @@ class QuantizationInfo:
 
     def for_codes(self, code_type: DataType | None) -> QuantizationInfo:
         """These parameters with this `code_type`."""
-        if self._state[0].code_type is code_type:
+        if self._state[0].code_type is code_type and not self._state[4]:
             return self
         twin: QuantizationInfo | None = getattr(self, "_twin", None)
         if twin is None or twin.code_type is not code_type:

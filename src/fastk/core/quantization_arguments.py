@@ -27,8 +27,11 @@ def read_parameters(
     return scales, zero_points, _checked_axis(scales.shape, axis, block_size), block_size
 
 
+def needs_gradient(value: object) -> bool:
+    return getattr(value, "requires_grad", False) is True
+
+
 def _as_array(given: Any, argument: str) -> Array:
-    """Parameters are copied and constant, so a tensor's gradient does not matter."""
     return np.asarray(given) if is_lazy(given) else as_array(detached(given), argument, writable=False)
 
 
@@ -47,9 +50,9 @@ def _scales(scale: Any) -> npt.NDArray[np.float32]:
 
 
 def _zero_points(zero_point: Any) -> npt.NDArray[np.int64]:
-    """Any type will do, as long as the values are whole."""
+    """Any type will do, as long as the values are whole. Those that are being learned are rounded."""
     with suppress(TypeError, ValueError):
-        given = _as_array(zero_point, "zero_point")
+        given = _as_array(zero_point.round() if needs_gradient(zero_point) else zero_point, "zero_point")
         if given.dtype == np.int64:
             return given
         with np.errstate(invalid="ignore"):
