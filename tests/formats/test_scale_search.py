@@ -83,7 +83,7 @@ def test_importance_lowers_the_weighted_error(rng, scheme):
             errors(x, weighted, importance).sum(), 1e-4
         )
     for uniform in np.zeros(512), 3, np.ones((64, 1)):
-        assert errors(x, fk.quantize(x, scheme, importance=uniform)).sum() < 1.01 * errors(x, equal).sum()
+        assert errors(x, fk.quantize(x, scheme, importance=uniform)).sum() <= 1.01 * errors(x, equal).sum()
 
 
 @pytest.mark.parametrize("scheme", some_quick(["int4", "int8", "fp8_block"], "int4"))

@@ -77,6 +77,14 @@ def test_percentiles(rng, length, tolerance):
     assert fk.calibrate(x, method="percentile", percentile=100) == fk.calibrate(x)
 
 
+def test_a_huge_outlier_leaves_the_percentile_of_its_channel_alone(rng):
+    x = np.float32(rng.uniform(0, 2.55, (70_000, 2)))
+    x[0, 1] = -1e9
+    options = {"axis": 1, "method": "percentile", "percentile": 99}
+    for q in fk.calibrate(x, **options), fk.Observer(**options).update(x[1:]).update(x[:1]).result():
+        assert q.scale == pytest.approx([0.0099, 0.0099], 0.2)
+
+
 def test_float_codes_span_the_largest_size():
     q = fk.calibrate(np.float32([1, -896]), "float8_e4m3fn")
     assert q == fk.QuantizationInfo(2) and fk.quantize([1, -896], q).data.tolist() == [0.5, -448]

@@ -125,8 +125,8 @@ class _Cut:
 
     def worth_holding(self, value: Vec, target: Access) -> Vec | None:
         """A costly value that a fold and the result both need, and that can wait in the result's own memory."""
-        behind, in_folds = set(ordered([value])), set(ordered([each for node in self.folded for each in node.args]))
-        for node in (each for each in reversed(self._varying) if each in behind and each in in_folds):
+        shared = set(ordered([value])) & set(ordered([each for node in self.folded for each in node.args]))
+        for node in (each for each in reversed(self._varying) if each.lane == value.lane and each in shared):
             later = [
                 each for fold in self.folded if self.depth[fold] > self.depth[node] for each in _element_arguments(fold)
             ]
@@ -135,7 +135,7 @@ class _Cut:
             is_enough = not any(isinstance(array_of(each.attribute), Source | Packed) for each in rest)
             is_whole = all(index.is_whole or not index.offset for index in target.indices)
             is_costly = total_weight(self.reading_states([node], self.kept)) >= _WORTH_HOLDING
-            if node.lane == value.lane and is_enough and is_costly and is_whole:
+            if is_enough and is_costly and is_whole:
                 return node
         return None
 

@@ -27,17 +27,21 @@ from fastk.quantization.calibration.parameters import Choices, Method, computed
 #: A magnitude's key is its float32 bits without so many of the lowest. Each bin holds one key.
 _DROPPED_BITS = 16
 _KEY_OF_INFINITY = 0x7F80
-#: The number of bins for each sign. A tensor has all there are. A channel keeps the 16 octaves under its largest
-#: magnitude, and its lowest bin takes all that is smaller.
+#: The number of such bins for each sign. A tensor has all there are, and a channel the 16 octaves under its largest
+#: magnitude.
 _TENSOR_BINS, _CHANNEL_BINS = 1 << 15, 1 << 11
+#: Before those come coarse bins for all that is smaller. Each holds so many keys, which are a quarter of an octave.
+_COARSE_KEYS = 32
+_COARSE_BINS = _TENSOR_BINS // _COARSE_KEYS
 _LARGEST = float(np.finfo(np.float32).max)
 
 
 def _bin(bins: int, x: Operand, lowest_key: Operand) -> Vec:
-    """The bins of the negative values follow those of the positive ones."""
+    """Each sign has `bins` in all. Those of the negative values follow those of the positive ones."""
     bits = float_value(x, F32).view(I32)
     key = (bits & I32.max) >> _DROPPED_BITS
-    return (key - lowest_key.stored).max(0).min(bins - 1) + (bits >> 31 & bins)
+    own = (key < lowest_key.stored).select(key >> _COARSE_KEYS.bit_length() - 1, key - lowest_key.stored + _COARSE_BINS)
+    return own.min(bins - 1) + (bits >> 31 & bins)
 
 
 @cache
@@ -50,7 +54,7 @@ def _counts(x: Any, bins: int, lowest_keys: Array, axis: int | None) -> Array:
 
 
 def _lowest_keys(extremes: Array) -> Array:
-    """The key of the lowest bin, for the tensor or for each channel."""
+    """The key of the lowest fine bin, for the tensor or for each channel."""
     bins = _CHANNEL_BINS if extremes.ndim > 1 else _TENSOR_BINS
     highest_keys = np.float32(abs(extremes).max(0).clip(max=_LARGEST)).view(np.int32) >> _DROPPED_BITS
     return np.asarray(np.maximum(highest_keys - bins + 1, 0), np.int32)
@@ -66,7 +70,7 @@ class Distribution(NamedTuple):
 
     @staticmethod
     def of(x: Any, axis: int | None, extremes: Array) -> Distribution:
-        bins = _TENSOR_BINS if axis is None else _CHANNEL_BINS
+        bins = _COARSE_BINS + (_TENSOR_BINS if axis is None else _CHANNEL_BINS)
         lowest = _lowest_keys(extremes).reshape(() if axis is None else (-1, *[1] * (x.ndim - axis - 1)))
         count, rows = partial(_counts, bins=bins, lowest_keys=lowest, axis=axis), extremes.shape[1:]
         (found,) = computed(over_chunks(count, x, (*rows, 2 * bins), axis))
@@ -77,14 +81,14 @@ class Distribution(NamedTuple):
         return Distribution(extremes, self._counts_under(extremes) + other._counts_under(extremes))
 
     def _counts_under(self, extremes: Array) -> Array:
-        """The counts in the bins of wider `extremes`. Bins that drop off the lower end join the lowest."""
-        shifts = _lowest_keys(extremes) - _lowest_keys(self.extremes)
+        """The counts in the bins of wider `extremes`. Fine bins that drop off the lower end join coarse ones."""
+        lowest = _lowest_keys(self.extremes)
+        shifts = _lowest_keys(extremes) - lowest
         moved = self.counts.copy() if shifts.any() else self.counts
         for row in np.flatnonzero(shifts):
-            dropped, kept = np.split(self.counts[row], [shifts[row]], axis=1)
-            moved[row] = 0
-            moved[row, :, : kept.shape[1]] = kept
-            moved[row, :, 0] += dropped.sum(1)
+            dropped, kept = np.split(self.counts[row, :, _COARSE_BINS:], [shifts[row]], axis=1)
+            moved[row, :, _COARSE_BINS:] = np.pad(kept, [(0, 0), (0, dropped.shape[1])])
+            np.add.at(moved[row].T, (lowest[row] + np.arange(dropped.shape[1])) // _COARSE_KEYS, dropped.T)
         return moved
 
     def ends(self, choices: Choices) -> Array:
@@ -120,9 +124,12 @@ class _Bins(NamedTuple):
     def of(counts: Array, lowest_key: int, extremes: Array, ignores_signs: bool) -> _Bins:
         def of_magnitudes(counts: Array, limits: Array) -> _Bins:
             occupied = np.flatnonzero(counts > 0)
-            low_keys = np.where(occupied > 0, occupied + lowest_key, 0)  # The lowest bin reaches down to zero.
-            high_keys = np.minimum(occupied + lowest_key + 1, _KEY_OF_INFINITY)
-            edges = (np.stack([low_keys, high_keys]).astype(np.int32) << _DROPPED_BITS).view(np.float32)
+            is_fine, fine_keys = occupied >= _COARSE_BINS, occupied + (lowest_key - _COARSE_BINS)
+            low_keys = np.where(is_fine, fine_keys, occupied * _COARSE_KEYS)
+            high_keys = np.where(is_fine, fine_keys + 1, np.minimum(low_keys + _COARSE_KEYS, lowest_key))
+            edges = (
+                np.stack([low_keys, np.minimum(high_keys, _KEY_OF_INFINITY)]).astype(np.int32) << _DROPPED_BITS
+            ).view(np.float32)
             low, high = edges.astype(np.float64).clip(max(limits[0], 0), max(limits[1], 0))
             return _Bins(low, high, counts[occupied])
 

@@ -1,4 +1,8 @@
-"""The search for the range that gives the least squared error."""
+"""The search for the range that gives the least squared error.
+
+A scheme's search is compiled into its encoder, and sees each block in memory. This one moves the two ends of a range
+apart from each other over many rounds, which 8-bit activations need, and it measures histograms and lazy arrays too.
+"""
 
 from collections.abc import Callable
 from functools import lru_cache

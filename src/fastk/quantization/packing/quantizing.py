@@ -139,7 +139,7 @@ def read_importance(given: Any, shape: Shape) -> Array:
     if not 0 <= low <= high < math.inf:
         raise ValidationError(f"importance ranges from {low:g} to {high:g}; use finite weights that are not negative")
     if weights.dtype.itemsize == 8 and high and not 2.0**-60 < high < 2.0**60:  # Only their ratios matter.
-        weights = weights / high
+        weights = np.ldexp(weights, -math.frexp(high)[1])
     return weights if weights.dtype == np.float32 else as_float32(weights)
 
 

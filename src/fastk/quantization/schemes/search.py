@@ -1,4 +1,4 @@
-"""The search for the scale with the least weighted squared error. It serves every scheme, and `calibrate`.
+"""The search for the scale with the least weighted squared error. It serves every scheme.
 
 A *trial* gives each value its nearest code under some scale. Two or three sums then tell which scale suits those codes
 best, and what error that scale has once it is rounded for storage. The first round spreads its trials over all the
@@ -63,28 +63,41 @@ class _Effort(NamedTuple):
 
 
 def _effort(block: SourceBlock, codes: Codes, plain: Fit, storage: Storage) -> _Effort:
-    size, bits, is_weighted = block.size, codes.bits, block.importance is not None
-    is_shifted = plain.minimum is not None or plain.zero_point is not None
-    if block.scale_type is E8M0 and size and 16 <= size <= 64 and bits >= 4 and isinstance(codes, Floats | Integers):
+    size, bits = block.size, codes.bits
+    is_mx = block.scale_type is E8M0 and bits >= 4 and isinstance(codes, Floats | Integers)
+    if is_mx and size and 16 <= size <= 64 and block.importance is None:
         return _Effort(0.75, 1.5, 2, clips=False)  # These are the powers of two on either side.
     if bits > 4 and not isinstance(codes, Integers | Listed):  # A float's error repeats with each octave.
         return _Effort(0.95, 1.85, 8 if size else 6, clips=False)
+    is_shifted = plain.minimum is not None or plain.zero_point is not None
     if storage.is_signed or plain.minimum is not None or (bits > 4 and isinstance(codes, Integers)):
-        # The range needs to move by about one code. With weights, or with finer codes, more trials keep gaining.
-        step, is_long = 2.0 ** (1 - bits), not size or size > 64
-        count = (11 if is_shifted else 4 if bits <= 4 else 5) + is_weighted * (2 if bits <= 4 else 6)
-        later = (2,) if is_shifted or is_long else ()
-        return _Effort(max(1 - step, 0.85), 1 + step * (1 + 0.6 * is_weighted), count, later, bits < 4 or is_long)
-    # The fewer values a block has, the more it gains from a scale that leaves the outer codes unused.
+        return _narrow_effort(block, codes, is_shifted)
+    return _wide_effort(block, codes, is_shifted)
+
+
+def _narrow_effort(block: SourceBlock, codes: Codes, is_shifted: bool) -> _Effort:
+    """For codes that are fine or already fit the block's ends, so that their range must move by about one code."""
+    step, is_long = 2.0 ** (1 - codes.bits), not block.size or block.size > 64
+    trials = 11 if is_shifted else 4 if codes.bits <= 4 and isinstance(codes, Integers) else 5
+    least, most, later = max(1 - step, 0.8), 1 + step, (2,) if is_shifted or is_long else ()
+    if block.importance is not None:  # A few heavy values gain much from a scale that happens to hit them.
+        most += 0.6 * step
+        trials, later = (trials + 5, (2,)) if isinstance(codes, Integers) else (trials + 2, later)
+    return _Effort(least, most, trials, later, clips=codes.bits < 4 or is_long)
+
+
+def _wide_effort(block: SourceBlock, codes: Codes, is_shifted: bool) -> _Effort:
+    """For few codes. The fewer values a block has, the more it gains from leaving the outer codes unused."""
+    size, is_weighted = block.size, block.importance is not None
     most = 1.2 + 0.2 * is_weighted if isinstance(codes, Integers) else 1.6 if isinstance(codes, Floats) else 2
     if not size:
-        return _Effort(0.85, most, 6, (5, 3) if is_shifted else (3, 2))
+        return _Effort(0.85, most, 8, (4, 2)) if is_shifted else _Effort(0.85, most, 6, (3, 2))
     most = 8 if size <= 4 else 3 if size <= 12 else most
-    count = math.ceil(math.log(most / 0.85) / _RESOLUTIONS[bits]) + 1
-    count = count * (1 + (size <= 12)) + 2 * (size > 32) + 2 * is_weighted
+    trials = math.ceil(math.log(most / 0.85) / _RESOLUTIONS[codes.bits]) + 1
+    trials = trials * (2 if size <= 12 else 1) + 2 * (size > 32) + 2 * is_weighted
     if is_shifted:
-        return _Effort(0.85, most, count * (1 + (is_weighted or bits < 4)), (4 + 4 * is_weighted,))
-    return _Effort(0.85, most, count, () if block.scale_type is E4M3 else (2,))
+        return _Effort(0.85, most, trials * (2 if is_weighted or codes.bits < 4 else 1), (8 if is_weighted else 4,))
+    return _Effort(0.85, most, trials, () if block.scale_type is E4M3 else (2,))
 
 
 def searched(block: SourceBlock, codes: Codes, largest: Vec, plain: Fit, storage: Storage) -> Fit:
@@ -95,9 +108,8 @@ def searched(block: SourceBlock, codes: Codes, largest: Vec, plain: Fit, storage
         search.spread(effort._replace(least=1, most=effort.most * 1.1), -plain.scale)
     for count in effort.later:
         moves = [((2 * at + 1 - count) / (count + 1), shift) for at, shift in enumerate(_shifts(count + 1)[1:])]
-        search.around(
-            moves, search.best.scale * spacing.min(0.5), search.best.scale * (1 if plain.minimum is None else 0.3)
-        )
+        scale = search.best.scale
+        search.around(moves, scale * spacing.min(0.5), scale * (1 if plain.minimum is None else 0.3))
         spacing = spacing * (2 / (count + 1))
     return search.result()
 
@@ -146,8 +158,9 @@ class _Search:
         self._values, self._weights = block.in_turn(abs(values) if isinstance(codes, Floats) else values), None
         self._weight, one = block.count.to(F32), Vec.constant(1, F32)
         if block.importance is not None:
-            shares = block.importance * exact_reciprocal(binade(block.largest(block.importance)))
-            self._weights = block.in_turn(shares * 0.5 + _LEAST_WEIGHT)
+            greatest = block.largest(block.importance)
+            shares = block.importance * exact_reciprocal(binade(greatest)) * 0.5
+            self._weights = block.in_turn(shares.max(greatest.equal(0).select(1, Vec.constant(_LEAST_WEIGHT, F32))))
             self._weight = block.dots([(self._weights, one)], 2)[0].to(F32)
         weighted = self._weighted(self._values)
         (total,), (energy,) = (block.dots([(weighted, each)], 8) for each in (one, self._values))
