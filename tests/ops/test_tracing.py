@@ -185,3 +185,13 @@ def test_dtype_and_rounding_of_a_call():
     assert_same(fk.fuse(lambda a, b: fk.add(a, b))(a, b, dtype=np.int16), np.int16([301, 7, 1]))
     assert_same(fk.fuse(lambda x: x * 0.5)(X[0], dtype=np.uint8, rounding="ceil"), np.uint8([1, 1, 2]))
     assert_same(fk.fuse(lambda a, dtype: fk.cast(a, dtype) / 3)(a, dtype=np.int8), np.int8([42, 1, 0]))
+
+
+def test_a_list_that_changes_in_place_is_read_again():
+    taps, rows = [0.5] * 63, [[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]
+    windows = np.lib.stride_tricks.sliding_window_view(np.arange(99, dtype=np.float32), 63)
+    for number in 1.0, 1.0, 1.0, 2, 2, -0.0, 0.0:
+        taps[-1] = rows[1][2] = number
+        assert_same(fk.dot(windows, taps), fk.dot(windows, np.float32(taps)))
+        assert_same(fk.mul(X, rows), X * np.float32(rows))
+        assert_same(fk.mul(X, tuple(rows[1])), X * np.float32(rows[1]))

@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import marshal
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from fastk.core.operators import FUNCTIONS
 from fastk.core.scalars import SCALAR_TYPES
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
-from fastk.core.tensors import lazy_adapter
+from fastk.core.tensors import CustomTensor, lazy_adapter
 from fastk.jit.native.call_records import PartBytes
 from fastk.kernels.elementwise import Detour, Elementwise
 from fastk.kernels.entry import Entry, Names
@@ -23,6 +24,12 @@ from fastk.kernels.options import Options, read_options
 from fastk.quantization.schemes.named import SCHEMES
 from fastk.quantization.schemes.tensor import PackedTensor
 from fastk.runtime.work import Bound
+from fastk.system.loading import LazyModule
+
+if TYPE_CHECKING:
+    from fastk.jit.native import shortcut as native
+else:
+    native = LazyModule("fastk.jit.native.shortcut")  # It needs LLVM.
 
 Declared = TypeVar("Declared", bound=Callable[..., Any])
 
@@ -37,12 +44,21 @@ class Symbolic:
     tape: Any
 
 
-_MOST_DETOURS, _LONGEST_REMEMBERED = 64, 16
+_MOST_DETOURS, _MOST_SHORTCUTS, _LONGEST_REMEMBERED = 64, 8, 4096
 _KEEPING_ORDER = Options(keeps_order=True)
 
 
-def _spelled_numbers(items: Sequence[Any]) -> str | None:
-    return repr(items) if len(items) <= _LONGEST_REMEMBERED and {int, float}.issuperset(map(type, items)) else None
+def _spelled_numbers(items: Sequence[Any]) -> bytes | None:
+    """Unlike `==`, these bytes tell 1 from 1.0, and 0.0 from -0.0."""
+    is_plain = len(items) <= _LONGEST_REMEMBERED and {int, float}.issuperset(map(type, items))
+    return marshal.dumps(items, 2) if is_plain else None
+
+
+def _inner_lists(items: Sequence[Any]) -> Iterator[tuple[list[Any], tuple[Any, ...]]]:
+    """The lists inside a list or tuple, each with its items."""
+    for each in items if items and type(items[0]) in (list, tuple) else ():
+        yield from [(each, tuple(each))] * (type(each) is list)
+        yield from _inner_lists(each)
 
 
 #: For each type of argument, a function that gives all that the choice of a detour may depend on. A call with an
@@ -70,6 +86,9 @@ class Function(Entry):
         self.operation, self._names = operation, Names(operation.sources, outs, operation.options)
         self.takes_packed = operation.takes_packed
         self._detours: dict[object, Detour] = {}
+        #: Where a call without a plan goes: a chain of so many shortcuts for lists, which ends in `_in_python`.
+        self._missed: Callable[..., Any] = self._in_python
+        self._shortcut_count = 0
 
     def names(self, arguments: Sequence[Any]) -> Names:
         return self._names
@@ -81,6 +100,9 @@ class Function(Entry):
         return arguments[:first], arguments[first:stop], dict(zip(self._names.options, arguments[stop:], strict=True))
 
     def _on_miss(self, *given: Any, **keywords: Any) -> Any:
+        return self._missed(*given, **keywords)
+
+    def _in_python(self, *given: Any, **keywords: Any) -> Any:
         if self._detours and not keywords and (detour := self._detours.get(_detour_key(given))):
             first = len(self._names.sources)
             return detour(given[:first], given[first : first + len(self._names.outs)])
@@ -99,6 +121,20 @@ class Function(Entry):
     ) -> Any:
         return self.call(*[stand_ins.get(at, each) for at, each in enumerate(sources)], *outs, *options)
 
+    def _add_shortcut(self, arguments: Sequence[Any], stand_ins: dict[int, Any]) -> None:
+        """Let native code put these tensors of `Numbers` in the place of lists that have the very same items."""
+        count = self._shortcut_count = self._shortcut_count % _MOST_SHORTCUTS + 1
+        pairs = [(tuple(each), stand_ins[at]) if at in stand_ins else None for at, each in enumerate(arguments)]
+        self._missed = native.shortcut(
+            native.Shortcut(
+                types=tuple(map(type, arguments)),
+                call=self.call,
+                otherwise=self._missed if count > 1 else self._in_python,
+                lists=tuple([inner for at in stand_ins for inner in _inner_lists(arguments[at])]),
+                stand_ins=tuple(pairs),
+            )
+        )
+
     def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any], part: Sequence[PartBytes]) -> Any:
         given, outs, options = self._sorted_out(arguments)
         if isinstance(self.operation, Elementwise) and (detour := self.operation.detour(given, outs, options)):
@@ -109,7 +145,12 @@ class Function(Entry):
         sources = self.operation.stand_ins(given, options)
         stand_ins = {at: new for at, (old, new) in enumerate(zip(given, sources, strict=True)) if new is not old}
         if stand_ins and all(type(given[at]) in (list, tuple) for at in stand_ins):  # Reading lists again is slow.
-            return self._taking(functools.partial(self._with_stand_ins, stand_ins, tuple(options.values())), arguments)
+            result = self._taking(
+                functools.partial(self._with_stand_ins, stand_ins, tuple(options.values())), arguments
+            )
+            if all(type(new) is CustomTensor and new.shape == np.shape(given[at]) for at, new in stand_ins.items()):
+                self._add_shortcut(arguments, stand_ins)
+            return result
         if stand_ins:
             result = self.call(*sources, *arguments[len(given) :])
             # Numbers give a number again, so that it widens nothing later, as in `mul(image, sub(255, alpha))`.

@@ -5,7 +5,7 @@ from llvmlite import ir
 from fastk.core.caching import cached_property
 from fastk.ir.lane import BOOL, U8, U32, U64, Lane
 from fastk.ir.program import Step
-from fastk.jit.codegen.code import INT, POINTER, WORD, Value, Word
+from fastk.jit.codegen.code import BYTE, INT, POINTER, WORD, Value, Word
 from fastk.jit.codegen.shuffles import filled, shuffle, suffix, vector_type
 from fastk.jit.codegen.target import TARGET
 from fastk.jit.codegen.unpacking import Unpacking
@@ -48,9 +48,8 @@ class Portable(Unpacking):
     def _lookup(self, step: Step, source: Lane, index: Value, *address: Value) -> Value:
         (place, entries), builder, lane = step.attribute, self.builder, step.lane
         by_planes = TARGET.planes_suit(entries, lane.itemsize)
-        if by_planes and self.count == lane.itemsize == 1:  # The only plane is the table itself.
-            table = self._table_address(step).pointer()
-            return self._picked(table, builder.and_(index, filled(index.type, entries - 1)), step)
+        if by_planes and self.count == 1:
+            return self._one_entry(step, builder.and_(index, filled(index.type, entries - 1)))
         is_picked = not by_planes and not TARGET.has("gather")
         index_lane = U8 if by_planes else Lane("u", source.bits if is_picked else max(lane.bits, 32))
         index = self._convert(step._replace(lane=index_lane), Lane("u", source.bits), index)
@@ -63,6 +62,19 @@ class Portable(Unpacking):
         while len(parts) > 1:
             parts = list(map(self.paired, parts[::2], parts[1::2]))
         return builder.bitcast(parts[0], self.type_of(lane))
+
+    def _one_entry(self, step: Step, index: Value) -> Value:
+        """For one lane, a load from each plane is far quicker than shuffling the whole table."""
+        builder, size, table = self.builder, step.lane.itemsize, self._table_address(step)
+        place = self.code.word(builder.extract_element(index, INT(0)))
+        if len(step.args) > 1:
+            return table.load(self.type_of(step.lane), place * size)
+        entry = ir.Constant(vector_type(U8, size), ir.Undefined)
+        for plane in range(size):
+            entry = builder.insert_element(
+                entry, table.load(BYTE, place + plane * max(step.attribute[1], 64)), INT(plane)
+            )
+        return builder.bitcast(entry, self.type_of(step.lane))
 
     def _picked(self, table: Value, index: Value, step: Step) -> Value:
         """One load for each entry. The indices go through memory, which is faster than taking them out of a vector."""

@@ -1,4 +1,4 @@
-"""A fused function's way to its native entry without a Python frame, which would cost more than a small call."""
+"""The way to a native entry for fused functions and lists. Python code there would outlast a small call."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,20 +14,22 @@ class Shortcut(NamedTuple):
     Any other goes to `otherwise`, just as it came.
     """
 
-    #: The type of each argument and then of each keyword's value, and the keywords.
+    #: The type of each argument, and then of each keyword's value.
     types: tuple[type, ...]
-    keywords: tuple[str, ...]
-    #: Each is a dictionary and a key, or an object and an attribute, and then the value. An absent key gives `missing`.
-    reads: tuple[tuple[Any, ...], ...]
-    missing: object
-    #: Each is a list, and its items as a tuple.
-    lists: tuple[tuple[list[Any], tuple[Any, ...]], ...]
-    #: The sources that follow the arguments. Or a function of the arguments, which gives all sources or else `None`.
-    sources: tuple[Any, ...] | Callable[..., Any]
-    #: A `None` for each result.
-    no_outs: tuple[None, ...]
     call: Callable[..., Any]
     otherwise: Callable[..., Any]
+    keywords: tuple[str, ...] = ()
+    #: Each is a dictionary and a key, or an object and an attribute, and then the value. An absent key gives `missing`.
+    reads: tuple[tuple[Any, ...], ...] = ()
+    missing: object = None
+    #: Each is a list, and its items as a tuple.
+    lists: tuple[tuple[list[Any], tuple[Any, ...]], ...] = ()
+    #: For each argument `None`, or else the items that it has as a list or tuple, and what takes its place.
+    stand_ins: tuple[tuple[tuple[Any, ...], Any] | None, ...] = ()
+    #: The sources that follow the arguments. Or a function of the arguments, which gives all sources or else `None`.
+    sources: tuple[Any, ...] | Callable[..., Any] = ()
+    #: A `None` for each result.
+    no_outs: tuple[None, ...] = ()
     out: str = "out"
 
 
@@ -47,7 +49,7 @@ def _differs(code: Code, items: Word, count: Word, known: Word) -> Word:
 @routine
 def _shortcut(code: Code, state: Word, objects: Word, given: Word, keywords: Word) -> Word:
     fields = [_items(state)[at] for at in range(len(Shortcut._fields))]
-    types, known_keywords, reads, missing, lists, sources, no_outs, call, otherwise, out_name = fields
+    types, call, otherwise, known_keywords, reads, missing, lists, stand_ins, sources, no_outs, out_name = fields
     none, names = py.address_of(None), keywords.select(keywords, py.address_of(()))
     total = given + names.at(py.LENGTH)
 
@@ -76,6 +78,13 @@ def _shortcut(code: Code, state: Word, objects: Word, given: Word, keywords: Wor
                 found = code.api("PyObject_GetAttr", owner, name)
                 differs.set(found ^ value)
                 code.api("Py_DecRef", found)
+    with code.range(0, differs.select(0, stand_ins.at(py.LENGTH))) as at, code.when(_items(stand_ins)[at] ^ none):
+        (known, stand_in), listed = (_items(_items(stand_ins)[at])[place] for place in range(2)), objects[at]
+        items = code.variable(_items(listed))
+        with code.when(listed.at(py.TYPE).equal(py.address_of(list))):
+            items.set(listed.at(py.LIST_ITEMS))
+        differs.set(differs | _differs(code, items, listed.at(py.LENGTH), known))
+        arguments[at] = stand_in
     with code.range(0, lists.at(py.LENGTH)) as at:
         listed, known = (_items(_items(lists)[at])[place] for place in range(2))
         differs.set(differs | _differs(code, listed.at(py.LIST_ITEMS), listed.at(py.LENGTH), known))
@@ -94,7 +103,7 @@ def _shortcut(code: Code, state: Word, objects: Word, given: Word, keywords: Wor
         give_up_if(rest.equal(none))
         count.set(0)
     source_count = count + rest.at(py.LENGTH)
-    operands = code.words(source_count + out_count)
+    operands = code.words(source_count + out_count + 1)
     code.copy(operands, arguments, 8 * count)
     code.copy(operands + 8 * count, _items(rest), 8 * rest.at(py.LENGTH))
     operands[source_count] = out
