@@ -113,7 +113,9 @@ def tree_equals_python(seed):
 
 def nearest(value, dtype):
     with np.errstate(over="ignore"):
-        guess = np.dtype(dtype).type(float(value))
+        guess = np.dtype(dtype).type(
+            float(value) if abs(value) < 2**1024 - 2**970 else math.inf if value > 0 else -math.inf
+        )
     if not np.isfinite(guess) or Fraction(float(guess)) == value:
         return guess
     others = [each for side in (-np.inf, np.inf) if np.isfinite(each := np.nextafter(guess, type(guess)(side)))]
@@ -158,13 +160,59 @@ def test_a_crossfade_takes_any_gain_without_compiling(rng):
     kernel = mix.kernel()
     kernel.configure(fk.TensorInfo.of(a), fk.TensorInfo.of(b), 0.25)
     before = compilation_count()
-    for gain in 0.0, 1.0, 0.5, 0.3, 0.7, 1 / 3, 1e-12, -2.5, 4e9, *rng.random(9).tolist():
+    for gain in 0.0, 1.0, 0.5, 0.3, 0.7, 1 / 3, 1e-12, -2.5, 4e9, 1e-30, 5e-324, -1e300, *rng.random(9).tolist():
         assert_same(
             kernel.run(a, b, gain), narrowed(exact(a) * exact(gain) + exact(b) * exact(1 - gain), "int16"), str(gain)
         )
     assert compilation_count() == before
     for gain in 0.3, 1e-30, 1e20, 3:
         assert_same(mix(a, b, gain), narrowed(exact(a) * exact(gain) + exact(b) * exact(1 - gain), "int16"), str(gain))
+
+
+GAINS = [0.0, 0.5, -0.25, 0.7, 1 - 0.7, 1 / 3, 2.0, 0.123, math.pi, 1e-9, -1e-17, 2.0**-70, -1e-200, 1e-300, 5e-324]
+GAINS += [2.0**-53, 1e6 + 0.5, -(2.0**40), 1e20, 1e200, -1.7e308]
+WITH_GAINS = [
+    lambda a, b, g, h: a * g,
+    lambda a, b, g, h: a * g + b * h,
+    lambda a, b, g, h: (a + b) / 2 + (a - b) * g,
+    lambda a, b, g, h: (a * g - b) * h / 3 + a * g * g,
+    lambda a, b, g, h: a / (abs(b) + 1) * g - h,
+    lambda a, b, g, h: abs(a * g - b * h),
+    lambda a, b, g, h: a / g + b / 2,
+    lambda a, b, g, h: (a + h) / (b * b + g),
+]
+RESULTS = [("uint8", {}), ("int16", {"rounding": "floor"}), ("float32", {}), ("int32", {"rounding": "to_nearest_away"})]
+RESULTS += [
+    ("int64", {}),
+    ("int16", {"overflow": "wrap"}),
+    ("float64", {}),
+    ("uint64", {"overflow": "wrap", "rounding": "ceil"}),
+]
+
+
+@pytest.mark.parametrize(
+    "source", ["int16", pytest.param("uint8", marks=pytest.mark.full), pytest.param("int64", marks=pytest.mark.full)]
+)
+@pytest.mark.parametrize(("dtype", "policies"), RESULTS)
+@pytest.mark.parametrize("body", WITH_GAINS)
+@pytest.mark.sampled(5)
+def test_gains_of_any_size_share_one_plan(rng, body, dtype, policies, source):
+    a, b = (
+        np.concatenate([rng.choice(samples.values(rng, source, 9), 30), rng.integers(0, 4, 30).astype(source)])
+        for _ in range(2)
+    )
+    rounding, overflow = policies.get("rounding", "to_nearest_even"), policies.get("overflow", "saturate")
+    kernel = fk.fuse(lambda a, b, g, h: fk.cast(body(a, b, g, h), dtype, rounding=rounding, overflow=overflow)).kernel()
+    kernel.configure(fk.TensorInfo.of(a), fk.TensorInfo.of(b), 1e-200, math.e)
+    before = compilation_count()
+    pairs = [(g, h) for g in GAINS[1:] for h in (1 - g, GAINS[rng.integers(len(GAINS))])]
+    for g, h in (1e-200, math.e), *pairs:
+        values = body(exact(a), exact(b), exact(g), exact(h))
+        expected = (
+            narrowed(values, dtype, **policies) if "int" in dtype else np.array([nearest(x, dtype) for x in values])
+        )
+        assert_same(kernel.run(a, b, g, h), expected, f"{g} {h}")
+        assert compilation_count() == before, f"{g} {h}"
 
 
 @pytest.mark.parametrize("decibels", [-3, -0.1, 6, -60])

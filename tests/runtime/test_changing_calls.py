@@ -175,11 +175,13 @@ def a_fade_a_region_and_dynamic_quantization_stay_native():
 
 
 def values_that_recur_get_a_plan_of_their_own():
-    x, gain = np.arange(256, dtype=np.uint8), fk.fuse(lambda x, gain: fk.mul(x, gain))
-    gain(x, 0.3)
-    with mock.patch.object(Entry, "plan", autospec=True, side_effect=Entry.plan) as plan:
-        assert {gain(x, 0.7).tobytes() for _ in range(9000)} == {integer.binary("mul", x, 0.7, "uint8").tobytes()}
-    assert plan.call_count == 1
+    """But only in long calls, since brief ones would notice the pause."""
+    block, gain = np.arange(256, dtype=np.uint8), fk.fuse(lambda x, gain: fk.mul(x, gain))
+    gain(block, 0.3)
+    for x, calls, plans in (block, 9000, 0), (np.tile(block, 1000), 200, 1):
+        with mock.patch.object(Entry, "plan", autospec=True, side_effect=Entry.plan) as plan:
+            results = {gain(x, 0.7)[:256].tobytes() for _ in range(calls)}
+        assert results == {integer.binary("mul", block, 0.7, "uint8").tobytes()} and plan.call_count == plans
 
 
 @pytest.mark.parametrize(

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Sequence
+from fractions import Fraction
+from functools import reduce
+from typing import Any
 
 import numpy as np
 
-from fastk.arithmetic.formula_rounding import stored
+from fastk.arithmetic.exact import Exact, lane_for
 from fastk.arithmetic.formulas import Formula
-from fastk.arithmetic.operand import Operand, OperandLike, arrays_of, numbers_of
+from fastk.arithmetic.operand import Operand, OperandLike, arrays_of, looked_up, numbers_of
 from fastk.arithmetic.rounding import IntegerResult
+from fastk.arithmetic.strategies import stored
 from fastk.core.data_type import DataType, ElementType, Kind
-from fastk.core.scalars import Scalar, is_complex, is_finite, plain
+from fastk.core.scalars import Scalar, Variable, as_fraction, is_complex, is_finite, plain
 from fastk.core.tensor_info import TensorInfo
+from fastk.ir.lane import Lane
 from fastk.ir.vec import Vec
+
+_BEYOND_EVERY_INTEGER = Fraction(1 << 80)
 
 
 class Computed(Operand):
@@ -60,3 +69,42 @@ def is_mask(source: OperandLike) -> bool:
     if numbers := numbers_of(source):
         return all(isinstance(each, bool | np.bool_) for each in numbers)
     return isinstance(source, Operand) and source.info.data_type is DataType.BOOL
+
+
+def exact_value(source: Any, *, is_bound: bool = False) -> Formula:
+    """An integer operand, a number or a list of numbers as a formula. With `is_bound`, a number may be infinite."""
+    if isinstance(source, Computed):
+        return source.formula
+    if not isinstance(source, Operand):
+        return Formula.of(source if isinstance(source, Variable) else _fraction(source, is_bound))
+    if numbers := numbers_of(source):
+        return _listed(source.stored, [_fraction(each, is_bound) for each in numbers])
+    assert isinstance(source.info.data_type, DataType)
+    return Formula.of(Exact.of(source.stored, source.info.data_type))
+
+
+def _fraction(number: Any, is_bound: bool) -> Fraction:
+    if is_bound and number in (math.inf, -math.inf):
+        return _BEYOND_EVERY_INTEGER if number > 0 else -_BEYOND_EVERY_INTEGER
+    return as_fraction(plain(number))
+
+
+def _listed(index: Vec, values: Sequence[Fraction]) -> Formula:
+    """`values[index]`. Each entry means what it would mean as a number on its own."""
+    if len(values) == 1:
+        return Formula.of(values[0])
+    numerators, denominators = zip(*[each.as_integer_ratio() for each in values], strict=True)
+    if (scale := math.lcm(*denominators)) >= 1 << 64:
+        return Formula.of(_integers(index, numerators)) / _integers(index, denominators)
+    return Formula.of(_integers(index, [int(each * scale) for each in values])) / scale
+
+
+def _integers(index: Vec, values: Sequence[int]) -> Exact:
+    """`values[index]`. Entries of over 64 bits come from a table for each 64."""
+    lane = lane_for(min(values), max(values))
+    limb = Lane("u", min(lane.bits, 64))
+    limbs = [
+        looked_up(index, [each >> at & limb.max for each in values], limb).to(Lane("u", lane.bits)) << at
+        for at in range(0, lane.bits, 64)
+    ]
+    return Exact(reduce(operator.or_, limbs).view(lane), min(values), max(values))

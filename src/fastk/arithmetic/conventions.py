@@ -88,11 +88,11 @@ def _litert_codes(result: TensorInfo, x: Vec, ratio: Vec) -> Vec:
     rounding.
     """
     codes = offset(_rounded_twice(x, ratio, may_grow=True), result)
-    if not estimates.suit(result):
+    if not quantized.suits_estimates(result):
         return codes
     multiplier, exponent = _quantized_multiplier(ratio)
     push, value = (exponent < 0).select((2.0**30 / multiplier.to(F64)).to(F32), 0), x.to(F32)
-    return estimates.codes(codes, result, (value + push.copysign(value), estimates.ratio_lanes(ratio)))
+    return quantized.estimated(codes, result, (value + push.copysign(value), quantized.ratio_lanes(ratio)))
 
 
 def _litert_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
@@ -160,8 +160,8 @@ def _litert_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     ties = abs(np.outer(ratios, np.arange(256)) % 1 - 0.5) < margin * 2.0**-16
     if margin > _WIDEST_MARGIN or np.count_nonzero(ties) > _MOST_TIES:
         return codes
-    terms = [(centred_floats(each), estimates.ratio_lanes(_double(r))) for each, r in zip((a, b), ratios, strict=True)]
-    return estimates.codes(codes, result, *terms, margin=Vec.parameter(margin, U16))
+    terms = [(centred_floats(each), quantized.ratio_lanes(_double(r))) for each, r in zip((a, b), ratios, strict=True)]
+    return quantized.estimated(codes, result, *terms, margin=Vec.parameter(margin, U16))
 
 
 def _weighted_sum(a: Operand, b: Operand, multipliers: Sequence[int], start: int) -> Vec:

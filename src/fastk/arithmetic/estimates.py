@@ -1,46 +1,43 @@
-"""Short ways to a result: estimate it, and follow the definition only where that may be wrong.
+"""Short ways to a rounded quotient of polynomials: estimate it with a bound on the error, and see if that decides.
 
-For 8-bit codes an estimate has 16 fraction bits and includes the 1/2 that rounds it, so its upper half is the code
-unless its lower half is near zero. For codes that do not saturate, one float32 rounding is off by at most one last
-place. Wider results take an `Estimate` in float64.
+Each function takes the `exact` result, which is then computed only for vectors with a lane in doubt. Near a tie, a
+value whose denominator is small can only be that tie, so ordinary ties raise no doubt.
 """
 
 from __future__ import annotations
 
+import math
+import operator
+from collections.abc import Sequence
 from fractions import Fraction
+from functools import reduce
 from typing import NamedTuple
 
 from fastk.arithmetic.exact import Exact
-from fastk.arithmetic.parameters import codes_type, zero_point_of
-from fastk.arithmetic.rounding import IntegerResult, from_float, whole
+from fastk.arithmetic.floating import two_product
+from fastk.arithmetic.polynomials import Polynomial, Unknown
+from fastk.arithmetic.rounding import IntegerResult
+from fastk.core.caching import cached_property
 from fastk.core.data_type import DataType
-from fastk.core.tensor_info import TensorInfo
-from fastk.ir.lane import F32, F64, I16, I64, U16
+from fastk.core.scalars import as_float
+from fastk.ir.lane import F32, F64, I16, I32, I64, U16
 from fastk.ir.vec import Vec
 
-_ONE, _SMALL = 2.0**16, 1 << 50
-#: In last places. It covers the roundings of a value, its ratio, their product, the sum, and the definition's own.
+#: In last places of `floored`. It covers the roundings of a value, its ratio, their product, the sum, and a definition.
 MARGIN = 8
-
-
-def suit(result: TensorInfo) -> bool:
-    return codes_type(result).bits <= 8
-
-
-def ratio_lanes(ratio: Vec) -> Vec:
-    """For 32-bit integers, a smaller ratio also gives no step, and a larger one also saturates all but zero."""
-    return ratio.max(2.0**-60).min(2.0**10).to(F32)
-
-
-def codes(exact: Vec, result: TensorInfo, *terms: tuple[Vec, Vec], margin: Vec | None = None) -> Vec:
-    """The `exact` codes, whose steps from the zero point are close to the sum of each value times its ratio."""
-    return floored(exact, codes_type(result), zero_point_of(result, F32, 0.5), *terms, margin=margin)
+_WIDEST_MARGIN, _ONE = 256, 2.0**16
+#: An estimate in float64 is rounded to a multiple of this, and may be off by a quarter of it.
+_STEP = 2.0**-12
+#: A smaller weight is raised to this, so that it keeps its sign and never underflows. It then counts as having the
+#: second size, of which its error is a negligible share.
+_LEAST_WEIGHT, _RAISED_SIZE = 2.0**-800, 2.0**-590
 
 
 def floored(exact: Vec, element: DataType, origin: Vec, *terms: tuple[Vec, Vec], margin: Vec | None = None) -> Vec:
-    """The `exact` elements, which are the saturated floor of nearly `origin` plus each value times its ratio.
+    """The `exact` 8-bit elements, which are the saturated floor of nearly `origin` plus each value times its ratio.
 
-    The `margin` for "nearly" is a power of two of last places, below 2**15.
+    The estimate is a float32 with 16 fraction bits, so its upper half is the element unless its lower half is within
+    `margin` of zero. For elements that do not saturate, one rounding is off by at most one such last place.
     """
     margin = Vec.constant(MARGIN, U16) if margin is None else margin
     total = origin * _ONE + margin.to(F32)
@@ -51,93 +48,196 @@ def floored(exact: Vec, element: DataType, origin: Vec, *terms: tuple[Vec, Vec],
     return exact.or_estimate(estimate, fixed.low_half_below(margin * 2))
 
 
+def _last_place(value: Vec) -> Vec:
+    """The largest power of two that divides a float64 other than 0."""
+    size, bits = abs(value), abs(value).view(I64)
+    return (bits << 12).equal(0).select(size, size - (bits & bits - 1).view(F64))
+
+
+class Weight(NamedTuple):
+    """A term's weight as `high + low`. It is the same for all elements, so it is worked out before the loop."""
+
+    high: Vec
+    low: Vec
+    #: Its error is relative to this.
+    size: Vec
+    #: The weight is a multiple of this power of two, over an odd number. It is infinite for a weight of 0.
+    twos: Vec
+
+    @staticmethod
+    def of(factor: Fraction, numbers: Sequence[tuple[Vec, Vec]] = ()) -> Weight:
+        """`factor` times each number's fraction. It is NaN if a product on the way has left the range of float64."""
+        (n, d), nearest = factor.as_integer_ratio(), as_float(factor)
+        rest = float(factor - Fraction(nearest)) if math.isfinite(nearest) else math.nan
+        size, twos = abs(nearest), as_float(Fraction(n & -n, d & -d)) if n else math.inf
+        if is_tiny := bool(n) and size < _LEAST_WEIGHT:
+            nearest, rest, size = _LEAST_WEIGHT if n > 0 else -_LEAST_WEIGHT, 0, _RAISED_SIZE
+        known = Weight(*[Vec.parameter(each, F64) for each in (nearest, rest, size, twos)])
+        if not numbers:
+            return known
+        high, low, power = known.high, known.low, known.twos
+        is_zero, is_raised = high.equal(0), abs(high) < (math.inf if is_tiny else 0)
+
+        def raised(value: Vec) -> Vec:
+            nonlocal is_raised
+            is_raised = is_raised | (abs(value) < _LEAST_WEIGHT)
+            return abs(value).max(_LEAST_WEIGHT).copysign(value)
+
+        for above, below in numbers:
+            quotient = above / below
+            ratio, ratio_low = raised(quotient), (-quotient).fma(below, above) / below
+            product, lacking = two_product(high, ratio)
+            high, low = raised(product), lacking + (high * ratio_low + low * ratio)
+            is_zero, power = is_zero | above.equal(0), power * (_last_place(above) / _last_place(below))
+        high = (abs(high) < is_raised.select(2.0**-700, Vec.constant(math.inf, F64))).select(high, math.nan)
+        weight = high, is_raised.select(0, low), is_raised.select(_RAISED_SIZE, abs(high)), power.min(2.0**1000)
+        return Weight(*map(is_zero.select, (0, 0, 0, math.inf), weight))
+
+
+class Terms:
+    """A polynomial as integers times weights. Constants come first, so that they are added before the loop."""
+
+    def __init__(self, polynomial: Polynomial) -> None:
+        self.polynomial = polynomial
+        self.fractions = {each: each.fraction() for each in polynomial.unknowns}
+        #: Each integer or else `None`, its known factor, and its unknown ones.
+        self.products: list[tuple[Exact | None, Fraction, tuple[Unknown, ...]]] = []
+        for numbers, part in polynomial.parts.items():
+            if self.fractions and len(part.terms) > 1 and part.bits < 32:
+                self.products.append((part.numerator, part.unit, numbers))
+                continue
+            self.products += [(term, weight, numbers) for term, weight in part.terms.values()]
+            if part.constant or not part.terms:
+                self.products.insert(0, (None, part.constant, numbers))
+        self.integers = [term or Exact.constant(1) for term, _, _ in self.products]
+        #: The most roundings that lie behind a term of the sum.
+        self.roundings = len(self.products) + 2 * max(map(len, polynomial.parts)) + 3
+        self.roundings += max([each.roundings for each in self.integers])
+
+    @cached_property
+    def weights(self) -> list[Weight]:
+        return [Weight.of(factor, [self.fractions[each] for each in numbers]) for _, factor, numbers in self.products]
+
+    @cached_property
+    def usual_size(self) -> float:
+        """The sum of the terms' largest sizes, if the unknown numbers are about 1."""
+        return sum([abs(as_float(factor)) * (term.magnitude if term else 1) for term, factor, _ in self.products])
+
+    @cached_property
+    def odd_denominator(self) -> Vec:
+        """A common multiple of the odd parts of the weights' denominators."""
+        known = math.lcm(*[factor.denominator for _, factor, _ in self.products])
+        product = Vec.parameter(as_float(known // (known & -known)), F64)
+        for number, (_, below) in self.fractions.items():
+            for _ in range(max([numbers.count(number) for numbers in self.polynomial.parts])):
+                product = product * (below / _last_place(below))
+        return product
+
+    @property
+    def twos(self) -> Vec:
+        return reduce(Vec.min, [each.twos for each in self.weights])
+
+    @cached_property
+    def value(self) -> Vec:
+        return _dot([each.estimate() for each in self.integers], [each.high for each in self.weights])
+
+    def spread(self, *, per_element: bool = True) -> Vec:
+        """What the sum would be if nothing cancelled, or a bound on that for all elements."""
+        if not per_element:
+            sizes = [Vec.parameter(float(each.magnitude), F64) for each in self.integers]
+        else:
+            sizes = [each.estimate() if each.low >= 0 else abs(each.estimate()) for each in self.integers]
+        return _dot(sizes, [each.size for each in self.weights])
+
+    @property
+    def precision(self) -> float:
+        """The error of `value` is at most this share of the `spread`. A factor of two covers the bound's roundings."""
+        return self.roundings * 2.0**-52
+
+
+def _dot(values: Sequence[Vec], weights: Sequence[Vec]) -> Vec:
+    total = values[0] * weights[0]
+    for value, weight in zip(values[1:], weights[1:], strict=True):
+        total = value.roughly(weight, total)
+    return total
+
+
+def in_float32(exact: Vec, above: Terms, element: DataType) -> Vec:
+    """For saturated 8-bit results that are rounded to nearest."""
+    pairs = [(term, weight.high) for (term, _, _), weight in zip(above.products, above.weights, strict=True)]
+    origin = reduce(operator.add, [weight for term, weight in pairs if not term], Vec.constant(0.5, F64))
+    terms = [(term, (abs(weight) > 2.0**-60).select(weight, 0)) for term, weight in pairs if term]
+    if not terms or max([term.magnitude for term, _ in terms]) >> 31:
+        return exact
+    if len(pairs) == 1:  # Its error is relative. A larger weight also saturates all but zero.
+        size, margin = pairs[0][1], Vec.constant(MARGIN, F64)
+        terms = [(terms[0][0], terms[0][1].bounded(2.0**10))]
+    else:  # Each term, weight, product and partial sum errs by at most `size * 2**-24`.
+        size, rate = above.spread(per_element=False) + 1, (len(terms) + 4) / 256
+        if (above.usual_size + 1) * rate + 3 > _WIDEST_MARGIN:
+            return exact
+        margin = (size * rate + 3).min(_WIDEST_MARGIN)
+    origin = ((margin < _WIDEST_MARGIN) & ~size.is_nan()).select(origin, math.nan)  # NaN puts all in doubt.
+    floats = [(term.to_float(F32), weight.to(F32)) for term, weight in terms]
+    return floored(exact, element, origin.to(F32), *floats, margin=margin.to(I64).to(U16))
+
+
+def _quotient(above: Terms, below: Terms | None, *, per_element: bool) -> tuple[Vec, Vec]:
+    """An estimate of `above / below`, which is positive, and a bound on its error."""
+    value, error = above.value, above.spread(per_element=per_element) * above.precision
+    if below is None:
+        return value, error
+    slack = below.spread() * below.precision
+    reciprocal = 1 / (below.value - slack).max(0)
+    value = value * reciprocal
+    return value, (error + abs(value) * slack * 3) * reciprocal
+
+
+def _has_relative_error(above: Terms, below: Terms | None) -> bool:
+    return len(above.products) == 1 and (below is None or (len(below.products) == 1 and not below.fractions))
+
+
+def _value(above: Terms, below: Terms | None) -> Vec:
+    return above.value if below is None else above.value * (1 / below.value)
+
+
+def in_float64(exact: Vec, above: Terms, below: Terms | None, result: IntegerResult) -> Vec:
+    """For integer results."""
+    is_wide = above.usual_size * above.precision > _STEP / 16
+    if result.limit and _has_relative_error(above, below):
+        value, is_unsure = _value(above, below), ~(abs(above.weights[0].high) < math.inf)
+    else:
+        value, error = _quotient(above, below, per_element=is_wide or below is not None)
+        is_unsure = ~(error < _STEP / 4)
+        if result.limit and (is_wide or below or above.fractions):  # A value far beyond the limit saturates anyway.
+            is_unsure = ~(abs(value) > is_unsure.select(error + result.limit, -1))
+    shifter = 1.5 * 2.0**52 * _STEP  # Its last place is the step, so a sum with it has the fraction in its last bits.
+    shifted = result.clamped(value) + shifter
+    # A value that is no tie lies at least a quantum from one.
+    quantum, odd = above.twos.min(0.5), above.odd_denominator
+    if below:
+        quantum, odd = above.twos.min(below.twos * 0.5), odd * below.odd_denominator
+    is_plain = quantum / odd >= (below.value * (2 * _STEP) if below else _STEP)
+    tie = is_plain.select(-1, Vec.constant(round(0.5 / _STEP) if result.rounding.is_nearest else 0, I64))
+    doubt = is_unsure | (shifted.view(I64) & round(1 / _STEP) - 1).equal(tie)
+    return exact.or_estimate(result.of_float(shifted - shifter), doubt, by_lane=result.rounding.is_nearest)
+
+
+def as_float32(exact: Vec, above: Terms, below: Terms | None) -> Vec:
+    """For the nearest float32s."""
+    if _has_relative_error(above, below):
+        value = _value(above, below) + 0.0
+        error = abs(value) * (above.precision + (below.precision if below else 0))
+    else:
+        value, error = _quotient(above, below, per_element=True)
+        value = value + 0.0
+    low, high = ((value + each).to(F32) for each in (-error, error))
+    return exact.or_estimate(high, low.not_equal(high) | (low.view(I32) ^ high.view(I32) < 0), by_lane=True)
+
+
 def small_quotient(exact: Vec, top: Vec, bottom: Vec, result: IntegerResult) -> Vec:
     """The `exact` quotient of 64-bit integers, given as float64s. Vectors cannot divide those, but most are small.
 
     The correctly rounded quotient of a small integer lies on the right side of every half.
     """
-    shifter = Vec.constant(1.5 * 2.0**52, F64)  # Its last place is 1, so a sum with it has the integer in its bits.
-    value = (whole(top / bottom, result.rounding) + shifter).view(I64) - shifter.view(I64)
-    return exact.or_estimate(result.store(Exact(value, -_SMALL, _SMALL)), (abs(top) >= _SMALL) | bottom.equal(0))
-
-
-class Estimate(NamedTuple):
-    """float64 values that are off by at most `roundings * 2**-53` times their `spread`, and so of their `size`."""
-
-    value: Vec
-    #: What the value would be if nothing cancelled, and a bound on that which is the same for all elements.
-    spread: Vec
-    size: Vec
-    roundings: int
-    #: The exact value is a fraction whose denominator is at most this.
-    grain: Vec | None = None
-    #: Whether nothing has cancelled, so that the error is relative to the value.
-    is_product: bool = True
-
-    @staticmethod
-    def of_integer(x: Exact) -> Estimate:
-        value = x.to_float(F64)
-        return Estimate(value, abs(value), Vec.parameter(float(x.magnitude), F64), 1, Vec.constant(1, F64))
-
-    @staticmethod
-    def of_fraction(x: Fraction) -> Estimate:
-        size, grain = (Vec.parameter(float(each), F64) for each in (abs(x), min(x.denominator, 2**200)))
-        return Estimate(Vec.parameter(float(x), F64), size, size, int(bool(x)), grain)
-
-    def _grain_with(self, other: Estimate) -> Vec | None:
-        return None if self.grain is None or other.grain is None else self.grain * other.grain
-
-    def __add__(self, other: Estimate) -> Estimate:  # type: ignore[override]
-        if not self.roundings:
-            return other
-        value, spread, size = (a + b for a, b in zip(self[:3], other[:3], strict=True))
-        return Estimate(value, spread, size, max(self.roundings, other.roundings) + 1, self._grain_with(other), False)
-
-    def __mul__(self, other: Estimate) -> Estimate:  # type: ignore[override]
-        value, spread, size = (a * b for a, b in zip(self[:3], other[:3], strict=True))
-        roundings, is_product = self.roundings + other.roundings + 1, self.is_product and other.is_product
-        return Estimate(value, spread, size, roundings, self._grain_with(other), is_product)
-
-    def __truediv__(self, other: Estimate) -> Estimate | None:
-        if not other.is_product:
-            return None
-        spread, grain = self.spread / other.spread, self._grain_with(other)
-        roundings = self.roundings + other.roundings + 1
-        return Estimate(
-            self.value / other.value,
-            spread,
-            spread,
-            roundings,
-            None if grain is None else grain * other.size,
-            self.is_product,
-        )
-
-    def __abs__(self) -> Estimate:
-        return self._replace(value=abs(self.value))
-
-    def max(self, other: Estimate) -> Estimate:
-        return (self + other)._replace(value=self.value.maximum(other.value), is_product=False)
-
-    def _error(self, size: Vec) -> Vec:
-        """Twice the bound covers its own roundings, and the term beside it covers underflow."""
-        return size * ((self.roundings + 1) * 2.0**-52) + 2.0**-900
-
-    def rounded(self, exact: Vec, result: IntegerResult, *, per_element: bool = False) -> Vec:
-        """The `exact` elements. Near a tie, a value whose denominator is small can only be that tie."""
-        value, error = self.value, self._error(self.spread if per_element else self.size)
-        nearest = value.rint()
-        if result.rounding.is_nearest:
-            is_near, mark = ~(abs(value - nearest) < 0.5 - 2.0**-50 - error), value.floor() + 0.5
-        else:
-            is_near, mark = ~(abs(value - nearest) > error), nearest
-        doubt = is_near
-        if self.grain is not None:
-            value, doubt = is_near.select(mark, value), is_near & ~(self.grain * (error + 2.0**-50) < 0.125)
-        if per_element and result.saturates:
-            doubt = doubt & ~(abs(self.value) - error > 2.0 ** (result.element.bits + 1))
-        return exact.or_estimate(from_float(value, result), doubt)
-
-    def as_float32(self, exact: Vec) -> Vec:
-        """The `exact` nearest float32s."""
-        error, value = self._error(self.spread), self.value
-        return exact.or_estimate((value + 0.0).to(F32), (value - error).to(F32).not_equal((value + error).to(F32)))
+    return exact.or_estimate(result.of_float(result.clamped(top / bottom)), (abs(top) >= 2.0**50) | bottom.equal(0))

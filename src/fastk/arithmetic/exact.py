@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 from fastk.core.data_type import DataType
 from fastk.core.policies import ConvertPolicy, RoundingPolicy
-from fastk.ir.lane import I8, I32, U32, U64, Lane, storage_lane
+from fastk.core.status import ValidationError
+from fastk.ir.lane import F64, I8, I32, I64, U32, U64, Lane, storage_lane
 from fastk.ir.vec import Vec
+
+MAX_BITS = 512
+
+
+def check_width(magnitude: int) -> None:
+    if magnitude.bit_length() >= MAX_BITS:
+        raise ValidationError(
+            f"the exact value needs {magnitude.bit_length() + 1} bits, and the limit is {MAX_BITS}; round a part of it "
+            "with fastk.cast(part, dtype), limit a count of shifts with & or %, or cast an operand to a float"
+        )
 
 
 @lru_cache(maxsize=256)
@@ -30,6 +42,10 @@ class Exact:
     high: int
     #: For a sum: its two terms, and whether the second is subtracted.
     terms: tuple[Exact, Exact, bool] | None = None
+    #: For a product: its two factors.
+    factors: tuple[Exact, Exact] | None = None
+    #: For the size of a divisor: the divisor itself, and the sign by which the dividend was multiplied instead.
+    signed: tuple[Exact, Exact] | None = None
 
     @staticmethod
     def of(stored: Vec, element: DataType) -> Exact:
@@ -41,6 +57,15 @@ class Exact:
             spare = 8 - element.bits
             stored = (stored << spare).view(I8) >> spare if element.signed else stored & 255 >> spare
         return Exact(stored, element.min, element.max)
+
+    @staticmethod
+    def of_float(value: Vec, bound: int) -> Exact:
+        """Whole float64s, whose size is at most `bound`. That is under 2**94."""
+        lane = lane_for(-bound, bound)
+        if lane.bits <= 64:
+            return Exact(value.to(I64).to(lane), -bound, bound)
+        high = (value * 2.0**-32).floor()
+        return Exact((high.to(I64).to(lane) << 32) + (value - high * 2.0**32).to(I64).to(lane), -bound, bound)
 
     @staticmethod
     def constant(value: int) -> Exact:
@@ -84,7 +109,8 @@ class Exact:
             product = self.vec.to(half).mul_wide(other.vec.to(half)).view(lane)
         else:
             product = self.vec.to(lane) * other.vec.to(lane)
-        return Exact(product, min(corners), max(corners))
+        low = max(min(corners), 0) if self.vec is other.vec else min(corners)  # A square is never negative.
+        return Exact(product, low, max(corners), factors=(self, other))
 
     def __lshift__(self, count: int) -> Exact:
         lane = lane_for(self.low << count, self.high << count)
@@ -114,6 +140,30 @@ class Exact:
     def to_float(self, lane: Lane) -> Vec:
         """Rounded once. The value has at most 64 bits."""
         return (self.vec.to(I32) if self.magnitude <= I32.max else self.vec).to(lane)
+
+    def digits(self, bits: int) -> list[Vec]:
+        """In int64 lanes, lowest first. Only the last may be negative."""
+        *lower, top = range(0, max((self.high | (~self.low if self.low < 0 else 0)).bit_length(), 1), bits)
+        digits = [(self.vec >> at if at else self.vec).to(U64).view(I64) & (1 << bits) - 1 for at in lower]
+        return [*digits, (self.vec >> top if top else self.vec).to(I64)]
+
+    def floats(self) -> list[Vec]:
+        """Float64s whose sum is exactly this, highest first."""
+        if self.magnitude <= 1 << 53 and not self.vec.lane.is_wide:
+            return [self.to_float(F64)]
+        return [digit.to(F64) * 2.0 ** (52 * at) for at, digit in enumerate(self.digits(52))][::-1]
+
+    def estimate(self, lane: Lane = F64) -> Vec:
+        """Floats after so many `roundings`, and exact where they can be. A wide product is never formed."""
+        if self.factors and self.vec.lane.bits > 32:
+            return self.factors[0].estimate(lane) * self.factors[1].estimate(lane)
+        return reduce(operator.add, self.floats()).to(lane) if self.vec.lane.is_wide else self.to_float(lane)
+
+    @property
+    def roundings(self) -> int:
+        if self.magnitude <= 1 << 53:
+            return 0
+        return 1 + sum([each.roundings for each in self.factors]) if self.factors else self.vec.lane.bits // 52
 
     def shifted_right(self, count: int, rounding: RoundingPolicy) -> Exact:
         """`self / 2**count`, rounded. `count` is a parameter, unless it needs wider lanes."""

@@ -1,9 +1,10 @@
 """Real and complex results in float32 or float64 lanes: IEEE, one rounding for each operation."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
-from fastk.arithmetic import listed
-from fastk.arithmetic.operand import Operand, OperandLike, numbers_of
+from fastk.arithmetic.operand import Operand, OperandLike, looked_up, numbers_of
 from fastk.core.scalars import Real, Variable, as_float, is_complex
 from fastk.ir.lane import F64, I64, U64, Lane
 from fastk.ir.vec import Vec
@@ -12,7 +13,11 @@ from fastk.ir.vec import Vec
 def in_lanes(number: OperandLike, lane: Lane) -> Vec:
     """A real or complex number, or a list of them, rounded once."""
     if isinstance(number, Operand):
-        return listed.floats(number.stored, numbers_of(number), lane)
+        values: Sequence[Any] = numbers_of(number)
+        real = looked_up(number.stored, [as_float(each.real, lane.bits) for each in values], lane)
+        if not any(map(is_complex, values)):
+            return real
+        return real.with_imag(looked_up(number.stored, [as_float(each.imag, lane.bits) for each in values], lane))
     if isinstance(number, Variable):
         real = Vec.variable(number.position).to(lane)
         return real.with_imag(Vec.variable(number.position, "second").to(lane)) if is_complex(number) else real
@@ -98,6 +103,19 @@ def magnitude(x: Vec) -> Vec:
 
 def complex_equal(a: Vec, b: Vec) -> Vec:
     return a.real().equal(b.real()) & a.imag().equal(b.imag())
+
+
+def two_sum(a: Vec, b: Vec) -> tuple[Vec, Vec]:
+    """The rounded sum and exactly what it lacks, unless it overflows (Knuth)."""
+    total = a + b
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
+def two_product(a: Vec, b: Vec) -> tuple[Vec, Vec]:
+    """The same for a product that is not near underflow."""
+    product = a * b
+    return product, a.fma(b, -product)
 
 
 def made_odd(value: Vec, excess: Vec | None = None) -> Vec:

@@ -1,154 +1,164 @@
-"""Integer results: the exact value, rounded once, then saturated or wrapped.
+"""The operations on integers. Each is a `Formula`, which is rounded once and then saturated or wrapped.
 
-Each function takes an `IntegerResult` and its operands, and returns the stored lanes. `additive` and `selecting`
-make one from arithmetic on `Exact` alone, and lift every other kind of `Number` for it.
+An entry of a function table takes an `IntegerResult` and its operands, and returns the stored lanes. `exactly` and
+`selecting` make one from plain arithmetic. Python's `//`, `%`, shifts and bitwise operators are here too.
 """
 
-import math
-import operator
-from collections.abc import Callable, Sequence
-from fractions import Fraction
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from dataclasses import replace
 
-from fastk.arithmetic import products, variables
-from fastk.arithmetic.exact import Exact, lane_for
-from fastk.arithmetic.formula_rounding import stored, whole
+from fastk.arithmetic.exact import MAX_BITS, Exact, check_width, lane_for
 from fastk.arithmetic.formulas import Formula
-from fastk.arithmetic.products import fits, in_lane, is_whole
 from fastk.arithmetic.rounding import IntegerResult
-from fastk.core.data_type import DataType
+from fastk.arithmetic.strategies import stored, whole
 from fastk.core.policies import RoundingPolicy
-from fastk.core.scalars import Variable
+from fastk.core.scalars import ValueNeededError
 from fastk.core.status import ValidationError
-from fastk.ir.lane import I32
+from fastk.ir.graph import ordered
+from fastk.ir.lane import U8, Lane
 from fastk.ir.vec import Vec
 
-#: A tensor's elements, a known number, one that comes with each call, or a value that is not rounded yet.
-Number: TypeAlias = Exact | Fraction | Variable | Formula
-
-_ONE = Fraction(1)
-_ROUND: dict[RoundingPolicy, Callable[[Fraction], int]] = {
-    RoundingPolicy.TO_NEAREST_EVEN: round,
-    RoundingPolicy.TO_NEAREST_UP: lambda value: math.floor(value + _ONE / 2),
-    RoundingPolicy.TO_ZERO: math.trunc,
-    RoundingPolicy.FLOOR: math.floor,
-    RoundingPolicy.TO_NEAREST_AWAY: lambda value: math.trunc(value + (_ONE if value > 0 else -_ONE) / 2),
-    RoundingPolicy.CEIL: math.ceil,
-}
+_FLOOR = RoundingPolicy.FLOOR
+#: No longer shift can change a result.
+_LONGEST_SHIFT = 8 * MAX_BITS
 
 
-def additive(function: Callable[..., Exact]) -> Callable[..., Vec]:
-    """Lift a function that adds, subtracts, compares and chooses, and so works in any unit."""
-
-    def lifted(result: IntegerResult, *operands: Number) -> Vec:
-        if any(isinstance(each, Formula) for each in operands):
-            return stored(Formula.of(function(*map(Formula.of, operands))), result)
-        if all(isinstance(each, Exact) or is_whole(each) for each in operands):
-            return result.store(function(*_in_fixed_point(operands, result, 0)))
-        # Two fraction bits tell a tie from the values on either side of it.
-        codes = result.store(function(*_in_fixed_point(operands, result, 2)).shifted_right(2, result.rounding))
-        return codes.general() if any(isinstance(each, Variable) for each in operands) else codes
-
-    return lifted
+def exactly(function: Callable[..., Formula]) -> Callable[..., Vec]:
+    """The entry for a function of formulas."""
+    return lambda result, *operands, **options: stored(function(*operands, **options), result)
 
 
 def selecting(function: Callable[..., Exact]) -> Callable[..., Vec]:
-    """Lift a function that chooses one of its operands or options by their order, so that rounding can come first."""
+    """The entry for a function that chooses among its operands and options by order, so rounding can come first."""
 
-    def lifted(result: IntegerResult, *operands: Number, **bounds: Number) -> Vec:
-        numbers = [
-            _rounded(each, result) if isinstance(each, Formula) else each for each in (*operands, *bounds.values())
-        ]
-        tensor = _tensor_among(numbers)
-        return result.store(function(*[_bound(each, tensor, result) for each in numbers]))
-
-    return lifted
-
-
-def identity(result: IntegerResult, x: Number) -> Vec:
-    return stored(x, result) if isinstance(x, Formula) else result.store(_bound(x, _tensor_among([x]), result))
-
-
-def compared(relation: Callable[[Vec, Vec], Vec], a: Number, b: Number) -> Vec:
-    if isinstance(a, Formula) or isinstance(b, Formula):
-        difference = (Formula.of(a) - b).numerator
-        return relation(*difference.common(Exact.constant(0)))
-    lane = _tensor_among([a, b]).vec.lane
-    if fits(a, lane) and fits(b, lane):
-        return relation(in_lane(a, lane), in_lane(b, lane))
-    bits = 0 if isinstance(a, Exact) and isinstance(b, Exact) else 1
-    mask = relation(*Exact.common(*_in_fixed_point([a, b], IntegerResult(DataType.BOOL), bits)))
-    return mask.general() if isinstance(a, Variable) or isinstance(b, Variable) else mask
-
-
-def _rounded(formula: Formula, result: IntegerResult) -> Exact:
-    if result.saturates:
-        return Exact.of(stored(formula, result), result.element)
-    if formula.may_be_infinite:
-        raise ValidationError(
-            "a quotient that may be infinite has no order once it wraps; round it with fastk.cast first"
-        )
-    return whole(formula, result.rounding)
-
-
-def _tensor_among(operands: Sequence[Number]) -> Exact:
-    """The widest of the operands that are tensors, or a zero if there is none."""
-    tensors = [each for each in operands if isinstance(each, Exact)]
-    return max(tensors, key=lambda each: each.magnitude, default=Exact(Vec.constant(0, I32), 0, 0))
-
-
-def _reach(tensor: Exact, result: IntegerResult) -> int:
-    """The size beyond which only a number's sign and its residue can affect the result."""
-    return 2 << max(result.element.bits, tensor.magnitude.bit_length())
-
-
-def _in_fixed_point(operands: Sequence[Number], result: IntegerResult, fraction_bits: int) -> list[Exact]:
-    """The operands times `2**fraction_bits`.
-
-    A number is rounded to odd, which keeps it on the same side of every half. That holds only if no other is rounded.
-    """
-    tensor = _tensor_among(operands)
-    lane, reach = tensor.vec.lane, _reach(tensor, result)
-
-    def lifted(number: Any) -> Exact:
-        if isinstance(number, Exact):
-            return number << fraction_bits if fraction_bits else number
-        if isinstance(number, Variable):
-            return variables.fixed_point(Vec.variable(number.position), reach, fraction_bits)
-        if not fraction_bits and fits(number, lane):
-            return Exact.parameter(int(number), lane)
-        if not fraction_bits and not lane.signed and fits(-number, lane):
-            return -Exact.parameter(int(-number), lane)
-        # Beyond `reach`, a number is replaced by one of the same sign and residue.
-        size = min(abs(number), reach + abs(number) % reach)
-        fixed = (size if number > 0 else -size) * 2**fraction_bits
-        return Exact.any_parameter(math.floor(fixed) | (fixed.denominator > 1))
-
-    return list(map(lifted, operands))
-
-
-def _bound(number: Any, tensor: Exact, result: IntegerResult) -> Exact:
-    """A number that is compared with `tensor`, rounded and brought into a lane that holds it and the result."""
-    if isinstance(number, Exact):
-        return number
-    element = result.element
-    lane = lane_for(min(tensor.low, element.min), max(tensor.high, element.max))
-    if isinstance(number, Variable):
-        rounded = variables.fixed_point(variables.rounded(number, result), _reach(tensor, result), 0)
-        return Exact(rounded.vec.saturate_to(lane), lane.min, lane.max) if result.saturates else rounded
-    value = _ROUND[result.rounding](number)
-    if not result.saturates:
-        return _in_fixed_point([tensor, Fraction(value)], result, 0)[1]
-    return Exact.parameter(min(max(value, lane.min), lane.max), lane)
-
-
-def _product(function: Callable[..., Vec], of_formulas: Callable[[Formula, Any], Formula]) -> Callable[..., Vec]:
-    def lifted(result: IntegerResult, a: Number, b: Number, scale: Fraction | Variable = _ONE) -> Vec:
-        if isinstance(a, Formula) or isinstance(b, Formula):
-            return stored(of_formulas(Formula.of(a), b) * scale, result)
-        return function(result, a, b, scale)
+    def lifted(result: IntegerResult, *operands: Formula, **bounds: Formula) -> Vec:
+        formulas = *operands, *bounds.values()
+        if not result.saturates and any(each.may_be_infinite for each in formulas):
+            raise ValidationError(
+                "a quotient that may be infinite has no order once it wraps; round it with fastk.cast first"
+            )
+        if result.saturates:
+            return result.store(function(*[Exact.of(stored(each, result), result.element) for each in formulas]))
+        arrays = {each: whole(each, result.rounding) for each in formulas if not each.is_number}
+        bits = max([result.element.bits, *[each.magnitude.bit_length() for each in arrays.values()]])
+        return result.store(function(*[arrays.get(each) or _number(each, bits, result.rounding) for each in formulas]))
 
     return lifted
 
 
-mul, div = _product(products.mul, operator.mul), _product(products.div, operator.truediv)
+def _number(number: Formula, bits: int, rounding: RoundingPolicy) -> Exact:
+    """The rounded number. If it has more than so many bits, it keeps only its sign and its residue."""
+    return whole(Formula.of(number.above.with_plain_constant(bits) or number), rounding)
+
+
+identity = exactly(lambda x: x)
+mul = exactly(lambda a, b, scale=1: a * b * scale)
+div = exactly(lambda a, b, scale=1: a / b * scale)
+
+
+def absdiff(result: IntegerResult, a: Formula, b: Formula) -> Vec:
+    difference = a - b
+    if result.saturates and not difference.above.short:  # Its sign would cost more than rounding it twice.
+        return selecting(Exact.max)(result, difference, -difference)
+    return stored(abs(difference), result)
+
+
+def rounded(value: Formula, rounding: RoundingPolicy = _FLOOR) -> Formula:
+    """An infinite value stays infinite."""
+    result = Formula.of(whole(value, rounding))
+    if not value.may_be_infinite or not value.denominator:
+        return result
+    return replace(result, denominator=Exact(value.denominator.vec.not_equal(0).to(U8), 0, 1))
+
+
+def floor_divide(a: Formula, b: Formula) -> Formula:
+    return rounded(a / b)
+
+
+def remainder(a: Formula, b: Formula) -> Formula:
+    """`a % 0` is 0, and so is an infinite `a` modulo anything."""
+    are_whole = a.is_whole and b.is_whole
+    if are_whole and b.constant and b.constant > 0 and int(b.constant).bit_count() == 1:
+        return bitwise(Vec.__and__)(a, b - 1)
+    if are_whole:
+        a, b = Formula.of(whole(a, _FLOOR)), b if b.constant else Formula.of(whole(b, _FLOOR))
+    rest = a - b * whole(a / b, _FLOOR)
+    if a.may_be_infinite and a.denominator:
+        rest = rest * a.denominator.sign()
+    if not (divisor := b.above.known) or divisor.bounds[0] <= 0 <= divisor.bounds[1]:
+        rest = rest * abs(b.sign())
+    if not are_whole or not divisor:
+        return rest
+    low, high = min(int(divisor.bounds[0]) + 1, 0), max(int(divisor.bounds[1]) - 1, 0)
+    return Formula.of(Exact(whole(rest, _FLOOR).vec.to(lane_for(low, high)), low, high))
+
+
+def _integer(value: Formula, what: str) -> Exact:
+    """A value that must be whole. `what` starts the message if it is not."""
+    known, denominator = value.as_ratio()
+    if known.unit.denominator > 1 or (denominator and denominator.high > 1):
+        raise ValidationError(f"{what} whole numbers, but got a fraction; divide with //, or round with fastk.cast")
+    integer = whole(value, _FLOOR)
+    if value.may_be_infinite:  # The largest finite value stands in for infinity, and that depends on the numbers.
+        for node in ordered([integer.vec]):
+            if node.op == "variable":
+                raise ValueNeededError(node.attribute.position)
+    return integer
+
+
+def bitwise(function: Callable[[Vec, Vec], Vec]) -> Callable[[Formula, Formula], Formula]:
+    def combined(first: Formula, second: Formula) -> Formula:
+        a, b = (_integer(each, "&, | and ^ take") for each in (first, second))
+        bits = max([max(each.high, ~each.low).bit_length() for each in (a, b)])
+        low = -(1 << bits) if min(a.low, b.low) < 0 else 0
+        high = (1 << bits) - 1
+        if function is Vec.__and__ and max(a.low, b.low) >= 0:
+            low, high = 0, min([each.high for each in (a, b) if each.low >= 0])
+        lane = lane_for(low, high)
+        return Formula.of(Exact(function(a.vec.to(lane), b.vec.to(lane)), low, high))
+
+    return combined
+
+
+def _count(value: Formula, most: int) -> Exact | int:
+    """The count of a shift, limited to `most`. A negative one in an array counts as 0."""
+    if value.constant is not None and value.constant < 0:
+        raise ValidationError(f"the count of a shift is {value.constant}; use 0 or more, or shift the other way")
+    count = _integer(value, "shifts take")
+    if value.constant is not None:
+        return min(int(value.constant), most)
+    vec = count.max(Exact.constant(0)).min(Exact.constant(most)).vec
+    if value.is_number:  # A negative number must be refused.
+        vec = vec.within(value.unknowns[0].position, 0, 2**31)
+    low, high = (min(max(each, 0), most) for each in (count.low, count.high))
+    return Exact(vec, low, high)
+
+
+def _power(count: Exact | int) -> Exact | int:
+    """`2**count`."""
+    if isinstance(count, int):
+        return 1 << count
+    check_width(1 << count.high >> 64)
+    lane = lane_for(0, 1 << count.high)
+    return Exact(Vec.constant(1, lane) << count.vec.to(lane), 1 << count.low, 1 << count.high)
+
+
+def shift_left(value: Formula, count: Formula, most: int = _LONGEST_SHIFT) -> Formula:
+    """Counts above `most` give the same result as `most`."""
+    return value * _power(_count(count, most))
+
+
+def shift_right(value: Formula, count: Formula, rounding: RoundingPolicy = _FLOOR) -> Formula:
+    if count.constant is not None:
+        return rounded(value / _power(_count(count, _LONGEST_SHIFT)), rounding)
+    low, high = map(int, value.as_ratio()[0].bounds)
+    steps = _count(count, max(-low, high).bit_length() + 2)
+    if rounding is not _FLOOR or isinstance(steps, int) or not value.is_whole:
+        return rounded(value / _power(steps), rounding)
+    # A lane can be shifted only by less than its width. For signed ones, any longer shift gives the same.
+    lane = lane_for(low, high)
+    x = whole(value, _FLOOR).vec.to(lane)
+    shifted = x >> steps.vec.to(Lane("u", max(lane.bits, 16))).min(lane.bits - 1).to(lane)
+    if not lane.signed:
+        shifted = (steps.vec.to(Lane("u", 16)) < lane.bits).select(shifted, 0)
+    return Formula.of(Exact(shifted, min(low, 0), max(high, 0)))

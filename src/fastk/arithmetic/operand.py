@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from fastk.core.numbers import Numbers
 from fastk.core.scalars import Scalar
 from fastk.core.tensor_info import TensorInfo
+from fastk.ir.lane import Lane
 from fastk.ir.vec import Vec
 
 
@@ -56,3 +59,12 @@ def with_info(operand: Operand, info: TensorInfo) -> Operand:
 
 def infos_of(sources: Sequence[OperandLike]) -> list[TensorInfo]:
     return [source.info for source in sources if isinstance(source, Operand)]
+
+
+def looked_up(index: Vec, entries: Sequence[float], lane: Lane) -> Vec:
+    """`entries[index]`. The length of a table selects code, so it is padded to a power of two."""
+    if len(entries) == 1:
+        return Vec.parameter(entries[0], lane)
+    table = np.zeros(max(16, 1 << (len(entries) - 1).bit_length()), f"{lane.kind}{lane.itemsize}")
+    table[: len(entries)] = entries
+    return index.lookup(table, lane)

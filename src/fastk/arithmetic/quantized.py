@@ -51,12 +51,26 @@ def quantize(value: Vec, result: TensorInfo, rounding: Rounding = _EVEN) -> Vec:
     return with_estimate(offset(steps, result), value, result)
 
 
+def suits_estimates(result: TensorInfo) -> bool:
+    return codes_type(result).bits <= 8
+
+
+def ratio_lanes(ratio: Vec) -> Vec:
+    """For 32-bit integers, a smaller ratio also gives no step, and a larger one also saturates all but zero."""
+    return ratio.max(2.0**-60).min(2.0**10).to(F32)
+
+
+def estimated(exact: Vec, result: TensorInfo, *terms: tuple[Vec, Vec], margin: Vec | None = None) -> Vec:
+    """The `exact` codes, whose steps from the zero point are close to the sum of each value times its ratio."""
+    return estimates.floored(exact, codes_type(result), zero_point_of(result, F32, 0.5), *terms, margin=margin)
+
+
 def with_estimate(codes: Vec, value: Vec, result: TensorInfo) -> Vec:
     """The `codes` of `value`, for any way to quantize it in float32."""
-    if value.lane != F32 or not estimates.suit(result) or not has_modest_scales(result):
+    if value.lane != F32 or not suits_estimates(result) or not has_modest_scales(result):
         return codes
     # The value is exact and the definition is off by half a place, which leaves an error under 3.5.
-    return estimates.codes(codes, result, (value, 1 / scale_of(result, F32)), margin=Vec.constant(4, U16))
+    return estimated(codes, result, (value, 1 / scale_of(result, F32)), margin=Vec.constant(4, U16))
 
 
 def has_modest_scales(info: TensorInfo) -> bool:
@@ -80,11 +94,11 @@ def requantize(result: TensorInfo, x: Operand, scale: Real = 1, rounding: Roundi
     value = dequantize(x, F64)
     codes = quantize(value if scale == 1 else value * floating.in_lanes(scale, F64), result, rounding)
     steps = centred(x)
-    suits = estimates.suit(result) and have_positive_scales(x.info, result) and rounding is _EVEN
+    suits = suits_estimates(result) and have_positive_scales(x.info, result) and rounding is _EVEN
     if not suits or steps.magnitude > 1 << 31:
         return codes
     ratio = ratio_of(x.info, result, scale)
-    return estimates.codes(codes, result, (steps.vec.to(I32).to(F32), estimates.ratio_lanes(ratio)))
+    return estimated(codes, result, (steps.vec.to(I32).to(F32), ratio_lanes(ratio)))
 
 
 def ratio_of(source: TensorInfo, result: TensorInfo, scale: Real) -> Vec:

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 from fastk.arithmetic.exact import Exact
 from fastk.core.data_type import DataType
 from fastk.core.policies import ConvertPolicy, RoundingPolicy
-from fastk.ir.lane import F64, I32, I64, Lane, storage_lane
+from fastk.ir.lane import F64, I8, I32, I64, U32, Lane, storage_lane
 from fastk.ir.vec import Vec
 
 
@@ -21,8 +21,61 @@ class IntegerResult(NamedTuple):
     def saturates(self) -> bool:
         return self.overflow is ConvertPolicy.SATURATE
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether float64 cannot hold every half in its range."""
+        return self.element.bits > 32
+
+    @property
+    def limit(self) -> float:
+        """A size from which all values saturate, or 0 if the result wraps or `is_wide`."""
+        return 2.0 ** (self.element.bits + 1) if self.saturates and not self.is_wide else 0
+
     def store(self, value: Exact) -> Vec:
         return value.stored(self.element, self.overflow)
+
+    def store_float(self, value: Vec, high: int) -> Vec:
+        """Round and store floats that round as the exact values do. They fit 32 bits, and are at most `high`."""
+        lane = I32 if high <= I32.max else U32
+        return self.store(Exact(rounded_to(value, lane, self.rounding), lane.min, lane.max))
+
+    def clamped(self, value: Vec) -> Vec:
+        """Float64s that round within the range, if there is a `limit`. The ends are no ties and no integers."""
+        low = self.element.min + (0.25 if self.rounding is RoundingPolicy.FLOOR else -0.25)
+        high = self.element.max + (-0.25 if self.rounding is RoundingPolicy.CEIL else 0.25)
+        return value.max(low).min(high) if self.limit else value
+
+    def of_float(self, value: Vec) -> Vec:
+        """The elements for `clamped` float64s, which round as the exact values do and are at most 2**50."""
+        if self.limit:
+            return self.store_float(value, self.element.max)
+        shifter = Vec.constant(1.5 * 2.0**52, F64)  # Its last place is 1, so a sum with it has the integer in its bits.
+        return self.store(
+            Exact((whole(value, self.rounding) + shifter).view(I64) - shifter.view(I64), -1 << 50, 1 << 50)
+        )
+
+    def of_quarters(self, quarters: Exact) -> Vec:
+        """The elements for four times the values, rounded to odd."""
+        return self.store(quarters.shifted_right(2, self.rounding))
+
+
+class _Sign(IntegerResult):
+    @property
+    def limit(self) -> float:
+        return 1
+
+    def clamped(self, value: Vec) -> Vec:
+        return value.max(-0.25).min(0.25)
+
+    def of_float(self, value: Vec) -> Vec:
+        return (value > 0).to(I8) - (value < 0).to(I8)
+
+    def of_quarters(self, quarters: Exact) -> Vec:
+        return quarters.sign().vec
+
+
+#: A result that is only the value's sign. Like a floor, it changes at an integer.
+SIGN = _Sign(DataType.S8, rounding=RoundingPolicy.FLOOR)
 
 
 @dataclass(frozen=True, eq=False)

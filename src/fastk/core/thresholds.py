@@ -22,8 +22,8 @@ class Thresholds(NamedTuple):
     ns_worth_releasing_gil: int = 1_000
     #: Once calls with the same numbers or scales have taken this long in all, those values get a plan of their own.
     ns_worth_planning: int = 500_000
-    #: What each call adds to that time, besides its work.
-    ns_per_call: int = 200
+    #: Briefer calls do not count. Planning takes milliseconds, which would be a gap in a stream of audio blocks.
+    ns_worth_a_pause: int = 8_000
 
     # Threads.
     #: No thread pays under this cost, so small calls read no profile and start no pool.

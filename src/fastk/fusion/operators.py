@@ -2,21 +2,20 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from fastk.arithmetic import bits
-from fastk.arithmetic.computed import Computed, is_exact, is_mask
-from fastk.arithmetic.formula_rounding import check_size
+from fastk.arithmetic import integer
+from fastk.arithmetic.computed import Computed, exact_value, is_exact, is_mask
+from fastk.arithmetic.exact import check_width
 from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand, OperandLike, infos_of
 from fastk.core.data_type import DataType
-from fastk.core.scalars import plain
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.ir.vec import Vec
-from fastk.kernels import evaluation, results
-from fastk.kernels.elementwise import INTEGER, Elementwise, traced
+from fastk.kernels import results
+from fastk.kernels.elementwise import Elementwise, traced
 from fastk.kernels.operation import OPERATIONS
 from fastk.kernels.options import Options
 
@@ -64,21 +63,11 @@ class Operator(Elementwise):
             raise ValidationError(
                 f"{self.name} takes integers, but got {got}; round with fastk.cast(x, dtype, rounding=)"
             )
-        numbers = [evaluation.exact_value(each if isinstance(each, Operand) else plain(each)) for each in sources]
-        formula = self.exact(*numbers)
-        if self.function and not any(isinstance(each, Formula) for each in numbers):
-            # If this one step is all there is to round, the function's own arithmetic is faster, with the same bits.
-            of_integers = getattr(OPERATIONS[self.function], "functions", {})[INTEGER]
-            formula = replace(formula, direct=lambda result: of_integers(result, *numbers))
-        else:
-            check_size(formula)
+        formula = self.exact(*map(exact_value, sources))
+        check_width(formula.largest_integer)
         return Computed.of(
             formula, sources, results.computed_info(sources, infos_of(sources) if options.keeps_order else ())
         )
-
-
-def _on_formulas(function: Callable[..., Formula]) -> Callable[..., Formula]:
-    return lambda *numbers: function(*map(Formula.of, numbers))
 
 
 def _inverted(value: Any) -> Formula:
@@ -92,17 +81,17 @@ def _operator(symbol: str, exact: Callable[..., Formula], *, count: int = 2, **f
 
 #: The operators by the names of their special methods, without the underscores.
 OPERATORS = {
-    "add": _operator("+", _on_formulas(operator.add), function="add"),
-    "sub": _operator("-", _on_formulas(operator.sub), function="sub"),
-    "mul": _operator("*", _on_formulas(operator.mul), function="mul"),
-    "truediv": _operator("/", _on_formulas(operator.truediv), function="div"),
-    "floordiv": _operator("//", bits.floor_divide),
-    "mod": _operator("%", bits.remainder),
-    "lshift": _operator("<<", bits.shift_left),
-    "rshift": _operator(">>", bits.shift_right),
-    "and": _operator("&", bits.bitwise(Vec.__and__), of_masks="bitwise_and"),
-    "or": _operator("|", bits.bitwise(Vec.__or__), of_masks="bitwise_or"),
-    "xor": _operator("^", bits.bitwise(Vec.__xor__), of_masks="bitwise_xor"),
-    "abs": _operator("abs()", _on_formulas(operator.abs), count=1, function="abs"),
+    "add": _operator("+", operator.add, function="add"),
+    "sub": _operator("-", operator.sub, function="sub"),
+    "mul": _operator("*", operator.mul, function="mul"),
+    "truediv": _operator("/", operator.truediv, function="div"),
+    "floordiv": _operator("//", integer.floor_divide),
+    "mod": _operator("%", integer.remainder),
+    "lshift": _operator("<<", integer.shift_left),
+    "rshift": _operator(">>", integer.shift_right),
+    "and": _operator("&", integer.bitwise(Vec.__and__), of_masks="bitwise_and"),
+    "or": _operator("|", integer.bitwise(Vec.__or__), of_masks="bitwise_or"),
+    "xor": _operator("^", integer.bitwise(Vec.__xor__), of_masks="bitwise_xor"),
+    "abs": _operator("abs()", operator.abs, count=1, function="abs"),
     "invert": _operator("~", _inverted, count=1, of_masks="bitwise_not"),
 }

@@ -5,10 +5,9 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fastk.arithmetic import formula_rounding
-from fastk.arithmetic.computed import types_of
+from fastk.arithmetic import strategies
+from fastk.arithmetic.computed import exact_value, types_of
 from fastk.arithmetic.exact import Exact
-from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand, OperandLike, numbers_of
 from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
 from fastk.core.quantization import QuantizationInfo
@@ -42,9 +41,9 @@ def _argument(source: OperandLike) -> Vec:
     if isinstance(source, Variable) and source.type.__name__.startswith(("int", "uint")):
         return Vec.variable(source.position).to(I64)
     if _has_integer_type(source):
-        formula = Formula.of(evaluation.exact_value(source))
-        if formula.denominator is None and formula.unit.denominator == 1:
-            value: Exact = formula_rounding.whole(formula, Options().rounding)
+        formula = exact_value(source)
+        if formula.is_whole:
+            value: Exact = strategies.whole(formula, Options().rounding)
             for lane in I64, U64:
                 if value.fits(lane):
                     return value.vec.to(lane)

@@ -90,6 +90,18 @@ class Structure:
                     pending.append(argument)
         return sorted(found)
 
+    def behind(self, results: Sequence[int], known: Container[int]) -> list[int]:
+        """Like `needed`, but with all that any doubt needs."""
+        found = {each for each in results if each not in known}
+        for index in range(max(found, default=-1), -1, -1):
+            if index in found:
+                found.update([each for each in self.steps[index].args if each not in known])
+        return sorted(found)
+
+    def inputs(self, steps: Sequence[int], known: Container[int]) -> list[int]:
+        """The `known` steps that these take."""
+        return sorted({each for index in steps for each in self.steps[index].args if each in known})
+
 
 @cache
 def _structure(steps: tuple[tuple[Any, ...], ...], *fields: Any) -> Structure:

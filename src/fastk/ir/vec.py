@@ -337,7 +337,7 @@ class Vec:
         return Vec("general", self.lane, (self,))
 
     def within(self, position: int, low: float, high: float, *, of_size: bool = False) -> Vec:
-        """These lanes, with a note that they hold only for such a number at `position`. Its size may also be 0."""
+        """These lanes, with a note that they hold only for such a number at `position`. `of_size` bounds its size."""
         return Vec("within", self.lane, (self,), (position, low, high, of_size))
 
     def in_multiples(self, axis: int, count: int) -> Vec:
@@ -357,9 +357,12 @@ class Vec:
         """These lanes. `approximation` is faster, and equal for nearly all values of the 16-bit `source`."""
         return Vec("or_patched", self.lane, (self, approximation, source))
 
-    def or_estimate(self, estimate: Vec, doubt: Vec) -> Vec:
-        """These lanes. `estimate` is equal where there is no `doubt`, so only a vector with some computes them."""
-        return Vec("or_estimate", self.lane, (self, self._like(estimate), doubt))
+    def or_estimate(self, estimate: Vec, doubt: Vec, *, by_lane: bool = False) -> Vec:
+        """These lanes. `estimate` is equal where there is no `doubt`, so only a vector with some computes them.
+
+        With `by_lane`, only the lanes in doubt do, one by one. That suits long arithmetic that is seldom needed.
+        """
+        return Vec("or_estimate", self.lane, (self, self._like(estimate), doubt), by_lane)
 
     def roughly(self, factor: Vec, addend: Vec) -> Vec:
         """`self * factor + addend`, rounded once or twice, for estimates alone: CPUs differ."""

@@ -1,18 +1,15 @@
 """Bringing operands into the form that a function table's entries take, and their values into storage."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
 
-from fastk.arithmetic import floating, formula_rounding, listed
-from fastk.arithmetic.computed import Computed
+from fastk.arithmetic import floating, strategies
+from fastk.arithmetic.computed import Computed, exact_value
 from fastk.arithmetic.exact import Exact
-from fastk.arithmetic.integer import Number
 from fastk.arithmetic.operand import Operand, OperandLike, arrays_of, numbers_of
 from fastk.arithmetic.rounding import IntegerResult, from_float
 from fastk.core.data_type import ElementType, Kind
-from fastk.core.scalars import Scalar, ValueNeededError, Variable, as_fraction, is_complex
+from fastk.core.scalars import Scalar, ValueNeededError, Variable, is_complex
 from fastk.core.tensor_info import TensorInfo
 from fastk.formats import codec, coded
 from fastk.ir.lane import F64, Lane, storage_lane
@@ -22,13 +19,11 @@ from fastk.kernels.results import as_integer_type
 
 #: What an operation computes for each kind of result. `parameters` are its options scale, min and max.
 #:
-#: - INTEGER: `f(IntegerResult, *Number, **parameters)` gives stored lanes; see `arithmetic.integer`. Without it,
+#: - INTEGER: `f(IntegerResult, *Formula, **parameters)` gives stored lanes; see `arithmetic.integer`. Without it,
 #:   floats stand in.
 #: - FLOAT and COMPLEX: `f(*Vec, **parameters)` gives values in the same precision.
 #: - QUANTIZED: `f(TensorInfo, *Operand, **parameters)` gives codes. Without it, float64 values stand in.
 FunctionTable: TypeAlias = Mapping[Kind, Callable[..., Vec]]
-
-_BEYOND_EVERY_INTEGER = Fraction(1 << 80)
 
 
 class Request(NamedTuple):
@@ -56,29 +51,12 @@ class Request(NamedTuple):
         return IntegerResult(as_integer_type(self.result.data_type), self.options.overflow, self.options.rounding)
 
 
-def exact_value(source: Any, *, is_bound: bool = False) -> Number:
-    """An integer operand or a number, for exact arithmetic. With `is_bound`, a number may be infinite."""
-    if not isinstance(source, Operand):
-        return source if isinstance(source, Variable) else _fraction(source, is_bound)
-    if isinstance(source, Computed):
-        return source.formula
-    if numbers := numbers_of(source):
-        return listed.exact(source.stored, [_fraction(each, is_bound) for each in numbers])
-    return Exact.of(source.stored, as_integer_type(source.info.data_type))
-
-
-def _fraction(number: Any, is_bound: bool) -> Fraction:
-    if is_bound and number in (math.inf, -math.inf):
-        return _BEYOND_EVERY_INTEGER if number > 0 else -_BEYOND_EVERY_INTEGER
-    return as_fraction(number)
-
-
 def float_value(source: OperandLike, lane: Lane) -> Vec:
     """The real or complex values of any operand, with the precision of `lane`."""
     if not isinstance(source, Operand) or numbers_of(source):
         return floating.in_lanes(source, lane)
     if isinstance(source, Computed):
-        return formula_rounding.to_float(source.formula, lane)
+        return strategies.to_float(source.formula, lane)
     element = source.info.data_type
     if element.kind is Kind.FLOAT:
         return codec.decode(source.stored, element, lane)

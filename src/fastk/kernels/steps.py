@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-from fastk.arithmetic.computed import Computed, is_exact, is_mask, types_of
-from fastk.arithmetic.formulas import Formula
+from fastk.arithmetic.computed import Computed, exact_value, is_exact, is_mask, types_of
 from fastk.arithmetic.operand import Operand, OperandLike
-from fastk.core.scalars import Scalar, plain
+from fastk.core.scalars import Scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.ir.sizes import Facts
 from fastk.ir.vec import Vec
-from fastk.kernels import evaluation, results
+from fastk.kernels import results
 from fastk.kernels.elementwise import Elementwise, converted
 from fastk.kernels.evaluation import Request
 from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
@@ -83,7 +82,7 @@ class Stack(Elementwise):
             return super().trace(sources, dst, options)
         # Exact values stay exact, so that the result is rounded only once.
         chosen = sources[options.k or 0]
-        formula = Formula.of(evaluation.exact_value(chosen if isinstance(chosen, Operand) else plain(chosen)))
+        formula = exact_value(chosen)
         return Computed.of(formula, sources, results.computed_info(sources, ()))
 
     def evaluate(self, request: Request) -> Vec:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from fractions import Fraction
 from functools import reduce
 
-from fastk.arithmetic import formula_rounding
-from fastk.arithmetic.computed import is_exact, types_of
+from fastk.arithmetic import strategies
+from fastk.arithmetic.computed import exact_value, is_exact, types_of
+from fastk.arithmetic.exact import check_width
 from fastk.arithmetic.floating import made_odd
 from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand, numbers_of
@@ -16,7 +17,6 @@ from fastk.core.data_type import DataType, ElementType, Kind
 from fastk.core.scalars import ValueNeededError
 from fastk.formats import codec
 from fastk.formats.user import UserFormat
-from fastk.ir.graph import ordered
 from fastk.ir.lane import F32, F64, Lane
 from fastk.ir.vec import Vec
 from fastk.kernels import evaluation
@@ -33,22 +33,23 @@ def of_floats(value: Vec, precision: int | None = None) -> Term:
 
 def _of_formula(formula: Formula) -> Term:
     """A quotient by an array is first rounded to float64, since an exact sum of those has no bounded size."""
-    if formula.denominator:
-        for node in ordered([formula.denominator.vec]):
-            if node.op == "variable":  # Only a known number can be divided by exactly.
-                raise ValueNeededError(node.attribute.position)
-    below = formula.unit.denominator
-    odd_part = below // (below & -below)
-    if formula.denominator or odd_part >= 1 << 53:
-        return of_floats(formula_rounding.to_float(formula, F64))
-    return Term(formula.in_units(Fraction(1, below)), denominator=below)
+    if formula.denominator or formula.divisor:
+        return of_floats(strategies.to_float(formula, F64))
+    known, denominator = formula.as_ratio()
+    if denominator:  # Only a known number can be divided by exactly.
+        raise ValueNeededError(next(each for each in formula.unknowns if each.is_inverted).position)
+    below = known.unit.denominator
+    if below // (below & -below) >= 1 << 53:
+        return of_floats(strategies.to_float(formula, F64))
+    check_width(int(known.magnitude * below))
+    return Term(known.in_units(Fraction(1, below)), denominator=below)
 
 
 def _of_operand(x: Operand, rows: Rows, lane: Lane | None) -> Term:
     """`lane` is the one in which the floats beside it are computed, if there are any."""
     element, q = x.info.data_type, x.info.quantization
     if is_exact(x) and not (lane and numbers_of(x)):
-        return _of_formula(Formula.of(evaluation.exact_value(x)))
+        return _of_formula(exact_value(x))
     if numbers_of(x):
         return of_floats(evaluation.float_value(x, lane or F64))
     if q is None:

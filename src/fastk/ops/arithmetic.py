@@ -89,7 +89,7 @@ class CpuComplexMulKernel(FunctionKernel, function=complex_mul):
 @declared(
     Elementwise(
         {
-            INTEGER: integer.additive(operator.add),
+            INTEGER: integer.exactly(operator.add),
             FLOAT: operator.add,
             COMPLEX: floating.complex_add,
             QUANTIZED: quantized.add,
@@ -122,7 +122,7 @@ class CpuAddKernel(FunctionKernel, function=add):
 @declared(
     Elementwise(
         {
-            INTEGER: integer.additive(operator.sub),
+            INTEGER: integer.exactly(operator.sub),
             FLOAT: operator.sub,
             COMPLEX: floating.complex_sub,
             QUANTIZED: quantized.sub,
@@ -151,7 +151,7 @@ class CpuSubKernel(FunctionKernel, function=sub):
     """The `Kernel` of `sub`."""
 
 
-@declared(Elementwise({INTEGER: integer.additive(lambda a, b: abs(a - b)), FLOAT: lambda a, b: abs(a - b)}))
+@declared(Elementwise({INTEGER: integer.absdiff, FLOAT: lambda a, b: abs(a - b)}))
 def absdiff(
     a: TensorLike,
     b: TensorLike,

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from fastk.arithmetic import bits
+from fastk.arithmetic import integer
 from fastk.arithmetic.computed import types_of
-from fastk.arithmetic.formula_rounding import stored
 from fastk.arithmetic.formulas import Formula
-from fastk.arithmetic.integer import Number
 from fastk.arithmetic.operand import OperandLike
 from fastk.arithmetic.rounding import IntegerResult
+from fastk.arithmetic.strategies import stored
 from fastk.core.arrays import Array
 from fastk.core.data_type import DataType, ElementType, TypeLike
 from fastk.core.policies import ConvertPolicy, RoundingPolicy
@@ -39,15 +38,16 @@ class Shift(OnIntegers):
         return super().default_type(sources[:1] if has_own_type else sources, options)
 
 
-def _shifted_left(result: IntegerResult, x: Number, count: Number) -> Vec:
-    formula = Formula.of(x)
-    divisor = formula.unit.denominator * (formula.denominator.high if formula.denominator else 1)
+def _shifted_left(result: IntegerResult, x: Formula, count: Formula) -> Vec:
+    if count.constant is not None and x.unknowns:
+        return stored(integer.shift_left(x, count), result)
+    known, denominator = x.as_ratio()
+    divisor = known.unit.denominator * (denominator.high if denominator else 1)
     # Once a count has cancelled the divisor and passed the result's bits, a larger one gives the same result. That
     # does not hold for a wrapped quotient, whose bits go on for ever unless its divisor is a power of two.
-    if not result.saturates and (formula.denominator or divisor.bit_count() > 1):
-        return stored(bits.shift_left(formula, count), result)
-    largest_count = result.element.bits + (divisor - 1).bit_length()
-    return stored(bits.shift_left(formula, count, largest_count), result)
+    if not result.saturates and (denominator or divisor.bit_count() > 1):
+        return stored(integer.shift_left(x, count), result)
+    return stored(integer.shift_left(x, count, result.element.bits + (divisor - 1).bit_length()), result)
 
 
 @declared(Shift({INTEGER: _shifted_left}))
@@ -72,7 +72,7 @@ class CpuShiftLeftKernel(FunctionKernel, function=shift_left):
     """The `Kernel` of `shift_left`."""
 
 
-@declared(Shift({INTEGER: lambda result, x, count: stored(bits.shift_right(x, count, result.rounding), result)}))
+@declared(Shift({INTEGER: lambda result, x, count: stored(integer.shift_right(x, count, result.rounding), result)}))
 def shift_right(
     x: TensorLike,
     count: TensorLike,
@@ -95,7 +95,7 @@ class CpuShiftRightKernel(FunctionKernel, function=shift_right):
 
 
 def _low_bits(function: Callable[[Vec, Vec], Vec]) -> Callable[..., Vec]:
-    return lambda result, a, b: stored(bits.bitwise(function)(a, b), result._replace(overflow=ConvertPolicy.WRAP))
+    return lambda result, a, b: stored(integer.bitwise(function)(a, b), result._replace(overflow=ConvertPolicy.WRAP))
 
 
 @declared(OnIntegers({INTEGER: _low_bits(Vec.__and__)}))

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from fastk.arithmetic import floating, formula_rounding, integer
-from fastk.arithmetic.computed import Computed, is_exact
-from fastk.arithmetic.exact import Exact
+from fastk.arithmetic import floating, integer, strategies
+from fastk.arithmetic.computed import Computed, exact_value, is_exact
 from fastk.arithmetic.operand import Operand, OperandLike
 from fastk.arithmetic.rounding import Dither, from_float, to_float64
 from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
@@ -100,7 +99,7 @@ def _castable(source: OperandLike, request: Request) -> Vec:
         if bits == 64 and rounding is not _EVEN:
             raise ValidationError(f"an exact value becomes {element} only by 'to_nearest_even'; leave rounding out")
         is_direct = bits in (32, 64) and rounding is _EVEN
-        return formula_rounding.to_float(source.formula, Lane("f", bits) if is_direct else F64, odd=not is_direct)
+        return strategies.to_float(source.formula, Lane("f", bits) if is_direct else F64, odd=not is_direct)
     if isinstance(source, Operand) and source.info.data_type in (DataType.S64, DataType.U64) and lane == F64:
         if part_bits <= 32:
             return floating.rounded_to_odd(source.stored)
@@ -118,12 +117,9 @@ def is_nonzero(source: OperandLike) -> Vec:
     if not isinstance(source, Operand):
         return Vec.parameter(bool(source), U8) > 0
     element = source.info.data_type
-    if isinstance(source, Computed):
-        return source.formula.numerator.vec.not_equal(0)
     if element.kind is Kind.INTEGER:
-        exact = evaluation.exact_value(source)
-        assert isinstance(exact, Exact)
-        return (source.stored if element is DataType.BOOL else exact.vec).not_equal(0)
+        is_stored = element is DataType.BOOL and not isinstance(source, Computed)
+        return source.stored.not_equal(0) if is_stored else exact_value(source).compared(Vec.not_equal, 0)
     value = evaluation.float_value(source, compute_lane(element))
     return value.real().not_equal(0) | value.imag().not_equal(0) if value.lane.kind == "c" else value.not_equal(0)
 

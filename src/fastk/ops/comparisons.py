@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
-from fastk.arithmetic import floating, integer
-from fastk.arithmetic.computed import Computed
+from fastk.arithmetic import floating
+from fastk.arithmetic.computed import Computed, exact_value
 from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand, OperandLike, numbers_of
 from fastk.core.data_type import DataType, ElementType, Kind
@@ -42,7 +42,8 @@ class Comparison(Elementwise):
         is_real = not request.has_complex_operand
         has_nan = any(each != each for each in request.numbers)
         if is_real and kinds == {Kind.INTEGER} and not has_nan:
-            return integer.compared(relation, *[_exactly(each, request.sources) for each in request.sources])
+            a, b = [_exactly(each, request.sources) for each in request.sources]
+            return a.compared(relation, b)
         lane = F32 if Kind.QUANTIZED in kinds else compute_lane(*request.types)
         values = [_as_seen(source, request.types, lane) for source in request.sources]
         if is_real:
@@ -52,13 +53,13 @@ class Comparison(Elementwise):
         return self.functions[Kind.COMPLEX](*map(floating.promoted, values))
 
 
-def _exactly(source: OperandLike, sources: Sequence[OperandLike]) -> integer.Number:
+def _exactly(source: OperandLike, sources: Sequence[OperandLike]) -> Formula:
     """The exact value of `source`. A huge integer stands in for infinity, but not beside a formula, which has its
     own.
     """
     if source in (math.inf, -math.inf) and any(isinstance(each, Computed) for each in sources):
         return Formula.of(1 if source == math.inf else -1) / 0
-    return evaluation.exact_value(source, is_bound=True)
+    return exact_value(source, is_bound=True)
 
 
 def _as_seen(source: OperandLike, types: Sequence[ElementType], lane: Lane) -> Vec:

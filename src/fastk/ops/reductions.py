@@ -8,12 +8,11 @@ import numpy as np
 import numpy.typing as npt
 
 from fastk.arithmetic import extremes
-from fastk.arithmetic.computed import Computed
+from fastk.arithmetic.computed import Computed, exact_value
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.extremes import GREATEST, LEAST, Extreme
 from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand
-from fastk.arithmetic.sums.terms import digits_of
 from fastk.core.data_type import DataType, Kind
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.tensor_info import TensorInfo
@@ -21,7 +20,7 @@ from fastk.core.tensors import Tensor
 from fastk.formats import coded
 from fastk.ir.lane import I64
 from fastk.ir.vec import Vec
-from fastk.kernels import evaluation, order
+from fastk.kernels import order
 from fastk.kernels.elementwise import traced
 from fastk.kernels.function import declared
 from fastk.kernels.function_kernel import FunctionKernel
@@ -85,8 +84,8 @@ class Extremes(Reduction):
     def of_elements(self, elements: Sequence[Operand]) -> Operand:
         name = "minimum" if self.extremes == (LEAST,) else "maximum"
         if all(isinstance(each, Computed) for each in elements):
-            formula = reduce(getattr(Formula, name[:3]), map(evaluation.exact_value, elements))
-            return Computed.of(formula, elements, computed_info(elements, ()))  # type: ignore[arg-type]
+            formula = reduce(getattr(Formula, name[:3]), map(exact_value, elements))
+            return Computed.of(formula, elements, computed_info(elements, ()))
         if elements[0].info.data_type.has_float_codes or len({each.info.quantization for each in elements}) > 1:
             elements = [traced("dequantize", each) for each in elements]
         return reduce(partial(traced, name), elements)
@@ -124,7 +123,7 @@ class Position(Reduction):
         (x,) = sources
         order.check_ordered(self.name, x.info)
         if isinstance(x, Computed) and (rank := x.formula.rank()):
-            key, *lower = digits_of(rank, 63)[::-1] if rank.vec.lane.is_wide else [rank.vec]
+            key, *lower = rank.digits(63)[::-1] if rank.vec.lane.is_wide else [rank.vec]
         else:
             keys, lower = _keys(self.storable(x), rows), []
             key = extremes.rank(keys.bits, keys.infinity, self.extreme) if keys.infinity else keys.stored

@@ -7,9 +7,9 @@ import numpy as np
 
 from fastk.arithmetic.computed import Computed
 from fastk.arithmetic.exact import Exact, lane_for
-from fastk.arithmetic.formula_rounding import stored, whole
 from fastk.arithmetic.operand import Operand, OperandLike, arrays_of
 from fastk.arithmetic.rounding import IntegerResult
+from fastk.arithmetic.strategies import stored, whole
 from fastk.core.data_type import DataType, ElementType, TypeLike
 from fastk.core.numbers import Table, numpy_type, with_numbers
 from fastk.core.quantization import QuantizationInfo
@@ -120,9 +120,9 @@ def _first_index(x: Operand, length: int) -> int:
 def _whole(x: Operand, request: Request) -> Exact:
     if not isinstance(x, Computed):
         return Exact.of(x.stored, as_integer_type(x.info.data_type))
-    if x.formula.may_be_infinite:
-        return Exact.of(stored(x.formula, IntegerResult(DataType.S32)), DataType.S32)
-    return whole(x.formula, request.options.rounding)
+    if (known := x.formula.known) and known.magnitude < DataType.S32.max:
+        return whole(x.formula, request.options.rounding)
+    return Exact.of(stored(x.formula, IntegerResult(DataType.S32, rounding=request.options.rounding)), DataType.S32)
 
 
 def _clamped(index: Exact, first: int, last: int) -> Vec:

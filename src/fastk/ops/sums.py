@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastk.arithmetic.computed import Computed, is_exact, types_of
-from fastk.arithmetic.formulas import Formula
+from fastk.arithmetic.computed import Computed, exact_value, is_exact, types_of
 from fastk.arithmetic.operand import Operand, numbers_of
 from fastk.arithmetic.sums.rounding import total
 from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
@@ -20,7 +19,7 @@ from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from fastk.core.tensors import Tensor, as_tensor
 from fastk.ir.lane import F64
 from fastk.ir.vec import Vec
-from fastk.kernels import evaluation, order, results, terms
+from fastk.kernels import order, results, terms
 from fastk.kernels.elementwise import traced
 from fastk.kernels.function import Symbolic, declared
 from fastk.kernels.function_kernel import FunctionKernel
@@ -58,10 +57,10 @@ class Sum(Reduction):
         return results.result_info(rows.shape, element, None, dst)
 
     def unrolls(self, sources: Sequence[Operand]) -> bool:
-        return all(is_exact(each) and not (isinstance(each, Computed) and each.formula.denominator) for each in sources)
+        return all(is_exact(each) and not (isinstance(each, Computed) and each.formula.below) for each in sources)
 
     def of_elements(self, elements: Sequence[Operand]) -> Operand:
-        factors, count = [Formula.of(evaluation.exact_value(each)) for each in elements], len(self.sources)
+        factors, count = [exact_value(each) for each in elements], len(self.sources)
         products = [reduce(operator.mul, factors[at : at + count]) for at in range(0, len(factors), count)]
         return Computed.of(reduce(operator.add, products), elements, results.computed_info(elements, ()))
 
@@ -80,8 +79,8 @@ class Sum(Reduction):
     def storable(self, source: Operand) -> Operand:
         if not isinstance(source, Computed):
             return source
-        formula = source.formula
-        if formula.denominator or formula.unit.denominator > 1 or formula.magnitude > DataType.S64.max:
+        known, denominator = source.formula.as_ratio()
+        if denominator or known.unit.denominator > 1 or known.magnitude > DataType.S64.max:
             raise ValidationError(
                 f"{self.name} of stacked or sliced channels takes exact values that int64 holds; round them with "
                 "fastk.cast, or add the channels with +"

@@ -44,7 +44,7 @@ class Magnitude(Elementwise):
         return stored_value(floating.magnitude(float_value(request.sources[0], float_lane(request))), request)
 
 
-@declared(Elementwise({INTEGER: integer.additive(operator.neg), FLOAT: operator.neg, COMPLEX: operator.neg}))
+@declared(Elementwise({INTEGER: integer.exactly(operator.neg), FLOAT: operator.neg, COMPLEX: operator.neg}))
 def neg(
     x: TensorLike, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Out = None
 ) -> Tensor:
@@ -59,7 +59,7 @@ class CpuNegKernel(FunctionKernel, function=neg):
     """The `Kernel` of `neg`."""
 
 
-@declared(Magnitude({INTEGER: integer.additive(operator.abs), FLOAT: operator.abs}))
+@declared(Magnitude({INTEGER: integer.exactly(operator.abs), FLOAT: operator.abs}))
 def abs(
     x: TensorLike, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Out = None
 ) -> Tensor:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
-from fastk.core.data_type import KEYED_BY_NAMES
+from fastk.core.data_type import KEYED_BY_NAMES, Kind
 from fastk.core.numbers import Table
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real, ValueNeededError, Variable, as_float, is_readable
@@ -114,7 +114,7 @@ class Signed:
             value = self.values[position][field]
             if of_size:
                 value = max(value, ~value)  # In this order of bits, `~` negates a number.
-            if not (least <= value <= most or (of_size and not value)):
+            if not least <= value <= most:
                 raise ValueNeededError(position)
         for low, high in pairs:
             if self.values[low] > self.values[high]:
@@ -166,9 +166,12 @@ class Plans:
         """
         candidates = {call.leader(at) for at in may_vary if call.can_vary(at)}
         changed = candidates & set(map(call.leader, self._changes(call) if changed is None else changed))
+        likely = candidates - set(constants) | changed
+        # Integer arithmetic always gains from knowing a constant, so no time is spent on finding that out.
+        if any(isinstance(each, TensorInfo) and each.data_type.kind is Kind.INTEGER for each in call.described):
+            candidates = likely
         draft = _drafted(call, bind, candidates)
         # If that costs speed or a variable, keep only those that are likely to vary, and then only those that have.
-        likely = candidates - set(constants) | changed
         if (draft.gains or draft.variables != candidates) and likely != candidates:
             draft = _drafted(call, bind, likely)
         if not changed <= draft.variables:

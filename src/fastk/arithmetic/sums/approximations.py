@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
+from fastk.arithmetic.floating import two_product, two_sum
 from fastk.ir.lane import F64
 from fastk.ir.vec import Vec
 
@@ -14,19 +15,6 @@ from fastk.ir.vec import Vec
 ROUNDING = 2.0**-52
 #: Stands in for an error that may have underflowed.
 _TINY = 2.0**-1000
-
-
-def two_sum(a: Vec, b: Vec) -> tuple[Vec, Vec]:
-    """The rounded sum and exactly what it lacks, unless it overflows (Knuth)."""
-    total = a + b
-    part = total - a
-    return total, (a - (total - part)) + (b - part)
-
-
-def two_product(a: Vec, b: Vec) -> tuple[Vec, Vec]:
-    """The same for a product that is not near underflow."""
-    product = a * b
-    return product, a.fma(b, -product)
 
 
 class Approximation(NamedTuple):

@@ -9,8 +9,9 @@ import operator
 from collections.abc import Sequence
 from functools import cache, reduce
 
-from fastk.arithmetic.sums.approximations import ROUNDING, Approximation, two_product, two_sum
-from fastk.arithmetic.sums.terms import Term, digits_of, float_digits
+from fastk.arithmetic.floating import two_product, two_sum
+from fastk.arithmetic.sums.approximations import ROUNDING, Approximation
+from fastk.arithmetic.sums.terms import Term, float_digits
 from fastk.ir.lane import F32, F64, U32, U64, Lane
 from fastk.ir.reducer import BATCH_DEPTH, Batch, Reducer
 from fastk.ir.vec import Vec
@@ -78,7 +79,7 @@ def _product(term: Term, parts: int) -> list[Vec]:
     """The term's value as `parts` float64s: the rounded product, and what that lacks."""
     factors, low = list(term.factors), Vec.constant(-0.0, F64)
     if term.integer and term.integer.magnitude >> 53:
-        high, low, _ = Approximation.of_sum(float_digits(digits_of(term.integer, 32), 32)).normalized()
+        high, low, _ = Approximation.of_sum(float_digits(term.integer.digits(32), 32)).normalized()
         precision = 106
     elif term.integer:
         high, precision = term.integer.to_float(F64), term.integer.magnitude.bit_length()

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cache
 
 from fastk.arithmetic.exact import Exact, lane_for
-from fastk.arithmetic.sums.terms import digits_of
 from fastk.core.data_type import DataType
 from fastk.ir.lane import I16, I32, I64, U8, U16, U64
 from fastk.ir.reducer import BATCH_ELEMENTS, Batch, Reducer
@@ -52,7 +51,7 @@ def total(x: Exact) -> list[Vec]:
     if factors := _short_factors(x):
         (whole,) = factors[0].reduce(_OF_SHORT, *factors[1:])
         return [whole & _LOW_DIGIT, whole >> 32]
-    first, *others = digits_of(x, 32)
+    first, *others = x.digits(32)
     return first.reduce(_of_digits(1 + len(others)), *others)
 
 

@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from fastk.arithmetic import variables
 from fastk.arithmetic.exact import Exact
-from fastk.arithmetic.floating import made_odd
+from fastk.arithmetic.floating import made_odd, two_sum
 from fastk.arithmetic.rounding import IntegerResult, from_float
 from fastk.arithmetic.sums import floats, integers
-from fastk.arithmetic.sums.approximations import ROUNDING, Approximation, two_sum
+from fastk.arithmetic.sums.approximations import ROUNDING, Approximation
 from fastk.arithmetic.sums.terms import Term, amounts_of, float_digits
 from fastk.core.data_type import DataType
 from fastk.ir.lane import BOOL, F64, U64, Lane
@@ -47,7 +46,7 @@ def _whole(high: Vec, low: Vec) -> Exact:
     nearest, step = high.rint(), Vec.constant(0.5, F64).copysign(low)
     nearest = ((high - nearest).equal(step) & low.not_equal(0)).select(high + step, nearest)
     rest = low.bounded(Vec.constant(2.0**13, F64)).rint()
-    return variables.as_exact(nearest, bound) + variables.as_exact(rest, 1 << 13)
+    return Exact.of_float(nearest, bound) + Exact.of_float(rest, 1 << 13)
 
 
 def _is_undecided(value: Approximation, rounding: SumRounding) -> Vec:

@@ -9,7 +9,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from fastk.arithmetic.exact import Exact
-from fastk.ir.lane import F32, F64, I16, I32, I64, U64, Lane
+from fastk.ir.lane import F32, F64, I16, I32, Lane
 from fastk.ir.reducer import AMOUNT_BITS, FIRST_BIT, NAN_COUNTER, ExactSum
 from fastk.ir.vec import Vec
 
@@ -43,13 +43,6 @@ class Term(NamedTuple):
     @property
     def odd_denominator(self) -> int:
         return self.denominator // (self.denominator & -self.denominator)
-
-
-def digits_of(x: Exact, bits: int) -> list[Vec]:
-    """In int64 lanes, lowest first. Only the last may be negative."""
-    *lower, top = range(0, max((x.high | (~x.low if x.low < 0 else 0)).bit_length(), 1), bits)
-    digits = [(x.vec >> at if at else x.vec).to(U64).view(I64) & (1 << bits) - 1 for at in lower]
-    return [*digits, (x.vec >> top if top else x.vec).to(I64)]
 
 
 class _Binary(NamedTuple):
@@ -89,7 +82,7 @@ def amounts_of(term: Term) -> tuple[list[Vec], ExactSum]:
     floats = [*[each.value for each in term.factors], *term.scales]
     parts = [_Binary(term.integer, Vec.constant(0, I32), 0, 0)] if term.integer else []
     product = reduce(_Binary.times, [*parts, *map(_Binary.of, floats)])
-    digits = digits_of(product.mantissa, AMOUNT_BITS)
+    digits = product.mantissa.digits(AMOUNT_BITS)
     pairs = [(digit, product.exponent + (FIRST_BIT + at * AMOUNT_BITS)) for at, digit in enumerate(digits)]
     if term.factors:
         special = _special(term, floats)

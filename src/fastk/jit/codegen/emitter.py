@@ -101,10 +101,11 @@ class Emitter:
         self.structure, self.levels = structure, _levels(structure, dense)
         self.vectors, self._scalars = (TargetLowering(code, lanes, context) for lanes in (count, 1))
         varies = [level == Level.EACH_ELEMENT for level in self.levels]
-        if not keeps_order and interleaving.suits(structure, varies, count):
+        if not keeps_order and (widths := interleaving.widths_of(structure, varies, count)):
             usual = compress(enumerate(structure.pointer_lanes), structure.are_usual)
             in_memory = [lane for at, lane in usual if at >= len(dense) or dense[at]]
-            self.vectors = interleaving.Interleaved(code, count, context, max(lane.bits for lane in in_memory))
+            natural_bits = max(lane.bits for lane in in_memory)
+            self.vectors = interleaving.Interleaved(code, count, context, natural_bits, widths)
         self._scalars.tables = self.vectors.tables
         #: The value of each step so far, in one lane and in all.
         self._narrow: dict[int, Value] = {}
@@ -140,6 +141,11 @@ class Emitter:
         if level == Level.EACH_ELEMENT:
             wanted = [index for index in wanted if index not in self.structure.fallbacks]
             return self.vectors.evaluate(self.structure, wanted, self._wide, load)
+        # What only a doubt at this same level needs waits for that doubt.
+        later = [step.args for step, each in zip(self.structure.steps, self.levels, strict=True) if each > level]
+        used = set(self.structure.results).union(*later)
+        needed = self.structure.needed([index for index in wanted if index in used], ())
+        wanted = [index for index in needed if self.levels[index] == level]
         self._scalars.evaluate(self.structure, wanted, self._narrow, load)
         for index in filter(self._spread.__contains__, wanted):
             step = self.structure.steps[index]

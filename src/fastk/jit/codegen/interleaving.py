@@ -6,6 +6,7 @@ about the order, so each width gets its own, and only loads and stores that are 
 
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 from llvmlite import ir
 
@@ -19,39 +20,35 @@ from fastk.jit.codegen.x86 import X86
 
 _REGISTER_BITS = 8 * TARGET.vector_bytes
 _RESIZING = ("convert", "saturate_to", "join", "mul_wide", "add_products", "high_half")
+_READING = "load", "member"
 _RGB = Lane("u", 8, 3)
 _PACKS = {(32, True): "packssdw", (32, False): "packusdw", (16, True): "packsswb", (16, False): "packuswb"}
 
 
-def suits(structure: Structure, varies: Sequence[bool], count: int) -> bool:
-    """Whether integers change width, in whole registers, and floats do so in a fallback at most."""
+def widths_of(structure: Structure, varies: Sequence[bool], count: int) -> dict[int, int]:
+    """For each step that vectors usually compute, the width whose order its lanes have.
+
+    It is empty unless integers change width, in whole registers, and floats do not.
+    """
     if not (TARGET.is_x86 and TARGET.has("avx2")) or unpacks(structure):
-        return False
+        return {}
     widths: dict[int, int] = {}  # A mask has the order of what was compared.
-    resizes, fallbacks = False, structure.fallbacks
+    resizes = False
     for index, step in enumerate(structure.steps):
-        if not varies[index] or step.lane.members > 1:
+        if not varies[index] or step.lane.members > 1 or (index in structure.fallbacks and step.op not in _READING):
             continue
-        in_order = step.args[:2] if step.op == "or_estimate" else step.args
+        in_order = step.args[1:2] if step.op == "or_estimate" else step.args
         given = {widths[argument] for argument in in_order if argument in widths}
-        width = widths[index] = max(given) if step.lane == BOOL else step.lane.bits
+        width = widths[index] = max(given, default=0) if step.lane == BOOL else step.lane.bits
         narrowest = 8 if step.op == "lookup" else width
         if step.lane.kind == "c" or step.op == "call" or width > 64 or narrowest * count < _REGISTER_BITS:
-            return False
+            return {}
         if given - {width} and step.op != "lookup":
             source = structure.steps[step.args[0]].lane
-            if source.is_float or step.lane.is_float:
-                if index not in fallbacks or not _resizes_float(step, source):
-                    return False
-            elif step.op not in _RESIZING or source == BOOL:
-                return False
+            if source.is_float or step.lane.is_float or step.op not in _RESIZING or source == BOOL:
+                return {}
         resizes |= bool(given - {width})
-    return resizes
-
-
-def _resizes_float(step: Step, source: Lane) -> bool:
-    is_conversion = step.op in ("convert", "round_to") and (source.is_float or step.lane.is_float)
-    return is_conversion and {source.bits, step.lane.bits} == {32, 64}
+    return widths if resizes else {}
 
 
 def _unpacked(bits: int, count: int) -> list[int]:
@@ -86,8 +83,9 @@ def _order(bits: int, natural_bits: int, count: int) -> list[int]:
 class Interleaved(X86):
     """Lanes of `natural_bits` bits are in the order of memory."""
 
-    def __init__(self, code: Code, count: int, context: Word, natural_bits: int) -> None:
+    def __init__(self, code: Code, count: int, context: Word, natural_bits: int, widths: dict[int, int]) -> None:
         super().__init__(code, count, context)
+        self._widths = widths
         self._natural_bits, self._suits_pixels = natural_bits, (count, natural_bits, _REGISTER_BITS) == (32, 8, 256)
         #: The values that are a channel of three-byte pixels, as bytes or widened to 16 bits: the pixels, and which.
         self._channels: dict[Value, tuple[Value, int]] = {}
@@ -106,14 +104,22 @@ class Interleaved(X86):
             return value
         return shuffle(self.builder, value, None, _inverse(_order(lane.bits, self._natural_bits, self.count)))
 
-    def emit(self, step: Step, source: Lane, arguments: list[Value]) -> Value:
-        if not _resizes_float(step, source):
-            return super().emit(step, source, arguments)
-        # Floats change width in the natural order.
-        order = _unpacked(32, self.count)
-        if step.lane.bits > source.bits:
-            return super().emit(step, source, [shuffle(self.builder, arguments[0], None, order)])
-        return shuffle(self.builder, super().emit(step, source, arguments), None, _inverse(order))
+    def resolved(self, structure: Structure, step: Step, values: dict[int, Value], load: Any) -> Value:
+        """A fallback may be any arithmetic, so it runs in the order of memory."""
+        behind, steps = structure.behind(step.args[:1], values), structure.steps
+        self.evaluate(structure, [index for index in behind if steps[index].op in _READING], values, load)
+        for index in {*step.args, *structure.inputs(behind, values)}.intersection(values, self._widths):
+            values[index] = self.to_memory(values[index], Lane("u", self._widths[index]))
+        return self.from_memory(self._plain().resolved(structure, step, values, load), step.lane)
+
+    def expand_all(self, *arguments: Any) -> list[Value]:
+        """An expansion ends in the width that it starts with, so any order suits it."""
+        return self._plain().expand_all(*arguments)
+
+    def _plain(self) -> X86:
+        plain = X86(self.code, self.count, self.context.address)
+        plain.tables, plain.active = self.tables, self.active
+        return plain
 
     def paired(self, low: Value, high: Value) -> Value:
         bits, builder = low.type.element.width, self.builder

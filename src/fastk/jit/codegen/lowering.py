@@ -117,44 +117,43 @@ class Lowering:
             if step.op == "load":
                 values[index] = load(step.attribute, step.lane)
             elif step.op == "or_estimate":
-                exact, estimate, doubt = step.args
+                _, estimate, doubt = step.args
                 result = self.code.slot(self.type_of(step.lane))
                 self.builder.store(values[estimate], result)
                 with self.builder.if_then(self.any(values[doubt]), likely=False):
-                    self._resolve(structure, exact, dict(values), load, values[doubt], result)
+                    self.builder.store(self.resolved(structure, step, dict(values), load), result)
                 values[index] = self.builder.load(result)
             else:
                 source = structure.steps[step.args[0]].lane if step.args else step.lane
                 values[index] = self.emit(step, source, [values[argument] for argument in step.args])
 
-    def _resolve(
-        self, structure: Structure, exact: int, values: dict[int, Value], load: Any, doubt: Value, result: Value
-    ) -> None:
-        """Store step `exact` in `result`. What is too wide for vectors is computed only for the lanes in doubt."""
-        code, builder, steps, needed = self.code, self.builder, structure.steps, structure.needed([exact], values)
-        by_lane: list[int] = []
+    def resolved(self, structure: Structure, step: Step, values: dict[int, Value], load: Any) -> Value:
+        """An `or_estimate` that has a doubt. What vectors cannot compute is done only for the lanes in doubt."""
+        code, builder, steps, (exact, estimate, doubt) = self.code, self.builder, structure.steps, step.args
+        needed, by_lane = structure.needed([exact], values), set[int]()
         for index in needed:
-            is_wide = any(steps[each].lane.is_wide or each in by_lane for each in (index, *steps[index].args))
-            by_lane += [index] * is_wide
+            usual = index, *steps[index].args[steps[index].op == "or_estimate" :]
+            is_scalar = steps[index].op == "call" or (step.attribute and steps[index].op not in ("load", "member"))
+            if is_scalar or any(steps[each].lane.is_wide or each in by_lane for each in usual):
+                by_lane.add(index)
         self.evaluate(structure, [index for index in needed if index not in by_lane], values, load)
-        if not by_lane:
-            builder.store(values[exact], result)
-            return
-        one, left = (
-            type(self)(code, 1, self.context.address),
-            code.variable(code.word(builder.bitcast(doubt, ir.IntType(self.count)))),
-        )
+        if exact not in by_lane:
+            return values[exact]
+        behind = structure.behind([exact], values)
+        self.evaluate(structure, [index for index in behind if steps[index].op in ("load", "member")], values, load)
+        one, result = type(self)(code, 1, self.context.address), code.slot(values[estimate].type)
         one.tables = self.tables
+        builder.store(values[estimate], result)
+        left = code.variable(code.word(builder.bitcast(values[doubt], ir.IntType(self.count))))
         with code.repeat(lambda: left.not_equal(0)):
             lane = left.trailing_zeros().value
-            inputs = {at for index in by_lane for at in steps[index].args if at in values}
+            inputs = [at for at in structure.inputs(behind, values) if steps[at].lane.members == 1]
             single = {at: splat(builder, builder.extract_element(values[at], lane), 1) for at in inputs}
-            one.evaluate(structure, by_lane, single, load)
-            builder.store(
-                builder.insert_element(builder.load(result), builder.extract_element(single[exact], INT(0)), lane),
-                result,
-            )
+            one.evaluate(structure, sorted(by_lane), single, load)
+            found = builder.extract_element(single[exact], INT(0))
+            builder.store(builder.insert_element(builder.load(result), found, lane), result)
             left.set(left & left - 1)
+        return builder.load(result)
 
     def any(self, mask: Value) -> Value:
         return reduced(self.code, "or", mask)

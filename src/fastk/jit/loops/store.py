@@ -61,7 +61,8 @@ class _Store(RowLoop):
         self.can_stream = self.alignments[-1] >= _NARROWEST_STREAMED
         # In place, the line is in the cache already.
         self.streams = may_stream & is_apart & int(self.can_stream)
-        computes_idle_lanes = all(step.op not in ("call", "unpacked") for step in self.structure.steps)
+        steps = [step for at, step in enumerate(self.structure.steps) if at not in self.structure.fallbacks]
+        computes_idle_lanes = all(step.op not in ("call", "unpacked") for step in steps)
         self.is_repeatable = self.opaque(is_apart & int(computes_idle_lanes))
         # A row that repeats stays in the cache, and what lies past its end is not needed.
         self.are_new = [

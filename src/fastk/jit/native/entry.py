@@ -91,7 +91,7 @@ def fails_guards(plan: View, values: Word) -> Word:
     with code.each(plan.guards) as (_, guard):
         bits = values[guard.word]
         size = bits & (1 << 63) - 1
-        word = guard.of_size.select(size.select(size, guard.low), in_order(bits))
+        word = guard.of_size.select(size, in_order(bits))
         fails.set(fails | (word < guard.low) | (word > guard.high))
     with code.each(plan.ordered) as (_, pair):
         low, high = (in_order(Items(values, ValueWords)[at].value) for at in (pair.low, pair.high))

@@ -18,7 +18,7 @@ class Guard(NamedTuple):
     word: int
     low: int
     high: int
-    #: Whether the bounds apply to the number's absolute value instead. Zero then always passes.
+    #: Whether the bounds apply to the number's absolute value instead.
     of_size: bool = False
 
 

@@ -103,7 +103,7 @@ class _Serving(Measuring):
         entry = Items(self.plan.usage, Usage)[digest >> 16 & USAGE_ENTRIES - 1]
         spent = entry.digest.equal(digest).select(entry.spent, 0)
         is_hot = spent + self.plan.misses_tables * cost >= FITTED.ns_worth_planning
-        entry.digest, entry.spent = digest, is_hot.select(0, spent + cost + FITTED.ns_per_call)
+        entry.digest, entry.spent = digest, is_hot.select(0, spent + cost)
         self.stop(is_hot & self.part.mode.equal(Mode.RUN), Refusal.HOT)
 
     def ask_for_team(self, call: View, cost: Word) -> None:
@@ -220,7 +220,7 @@ def serve(code: Code, arguments: Word, plan: Word, detached: Word) -> Word:
             self.stop(may_overlap_itself | self.overlaps(), Refusal.OVERLAP)
         kept, is_rehearsal = self.space.kept_count(), part.mode.equal(Mode.REHEARSE)
         cost = self.estimated_cost(kept, traffic)
-        with code.when(self.plan.usage * self.has_gil):
+        with code.when(self.plan.usage * self.has_gil * (cost >= FITTED.ns_worth_a_pause)):
             self.note_usage(cost)
         shared = {"plan": plan, "values": self.arguments.values, "sizes": self.sizes}
         call = code.new(Call, **shared, is_rehearsal=is_rehearsal, threads=1, sharers=1)

@@ -5,7 +5,8 @@ import struct
 
 from llvmlite import ir
 
-from fastk.ir.lane import F64, I64, Lane
+from fastk.ir.lane import I64, Lane
+from fastk.ir.quotients import scaled_by_power
 from fastk.ir.reducer import SPECIAL_COUNTERS
 from fastk.ir.vec import Vec
 from fastk.jit.codegen.code import INT, Code, Value, View, Word, routine
@@ -26,14 +27,6 @@ _LONG_DIVISOR = 1 << 31
 _LEAST_EXPONENT, _DIGITS_OF_COUNTER = -1074, COUNTER.width // 32
 
 
-def _scaled(whole: Vec, exponent: Vec) -> Vec:
-    """`whole * 2**exponent`, in two products, since the power alone may lie outside float64."""
-    exponent = exponent.min(1100)
-    halves = exponent >> 1, exponent - (exponent >> 1)
-    first, second = ((each + 1023 << 52).view(F64) for each in halves)
-    return whole.to(I64).to(F64) * first * second
-
-
 def _nearest(size: Vec, exponent: Vec) -> list[Vec]:
     """The float64 nearest to `size * 2**exponent`, and the rest. An odd `size` may stand for a larger, inexact one."""
     length = _HEAD.bits - size.leading_zeros().to(I64)
@@ -44,8 +37,8 @@ def _nearest(size: Vec, exponent: Vec) -> list[Vec]:
     rest = size - (kept << shift)
     leading = rest >> shift - _LOW_BITS
     leading = (leading << shift - _LOW_BITS).equal(rest).select(leading, leading | 1)
-    high = _scaled(kept, exponent + dropped)
-    low = _scaled(leading, (exponent + dropped - _LOW_BITS).max(_LEAST_EXPONENT))
+    high = scaled_by_power(kept, exponent + dropped)
+    low = scaled_by_power(leading, (exponent + dropped - _LOW_BITS).max(_LEAST_EXPONENT))
     return [high, (high < math.inf).select(low, -1)]
 
 

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from fastk.arithmetic.computed import Computed, is_exact, is_mask, types_of
+from fastk.arithmetic.computed import Computed, exact_value, is_exact, is_mask, types_of
 from fastk.arithmetic.exact import Exact, lane_for
 from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand, OperandLike, Unpacked, arrays_of, numbers_of, with_info
+from fastk.arithmetic.polynomials import common_unit
 from fastk.core.data_type import DataType, Kind
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import ValueNeededError, Variable, plain
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.ir.lane import Lane, storage_lane
 from fastk.ir.vec import Vec
-from fastk.kernels import evaluation, results
+from fastk.kernels import results
 from fastk.kernels.elementwise import Elementwise, converted
 from fastk.kernels.evaluation import Request
 from fastk.kernels.options import Options
@@ -70,14 +70,11 @@ def _numbers_fit(values: Sequence[OperandLike]) -> bool:
 
 
 def _exact_contents(values: Sequence[OperandLike]) -> Contents | None:
-    formulas = [
-        Formula.of(evaluation.exact_value(each if isinstance(each, Operand) else plain(each))) for each in values
-    ]
-    if any(each.denominator for each in formulas):
+    sums = [known for each in values if (known := exact_value(each).known)]
+    if len(sums) < len(values):
         return None
-    above, below = zip(*[each.unit.as_integer_ratio() for each in formulas], strict=True)
-    unit = Fraction(math.gcd(*above), math.lcm(*below))
-    numerators = [each.in_units(unit) for each in formulas]
+    unit = common_unit([each.unit for each in sums])
+    numerators = [each.in_units(unit) for each in sums]
     low, high = min(each.low for each in numerators), max(each.high for each in numerators)
     if (lane := lane_for(low, high)).bits > 64:
         return None
