@@ -13,7 +13,6 @@ from fastk.fusion.prelude import Name
 from fastk.fusion.tracing import Trace
 from fastk.ir.graph import ordered
 from fastk.kernels.options import Options
-from fastk.kernels.steps import NeedsPhasesError
 
 
 def explanation(body: Body[Any], trace: Trace | None) -> str:
@@ -58,12 +57,12 @@ def _slow_routes(trace: Trace) -> Iterator[str]:
 
 
 def _slow_work(trace: Trace) -> Iterator[str]:
-    try:
-        work = trace.recipe.describe(trace.described, [None] * trace.recipe.result_count, Options())
-    except NeedsPhasesError as error:
-        yield f"The work takes several passes over memory, because {error.reason}."
+    dsts = [None] * trace.recipe.result_count
+    if reason := trace.recipe.obstacle(trace.described, dsts):
+        yield f"The work takes several passes over memory, because {reason}."
         return
-    nodes = ordered(work.values, usual=True)
+    work = trace.recipe.describe(trace.described, dsts, Options())
+    nodes = ordered(work.all_values, usual=True)
     if sum([node.lane.bits for node in nodes if node.op == "load"]) > 16:  # Fewer bits are looked up in a table.
         if any(node.op == "call" for node in nodes):
             yield "A scalar function of `vectorize` or of a format may be called for each element, without SIMD."

@@ -194,8 +194,7 @@ class Tape(Notes):
         self.was_inspected = True
         recipe, used = Recipe(tuple(self.values), (slot,)).only(slot)
         sources = recipe.stand_ins([self.sources[at] for at in used], {})
-        infos = [description_of(each, "a tensor") if is_packed(each) else description(each) for each in sources]
-        return inferred(recipe, infos)
+        return inferred(recipe, list(map(description_of, sources)))
 
     def stored(self, slot: Slot) -> TensorInfo:
         """Like `described`, but for a packed tensor itself it has the type and the parameters of the codes.

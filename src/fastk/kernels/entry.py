@@ -11,9 +11,10 @@ import numpy as np
 
 from fastk.core.arrays import VIEWERS, Array, check_aligned, writing
 from fastk.core.caching import cached_property
+from fastk.core.numbers import is_value
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
-from fastk.core.tensors import CodedTensor, arrays_in, as_tensor, codes_of, is_packed
+from fastk.core.tensors import CodedTensor, arrays_in, as_tensor, codes_of, is_packed, lazy_adapter
 from fastk.jit.native.call_records import Mode, Part, PartBytes
 from fastk.jit.native.plan_records import PLAN_BUCKETS
 from fastk.kernels.operation import Operation
@@ -59,9 +60,14 @@ def _wanted(part: Sequence[PartBytes]) -> Part:
     return decoded_part(part[0])[0] if part else Part()
 
 
-def description_of(tensor: Any, argument: str) -> TensorInfo:
-    """What an operation learns of a tensor. A packed one stands for its float32 values."""
-    return tensor._coding.described(tensor.shape) if is_packed(tensor) else TensorInfo.of(tensor, argument)
+def description_of(source: Any, argument: str = "an array") -> Any:
+    """What an operation learns of a source. A lazy one is not computed, and a packed one stands for its values."""
+    if is_value(source) or isinstance(source, TensorInfo):
+        return source
+    if is_packed(source):
+        return source._coding.described(source.shape)
+    adapter = lazy_adapter(source)
+    return adapter.described(source, argument) if adapter else TensorInfo.of(source, argument)
 
 
 def _described(arguments: Sequence[Any], names: Names) -> list[Any]:

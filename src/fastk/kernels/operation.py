@@ -107,12 +107,15 @@ def elementwise_work(sources: Sequence[Any], results: Sequence[Operand], ordered
     tensors, infos = infos_of(sources), infos_of(results)
     family = Kind.QUANTIZED if any(info.is_quantized for info in (*tensors, *infos)) else infos[-1].data_type.kind
     values = [result.stored for result in results]
-    return Work(tensors, infos, _common_shape([info.shape for info in infos]), values, family, ordered=ordered)
+    shape = loop_shape([info.shape for info in infos])
+    assert shape is not None
+    return Work(tensors, infos, shape, values, family, ordered=ordered)
 
 
-def _common_shape(shapes: Sequence[Shape]) -> Shape:
+def loop_shape(shapes: Sequence[Shape]) -> Shape | None:
+    """The shape of a loop that stores results of all these shapes, if there is one."""
     with suppress(ValidationError):
         empty_axes = {tuple([axis for axis, extent in enumerate(reversed(shape)) if not extent]) for shape in shapes}
         if len(empty_axes) == 1:  # Otherwise an empty loop would skip the results that are not empty.
             return broadcast_shape(shapes)
-    raise ValidationError(f"results of the shapes {shapes} do not fit one loop; compute them in separate calls")
+    return None

@@ -1,4 +1,7 @@
-"""A recipe that fits no single row program runs in phases. Only the results of its reductions wait between them."""
+"""A recipe that fits no single plan runs as a list of phases, each with a plan of its own.
+
+Only the results of reductions wait between them.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,17 +15,21 @@ from fastk.arithmetic.operand import Operand, OperandLike
 from fastk.core.numbers import is_value
 from fastk.core.operators import FUNCTIONS
 from fastk.core.tensor_info import TensorInfo
-from fastk.core.tensors import as_tensor, codes_of
+from fastk.core.tensors import as_tensor, codes_of, lazy_adapter
+from fastk.jit.native.call_records import Mode, Part, PartBytes
 from fastk.kernels.elementwise import Elementwise, traced
-from fastk.kernels.function import Function
+from fastk.kernels.entry import description_of
+from fastk.kernels.function import Function, Symbolic
 from fastk.kernels.operation import Described
 from fastk.kernels.options import Options
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction
-from fastk.kernels.steps import NeedsPhasesError, RecipeStep, Slot
+from fastk.kernels.steps import RecipeStep, Slot
 from fastk.runtime.arguments import check_writable, with_codes
+from fastk.runtime.scheduler import encoded_part
 
 _MOST_PATTERNS = 256
+_FIND = encoded_part(Part(Mode.FIND))
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,40 +57,60 @@ def operand_of(recipe: Recipe, step: RecipeStep, slot: Slot) -> tuple[Recipe, li
     return Recipe(values, recipe.outputs, recipe.constants).only(Slot(len(recipe.values)))
 
 
-class Phases(NamedTuple):
-    """The `first` recipe gives the value at `slot`. For the `rest`, that is one more source after the others."""
+class Phase(NamedTuple):
+    recipe: Recipe
+    #: Places among the call's sources, which are followed by the result of each reduction so far.
+    sources: Sequence[int]
+    #: Which of the call's results it gives. A reduction that is none of those has no entry.
+    results: Sequence[int]
+    #: Whether it is a reduction, whose result is one more source for later phases.
+    is_kept: bool
 
-    slot: Slot
-    first: Recipe
-    first_sources: list[int]
-    rest: Recipe
-    rest_sources: list[int]
 
+def phases_of(
+    recipe: Recipe, sources: Sequence[Described], dsts: Sequence[Any], *, is_lazy: bool = False
+) -> list[Phase]:
+    """Take out one reduction after the other until the rest fits, and then the results of each shape.
 
-@lru_cache(maxsize=256)
-def phases_of(recipe: Recipe) -> Phases:
-    """Cut after the first reduction.
-
-    If that is the only output, it needs phases because its operand is stacked, so the cut comes after that operand.
+    If it `is_lazy`, every reduction is a phase, since it is a set of tasks of its own.
     """
-    slot, step = recipe.reductions[0]
-    if recipe.outputs == (slot,):
-        slot = next(each for each in step.slots if isinstance(recipe.values[each.place], RecipeStep))
-        first = operand_of(recipe, step, slot)
-    else:
-        first = recipe.only(slot)
-    values = (*recipe.values[: slot.place], len(recipe.sources), *recipe.values[slot.place + 1 :])
-    return Phases(slot, *first, *Recipe(values, recipe.outputs, recipe.constants).only(*recipe.outputs))
+    phases, places, infos = list[Phase](), list(range(len(sources))), list(sources)
+
+    def taking(part: Recipe, used: Sequence[int], results: Sequence[int], is_kept: bool) -> Phase:
+        return Phase(part, [places[at] for at in used], results, is_kept)
+
+    while True:
+        reductions = recipe.long_reductions(recipe.graph(infos))
+        is_mixed = is_lazy and reductions and list(recipe.outputs) != reductions[:1]
+        if not is_mixed and not recipe.obstacle(infos, dsts):
+            return [*phases, taking(recipe, range(len(infos)), range(recipe.result_count), False)]
+        if not reductions:
+            break
+        slot = reductions[0]
+        first, used = recipe.only(slot)
+        own = [at for at, each in enumerate(recipe.outputs) if each == slot][:1]
+        phases.append(taking(first, used, own, True))
+        infos += first.describe([infos[at] for at in used], [dsts[own[0]] if own else None], Options()).results
+        places.append(len(sources) + len(phases) - 1)
+        values = *recipe.values[: slot.place], len(recipe.sources), *recipe.values[slot.place + 1 :]
+        recipe, used = Recipe(values, recipe.outputs, recipe.constants).only(*recipe.outputs)
+        places, infos = [places[at] for at in used], [infos[at] for at in used]
+    shapes = recipe.result_shapes(infos, infos[0], Options())  # type: ignore[arg-type]
+    shapes = [shape if dst is None else dst.shape for shape, dst in zip(shapes, dsts, strict=True)]
+    groups = [[at for at, each in enumerate(shapes) if each == shape] for shape in sorted(set(shapes), key=math.prod)]
+    if len(groups) == 1:
+        groups = [[at] for at in groups[0]]
+    return phases + [taking(*recipe.only(*[recipe.outputs[at] for at in own]), own, False) for own in groups]
 
 
 def inferred(recipe: Recipe, sources: Sequence[Described]) -> TensorInfo:
     """The description of the only result of a recipe, which may need phases."""
-    try:
-        return recipe.describe(sources, [None], Options()).results[0]
-    except NeedsPhasesError:
-        _, first, first_sources, rest, rest_sources = phases_of(recipe)
-    sources = [*sources, inferred(first, [sources[at] for at in first_sources])]
-    return inferred(rest, [sources[at] for at in rest_sources])
+    infos = list(sources)
+    for phase in (
+        phases_of(recipe, sources, [None]) if recipe.reductions else [Phase(recipe, range(len(infos)), [0], False)]
+    ):
+        infos += phase.recipe.describe([infos[at] for at in phase.sources], [None], Options()).results
+    return infos[-1]  # type: ignore[return-value]
 
 
 def _pattern_of(arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -94,32 +121,60 @@ def _pattern_of(arguments: Sequence[Any]) -> tuple[Any, ...]:
 
 
 class _PhasedFunction(Function):
-    """Remembers the patterns of arguments that needed phases. Phases suit any, so a false match only costs time."""
+    """Keeps the phases of each pattern of arguments. They suit any, so a false match costs only time."""
 
     operation: Recipe
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        self._phased: set[object] = set()
+        self._phases: dict[object, list[Phase]] = {}
 
-    def _on_miss(self, *given: Any, **keywords: Any) -> Any:
-        pattern = _pattern_of(given)
-        if pattern not in self._phased:
-            try:
-                return super()._on_miss(*given, **keywords)
-            except NeedsPhasesError:
-                kept = self._phased if len(self._phased) < _MOST_PATTERNS else set()
-                self._phased = kept | {pattern}
-        count = len(self.operation.sources)
-        return self._in_phases(list(given[:count]), given[count : count + self.operation.result_count])
+    def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any], part: Sequence[PartBytes]) -> Any:
+        sources, outs, _ = self._sorted_out(arguments)
+        if (phases := self._phases.get(pattern := _pattern_of(arguments))) is None:
+            if any(isinstance(each, Symbolic | list | tuple) for each in sources):
+                return super().intercept(arguments, keywords, part)
+            infos = list(map(description_of, sources, self._names.sources))
+            dsts = [None if out is None else description_of(out, "out") for out in outs]
+            phases = phases_of(self.operation, infos, dsts, is_lazy=any(map(lazy_adapter, sources)))
+            if len(phases) == 1:
+                return super().intercept(arguments, keywords, part)
+            self._phases = (self._phases if len(self._phases) < _MOST_PATTERNS else {}) | {pattern: phases}
+        return _in_phases(phases, list(sources), outs)
 
-    def _in_phases(self, sources: list[Any], outs: Sequence[Any]) -> Any:
-        slot, first, first_sources, rest, rest_sources = phases_of(self.operation)
-        # A reduction that is also a result takes the type of its `out`, but writing there could change a source.
-        out = outs[self.operation.outputs.index(slot)] if slot in self.operation.outputs else None
-        sources.append(run(first, [sources[at] for at in first_sources], [_blank_like(out)]))
-        sources = [sources[at] for at in rest_sources]
-        return run(rest, sources, outs) if rest.reductions or len(outs) == 1 else _by_shape(rest, sources, outs)
+
+def _in_phases(phases: Sequence[Phase], sources: list[Any], outs: Sequence[Any]) -> Any:
+    """No `out` is written until no later phase can refuse the call, or read what was there."""
+    results, copies = dict[int, Any](), list[int]()
+    last = [each for each in phases if not each.is_kept]
+    for phase in phases[: -len(last)]:  # A reduction that is also a result takes the type of its `out`.
+        out = _blank_like(outs[phase.results[0]]) if phase.results else None
+        sources.append(run(phase.recipe, [sources[at] for at in phase.sources], [out]))
+    calls = [([sources[at] for at in each.sources], [outs[at] for at in each.results]) for each in last]
+    is_direct = len(last) == 1 or _are_ready(last, calls, sources, outs)
+    for phase, (given, own) in zip(last, calls, strict=True):
+        if not is_direct and phase is not last[-1]:
+            own = list(map(_blank_like, own))
+            copies += [at for at in phase.results if outs[at] is not None]
+        found = run(phase.recipe, given, own)
+        results.update(zip(phase.results, found if len(own) > 1 else [found], strict=True))
+    results |= {at: FUNCTIONS["cast"](results[at], out=outs[at]) for at in copies}
+    return tuple([results[at] for at in range(len(outs))]) if len(outs) > 1 else results[0]
+
+
+def _are_ready(phases: Sequence[Phase], calls: Sequence[Any], sources: Sequence[Any], outs: Sequence[Any]) -> bool:
+    """Whether each phase has a plan for its arguments, and no `out` shares memory with another array."""
+    arrays = [each for each in (*sources, *outs) if each is not None and not is_value(each)]
+    if any(type(each) is not np.ndarray for each in arrays):
+        return False
+    given = sum([out is not None for out in outs])
+    for at in range(len(arrays) - given, len(arrays)):
+        if any(np.may_share_memory(arrays[at], other) for other in arrays[:at]):
+            return False
+    return all(
+        _function_for(phase.recipe, given).call_if_planned(*given, *own, _FIND) is not NotImplemented
+        for phase, (given, own) in zip(phases, calls, strict=True)
+    )
 
 
 def _blank_like(out: Any) -> Any:
@@ -131,28 +186,15 @@ def _blank_like(out: Any) -> Any:
     return with_codes(tensor, np.empty_like(codes_of(tensor)))
 
 
-def _by_shape(recipe: Recipe, sources: Sequence[Any], outs: Sequence[Any]) -> tuple[Any, ...]:
-    """Results of several shapes. Writing the largest may change a source, so the others go to temporaries first."""
-
-    def computed(places: Sequence[int], outs: Sequence[Any]) -> Any:
-        part, used = recipe.only(*[recipe.outputs[at] for at in places])
-        return run(part, [sources[at] for at in used], outs)
-
-    described: Any = [each if is_value(each) else TensorInfo(np.shape(each), np.uint8) for each in sources]
-    shapes = recipe.result_shapes(described, described[0], Options())
-    largest = [at for at, shape in enumerate(shapes) if shape == max(shapes, key=math.prod)]
-    small = {at: computed([at], [_blank_like(outs[at])]) for at in range(len(outs)) if at not in largest}
-    large = computed(largest, [outs[at] for at in largest])
-    results = dict(zip(largest, large if len(largest) > 1 else [large], strict=True))
-    results |= {at: each if outs[at] is None else FUNCTIONS["cast"](each, out=outs[at]) for at, each in small.items()}
-    return tuple([results[at] for at in range(len(outs))])
-
-
 @lru_cache(maxsize=256)
 def function_of(recipe: Recipe, are_values: tuple[bool, ...] = ()) -> Function:
     """`are_values` only keys the cache: traces with numbers in different places must not share plans."""
-    return _PhasedFunction(recipe) if recipe.reductions else Function(recipe)
+    return _PhasedFunction(recipe) if recipe.reductions or recipe.result_count > 1 else Function(recipe)
+
+
+def _function_for(recipe: Recipe, sources: Sequence[Any]) -> Function:
+    return function_of(recipe, tuple(map(is_value, sources)))
 
 
 def run(recipe: Recipe, sources: Sequence[Any], outs: Sequence[Any]) -> Any:
-    return function_of(recipe, tuple(map(is_value, sources))).call(*sources, *outs)
+    return _function_for(recipe, sources).call(*sources, *outs)

@@ -8,13 +8,15 @@ from fastk.arithmetic.operand import Operand, numbers_of
 from fastk.core.caching import cached_property
 from fastk.core.numbers import is_value, with_numbers
 from fastk.core.scalars import Real
+from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.ir.access import Access
 from fastk.kernels.elementwise import traced
-from fastk.kernels.fused_rows import row_work
-from fastk.kernels.operation import Described, Operation, accesses_of, elementwise_work, loaded
+from fastk.kernels.one_loop import RowFit
+from fastk.kernels.operation import Described, Operation, accesses_of, elementwise_work, loaded, loop_shape
 from fastk.kernels.options import Options
 from fastk.kernels.reduction import Reduction, rounded
+from fastk.kernels.results import broadcast_into
 from fastk.kernels.steps import RecipeStep, Slot, View
 from fastk.kernels.views.graph import Graph, is_reduction
 from fastk.kernels.views.nodes import values_of
@@ -55,10 +57,28 @@ class Recipe(Operation):
             if isinstance(step, RecipeStep) and isinstance(step.operation, Reduction)
         ]
 
-    def long_reductions(self, sources: Sequence[Described]) -> list[Slot]:
+    def graph(self, sources: Sequence[Described]) -> Graph:
+        return Graph(self.values, sources, unrolls=self.has_views)
+
+    def long_reductions(self, graph: Graph) -> list[Slot]:
         """The reductions that need a loop. Beside views, one over a few elements is written out term by term."""
-        nodes = Graph(self.values, sources).nodes if self.has_views else None
-        return [slot for slot, _ in self.reductions if nodes is None or is_reduction(nodes[slot.place])]
+        return [slot for slot, _ in self.reductions if is_reduction(graph.nodes[slot.place])]
+
+    def obstacle(self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None]) -> str | None:
+        """Why no single plan can serve such a call, or `None` if one can."""
+        if not self.reductions and self.result_count == 1:
+            return None
+        graph = self.graph(sources)
+        shapes = [values_of(node.shape) for node in graph.nodes]
+        if reductions := self.long_reductions(graph):
+            pairs = zip(self.outputs, dsts, strict=True)
+            own = [
+                shapes[slot.place] if slot in reductions else broadcast_into([shapes[slot.place]], dst)
+                for slot, dst in pairs
+            ]
+            return RowFit.of(self.values, self.outputs, reductions, shapes).obstacle(own)
+        loops = [values_of(part.shape) for part, _ in Lowered(graph, self.outputs, sources, dsts).parts]
+        return "the shapes of its results do not fit one loop" if loop_shape(loops) is None else None
 
     @cached_property
     def has_views(self) -> bool:
@@ -68,12 +88,15 @@ class Recipe(Operation):
         return with_numbers(sources, self.sources)
 
     def describe(self, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options) -> Work:
+        if reason := self.obstacle(sources, dsts):  # A function runs such a call in phases, and never comes here.
+            raise ValidationError(f"the body is no single kernel, since {reason}; call the fused function, or split it")
         if not self.has_views:
             work = self._work(loaded(sources), accesses_of(sources), dsts, options)
         else:
-            lowered = Lowered(self.values, self.outputs, sources, dsts)
-            plain, recipe = lowered.plain, Recipe(tuple(lowered.plain.values), lowered.outputs)
-            work = lowered.work(recipe._work(plain.sources, plain.accesses, lowered.dsts, options))
+            lowered = Lowered(self.graph(sources), self.outputs, sources, dsts)
+            outputs, plain = lowered.outputs(), lowered.plain
+            recipe = Recipe(tuple(plain.values), outputs)
+            work = lowered.work(recipe._work(plain.sources, plain.accesses, lowered.dsts(), options))
         return work._replace(ordered=self._ordered(sources))
 
     def _work(
@@ -82,8 +105,11 @@ class Recipe(Operation):
         """The work of a recipe without views, whose tensors are `operands` that read `accesses`."""
         values = self.all_values(operands, dsts, options)
         results = self.results(values, dsts, options)
-        of_rows = self.reductions and row_work(self.values, self.outputs, values, operands, accesses, results)
-        return of_rows or elementwise_work(operands, results, ())
+        if not self.reductions:
+            return elementwise_work(operands, results, ())
+        shapes = [each.info.shape if isinstance(each, Operand) else () for each in values]
+        fit = RowFit.of(self.values, self.outputs, [slot for slot, _ in self.reductions], shapes)
+        return fit.work(operands, accesses, results)
 
     def _ordered(self, sources: Sequence[Described]) -> list[tuple[Real, Real]]:
         """`Work.ordered` for the options of all steps, of which some may be among the sources."""
@@ -93,7 +119,7 @@ class Recipe(Operation):
 
     def result_shapes(self, sources: Sequence[Described], first: TensorInfo, options: Options) -> list[Shape]:
         """Unlike `describe`, this holds whatever the types of the results are."""
-        nodes = Graph(self.values, sources).nodes
+        nodes = self.graph(sources).nodes
         return [values_of(nodes[each.place].shape) for each in self.outputs]
 
     def _needed(self, outputs: Sequence[Slot]) -> list[int]:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from fastk.arithmetic.computed import Computed, exact_value, is_exact, is_mask, types_of
 from fastk.arithmetic.operand import Operand, OperandLike
 from fastk.core.scalars import Scalar
-from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.ir.sizes import Facts
 from fastk.ir.vec import Vec
@@ -18,14 +17,6 @@ from fastk.kernels.elementwise import Elementwise, converted
 from fastk.kernels.evaluation import Request
 from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
 from fastk.kernels.reduction import Reduction
-
-
-class NeedsPhasesError(ValidationError):
-    """A recipe fits no single row program. A function then runs it in phases, so only a kernel's user sees this."""
-
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
-        super().__init__(f"the body is no single kernel, since {reason}; call the fused function, or split the body")
 
 
 class Slot(NamedTuple):

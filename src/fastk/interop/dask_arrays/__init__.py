@@ -27,7 +27,7 @@ from fastk.kernels.options import Options
 from fastk.kernels.phases import operand_of
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction, Rows
-from fastk.kernels.steps import NeedsPhasesError, RecipeStep, Slot
+from fastk.kernels.steps import RecipeStep, Slot
 from fastk.ops.sums import Sum
 from fastk.system.loading import imported
 
@@ -58,9 +58,8 @@ def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], opt
         operation = Recipe((*range(len(sources)), step), (Slot(len(sources)),))
     tensors = [each for each in given if isinstance(each, tuple)]
     if isinstance(operation, Recipe):
-        reductions = operation.long_reductions([each[1] if isinstance(each, tuple) else each for each in given])
-        if reductions and list(operation.outputs) != reductions[:1]:
-            raise NeedsPhasesError("each reduction of Dask arrays is a task of its own")
+        graph = operation.graph([each[1] if isinstance(each, tuple) else each for each in given])
+        reductions = operation.long_reductions(graph)
         operation = operation.with_values(given)
     infos = operation.describe([info for _, info in tensors], outs, options).results
     if isinstance(operation, Recipe):

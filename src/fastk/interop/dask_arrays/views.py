@@ -19,7 +19,7 @@ from fastk.kernels.options import Options
 from fastk.kernels.phases import function_of
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.steps import RecipeStep, Slot, View
-from fastk.kernels.views.graph import Graph, reads_of
+from fastk.kernels.views.graph import reads_of
 from fastk.kernels.views.nodes import Assembled, Leaf, Node, Region, along, identity, in_order, mapped, values_of
 from fastk.runtime.threads import serial
 
@@ -131,7 +131,7 @@ def with_views(recipe: Recipe, tensors: Sequence[Lazy]) -> Any:
     (result,) = recipe.describe(infos, [None], Options()).results
     if not result.size:
         return da.zeros(result.shape, dtype=result.data_type.dtype)
-    output = Graph(recipe.values, infos).nodes[recipe.outputs[0].place]
+    output = recipe.graph(infos).nodes[recipe.outputs[0].place]
     chunks, tasks = _chunks(output, tensors), []
     spans = [list(itertools.pairwise([0, *itertools.accumulate(sizes)])) for sizes in chunks]
     for box in itertools.product(*spans):

@@ -45,8 +45,9 @@ _WORTH_A_BUFFER = 3
 class Graph:
     """`nodes` has the node of each value of a recipe."""
 
-    def __init__(self, values: Sequence[int | RecipeStep], sources: Sequence[Any]) -> None:
-        self.facts, self.nodes = Facts(), list[Node]()
+    def __init__(self, values: Sequence[int | RecipeStep], sources: Sequence[Any], *, unrolls: bool) -> None:
+        """With `unrolls`, a reduction over a few elements becomes elementwise steps."""
+        self.facts, self.nodes, self._unrolls = Facts(), list[Node](), unrolls
         self._samples: dict[Node, Any] = {}
         tensors = [at for at, each in enumerate(sources) if isinstance(each, TensorInfo)]
         for value in values:
@@ -83,7 +84,7 @@ class Graph:
         lengths = [whole[axis] for axis in rows.axes]
         are_short = all(isinstance(each, int) or each.value <= LARGEST_PIXEL for each in lengths)
         is_few = 0 < math.prod(map(value_of, lengths)) <= _MOST_UNROLLED and len(reduced) == len(step.operands)
-        if are_short and is_few and step.operation.unrolls(list(map(self._sample, reduced))):
+        if self._unrolls and are_short and is_few and step.operation.unrolls(list(map(self._sample, reduced))):
             return self._unrolled(step, [mapped(each, whole, identity(whole)) for each in reduced], rows)
         return Applied(shape, operands, step=step)
 

@@ -22,7 +22,7 @@ from fastk.ir.graph import ordered
 from fastk.ir.sizes import Size, constant_of, value_of
 from fastk.ir.vec import Vec
 from fastk.kernels.operation import load
-from fastk.kernels.steps import NeedsPhasesError, RecipeStep, Slot, stack_of
+from fastk.kernels.steps import RecipeStep, Slot, stack_of
 from fastk.kernels.views import groups, parameters
 from fastk.kernels.views.buffers import Contents, contents_of
 from fastk.kernels.views.graph import Graph, channel_axes, is_reduction, reads_of, shared_values
@@ -43,7 +43,7 @@ from fastk.kernels.views.nodes import (
     substituted,
     values_of,
 )
-from fastk.kernels.views.parameters import as_whole, is_identity, shape_of
+from fastk.kernels.views.parameters import as_whole, shape_of
 from fastk.quantization.schemes.reading import PackedInfo
 from fastk.runtime.work import Piece, Span, Stage
 
@@ -109,9 +109,8 @@ class Part(NamedTuple):
 class Plain:
     """A recipe without views. Each of its sources is an `Operand`, whose access is in `accesses`, or a value."""
 
-    def __init__(self, lowering: Lowering, paces: dict[int, Pace], *, takes_reductions: bool = False) -> None:
+    def __init__(self, lowering: Lowering, paces: dict[int, Pace]) -> None:
         self.lowering, self.facts, self.paces = lowering, lowering.facts, paces
-        self.takes_reductions = takes_reductions
         self.values: list[int | RecipeStep] = []
         self.sources: list[Any] = []
         self.accesses: list[Access | None] = []
@@ -146,8 +145,6 @@ class Plain:
         if isinstance(node, Assembled):
             return self._from_buffer(node, wanted) or self._same_as(wanted._replace(node=node.distributed))
         if is_reduction(node):
-            if not self.takes_reductions or not is_identity(indices, node.shape, self.facts):
-                raise NeedsPhasesError("it takes a view of a reduction")
             needs = [_Wanted(each, identity(each.shape), len(each.shape)) for each in node.operands]
         else:
             needs = [_Wanted(each, its, ndim) for each, its in reads_of(node, indices)]

@@ -4,41 +4,39 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
-from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensor_info import MAX_DIMENSIONS, TensorInfo
 from fastk.ir.access import Access, Index, Result
 from fastk.ir.lane import storage_lane
 from fastk.kernels import results
-from fastk.kernels.steps import RecipeStep, Slot
+from fastk.kernels.steps import Slot
 from fastk.kernels.views import groups, parameters
 from fastk.kernels.views.graph import Graph, is_reduction
 from fastk.kernels.views.lowering import Lowering, Pace, Part, Plain
 from fastk.kernels.views.nodes import Node, Sizes, in_order, values_of
 from fastk.runtime.work import Work
 
-_MOST_AXES = 64
-
 
 class Lowered:
-    """`plain` is a recipe without views. It has one of `outputs` and of `dsts` for each part of each result."""
+    """The results of a recipe, cut into parts. `plain` gives a recipe without views that has an output for each."""
 
     def __init__(
-        self,
-        values: Sequence[int | RecipeStep],
-        outputs: Sequence[Slot],
-        sources: Sequence[Any],
-        dsts: Sequence[TensorInfo | None],
+        self, graph: Graph, outputs: Sequence[Slot], sources: Sequence[Any], dsts: Sequence[TensorInfo | None]
     ) -> None:
-        graph = Graph(values, sources)
-        nodes = [graph.nodes[each.place] for each in outputs]
+        self._nodes = nodes = [graph.nodes[each.place] for each in outputs]
         self._lowering, self._facts, self._dsts = Lowering(graph, nodes), graph.facts, dsts
         self._tensors = [each for each in sources if isinstance(each, TensorInfo)]
-        paces = {axis: Pace(frozenset([(axis, Fraction(1))])) for axis in range(-_MOST_AXES, 0)}
-        self.plain = Plain(self._lowering, paces, takes_reductions=True)
         self._shapes = [self._shape(node, dst) for node, dst in zip(nodes, dsts, strict=True)]
         #: Each part, and the place of its result.
         self.parts = [(part, place) for place, own in enumerate(self._parts(nodes)) for part in own]
-        self.outputs = tuple([self.plain.slot_of(nodes[place], part, is_own=True) for part, place in self.parts])
-        self.dsts = [self._dst(part, place) for part, place in self.parts]
+        paces = {axis: Pace(frozenset([(axis, Fraction(1))])) for axis in range(-MAX_DIMENSIONS, 0)}
+        self.plain = Plain(self._lowering, paces)
+
+    def outputs(self) -> tuple[Slot, ...]:
+        """Add each part to `plain`."""
+        return tuple([self.plain.slot_of(self._nodes[place], part, is_own=True) for part, place in self.parts])
+
+    def dsts(self) -> list[TensorInfo | None]:
+        return [self._dst(part, place) for part, place in self.parts]
 
     def _shape(self, node: Node, dst: TensorInfo | None) -> Sizes:
         """The shape of a result. Along an axis that only `dst` has, just its description matters."""
