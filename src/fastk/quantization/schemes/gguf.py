@@ -1,6 +1,7 @@
 """GGUF's blocks, which hold their own scales. The layouts and the plain rules are those of ggml."""
 
 import math
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from fastk.arithmetic.operand import Decoded
@@ -14,7 +15,7 @@ from fastk.quantization.schemes import scales
 from fastk.quantization.schemes.block import SourceBlock, reciprocal
 from fastk.quantization.schemes.codes import EVEN, Codes, Integers
 from fastk.quantization.schemes.scheme import Encoded, Location, ReadNumbers, Scheme
-from fastk.quantization.schemes.search import Fit, Rounder, Storage, improved, searched
+from fastk.quantization.schemes.search import Fit, Storage, improved, searched
 
 _HALF, _LARGEST_HALF = DataType.F16, 65504.0
 #: No K type holds a larger magnitude. Clamping to it keeps the sums of a fit finite.
@@ -181,43 +182,45 @@ class TwoLevels(Gguf):
         return Decoded(stored, self.counted.decode(stored), product("d", "scales", 1), offset)
 
     def encode(self, block: SourceBlock) -> Encoded:
-        part_size = self._layout["scales"].number[0].shared_by
-        # `parts` folds the values of each part, and `across` folds what the parts of a block give.
-        parts, across = block.in_parts(part_size), block.in_parts(self.size // part_size)
+        """One search fits any scale to each part, the next a unit to those scales, and the last picks the levels."""
+        parts = block.in_parts(part_size := self._layout["scales"].number[0].shared_by)
         codes, levels = self.counted.reading(block.number), self._levels("scales")
-
-        def level(ideal: Vec, unit: Vec) -> Vec:
-            return whole(levels.clamped(ideal * reciprocal(unit)), EVEN)
-
-        def in_units(unit: Vec) -> Rounder:
-            return lambda ideal: level(ideal, unit) * unit
-
-        # The first search takes any scales. The largest of them sets the unit, and a second search picks the levels.
         if self.has_offsets:
             largest, (low, high) = parts.largest(), parts.ends()
             low = low.min(0).max(-_FURTHEST)
             plain = Fit((high.min(_FURTHEST) - low) / (2**self.bits - 1), low)
             ideal = searched(parts, self.codes, largest, plain, Storage(lambda each: each, lambda each: each.min(0)))
-            assert ideal.minimum is not None
-            scale, low = ideal.scale, ideal.minimum
-            d, m = (_as_half(each / levels.highest) for each in across.greatest(scale, -low))
-            storage = Storage(in_units(d), in_units(-m))
-            fit = improved(
-                parts, self.codes, largest, Fit(in_units(d)(scale), in_units(-m)(low)), storage, _PAIRS, d, m
-            )
-            assert fit.minimum is not None
-            numbers = {"minima": level(fit.minimum, -m).to(I32), "m": _bits(m)}
         else:
             largest, plain = parts.first_largest()[0], Fit(_signed_scale(parts, codes))
-            scale = searched(parts, codes, largest, plain, Storage(lambda each: each, is_signed=True)).scale
-            d, numbers = _as_half(across.first_largest(scale)[1] * (-1 / (levels.largest + 1))), {}
-            fit = improved(parts, codes, largest, Fit(in_units(d)(scale)), Storage(in_units(d)), _STEPS, d)
-        numbers |= {
-            "codes": _encoded(parts, codes, fit),
-            "scales": levels.encode(level(fit.scale, d), EVEN),
-            "d": _bits(d),
-        }
-        return Encoded(numbers, ~(across.largest(largest) < math.inf))
+            ideal = searched(parts, codes, largest, plain, Storage(lambda each: each, is_signed=True))
+        importance = None if block.importance is None else parts.largest(block.importance)
+        across = replace(block.in_parts(self.size // part_size), values=ideal.scale, importance=importance)
+        d = _unit_of(across, levels)
+        if ideal.minimum is None:
+            storage, numbers = Storage(lambda each: _level(each, d, levels) * d), {}
+            fit = improved(parts, codes, largest, Fit(storage.scale(ideal.scale)), storage, _STEPS, d)
+        else:
+            m = _unit_of(replace(across, values=-ideal.minimum), levels)
+            storage = Storage(lambda each: _level(each, d, levels) * d, lambda each: _level(each, -m, levels) * -m)
+            near = Fit(storage.scale(ideal.scale), _level(ideal.minimum, -m, levels) * -m)
+            fit = improved(parts, self.codes, largest, near, storage, _PAIRS, d, m)
+            assert fit.minimum is not None
+            numbers = {"minima": _level(fit.minimum, -m, levels).to(I32), "m": _bits(m)}
+        numbers |= {"scales": levels.encode(_level(fit.scale, d, levels), EVEN), "d": _bits(d)}
+        return Encoded({"codes": _encoded(parts, codes, fit), **numbers}, ~(across.largest(largest) < math.inf))
+
+
+def _unit_of(ideals: SourceBlock, levels: Integers) -> Vec:
+    """The float16 whose multiples by `levels` come nearest to the `ideals` of a block's parts."""
+    if levels.reaches[0]:
+        largest, plain = ideals.first_largest()[0], _signed_scale(ideals, levels)
+    else:
+        plain = (largest := ideals.greatest(ideals.values)[0]) / levels.highest
+    return searched(ideals, levels, largest, Fit(_as_half(plain)), Storage(_as_half, is_signed=True)).scale
+
+
+def _level(ideal: Vec, unit: Vec, levels: Integers) -> Vec:
+    return whole(levels.clamped(ideal * reciprocal(unit)), EVEN)
 
 
 def _halves(byte: int) -> Place:
