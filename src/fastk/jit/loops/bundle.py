@@ -17,7 +17,7 @@ from fastk.jit.codegen.target import TARGET
 #: The 32-bit lanes of a register, and the members whose codes fill one with AVX2.
 LANES, LONGEST_RUN = TARGET.vector_bytes // 4, 32
 #: A bundle of more registers hides the wait for its scales, unless those take more than so many steps.
-_MOST_STEPS_IN_WIDE_BUNDLES, _MEMBERS_IN_BUNDLE, _MOST_REGISTERS = 100, 2048, 2
+_MOST_STEPS_IN_WIDE_BUNDLES, _MEMBERS_IN_BUNDLE, _MOST_BLOCKS = 100, 2048, min(4 * LANES, 32)
 _LEAST_AHEAD = 8192
 
 
@@ -73,7 +73,7 @@ class Bundle:
         fitting = 1 << max(_MEMBERS_IN_BUNDLE // max(self.sizes), LANES).bit_length() - 1
         is_light = bool(self.scopes) or self.sizes.count(1) <= _MOST_STEPS_IN_WIDE_BUNDLES
         #: The most blocks that it has, and the lowering with a lane for each.
-        self.width = min(fitting, _MOST_REGISTERS * LANES) if is_light else LANES
+        self.width = min(fitting, _MOST_BLOCKS) if is_light else LANES
         self.blocks = TargetLowering(code, self.width, context)
         for step in self.steps:
             if step.op == "lookup":

@@ -2,7 +2,7 @@
 
 import math
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from fastk.core.tensor_info import Shape
 from fastk.core.tensors import CodedTensor, QTensor, Tensor, as_tensor, codes_of, is_packed, lazy_adapter
 from fastk.kernels.function import Function, Symbolic, aliased
 from fastk.kernels.operation import OPERATIONS, Out, TensorLike
-from fastk.kernels.seeds import read_seed
+from fastk.kernels.seeds import is_stochastic, read_seed
 from fastk.ops import conversions
 from fastk.ops.casts import cast
 from fastk.ops.reductions import minmax
@@ -75,15 +75,14 @@ def quantize(
     if dtype is not None or convention is not None:
         name, value = ("convention", convention) if dtype is None else ("dtype", dtype)
         raise ValidationError(f"{name} is {value!r}, but a scheme decides that; leave it out")
-    if not isinstance(method, str) or method.lower() not in _METHODS:
-        raise ValidationError(f"method is {method!r}; use 'minmax' or 'mse'")
-    values, scheme = _as_source(x), get_scheme(target)
+    values, scheme = x if type(x) is np.ndarray else _as_source(x), get_scheme(target)
     if tensor_scale is not None and not scheme.tensor_scale:
         raise ValidationError(f"tensor_scale is given, but {scheme} has none; leave it out")
-    seed = read_seed({"seed": seed, "rounding": rounding})
-    policy = None if seed is not None else member_of(RoundingPolicy, rounding, "rounding")
-    scale_type = _scale_type(scheme.scale_type, None if isinstance(values, CodedTensor) else values.dtype)
-    quantizer = Quantizer(scheme, scale_type, importance is not None or method.lower() == "mse", policy)
+    options = scheme, scheme.name, None if isinstance(values, CodedTensor) else values.dtype, importance is not None
+    is_known = type(method) is type(rounding) is str
+    quantizer = (_known_quantizer if is_known else _quantizer)(*options, method, rounding)
+    if seed is not None or quantizer.rounding is None:
+        seed = read_seed({"seed": seed, "rounding": rounding})
     if type(values) is not np.ndarray and is_lazy(values):
         return PackedTensor.lazily.quantized(values, out, quantizer, tensor_scale, importance, seed)  # type: ignore[no-any-return]
     noise = None if seed is None else Noise(seed, values.shape, (0,) * values.ndim)
@@ -112,13 +111,22 @@ def _as_source(x: Any) -> Any:
     return x if type(x) is PackedTensor else as_tensor(x, "x")
 
 
-@lru_cache(maxsize=256)
-def _scale_type(of_scheme: DataType | None, dtype: np.dtype[Any] | None) -> DataType:
-    """The type of the scales for values of `dtype`, which is `None` for a coded tensor."""
+def _quantizer(
+    scheme: Scheme, name: str | None, dtype: np.dtype[Any] | None, is_weighted: bool, method: Any, rounding: Any
+) -> "Quantizer":
+    """Check the options for values of `dtype`, which is `None` for a coded tensor. Equal schemes differ in `name`."""
+    if not isinstance(method, str) or method.lower() not in _METHODS:
+        raise ValidationError(f"method is {method!r}; use 'minmax' or 'mse'")
     element = None if dtype is None else element_type(dtype, "x")
     if element and element.kind is Kind.COMPLEX:
         raise ValidationError(f"x is {element}; quantize its .real and .imag parts separately")
-    return of_scheme or (element if element in OWN_SCALE_TYPES else DataType.F32)
+    scale_type = scheme.scale_type or (element if element in OWN_SCALE_TYPES else DataType.F32)
+    policy = None if is_stochastic(rounding) else member_of(RoundingPolicy, rounding, "rounding")
+    return Quantizer(scheme, scale_type, is_weighted or method.lower() == "mse", policy)
+
+
+#: Checking the options takes longer than quantizing a few thousand values.
+_known_quantizer = lru_cache(maxsize=64)(_quantizer)
 
 
 def check_broadcasts(own: Shape, shape: Shape) -> None:
@@ -163,18 +171,20 @@ def _kept_tensor_scale(out: PackedTensor, given: Any) -> Any:
     return own
 
 
-class Quantizer(NamedTuple):
-    """The checked options of a call with a scheme, which quantize any tensor in memory."""
+class Quantizer:
+    """Quantizes any tensor in memory with one set of options. A `rounding` of `None` is stochastic."""
 
-    scheme: Scheme
-    scale_type: DataType
-    searches: bool
-    #: `None` stands for stochastic rounding.
-    rounding: RoundingPolicy | None
+    def __init__(self, scheme: Scheme, scale_type: DataType, searches: bool, rounding: RoundingPolicy | None) -> None:
+        self.scheme, self.scale_type, self.searches, self.rounding = scheme, scale_type, searches, rounding
+        self._encoding = Encoding(scheme.generic, scale_type, searches, False, rounding)
+        self._unweighted, self._scale_shape = encoder(self._encoding), lru_cache(maxsize=16)(scheme.scale_shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Quantizer, (self.scheme, self.scale_type, self.searches, self.rounding)
 
     def new(self, x: Tensor, tensor_scale: Any, importance: Array | None, noise: Noise | None) -> PackedTensor:
         scheme, shape = self.scheme, x.shape
-        scale_shape = _scale_shape(scheme.generic, shape)
+        scale_shape = self._scale_shape(shape)
         if scheme.tensor_scale:
             tensor_scale = self.tensor_scale(tensor_scale, self._largest(x) if tensor_scale is None else 0)
         codes = np.empty((*shape[:-1], scheme.row_bytes(shape[-1])), np.uint8)
@@ -260,14 +270,9 @@ class Quantizer(NamedTuple):
             # The zeros that pad a ragged block need a weight of 0, since a list may have no value near them.
             is_ragged = x.shape[-1] % (1, *scheme.block_extents)[-1]
             importance = np.ones((1,) * x.ndim, np.float32) if is_ragged else None
-        encode = encoder(
-            Encoding(scheme.generic, self.scale_type, self.searches, importance is not None, self.rounding)
-        )
+        encode = self._unweighted if importance is None else encoder(self._encoding._replace(is_weighted=True))
         if not encode(x, packed, Inputs(scheme.numbers, importance, noise)):
             raise _refusal(scheme)
-
-
-_scale_shape = lru_cache(maxsize=256)(lambda scheme, shape: scheme.scale_shape(shape))
 
 
 def _apart(tensor: Any, written: PackedArrays) -> Any:

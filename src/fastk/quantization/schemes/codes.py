@@ -67,6 +67,10 @@ class Codes(ABC):
     def encode(self, steps: Vec, rounding: Rounding) -> Vec:
         """Saturated codes, in the low bits of their storage. NaN gives some code, the same on every CPU."""
 
+    def encode_within(self, steps: Vec, rounding: Rounding, most: Vec) -> Vec:
+        """The same as `encode`, and perhaps faster, for a block whose steps are at `most` so large."""
+        return self.encode(steps, rounding)
+
     @abstractmethod
     def decode(self, stored: Vec) -> Vec:
         """The float32 values of unsigned codes."""
@@ -132,12 +136,17 @@ class Integers(Codes):
         return steps.max(self.lowest - self.zero).min(self.highest - self.zero)
 
     def encode(self, steps: Vec, rounding: Rounding) -> Vec:
-        zero = self.zero.to(I32) if isinstance(self.zero, Vec) else self.zero
-        return self.narrowed(rounded_to(self.clamped(steps), I32, rounding) + zero)
+        return self._narrowed(rounded_to(self.clamped(steps), I32, rounding))
 
-    def narrowed(self, codes: Vec) -> Vec:
-        """32-bit codes as bytes. None needs to saturate, but CPUs narrow fastest that way."""
-        return codes.saturate_to(storage_lane(self.byte))
+    def encode_within(self, steps: Vec, rounding: Rounding, most: Vec) -> Vec:
+        """Bytes are cheaper to clamp than floats. Only a block whose scale has saturated can overflow on the way."""
+        unclamped = self._narrowed(rounded_to(steps, I32, rounding)).max(self.lowest).min(self.highest)
+        return self.encode(steps, rounding).or_estimate(unclamped, ~(most < 2.0**30))
+
+    def _narrowed(self, steps: Vec) -> Vec:
+        """The bytes of whole `steps` from the zero point."""
+        zero = self.zero.to(I32) if isinstance(self.zero, Vec) else self.zero
+        return (steps + zero).saturate_to(storage_lane(self.byte))
 
     def _signed(self, stored: Vec) -> Vec:
         sign = -self.lowest

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from fastk.arithmetic.operand import Decoded
 from fastk.arithmetic.rounding import whole
 from fastk.core.data_type import DataType
+from fastk.core.policies import RoundingPolicy
 from fastk.core.status import ValidationError
 from fastk.ir.lane import F32, I32
 from fastk.ir.packing import BitField
@@ -17,7 +18,7 @@ from fastk.quantization.schemes.codes import EVEN, Codes, Integers
 from fastk.quantization.schemes.scheme import Encoded, Location, ReadNumbers, Scheme
 from fastk.quantization.schemes.search import Fit, Storage, improved, searched
 
-_HALF, _LARGEST_HALF = DataType.F16, 65504.0
+_HALF, _LARGEST_HALF, _TO_ZERO = DataType.F16, 65504.0, RoundingPolicy.TO_ZERO
 #: No K type holds a larger magnitude. Clamping to it keeps the sums of a fit finite.
 _FURTHEST = 2.0**28
 #: The neighbouring levels that a part tries: of its scale alone, and of its scale and its minimum.
@@ -123,12 +124,12 @@ class Symmetric(Gguf):
             scale, stored = fit.scale, _encoded(block, codes, fit)
         elif block.rounding is not EVEN:
             stored = _encoded(block, codes, Fit(_as_half(scale)))
-        elif is_q8:  # Adding the float just under 1/2 sends ties, and only ties, away from zero.
-            steps = block.values * reciprocal(scale)
-            stored = codes.narrowed(codes.clamped(steps + Vec.constant(0.5 - 2.0**-25, F32).copysign(steps)).to(I32))
         else:
-            steps = block.values * reciprocal(scale) + (codes.zero + 0.5)
-            stored = codes.narrowed(codes.with_zero(0).clamped(steps).to(I32))
+            steps, most = (each * reciprocal(scale) for each in (block.values, largest))
+            if is_q8:  # Setting the last bit moves ties away from zero, and no other value across one.
+                stored = codes.encode_within((steps.view(I32) | 1).view(F32), EVEN, abs(most))
+            else:
+                stored = codes.with_zero(0).encode_within(steps + (codes.zero + 0.5), _TO_ZERO, abs(most))
         return Encoded({"codes": stored, "d": _bits(scale)}, ~(largest < math.inf))
 
 
@@ -141,12 +142,13 @@ class WithMinimum(Gguf):
         scale = ((high - low) / codes.highest).max(0).min(_LARGEST_HALF)
         fit = Fit(_as_half(scale), _as_half(low))
         if block.searches:
-            scale, low, _ = fit = searched(block, self.codes, block.largest(), fit, Storage(_as_half, _as_half))  # type: ignore[assignment]
+            fit = searched(block, self.codes, block.largest(), fit, Storage(_as_half, _as_half))
+        assert fit.minimum is not None
         if block.searches or block.rounding is not EVEN:
             stored = _encoded(block, codes, fit)
         else:
-            stored = codes.narrowed(codes.clamped((block.values - low) * reciprocal(scale) + 0.5).to(I32))
-        return Encoded({"codes": stored, "d": _bits(scale), "m": _bits(low)}, ~(block.largest() < math.inf))
+            stored = codes.encode((block.values - low) * reciprocal(scale) + 0.5, _TO_ZERO)
+        return Encoded({"codes": stored, "d": _bits(fit.scale), "m": _bits(fit.minimum)}, ~(block.largest() < math.inf))
 
 
 class Mx(Gguf):

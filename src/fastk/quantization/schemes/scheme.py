@@ -150,6 +150,11 @@ class Scheme:
         return _generic(code_type, self.block_shape, self.scale_type, self.rule, self.zero_point, self.tensor_scale)
 
     @cached_property
+    def as_read(self) -> "Scheme":
+        """The scheme that stands for all whose tensors are read in the same way. A peak matters only to writing."""
+        return self if isinstance(self.codes, Listed) else self.generic
+
+    @cached_property
     def numbers(self) -> Array:
         """The first element of a float32 array that has the peak, and then the `numbers` of the codes."""
         return np.array([self.peak, *self.codes.numbers], np.float32)[0, ...]
@@ -236,10 +241,10 @@ class Scheme:
         codes, largest, tensor_scale = self.codes.reading(block.number), block.largest(), block.tensor_scale
         zero, numbers = None, {}
         if isinstance(codes, Integers) and self.zero_point:
-            above, below = block.greatest(block.values, -block.values)
-            half_range = above * 0.5 + below * 0.5  # The whole range could overflow.
+            low, high = block.ends_with_zero()
+            half_range = high * 0.5 - low * 0.5  # The whole range could overflow.
             scale = self._plain_scale(block, half_range / ((codes.highest - codes.lowest) / 2), largest)
-            zero = ((below / self._effective(scale, tensor_scale)).rint().max(0) + codes.lowest).min(codes.highest)
+            zero = ((-low / self._effective(scale, tensor_scale)).rint().max(0) + codes.lowest).min(codes.highest)
         else:
             scale = self._plain_scale(block, largest / block.number(0), largest)
         if block.searches:
@@ -249,7 +254,8 @@ class Scheme:
             scale = best.equal(plain.scale).select(scale, self._stored_scale(block, best))
         if isinstance(codes, Integers) and zero is not None:
             codes, numbers["zero_point"] = codes.with_zero(zero), zero.to(I32)
-        numbers["codes"] = codes.encode(self._steps(block, scale), block.rounding)
+        steps, most = (self._steps(each, scale, tensor_scale) for each in (block.values, largest))
+        numbers["codes"] = codes.encode_within(steps, block.rounding, most)
         numbers["scale"] = scales.bits_of(scale, block.scale_type)
         return Encoded(numbers, ~(largest < math.inf))
 
@@ -266,15 +272,14 @@ class Scheme:
             return largest.equal(0).select(0, scale)
         return largest.equal(0).select(1, scale) if block.tensor_scale is None else scale
 
-    def _steps(self, block: SourceBlock, scale: Vec) -> Vec:
+    def _steps(self, values: Vec, scale: Vec, tensor_scale: Vec | None) -> Vec:
         """The values over their scale. NVFP4 and NF4 multiply by a reciprocal, because their makers do."""
-        tensor_scale = block.tensor_scale
         if tensor_scale is not None and self.tensor_scale == "multiplies":
-            return block.values * (reciprocal(tensor_scale) / scale).min(2.0**127)
+            return values * (reciprocal(tensor_scale) / scale).min(2.0**127)
         divisor = self._effective(scale, tensor_scale)
         if isinstance(self.codes, Listed):
-            return block.values * reciprocal(divisor)
-        return block.values / divisor.max(2.0**-149)
+            return values * reciprocal(divisor)
+        return values / divisor.max(2.0**-149)
 
     def _encode_mx(self, block: SourceBlock) -> Encoded:
         """The scale is a power of two. No block is refused, because E8M0's NaN marks one that is not finite."""
@@ -283,8 +288,8 @@ class Scheme:
         if block.searches:
             storage = Storage(lambda ideal: scales.rounded(ideal * (1 / unit), E8M0) * unit)
             scale = searched(block, kind, largest, Fit(scale * unit), storage).scale * (1 / unit)
-        steps = block.values * scales.exact_reciprocal(scale)
-        codes = kind.encode(steps if unit == 1 else steps * (1 / unit), block.rounding)
+        steps, most = (each * scales.exact_reciprocal(scale) for each in (block.values, largest))
+        codes = kind.encode_within(steps if unit == 1 else steps * (1 / unit), block.rounding, most * (1 / unit))
         byte = (~(largest < math.inf)).select(scales.E8M0_NAN, scales.bits_of(scale, E8M0))
         never = largest < 0
         return Encoded({"codes": codes, "scale": byte}, never)

@@ -98,7 +98,7 @@ class PackedTensor(_Packed, QTensor):
         _set_scheme(self, scheme)
         _set_shape(self, shape)
         _set_arrays(self, packed)
-        _set_coding(self, packing_of(scheme, scale_type, packed.zero_point is not None, _WHOLE_ROWS))
+        _set_coding(self, packing_of(scheme.as_read, scale_type, packed.zero_point is not None, _WHOLE_ROWS))
         if type(packed.codes) is np.ndarray:  # Without this slot, the native entry leaves a lazy tensor to Python.
             _set_data(self, _shaped(shape))
 
