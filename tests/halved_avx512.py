@@ -11,12 +11,13 @@ cache.folder = lambda: None  # No key tells of the changes below.
 
 from fastk.jit.codegen.target import TARGET  # noqa: E402
 
-vars(TARGET)["_enabled"] = TARGET._enabled | {"avx512bw", "avx512vl", "avx512dq", "gather"}
+vars(TARGET)["_enabled"] = TARGET._enabled - {"byte products"} | {"avx512bw", "avx512vl", "avx512dq", "gather"}
 
 from fastk.jit.codegen import shuffles, x86  # noqa: E402 (they read the target on import)
 from fastk.jit.codegen.code import Code  # noqa: E402
 
 HALVES = {
+    "pmaddubs.w.512": "avx2.pmadd.ub.sw",
     "pmaddw.d.512": "avx2.pmadd.wd",
     "mask.cvtps2dq.512": "avx.cvt.ps2dq.256",
     "mask.cvtpd2dq.512": "avx.cvt.pd2dq.256",

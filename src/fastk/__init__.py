@@ -66,6 +66,7 @@ from fastk.ops.comparisons import (
     not_equal,
 )
 from fastk.ops.conversions import CpuDequantizeKernel, CpuQuantizeKernel, dequantize
+from fastk.ops.distances import hamming
 from fastk.ops.histogram import histogram
 from fastk.ops.normalization import layer_norm, rms_norm, softmax
 from fastk.ops.reductions import (
@@ -213,6 +214,7 @@ __all__ = [
     "get_scheme",
     "greater",
     "greater_equal",
+    "hamming",
     "histogram",
     "layer_norm",
     "less",

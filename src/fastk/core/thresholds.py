@@ -63,6 +63,11 @@ class Thresholds(NamedTuple):
     #: A reduction down rows of up to `widest_short_row` results, such as pixels, joins `widening` of them into one.
     widest_short_row: int = 64
     widening: int = 64
+    #: The same room where a matrix is multiplied by vectors. Those are arranged anew for each tile, in so many bytes.
+    dot_state_bytes: int = 192 << 10
+    arranged_bytes: int = 96 << 10
+    #: The bytes of rows that stay in the cache while a fold takes them for one vector after the other.
+    shared_row_bytes: int = 256 << 10
     #: From so many elements on, each thread counts a share of them.
     elements_worth_own_counters: int = 1 << 17
 

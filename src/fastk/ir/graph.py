@@ -36,6 +36,8 @@ def ordered(results: Iterable[Vec], *, usual: bool = False) -> list[Vec]:
 def _usual_arguments(node: Vec) -> tuple[Vec, ...]:
     if isinstance(node.attribute, ExactSum):
         return node.args[:ESTIMATE_LENGTH]
+    if node.op == "dot":  # It computes its arguments for whole groups, and its own weight includes that.
+        return ()
     return node.args[node.op == "or_estimate" :]
 
 
@@ -61,6 +63,10 @@ def weight(node: Vec, lookup_weight: Callable[[int], int] = _fastest_lookup) -> 
     """The rough time of one lane of `node`, in additions of one byte. A look-up's depends most on the CPU."""
     if node.op == "lookup":
         return _GATHER_WEIGHT if len(node.attribute) > 256 else lookup_weight(node.lane.itemsize)
+    if node.op == "dot":
+        return float(node.attribute.weight)
+    if node.op == "reduce" and node.args[0].op == "dot":
+        return 0
     if node.op == "reduce":
         return (3 if getattr(node.attribute, "batch", None) else 1) * sum([each.lane.itemsize for each in node.args])
     if node.op == "in_turn":  # Each member goes through about ten trials of seven operations.
@@ -76,6 +82,6 @@ def total_weight(results: Sequence[Vec], lookup_weight: Callable[[int], int] = _
     varying: dict[Vec, float] = {}
     for node in ordered(results, usual=True):
         is_source = node.op == "load" and array_of(node.attribute) is not Counter.SIZE
-        if is_source or (node.op != "state" and not varying.keys().isdisjoint(node.args)):
+        if is_source or node.op == "dot" or (node.op != "state" and not varying.keys().isdisjoint(node.args)):
             varying[node] = weight(node, lookup_weight)
     return sum(varying.values())

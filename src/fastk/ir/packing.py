@@ -5,6 +5,7 @@ other pass. A pass that writes them has a lane for each block. There a value may
 such as one for each element or one for each part, and a value with one member describes the whole block.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -38,6 +39,11 @@ class BitField(NamedTuple):
     def shared_by(self) -> int:
         """How many neighbouring elements have the same bits."""
         return self.digits[0][0] if self.digits and not self.digits[0][1] else 1
+
+    @property
+    def length(self) -> int:
+        """The elements from one step by `stride` to the next."""
+        return math.prod([radix for radix, _ in self.digits])
 
     def position(self, index: Any) -> Any:
         """The first bit of the element at `index`, which is a Python integer or a `Word` of native code."""

@@ -140,7 +140,7 @@ class _Cut:
         return None
 
     def reducing(self, level: int) -> list[Pass]:
-        """One pass for each exact sum, and one for all folds."""
+        """One pass for each exact sum and each dot, and one for all other folds."""
         passes = [
             Pass(
                 self.reading_states(_element_arguments(node), self.kept),
@@ -150,7 +150,9 @@ class _Cut:
             )
             for node in self._reductions(level, ExactSum)
         ]
-        if folds := self._reductions(level, Reducer):
+        dots = [[node] for node in self._reductions(level, Reducer) if node.args[0].op == "dot"]
+        others = [node for node in self._reductions(level, Reducer) if node.args[0].op != "dot"]
+        for folds in filter(None, [*dots, others]):
             elements = self.reading_states([each for node in folds for each in node.args], self.kept)
             partials = [state._replace(is_partial=True) for node in folds for state in self.folded[node]]
             passes.append(Pass(elements, partials, [(node.attribute, len(node.args)) for node in folds]))

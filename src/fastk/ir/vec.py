@@ -7,6 +7,7 @@ compiles nothing. Every result has the same bits on every target.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol, TypeAlias
 
@@ -210,6 +211,11 @@ class Vec:
         """Signed 16-bit lanes: these times the low halves of 32-bit `weights`, plus `other` times the high ones."""
         return Vec("add_products", I32, (self, self._like(other), weights))
 
+    @staticmethod
+    def byte_products(unsigned: Sequence[Vec], signed: Sequence[Vec], largest: int) -> Vec:
+        """The sum of the products of all four bytes in pairs of 32-bit lanes. No unsigned byte exceeds `largest`."""
+        return Vec("byte_products", I32, (*unsigned, *signed), largest)
+
     def average(self, other: VecLike) -> Vec:
         """The mean of unsigned integers, rounded up."""
         return self._apply("average", other)
@@ -246,6 +252,9 @@ class Vec:
 
     def leading_zeros(self) -> Vec:
         return self._apply("leading_zeros")
+
+    def count_ones(self) -> Vec:
+        return self._apply("count_ones")
 
     def sqrt(self) -> Vec:
         return self._apply("sqrt")

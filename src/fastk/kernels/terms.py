@@ -63,18 +63,18 @@ def _of_operand(x: Operand, rows: Rows, lane: Lane | None) -> Term:
     return Term(centred(x, 16), (Factor(scale, 24),)) if varies else Term(centred(x, 16), scales=(scale,))
 
 
-def product_of(sources: Sequence[Operand], rows: Rows) -> Term:
-    """The term for the product of real operands. A list of numbers means what it would in `mul`."""
+def factors_of(sources: Sequence[Operand], rows: Rows) -> list[Term]:
+    """The term of each real operand of a product. A list of numbers means what it would in `mul`."""
     floats = [each for each in types_of(sources) if each.kind is not Kind.INTEGER]
     lane = codec.compute_lane(*floats) if floats else None
-    return reduce(Term.times, [_of_operand(each, rows, lane) for each in sources])
+    return [_of_operand(each, rows, lane) for each in sources]
 
 
 def parts_of(sources: Sequence[Operand], rows: Rows) -> list[Term]:
     """The real part, and for a complex operand the imaginary one."""
     if sources[0].info.data_type.kind is Kind.COMPLEX:
         return [of_floats(sources[0].stored.real()), of_floats(sources[0].stored.imag())]
-    return [product_of(sources, rows)]
+    return [reduce(Term.times, factors_of(sources, rows))]
 
 
 def rounding_to(element: ElementType) -> SumRounding:

@@ -19,7 +19,7 @@ from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from fastk.core.tensors import Tensor, as_tensor
 from fastk.ir.lane import F64
 from fastk.ir.vec import Vec
-from fastk.kernels import order, results, terms
+from fastk.kernels import dots, order, results, terms
 from fastk.kernels.elementwise import traced
 from fastk.kernels.function import Symbolic, declared
 from fastk.kernels.function_kernel import FunctionKernel
@@ -40,7 +40,9 @@ class Sum(Reduction):
     ) -> list[Operand]:
         result = self._result(sources, rows, dsts[0], options)
         count = Vec.count(rows.from_end).to(F64) if self.is_mean else None
-        parts = [total(term, count, terms.rounding_to(result.data_type)) for term in terms.parts_of(sources, rows)]
+        rounding = terms.rounding_to(result.data_type)
+        estimate = dots.estimate(sources, rows, is_fine=rounding.is_fine) if sources[1:] else None
+        parts = [total(term, count, rounding, estimate) for term in terms.parts_of(sources, rows)]
         return [Operand(result, joined(parts, result.data_type))]
 
     def _result(self, sources: Sequence[Operand], rows: Rows, dst: TensorInfo | None, options: Options) -> TensorInfo:
@@ -137,23 +139,10 @@ class CpuMeanKernel(FunctionKernel, function=mean):
 
 class Dot(Sum):
     def stand_ins(self, sources: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
-        """Make an `axis` that is not negative mean the same axis in operands of different ranks.
-
-        As in `np.vecdot`, it counts within each operand, so the one of lower rank gains axes that keep it in place.
-        """
         sources, axis = with_numbers(super().stand_ins(sources, options), self.sources), options["axis"]
         if axis is None:
             raise ValidationError("axis is None, but dot takes one axis; flatten the operands first")
-        if not isinstance(axis, int | np.integer) or axis < 0 or any(isinstance(each, Symbolic) for each in sources):
-            return sources
-        tensors = [each if hasattr(each, "transpose") else as_tensor(each, "an operand") for each in sources]
-        ndim = max(each.ndim for each in tensors)
-        if not axis < min(each.ndim for each in tensors) < ndim:
-            return sources
-        return [  # The `transpose` of a torch tensor only swaps two axes.
-            _with_axes(as_tensor(each, "an operand") if hasattr(each, "detach") else each, ndim, int(axis))
-            for each in tensors
-        ]
+        return lined_up(sources, axis)
 
     def rows(self, shapes: Sequence[Shape], options: Options) -> Rows:
         axis = -1 if options.axis is None else options.axis
@@ -169,6 +158,23 @@ class Dot(Sum):
         if any(each.info.data_type.kind is Kind.COMPLEX or any(map(is_complex, numbers_of(each))) for each in sources):
             raise ValidationError("dot takes real operands; use fastk.sum(fastk.conj(a) * b) in a fused function")
         return super()._result(sources, rows, dst, options)
+
+
+def lined_up(sources: Sequence[Any], axis: Any) -> Sequence[Any]:
+    """Make an `axis` that is not negative mean the same axis in operands of different ranks.
+
+    As in `np.vecdot`, it counts within each operand, so the one of lower rank gains axes that keep it in place.
+    """
+    if not isinstance(axis, int | np.integer) or axis < 0 or any(isinstance(each, Symbolic) for each in sources):
+        return sources
+    tensors = [each if hasattr(each, "transpose") else as_tensor(each, "an operand") for each in sources]
+    ndim = max(each.ndim for each in tensors)
+    if not axis < min(each.ndim for each in tensors) < ndim:
+        return sources
+    return [  # The `transpose` of a torch tensor only swaps two axes.
+        _with_axes(as_tensor(each, "an operand") if hasattr(each, "detach") else each, ndim, int(axis))
+        for each in tensors
+    ]
 
 
 def _with_axes(x: Any, ndim: int, axis: int) -> Any:

@@ -11,7 +11,7 @@ from fastk.core.data_type import Format
 from fastk.core.scalars import ValueNeededError
 from fastk.core.tensors import CustomTensor, QTensor
 from fastk.core.thresholds import FITTED
-from fastk.ir import tabulation
+from fastk.ir import dots, tabulation
 from fastk.ir.access import BORDER_MODES, Access, Buffer, Known, Packed, Parameters, Result, Source, array_of
 from fastk.ir.graph import NOTES, ordered, rewritten, total_weight
 from fastk.ir.lane import INDEX, Lane, storage_lane
@@ -167,6 +167,9 @@ class _Passes:
             for each, array in zip(pointers, arrays[: len(loads)], strict=False)
             if isinstance(array, Buffer)
         ]
+        if dots.is_dot(structure):
+            loops, sides = Loops.DOT, dots.sides(structure)
+            pointers = [Pointer(*each[:2], *[at in side for side in sides]) for at, each in enumerate(pointers)]
         sorted_length = (work.sort.k or 0) if work.sort else 0
         return self._plan(
             layouts,
@@ -176,7 +179,8 @@ class _Passes:
             unpacks=unpacks(structure),
             routes=self.cursors.routes(buffered),
             flags=_flags(arrays[: len(loads)], arrays[len(loads) :]),
-            may_reverse=not structure.finds_first,  # Only the first of equal keys depends on the direction.
+            # The first of equal keys depends on the direction, and so do the groups of a dot.
+            may_reverse=not structure.finds_first and loops is not Loops.DOT,
             row_length=1 if pass_.is_per_row else sorted_length,
             lane_count=Loop.universal(structure, is_along=False).lane_count,
             data=tables.data_fields(program),
@@ -377,6 +381,7 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
             may_stream=all(given) and not _reads_results(passes),
             is_frozen=conditions.is_frozen,
             usage=Pinned(Usage(0, 0) * USAGE_ENTRIES) if conditions.counts_usage else None,
+            has_dots=any(each.loops is Loops.DOT for each in plans),
             misses_tables=conditions.counts_usage and misses_tables(work),
         )
     )

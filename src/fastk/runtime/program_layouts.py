@@ -1,15 +1,18 @@
 """Choosing how a pass walks its two innermost loops: its loop, what is buffered, and what is prefetched."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from fastk.core.thresholds import FITTED
+from fastk.ir.dots import is_dot
 from fastk.ir.lane import INDEX
 from fastk.ir.packing import unpacks
 from fastk.ir.program import Structure
+from fastk.jit.codegen.code import machine_code
 from fastk.jit.codegen.target import TARGET
 from fastk.jit.loops import movers
+from fastk.jit.loops.dots.loop import Dot
 from fastk.jit.loops.loop import Loop, compiled
 from fastk.jit.native import buffering
 from fastk.jit.native.layout_records import FAR, Buffered, Buffering, Layout, PointerKey
@@ -236,6 +239,29 @@ def _in_vectors(count: int) -> int:
     return count // 64 * 64 or count
 
 
+class _DotLayouts(Layouts):
+    """A dot's loop takes any steps. It has one form for any number of vectors, and a faster one for just one."""
+
+    def __init__(self, structure: Structure) -> None:
+        super().__init__()
+        self.structure = structure
+        self.sizes = [1 if lane == INDEX else lane.itemsize for lane in structure.pointer_lanes]
+
+    def layout(self, box: Box) -> Layout:
+        is_allowed = not box.geometry.is_frozen or _dot.is_ready(self.structure, True)
+        return Layout(0, [], _dot(self.structure, bool(box.geometry.is_along) and is_allowed))
+
+    def rehearse(self, box: Box) -> Note:
+        _dot(self.structure, is_single := bool(box.geometry.is_along))
+        return "a lane for each row of the matrix", partial(Dot, self.structure, is_single)
+
+    def compile_fallbacks(self) -> None:
+        _dot(self.structure, False)
+
+
+_dot = machine_code(Dot)
+
+
 @cache
-def layouts_of(structure: Structure, weight: float, *, only_across: bool) -> ProgramLayouts:
-    return ProgramLayouts(structure, weight, only_across=only_across)
+def layouts_of(structure: Structure, weight: float, *, only_across: bool) -> ProgramLayouts | _DotLayouts:
+    return _DotLayouts(structure) if is_dot(structure) else ProgramLayouts(structure, weight, only_across=only_across)

@@ -109,9 +109,16 @@ def _scaled(estimate: Approximation, term: Term, count: Vec | None, rounding: Su
     return _Estimated(is_special.select(plain, value.high), is_special.select(0, value.low), doubt & ~is_special)
 
 
-def total(term: Term, count: Vec | None, rounding: SumRounding) -> Vec:
-    """The stored sum of each row, divided by its `count` of elements if there is one."""
-    if term.factors:
+def total(term: Term, count: Vec | None, rounding: SumRounding, estimate: Approximation | None = None) -> Vec:
+    """The stored sum of each row, divided by its `count` of elements if there is one.
+
+    `estimate` may give the sum without the term's scales. Where that is not finite, the row is in doubt.
+    """
+    if estimate:
+        is_known = abs(estimate.high) + estimate.error < math.inf
+        high, low, doubt = _scaled(estimate, term, count, rounding)
+        estimated = _Estimated(high, low, doubt | ~is_known)
+    elif term.factors:
         estimated = _scaled(floats.total(term, 1 + rounding.is_fine), term, count, rounding)
     else:
         assert term.integer

@@ -3,11 +3,12 @@
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
 
-from fastk.ir.lane import BOOL, U8, Lane
+from fastk.ir.lane import BOOL, I16, I32, U8, Lane
 from fastk.ir.program import Program, Step, Structure
 from fastk.ir.vec import Vec
 from fastk.jit.codegen import expansions
@@ -44,6 +45,7 @@ _DIRECT = {
     "sub_saturated": ("@ssub.sat", "@usub.sat", ""),
     "min": ("@smin", "@umin", ""),
     "max": ("@smax", "@umax", ""),
+    "count_ones": ("@ctpop", "@ctpop", ""),
     "abs": ("", "", "@fabs"),
     "negate": ("", "", "fneg"),
     **{
@@ -289,6 +291,39 @@ class Lowering:
             self.builder.trunc(each, a.type) for each in (weights, self.builder.lshr(weights, filled(weights.type, 16)))
         )
         return self.builder.add(self._mul_wide(step, source, a, p), self._mul_wide(step, source, b, q))
+
+    def _byte_products(self, step: Step, source: Lane, *words: Value) -> Value:
+        """Pairs of products are added in 16 bits for as long as they fit. Large bytes go in two halves."""
+        builder, largest, count = self.builder, step.attribute, len(words) // 2
+        unsigned, signed = words[:count], words[count:]
+        if largest > 127:
+            nibbles = filled(words[0].type, 0x0F0F0F0F)
+            low, high = (
+                self._byte_products(step._replace(attribute=15), source, *halves, *signed)
+                for halves in (
+                    [builder.and_(each, nibbles) for each in unsigned],
+                    [builder.and_(builder.lshr(each, filled(each.type, 4)), nibbles) for each in unsigned],
+                )
+            )
+            return builder.add(low, builder.shl(high, filled(high.type, 4)))
+        return self.small_byte_products(unsigned, signed, largest)
+
+    def small_byte_products(self, unsigned: Sequence[Value], signed: Sequence[Value], largest: int) -> Value:
+        products, together = list(map(self.byte_pairs, unsigned, signed)), 127 // max(largest, 1)
+        sums = [reduce(self.builder.add, products[at : at + together]) for at in range(0, len(products), together)]
+        return reduce(self.builder.add, map(self.halves_added, sums))
+
+    def byte_pairs(self, unsigned: Value, signed: Value) -> Value:
+        """The products of each two neighbouring bytes, added in 16 bits."""
+        builder, type = self.builder, vector_type(I16, 2 * self.count)
+        a, b, eight = builder.bitcast(unsigned, type), builder.bitcast(signed, type), filled(type, 8)
+        low = builder.mul(builder.and_(a, filled(type, 255)), builder.ashr(builder.shl(b, eight), eight))
+        return builder.add(low, builder.mul(builder.lshr(a, eight), builder.ashr(b, eight)))
+
+    def halves_added(self, pairs: Value) -> Value:
+        builder, type = self.builder, self.type_of(I32)
+        words, sixteen = builder.bitcast(pairs, type), filled(type, 16)
+        return builder.add(builder.ashr(builder.shl(words, sixteen), sixteen), builder.ashr(words, sixteen))
 
     def _mul_high(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
         product = Lowering._mul_wide(self, step, source, a, b)

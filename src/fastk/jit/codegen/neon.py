@@ -1,12 +1,15 @@
 """Where AArch64 has a better instruction than LLVM finds for the portable form."""
 
+from collections.abc import Sequence
+
 from llvmlite import ir
 
-from fastk.ir.lane import Lane
+from fastk.ir.lane import I32, U8, Lane
 from fastk.ir.program import Step
 from fastk.jit.codegen.code import WORD, Value, Word, WordLike
 from fastk.jit.codegen.lookups import Portable
 from fastk.jit.codegen.shuffles import filled, suffix, vector_type
+from fastk.jit.codegen.target import TARGET
 
 
 class Neon(Portable):
@@ -25,6 +28,18 @@ class Neon(Portable):
         return self.by_register(
             16 // source.itemsize, lambda x, y: self.overloaded("aarch64.neon.sqrdmulh", x, y), a, b
         )
+
+    def small_byte_products(self, unsigned: Sequence[Value], signed: Sequence[Value], largest: int) -> Value:
+        """sdot takes two signed operands, which bytes up to 127 are."""
+        if not TARGET.has("byte products") or self.count != 4:
+            return super().small_byte_products(unsigned, signed, largest)
+        chains = [filled(self.type_of(I32), 0)] * 2  # Each step waits for the one before.
+        for at, pair in enumerate(zip(unsigned, signed, strict=True)):
+            bytes_ = [self.builder.bitcast(each, vector_type(U8, 16)) for each in pair]
+            chains[at % 2] = self.code.intrinsic(
+                "aarch64.neon.sdot.v4i32.v16i8", chains[0].type, chains[at % 2], *bytes_
+            )
+        return self.builder.add(*chains)
 
     def byte_lookup(self, table: list[Value], index: Value) -> Value:
         return self.by_register(16, lambda part: self._looked_up(table, part), index)

@@ -9,6 +9,9 @@ from fastk.core.caching import cached_property
 from fastk.jit.codegen import engine
 from fastk.jit.numba.settings import target_cpu
 
+_BYTE_PRODUCTS = """xor <16 x i8> %a, %b
+    %x = {} <16 x i8> %c to <16 x i32>  %y = sext <16 x i8> %b to <16 x i32>  %z = mul <16 x i32> %x, %y
+    %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %z)  store volatile i32 %sum, ptr null"""
 #: An x86 feature, an instruction that only it has, and code for which LLVM chooses that instruction.
 _PROBES = {
     "ssse3": ("pabsb", "<16 x i8>", "call <16 x i8> @llvm.abs.v16i8(<16 x i8> %a, i1 0)"),
@@ -30,7 +33,9 @@ _PROBES = {
     "avx512dq": ("vpmullq|vorps.*zmm", "<8 x i64>", "mul <8 x i64> %a, %b"),
     "avx512vl": ("vpmaxsq.*xmm", "<2 x i64>", "call <2 x i64> @llvm.smax.v2i64(<2 x i64> %a, <2 x i64> %b)"),
     "avx512vbmi": ("vpermb", "<64 x i8>", "shufflevector <64 x i8> %a, <64 x i8> %b, <64 x i32> <SCATTERED>"),
+    "byte products": ("vpdpbusd", "<16 x i8>", _BYTE_PRODUCTS.format("zext")),
 }
+_ARM_PROBES = {"byte products": ("sdot", "<16 x i8>", _BYTE_PRODUCTS.format("sext"))}
 
 
 @dataclass(frozen=True)
@@ -46,17 +51,16 @@ class Target:
     @cached_property
     def _enabled(self) -> frozenset[str]:
         """A CPU's name implies features that no list shows, so this asks the code generator."""
-        if not self.is_x86:
-            return frozenset()
+        probes = _PROBES if self.is_x86 else _ARM_PROBES if self.is_arm else {}
         scattered = ", ".join(f"i32 {lane * lane % 61}" for lane in range(64))
         source = "\n".join(
             f'define {type} @f{at}({type} %a, {type} %b, <8 x ptr> %p) "min-legal-vector-width"="512" '
             f"{{ %c = {code} ret {type} %c }}"
-            for at, (_, type, code) in enumerate(_PROBES.values())
+            for at, (_, type, code) in enumerate(probes.values())
         )
         source = source.replace("SCATTERED", scattered)
         assembly = engine.plain_assembly(source, self.machine)
-        return frozenset(name for name, (instruction, _, _) in _PROBES.items() if re.search(instruction, assembly))
+        return frozenset(name for name, (instruction, _, _) in probes.items() if re.search(instruction, assembly))
 
     def has(self, *features: str) -> bool:
         return self._enabled.issuperset(features)

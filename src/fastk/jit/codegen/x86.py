@@ -5,7 +5,7 @@ from functools import partial, reduce
 from llvmlite import ir
 
 from fastk.core.caching import cached_property
-from fastk.ir.lane import F64, I16, I32, I64, U16, Lane
+from fastk.ir.lane import F64, I16, I32, I64, U8, U16, Lane
 from fastk.ir.program import Step
 from fastk.jit.codegen import expansions
 from fastk.jit.codegen.code import INT, Value, Word, WordLike
@@ -23,6 +23,7 @@ _ROUND = {
 }
 _SHUFFLE_BYTES = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
 MULTIPLY_PAIRS = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
+_MULTIPLY_BYTES = {16: "ssse3.pmadd.ub.sw.128", 32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}
 _MULTIPLY_Q15 = {16: "ssse3.pmul.hr.sw.128", 32: "avx2.pmul.hr.sw", 64: "avx512.pmul.hr.sw.512"}
 _MXCSR_FLAGS, _CURRENT_ROUNDING = 0x3F, 4
 # Modes of vrange, and of vgetmant.
@@ -124,6 +125,27 @@ class X86(Portable):
             return self.code.intrinsic(f"x86.{MULTIPLY_PAIRS[_BYTES]}", pairs[0].type, *halves)
 
         return self.by_register(_BYTES // 4, multiply, self.paired(a, b), weights)
+
+    def _byte_products(self, step: Step, source: Lane, *words: Value) -> Value:
+        if not TARGET.has("byte products") or self.count != _BYTES // 4:
+            return super()._byte_products(step, source, *words)
+        name, count = f"x86.avx512.vpdpbusd.{8 * _BYTES}", len(words) // 2
+        bytes_ = [self.builder.bitcast(each, vector_type(U8, _BYTES)) for each in words]
+        chains = [filled(words[0].type, 0)] * 2  # Each step waits for the one before.
+        for at, pair in enumerate(zip(bytes_[:count], bytes_[count:], strict=True)):
+            chains[at % 2] = self.code.intrinsic(name, words[0].type, chains[at % 2], *pair)
+        return self.builder.add(*chains)
+
+    def byte_pairs(self, unsigned: Value, signed: Value) -> Value:
+        if not TARGET.has("ssse3") or self.count != _BYTES // 4:
+            return super().byte_pairs(unsigned, signed)
+        bytes_ = [self.builder.bitcast(each, vector_type(U8, _BYTES)) for each in (unsigned, signed)]
+        return self.code.intrinsic(f"x86.{_MULTIPLY_BYTES[_BYTES]}", vector_type(I16, _BYTES // 2), *bytes_)
+
+    def halves_added(self, pairs: Value) -> Value:
+        if self.count != _BYTES // 4:
+            return super().halves_added(pairs)
+        return self.code.intrinsic(f"x86.{MULTIPLY_PAIRS[_BYTES]}", self.type_of(I32), pairs, filled(pairs.type, 1))
 
     def _mul_fractions(self, step: Step, source: Lane, a: Value, b: Value) -> Value:
         """pmuldq multiplies the even lanes, so the odd ones take their turn instead of all being widened."""

@@ -51,6 +51,8 @@ class Context(NamedTuple):
     data: tuple[Any, ...]
     values: int = 0
     call: int = 0
+    #: For a dot, the number of vectors. `strides` then goes on with each pointer's step between those.
+    vectors: int = 1
 
 
 class Geometry(NamedTuple):
@@ -60,6 +62,7 @@ class Geometry(NamedTuple):
     distance: int
     streams: bool
     is_frozen: bool
+    #: Whether a fold's vectors lie along its rows, or a dot has just one vector.
     is_along: bool
     #: How many of `Thresholds.row_classes` the rows reach.
     row_class: int

@@ -53,6 +53,9 @@ class Pointer(NamedTuple):
 
     cursor: int
     itemsize: int
+    #: Whether a dot reads its vectors through it, and whether its matrix.
+    reads_vectors: bool = False
+    reads_matrix: bool = False
 
 
 class ScaleBlocks(NamedTuple):
@@ -215,6 +218,7 @@ class Loops(IntEnum):
     FOLD = auto()  # A reduced loop and a kept one, in whichever order suits the strides.
     ALONG = auto()  # A reduced loop, and then a kept one.
     ACROSS = auto()  # A kept loop, and then a reduced one.
+    DOT = auto()  # The reduced loop, a kept one that moves no vector, and one that does not move the matrix.
 
 
 class SettlingPlan(NamedTuple):
@@ -361,3 +365,4 @@ class Plan(NamedTuple):
     usage: Pinned | None
     #: Whether such a plan is so much faster that it may pay within one call.
     misses_tables: bool
+    has_dots: bool

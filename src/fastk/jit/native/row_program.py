@@ -1,6 +1,7 @@
 """Running a plan's passes: one after the other, on tiles of rows whose states and elements stay in the cache."""
 
 from fastk.core.thresholds import FITTED
+from fastk.ir.dots import MOST_VECTORS
 from fastk.jit.codegen.code import Code, View, Word, WordLike, routine
 from fastk.jit.codegen.shuffles import splat
 from fastk.jit.native.call_records import Failure, Job
@@ -93,14 +94,15 @@ class _Tiles:
     """Cuts the kept loops of a space into tiles. A tile takes whole loops while they fit, and a part of the next."""
 
     def __init__(self, call: View, plan: View, whole: Space, kept: Word) -> None:
-        code, self.whole, self.kept = whole.code, whole, kept
+        code, self.plan, self.whole, self.kept = whole.code, plan, whole, kept
         #: The bytes of all states of one row.
         self.row_bytes, visits = code.variable(0), code.variable(0)
         with code.each(plan.states) as (_, state):
             self.row_bytes.set(self.row_bytes + state.itemsize)
         with code.each(plan.passes) as (_, pass_):
             visits.set(visits + _visits_elements(pass_))
-        room = code.variable((FITTED.state_bytes // self.row_bytes & -64).max(64))
+        state_bytes = plan.has_dots.select(FITTED.dot_state_bytes, FITTED.state_bytes)
+        room = code.variable((state_bytes // self.row_bytes & -64).max(64))
         with code.when((visits > 1) & call.sharers.equal(1)):  # The elements must stay in the cache too.
             fewest = lies_across(plan, whole, kept).select(FITTED.narrowest_tile, 1)
             room.set(room.min((FITTED.tile_elements // whole.size(kept).max(1)).max(fewest)))
@@ -108,11 +110,21 @@ class _Tiles:
         self.extents, self.rows, self.count = code.words(kept), code.variable(1), code.variable(1)
         with whole.loops(0, kept) as (index, loop):
             self.extents[index] = loop.extent.min(room)
-            with code.each(plan.states) as (_, state):
-                loop.strides[state.whole] = loop.strides[state.partial] = self.rows * state.itemsize
+            with code.when(index.equal(0) & (kept > 1)):
+                self.extents[index] = self.extents[index].min(self._rows_to_share(plan, room))
             room.set(room // self.extents[index])
             self.rows.set(self.rows * self.extents[index])
             self.count.set(self.count * loop.extent.divided_up(self.extents[index]))
+
+    def _rows_to_share(self, plan: View, room: Word) -> Word:
+        """The most rows of a tile's first loop. If the second repeats them, as vectors do, they are read only once."""
+        code, whole = self.whole.code, self.whole
+        most, vectors = code.variable(room), whole.size(1, self.kept).min(MOST_VECTORS)
+        with code.range(0, whole.cursors) as cursor:
+            step, repeat = (whole.loop(at).strides[cursor] for at in (0, 1))
+            with code.when(repeat.equal(0) & (abs(step) >= whole.size(self.kept).max(FITTED.shortest_folded_row))):
+                most.set(most.min((FITTED.shared_row_bytes // abs(step)).min(room // vectors)))
+        return (plan.has_dots.select(room // vectors, most) & -16).max(16)
 
     def cut(self, tile: Space, number: Word) -> None:
         """Make `tile` the one with this number."""
@@ -124,6 +136,11 @@ class _Tiles:
             first = rest % count * self.extents[index]
             tile.narrow(loop, first, self.extents[index].min(loop.extent - first))
             rest.set(rest // count)
+        rows = code.variable(1)
+        with tile.loops(0, self.kept) as (_, loop):  # Its states lie without gaps.
+            with code.each(self.plan.states) as (_, state):
+                loop.strides[state.whole] = loop.strides[state.partial] = rows * state.itemsize
+            rows.set(rows * loop.extent)
 
 
 def _sharing_job(call: View, plan: View, tiles: _Tiles, tile: Space) -> View:
@@ -131,7 +148,7 @@ def _sharing_job(call: View, plan: View, tiles: _Tiles, tile: Space) -> View:
     code, whole = tile.code, tiles.whole
     job = code.new(Job, call=call.address, run=_run_share(), space=tile.address, windows=1, width=1)
     with code.when(tiles.count.equal(1)):
-        job.width = _width(plan, whole, tiles.kept)
+        job.width = plan.has_dots.select(1, _width(plan, whole, tiles.kept))
     with code.when(call.sharers > 1):
         job.loop = split_dimension(whole, tiles.kept, whole.count, call.sharers)
         job.windows = job.workers = call.sharers.min(whole.loop(job.loop).extent)

@@ -15,8 +15,8 @@ class _Walk:
     def __init__(self, code: Code, call: Word, pass_: Word, space: Word) -> None:
         self.code, self.call, self.pass_, self.whole = code, View(call, Call), View(pass_, PassPlan), Space(space)
         self.count = self.pass_.pointers.count
-        self.box = Space.with_room(code, self.whole.count + 2, self.count)
-        self.steps, self.counters = code.words(2 * self.count), code.words(self.whole.count + 2)
+        self.box = Space.with_room(code, self.whole.count + 3, self.count)
+        self.steps, self.counters = code.words(3 * self.count), code.words(self.whole.count + 3)
 
     def size(self, pointer: WordLike) -> Word:
         return self.pass_.pointers[pointer].itemsize
@@ -119,10 +119,35 @@ class _Walk:
         with code.when(y < 0):
             y.set(self.add_unit_loop(1 - is_along, is_dense=False))
 
-    def repeat(self, layout: View, columns: Word, rows: Word) -> None:
+    def choose_for_dot(self, x: MutableWord, y: MutableWord) -> Word:
+        """Each of the three is the longest loop that suits. Returns the number of vectors, whose loop it takes out."""
+        code, box = self.code, self.box
+        z, unit = code.variable(0), self.add_unit_loop(0, is_dense=False)
+        for chosen in x, y, z:
+            chosen.set(unit)
+        with box.loops() as (index, loop):
+            moves_vectors, moves_matrix = code.variable(0), code.variable(0)
+            with code.each(self.pass_.pointers) as (at, pointer):
+                moves_vectors.set(moves_vectors | pointer.reads_vectors * loop.strides[at])
+                moves_matrix.set(moves_matrix | pointer.reads_matrix * loop.strides[at])
+            is_kept = loop.is_reduced.equal(0)
+            suit = (
+                loop.is_reduced,
+                is_kept & moves_vectors.equal(0),
+                is_kept & moves_matrix.equal(0) & moves_vectors.not_equal(0),
+            )
+            for chosen, suits in zip((x, y, z), suit, strict=True):
+                chosen.set((suits & (loop.extent > box.loop(chosen).extent)).select(index, chosen))
+        vectors, loop = box.loop(z).extent, box.loop(z)
+        code.copy(self.steps + 16 * self.count, loop.strides, 8 * self.count)
+        loop.extent = 1
+        return vectors
+
+    def repeat(self, layout: View, columns: Word, rows: Word, vectors: Word) -> None:
         """Run the compiled loop for each iteration of the loops that are left, which count like an odometer."""
         code, box, counters, call = self.code, self.box, self.counters, self.call
         context = code.new(Context, layout=layout.address, data=self.pass_.data, values=call.values, call=call.address)
+        context.vectors = vectors
         compiled, is_done = code.variable(layout.loop), code.variable(0)
         with code.when(layout.buffering):
             compiled.set(layout.buffering.routine)
@@ -150,19 +175,24 @@ class _Walk:
 def walk(code: Code, call: Word, pass_: Word, space: Word) -> int:
     """Run a pass over a space without `ScaleBlocks`. A failure is noted in the call."""
     self, (x, y, is_along) = _Walk(code, call, pass_, space), [code.variable(0) for _ in range(3)]
+    vectors = code.variable(1)
     self.fill_box()
     with code.either(self.pass_.loops.equal(Loops.ANY)) as (storing, folding):
         with storing:
             self.choose_for_store(x, y)
-        with folding:
-            self.choose_for_fold(x, y, is_along)
+        with folding, code.either(self.pass_.loops.equal(Loops.DOT)) as (multiplying, other):
+            with multiplying:
+                vectors.set(self.choose_for_dot(x, y))
+                is_along.set(vectors.equal(1))
+            with other:
+                self.choose_for_fold(x, y, is_along)
     inner, outer = self.box.loop(x), self.box.loop(y)
     columns, rows = inner.extent, outer.extent
     inner.extent = outer.extent = 1
     with code.range(0, self.count) as at:
         self.steps[at], self.steps[self.count + at] = inner.strides[at], outer.strides[at]
     key = LayoutKey(self.call, self.pass_, self.steps, (columns, rows, self.box.size()), is_along)
-    self.repeat(key.layout(), columns, rows)
+    self.repeat(key.layout(), columns, rows, vectors)
     return 0
 
 

@@ -170,6 +170,11 @@ class TwoLevels(Gguf):
     is minus its level in `minima` times the block's `m`.
     """
 
+    @property
+    def largest_level(self) -> int:  # type: ignore[override]
+        levels = self._levels("scales")
+        return levels.highest if self.has_offsets else 1 << levels.bits - 1
+
     def _levels(self, name: str) -> Integers:
         """The codes of the levels. Without minima, they can be negative."""
         bits = sum([field.bits for field in self._layout[name].number])

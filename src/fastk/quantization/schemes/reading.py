@@ -68,6 +68,12 @@ def packing_of(scheme: Scheme, scale_type: DataType, has_zero_points: bool, colu
     return Packing(scheme, scale_type, has_zero_points, columns)
 
 
+class PackedValues(Unpacked):
+    """Values that come straight from a packed tensor's arrays."""
+
+    packing: Packing
+
+
 class PackedInfo(TensorInfo):
     """The description of a packed tensor's float32 values."""
 
@@ -99,8 +105,8 @@ class PackedInfo(TensorInfo):
         # A float16 scale times a code of ordinary size cannot overflow, and needs no saturation.
         if scale_type is not DataType.F16 or scheme.tensor_scale or scheme.codes.largest > 2.0**100:
             value = coded.finite(value)
-        operand = Unpacked(TensorInfo.checked(self.shape, DataType.F32, None, self.strides), value)
-        operand.decoded = decoded
+        operand = PackedValues(TensorInfo.checked(self.shape, DataType.F32, None, self.strides), value)
+        operand.decoded, operand.packing = decoded, self.packing
         return operand
 
     def _rows_and_column(self, access: Access, place: int) -> tuple[list[Index], Vec]:

@@ -73,6 +73,8 @@ class Scheme:
     is_interleaved = False
     #: Whether a value is `code * scale + offset`, which no zero point can express.
     has_offsets = False
+    #: Where a scale is a small integer times a float that several blocks share, the largest size of that integer.
+    largest_level = 1
     #: The name in `layout` of the number that is stored once for each distinct scale.
     scale_name = "scale"
 
