@@ -65,6 +65,11 @@ def test_against_the_reference(rng, scheme):
     assert (t.shape, t.dtype, t.scheme) == (x.shape, t.data.dtype, fk.get_scheme(scheme))
 
 
+def test_rows_that_are_shorter_than_a_block(rng):
+    x = weights(rng, (9, 96))
+    assert np.array_equal(fk.quantize(x, "int4"), reference.quantized(x, "int4")[1])
+
+
 @pytest.mark.full
 @settings(max_examples=40)
 @given(

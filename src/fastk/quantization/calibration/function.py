@@ -80,7 +80,10 @@ def calibrate(
                 f"block_size is {block_size} with axis={axis}; blocks need a positive size and an axis"
             )
         values = dequantize(x) if isinstance(x, QTensor) else x
-        x, reduced = _ends_of_blocks(choices, values, axis, block_size), (0,)
+        if choices.method is Method.MINMAX and x.size and not is_lazy and x.shape[axis] % block_size == 0:
+            x, reduced = values.reshape(*x.shape[:axis], -1, block_size, *x.shape[axis + 1 :]), (axis + 1,)
+        else:
+            x, reduced = _ends_of_blocks(choices, values, axis, block_size), (0,)
     elif choices.method is not Method.MINMAX or not x.size or is_lazy:
         x, reduced = _ends(choices, x, reduced), (0,)
     scale, zero_point = row_parameters.call(x, None, None, reduced, choices.codes, choices.symmetric)
@@ -106,9 +109,11 @@ def _ends(choices: Choices, x: Any, axes: tuple[int, ...] | None) -> Array:
             return found
         # A histogram cannot see that values lie exactly on the codes, as pixels do. Then the whole range is better.
         return search.best_of(choices, np.stack([extremes, found], 1), errors)
-    if choices.method is Method.MSE:
+    if choices.method is Method.MSE and not search.suits_a_scheme(choices, length):
         return search.least_error(choices, extremes, errors)
     rows = cast(x, np.float32).transpose(*kept, *axes).reshape(-1, length)
+    if choices.method is Method.MSE:
+        return search.of_short_rows(choices, rows, extremes)
     return _percentiles(choices, rows).reshape(extremes.shape)
 
 

@@ -1,7 +1,7 @@
 """The search for the range that gives the least squared error.
 
-A scheme's search is compiled into its encoder, and sees each block in memory. This one moves the two ends of a range
-apart from each other over many rounds, which 8-bit activations need, and it measures histograms and lazy arrays too.
+Short rows are blocks of a scheme, whose encoder searches. Long rows and histograms have outliers, so that each end of
+their range needs many trials of its own. Those run here as an axis of candidates, which adds no compiled code.
 """
 
 from collections.abc import Callable
@@ -18,6 +18,9 @@ from fastk.kernels.function import declared
 from fastk.ops.casts import cast
 from fastk.ops.sums import sum
 from fastk.quantization.calibration.parameters import Choices, computed
+from fastk.quantization.packing.encoders import LONGEST_UNIT
+from fastk.quantization.packing.quantizing import quantize
+from fastk.quantization.schemes.scheme import Scheme
 
 #: A function that measures candidates, which lie along the first axis. It takes their scales, and their lowest and
 #: highest codes less the zero points. It gives each one's sum of squared errors, in units of its scale.
@@ -74,3 +77,18 @@ def least_error(choices: Choices, ends: Array, errors: Errors) -> Array:
             candidates[side] *= factors.reshape(-1, *[1] * (ends.ndim - 1))
             best = best_of(choices, candidates.clip(whole[0], whole[1]), errors)
     return best
+
+
+def suits_a_scheme(choices: Choices, length: int) -> bool:
+    return length <= LONGEST_UNIT and choices.codes.bits <= 8
+
+
+def of_short_rows(choices: Choices, rows: Any, extremes: Array) -> Array:
+    """The best range for each row of a matrix. Blocks are whole multiples of 32, so that few lengths compile."""
+    scheme = Scheme(choices.codes.plain, -(-rows.shape[1] // 32) * 32, zero_point=not choices.symmetric)
+    found = computed(*quantize(rows, scheme, method="mse").packed.per_block)
+    scale, *zero_point = (each.reshape(extremes.shape[1:]).astype(np.float64) for each in found)
+    codes = [-scheme.peak, scheme.peak] if choices.symmetric else [choices.codes.min, choices.codes.max]
+    ends = np.stack([scale * (code - zero_point[0] if zero_point else code) for code in codes])
+    # A scheme's plain scale may differ from that of the extremes in its last bit, and must not take its place.
+    return np.where(np.isclose(scale, choices.parameters_for(extremes)[0], 2.0**-21, 0), extremes, ends)

@@ -33,7 +33,7 @@ from fastk.quantization.schemes.scheme import Encoded, Scheme
 from fastk.runtime.work import Work
 
 #: Longer blocks would not stay in the first-level cache side by side.
-_LONGEST_UNIT = 256
+LONGEST_UNIT = 256
 _READ_DIRECTLY = DataType.F32, DataType.F16, DataType.BF16, DataType.F64
 
 
@@ -111,7 +111,7 @@ Encoder = Callable[[Tensor, PackedArrays, Inputs], bool]
 def encoder(encoding: Encoding) -> Encoder:
     extents, bits = encoding.scheme.block_extents, encoding.scheme.bits
     fields: dict[str, Any] = {"name": "quantize", "sources": encoding.sources, "result_count": len(encoding.arrays) + 1}
-    if len(extents) == 1 and (unit := math.lcm(extents[0] * bits, 8) // bits) <= _LONGEST_UNIT:
+    if len(extents) == 1 and (unit := math.lcm(extents[0] * bits, 8) // bits) <= LONGEST_UNIT:
         return _SideBySide(**fields, encoding=encoding, unit=unit).encoder()
     return _AsRows(**fields, options=("axis",), encoding=encoding).encoder()
 

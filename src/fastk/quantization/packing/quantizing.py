@@ -176,6 +176,7 @@ class Quantizer:
 
     def __init__(self, scheme: Scheme, scale_type: DataType, searches: bool, rounding: RoundingPolicy | None) -> None:
         self.scheme, self.scale_type, self.searches, self.rounding = scheme, scale_type, searches, rounding
+        self._block_length = scheme.block_extents[0] if len(scheme.block_extents) == 1 else 1
         self._encoding = Encoding(scheme.generic, scale_type, searches, False, rounding)
         self._unweighted, self._scale_shape = encoder(self._encoding), lru_cache(maxsize=16)(scheme.scale_shape)
 
@@ -268,11 +269,18 @@ class Quantizer:
             return
         if importance is None and self.searches and isinstance(scheme.codes, Listed):
             # The zeros that pad a ragged block need a weight of 0, since a list may have no value near them.
-            is_ragged = x.shape[-1] % (1, *scheme.block_extents)[-1]
+            is_ragged = x.shape[-1] % self._block_length
             importance = np.ones((1,) * x.ndim, np.float32) if is_ragged else None
         encode = self._unweighted if importance is None else encoder(self._encoding._replace(is_weighted=True))
+        if not self.searches and x.shape[-1] < self._block_length and x.shape[-1] % 32 == 0:  # This spares the padding.
+            encode = encoder(self._encoding._replace(scheme=_with_block(scheme.generic, x.shape[-1])))
         if not encode(x, packed, Inputs(scheme.numbers, importance, noise)):
             raise _refusal(scheme)
+
+
+@lru_cache(maxsize=64)
+def _with_block(scheme: Scheme, length: int) -> Scheme:
+    return scheme.replace(block_shape=length)
 
 
 def _apart(tensor: Any, written: PackedArrays) -> Any:
