@@ -98,6 +98,28 @@ def noise(rng):
     return {"x": x, "wide": wide, "rows": rows, **centred}
 
 
+@cliff(
+    "`fake_quantize` of 1M, with a new list of values", "fk.fake_quantize(w, 'nf4')", "fk.fake_quantize(w, listed())"
+)
+@cliff("`fake_quantize` of 1M, with a new `peak`", "fk.fake_quantize(w, 'int4')", "fk.fake_quantize(w, peaked())")
+@cliff("`quantize` to `int4` of ragged rows", "fk.quantize(w, 'int4')", "fk.quantize(w[:, :-8], 'int4')")
+@cliff("The same in rows of 64", "fk.quantize(w, 'int4')", "fk.quantize(w.reshape(-1, 64), 'int4')")
+@cliff("The same, transposed", "fk.quantize(w, 'int4')", "fk.quantize(w.T, 'int4')")
+@cliff("The same in blocks of 20", "fk.quantize(w, 'int4')", "fk.quantize(w[:, :1000], in_twenties)")
+@cliff("The search, with `importance`", "fk.quantize(w, 'int4', method='mse')", "fk.quantize(w, 'int4', importance=v)")
+@cliff("`calibrate` by `mse`, in blocks", "fk.calibrate(w, method='mse')", "fk.calibrate(w, **in_blocks)")
+def schemes(rng):
+    lists, peaks = stream(np.sort(rng.normal(size=(9999, 16)))), stream(rng.uniform(6, 8, 9999).tolist())
+    return {
+        "w": rng.standard_normal((1024, 1024), np.float32),
+        "v": rng.random(1024, np.float32),
+        "listed": lambda: fk.Scheme(lists(), 64),
+        "peaked": lambda: fk.Scheme("int4", 128, peak=peaks()),
+        "in_twenties": fk.Scheme("int4", 20),
+        "in_blocks": {"method": "mse", "axis": 1, "block_size": 32},
+    }
+
+
 @pytest.mark.parametrize("description", CLIFFS)
 def test_cliff(description, pytestconfig, results):
     build, *statements, target = CLIFFS[description]

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 import fastk as fk
+from fastk.jit.codegen.engine import compilation_count
 from tests.formats.test_schemes import OWN, SCHEMES, some_quick
 from tests.layouts import LAYOUTS, assert_same, guarded
+from tests.reference import schemes as reference
 from tests.reference.schemes import weights
 
 EVERY = [*SCHEMES, *OWN]
@@ -151,3 +153,23 @@ def test_dask(rng, scheme):
     assert_same(lazy.data.compute(), t.data)
     assert_same(fk.dot(lazy, x[0]).compute(), fk.dot(t, x[0]))
     assert_same(fk.add(t, da.from_array(x, 100)).compute(), t + x)
+
+
+def test_new_lists_and_peaks_are_data(rng):
+    x, product = rng.standard_normal((3, 64), np.float32), fk.fuse(lambda gain, a, b: gain * a - b)
+
+    def results(length):
+        lists = [fk.Scheme(np.sort(rng.normal(size=length)), 32, peak=rng.uniform(1, 2)) for _ in range(2)]
+        a, b = (fk.quantize(x, scheme) for scheme in lists)
+        own_a, own_b = (reference.quantized(x, scheme)[1] for scheme in lists)
+        assert_same(product(2.0, a, b), 2 * own_a - own_b)
+        assert_same(np.asarray(a[:, 1::2]), own_a[:, 1::2])
+        assert_same(fk.dot(a, x[0]), fk.dot(own_a, x[0]))
+        scheme = fk.Scheme("int4", 32, peak=rng.uniform(5, 9))
+        assert np.array_equal(fk.quantize(x, scheme), reference.quantized(x, scheme)[1])
+
+    results(16)
+    before = compilation_count()
+    for length in 16, 9, 13:
+        results(length)
+    assert compilation_count() == before

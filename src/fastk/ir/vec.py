@@ -38,6 +38,8 @@ class GivenTable:
 
     position: int
     length: int
+    #: Whether `position` counts the sources instead, and the table has the listed values of that packed source.
+    is_of_source: bool = False
 
     def __len__(self) -> int:
         return self.length

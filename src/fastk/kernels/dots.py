@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 
 import numpy as np
 
@@ -24,13 +23,13 @@ from fastk.ir.packing import unpacked
 from fastk.ir.vec import Vec
 from fastk.kernels.reduction import Rows
 from fastk.kernels.terms import factors_of
-from fastk.quantization.schemes.codes import Codes, Floats, Integers, Listed
+from fastk.quantization.schemes.codes import Codes, Floats, Integers, Listed, as_integers
 from fastk.quantization.schemes.reading import PackedValues
 from fastk.system.loading import imported
 
 #: With more products of a plane by a digit than this, multiplying floats is faster.
 _MOST_PRODUCTS = 10
-_LARGEST_GROUP, _SMALLEST_GROUP, _LARGEST_TABLE = 32, 16, 64
+_LARGEST_GROUP, _SMALLEST_GROUP = 32, 16
 _ZERO, _ONE = Vec.constant(0, F32), Vec.constant(1, F32)
 
 
@@ -174,7 +173,7 @@ def _planes(packed: PackedValues, *, needs_reach: bool) -> Planes | None:
         largest, sign, unit = codes.highest - codes.lowest, -codes.lowest, 1.0
         plane = Plane(stored ^ sign if sign else stored, largest, -_with(steps, stored, sign).to(I32), scale)
         top = 255 if scheme.zero_point else largest if offset is not None else largest // 2 + 1
-    elif scheme.zero_point or offset is not None or not (table := _as_integers(_values_of(codes))):
+    elif scheme.zero_point or offset is not None or not (table := as_integers(_values_of(codes))):
         return None
     elif is_short:
         whole, unit = table
@@ -207,14 +206,6 @@ def _values_of(codes: Codes) -> Sequence[float]:
     if not isinstance(codes, Floats) or codes.format.specials is not Specials.NONE:
         return ()
     return [sign * codes.format.magnitude(code) for sign in (1, -1) for code in range(codes.format.sign_bit)]
-
-
-def _as_integers(values: Sequence[float]) -> tuple[list[int], float] | None:
-    """Whole numbers within a byte's span, and the power of two that makes `values` of them."""
-    unit = Fraction(1, max([Fraction(each).denominator for each in values], default=1))
-    whole = [int(Fraction(each) / unit) for each in values]
-    suits = 0 < len(whole) <= _LARGEST_TABLE and max(*whole, 0) - min(*whole, 0) <= 255 and unit >= 2**-16
-    return (whole, float(unit)) if suits else None
 
 
 def _looked_up(stored: Vec, table: Sequence[int], scale: Vec) -> Plane:

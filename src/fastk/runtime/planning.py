@@ -183,7 +183,7 @@ class _Passes:
             may_reverse=not structure.finds_first and loops is not Loops.DOT,
             row_length=1 if pass_.is_per_row else sorted_length,
             lane_count=Loop.universal(structure, is_along=False).lane_count,
-            data=tables.data_fields(program),
+            data=tables.data_fields(program, self.cursors.positions.sources),
             merger=self.planned(merger_of(pass_), is_merger=True) if pass_.reducers and not is_merger else None,
             settling=pass_.settling and self._settling(pass_.settling),
         )

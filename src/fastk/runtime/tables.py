@@ -22,16 +22,19 @@ from fastk.jit.native.pinning import Elements, Pinned
 _RUN_ROW = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
 
 
-def data_fields(program: Program) -> tuple[Any, ...]:
-    """A word for each datum: a parameter that fits, the offset of a variable, or else an address."""
-    return tuple(map(_field, program.data))
+def data_fields(program: Program, sources: Sequence[int] = ()) -> tuple[Any, ...]:
+    """A word for each datum: a parameter that fits, the offset of a variable, or else an address.
+
+    `sources` has the position of each source among a call's arguments.
+    """
+    return tuple([_field(datum, sources) for datum in program.data])
 
 
-def _field(datum: Any) -> Any:
+def _field(datum: Any, sources: Sequence[int]) -> Any:
     if isinstance(datum, bytes):
         return datum if len(datum) > 8 else int.from_bytes(datum.ljust(8, b"\0"), "little", signed=True)
     if isinstance(datum, GivenTable):
-        datum = Field(datum.position, "value")
+        datum = Field(sources[datum.position] if datum.is_of_source else datum.position, "value")
     if isinstance(datum, Field):
         return 8 * (datum.position * len(ValueWords._fields) + ValueWords._fields.index(datum.name))
     if not isinstance(datum, np.ndarray):

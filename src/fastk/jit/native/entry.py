@@ -4,7 +4,7 @@ It sorts each argument into the call's *signature*, which selects a plan, and it
 
 | Argument | Signature | Value |
 | an array | its type, its rank, which extents are 1, and the order and signs of its strides | |
-| a packed tensor | the identity of its `Packing`, its rank, and which extents are 1 | |
+| a packed tensor | the identity of its `Packing`, its rank, and which extents are 1 | where any listed values lie |
 | a finite number | its type | the number |
 | a `QuantizationInfo`, also a tensor's | its form, and the first argument with an equal one | its two words |
 | a `Table` | its form | the address of its entries, which a plan for just them keeps alive |
@@ -144,6 +144,7 @@ class _Signing:
                     self.add(kind + _CODED_TYPE)
                     coding.set(argument.at(py.CODING))
                     argument.set(argument.at(py.CODES))
+                    self.value(position).value = argument.at(py.DATA)
                 with code.when(argument.at(py.TYPE).not_equal(py.address_of(np.ndarray))):
                     coding.set(argument)
                 with code.either(coding.at(py.TYPE).equal(py.address_of(QuantizationInfo))) as (quantization, another):

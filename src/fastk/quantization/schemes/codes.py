@@ -298,6 +298,15 @@ class Listed(Codes):
         return nearest
 
 
+def as_integers(values: Sequence[float]) -> tuple[list[int], float] | None:
+    """Whole numbers within a byte's span, and the power of two that makes `values` of them. `dot` is faster on such."""
+    count = max([float(each).as_integer_ratio()[1] for each in values], default=1)
+    if count > 1 << 16 or not 0 < len(values) <= _MOST_LISTED:
+        return None
+    whole = [int(each * count) for each in values]
+    return (whole, 1 / count) if max(*whole, 0) - min(*whole, 0) <= 255 else None
+
+
 def codes_for(code_type: Any) -> Codes:
     """The codes for a scheme's `code_type`. For unsigned integers, the middle code stands for 0."""
     if isinstance(code_type, tuple | list | np.ndarray):

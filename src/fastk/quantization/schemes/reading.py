@@ -13,7 +13,7 @@ from fastk.ir.access import Access, Counter, Index, Packed, Source, Term
 from fastk.ir.lane import F32, INDEX
 from fastk.ir.packing import unpacked
 from fastk.ir.sizes import Length, varying
-from fastk.ir.vec import Vec
+from fastk.ir.vec import GivenTable, Vec
 from fastk.quantization.schemes.scheme import Scheme
 
 
@@ -100,7 +100,10 @@ class PackedInfo(TensorInfo):
         tensor_scale = None
         if scheme.tensor_scale:
             tensor_scale = Vec.load(Access(Packed(place, PackedArrays._fields.index("tensor_scale"), 4), ()), F32)
-        _, steps, scale, offset = decoded = scheme.decode(read, scale_type, tensor_scale)
+        decoded = scheme.decode(read, scale_type, tensor_scale)
+        if scheme.table is not None:
+            decoded = decoded._replace(steps=decoded.codes.lookup_given(GivenTable(place, 1 << scheme.bits, True), F32))
+        _, steps, scale, offset = decoded
         value = steps * scale if offset is None else steps * scale + offset
         # A float16 scale times a code of ordinary size cannot overflow, and needs no saturation.
         if scale_type is not DataType.F16 or scheme.tensor_scale or scheme.codes.largest > 2.0**100:

@@ -19,7 +19,7 @@ from fastk.ir.packing import BitField, Number
 from fastk.ir.vec import Vec
 from fastk.quantization.schemes import scales
 from fastk.quantization.schemes.block import SourceBlock, reciprocal
-from fastk.quantization.schemes.codes import EVEN, Codes, Integers, Listed, codes_for
+from fastk.quantization.schemes.codes import EVEN, Codes, Integers, Listed, as_integers, codes_for
 from fastk.quantization.schemes.scales import E8M0
 from fastk.quantization.schemes.search import Fit, Storage, searched
 
@@ -148,13 +148,21 @@ class Scheme:
     @cached_property
     def generic(self) -> "Scheme":
         """The scheme that stands for all which differ only in their `numbers`. They share its machine code."""
-        code_type = tuple(range(1 << self.bits)) if isinstance(self.codes, Listed) else self.code_type
+        # Its list has a huge value, so that no code is built on the size of the values or on their being integers.
+        code_type = (*range((1 << self.bits) - 1), 2.0**127) if isinstance(self.codes, Listed) else self.code_type
         return _generic(code_type, self.block_shape, self.scale_type, self.rule, self.zero_point, self.tensor_scale)
 
     @cached_property
     def as_read(self) -> "Scheme":
-        """The scheme that stands for all whose tensors are read in the same way. A peak matters only to writing."""
-        return self if isinstance(self.codes, Listed) else self.generic
+        """The scheme that stands for all whose tensors are read by the same plans."""
+        return self if isinstance(self.codes, Listed) and as_integers(self.code_type) else self.generic
+
+    @cached_property
+    def table(self) -> Array | None:
+        """The listed values, if plans must read them from the tensor. It has the 64 entries that a look-up may load."""
+        if not isinstance(self.codes, Listed) or self.as_read is not self.generic or self.is_interleaved:
+            return None
+        return np.array(self.code_type + self.code_type[-1:] * (64 - len(self.code_type)), np.float32)
 
     @cached_property
     def numbers(self) -> Array:

@@ -36,6 +36,13 @@ _shaped = lru_cache(maxsize=1024)(partial(np.broadcast_to, np.zeros((), np.uint8
 _WHOLE_ROWS = Columns()
 
 
+def _stand_in(shape: Shape, scheme: Scheme) -> Array:
+    """The array from which the native entry takes a tensor's shape, and the address of its scheme's `table`."""
+    if scheme.table is None:
+        return _shaped(shape)
+    return np.ndarray(shape, np.uint8, scheme.table.data.toreadonly(), strides=(0,) * len(shape))
+
+
 class _Packed(LazyArrays):
     """What a packed tensor and its views share. Each is a direct subclass of `QTensor`, for the native entry."""
 
@@ -100,7 +107,7 @@ class PackedTensor(_Packed, QTensor):
         _set_arrays(self, packed)
         _set_coding(self, packing_of(scheme.as_read, scale_type, packed.zero_point is not None, _WHOLE_ROWS))
         if type(packed.codes) is np.ndarray:  # Without this slot, the native entry leaves a lazy tensor to Python.
-            _set_data(self, _shaped(shape))
+            _set_data(self, _stand_in(shape, scheme))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return from_packed, (self.scheme, self.shape, *self.packed)
@@ -273,7 +280,7 @@ class PackedView(_Packed, QTensor):
         slots["_coding"] = packing_of(own.scheme, own.scale_type, own.has_zero_points, columns)
         for name, value in slots.items():
             object.__setattr__(self, name, value)
-        _set_data(self, _shaped(self._shape))
+        _set_data(self, _stand_in(self._shape, rows.scheme))
 
     @staticmethod
     def of(t: PackedTensor) -> PackedView:
