@@ -85,6 +85,7 @@ def picture(rng):
 
 @cliff("`sum` of 1M float32 less their mean", "fk.sum(x)", "fk.sum(centred)", 3)
 @cliff("The same in rows of 1,000", "fk.sum(rows, 1)", "fk.sum(centred_rows, 1)", 3)
+@cliff("The same, centred in float64", "fk.sum(x)", "fk.sum(narrowed)", 3)
 @cliff("`sum` of 1M float64 less their mean", "fk.sum(wide)", "fk.sum(wide_centred)", 3)
 def noise(rng):
     wide = rng.standard_normal(1_000_000)
@@ -95,7 +96,7 @@ def noise(rng):
         "wide_centred": wide - wide.mean(),
         "centred_rows": rows - rows.mean(1)[:, None],
     }
-    return {"x": x, "wide": wide, "rows": rows, **centred}
+    return {"x": x, "wide": wide, "narrowed": np.float32(wide - wide.mean()), "rows": rows, **centred}
 
 
 @cliff(

@@ -1,17 +1,20 @@
 """Reductions in fused bodies have the bits of the unfused calls, as one row program or in phases."""
 
+import math
 import pickle
+from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import fastk as fk
+from fastk.jit.codegen.engine import compilation_count
 from tests import samples
 from tests.allocations import peak_bytes
 from tests.catalogue import codes
 from tests.layouts import LAYOUTS, assert_same, place
-from tests.reference import sums
+from tests.reference import integer, sums
 
 Q = fk.QuantizationInfo
 
@@ -120,6 +123,26 @@ def test_exact_channels_gains_and_quotients_are_summed(rng):
 def test_a_traced_reduction_has_a_shape():
     fused = fk.fuse(lambda x: x / fk.max(fk.sum(x, 0), keepdims=True).shape[0] / fk.sum(x, 1).shape[0])
     assert_same(fused(np.ones((4, 2))), np.full((4, 2), 0.25))
+
+
+def test_a_sum_takes_any_gain_in_one_plan(rng):
+    x = rng.integers(-999, 999, (5, 70), np.int16)
+    kernel = fk.fuse(lambda x, centre, unit: fk.mean((x - centre) * (x - centre) / unit, 1)).kernel()
+    kernel.configure(fk.TensorInfo.of(x), 0.5, 2.0)
+    before = compilation_count()
+    for numbers in (0.5, 2.0), (0.1, 3.0), (math.pi, math.e), (1e-200, 1e200):
+        centre, unit = map(integer.fraction, numbers)
+        expected = [float(sum((each - centre) ** 2 for each in row) / unit / 70) for row in x.tolist()]
+        assert kernel.run(x, *numbers).tolist() == expected
+    assert compilation_count() == before and np.isnan(kernel.run(x[:, :0], 0.3, 0.7)).all()
+
+
+@pytest.mark.full
+def test_a_sum_with_a_long_denominator_is_exact_in_chunks_too(rng):
+    x, fused = rng.integers(-999, 999, (3, 50), np.int16), fk.fuse(lambda x: fk.mean(x / math.pi / math.e, 1))
+    expected = [float(sum(row) / Fraction(math.pi) / Fraction(math.e) / 50) for row in x.tolist()]
+    assert fused(x).tolist() == expected
+    assert fused(pytest.importorskip("dask.array").from_array(x, 20)).compute().tolist() == expected
 
 
 def test_positions_compare_exact_values():

@@ -318,3 +318,20 @@ def test_out_gives_the_type_and_may_overlap():
 def test_refusals(call, message):
     with pytest.raises(fk.ValidationError, match=message):
         call(np.ones((2, 3)))
+
+
+def test_many_rows_of_a_few_integers(rng):
+    """Their number selects code, so a plan for one number must not serve another."""
+    for length in 2, 9, 3:
+        x = rng.integers(0, 256, (70, length, 70, 2), np.uint8)
+        assert_same(fk.mean(x, (1, 3), dtype=np.uint8), np.uint8(np.rint(x.mean((1, 3)))))
+        assert_same(fk.max(x, (1, 3), keepdims=True), x.max((1, 3), keepdims=True))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_long_sums_that_cancel(rng, dtype):
+    noise = rng.standard_normal(20000)
+    centred = dtype(noise - noise.mean())
+    steps = np.repeat(dtype([2.0**70, 1, 2.0**-70, -(2.0**70), -1]), 1024)  # Each batch alone is exact.
+    for x in centred, np.append(centred, dtype(1e-20)), steps:
+        assert fk.sum(x) == dtype(math.fsum(x.tolist()))

@@ -60,6 +60,8 @@ class Thresholds(NamedTuple):
     #: Shorter rows are reduced side by side, unless there are fewer than `fewest_side_by_side` of them.
     shortest_folded_row: int = 25
     fewest_side_by_side: int = 5
+    #: From so many rows on, a reduction over a few integers gets code for just that number of them.
+    rows_worth_unrolling: int = 4096
     #: A reduction down rows of up to `widest_short_row` results, such as pixels, joins `widening` of them into one.
     widest_short_row: int = 64
     widening: int = 64

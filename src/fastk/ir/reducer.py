@@ -63,6 +63,8 @@ SPECIAL_COUNTERS, NAN_COUNTER = 3, 2
 FIRST_BIT = 32 * SPECIAL_COUNTERS
 #: The widest amount. A counter then holds the sum of 2**42 of them.
 AMOUNT_BITS = 54
+#: The bits of the longest denominator that an `ExactSum` can have.
+MOST_DIVISOR_BITS = 53
 
 
 class ExactSum(NamedTuple):

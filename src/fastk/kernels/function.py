@@ -21,6 +21,8 @@ from fastk.kernels.elementwise import Detour, Elementwise
 from fastk.kernels.entry import Entry, Names
 from fastk.kernels.operation import OPERATIONS, Operation
 from fastk.kernels.options import Options, read_options
+from fastk.kernels.recipe import reduction_work
+from fastk.kernels.reduction import Reduction
 from fastk.quantization.schemes.named import SCHEMES
 from fastk.quantization.schemes.tensor import PackedTensor
 from fastk.runtime.work import Bound
@@ -164,7 +166,11 @@ class Function(Entry):
     def bind(self, described: Sequence[Any]) -> Bound:
         given, dsts, options = self._sorted_out(described)
         sources = list(map(self.operation.checked, given, self._names.sources))
-        work = self.operation.describe(sources, dsts, read_options(options.items(), _KEEPING_ORDER))
+        operation, checked = self.operation, read_options(options.items(), _KEEPING_ORDER)
+        if isinstance(operation, Reduction):
+            work = reduction_work(operation, sources, dsts, checked)
+        else:
+            work = operation.describe(sources, dsts, checked)
         positions = [at for at, source in enumerate(sources) if isinstance(source, TensorInfo)]
         return Bound(work, positions, range(len(sources), len(sources) + len(dsts)))
 

@@ -1,16 +1,20 @@
 """`Recipe`: elementwise operations and reductions composed into one."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from fastk.arithmetic.computed import Computed
 from fastk.arithmetic.operand import Operand, numbers_of
 from fastk.core.caching import cached_property
+from fastk.core.data_type import DataType, Kind
 from fastk.core.numbers import is_value, with_numbers
 from fastk.core.scalars import Real
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
+from fastk.core.thresholds import FITTED
 from fastk.ir.access import Access
+from fastk.ir.sizes import Facts, Length, Varying, value_of, varying
 from fastk.kernels.elementwise import traced
 from fastk.kernels.one_loop import RowFit
 from fastk.kernels.operation import Described, Operation, accesses_of, elementwise_work, loaded, loop_shape
@@ -19,6 +23,7 @@ from fastk.kernels.reduction import Reduction, rounded
 from fastk.kernels.results import broadcast_into
 from fastk.kernels.steps import RecipeStep, Slot, View
 from fastk.kernels.views.graph import Graph, is_reduction
+from fastk.kernels.views.groups import LARGEST_PIXEL
 from fastk.kernels.views.nodes import values_of
 from fastk.kernels.views.results import Lowered
 from fastk.runtime.work import Work
@@ -177,3 +182,25 @@ class Recipe(Operation):
                 result = value.traced(values, dst, options.keeps_order)
             results.append(result)
         return results
+
+
+class _Unrolling(Recipe):
+    has_views = True
+
+
+def reduction_work(
+    reduction: Reduction, sources: Sequence[Described], dsts: Sequence[TensorInfo | None], options: Options
+) -> Work:
+    """The work of a function that reduces. Many rows of a few elements each are written out term by term."""
+    work, facts = reduction.describe(sources, dsts, options), Facts()
+    x, *others = work.sources
+    is_plain = isinstance(x.data_type, DataType) and not x.is_quantized and x.data_type.kind is Kind.INTEGER
+    if others or not is_plain or len(dsts) > 1 or not reduction.unrolls(loaded([x])) or not work.reduced:
+        return work
+    extents = {axis - x.ndim: varying(Length(0, axis), extent) for axis, extent in enumerate(x.shape)}
+    rows = math.prod([extent for axis, extent in extents.items() if axis not in work.reduced])
+    are_short = isinstance(rows, Varying) and all(facts.at_least(LARGEST_PIXEL, extents[axis]) for axis in work.reduced)
+    if not are_short or not facts.at_least(rows, FITTED.rows_worth_unrolling) or not 1 < x.size <= 16 * value_of(rows):
+        return work._replace(facts=facts)
+    step = RecipeStep(reduction, (Slot(0),), options._replace(keeps_order=False))
+    return _Unrolling((0, step), (Slot(1),)).describe(sources, dsts, options)

@@ -18,6 +18,7 @@ from fastk.core.scalars import ValueNeededError
 from fastk.formats import codec
 from fastk.formats.user import UserFormat
 from fastk.ir.lane import F32, F64, Lane
+from fastk.ir.reducer import MOST_DIVISOR_BITS
 from fastk.ir.vec import Vec
 from fastk.kernels import evaluation
 from fastk.kernels.reduction import Rows
@@ -31,7 +32,7 @@ def of_floats(value: Vec, precision: int | None = None) -> Term:
     return Term(factors=(Factor(value, precision or value.lane.fraction_bits + 1),))
 
 
-def _of_formula(formula: Formula) -> Term:
+def _of_formula(formula: Formula, *, is_beside_floats: bool) -> Term:
     """A quotient by an array is first rounded to float64, since an exact sum of those has no bounded size."""
     if formula.denominator or formula.divisor:
         return of_floats(strategies.to_float(formula, F64))
@@ -39,7 +40,7 @@ def _of_formula(formula: Formula) -> Term:
     if denominator:  # Only a known number can be divided by exactly.
         raise ValueNeededError(next(each for each in formula.unknowns if each.is_inverted).position)
     below = known.unit.denominator
-    if below // (below & -below) >= 1 << 53:
+    if is_beside_floats and below // (below & -below) >> MOST_DIVISOR_BITS:
         return of_floats(strategies.to_float(formula, F64))
     check_width(int(known.magnitude * below))
     return Term(known.in_units(Fraction(1, below)), denominator=below)
@@ -49,7 +50,7 @@ def _of_operand(x: Operand, rows: Rows, lane: Lane | None) -> Term:
     """`lane` is the one in which the floats beside it are computed, if there are any."""
     element, q = x.info.data_type, x.info.quantization
     if is_exact(x) and not (lane and numbers_of(x)):
-        return _of_formula(exact_value(x))
+        return _of_formula(exact_value(x), is_beside_floats=lane is not None)
     if numbers_of(x):
         return of_floats(evaluation.float_value(x, lane or F64))
     if q is None:

@@ -9,11 +9,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from fractions import Fraction
+from functools import lru_cache, reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastk.arithmetic.computed import Computed, exact_value
 from fastk.arithmetic.operand import Operand
 from fastk.arithmetic.sums.rounding import settled
 from fastk.arithmetic.sums.terms import amounts_of
@@ -21,9 +24,10 @@ from fastk.core.arrays import Array
 from fastk.core.data_type import ElementType
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.ir.lane import BOOL, F64, I32
-from fastk.ir.reducer import NAN_COUNTER, SPECIAL_COUNTERS, ExactSum, Tally
+from fastk.ir.reducer import MOST_DIVISOR_BITS, NAN_COUNTER, SPECIAL_COUNTERS, ExactSum, Tally
 from fastk.ir.vec import Vec
 from fastk.kernels import terms
+from fastk.kernels.elementwise import Elementwise, traced
 from fastk.kernels.function import Function
 from fastk.kernels.operation import Described, Operation, loaded
 from fastk.kernels.options import Options
@@ -90,6 +94,22 @@ def _rounding(exact: ExactSum, parts: int) -> Function:
     return Function(_Rounding(exact, name="sum", sources=("real", "imag")[:parts], options=("axis", "dtype")))
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Weighting(Elementwise):
+    """Like `_Rounding`, for a sum of integers whose denominator is too long for that. Each source is one digit."""
+
+    unit: Fraction
+
+    def trace(self, sources: Sequence[Any], dst: TensorInfo | None, options: Options) -> Operand:
+        digits = [exact_value(each) * (self.unit * 2 ** (32 * at)) for at, each in enumerate(sources)]
+        return traced("cast", Computed.of(reduce(add, digits), sources, sources[0].info), dtype=options.dtype)
+
+
+@lru_cache(maxsize=64)
+def _weighting(unit: Fraction, count: int) -> Function:
+    return Function(_Weighting(unit=unit, name="sum", sources=("digit",) * count, options=("dtype",)))
+
+
 class PartialSums(NamedTuple):
     """The steps of a sum across chunks, for a recipe that ends in a sum. A row's digits are one `record`."""
 
@@ -134,4 +154,9 @@ class PartialSums(NamedTuple):
     def rounded(self, records: Array, element: ElementType) -> Any:
         """Each record's value, rounded once to `element`."""
         exact = self.exact._replace(counters=self.exact.counters + 2 * _DIGITS)
+        if exact.denominator >> MOST_DIVISOR_BITS and exact.length:
+            digits = np.moveaxis(records["digits"][..., 0, SPECIAL_COUNTERS:], -1, 0)
+            unit = Fraction(2) ** exact.lowest / (exact.denominator * exact.length)
+            return _weighting(unit, len(digits)).call(*digits, None, element)
+        exact = exact._replace(denominator=exact.denominator if exact.length else 1)
         return _rounding(exact, self.parts).call(*np.moveaxis(records["digits"], -2, 0), None, -1, element)

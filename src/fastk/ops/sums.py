@@ -1,5 +1,6 @@
 """`sum`, `mean` and `dot`: the exact real value, rounded once. So no order, layout or split can change a bit."""
 
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,10 @@ from typing import Any
 import numpy as np
 
 from fastk.arithmetic.computed import Computed, exact_value, is_exact, types_of
+from fastk.arithmetic.exact import Exact
+from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand, numbers_of
+from fastk.arithmetic.sums import integers
 from fastk.arithmetic.sums.rounding import total
 from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
 from fastk.core.numbers import with_numbers
@@ -18,6 +22,7 @@ from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from fastk.core.tensors import Tensor, as_tensor
 from fastk.ir.lane import F64
+from fastk.ir.reducer import MOST_DIVISOR_BITS
 from fastk.ir.vec import Vec
 from fastk.kernels import dots, order, results, terms
 from fastk.kernels.elementwise import traced
@@ -39,11 +44,26 @@ class Sum(Reduction):
         self, sources: Sequence[Operand], rows: Rows, dsts: Sequence[TensorInfo | None], options: Options
     ) -> list[Operand]:
         result = self._result(sources, rows, dsts[0], options)
+        if self.unrolls(sources):
+            product = reduce(operator.mul, map(exact_value, sources))
+            if not product.above.short or product.above.short.unit.denominator >> MOST_DIVISOR_BITS:
+                return [self._weighted_afterwards(product, sources, rows, result)]
         count = Vec.count(rows.from_end).to(F64) if self.is_mean else None
         rounding = terms.rounding_to(result.data_type)
         estimate = dots.estimate(sources, rows, is_fine=rounding.is_fine) if sources[1:] else None
         parts = [total(term, count, rounding, estimate) for term in terms.parts_of(sources, rows)]
         return [Operand(result, joined(parts, result.data_type))]
+
+    def _weighted_afterwards(
+        self, term: Formula, sources: Sequence[Operand], rows: Rows, result: TensorInfo
+    ) -> Operand:
+        """For a term whose weights are unknown or long."""
+        count, info = Exact(Vec.count(rows.from_end), 0, 1 << 47), TensorInfo.checked(rows.shape, DataType.S64)
+        value = integers.total_of(term, count)
+        stored = traced("cast", Computed.of(value / count if self.is_mean else value, sources, info), dst=result).stored
+        if self.is_mean and result.data_type.kind is not Kind.INTEGER:
+            stored = count.vec.equal(0).select(traced("cast", math.nan, dst=result).stored, stored)
+        return Operand(result, stored)
 
     def _result(self, sources: Sequence[Operand], rows: Rows, dst: TensorInfo | None, options: Options) -> TensorInfo:
         order.check_shape(dst, rows.shape)

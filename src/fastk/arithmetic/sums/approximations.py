@@ -13,6 +13,8 @@ from fastk.ir.vec import Vec
 
 #: Twice the relative error of one rounding. The factor of two covers the roundings in computing the bounds.
 ROUNDING = 2.0**-52
+#: What an addition drops counts so many times, so that it is never taken for the bound of an exact batch.
+SLACK = 128
 #: Stands in for an error that may have underflowed.
 _TINY = 2.0**-1000
 
@@ -31,10 +33,13 @@ class Approximation(NamedTuple):
 
     def plus(self, other: Approximation) -> Approximation:
         high, lacking = two_sum(self.high, other.high)
-        lows = self.low + other.low
-        low = lows + lacking
+        low, dropped = two_sum(self.low, lacking)
+        dropped = abs(dropped)
+        if other.low.op != "constant":  # The only constant is 0.
+            low, more = two_sum(low, other.low)
+            dropped += abs(more)
         # `min` makes an overflow's NaN infinite, so that the error is NaN only if one of the two was.
-        rounded_off = ((abs(lows) + abs(low)) * ROUNDING).min(math.inf)
+        rounded_off = (dropped * SLACK).min(math.inf)
         return Approximation(high, low, self.error + other.error + rounded_off)
 
     def in_multiples(self, quantum: Vec) -> Approximation:

@@ -1,7 +1,8 @@
 """The sum of a row of floats or their products, estimated in one float64 or in two.
 
 The fold also finds the sum of the absolute values, which bounds the error, and the least nonzero one. Every term is a
-multiple of the latter's last place, which often proves the estimate exact. That matters, since short sums often tie.
+multiple of the latter's last place, which often proves the estimate exact. That matters, since short sums often tie,
+and long ones may cancel.
 """
 
 import math
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 from functools import cache, reduce
 
 from fastk.arithmetic.floating import two_product, two_sum
-from fastk.arithmetic.sums.approximations import ROUNDING, Approximation
+from fastk.arithmetic.sums.approximations import ROUNDING, SLACK, Approximation
 from fastk.arithmetic.sums.terms import Term, float_digits
 from fastk.ir.lane import F32, F64, U32, U64, Lane
 from fastk.ir.reducer import BATCH_DEPTH, Batch, Reducer
@@ -22,13 +23,16 @@ _DEPTH = BATCH_DEPTH + _ROUNDINGS_IN_TERM
 #: A batch's error relative to the sum of its absolute values, for a state of one float64 or two. The second collects
 #: each addition's exact error, and is itself rounded twice in each later addition.
 _BATCH_ERROR = {1: _DEPTH * ROUNDING, 2: _DEPTH**2 * ROUNDING**2}
+#: A batch is exact while its absolute values add up to fewer quanta than this. A hundredth covers that sum's error.
+_EXACT_QUANTA = {1: 0.99 * 2.0**53, 2: 2.0**105 / _DEPTH}
+assert SLACK > _DEPTH
 #: Wider floats often hold pixels or narrower floats, whose long sums tie. So the fold notes which bits they use.
 _MOST_ASSUMED_BITS = 11
 _LEAST_SAFE_PRODUCT = 2.0**-900
 
 
 @cache
-def _reducer(parts: int, has_size: bool, watched: tuple[Lane, ...]) -> Reducer:
+def _reducer(parts: int, precision: int, size_lane: Lane, has_size: bool, watched: tuple[Lane, ...]) -> Reducer:
     """An element gives its `parts`, its size if that differs, its `_least_key`, and the bits of `watched` factors."""
     first_note = parts + has_size
 
@@ -42,7 +46,9 @@ def _reducer(parts: int, has_size: bool, watched: tuple[Lane, ...]) -> Reducer:
 
     def widened(batch: Sequence[Vec]) -> list[Vec]:
         low, size = batch[1] if parts == 2 else Vec.constant(-0.0, F64), batch[parts if has_size else 0]
-        return [batch[0], low, size.to(F64) * _BATCH_ERROR[parts], *batch[first_note:]]
+        # Most batches are added exactly, since their least term is seldom far below the others.
+        is_exact = size.to(F64) < _size_of(batch[first_note], size_lane) * (_EXACT_QUANTA[parts] * 2.0**-precision)
+        return [batch[0], low, is_exact.select(0, size.to(F64) * _BATCH_ERROR[parts]), *batch[first_note:]]
 
     def in_row(a: Sequence[Vec], b: Sequence[Vec]) -> list[Vec]:
         return [*Approximation(*a[:3]).plus(Approximation(*b[:3])), *notes(a[3:], b[3:])]
@@ -127,7 +133,7 @@ def total(term: Term, parts: int) -> Approximation:
     product, seen = _product(term, parts), [_bits(each.value) for each in watched]
     size = _size(term, product[0])
     sizes = [] if _is_never_negative(term) else [size]
-    reducer = _reducer(parts, bool(sizes), tuple([each.lane for each in seen]))
+    reducer = _reducer(parts, precision, size.lane, bool(sizes), tuple([each.lane for each in seen]))
     high, low, error, least, *used = product[0].reduce(reducer, *product[1:], *sizes, _least_key(size), *seen)
     assumed = precision - sum([each.precision for each in watched])
     quantum = reduce(operator.mul, map(_last_place, used), _size_of(least, size.lane) * 2.0**-assumed)

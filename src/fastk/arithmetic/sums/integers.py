@@ -1,9 +1,13 @@
 """The sum of a row of integers. It is exact, in digits of 32 bits that carry into each other."""
 
 from collections.abc import Sequence
-from functools import cache
+from fractions import Fraction
+from functools import cache, reduce
+from operator import add
 
 from fastk.arithmetic.exact import Exact, lane_for
+from fastk.arithmetic.formulas import Formula
+from fastk.arithmetic.polynomials import Polynomial, WeightedSum
 from fastk.core.data_type import DataType
 from fastk.ir.lane import I16, I32, I64, U8, U16, U64
 from fastk.ir.reducer import BATCH_ELEMENTS, Batch, Reducer
@@ -53,6 +57,23 @@ def total(x: Exact) -> list[Vec]:
         return [whole & _LOW_DIGIT, whole >> 32]
     first, *others = x.digits(32)
     return first.reduce(_of_digits(1 + len(others)), *others)
+
+
+def total_of(formula: Formula, count: Exact) -> Formula:
+    """The sum of a row of `count` values that divide by no array. Each integer is added up, and then weighted once."""
+
+    def added(x: Exact) -> WeightedSum:
+        *lower, top = total(x)
+        digits = [*[Exact(each, 0, _LOW_DIGIT) for each in lower], Exact(top, -I64.max, I64.max)]
+        return reduce(add, [WeightedSum.of(each).scaled(Fraction(1 << 32 * at)) for at, each in enumerate(digits)])
+
+    def of_part(part: WeightedSum) -> WeightedSum:
+        if part.terms and part.has_short_weights:
+            return added(part.numerator).scaled(part.unit)
+        totals = [added(term).scaled(weight) for term, weight in part.terms.values()]
+        return reduce(add, totals, WeightedSum.of(count).scaled(part.constant))
+
+    return Formula(Polynomial({numbers: of_part(part) for numbers, part in formula.above.parts.items()}))
 
 
 def stored(digits: Sequence[Vec], element: DataType) -> Vec:

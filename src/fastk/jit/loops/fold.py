@@ -96,9 +96,12 @@ class Folding:
         return state
 
     def merged(self, row_state: Vectors, state: Vectors) -> Vectors:
-        if self.reducer.batch:
-            state = self._applied(self.reducer.batch.widen, self.lanes, state)
-        return self._paired(self.reducer.combine, self.row_lanes, row_state, state)
+        count, combine, batch = len(row_state), self.reducer.combine, self.reducer.batch
+        return self._applied(
+            lambda both: combine(both[:count], batch.widen(both[count:]) if batch else both[count:]),
+            [*self.row_lanes, *self.lanes],
+            [*row_state, *state],
+        )
 
 
 #: The vectors of each reducer.
