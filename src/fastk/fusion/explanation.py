@@ -40,8 +40,8 @@ def _reruns(trace: Trace) -> Iterator[str]:
             f"The Python body runs again for each new value of {labels}, because it needs the value itself, as "
             "`float(...)`, `range(...)` or an axis does. The latest 64 are remembered."
         )
-    if trace.was_inspected:
-        yield "The Python body runs again for each new shape, because it asks for one. The latest 64 are remembered."
+    if labels := _labels(trace, trace.shaped):
+        yield f"The Python body runs again for each new shape of {labels}. The latest 64 are remembered."
 
 
 def _slow_routes(trace: Trace) -> Iterator[str]:

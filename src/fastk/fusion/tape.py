@@ -1,7 +1,9 @@
 """`Tape`, which notes what a fused body does with its arguments."""
 
 import functools
+import math
 import operator
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from fastk.core.arrays import is_lazy
+from fastk.core.caching import cached_property
 from fastk.core.data_type import Kind, element_type
 from fastk.core.numbers import Table, is_value
 from fastk.core.operators import FUNCTIONS
-from fastk.core.scalars import as_scalar
+from fastk.core.quantization import QuantizationInfo
+from fastk.core.scalars import SCALAR_TYPES, as_scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import CodedTensor, is_packed, lazy_adapter
@@ -21,8 +25,9 @@ from fastk.fusion.captures import is_constant
 from fastk.fusion.operators import RESULT, Operator
 from fastk.fusion.placeholder import NeedsValuesError, Notes, Placeholder, actual, derived, known
 from fastk.fusion.prelude import Name
+from fastk.fusion.spellings import is_exact
 from fastk.fusion.traced import Traced
-from fastk.kernels.elementwise import Elementwise
+from fastk.kernels.elementwise import Elementwise, traced
 from fastk.kernels.entry import description_of
 from fastk.kernels.function import Function
 from fastk.kernels.lookup_tables import as_table, form_of
@@ -32,6 +37,8 @@ from fastk.kernels.phases import inferred
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction
 from fastk.kernels.steps import RecipeStep, Slot, View
+from fastk.kernels.views.groups import LARGEST_PIXEL
+from fastk.kernels.views.kinds import Stacking
 
 MAX_STEPS, MAX_TENSORS = 1024, 64
 #: Beyond so many sources, a constant is written into its step. Another value of it then makes another recipe.
@@ -55,8 +62,10 @@ class Tape(Notes):
         self.values: list[int | RecipeStep] = []
         #: The places of the sources that are the body's own numbers and quantizations.
         self.constants: list[int] = []
-        #: Whether the body asked for a shape, or for a type. It might then do something else for other arrays.
-        self.was_inspected = self._asked_for_types = False
+        #: For each source, what the body has asked about the values that follow from it, such as their "shape".
+        self.asked: dict[int, set[str]] = defaultdict(set)
+        #: Whether short lists of numbers beside integers are taken apart, so that their values may change.
+        self.spreads_lists = False
         self.is_open = True
         #: The slots of captured arrays, by `id`. Arguments are left out, since the next call may pass others.
         self._captured: dict[int, Slot] = {}
@@ -100,6 +109,10 @@ class Tape(Notes):
             value.slot = self.source(value.value, value.name)
         return value.slot
 
+    def traced(self, value: Any) -> Traced:
+        """Any array as a traced value."""
+        return Traced(self, self.slot_of(list(known(value)) if type(value) is tuple else value))
+
     def _operand(self, value: Any) -> Any:
         if not is_value(value):
             return self.slot_of(value)
@@ -126,6 +139,8 @@ class Tape(Notes):
             return tuple([self.record(OPERATIONS[name], sources, [], options) for name in ("min", "max")])
         options = {name: self._option(name, value) for name, value in options.items()}
         checked = self._checked(options)
+        if isinstance(operation, Operator):
+            sources = [self._spread(each, sources) for each in sources]
         sources = [each if isinstance(each, Placeholder) else known(each) for each in sources]
         values, operands = list(map(actual, sources)), []
         for given, value, stand_in, name in zip(
@@ -137,6 +152,25 @@ class Tape(Notes):
                 known(given)
             operands.append(self._operand(given if stand_in is value else stand_in))
         return Traced(self, self._append(RecipeStep(operation, tuple(operands), checked)))
+
+    def _spread(self, value: Any, operands: Sequence[Any]) -> Any:
+        """A number for each channel, as a stack of numbers if they have been seen to change. Each list needs a plan."""
+        items = value.value if isinstance(value, TracedList) else value
+        if type(items) not in (list, tuple) or not 1 < len(items) <= LARGEST_PIXEL:
+            return value
+        arrays = [each for each in operands if type(each) is Traced]
+        may_vary = items is not value or any(isinstance(each, Placeholder) for each in items)
+        are_exact = all(type(each) in (int, float) and math.isfinite(each) for each in map(actual, items))
+        if not (may_vary and are_exact and arrays and self.has_placeholders and all(map(is_exact, arrays))):
+            return value
+        if not self.spreads_lists:
+            if items is not value:  # Another list then traces the body again.
+                self.answer(list, value.name, known=list(items))
+            return value
+        numbers = list(value)
+        for each in numbers:
+            derived(math.isfinite, each)  # An infinite one would make the arithmetic that of floats.
+        return self.view(Stacking(-1), numbers)
 
     def _option(self, name: str, value: Any) -> Any:
         """An option, which keeps its placeholder only if it may change from call to call."""
@@ -186,43 +220,76 @@ class Tape(Notes):
     def view(self, view: View, operands: Sequence[Any]) -> Traced:
         """Add a step that rearranges its operands. Only those of a stack may be numbers."""
         given = [each if isinstance(each, Placeholder) else known(each) for each in operands]
+        for each in filter(is_value, map(actual, given)):
+            as_scalar(each, "a stacked value")
         slots = [self._operand(list(each) if type(each) is tuple else each) for each in given]
         return Traced(self, self._append(RecipeStep(view, tuple(slots), _DEFAULTS)))
 
-    def described(self, slot: Slot) -> TensorInfo:
-        """The description of a value. As in arithmetic, a packed tensor stands for its float32 values."""
-        self.was_inspected = True
-        recipe, used = Recipe(tuple(self.values), (slot,)).only(slot)
-        sources = recipe.stand_ins([self.sources[at] for at in used], {})
-        return inferred(recipe, list(map(description_of, sources)))
+    def described(self, slot: Slot, asked: str = "shape", last: Sequence[RecipeStep] = ()) -> TensorInfo:
+        """The description of a value, of which the body may use only what it `asked` for, or of a `last` step after it.
 
-    def stored(self, slot: Slot) -> TensorInfo:
-        """Like `described`, but for a packed tensor itself it has the type and the parameters of the codes.
-
-        It is for asking about the type, and not the shape.
+        As in arithmetic, a packed tensor stands for its float32 values.
         """
-        value, before, self._asked_for_types = self.values[slot.place], self.was_inspected, True
-        is_codes = isinstance(value, int) and is_packed(self.sources[value])
-        info = TensorInfo.of(self.sources[value]) if is_codes else self.described(slot)  # type: ignore[index]
-        self.was_inspected = before
-        return info
+        slot = Slot(len(self.values)) if last else slot
+        recipe, used = Recipe((*self.values, *last), (slot,)).only(slot)
+        for at in used:
+            self.asked[at].add(asked)
+        sources = recipe.stand_ins([self.sources[at] for at in used], {})
+        infos = [description_of(each, "a tensor") if is_packed(each) else description(each) for each in sources]
+        return inferred(recipe, infos)
+
+    def stored(self, slot: Slot, asked: str) -> TensorInfo:
+        """Like `described`, but for a packed tensor itself it has the type and the parameters of the codes."""
+        info, value = self.described(slot, asked), self.values[slot.place]
+        return TensorInfo.of(self.sources[value]) if isinstance(value, int) and is_packed(self.sources[value]) else info
+
+    def parts_of(self, slot: Slot, *, needs_values: bool = False) -> list[Any]:
+        """A value as arithmetic sees it, with an operand for each of its channels if those are computed apart.
+
+        Only their kinds and types are sure to be the same in later calls, unless it `needs_values`.
+        """
+        probe = _Probe(sources=("x",))
+        self.described(slot, "value" if needs_values else "dtype", [RecipeStep(probe, (slot,), _DEFAULTS)])
+        return probe.seen
+
+    def has_varying_numbers(self, slot: Slot) -> bool:
+        """Whether a number that may change with each call goes into a value."""
+        _, used = Recipe(tuple(self.values), (slot,)).only(slot)
+        return any(
+            type(self.origins[at]) is Name and isinstance(self.sources[at], (*SCALAR_TYPES, list)) for at in used
+        )
 
     def close(self) -> None:
-        """Make the trace hold only for arrays that would give the body the same answers."""
+        """Make the trace hold only for sources that would give the body the same answers."""
         self.check_copies()
-        named = [pair for pair in zip(self.origins, self.sources, strict=True) if type(pair[0]) is Name]
-        for name, source in named if (self.was_inspected or self._asked_for_types) and not self.doubt else ():
-            if isinstance(source, TensorInfo):  # A kernel checks the types itself.
-                fields = ["shape"] * self.was_inspected
-            elif type(source) is np.ndarray:
-                fields = ["shape"] * self.was_inspected + ["dtype"]
-            elif is_value(source):
-                fields = ["words"] * (self._asked_for_types and hasattr(source, "words"))
-            else:
+        for at, asked in self.asked.items() if not self.doubt else ():
+            name, source = self.origins[at], self.sources[at]
+            if type(name) is not Name:
+                continue
+            if is_value(source) or (type(source) is list and "value" in asked):
+                if ("quantization" if isinstance(source, QuantizationInfo) else "value") in asked:
+                    self.known(name, source)
+                continue
+            fields = sorted(asked & {"shape", "ndim"})
+            if type(source) is np.ndarray:
+                fields.append("dtype")
+            elif not isinstance(source, TensorInfo):  # A kernel checks the types itself.
                 name, source = self.prelude.call(description, name), description(source)
-                fields = ["shape"] * self.was_inspected + ["data_type"] + ["quantization"] * self._asked_for_types
+                fields += ["data_type", *asked & {"quantization"}]
             if fields:
                 self.answer(operator.attrgetter(*fields), name, known=operator.attrgetter(*fields)(source))
+
+
+class _Probe(Elementwise):
+    """A step that notes its operand."""
+
+    @cached_property
+    def seen(self) -> list[Any]:
+        return []
+
+    def trace(self, sources: Sequence[Any], dst: TensorInfo | None, options: Options) -> Any:
+        self.seen.append(sources[0])
+        return traced("not_equal", sources[0], 0)
 
 
 def _as_configured_table(configured: TensorInfo, given: Any) -> Table:
@@ -255,6 +322,7 @@ class TracedList(Traced):
     """A list among the arguments. It is an array, whose rows and numbers can also be taken one by one."""
 
     __slots__ = ("_slot", "name", "value")
+    is_list = True
 
     def __init__(self, tape: Tape, name: Name, value: list[Any]) -> None:
         self.tape, self.name, self.value = tape, name, value

@@ -39,7 +39,10 @@ class Trace:
         #: Why it holds for one call only, or empty.
         self.doubt = tape.doubt
         #: For `explain`: each argument's name, what the body asked for, and the sources' types and descriptions.
-        self.labels, self.looked_at, self.was_inspected = labels, tape.looked_at, tape.was_inspected
+        self.labels, self.looked_at = labels, tape.looked_at
+        self.shaped = [
+            tape.origins[at] for at, asked in tape.asked.items() if "shape" in asked and not is_value(tape.sources[at])
+        ]
         self.types, self.described = list(map(type, tape.sources)), list[Any]()
         with suppress(ValidationError):
             self.described = [] if self.doubt else list(map(description, tape.sources))
@@ -94,6 +97,8 @@ class Tracer:
         self.body = Body(function, lambda captures: dict[object, list[Trace]]())
         #: The kinds of call for which the body cannot take placeholders, each with its doubt if it has one.
         self._without_placeholders: dict[object, str] = {}
+        #: Whether a trace has failed to hold for a later call of its kind.
+        self._has_missed = False
 
     @cached_property
     def parameters(self) -> Sequence[inspect.Parameter]:
@@ -115,6 +120,7 @@ class Tracer:
             is_current = trace.captures is captures or trace.captures.are_unchanged()
             if is_current and (sources := trace.sources(*values)) is not None:
                 return trace, sources
+        self._has_missed |= key in traces
         trace, sources = self._best(key, arguments, keywords, captures)
         if not trace.doubt:
             if len(traces) >= _MOST_TRACES:
@@ -151,6 +157,7 @@ class Tracer:
         """Run the body: with placeholders if there is a list for `doubts`, which gets any that it then raises."""
         values, function = [*arguments, *keywords.values()], self.body.function
         tape = Tape(len(values), doubt=doubt, has_placeholders=doubts is not None)
+        tape.spreads_lists = self._has_missed
         names = [each.name for each in self.parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][: len(arguments)]
         labels = [*names, *[f"argument {at}" for at in range(len(names), len(arguments))], *keywords]
         try:

@@ -50,7 +50,7 @@ _MOST_DETOURS, _MOST_SHORTCUTS, _LONGEST_REMEMBERED = 64, 8, 4096
 _KEEPING_ORDER = Options(keeps_order=True)
 
 
-def _spelled_numbers(items: Sequence[Any]) -> bytes | None:
+def _spelled_numbers(items: list[Any] | tuple[Any, ...]) -> bytes | None:
     """Unlike `==`, these bytes tell 1 from 1.0, and 0.0 from -0.0."""
     is_plain = len(items) <= _LONGEST_REMEMBERED and {int, float}.issuperset(map(type, items))
     return marshal.dumps(items, 2) if is_plain else None

@@ -90,6 +90,7 @@ def computed_info(sources: Sequence[OperandLike], models: Sequence[TensorInfo]) 
         element = common_type(*[each for each in types_of(sources) if each is not DataType.BOOL] or [DataType.S8])
     except ValidationError:
         element = DataType.S64
+    element = element if element.kind is Kind.INTEGER else DataType.S64  # An exact mean counts as float64.
     return result_info(broadcast_into([info.shape for info in infos_of(sources)], None), element, None, None, models)
 
 

@@ -10,7 +10,7 @@ from fastk.arithmetic.exact import Exact, lane_for
 from fastk.arithmetic.operand import Operand, OperandLike, arrays_of
 from fastk.arithmetic.rounding import IntegerResult
 from fastk.arithmetic.strategies import stored, whole
-from fastk.core.data_type import DataType, ElementType, TypeLike
+from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
 from fastk.core.numbers import Table, numpy_type, with_numbers
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import SCALAR_TYPES, ValueNeededError
@@ -19,7 +19,7 @@ from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import Tensor
 from fastk.ir.lane import Lane, storage_lane
 from fastk.ir.vec import GivenTable, Vec
-from fastk.kernels.elementwise import Elementwise, converted
+from fastk.kernels.elementwise import Elementwise, converted, traced
 from fastk.kernels.evaluation import Request
 from fastk.kernels.function import declared
 from fastk.kernels.function_kernel import FunctionKernel
@@ -98,6 +98,8 @@ class Lookup(Elementwise):
     def evaluate(self, request: Request) -> Vec:
         (source,), table = request.sources, _table_of(request.options)
         assert isinstance(source, Operand)
+        if source.info.data_type.kind is Kind.FLOAT and _is_worked_out(source):
+            source = traced("cast", source, dtype=DataType.S32)
         form, first = table.form, _first_index(source, table.form.length)
         index = _whole(source, request)
         found = _in_known(table, index, first) if table.position is None else _in_given(table, index, first)
@@ -107,11 +109,18 @@ class Lookup(Elementwise):
         return converted(Operand(info, found), request)
 
 
+def _is_worked_out(x: Operand) -> bool:
+    """Whether a fused body has computed it. Such an index may be of any real type, as after `@` with a float matrix."""
+    return isinstance(x, Computed) or x.stored.op != "load"
+
+
 def _first_index(x: Operand, length: int) -> int:
     """The value of `x` that takes the first entry."""
     if isinstance(x, Computed) and x.types == (DataType.BOOL,):
         return 0  # Counts of masks start at 0.
     codes = x.info.data_type.plain
+    if codes not in _INDEX_TYPES and codes.kind is Kind.INTEGER and _is_worked_out(x):
+        return 0
     if not isinstance(codes, DataType) or codes not in _INDEX_TYPES:
         raise ValidationError(f"x is {x.info.data_type}; lut takes integers or codes of 8 or 16 bits")
     return int(codes.min) if length == 1 << codes.bits else 0

@@ -89,6 +89,10 @@ class Sum(Reduction):
     def finished(self, partial: Operand, count: int, dst: TensorInfo | None, options: Options) -> Operand:
         assert isinstance(partial, Computed)
         result = self._result([partial], Rows.of(partial.info.shape, (), False), dst, options)
+        total, is_wide = partial.formula.known, result.data_type is DataType.S64
+        if is_wide and not self.is_mean and total and partial.formula.is_whole and total.magnitude <= DataType.S64.max:
+            # There is nothing to round, and its bounds keep later arithmetic in narrow lanes.
+            return Computed.of(partial.formula, [Operand(result, None)], result)  # type: ignore[arg-type]
         value = Computed.of(partial.formula / count, [partial], partial.info) if self.is_mean else partial
         return traced("cast", value, dst=result)
 
