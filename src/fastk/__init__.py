@@ -103,8 +103,7 @@ from fastk.ops.unary import (
     sqrt,
     tanh,
 )
-from fastk.quantization.calibration.function import calibrate
-from fastk.quantization.calibration.observer import Observer
+from fastk.quantization.calibration.function import Observer, calibrate
 from fastk.quantization.fake import fake_quantize
 from fastk.quantization.packing.quantizing import quantize
 from fastk.quantization.schemes.named import get_scheme

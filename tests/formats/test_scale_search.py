@@ -1,10 +1,14 @@
 """`method="mse"` and `importance`, against trying a few hundred scales for each block."""
 
+import hashlib
+import platform
+
 import numpy as np
 import pytest
 
 import fastk as fk
 from fastk.quantization.schemes.named import SCHEMES
+from tests import processes
 from tests.formats.test_schemes import OWN, some_quick
 from tests.layouts import assert_same
 from tests.reference.schemes import decibels, least_error, weights
@@ -97,3 +101,21 @@ def test_importance_follows_chunks_and_slabs(rng, scheme):
         assert_same(np.asarray(fk.quantize(lazy(x, 129), scheme, importance=lazy(given, 70))), expected)
         assert_same(np.asarray(fk.quantize(x, importance=given, out=fk.quantize(x, scheme))), expected)
         assert_same(fk.fake_quantize(x, scheme, importance=given), expected)
+
+
+def digest():
+    rng, whole = np.random.default_rng(0), hashlib.sha256()
+    x, importance = np.float32(rng.integers(-999, 999, (40, 512)) ** 3 / 7), np.float32(rng.integers(0, 99, 512))
+    for scheme in "q8_0", "q4_k", "q6_k", "iq4_nl", "nvfp4", "mxfp4", "int8", OWN[0]:
+        for given in None, importance:
+            t = fk.quantize(x, scheme, method="mse", importance=given)
+            whole.update(np.asarray(t).tobytes())
+    return whole.hexdigest()[:16]
+
+
+@pytest.mark.full
+def test_every_cpu_finds_the_same_scales():
+    assert digest() == "9dad5e577ea52dd0"
+    if platform.machine() == "x86_64":
+        code = "from tests.formats.test_scale_search import digest; print(digest())"
+        assert processes.python("-c", code, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="").strip() == digest()

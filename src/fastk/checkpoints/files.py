@@ -21,11 +21,11 @@ from fastk.core.status import ValidationError
 from fastk.core.tensor_info import check_shape
 from fastk.core.tensors import CustomTensor, QTensor, Tensor, as_tensor, codes_of
 from fastk.formats.registry import get_format
+from fastk.quantization.packing.tensor import PackedTensor, from_packed
 from fastk.quantization.packing.units import pack_bits, unpack_bits
 from fastk.quantization.schemes.named import SCHEMES, get_scheme
 from fastk.quantization.schemes.reading import PackedArrays
 from fastk.quantization.schemes.scheme import Scheme
-from fastk.quantization.schemes.tensor import PackedTensor, from_packed
 from fastk.system.atomic import replacing
 from fastk.system.float_mode import in_ieee_mode
 

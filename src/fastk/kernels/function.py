@@ -23,8 +23,6 @@ from fastk.kernels.operation import OPERATIONS, Operation
 from fastk.kernels.options import Options, read_options
 from fastk.kernels.recipe import reduction_work
 from fastk.kernels.reduction import Reduction
-from fastk.quantization.schemes.named import SCHEMES
-from fastk.quantization.schemes.tensor import PackedTensor
 from fastk.runtime.work import Bound
 from fastk.system.loading import LazyModule
 
@@ -65,18 +63,16 @@ def _inner_lists(items: Sequence[Any]) -> Iterator[tuple[list[Any], tuple[Any, .
 
 #: For each type of argument, a function that gives all that the choice of a detour may depend on. A call with an
 #: argument of another type, or for which the function gives `None`, is not remembered.
-_DETOUR_KEYS: dict[type, Callable[[Any], object]] = {
+DETOUR_KEYS: dict[type, Callable[[Any], object]] = {
     **dict.fromkeys((type(None), str, int, type, DataType), lambda value: (value,)),
     np.ndarray: attrgetter("dtype", "ndim"),
-    PackedTensor: lambda t: None if t.is_lazy else (t._coding, t.ndim),
-    **dict.fromkeys(map(type, SCHEMES.values()), lambda scheme: (scheme, scheme.name)),
     float: float.hex,
     **dict.fromkeys((list, tuple), _spelled_numbers),
 }
 
 
 def _detour_key(arguments: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple([key_of(each) if (key_of := _DETOUR_KEYS.get(type(each))) else None for each in arguments])
+    return tuple([key_of(each) if (key_of := DETOUR_KEYS.get(type(each))) else None for each in arguments])
 
 
 class Function(Entry):

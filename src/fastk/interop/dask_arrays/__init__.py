@@ -15,6 +15,7 @@ from fastk.core.data_type import Format
 from fastk.core.numbers import is_value
 from fastk.core.status import ValidationError
 from fastk.core.tensors import as_tensor, is_packed
+from fastk.interop.dask_arrays import packed
 from fastk.interop.dask_arrays.chunks import Lazy, described, lazy, result_of, wrapped
 from fastk.interop.dask_arrays.elementwise import mapped
 from fastk.interop.dask_arrays.extremes import extremes
@@ -29,10 +30,9 @@ from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction, Rows
 from fastk.kernels.steps import RecipeStep, Slot
 from fastk.ops.sums import Sum
-from fastk.system.loading import imported
 
 #: What the lower layers call, through `adapter_for` and `lazy_adapter`.
-__all__ = ["apply", "as_array", "computed", "counted", "described", "ranges_by_chunk"]
+__all__ = ["apply", "as_array", "computed", "counted", "described", "packed", "ranges_by_chunk"]
 
 # By default Dask would hash every field of a format or an operation, including compiled code.
 normalize_token.register(Format, pickle.dumps)
@@ -50,7 +50,7 @@ def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], opt
     if any(out is not None for out in outs):
         raise ValidationError("out= cannot take a lazy result; use the returned Dask array, or dask.array.store")
     if any(map(is_packed, sources)):
-        return imported("fastk.interop.dask_packed").on_values(operation, sources, options)
+        return packed.on_values(operation, sources, options)
     named = zip(sources, operation.sources, strict=True)
     given = [operation.checked(each, name) if is_value(each) else lazy(each, name) for each, name in named]
     if isinstance(operation, Elementwise | Sum):

@@ -20,13 +20,13 @@ from fastk.ops import conversions
 from fastk.ops.casts import cast
 from fastk.ops.reductions import minmax
 from fastk.quantization.packing.encoders import Encoding, Inputs, Noise, encoder
+from fastk.quantization.packing.tensor import PackedTensor
 from fastk.quantization.packing.units import as_float32
 from fastk.quantization.schemes import scales
 from fastk.quantization.schemes.codes import Listed
 from fastk.quantization.schemes.named import get_scheme
-from fastk.quantization.schemes.reading import PackedArrays
+from fastk.quantization.schemes.reading import OWN_SCALE_TYPES, PackedArrays, read_tensor_scale
 from fastk.quantization.schemes.scheme import Scheme
-from fastk.quantization.schemes.tensor import OWN_SCALE_TYPES, PackedTensor, read_tensor_scale
 from fastk.runtime.arguments import check_writable
 from fastk.system.float_mode import in_ieee_mode
 
@@ -84,7 +84,7 @@ def quantize(
     if seed is not None or quantizer.rounding is None:
         seed = read_seed({"seed": seed, "rounding": rounding})
     if type(values) is not np.ndarray and is_lazy(values):
-        return PackedTensor.lazily.quantized(values, out, quantizer, tensor_scale, importance, seed)  # type: ignore[no-any-return]
+        return lazy_adapter(values).packed.quantized(values, out, quantizer, tensor_scale, importance, seed)  # type: ignore[no-any-return]
     noise = None if seed is None else Noise(seed, values.shape, (0,) * values.ndim)
     weights = None if importance is None else read_importance(importance, values.shape)
     if out is None:
@@ -176,6 +176,8 @@ class Quantizer:
 
     def __init__(self, scheme: Scheme, scale_type: DataType, searches: bool, rounding: RoundingPolicy | None) -> None:
         self.scheme, self.scale_type, self.searches, self.rounding = scheme, scale_type, searches, rounding
+        is_raw = scheme.scale_type not in (None, DataType.F32, DataType.F16)  # See `PackedTensor.packed`.
+        self._scale_dtype = np.dtype(f"u{scale_type.itemsize}") if is_raw else scale_type.dtype
         self._block_length = scheme.block_extents[0] if len(scheme.block_extents) == 1 else 1
         self._encoding = Encoding(scheme.generic, scale_type, searches, False, rounding)
         self._unweighted, self._scale_shape = encoder(self._encoding), lru_cache(maxsize=16)(scheme.scale_shape)
@@ -189,7 +191,7 @@ class Quantizer:
         if scheme.tensor_scale:
             tensor_scale = self.tensor_scale(tensor_scale, self._largest(x) if tensor_scale is None else 0)
         codes = np.empty((*shape[:-1], scheme.row_bytes(shape[-1])), np.uint8)
-        scale = None if scheme.is_interleaved else np.empty(scale_shape, self.scale_type.dtype)
+        scale = None if scheme.is_interleaved else np.empty(scale_shape, self._scale_dtype)
         zero_point = np.empty(scale_shape, scheme.codes.byte.dtype) if scheme.zero_point else None  # type: ignore[attr-defined]
         packed = PackedArrays(codes, scale, zero_point, tensor_scale)
         self._fill(packed, x, importance, noise)
@@ -264,8 +266,10 @@ class Quantizer:
     def _fill(self, packed: PackedArrays, x: Tensor, importance: Array | None, noise: Noise | None) -> None:
         scheme = self.scheme
         if not x.size:  # Empty rows still have scales, if the block is a row or the tensor.
-            for array, value in zip(packed.per_block, (1, 0), strict=False):
-                array[...] = value
+            if packed.scale is not None:
+                packed.scale.view(self.scale_type.dtype)[...] = 1
+            if packed.zero_point is not None:
+                packed.zero_point[...] = 0
             return
         if importance is None and self.searches and isinstance(scheme.codes, Listed):
             # The zeros that pad a ragged block need a weight of 0, since a list may have no value near them.

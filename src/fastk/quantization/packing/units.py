@@ -26,9 +26,9 @@ from fastk.kernels.function import Function
 from fastk.kernels.operation import Described, Operation, elementwise_work, loaded
 from fastk.kernels.options import Options
 from fastk.ops.casts import cast
+from fastk.quantization.packing.tensor import from_packed
 from fastk.quantization.packing.unpacking import unpack
 from fastk.quantization.schemes.scheme import Scheme
-from fastk.quantization.schemes.tensor import from_packed
 from fastk.runtime.work import Work
 
 #: The most elements in the buffer. Smaller slabs would spend too much of their time in Python.

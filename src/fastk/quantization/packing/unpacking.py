@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from fastk.arithmetic.operand import Operand
-from fastk.core.operators import FUNCTIONS
 from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensors import QTensor, lazy_adapter
 from fastk.ir.lane import storage_lane
 from fastk.kernels.elementwise import Elementwise
 from fastk.kernels.function import Function
 from fastk.kernels.options import Options
-from fastk.quantization.schemes.tensor import PackedTensor
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -31,11 +30,8 @@ _FUNCTIONS = {
 }
 
 
-def unpack(t: PackedTensor, wanted: str) -> Any:
+def unpack(t: QTensor, wanted: str) -> Any:
     """Each element's "codes", "scale" or "values"."""
-    if t.is_lazy:
-        return t.lazily.unpacked(t, wanted)
+    if adapter := lazy_adapter(t):
+        return adapter.packed.unpacked(t, wanted)
     return _FUNCTIONS[wanted].call(t, np.empty(t.shape, t.dtype if wanted == "codes" else np.float32))
-
-
-FUNCTIONS["unpack"] = unpack

@@ -1,12 +1,16 @@
-"""`Packing`: what the arrays of a packed tensor mean, and how a kernel reads its values from them."""
+"""The arrays of a packed tensor, the `Packing` that says what they mean, and how a kernel reads their values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fastk.arithmetic.operand import Unpacked
-from fastk.core.data_type import DataType
+from fastk.core.arrays import Array, as_array, detached, is_lazy
+from fastk.core.data_type import DataType, element_type
+from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo, dense_strides
 from fastk.formats import coded
 from fastk.ir.access import Access, Counter, Index, Packed, Source, Term
@@ -15,6 +19,10 @@ from fastk.ir.packing import unpacked
 from fastk.ir.sizes import Length, varying
 from fastk.ir.vec import GivenTable, Vec
 from fastk.quantization.schemes.scheme import Scheme
+from fastk.system.float_mode import in_ieee_mode
+
+#: Values of these types give their own type to the scales, in a scheme whose `scale_type` is `None`.
+OWN_SCALE_TYPES = DataType.F32, DataType.F16, DataType.BF16
 
 
 class PackedArrays(NamedTuple):
@@ -34,6 +42,58 @@ class PackedArrays(NamedTuple):
         """Apply one function to the codes, and another to the scales and zero points if those have axes."""
         scale, zero_point = (of_blocks(part) if part is not None and part.ndim else part for part in self[1:3])
         return PackedArrays(of_codes(self.codes), scale, zero_point, self.tensor_scale)
+
+
+def _checked_array(given: Any, name: str, types: tuple[DataType, ...], shape: Shape) -> Any:
+    """One of the arrays for `from_packed`, as one of `types` with this `shape` and dense rows.
+
+    It may have extra axes of one element, and may be uint8 in the place of any type of one byte.
+    """
+    part = given if is_lazy(given) else as_array(detached(given), name)
+    element = element_type(part.dtype, name)
+    if element not in types and not (element is DataType.U8 and types[0].bits == 8):
+        raise ValidationError(f"{name} is {element}; use {' or '.join(map(str, types))}")
+    if [n for n in part.shape if n != 1] != [n for n in shape if n != 1]:
+        raise ValidationError(f"{name} has shape {part.shape}, but the tensor needs {shape}")
+    dtype = (element if element in types else types[0]).dtype
+    part = part if part.shape == shape else part.reshape(shape)
+    if is_lazy(part):
+        return part if part.dtype == dtype else part.view(dtype)
+    part = part.view(dtype) if part.dtype.isnative else part.astype(dtype)
+    return part.copy() if part.shape[-1:] > (1,) and part.strides[-1] != part.itemsize else part
+
+
+@in_ieee_mode
+def read_tensor_scale(given: Any) -> Array:
+    """`given` as a float32 array without axes."""
+    value = as_array(detached(given), "tensor_scale")
+    if value.size != 1 or element_type(value.dtype, "tensor_scale").kind not in ("float", "integer"):
+        raise ValidationError(f"tensor_scale is {given!r:.200}; use one real number")
+    with np.errstate(over="ignore"):
+        return np.asarray(value, np.float32).reshape(())
+
+
+def checked_arrays(
+    scheme: Scheme, shape: Shape, codes: Any, scale: Any, zero_point: Any, tensor_scale: Any
+) -> PackedArrays:
+    """The arrays that a user gives for a tensor of `shape`, as kernels read them."""
+    blocks = scheme.scale_shape(shape)
+    given = {"scale": scale, "zero_point": zero_point, "tensor_scale": tensor_scale}
+    for name, has in zip(given, (not scheme.is_interleaved, scheme.zero_point, scheme.tensor_scale), strict=True):
+        if given[name] is not None and not has:
+            raise ValidationError(f"{name} is given, but {scheme} has no such array; leave it out")
+    if not is_lazy(codes):
+        scale, zero_point = (part.compute() if is_lazy(part) else part for part in (scale, zero_point))
+    codes = _checked_array(codes, "codes", (DataType.U8,), (*shape[:-1], scheme.row_bytes(shape[-1])))
+    if not scheme.is_interleaved:
+        if scale is None:
+            raise ValidationError(f"scale is None, but {scheme} needs an array of shape {blocks}")
+        scale = _checked_array(scale, "scale", (scheme.scale_type,) if scheme.scale_type else OWN_SCALE_TYPES, blocks)
+    if zero_point is not None:
+        zero_point = _checked_array(zero_point, "zero_point", (scheme.codes.byte,), blocks)  # type: ignore[attr-defined]
+    if scheme.tensor_scale:
+        tensor_scale = read_tensor_scale(1 if tensor_scale is None else tensor_scale)
+    return PackedArrays(codes, scale, zero_point, tensor_scale)
 
 
 class Columns(NamedTuple):

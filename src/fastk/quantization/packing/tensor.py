@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fastk.core.arrays import Array, as_array, detached, is_lazy
+from fastk.core.arrays import Array
 from fastk.core.data_type import DataType, element_type
 from fastk.core.operators import FUNCTIONS
 from fastk.core.quantization import QuantizationInfo
@@ -20,16 +20,14 @@ from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, check_shape
 from fastk.core.tensors import CodedTensor, QTensor
+from fastk.kernels.function import DETOUR_KEYS
+from fastk.ops.conversions import dequantize
+from fastk.quantization.packing.lazy import LazyArrays
+from fastk.quantization.packing.unpacking import unpack
 from fastk.quantization.schemes.codes import Floats, Integers
-from fastk.quantization.schemes.lazy import LazyArrays
 from fastk.quantization.schemes.named import get_scheme
-from fastk.quantization.schemes.reading import Columns, PackedArrays, Packing, packing_of
+from fastk.quantization.schemes.reading import Columns, PackedArrays, Packing, checked_arrays, packing_of
 from fastk.quantization.schemes.scheme import Scheme
-from fastk.system.float_mode import in_ieee_mode
-
-#: Values of these types give their own type to the scales, in a scheme whose `scale_type` is `None`.
-OWN_SCALE_TYPES = DataType.F32, DataType.F16, DataType.BF16
-
 
 #: Gives a packed tensor its shape. It has no memory of its own.
 _shaped = lru_cache(maxsize=1024)(partial(np.broadcast_to, np.zeros((), np.uint8)))
@@ -90,7 +88,7 @@ class _Packed(LazyArrays):
         return QTensor(data, self.quantization)  # type: ignore[attr-defined]
 
     def _real_values(self) -> Array:
-        return FUNCTIONS["dequantize"](self)  # type: ignore[no-any-return]
+        return dequantize(self)  # type: ignore[arg-type,return-value]
 
 
 class PackedTensor(_Packed, QTensor):
@@ -110,14 +108,17 @@ class PackedTensor(_Packed, QTensor):
             _set_data(self, _stand_in(shape, scheme))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return from_packed, (self.scheme, self.shape, *self.packed)
+        return QTensor.from_packed, (self.scheme, self.shape, *self.packed)
 
     def __repr__(self) -> str:
         return f"<QTensor of shape {self.shape} in {self.scheme}>"
 
     @property
     def packed(self) -> PackedArrays:
-        return self._arrays
+        """New scales lie in unsigned integers until they are asked for, since ml_dtypes is slow to import."""
+        arrays = self._arrays
+        is_raw = arrays.scale is not None and arrays.scale.dtype.kind == "u"
+        return arrays._replace(scale=arrays.scale.view(self.scale_type.dtype)) if is_raw else arrays
 
     @property
     def scale_type(self) -> DataType:
@@ -126,7 +127,7 @@ class PackedTensor(_Packed, QTensor):
     @property
     def data(self) -> Array:  # type: ignore[override]
         """The codes, unpacked into a read-only array."""
-        codes: Array = FUNCTIONS["unpack"](self, "codes")
+        codes: Array = unpack(self, "codes")
         if not self.is_lazy:
             codes.flags.writeable = False
         return codes
@@ -146,7 +147,7 @@ class PackedTensor(_Packed, QTensor):
         if not isinstance(scheme.codes, Integers | Floats) or scheme.has_offsets:
             return None
         size = min(scheme.layout(self.scale_type)[scheme.scale_name].number[0].shared_by, max(self._shape[-1], 1))
-        scale = np.asarray(FUNCTIONS["unpack"](self, "scale")[..., ::size])
+        scale = np.asarray(unpack(self, "scale")[..., ::size])
         if zero_point is None:
             zero_point = 0 if scheme.zero_point else getattr(scheme.codes, "zero", 0)
         else:
@@ -163,7 +164,7 @@ class PackedTensor(_Packed, QTensor):
         t = self.compute()
         if parameters := t._parameters():
             with suppress(ValidationError):  # The change would break up the blocks.
-                return change(QTensor(FUNCTIONS["unpack"](t, "codes"), parameters))  # type: ignore[no-any-return]
+                return change(QTensor(unpack(t, "codes"), parameters))  # type: ignore[no-any-return]
         return _with_values_as_scales(np.asarray(change(t._real_values()), order="C"))
 
     def copy(self) -> PackedTensor:
@@ -276,7 +277,7 @@ class PackedView(_Packed, QTensor):
             shape.insert(axis, len(taken))
             columns = Columns(axis - len(shape), taken.start, taken.step)
         own = rows._coding
-        slots: dict[str, Any] = {"_rows": rows, "_taken": taken, "_shape": tuple(shape), "_arrays": rows.packed}
+        slots: dict[str, Any] = {"_rows": rows, "_taken": taken, "_shape": tuple(shape), "_arrays": rows._arrays}
         slots["_coding"] = packing_of(own.scheme, own.scale_type, own.has_zero_points, columns)
         for name, value in slots.items():
             object.__setattr__(self, name, value)
@@ -384,58 +385,14 @@ def _blocks_of(taken: slice, length: int, size: int) -> slice | None:
     return slice(start // size, -(-stop // size)) if step == 1 and start % size == 0 and stop >= start else None
 
 
-def _checked_array(given: Any, name: str, types: tuple[DataType, ...], shape: Shape) -> Any:
-    """One of the arrays for `from_packed`, as one of `types` with this `shape` and dense rows.
-
-    It may have extra axes of one element, and may be uint8 in the place of any type of one byte.
-    """
-    part = given if is_lazy(given) else as_array(detached(given), name)
-    element = element_type(part.dtype, name)
-    if element not in types and not (element is DataType.U8 and types[0].bits == 8):
-        raise ValidationError(f"{name} is {element}; use {' or '.join(map(str, types))}")
-    if [n for n in part.shape if n != 1] != [n for n in shape if n != 1]:
-        raise ValidationError(f"{name} has shape {part.shape}, but the tensor needs {shape}")
-    dtype = (element if element in types else types[0]).dtype
-    part = part if part.shape == shape else part.reshape(shape)
-    if is_lazy(part):
-        return part if part.dtype == dtype else part.view(dtype)
-    part = part.view(dtype) if part.dtype.isnative else part.astype(dtype)
-    return part.copy() if part.shape[-1:] > (1,) and part.strides[-1] != part.itemsize else part
-
-
-@in_ieee_mode
-def read_tensor_scale(given: Any) -> Array:
-    """`given` as a float32 array without axes."""
-    value = as_array(detached(given), "tensor_scale")
-    if value.size != 1 or element_type(value.dtype, "tensor_scale").kind not in ("float", "integer"):
-        raise ValidationError(f"tensor_scale is {given!r:.200}; use one real number")
-    with np.errstate(over="ignore"):
-        return np.asarray(value, np.float32).reshape(())
-
-
 def from_packed(
     scheme: Scheme | str, shape: Any, codes: Any, scale: Any = None, zero_point: Any = None, tensor_scale: Any = None
 ) -> PackedTensor:
     scheme = get_scheme(scheme)
     shape = tuple([as_index(n, "shape") for n in (shape if np.iterable(shape) else [shape])])
     check_shape(shape, 4)
-    blocks = scheme.scale_shape(shape)
-    given = {"scale": scale, "zero_point": zero_point, "tensor_scale": tensor_scale}
-    for name, has in zip(given, (not scheme.is_interleaved, scheme.zero_point, scheme.tensor_scale), strict=True):
-        if given[name] is not None and not has:
-            raise ValidationError(f"{name} is given, but {scheme} has no such array; leave it out")
-    if not is_lazy(codes):
-        scale, zero_point = (part.compute() if is_lazy(part) else part for part in (scale, zero_point))
-    codes = _checked_array(codes, "codes", (DataType.U8,), (*shape[:-1], scheme.row_bytes(shape[-1])))
-    if not scheme.is_interleaved:
-        if scale is None:
-            raise ValidationError(f"scale is None, but {scheme} needs an array of shape {blocks}")
-        scale = _checked_array(scale, "scale", (scheme.scale_type,) if scheme.scale_type else OWN_SCALE_TYPES, blocks)
-    if zero_point is not None:
-        zero_point = _checked_array(zero_point, "zero_point", (scheme.codes.byte,), blocks)  # type: ignore[attr-defined]
-    if scheme.tensor_scale:
-        tensor_scale = read_tensor_scale(1 if tensor_scale is None else tensor_scale)
-    return PackedTensor(scheme, shape, PackedArrays(codes, scale, zero_point, tensor_scale))
+    return PackedTensor(scheme, shape, checked_arrays(scheme, shape, codes, scale, zero_point, tensor_scale))
 
 
 FUNCTIONS["from_packed"] = from_packed
+DETOUR_KEYS[PackedTensor] = lambda t: None if t.is_lazy else (t._coding, t.ndim)

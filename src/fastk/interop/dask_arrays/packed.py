@@ -25,10 +25,10 @@ from fastk.kernels.steps import RecipeStep, Slot
 from fastk.ops.reductions import minmax
 from fastk.quantization.packing.encoders import Noise
 from fastk.quantization.packing.quantizing import Quantizer, check_broadcasts, largest_magnitude, read_importance
+from fastk.quantization.packing.tensor import PackedTensor, from_packed
 from fastk.quantization.packing.unpacking import unpack
 from fastk.quantization.schemes.reading import PackedArrays
 from fastk.quantization.schemes.scheme import Scheme
-from fastk.quantization.schemes.tensor import PackedTensor, from_packed
 from fastk.runtime.threads import serial
 
 Chunks = Sequence[Shape]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastk.core.arrays import is_lazy
-from fastk.core.operators import FUNCTIONS
-from fastk.system.loading import LazyModule, imported
+from fastk.core.tensors import QTensor, codes_of, lazy_adapter
+from fastk.system.loading import imported
 
 
 class LazyArrays:
@@ -15,18 +15,16 @@ class LazyArrays:
     scheme: Any
     shape: Any
     packed: Any
-    #: The functions that need Dask. They belong to a higher layer, and are imported on first use.
-    lazily: Any = LazyModule("fastk.interop.dask_packed")
 
     @property
     def is_lazy(self) -> bool:
-        return is_lazy(self.packed.codes)
+        return is_lazy(codes_of(self))
 
     def compute(self, **options: Any) -> Any:
-        return self.lazily.computed(self, options) if self.is_lazy else self
+        return lazy_adapter(self).packed.computed(self, options) if self.is_lazy else self
 
     def persist(self, **options: Any) -> Any:
-        return self.lazily.persisted(self, options) if self.is_lazy else self
+        return lazy_adapter(self).packed.persisted(self, options) if self.is_lazy else self
 
     def _lazy_arrays(self) -> list[Any]:
         return list(filter(is_lazy, self.packed))
@@ -75,4 +73,4 @@ def _rebuilt(
     has the computed chunks of each if `has_keys`, and otherwise is one graph for them all.
     """
     built = (build(given[at] if has_keys else given, *extra, **options) for at, (build, extra) in enumerate(steps))
-    return FUNCTIONS["from_packed"](scheme, shape, *[next(built) if part is ... else part for part in known])
+    return QTensor.from_packed(scheme, shape, *[next(built) if part is ... else part for part in known])
