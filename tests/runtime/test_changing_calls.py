@@ -11,6 +11,7 @@ import pytest
 import fastk as fk
 from fastk.jit.codegen.engine import compilation_count
 from fastk.kernels.entry import Entry
+from fastk.runtime.plans import Signed
 from tests import processes, samples
 from tests.layouts import assert_same
 from tests.reference import floating, integer, quantized
@@ -273,3 +274,26 @@ def test_a_repeated_call_follows_its_arrays(rng):
         for shape in [(5, 7)] * 5 + [(7, 5)] * 5:
             expected = reference(x := rng.integers(0, 99, shape, np.int16))
             assert_same(call(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "values"),
+    [
+        (lambda x, n: fk.mul(x, n), [Fraction(n, 21) for n in (1, 2, -7, 30)]),
+        (lambda x, n: fk.sub(x, n), [2**60 + 1, 2**62 + 3, -(2**55) - 1, 2**63 - 1]),
+        (lambda x, n: fk.mul(x, n / 2, scale=n), [0.3, 0.7, 1e-40, 3.25]),
+        (lambda x, n: fk.div(x, n, overflow="wrap"), [0.3, 0.7, 1e-40, 3.25]),
+        (lambda x, n: fk.mul(np.float32(x), n), [2**60 + 2**36 + n for n in (1, 0, -1, 2)]),
+        (lambda x, n: fk.quantize(np.float32(x), Q(n, 3)).data, [-0.5, -0.3, 0.0, -7.0]),
+    ],
+)
+@pytest.mark.sampled(3)
+def test_unusual_numbers_are_data_too(call, values):
+    """The reference is the plan for just that value."""
+    x = np.int64([0, 1, -5, 21, 1001, 2**62, -(2**63)])
+    with mock.patch.object(Signed, "can_vary", return_value=False):
+        expected = [call(x[None, None], each)[0, 0] for each in values]
+    assert_same(call(x, values[0]), expected[0])
+    with nothing_new():
+        for value, result in zip(values, expected, strict=True):
+            assert_same(call(x, value), result, str(value))

@@ -19,7 +19,7 @@ def in_lanes(number: OperandLike, lane: Lane) -> Vec:
             return real
         return real.with_imag(looked_up(number.stored, [as_float(each.imag, lane.bits) for each in values], lane))
     if isinstance(number, Variable):
-        real = Vec.variable(number.position).to(lane)
+        real = (Vec.integer(number) if number.is_long else Vec.variable(number.position)).to(lane)
         return real.with_imag(Vec.variable(number.position, "second").to(lane)) if is_complex(number) else real
     if isinstance(number, complex):
         return in_lanes(number.real, lane).with_imag(in_lanes(number.imag, lane))

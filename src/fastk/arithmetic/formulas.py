@@ -21,7 +21,7 @@ from fastk.arithmetic.rounding import SIGN
 from fastk.core.caching import cached_property
 from fastk.core.policies import RoundingPolicy
 from fastk.core.scalars import ValueNeededError, Variable
-from fastk.ir.lane import I8, U8
+from fastk.ir.lane import I8, I64, U8
 from fastk.ir.vec import Vec
 
 #: Where an unknown number has to be an integer in lanes, one of more bits gets a plan of its own.
@@ -65,6 +65,8 @@ class Formula:
     @staticmethod
     def of(value: Any) -> Formula:
         """A formula, a `WeightedSum`, an `Exact`, a `Variable`, a `Fraction` or an int, as a formula."""
+        if isinstance(value, Variable) and value.is_long:
+            return Formula.of(Exact(Vec.integer(value).general(), I64.min, I64.max))
         if isinstance(value, Variable):
             return Formula(Polynomial({(Unknown.of(value),): WeightedSum.of(1)}))
         return value if isinstance(value, Formula) else Formula(Polynomial.of(value))

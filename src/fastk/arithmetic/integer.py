@@ -128,8 +128,9 @@ def _count(value: Formula, most: int) -> Exact | int:
     if value.constant is not None:
         return min(int(value.constant), most)
     vec = count.max(Exact.constant(0)).min(Exact.constant(most)).vec
-    if value.is_number:  # A negative number must be refused.
-        vec = vec.within(value.unknowns[0].position, 0, 2**31)
+    nodes = ordered([vec])
+    if all(node.op != "load" for node in nodes):  # A negative number must be refused.
+        vec = vec.within(next(node for node in nodes if node.op == "variable").attribute.position, 0, 2**31)
     low, high = (min(max(each, 0), most) for each in (count.low, count.high))
     return Exact(vec, low, high)
 

@@ -29,6 +29,8 @@ class Variable:
 
     position: int
     type: type
+    #: Whether it is an int64 that float64 does not hold. Its bits are then the value's second word.
+    is_long: bool = False
 
     def __float__(self) -> NoReturn:
         raise ValueNeededError(self.position)
@@ -41,9 +43,11 @@ Scalar: TypeAlias = Real | complex
 
 SCALAR_TYPES = (int, float, complex, Fraction, np.generic, Variable)
 #: The types of number whose value the native entry can read, as long as float64 holds it exactly.
-VARIABLE_TYPES: tuple[type, ...] = (float, int, complex, np.float64, np.float32, np.complex128)
+VARIABLE_TYPES: tuple[type, ...] = (float, int, complex, Fraction, np.float64, np.float32, np.complex128)
 VARIABLE_TYPES += (np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64)
 MAX_DENOMINATOR = 1 << 20
+#: With a numerator under this too, a fraction's nearest float64 stands for it, and rounds to float32 as it does.
+MAX_NUMERATOR = 1 << 24
 _MAX_BITS = 4096
 
 
@@ -93,8 +97,16 @@ def is_complex(number: object) -> bool:
 
 
 def is_readable(value: Any) -> bool:
-    """Whether the native entry reads the value of this number. It recognises other numbers by their identity."""
+    """Whether the native entry reads this number as float64s. It recognises most others by their identity."""
+    if type(value) is Fraction:
+        return abs(value.numerator) < MAX_NUMERATOR and value.denominator <= MAX_DENOMINATOR
     return type(value) in VARIABLE_TYPES and (not isinstance(value, int | np.integer) or abs(int(value)) < 1 << 53)
+
+
+def is_long_integer(value: Any) -> bool:
+    """Whether the native entry reads this number as an int64, since no float64 holds it."""
+    is_integer = type(value) in VARIABLE_TYPES and isinstance(value, int | np.integer)
+    return is_integer and not is_readable(value) and -(1 << 63) <= int(value) < 1 << 63
 
 
 def is_finite(number: Real) -> bool:

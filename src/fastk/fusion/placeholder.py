@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from fractions import Fraction
 from functools import partial
 from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
@@ -31,7 +30,7 @@ from fastk.kernels.function import Symbolic
 from fastk.kernels.steps import Slot
 from fastk.runtime.arguments import spelling
 
-_NUMBER_TYPES = frozenset({*VARIABLE_TYPES, Fraction})
+_NUMBER_TYPES = frozenset(VARIABLE_TYPES)
 #: A longer tuple or list is compared whole, and its numbers get no placeholders.
 _MOST_LEAVES = 32
 _WRITING_METHODS = ("byteswap", "fill", "flat", "partition", "put", "resize", "setfield", "setflags", "sort")

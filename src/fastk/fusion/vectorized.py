@@ -39,7 +39,7 @@ def _argument(source: OperandLike) -> Vec:
     """What the function receives: a 64-bit integer for a whole number that fits, and a float64 for all else."""
     source = source if isinstance(source, Operand) else plain(source)
     if isinstance(source, Variable) and source.type.__name__.startswith(("int", "uint")):
-        return Vec.variable(source.position).to(I64)
+        return Vec.integer(source)
     if _has_integer_type(source):
         formula = exact_value(source)
         if formula.is_whole:

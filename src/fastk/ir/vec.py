@@ -13,6 +13,7 @@ from typing import Any, NoReturn, Protocol, TypeAlias
 
 import numpy.typing as npt
 
+from fastk.core.scalars import Variable
 from fastk.ir.access import Access, Counter, Field
 from fastk.ir.lane import BOOL, F32, F64, I32, I64, INDEX, U16, Lane
 from fastk.ir.reducer import Reducer
@@ -85,6 +86,13 @@ class Vec:
     @staticmethod
     def variable(position: int, field: str = "value") -> Vec:
         return Vec("variable", F64, (), Field(position, field))
+
+    @staticmethod
+    def integer(number: Variable) -> Vec:
+        """A whole number that comes with each call, as an int64."""
+        if number.is_long:
+            return Vec.variable(number.position, "second").view(I64)
+        return Vec.variable(number.position).to(I64)
 
     def _like(self, other: VecLike) -> Vec:
         if not isinstance(other, Vec):

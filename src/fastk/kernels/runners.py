@@ -11,7 +11,7 @@ import numpy as np
 
 from fastk.core.data_type import DataType
 from fastk.core.numbers import is_value
-from fastk.core.scalars import MAX_DENOMINATOR, SCALAR_TYPES, ValueNeededError, is_readable
+from fastk.core.scalars import SCALAR_TYPES, ValueNeededError, is_readable
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.core.tensors import CustomTensor, QTensor, codes_of
@@ -37,7 +37,7 @@ def result_names(count: int) -> list[str]:
 
 def readable(value: Any) -> Any:
     """`value` as a type that the native entry reads as a number, if that changes the result of no arithmetic."""
-    if isinstance(value, Fraction) and abs(value.numerator) < 1 << 24 and value.denominator <= MAX_DENOMINATOR:
+    if isinstance(value, Fraction) and is_readable(value):
         return float(value)
     return int(value) if isinstance(value, bool) else value
 

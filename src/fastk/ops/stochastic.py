@@ -43,7 +43,7 @@ class Rounds(Elementwise):
 
 def _seed(seed: int | Variable) -> Vec:
     if isinstance(seed, Variable):
-        return Vec.variable(seed.position).within(seed.position, 0, 2.0**53).to(I64)
+        return Vec.integer(seed).within(seed.position, 0, 2.0**63)
     return Vec.parameter(seed, U64)
 
 

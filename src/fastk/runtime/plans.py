@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from fastk.core.data_type import KEYED_BY_NAMES, Kind
 from fastk.core.numbers import Table
 from fastk.core.quantization import QuantizationInfo
-from fastk.core.scalars import Real, ValueNeededError, Variable, as_float, is_readable
+from fastk.core.scalars import Real, ValueNeededError, Variable, as_float, is_long_integer, is_readable
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.ir import graph
@@ -55,7 +55,7 @@ class Signed:
         for at, argument in enumerate(arguments):
             if (q := _quantization_of(getattr(argument, "_coding", argument))) is not None:
                 self.quantizations[at] = q
-            if q is not None or is_readable(argument) or type(argument) is Table:
+            if q is not None or is_readable(argument) or is_long_integer(argument) or type(argument) is Table:
                 self.values[at] = in_order(words[1 + _WORDS * at]), in_order(words[2 + _WORDS * at])
 
     def leader(self, position: int) -> int:
@@ -66,9 +66,7 @@ class Signed:
         return next(at for at, each in self.quantizations.items() if each.words == q.words)
 
     def can_vary(self, position: int) -> bool:
-        if q := self.quantizations.get(position):
-            return q.form.has_positive_scales
-        if type(self.arguments[position]) is Table:
+        if position in self.quantizations or type(self.arguments[position]) is Table:
             return True
         # Halving keeps the size of a finite complex number from overflowing.
         return position in self.values and math.isfinite(abs(complex(self.arguments[position]) / 2))
@@ -79,7 +77,8 @@ class Signed:
         for at in (each for each in self.values if self.leader(each) in positions):
             if at not in quantizations:
                 known = described[at]
-                described[at] = Table(known.form, b"", at) if type(known) is Table else Variable(at, type(known))
+                variable = Variable(at, type(known), is_long_integer(known))
+                described[at] = Table(known.form, b"", at) if type(known) is Table else variable
                 continue
             info, q = described[at], quantizations[at].as_variable(self.leader(at))
             quantizations[at] = q
@@ -95,6 +94,8 @@ class Signed:
         pairs = []
         for low, high in work.ordered:
             if isinstance(low, Variable) and isinstance(high, Variable):
+                if low.is_long and high.is_long:  # Their floats may be equal, whatever their order.
+                    raise ValueNeededError(low.position)
                 pairs.append(Ordered(low.position, high.position))
             elif isinstance(low, Variable):
                 guards.append(Guard(_WORDS * low.position, -_NO_BOUND, _ordinal(high) - 1))

@@ -233,9 +233,12 @@ class Code:
     def truth(self, word: Operand) -> Value:
         return self.builder.icmp_signed("!=", self.raw(word), WORD(0))
 
-    def opaque(self, word: Word) -> Word:
-        """`word`, which LLVM then tests as one value instead of as the conditions that it came from."""
-        return Word(self, self.builder.asm(ir.FunctionType(WORD, [WORD]), "", "=r,0", [word.value], False))
+    def opaque(self, word: Word, *, stays: bool = False) -> Word:
+        """`word`, which LLVM then tests as one value instead of as the conditions that it came from.
+
+        If it `stays`, LLVM does not move it past anything that has an effect, such as a change of the float mode.
+        """
+        return Word(self, self.builder.asm(ir.FunctionType(WORD, [WORD]), "", "=r,0", [word.value], stays))
 
     def slot(self, type: Any) -> Value:
         """A local variable of any type."""

@@ -178,7 +178,8 @@ def _with_binding(code: Code, address: Word, given: Word, action: Word, context:
     with code.each(binding.places) as (_, place):
         operand = Items(given, Given)[place.origin]
         value = Items(values, ValueWords)[place.position]
-        value.value, value.second = operand.value, operand.second
+        is_long = operand.whole * _is_exact_float(operand.value, operand.whole).equal(0)
+        value.value, value.second = operand.value, is_long.select(operand.whole, operand.second)
         arrays[2 * place.position] = operand.address - py.DATA  # As if the `Given` lay inside an array object.
     with code.when(binding.derive):
         code.leave_if(code.call(binding.derive, given, values).equal(0), Refusal.MISS)

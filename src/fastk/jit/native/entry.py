@@ -13,6 +13,7 @@ It sorts each argument into the call's *signature*, which selects a plan, and it
 """
 
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from llvmlite import ir
 
 from fastk.core.numbers import Table
 from fastk.core.quantization import QuantizationInfo
-from fastk.core.scalars import VARIABLE_TYPES
+from fastk.core.scalars import MAX_DENOMINATOR, MAX_NUMERATOR, VARIABLE_TYPES
 from fastk.core.tensors import CustomTensor, QTensor
 from fastk.jit.codegen.code import INT, WORD, Code, Items, View, Word, WordLike, routine, size_of
 from fastk.jit.codegen.emitter import TargetLowering
@@ -45,7 +46,7 @@ _PLANS, _TAKES_OUT = 0, 4
 #: The most items of a tuple that is known by them, and the most words that one argument adds to a signature.
 _LONGEST_TUPLE, _LONGEST_ARGUMENT = 64, 3 * 64 + 8
 #: An identity is a multiple of 8. Each other kind of word has its own low bits, so that it cannot be taken for one.
-_CODED_TYPE, _VALUE_TYPE, _DTYPE, _NOT_FINITE, _FORM, _TUPLE_LENGTH = 1, 2, 3, 4, 5, 7
+_CODED_TYPE, _VALUE_TYPE, _DTYPE, _NOT_FINITE, _FORM, _LONG_INTEGER, _TUPLE_LENGTH = range(1, 8)
 _DOUBLE, _EXPONENT = ir.DoubleType(), 0x7FF << 52
 
 
@@ -167,19 +168,22 @@ class _Signing:
         self.arrays[2 * position + 1] = quantization.at(py.QUANTIZATION_ARRAYS)
 
     def add_other(self, position: Word, argument: Word) -> None:
-        """A number is a value, unless no float64 holds it.
+        """A number is a value, unless neither a float64 nor an int64 holds it.
 
         A short tuple counts by its items, and the rest by identity.
         """
         code, identity, kind = self.code, self.code.variable(argument), argument.at(py.TYPE)
         with code.when(_is_any(kind, *VARIABLE_TYPES)):
-            value, second, is_exact = self.read_number(argument, kind)
+            value, second, is_exact, long = self.read_number(argument, kind)
             with code.when(is_exact):
                 identity.set(kind + _VALUE_TYPE)
                 self.add_value(position, value, second)
                 with code.when((is_finite(value) & is_finite(second)).equal(0)):
                     for word in kind + _NOT_FINITE, value, second:
                         self.add(word)
+            with code.when(long):
+                identity.set(kind + _LONG_INTEGER)
+                self.add_value(position, value, long)
         with code.when(kind.equal(py.address_of(Table))):
             identity.set(argument.at(py.TABLE_FORM))
             self.add_value(position, argument.at(py.TABLE_ENTRIES) + py.BYTES_DATA)
@@ -190,16 +194,20 @@ class _Signing:
                 self.add((argument + py.TUPLE_ITEMS)[index])
         self.add(identity)
 
-    def read_number(self, number: Word, kind: Word) -> tuple[Word, Word, Word]:
-        """The bits of a number's real and imaginary parts as float64s, and whether those are exact."""
+    def read_number(self, number: Word, kind: Word) -> tuple[Word, Word, Word, Word]:
+        """The bits of a number's two parts as float64s, whether those stand for it, and else its int64 or 0."""
         code, builder = self.code, self.code.builder
-        value, second, is_exact = code.variable(0), code.variable(0), code.variable(1)
+        value, second, is_exact, long = (code.variable(each) for each in (0, 0, 1, 0))
 
         def as_double(name: str) -> Word:
             function = builder.inttoptr(
                 code.raw(py.symbol(f"python {name}")), ir.FunctionType(_DOUBLE, [WORD]).as_pointer()
             )
             return Word(code, builder.bitcast(builder.call(function, [number.value]), WORD))
+
+        def as_integer(integer: Word) -> tuple[Word, Word]:
+            overflow = code.buffer(8)
+            return code.api("PyLong_AsLongLongAndOverflow", integer, overflow), code.word(overflow.load(INT)).equal(0)
 
         with code.when(_is_any(kind, float, np.float64)):
             value.set(number.at(py.FLOAT_VALUE))
@@ -211,11 +219,17 @@ class _Signing:
             value.set(as_double("PyComplex_RealAsDouble"))
             second.set(as_double("PyComplex_ImagAsDouble"))
         with code.when(_is_any(kind, *[each for each in VARIABLE_TYPES if issubclass(each, int | np.integer)])):
-            overflow = code.buffer(8)
-            whole = code.api("PyLong_AsLongLongAndOverflow", number, overflow)
-            is_exact.set(code.word(overflow.load(INT)).equal(0) & (whole > -(1 << 53)) & (whole < 1 << 53))
+            whole, fits = as_integer(number)
+            is_exact.set(fits & (whole > -(1 << 53)) & (whole < 1 << 53))
+            long.set((fits > is_exact).select(whole, 0))
             value.set(Word(code, builder.bitcast(builder.sitofp(whole.value, _DOUBLE), WORD)))
-        return value.get(), second.get(), is_exact.get()
+        with code.when(kind.equal(py.address_of(Fraction))):
+            (n, n_fits), (d, d_fits) = (as_integer(number.at(each)) for each in (py.NUMERATOR, py.DENOMINATOR))
+            is_exact.set(n_fits & d_fits & (n > -MAX_NUMERATOR) & (n < MAX_NUMERATOR) & (d <= MAX_DENOMINATOR))
+            with TargetLowering(code, 1, number).in_ieee_mode():
+                terms = [builder.sitofp(code.opaque(each, stays=True).value, _DOUBLE) for each in (n, d)]
+                value.set(code.opaque(Word(code, builder.bitcast(builder.fdiv(*terms), WORD)), stays=True))
+        return value.get(), second.get(), is_exact.get(), long.get()
 
     def finish(self) -> Word:
         """Put the signature's hash into its first word, and return the hash of the signature and the values."""

@@ -6,6 +6,7 @@ Importing it checks the layouts against real objects, so that a new version give
 import ctypes
 import sys
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ CODING, CODES, ARRAYS = (_slot(CodedTensor, name) for name in ("_coding", "data"
 #: Where a type has its base, after the 29 words from `tp_name` to `tp_getset`.
 BASE_TYPE = _BODY + 8 * 30
 QUANTIZATION_WORDS, QUANTIZATION_ARRAYS = _slot(QuantizationInfo, "words"), _slot(QuantizationInfo, "arrays")
+NUMERATOR, DENOMINATOR = _slot(Fraction, "_numerator"), _slot(Fraction, "_denominator")
 TABLE_FORM, TABLE_ENTRIES = _slot(Table, "form"), _slot(Table, "entries")
 
 
@@ -127,6 +129,8 @@ def _assumptions() -> Iterator[tuple[str, bool]]:
     found = [_word(id(owner) + offset) for owner, offset in slots]
     yield "a type's base", _word(id(QTensor) + BASE_TYPE) == id(CodedTensor)
     yield "slots", found == list(map(id, (q, array, q.words, q.arrays)))
+    ratio = Fraction(2, 3)
+    yield "fractions", [_word(id(ratio) + each) for each in (NUMERATOR, DENOMINATOR)] == [id(2), id(3)]
 
 
 def check_assumptions() -> None:
