@@ -266,7 +266,7 @@ class QuantizationInfo:
         if self._state[0].code_type is code_type and not self._state[4]:
             return self
         twin: QuantizationInfo | None = getattr(self, "_twin", None)
-        if twin is None or twin.code_type is not code_type:
+        if twin is None or twin._state[0].code_type is not code_type:
             _set_twin(self, twin := self._with_form(code_type=code_type))
         return twin
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
@@ -16,6 +17,8 @@ from fastk.core.operators import FUNCTIONS, Operators, in_place
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
 from fastk.system.float_mode import in_ieee_mode
+
+_type_of_codes = lru_cache(maxsize=64)(element_type)
 
 
 class CodedTensor(Operators, LazyData):
@@ -168,7 +171,7 @@ class QTensor(CodedTensor):
     @property
     def quantization(self) -> QuantizationInfo:
         """The scales and zero points, with the type of the codes as their `code_type`."""
-        return self._coding.for_codes(element_type(self.data.dtype))  # type: ignore[no-any-return]
+        return self._coding.for_codes(_type_of_codes(self.data.dtype))  # type: ignore[no-any-return]
 
     @property
     def data_type(self) -> DataType:

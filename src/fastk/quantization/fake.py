@@ -117,12 +117,11 @@ def fake_quantize(
     if library := _library_of(type(x)):
         options = {"rounding": rounding, "method": method, "tensor_scale": tensor_scale, "seed": seed, "out": out}
         return getattr(_OF_LIBRARIES, library)(x, q, dtype, importance=importance, **options)
-    target = target_of(q)
+    target = q if type(q) is QuantizationInfo else target_of(q)
     if not isinstance(target, Scheme):
         check_no_search(method, importance, tensor_scale)
-    if isinstance(target, QuantizationInfo):
-        return _round_trip.call(x, out, target, dtype, rounding, seed)
-    if not isinstance(target, Scheme):
+        if isinstance(target, QuantizationInfo):
+            return _round_trip.call(x, out, target, dtype, rounding, seed)
         if dtype is not None:
             raise ValidationError(f"dtype is {dtype!r}, but {target} has no other codes; leave it out")
         return _round_trip.call(x, out, None, target, rounding, seed)

@@ -125,6 +125,13 @@ def _needs_converting(x: Tensor) -> bool:
     return type(x) is not np.ndarray or not _is_read_directly(x.dtype)
 
 
+def _is_whole(x: Tensor, unit: int) -> bool:
+    """Whether all of `x` lies in dense units that can be read as they are."""
+    return (
+        type(x) is np.ndarray and not x.shape[-1] % unit and x.strides[-1] == x.itemsize and _is_read_directly(x.dtype)
+    )
+
+
 def _float32(stored: Vec, element: ElementType) -> Vec:
     """The values of a float type as float32, in which finite ones stay finite."""
     value = codec.decode(stored, element, F32)
@@ -168,8 +175,14 @@ class _SideBySide(Operation):
             scheme.bits,
         )
 
+        keys = [(at, np.s_[..., ::width]) for at, width in enumerate(widths)]
+
         def encode(x: Tensor, packed: PackedArrays, inputs: Inputs) -> bool:
             (_, importance, noise), shared, is_refused = inputs, inputs.shared(packed), np.zeros((), np.uint8)
+            if importance is noise is None and _is_whole(x, unit):  # A short vector has no time for what follows.
+                firsts = [packed[at][key] for at, key in keys]
+                function.call(*shared, x[..., ::unit], *firsts, is_refused)
+                return not is_refused
             importance = None if importance is None else _in_whole_units(importance, x.shape, unit)
 
             def run(firsts: Array, key: Key, outs: list[Array]) -> None:

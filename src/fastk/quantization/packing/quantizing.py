@@ -1,7 +1,7 @@
 """`quantize`, and what it does with a scheme: check the call, make the arrays, and have their blocks encoded."""
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,14 +25,16 @@ from fastk.quantization.packing.units import as_float32
 from fastk.quantization.schemes import scales
 from fastk.quantization.schemes.codes import Listed
 from fastk.quantization.schemes.named import get_scheme
-from fastk.quantization.schemes.reading import OWN_SCALE_TYPES, PackedArrays, read_tensor_scale
+from fastk.quantization.schemes.reading import OWN_SCALE_TYPES, Columns, PackedArrays, packing_of, read_tensor_scale
 from fastk.quantization.schemes.scheme import Scheme
 from fastk.runtime.arguments import check_writable
 from fastk.system.float_mode import in_ieee_mode
 
-_METHODS = "minmax", "mse"
+_METHODS = (_MINMAX := "minmax"), "mse"
+_SCHEME_TYPES = str, Scheme
 #: A tensor's scale lies between the first and its reciprocal, so that neither overflows beside a block's scale.
 _LEAST_TENSOR_SCALE, _LARGEST = 2.0**-120, float(np.finfo(np.float32).max)
+_BYTE = np.dtype(np.uint8)
 _with_parameters = Function(OPERATIONS[conversions.quantize.__name__])
 
 
@@ -66,21 +68,23 @@ def quantize(
     array([  3,   8, 255], dtype=uint8)
     """
     target = quantization if q is None else aliased(quantization, q, "quantization")
-    if target is None and is_packed(out):
-        target = out.scheme  # type: ignore[union-attr]
-    if type(target) is QuantizationInfo or not isinstance(target, (str, Scheme)) or isinstance(x, Symbolic):
-        if not (importance is tensor_scale is None and type(method) is str and method == "minmax"):
+    if target is None and type(out) is PackedTensor:
+        target = out.scheme
+    if type(target) is QuantizationInfo or target is None or not isinstance(target, _SCHEME_TYPES):
+        if method is not _MINMAX or importance is not None or tensor_scale is not None:
             check_no_search(method, importance, tensor_scale)
         return _with_parameters.call(x, out, target, dtype, rounding, convention, seed)  # type: ignore[no-any-return]
     if dtype is not None or convention is not None:
         name, value = ("convention", convention) if dtype is None else ("dtype", dtype)
         raise ValidationError(f"{name} is {value!r}, but a scheme decides that; leave it out")
-    values, scheme = x if type(x) is np.ndarray else _as_source(x), get_scheme(target)
-    if tensor_scale is not None and not scheme.tensor_scale:
-        raise ValidationError(f"tensor_scale is given, but {scheme} has none; leave it out")
-    options = scheme, scheme.name, None if isinstance(values, CodedTensor) else values.dtype, importance is not None
-    is_known = type(method) is type(rounding) is str
-    quantizer = (_known_quantizer if is_known else _quantizer)(*options, method, rounding)
+    values = x if type(x) is np.ndarray else _as_source(x)
+    element = values.dtype if type(x) is np.ndarray or not isinstance(values, CodedTensor) else None
+    name, is_known = target if isinstance(target, str) else target.name, type(method) is type(rounding) is str
+    quantizer = (_known_quantizer if is_known else _quantizer)(
+        target, name, element, importance is not None, method, rounding
+    )
+    if tensor_scale is not None and not quantizer.scheme.tensor_scale:
+        raise ValidationError(f"tensor_scale is given, but {quantizer.scheme} has none; leave it out")
     if seed is not None or quantizer.rounding is None:
         seed = read_seed({"seed": seed, "rounding": rounding})
     if type(values) is not np.ndarray and is_lazy(values):
@@ -94,17 +98,18 @@ def quantize(
 
 def check_no_search(method: object, importance: object, tensor_scale: object) -> None:
     """Refuse the options that only a scheme takes."""
-    is_plain = isinstance(method, str) and method.lower() == "minmax"
-    given = {"method": None if is_plain else str(method), "importance": importance, "tensor_scale": tensor_scale}
-    if name := next((name for name, value in given.items() if value is not None), None):
-        raise ValidationError(
-            f"{name} is given, but only a scheme takes that, outside fused functions; fastk.calibrate finds parameters"
-        )
+    is_plain = method is _MINMAX or (isinstance(method, str) and method.lower() == _MINMAX)
+    if is_plain and importance is None and tensor_scale is None:
+        return
+    name = "method" if not is_plain else "tensor_scale" if importance is None else "importance"
+    raise ValidationError(f"{name} is given, but only a scheme takes that; fastk.calibrate finds parameters")
 
 
 def _as_source(x: Any) -> Any:
     """`x` as a tensor or a Dask array."""
-    if type(x) is np.ndarray or is_lazy(x):
+    if isinstance(x, Symbolic):
+        raise ValidationError("quantize takes a scheme only outside fused functions; pass its result in")
+    if is_lazy(x):
         return x
     if lazy_adapter(x):
         return cast(x, np.float32)
@@ -112,12 +117,12 @@ def _as_source(x: Any) -> Any:
 
 
 def _quantizer(
-    scheme: Scheme, name: str | None, dtype: np.dtype[Any] | None, is_weighted: bool, method: Any, rounding: Any
+    target: Scheme | str, name: str | None, dtype: np.dtype[Any] | None, is_weighted: bool, method: Any, rounding: Any
 ) -> "Quantizer":
     """Check the options for values of `dtype`, which is `None` for a coded tensor. Equal schemes differ in `name`."""
     if not isinstance(method, str) or method.lower() not in _METHODS:
         raise ValidationError(f"method is {method!r}; use 'minmax' or 'mse'")
-    element = None if dtype is None else element_type(dtype, "x")
+    scheme, element = get_scheme(target), None if dtype is None else element_type(dtype, "x")
     if element and element.kind is Kind.COMPLEX:
         raise ValidationError(f"x is {element}; quantize its .real and .imag parts separately")
     scale_type = scheme.scale_type or (element if element in OWN_SCALE_TYPES else DataType.F32)
@@ -178,24 +183,25 @@ class Quantizer:
         self.scheme, self.scale_type, self.searches, self.rounding = scheme, scale_type, searches, rounding
         is_raw = scheme.scale_type not in (None, DataType.F32, DataType.F16)  # See `PackedTensor.packed`.
         self._scale_dtype = np.dtype(f"u{scale_type.itemsize}") if is_raw else scale_type.dtype
+        self._packing = packing_of(scheme.as_read, scale_type, scheme.zero_point, Columns())
         self._block_length = scheme.block_extents[0] if len(scheme.block_extents) == 1 else 1
         self._encoding = Encoding(scheme.generic, scale_type, searches, False, rounding)
-        self._unweighted, self._scale_shape = encoder(self._encoding), lru_cache(maxsize=16)(scheme.scale_shape)
+        self._unweighted, self._shapes = encoder(self._encoding), lru_cache(maxsize=16)(partial(_shapes, scheme))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Quantizer, (self.scheme, self.scale_type, self.searches, self.rounding)
 
     def new(self, x: Tensor, tensor_scale: Any, importance: Array | None, noise: Noise | None) -> PackedTensor:
         scheme, shape = self.scheme, x.shape
-        scale_shape = self._scale_shape(shape)
+        codes_shape, scale_shape = self._shapes(shape)
         if scheme.tensor_scale:
             tensor_scale = self.tensor_scale(tensor_scale, self._largest(x) if tensor_scale is None else 0)
-        codes = np.empty((*shape[:-1], scheme.row_bytes(shape[-1])), np.uint8)
+        codes = np.empty(codes_shape, _BYTE)
         scale = None if scheme.is_interleaved else np.empty(scale_shape, self._scale_dtype)
         zero_point = np.empty(scale_shape, scheme.codes.byte.dtype) if scheme.zero_point else None  # type: ignore[attr-defined]
         packed = PackedArrays(codes, scale, zero_point, tensor_scale)
         self._fill(packed, x, importance, noise)
-        return PackedTensor(scheme, shape, packed)
+        return PackedTensor(scheme, shape, packed, self._packing)
 
     def refill(self, out: Any, x: Tensor, tensor_scale: Any, importance: Array | None, noise: Noise | None) -> QTensor:
         """Nothing may be written before a refusal, so a first pass checks the values if the scheme can refuse any."""
@@ -280,6 +286,12 @@ class Quantizer:
             encode = encoder(self._encoding._replace(scheme=_with_block(scheme.generic, x.shape[-1])))
         if not encode(x, packed, Inputs(scheme.numbers, importance, noise)):
             raise _refusal(scheme)
+
+
+def _shapes(scheme: Scheme, shape: Shape) -> tuple[Shape, Shape]:
+    """The shapes of the codes and of the scales."""
+    scale_shape = scheme.scale_shape(shape)
+    return (*shape[:-1], scheme.row_bytes(shape[-1])), scale_shape
 
 
 @lru_cache(maxsize=64)

@@ -97,13 +97,15 @@ class PackedTensor(_Packed, QTensor):
     __slots__ = ("_shape", "scheme")
     scheme: Scheme
 
-    def __init__(self, scheme: Scheme, shape: Shape, packed: PackedArrays) -> None:
-        """The arrays are not checked; `from_packed` does that."""
-        scale_type = scheme.scale_type or element_type(packed.scale.dtype)
+    def __init__(self, scheme: Scheme, shape: Shape, packed: PackedArrays, packing: Packing | None = None) -> None:
+        """The arrays are not checked; `from_packed` does that. A caller that knows their `packing` saves time."""
+        if packing is None:
+            scale_type = scheme.scale_type or element_type(packed.scale.dtype)
+            packing = packing_of(scheme.as_read, scale_type, packed.zero_point is not None, _WHOLE_ROWS)
         _set_scheme(self, scheme)
         _set_shape(self, shape)
         _set_arrays(self, packed)
-        _set_coding(self, packing_of(scheme.as_read, scale_type, packed.zero_point is not None, _WHOLE_ROWS))
+        _set_coding(self, packing)
         if type(packed.codes) is np.ndarray:  # Without this slot, the native entry leaves a lazy tensor to Python.
             _set_data(self, _stand_in(shape, scheme))
 
