@@ -183,7 +183,7 @@ def test_with_query_planning():
 def threads_in_use():
     from fastk.runtime import threads
 
-    return bool(threads._driver)
+    return bool(threads._team.words[threads._DRIVER])
 
 
 @pytest.mark.full

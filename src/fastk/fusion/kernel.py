@@ -10,6 +10,7 @@ from fastk.core.numbers import is_value, leaves_of
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensor_pack import TensorPack, ThreadInfo
+from fastk.core.tensors import is_packed
 from fastk.fusion.body import Copier
 from fastk.fusion.captures import Captures
 from fastk.fusion.explanation import explanation
@@ -236,7 +237,10 @@ def _is_no_array(operand: Any) -> bool:
 
 
 def _descriptions(trace: Trace, sources: Sequence[Any]) -> list[Any]:
-    return list(map(description, trace.recipe.stand_ins(sources, {})))
+    """A kernel takes a packed tensor as its codes."""
+    return [
+        TensorInfo.of(each) if is_packed(each) else description(each) for each in trace.recipe.stand_ins(sources, {})
+    ]
 
 
 def _described(given: Any, configured: Any, argument: str, *, any_shape: bool) -> Any:

@@ -235,8 +235,7 @@ class Tape(Notes):
         for at in used:
             self.asked[at].add(asked)
         sources = recipe.stand_ins([self.sources[at] for at in used], {})
-        infos = [description_of(each, "a tensor") if is_packed(each) else description(each) for each in sources]
-        return inferred(recipe, infos)
+        return inferred(recipe, list(map(description, sources)))
 
     def stored(self, slot: Slot, asked: str) -> TensorInfo:
         """Like `described`, but for a packed tensor itself it has the type and the parameters of the codes."""
@@ -351,6 +350,8 @@ def description(source: Any) -> Described:
     """What an operation learns of a source. A lazy one is not computed."""
     if is_value(source) or isinstance(source, TensorInfo):
         return source  # type: ignore[no-any-return]
+    if is_packed(source):
+        return description_of(source, "a tensor")
     adapter = lazy_adapter(source)
     return adapter.described(source, "an array") if adapter else TensorInfo.of(source)
 

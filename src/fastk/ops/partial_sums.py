@@ -7,12 +7,12 @@ any order without a carry, and only the total is rounded.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache, reduce
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from fastk.arithmetic.sums.terms import amounts_of
 from fastk.core.arrays import Array
 from fastk.core.data_type import ElementType
 from fastk.core.tensor_info import Shape, TensorInfo
+from fastk.core.tensors import codes_of
 from fastk.ir.lane import BOOL, F64, I32
 from fastk.ir.reducer import MOST_DIVISOR_BITS, NAN_COUNTER, SPECIAL_COUNTERS, ExactSum, Tally
 from fastk.ir.vec import Vec
@@ -33,6 +34,7 @@ from fastk.kernels.operation import Described, Operation, loaded
 from fastk.kernels.options import Options
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction, Rows
+from fastk.ops.partial_results import Location, Partials
 from fastk.ops.sums import Sum, joined
 from fastk.runtime.work import Work
 
@@ -110,27 +112,33 @@ def _weighting(unit: Fraction, count: int) -> Function:
     return Function(_Weighting(unit=unit, name="sum", sources=("digit",) * count, options=("dtype",)))
 
 
-class PartialSums(NamedTuple):
-    """The steps of a sum across chunks, for a recipe that ends in a sum. A row's digits are one `record`."""
+@dataclass(frozen=True)
+class PartialSums(Partials):
+    """For a recipe that ends in a sum. A record has a row's digits."""
 
-    rows: Rows
     exact: ExactSum
     #: 1 for real values, and 2 for complex ones.
     parts: int
+    element: ElementType
+    #: Gives the recipe and the sources for the pieces at a location, each with its own share of any scales.
+    localized: Callable[[Location, Sequence[Any]], tuple[Recipe, Sequence[Any]]]
 
     @staticmethod
-    def of(recipe: Recipe, sources: Sequence[TensorInfo]) -> PartialSums:
+    def of(
+        recipe: Recipe, sources: Sequence[TensorInfo], element: ElementType, localized: Any
+    ) -> tuple[Rows, PartialSums]:
         rows, parts = _amounts(recipe, sources)
         _, exact = parts[0]
-        # A chunk has zero points of its own, which may need wider arithmetic. Spare counters leave room for that.
-        return PartialSums(rows, exact._replace(counters=exact.counters + _DIGITS), len(parts))
+        # A piece has zero points of its own, which may need wider arithmetic. Spare counters leave room for that.
+        return rows, PartialSums(exact._replace(counters=exact.counters + _DIGITS), len(parts), element, localized)
 
     @property
     def record(self) -> np.dtype[Any]:
         return np.dtype([("digits", np.int64, (self.parts, self.exact.counters + _DIGITS))])
 
-    def of_chunk(self, recipe: Recipe, sources: Sequence[Any], shape: Shape) -> Array:
-        """The records of the recipe on one chunk of each source. Their `shape` keeps the reduced axes."""
+    def of_piece(self, pieces: Sequence[Any], location: Location, axes: Shape) -> Array:
+        recipe, sources = self.localized(location, pieces)
+        shape = [1 if axis in axes else stop - start for axis, (start, stop) in enumerate(location)]
         records, count = np.zeros(shape, self.record), self.exact.counters
         for part in range(self.parts):
             counters, digits = np.zeros((*shape, 2 * count), np.int64), records["digits"][..., part, :]
@@ -143,15 +151,16 @@ class PartialSums(NamedTuple):
                 digits[..., at : at + count] += counters.view(digit_type)[..., at::_DIGITS]
         return records
 
-    @staticmethod
-    def added(records: Array, axes: Shape) -> Array:
-        """The sum of the records along `axes`, which are kept."""
-        digits = records["digits"].sum(axes, keepdims=True)
+    def merged(self, records: Array, axis: int) -> Array:
+        digits = records["digits"].sum(axis, keepdims=True)
         total = np.empty(digits.shape[:-2], records.dtype)
         total["digits"] = digits
         return total
 
-    def rounded(self, records: Array, element: ElementType) -> Any:
+    def finished(self, records: Array, place: int) -> Array:
+        return codes_of(self._rounded(records, self.element))
+
+    def _rounded(self, records: Array, element: ElementType) -> Any:
         """Each record's value, rounded once to `element`."""
         exact = self.exact._replace(counters=self.exact.counters + 2 * _DIGITS)
         if exact.denominator >> MOST_DIVISOR_BITS and exact.length:

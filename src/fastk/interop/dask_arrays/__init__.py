@@ -2,12 +2,9 @@
 
 import pickle
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import dask
-import dask.array as da
-import numpy as np
 from dask.base import normalize_token
 
 from fastk.core.arrays import Array
@@ -16,18 +13,15 @@ from fastk.core.numbers import is_value
 from fastk.core.status import ValidationError
 from fastk.core.tensors import as_tensor, is_packed
 from fastk.interop.dask_arrays import packed
-from fastk.interop.dask_arrays.chunks import Lazy, described, lazy, result_of, wrapped
+from fastk.interop.dask_arrays.chunks import described, lazy, wrapped
 from fastk.interop.dask_arrays.elementwise import mapped
-from fastk.interop.dask_arrays.extremes import extremes
-from fastk.interop.dask_arrays.sorting import sorted_along
+from fastk.interop.dask_arrays.reductions import extremes, reduced, sorted_along
 from fastk.interop.dask_arrays.statistics import counted, ranges_by_chunk
-from fastk.interop.dask_arrays.sums import summed
 from fastk.kernels.elementwise import Elementwise
 from fastk.kernels.operation import Operation
 from fastk.kernels.options import Options
-from fastk.kernels.phases import operand_of
 from fastk.kernels.recipe import Recipe
-from fastk.kernels.reduction import Reduction, Rows
+from fastk.kernels.reduction import Reduction
 from fastk.kernels.steps import RecipeStep, Slot
 from fastk.ops.sums import Sum
 
@@ -63,9 +57,9 @@ def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], opt
         operation = operation.with_values(given)
     infos = operation.describe([info for _, info in tensors], outs, options).results
     if isinstance(operation, Recipe):
-        results = _reduced_recipe(operation, tensors) if reductions else mapped(operation, tensors)
+        results = reduced(operation, tensors) if reductions else mapped(operation, tensors)
     elif isinstance(operation, Reduction):
-        results = _extremes(operation, tensors[0], options)
+        results = extremes(operation, tensors[0], options)
     else:
         results = sorted_along(*tensors[0], options, infos)
     coded = [wrapped(codes, info.quantization or info.data_type) for codes, info in zip(results, infos, strict=True)]
@@ -74,40 +68,3 @@ def apply(operation: Operation, sources: Sequence[Any], outs: Sequence[Any], opt
 
 def computed(*tensors: Any) -> list[Any]:
     return [as_tensor(each, "a result") for each in dask.compute(*tensors)]
-
-
-def _reduced_recipe(recipe: Recipe, tensors: Sequence[Lazy]) -> list[Any]:
-    """The codes of a recipe whose only reduction is its last step."""
-    step = recipe.values[recipe.outputs[0].place]
-    assert isinstance(step, RecipeStep)
-    if recipe.has_views and isinstance(step.operation, Sum):  # The views of each operand are tasks of their own.
-        tensors = [_stored(recipe, step, slot, tensors) for slot in step.slots]
-        step = step._replace(operands=tuple(map(Slot, range(len(tensors)))))
-        recipe = Recipe((*range(len(tensors)), step), (Slot(len(tensors)),))
-    if isinstance(step.operation, Sum):
-        return [_without_reduced_axes(*summed(recipe, tensors))]
-    assert isinstance(step.operation, Reduction)
-    return _extremes(step.operation, _stored(recipe, step, step.slots[0], tensors), step.options)
-
-
-def _stored(recipe: Recipe, step: RecipeStep, slot: Slot, tensors: Sequence[Lazy]) -> Lazy:
-    """An operand of a reducing step."""
-    operand, used = operand_of(recipe, step, slot)
-    tensors = [tensors[at] for at in used]
-    return mapped(operand, tensors)[0], operand.describe([info for _, info in tensors], [None], Options()).results[0]
-
-
-def _extremes(operation: Reduction, x: Lazy, options: Options) -> list[Any]:
-    rows = operation.rows([x[1].shape], options)
-    return [_without_reduced_axes(each, rows) for each in extremes(operation, *x, tuple(rows.axes))]
-
-
-def _without_reduced_axes(x: Any, rows: Rows) -> Any:
-    """Drop the reduced axes that a result should not keep.
-
-    The reductions all keep them, since under `array.query-planning` one to no dimensions takes the type of a sum.
-    """
-    if len(rows.shape) == x.ndim:
-        return x
-    axes = tuple(rows.axes)
-    return da.map_blocks(partial(np.squeeze, axis=axes), x, drop_axis=axes, **result_of(len(rows.shape), x.dtype))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
@@ -10,7 +9,7 @@ import dask.array as da
 import numpy as np
 
 from fastk.core import quantized_views
-from fastk.core.arrays import Array, is_lazy
+from fastk.core.arrays import is_lazy
 from fastk.core.data_type import Format
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
@@ -53,9 +52,9 @@ def result_of(ndim: int, dtype: Any) -> dict[str, Any]:
     return {"dtype": dtype, "meta": np.zeros((0,) * ndim, dtype)}
 
 
-def reduced_chunks(chunks: Sequence[Shape], axes: Sequence[int]) -> list[Shape]:
-    """The chunks of an array in which each of these has been reduced to one element along `axes`."""
-    return [(1,) * len(sizes) if axis in axes else sizes for axis, sizes in enumerate(chunks)]
+def location_of(chunks: Sequence[Shape], block_id: Sequence[int]) -> list[tuple[int, int]]:
+    """Where a chunk starts and stops along each axis."""
+    return [(sum(sizes[:at]), sum(sizes[: at + 1])) for sizes, at in zip(chunks, block_id, strict=True)]
 
 
 def local_coding(info: TensorInfo, location: Sequence[tuple[int, int]]) -> Any:
@@ -92,12 +91,3 @@ def with_common_chunks(arrays: Sequence[Any], shape: Shape, granule: int) -> lis
         x.rechunk(tuple([common[axis] if n == shape[axis] else (n,) for axis, n in enumerate(x.shape, -x.ndim)]))
         for x in arrays
     ]
-
-
-def _field(name: str, dtype: Any, records: Array) -> Array:
-    return np.array(records[name].view(dtype))
-
-
-def column(records: Any, name: str, dtype: Any) -> Any:
-    """One field of a Dask array of records, viewed as `dtype`."""
-    return da.map_blocks(partial(_field, name, dtype), records, **result_of(records.ndim, dtype))

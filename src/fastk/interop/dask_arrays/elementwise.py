@@ -10,7 +10,7 @@ from fastk.arithmetic.conventions import TORCH_VECTOR
 from fastk.core.arrays import Array
 from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from fastk.core.tensors import as_tensor, codes_of
-from fastk.interop.dask_arrays.chunks import Lazy, local_coding, result_of, with_common_chunks, wrapped
+from fastk.interop.dask_arrays.chunks import Lazy, local_coding, location_of, result_of, with_common_chunks, wrapped
 from fastk.interop.dask_arrays.views import with_views
 from fastk.kernels.operation import loaded
 from fastk.kernels.options import Options
@@ -55,9 +55,8 @@ class Chunked(NamedTuple):
         ]
         return Chunked(recipe, infos, chunks), arrays
 
-    def at(self, block_id: Sequence[int], chunks: Sequence[Any]) -> tuple[Recipe, list[Any]]:
+    def at(self, location: Sequence[tuple[int, int]], chunks: Sequence[Any]) -> tuple[Recipe, list[Any]]:
         """The recipe and the sources of one task, each with its own share of any scales."""
-        location = [(sum(sizes[:at]), sum(sizes[: at + 1])) for sizes, at in zip(self.chunks, block_id, strict=True)]
         values, sources = [], []
         for value, info in zip(self.recipe.values, self.infos, strict=True):
             if isinstance(value, int):
@@ -83,6 +82,6 @@ def _one_mapped(recipe: Recipe, output: Slot, tensors: Sequence[Lazy]) -> Any:
 
 
 def on_chunks(chunked: Chunked, *chunks: Any, block_id: Any = None) -> Array:
-    recipe, sources = chunked.at(block_id, chunks)
+    recipe, sources = chunked.at(location_of(chunked.chunks, block_id), chunks)
     with serial():
         return codes_of(function_of(recipe).call(*sources, None))
