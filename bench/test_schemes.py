@@ -38,9 +38,11 @@ def to_int4(x):
 
 #: The scheme, the target, whether ggml has it, and PyTorch's way.
 ENCODED = {
-    "`q8_0`": ("q8_0", 15, True, None),
+    "`q8_0`": ("q8_0", 1.3, True, None),
     "`q4_0`": ("q4_0", 6, True, None),
     "`q4_k`": ("q4_k", 8, True, None),
+    "`q6_k`": ("q6_k", 5, True, None),
+    "`iq4_nl`": ("iq4_nl", 3, True, None),
     "`mxfp4`": ("mxfp4", 20, True, lambda x: mx_tensor.to_mx(x, torch.float4_e2m1fn_x2, 32)),
     "`nvfp4`": ("nvfp4", 20, True, to_nvfp4),
     "`mxfp8`": ("mxfp8", 15, False, lambda x: mx_tensor.to_mx(x, torch.float8_e4m3fn, 32)),
@@ -72,6 +74,8 @@ def contender(name, call):
 def test_quantize(description, method, size, pytestconfig, results):
     x, (scheme, target, is_in_ggml, of_torch) = weights(size, pytestconfig.option.seed), ENCODED[description]
     call, _blocks = ggml.quantizer(scheme, x) if is_in_ggml else (None, None)
+    if (scheme, method) == ("q8_0", "minmax"):
+        call, _blocks = ggml.vector_quantizer(x)
     rivals = [contender("ggml", call)] if call else []
     if of_torch:
         name = "torch.compile" if of_torch in (to_int8, to_int4) else "torchao"
@@ -80,6 +84,27 @@ def test_quantize(description, method, size, pytestconfig, results):
     if method == "mse":
         description, target = f'{description} with `"mse"`, the peer without', 1
     comparisons.record(results, "schemes", f"to {description}", size, ours, rivals, target, rounds=ROUNDS)
+
+
+@each_size
+@pytest.mark.parametrize(("name", "target"), [("q4_0", 5), ("q4_k", 8), ("iq4_xs", 3)])
+def test_importance(name, target, size, pytestconfig, results):
+    x = weights(size, pytestconfig.option.seed)
+    importance = np.square(x[:16]).mean(0)
+    call, _blocks = ggml.quantizer(name, x, importance)
+    ours = contender("fastk", functools.partial(fk.quantize, x, name, importance=importance))
+    description, rivals = f"to `{name}` with importance", [contender("ggml", call)]
+    comparisons.record(results, "schemes", description, size, ours, rivals, target, rounds=ROUNDS)
+
+
+@each_size
+@pytest.mark.parametrize("name", ["q4_0", "mxfp4", "nvfp4", "mxfp8"])
+def test_quantize_beside_the_limit(name, size, pytestconfig, results):
+    """Keeping the low byte of each value reads as much, and writes at least as much."""
+    x = weights(size, pytestconfig.option.seed)
+    limit = functools.partial(fk.cast, x.view(np.uint32), overflow="wrap", out=np.empty(x.shape, np.uint8))
+    ours, rivals = contender("fastk", functools.partial(fk.quantize, x, name)), [contender("the limit", limit)]
+    comparisons.record(results, "schemes", f"to `{name}`, beside the limit", size, ours, rivals, 0.7, rounds=ROUNDS)
 
 
 @each_size

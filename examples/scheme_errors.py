@@ -11,10 +11,18 @@ FAMILIES = {
     "integers": ["int8", "int4"],
     "scaled floats": ["fp8", "fp8_block", "nvfp4", "nf4"],
     "MX": ["mxint8", "mxfp8", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4"],
-    "GGUF": ["q8_0", "q6_k", "q4_k", "q4_0"],
+    "GGUF": ["q8_0", "q6_k", "q4_k", "q4_0", "iq4_nl", "iq4_xs"],
 }
 #: Where a name goes, in points, if the usual place is taken.
-LABELS = {"fp8": (-24, -5), "fp8_block": (-34, 9), "q4_0": (7, 1), "nf4": (7, -8), "nvfp4": (-36, 0), "int4": (-25, -3)}
+LABELS = {
+    "fp8": (-24, -5),
+    "fp8_block": (-34, 9),
+    "q4_0": (7, 1),
+    "nf4": (7, -8),
+    "nvfp4": (-36, 0),
+    "int4": (-25, -3),
+    "iq4_xs": (-38, 0),
+}
 
 
 @fk.fuse

@@ -21,6 +21,19 @@ def library():
     return ctypes.CDLL(path)
 
 
+@functools.cache
+def vector_library():
+    """ggml's code for this CPU. Build it yourself, since conda-forge's has no AVX."""
+    return ctypes.CDLL(min(map(str, Path(library()._name).parent.glob("libggml-cpu*"))))
+
+
+def vector_quantizer(x):
+    """Like `quantizer`, with the vector code by which ggml quantizes activations to q8_0."""
+    function, blocks = vector_library().quantize_row_q8_0, np.zeros(x.size // 32 * 34, np.uint8)
+    function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
+    return functools.partial(function, x.ctypes.data, blocks.ctypes.data, x.size), blocks
+
+
 def quantizer(name, x, importance=None):
     """A call without arguments that quantizes the float32 matrix `x`, and the array of blocks that it fills."""
     type, function = gguf.GGMLQuantizationType[name.upper()], library().ggml_quantize_chunk

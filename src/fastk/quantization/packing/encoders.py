@@ -179,7 +179,7 @@ class _SideBySide(Operation):
 
         def encode(x: Tensor, packed: PackedArrays, inputs: Inputs) -> bool:
             (_, importance, noise), shared, is_refused = inputs, inputs.shared(packed), np.zeros((), np.uint8)
-            if importance is noise is None and _is_whole(x, unit):  # A short vector has no time for what follows.
+            if importance is None and noise is None and _is_whole(x, unit):  # Short vectors gain much from this.
                 firsts = [packed[at][key] for at, key in keys]
                 function.call(*shared, x[..., ::unit], *firsts, is_refused)
                 return not is_refused

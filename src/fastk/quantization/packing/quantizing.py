@@ -79,9 +79,9 @@ def quantize(
         raise ValidationError(f"{name} is {value!r}, but a scheme decides that; leave it out")
     values = x if type(x) is np.ndarray else _as_source(x)
     element = values.dtype if type(x) is np.ndarray or not isinstance(values, CodedTensor) else None
-    name, is_known = target if isinstance(target, str) else target.name, type(method) is type(rounding) is str
+    label, is_known = target if isinstance(target, str) else target.name, type(method) is type(rounding) is str
     quantizer = (_known_quantizer if is_known else _quantizer)(
-        target, name, element, importance is not None, method, rounding
+        target, label, element, importance is not None, method, rounding
     )
     if tensor_scale is not None and not quantizer.scheme.tensor_scale:
         raise ValidationError(f"tensor_scale is given, but {quantizer.scheme} has none; leave it out")
