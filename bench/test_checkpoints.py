@@ -1,4 +1,4 @@
-"""Converting a model of 1 GB with the command, beside the peers' whole runs and a plain copy of the larger side.
+"""Converting a model with the command, beside the peers' whole runs and a plain copy of the larger side.
 
 Each is a process of its own, with files in the page cache. Start-up is the command's time on a tiny model. Either of a
 case's two targets suffices.
@@ -16,7 +16,8 @@ import gguf
 import numpy as np
 import pytest
 
-from tests.checkpoints.models import BF16, save_folder, save_gguf
+import fastk as fk
+from tests.checkpoints.models import BF16, save_folder, save_gguf, save_imatrix
 
 LAYERS, WIDTH = 8, 2048
 PRESETS = {"nvfp4": "NVFP4A16"}
@@ -69,14 +70,19 @@ def timed(command, out):
     return time.perf_counter() - start
 
 
-def fastk(source, out, to):
-    return sys.executable, "-m", "fastk", "convert", source, out, "--to", to
+def fastk(source, out, to, *options):
+    return sys.executable, "-m", "fastk", "convert", source, out, "--to", to, *options
+
+
+def record(results, work, name, target, theirs, ours):
+    row = results["tables"].setdefault("checkpoints", {}).setdefault(work, {"target": target, "cells": {}})
+    row["cells"]["All threads"] = {"peer": name, "ratio": theirs / ours, "seconds": ours}
 
 
 def peer(source, out, to):
     if source.is_file():
         kind = {"float16": "f16"}.get(to, to)
-        return "llama-quantize", "--pure", "--allow-requantize", source, out, kind
+        return "llama-quantize", "--allow-requantize", source, out, kind
     return sys.executable, "-c", *((COMPRESS, source, out, PRESETS[to]) if to in PRESETS else (DECOMPRESS, source, out))
 
 
@@ -101,8 +107,36 @@ def test_there_and_back(scheme, tmp_path, results, pytestconfig):
         theirs = timed(peer(source, out, to), out)
         print(f"\n{before} to {to}: {ours=:.2f} s, {start_up=:.2f} s, {copy=:.2f} s, {theirs=:.2f} s")
         for name, seconds, target in (rival, theirs, 10), ("1.5 copies and start-up", 1.5 * copy + start_up, 1):
-            cell = {"peer": name, "ratio": seconds / ours, "seconds": ours}
-            row = {"target": target, "cells": {"1 GB, all threads": cell}}
-            results["tables"].setdefault("checkpoints", {})[f"{before} to {to}, beside {name}"] = row
+            record(results, f"1 GB, {before} to {to}, beside {name}", name, target, seconds, ours)
         source, tiny = outs["fastk"], outs["start-up"]
+    shutil.rmtree(tmp_path)
+
+
+@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp on PATH")
+@pytest.mark.parametrize("has_imatrix", [False, True], ids=["plain", "imatrix"])
+@pytest.mark.parametrize("size", ["270 MB", "1 GB"])
+def test_q4_k_m(size, has_imatrix, tmp_path, results, pytestconfig):
+    """The smaller model is SmolLM2-135M. Most of its widths fall back to `q5_0`, which needs no search."""
+    source, out, options = tmp_path / "f16.gguf", tmp_path / "out.gguf", ()
+    if size == "1 GB":
+        save_model(source, "gguf", WIDTH, LAYERS)
+    else:
+        from tests.checkpoints import peers
+
+        peers.save_gguf(peers.hub("HuggingFaceTB/SmolLM2-135M-Instruct"), source)
+    if has_imatrix:
+        rng, weights = np.random.default_rng(0), fk.open_checkpoint(source)
+        widths = {name.removesuffix(".weight"): x.shape[1] for name, x in weights.items() if x.ndim == 2}
+        entries = {name: (rng.lognormal(size=(1, width)), [1]) for name, width in widths.items() if "blk" in name}
+        options = "--imatrix", save_imatrix(tmp_path / "imatrix.gguf", entries)
+    command = fastk(source, out, "q4_k_m", *options)
+    timed(command, out)  # This fills the code cache.
+    ours = statistics.median(timed(command, out) for _ in range(pytestconfig.option.rounds or 3))
+    theirs = timed(("llama-quantize", *options, source, out, "q4_k_m"), out)
+    print(f"\n{size} to q4_k_m, {has_imatrix=}: {ours=:.2f} s, {theirs=:.2f} s")
+    work, target = (
+        f"{size}, float16 to q4_k_m" + " with importance" * has_imatrix,
+        5 if size == "1 GB" else 2 + has_imatrix,
+    )
+    record(results, work, "llama-quantize", target, theirs, ours)
     shutil.rmtree(tmp_path)

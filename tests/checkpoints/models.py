@@ -58,6 +58,15 @@ def save_gguf(path, tensors, values=(), architecture="llama", **options):
     return path
 
 
+def save_imatrix(path, entries):
+    """An entry has the sums of the squares of a matrix's inputs, and their number, for each expert."""
+    tensors = {}
+    for name, (sums, counts) in entries.items():
+        tensors |= {f"{name}.weight.in_sum2": np.float32(sums), f"{name}.weight.counts": np.float32(counts)[:, None]}
+    values = [(f"imatrix.chunk_{key}", 4, gguf.GGUFValueType.UINT32) for key in ("count", "size")]
+    return save_gguf(path, tensors, [*values, ("imatrix.datasets", ["text"], gguf.GGUFValueType.ARRAY)])
+
+
 def run(*arguments):
     main(list(map(str, arguments)))
 

@@ -13,7 +13,7 @@ import fastk as fk
 from fastk.checkpoints.conversion import Conversion
 from fastk.checkpoints.gguf_presets import PRESETS
 from fastk.checkpoints.writer import Request
-from tests.checkpoints.models import convert, failure, refusal, save_gguf
+from tests.checkpoints.models import convert, failure, refusal, save_gguf, save_imatrix
 
 ATTENTION = "attn_q attn_k attn_v attn_output"
 DENSE, EXPERTS = "ffn_gate ffn_up ffn_down", "ffn_gate_inp ffn_gate_exps ffn_up_exps ffn_down_exps"
@@ -51,15 +51,6 @@ def save_model(
     values += [(f"{architecture}.attention.layer_norm_{rms}epsilon", 1e-5, ValueType.FLOAT32) for rms in ("", "rms_")]
     tensors = {f"{name}.weight": tensor(name) for name in names} | {"output_norm.weight": np.ones(width, np.float32)}
     return save_gguf(path, tensors, values, architecture)
-
-
-def save_imatrix(path, entries):
-    """An entry has the sums of the squares of a matrix's inputs, and their number, for each expert."""
-    tensors = {}
-    for name, (sums, counts) in entries.items():
-        tensors |= {f"{name}.weight.in_sum2": np.float32(sums), f"{name}.weight.counts": np.float32(counts)[:, None]}
-    values = [(f"imatrix.chunk_{key}", 4, ValueType.UINT32) for key in ("count", "size")]
-    return save_gguf(path, tensors, [*values, ("imatrix.datasets", ["text"], ValueType.ARRAY)])
 
 
 def planned(source, to, **options):

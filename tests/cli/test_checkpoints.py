@@ -240,7 +240,7 @@ slabs = itertools.count(1)
 def signalling(*_):
     if next(slabs) == 5:
         os.kill(os.getpid(), int(sys.argv[1]))
-Progress.advance = signalling
+Progress.advance, sys.stderr.isatty = signalling, lambda: True
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 main(sys.argv[2:])

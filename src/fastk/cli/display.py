@@ -1,18 +1,23 @@
 """Tables, sizes and the progress bar. Names come from files, so none is read as markup or as a terminal's command."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich import filesize
-from rich.console import Console
-from rich.progress import Progress
 
 
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[int], object]]:
     """A bar on the terminal, if there is one, and the function that moves it."""
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+    if not sys.stderr.isatty():
+        yield lambda amount: None
+        return
+    # These take a twentieth of a small model's conversion to import.
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(title, total=total)
         yield lambda amount: bar.advance(task, amount)
 
