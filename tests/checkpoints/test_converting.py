@@ -50,7 +50,7 @@ def test_a_folder_has_the_values_of_quantize(to, tmp_path, rng):
                 assert_array_equal(checkpoint[name], x, strict=True)
             elif to != "nvfp4" or "down" in name:
                 # The file has the reciprocal of nvfp4's tensor scale.
-                expected = fk.quantize(x, to, method="mse" if to.startswith("mx") else "minmax")
+                expected = fk.quantize(x, to, method="mse" if to.startswith(("mx", "nv")) else "minmax")
                 assert_allclose(real(checkpoint[name]), real(expected), rtol=3e-7 * (to == "nvfp4"))
         for name, again in fk.open_checkpoint(convert(out, to)).items():
             assert_array_equal(real(again), real(checkpoint[name]))
@@ -100,7 +100,7 @@ def test_one_quantization_becomes_another(layout, tmp_path, rng):
     with fk.open_checkpoint(convert(folder, "nvfp4")) as checkpoint:
         assert checkpoint.keys() == {DOWN, "lm_head.weight", "attn.q_scale", "mlp.output_scale"}
         assert_array_equal(checkpoint["lm_head.weight"], values.astype(BF16))
-        expected = values if layout == "ModelOpt" else real(fk.quantize(values.astype(BF16), "nvfp4"))
+        expected = values if layout == "ModelOpt" else real(fk.quantize(values.astype(BF16), "nvfp4", method="mse"))
         assert_allclose(real(checkpoint[DOWN]), expected, rtol=3e-7)
     assert config_of(convert(folder, "fp16")) == {"model_type": "llama", "dtype": "float16"}
 

@@ -13,7 +13,7 @@ import fastk as fk
 from fastk.checkpoints.conversion import Conversion
 from fastk.checkpoints.gguf_presets import PRESETS
 from fastk.checkpoints.writer import Request
-from tests.checkpoints.models import convert, failure, refusal, save_gguf, save_imatrix
+from tests.checkpoints.models import convert, failure, real, refusal, save_gguf, save_imatrix
 
 ATTENTION = "attn_q attn_k attn_v attn_output"
 DENSE, EXPERTS = "ffn_gate ffn_up ffn_down", "ffn_gate_inp ffn_gate_exps ffn_up_exps ffn_down_exps"
@@ -116,6 +116,20 @@ def test_each_expert_has_its_own_importance(tmp_path, rng, small_slabs, capsys):
         assert said in refusal(capsys, source, "q4_0", "--imatrix", save_imatrix(tmp_path / said[:5], entries))
     (tmp_path / "old.dat").write_bytes(bytes(20))
     assert "--in-file" in refusal(capsys, source, "q4_0", "--imatrix", tmp_path / "old.dat")
+
+
+def test_without_importance_a_search_spares_large_weights(tmp_path, rng, capsys):
+    name, x = "blk.0.attn_q.weight", rng.standard_t(4, (200, 64)).astype(np.float32)
+    x[0] = 0
+    source, large = save_gguf(tmp_path / "x.gguf", {name: x}), abs(x) > 3
+    plain = real(fk.open_checkpoint(convert(source, "iq4_nl", "--method", "mse"))[name])
+    assert_array_equal(plain, real(fk.quantize(x, "iq4_nl")))
+    sparing = real(fk.open_checkpoint(convert(source, "iq4_nl", "--force"))[name])
+    assert np.sum((sparing - x)[large] ** 2) < 0.8 * np.sum((plain - x)[large] ** 2)
+    assert np.sum((sparing - x) ** 2) < 1.05 * np.sum((plain - x) ** 2)
+    for value in np.nan, np.inf:
+        x[5, 5] = value
+        assert "NaN or infinity" in refusal(capsys, save_gguf(tmp_path / f"{value}.gguf", {name: x}), "iq4_nl")
 
 
 def test_type_pure_and_skip(tmp_path, capsys):

@@ -3,7 +3,6 @@
 import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import gguf
 import numpy as np
@@ -15,7 +14,7 @@ from fastk.checkpoints.checkpoint import FLOATS, Storage, Weight
 from fastk.checkpoints.disk import TensorFile
 from fastk.checkpoints.gguf_presets import ALIASES, FALLBACKS, PRESETS
 from fastk.checkpoints.gguf_reader import LABELS, GGUFCheckpoint, ImportanceMatrix, storage_of
-from fastk.checkpoints.writer import ArraySpec, Contents, Decision, Request, Writer, type_name, why_ragged
+from fastk.checkpoints.writer import SPARING, ArraySpec, Contents, Decision, Request, Writer, type_name, why_ragged
 from fastk.core.arrays import Array
 from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor
@@ -82,11 +81,13 @@ class GGUFWriter(Writer):
     def kept(self, weight: Weight, reason: str) -> Storage:
         return weight.storage
 
-    def search(self, decision: Decision, span: range) -> dict[str, Any]:
-        if self._imatrix is None or decision.name not in self._imatrix.columns:
-            return super().search(decision, span)
-        expert = span.start // math.prod(decision.weight.shape[-2:])
-        return {"method": "mse", "importance": self._imatrix.columns[decision.name][expert]}
+    def default_method(self, storage: Storage) -> str:
+        # Without a search, the other types have exactly the bytes that llama-quantize writes.
+        return SPARING if str(storage) in (*FALLBACKS, "iq4_nl") else "minmax"
+
+    def importance(self, decision: Decision, span: range) -> Array | None:
+        columns = self._imatrix.columns.get(decision.name) if self._imatrix else None
+        return None if columns is None else columns[span.start // math.prod(decision.weight.shape[-2:])]
 
     def stored(self, decision: Decision, rows: QTensor) -> dict[str, Array]:
         return {decision.name: rows.packed.codes}

@@ -10,11 +10,15 @@ import numpy as np
 
 from fastk.checkpoints.checkpoint import FLOATS
 from fastk.checkpoints.slabs import SlabReader, SquaredError, estimated_error, spans, values
-from fastk.checkpoints.writer import ArraySpec, Decision, Writer
+from fastk.checkpoints.writer import SPARING, ArraySpec, Decision, Writer
 from fastk.core.arrays import Array
 from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor, Tensor
+from fastk.fusion.fused import fuse
+from fastk.ops.casts import cast
+from fastk.ops.normalization import rms_norm
 from fastk.ops.reductions import minmax
+from fastk.ops.selections import where
 from fastk.quantization.packing.quantizing import quantize
 from fastk.quantization.schemes.scales import E8M0, E8M0_NAN
 from fastk.quantization.schemes.scheme import Scheme
@@ -82,13 +86,21 @@ class Recoder:
         assert isinstance(decision.storage, Scheme)
         rows = values(slab, self.float_type).reshape(-1, decision.weight.shape[-1])
         try:
-            codes = quantize(rows, decision.storage, **self._writer.search(decision, span), **scale.options())
+            codes = quantize(rows, decision.storage, **self._search(rows, span), **scale.options())
         except ValidationError as error:
             raise ValidationError(f"cannot quantize {decision.name}: {error}") from None
         scales = codes.packed.scale  # MX marks a block with NaN, where other schemes refuse it.
         if scales is not None and decision.storage.scale_type is E8M0 and scales.view(np.uint8).max() == E8M0_NAN:
             raise _not_finite(decision)
         return self._stored(codes), estimated_error(rows, codes, self._unit)
+
+    def _search(self, rows: Array, span: range) -> dict[str, Any]:
+        """The arguments of `quantize` that say how the scales of these rows are chosen."""
+        method = (self._writer.request.method or self._writer.default_method(self.decision.storage)).lower()
+        importance = self._writer.importance(self.decision, span)
+        if importance is None and method == SPARING:
+            importance = _importance_by_size(rows)
+        return {"method": method} if importance is None else {"importance": importance}
 
     def _stored(self, tensor: Any) -> dict[str, Array]:
         if isinstance(tensor, np.ndarray):
@@ -106,6 +118,17 @@ class Recoder:
             if (worst := exact.max(where=np.isfinite(exact), initial=0)) > largest:
                 name = self.decision.name
                 raise ValidationError(f"{name} holds {worst:.4g}, which overflows {result.dtype}; --skip leaves it")
+
+
+@fuse
+def _importance_by_size(rows: Any) -> Any:
+    """A model depends on its few large weights more than their squared errors show, and a plain search clips them.
+
+    On SmolLM2-135M this lowered the KL divergence of five of six types, by up to a fifth. With 1 in place of 4 it
+    gained less. A NaN gets through to `quantize`, which names it.
+    """
+    relative = rms_norm(cast(rows, np.float32), eps=1e-30)
+    return where(relative == relative, 4 + relative * relative, 1)
 
 
 class TensorScale:

@@ -14,7 +14,7 @@ from fastk.checkpoints import container, declarations, files, folders, layers
 from fastk.checkpoints.checkpoint import FLOATS, Storage, Weight
 from fastk.checkpoints.compressed_tensors import BLOCKS, ROWS_IN_WORD, TARGETS, WAY_OUT, Compression
 from fastk.checkpoints.safetensors_reader import SafetensorsCheckpoint
-from fastk.checkpoints.writer import ArraySpec, Contents, Decision, Request, Writer, why_ragged
+from fastk.checkpoints.writer import SPARING, ArraySpec, Contents, Decision, Request, Writer, why_ragged
 from fastk.core.arrays import Array
 from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor
@@ -155,8 +155,10 @@ class FolderWriter(_SafetensorsWriter):
         return storage
 
     def default_method(self, storage: Storage) -> str:
-        # The OCP rule clips large weights, which compressed-tensors' own rounding avoids.
-        return "mse" if str(storage) in ("mxfp4", "mxfp8") else "minmax"
+        # These follow the KL divergence of a real model, which gains most from a search where scales are coarse.
+        if str(storage) in ("mxfp4", "mxfp8", "nvfp4"):
+            return "mse"
+        return SPARING if self.request.zero_points else "minmax"
 
     def rows_together(self, storage: Storage) -> int:
         return ROWS_IN_WORD if getattr(storage, "zero_point", False) else super().rows_together(storage)

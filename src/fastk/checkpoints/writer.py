@@ -20,6 +20,8 @@ from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor
 
 SKIPPED = "named by --skip"
+#: The method that searches as "mse" does, but counts the errors of large weights for more.
+SPARING = "sparing"
 _FLOAT_NAMES = {"bf16": "bfloat16", "f16": "float16", "fp16": "float16", "f32": "float32", "fp32": "float32"}
 
 
@@ -141,12 +143,13 @@ class Writer(ABC):
     def kept(self, weight: Weight, reason: str) -> Storage:
         """The storage of a tensor that is left."""
 
-    def search(self, decision: Decision, span: range) -> dict[str, Any]:
-        """The arguments of `quantize` that say how the scales of a slab are chosen."""
-        return {"method": (self.request.method or self.default_method(decision.storage)).lower()}
-
     def default_method(self, storage: Storage) -> str:
+        """How scales are chosen unless the request says: "minmax", "mse" or `SPARING`."""
         return "minmax"
+
+    def importance(self, decision: Decision, span: range) -> Array | None:
+        """How much the error in each column of a slab counts, if that was measured."""
+        return None
 
     def rows_together(self, storage: Storage) -> int:
         """How many of a tensor's rows make one row of any `stored` array that has fewer."""
