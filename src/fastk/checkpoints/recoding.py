@@ -16,9 +16,9 @@ from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor, Tensor
 from fastk.fusion.fused import fuse
 from fastk.ops.casts import cast
-from fastk.ops.normalization import rms_norm
 from fastk.ops.reductions import minmax
 from fastk.ops.selections import where
+from fastk.ops.sums import mean
 from fastk.quantization.packing.quantizing import quantize
 from fastk.quantization.schemes.scales import E8M0, E8M0_NAN
 from fastk.quantization.schemes.scheme import Scheme
@@ -125,10 +125,11 @@ def _importance_by_size(rows: Any) -> Any:
     """A model depends on its few large weights more than their squared errors show, and a plain search clips them.
 
     On SmolLM2-135M this lowered the KL divergence of five of six types, by up to a fifth. With 1 in place of 4 it
-    gained less. A NaN gets through to `quantize`, which names it.
+    gained less. Rows that are not finite are left for `quantize` to refuse.
     """
-    relative = rms_norm(cast(rows, np.float32), eps=1e-30)
-    return where(relative == relative, 4 + relative * relative, 1)
+    squares = cast(rows, np.float32) * cast(rows, np.float32)
+    importance = 4 * mean(squares, -1, keepdims=True) + squares
+    return where(importance < math.inf, importance, 1)
 
 
 class TensorScale:
