@@ -189,18 +189,20 @@ def main():
     def text(path):
         return Path(path).read_text()
 
-    # Plain English that every Python has. The two halves share no topic.
-    topics = [" ".join(each.split()) for each in dict.fromkeys(pydoc_data.topics.topics.values()) if len(each) < 6000]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("models", nargs="+", type=Path, help="the same model as a GGUF file in floats, as a folder, or both")
-    add("--text", type=text, default="\n".join(topics[0::2]), help="a file to measure on (default: Python's manual)")
-    add("--calibration", type=text, default="\n".join(topics[1::2]), help="another, for the importance matrix")
+    add("--text", type=text, help="a file to measure on (default: Python's manual)")
+    add("--calibration", type=text, help="another, for the importance matrix")
     add("--pieces", type=int, default=4, help=f"how many pieces of {CONTEXT} tokens to measure on")
     add("--only", default="", metavar="REGEX", help="measure only the targets that match")
     add("--method", choices=("minmax", "mse"), help="instead of fastk's default")
     add("-o", "--output", default="model_quality.png")
     options = parser.parse_args()
+    # Plain English that every Python has. The two halves share no topic.
+    topics = [" ".join(each.split()) for each in dict.fromkeys(pydoc_data.topics.topics.values()) if len(each) < 6000]
+    options.text = options.text or "\n".join(topics[0::2])
+    options.calibration = options.calibration or "\n".join(topics[1::2])
 
     rows = []
     print("| Target | MB | KL divergence | Peer | Its MB | Its divergence |\n|---|---|---|---|---|---|")

@@ -154,11 +154,11 @@ def test_zero_points(tmp_path, rng):
 
 
 def test_four_bits_narrow_a_float32_embedding_and_head(tmp_path, rng):
-    tensors = llama(rng, dtype=np.float32)
+    tensors = llama(rng, dtype=np.float32) | {"wpe.weight": rng.random((8, 128), np.float32)}
     folder = save_folder(tmp_path / "model", tensors, dtype=None)
     out = convert(folder, "int4", "--skip", "lm_head")
     assert config_of(out)["dtype"] == "float32"
-    for name, dtype in {"model.embed_tokens": BF16, "lm_head": np.float32, "model.norm": np.float32}.items():
+    for name, dtype in {"model.embed_tokens": BF16, "lm_head": np.float32, "wpe": np.float32}.items():
         assert_array_equal(
             fk.open_checkpoint(out)[f"{name}.weight"], tensors[f"{name}.weight"].astype(dtype), strict=True
         )

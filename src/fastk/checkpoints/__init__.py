@@ -18,7 +18,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fastk.checkpoints.disk import GGUF, as_path, container_of, reading
+from fastk.checkpoints.disk import GGUF, SAFETENSORS, as_path, container_of, reading
 from fastk.core.tensors import Tensor
 from fastk.system.loading import imported
 
@@ -44,7 +44,11 @@ def open_checkpoint(path: str | os.PathLike[str]) -> "Checkpoint":
 def open_to_list(location: str | os.PathLike[str]) -> "Checkpoint":
     """As `open_checkpoint`, but a tensor of an unknown type is refused only when it is read."""
     path = as_path(location)
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", path.as_posix()) and not path.parent.exists():
+    could_be_on_hub = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", path.as_posix()) and path.suffix not in (
+        GGUF,
+        SAFETENSORS,
+    )
+    if could_be_on_hub and not path.exists():
         advice = f"For a model on the Hugging Face Hub, first run `hf download {path.as_posix()} --local-dir FOLDER`"
         raise FileNotFoundError(errno.ENOENT, f"No such file or folder. {advice}", str(path))
     path.stat()  # Any other missing path raises the system's own error.

@@ -110,6 +110,10 @@ class FolderWriter(_SafetensorsWriter):
     def __init__(self, source: SafetensorsCheckpoint, request: Request) -> None:
         super().__init__(source, request, "a folder", [*TARGETS, *FLOATS])
         self._compression = None
+        sizes = (
+            each.size for name, each in source.weights.items() if layers.role(name, each.shape) == layers.EMBEDDING
+        )
+        self._largest_embedding = max(sizes, default=0)
         if isinstance(self._target, np.dtype):
             self.float_type = self._target
             if source.declared.moe_sparsity:
@@ -148,11 +152,11 @@ class FolderWriter(_SafetensorsWriter):
         return self._compression.scheme_for(weight) if self._compression else self._target
 
     def kept(self, weight: Weight, reason: str) -> Storage:
-        storage, has_4_bits = super().kept(weight, reason), isinstance(self._target, Scheme) and self._target.bits == 4
+        storage = super().kept(weight, reason)
         # In float32 these can outweigh all the rest. Loaders widen them again, to the type in the configuration.
-        if has_4_bits and reason in (layers.EMBEDDING, layers.HEAD) and str(storage) == "float32":
-            return _TYPES["bfloat16"]
-        return storage
+        is_vocabulary = reason in (layers.EMBEDDING, layers.HEAD) and weight.size >= self._largest_embedding
+        has_4_bits = isinstance(self._target, Scheme) and self._target.bits == 4
+        return _TYPES["bfloat16"] if has_4_bits and is_vocabulary and str(storage) == "float32" else storage
 
     def default_method(self, storage: Storage) -> str:
         # These follow the KL divergence of a real model, which gains most from a search where scales are coarse.
