@@ -61,6 +61,7 @@ BF16, F8 = Element(ml_dtypes.bfloat16), Element(ml_dtypes.float8_e4m3fn)
 POSIT16 = Element(np.uint16, posit=True)
 COUNTS = Element(np.int64, values=(1, 10**9))
 POSITIVE = Element(np.float32, values=(0.01, 100))
+ANGLES = Element(np.float32, values=(-1000, 1000))
 QU8, QS8 = Element(np.uint8, 0.03, 120), Element(np.int8, 0.03, -8)
 QU8_B, QS8_B = replace(QU8, scale=0.02, zero_point=131), replace(QS8, scale=0.02, zero_point=3)
 QU8_OUT, QS8_OUT = replace(QU8, scale=0.07), replace(QS8, scale=0.07)
@@ -241,6 +242,14 @@ for function, element, opencv in (
 ):
     peers = _ufunc(function, "a") + (_each(1, opencv=f"cv2.{function}(a, out)") if opencv else [])
     _add(f"{function}_f32", function, (element,), F32, peers, 1 if function == "sqrt" else 1.5, light=False)
+for function, ufunc, sources in (
+    ("sin", "sin", (ANGLES,)),
+    ("cos", "cos", (ANGLES,)),
+    ("atan2", "arctan2", (F32, F32)),
+    ("pow", "power", (POSITIVE, F32)),
+):
+    peers = _ufunc(ufunc, ", ".join("ab"[: len(sources)]), torch=function)
+    _add(f"{function}_f32", function, sources, F32, peers, 1.5, light=False)
 _add("sigmoid_f32", "sigmoid", (F32,), F32, _each(torch="torch.sigmoid(a, out=out)"), 1.5, light=False)
 for function, operator, dst in (
     ("sigmoid", "LOGISTIC", Element(np.uint8, 1 / 256, 0)),

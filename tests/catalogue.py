@@ -122,6 +122,8 @@ def _calls():
     for convention in "xnnpack_arm64", "onnxruntime_arm64":
         yield from (Call(name, (QS8, QS8), QS8, {"convention": convention}) for name in ("mul", "add"))
     yield Call("requantize", (QS32,), QS8, {"convention": "xnnpack"})
+    for name, count in ("sin", 1), ("cos", 1), ("atan2", 2), ("pow", 2):
+        yield from (Call(name, (each,) * count, each) for each in ("float16", "float32", "float64", QU8))
 
 
 CALLS = list(_calls())

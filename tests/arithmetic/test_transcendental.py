@@ -1,4 +1,4 @@
-"""sqrt, exp, log, sigmoid and tanh against NumPy's long double."""
+"""The transcendental functions, and sqrt, against NumPy's long double."""
 
 import ml_dtypes
 import numpy as np
@@ -10,12 +10,14 @@ from tests.layouts import assert_same
 from tests.reference import minifloat, quantized
 
 EXACT = {"sqrt": np.sqrt, "exp": np.exp, "log": np.log, "tanh": np.tanh, "sigmoid": lambda x: 1 / (1 + np.exp(-x))}
-FLOAT32_BOUNDS = {"sqrt": 0.5, "exp": 2, "log": 2, "tanh": 2, "sigmoid": 3}
+EXACT |= {"sin": np.sin, "cos": np.cos}
+OF_TWO = {"atan2": np.arctan2, "pow": np.power}
+FLOAT32_BOUNDS = {"sqrt": 0.5, "exp": 2, "log": 2, "tanh": 2, "sigmoid": 3, "sin": 2, "cos": 2, "atan2": 2, "pow": 1}
 
 
 @np.errstate(all="ignore")
-def worst_ulps(name, x, wide):
-    actual, exact = getattr(fk, name)(x), EXACT[name](x.astype(wide))
+def worst_ulps(name, x, wide, *others):
+    actual, exact = getattr(fk, name)(x, *others), (EXACT | OF_TWO)[name](*[each.astype(wide) for each in (x, *others)])
     nearest = exact.astype(x.dtype)
     is_special = ~np.isfinite(nearest) | (exact == 0)
     assert_same(actual[is_special], nearest[is_special])
@@ -39,6 +41,51 @@ def test_float32(rng, name):
 @pytest.mark.parametrize("name", EXACT)
 def test_float64(rng, name):
     assert worst_ulps(name, inputs(rng, np.float64), np.longdouble) <= 4
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(np.float32, 1e-3), (np.float64, 1e-7)])
+def test_sines_peak_at_one(dtype, width):
+    assert [fk.cos(dtype(0)), fk.sin(dtype(np.pi / 2)), fk.cos(dtype(np.pi))] == [1, 1, -1]
+    assert abs(fk.cos(dtype(np.linspace(-width, width, 9999) + np.pi * np.arange(9)[:, None]))).max() == 1
+
+
+def test_angles_nearest_to_a_quarter_turn():
+    assert worst_ulps("cos", np.float32([16367173 * 2.0**72, 252.898208618164]), np.float64) <= 2
+    assert fk.cos(6381956970095103 * 2.0**797) == pytest.approx(-4.687165924254627e-19, 5e-16, 0)
+
+
+@np.errstate(all="ignore")
+def pairs(rng, name, dtype, count):
+    """Special values, any bits, and pairs whose results lie all over the range."""
+    special = np.concatenate([samples.edges(dtype), dtype([1, -1, 2, -2, 3, -3, 0.5, -0.5, 2**24 - 1, 2**53 - 1])])
+    any_bits = np.frombuffer(rng.bytes(2 * count * np.dtype(dtype).itemsize), dtype).reshape(2, -1)
+    first = np.concatenate([any_bits[0], rng.uniform(0, 3, count), 1 + rng.normal(0, 1e-4, count)], dtype=dtype)
+    reach = np.finfo(dtype).maxexp * 1.2
+    second = (
+        rng.uniform(-reach, reach, 3 * count) / np.log2(abs(first))
+        if name == "pow"
+        else first * rng.normal(0, 2, 3 * count)
+    )
+    grid = np.reshape(np.meshgrid(special, special), (2, -1))
+    return np.concatenate([grid, any_bits, [first, second], [-first, np.rint(second)]], 1, dtype=dtype)
+
+
+@pytest.mark.parametrize("rounds", [1, pytest.param(300, marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", OF_TWO)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_functions_of_two(rng, name, dtype, rounds):
+    wide, bound = (np.float64, FLOAT32_BOUNDS[name]) if dtype is np.float32 else (np.longdouble, 4)
+    if np.finfo(wide).nmant <= np.finfo(dtype).nmant:
+        pytest.skip("needs a long double")
+    worst = max(worst_ulps(name, a, wide, b) for a, b in (pairs(rng, name, dtype, 10_000) for _ in range(rounds)))
+    print(f"{name}: {worst:.3f} ulp")
+    assert worst <= bound
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_small_whole_powers_are_exact(dtype):
+    base, exponent = np.meshgrid(np.arange(-15, 16), np.arange(7))
+    assert fk.pow(dtype(base), dtype(exponent)).tolist() == (base**exponent).tolist()
 
 
 @pytest.mark.full

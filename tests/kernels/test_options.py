@@ -14,7 +14,7 @@ Info = fk.QuantizationInfo
 INTS, FLOATS = np.int8([[100, -7, 5], [-128, 3, 9]]), np.float32([[1.124, -2.5, 1e6], [0.5, -0.3, 2.5]])
 CODES = fk.QTensor(np.arange(-128, 128, dtype=np.int8), Info(0.1, 3))
 PAIRS = [fk.QTensor(each.copy(), Info(0.1, 3)) for each in np.broadcast_arrays(CODES.data[:, None], CODES.data)]
-UNARY = ("abs", "neg", "conj", "sqrt", "exp", "log", "sigmoid", "tanh")
+UNARY = ("abs", "neg", "conj", "sqrt", "exp", "log", "sigmoid", "tanh", "sin", "cos")
 BINARY = ("mul", "add", "sub", "div", "absdiff", "minimum", "maximum")
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 
@@ -30,6 +30,8 @@ CALLS = {
     **{name: [((INTS,), {})] for name in ("clamp", "min", "max", "minmax", "argmin", "argmax", "sort")},
     **{name: [((INTS, 2), {})] for name in ("shift_left", "shift_right", "bitwise_and", "bitwise_or", "bitwise_xor")},
     "bitwise_not": [((INTS,), {})],
+    **{name: [((FLOATS, 2), {}), ((CODES, 2), {"quantization": Info(0.2)})] for name in ("atan2", "pow")},
+    "hamming": [((INTS.view(np.uint8), INTS.view(np.uint8)[::-1]), {})],
     "stack": [(([INTS, -INTS],), {})],
     "topk": [((INTS,), {"k": 2})],
     "where": [((INTS > 0, INTS, 3), {}), ((True, CODES, 3), {})],

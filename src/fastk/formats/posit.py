@@ -83,11 +83,12 @@ class Posit(CodedFormat):
         return code.to(storage_lane(self))
 
     def kept_in_range(self, name: str, value: Vec, operands: Sequence[Vec]) -> Vec:
-        if name not in ("add", "sub", "mul", "div", "exp", "sigmoid"):
+        if name not in ("add", "sub", "mul", "div", "exp", "sigmoid", "pow"):
             return value
         # Of such operands the exact result is finite, and only a sum can be zero.
         regular = [abs(each) < math.inf for each in operands]
         regular += [each.not_equal(0) for each in operands if name in ("mul", "div")]
+        regular += [operands[0].not_equal(0) & ~value.is_nan()] * (name == "pow")
         size = abs(value).min(-self.min_value).max(0 if name in ("add", "sub") else -1 / self.min_value)
         return reduce(operator.and_, regular).select(size.copysign(value), value)
 

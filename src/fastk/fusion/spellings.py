@@ -13,7 +13,6 @@ from fastk.arithmetic import computed
 from fastk.arithmetic.computed import Computed
 from fastk.core.data_type import DataType, ElementType, Kind, element_type
 from fastk.core.numbers import is_value
-from fastk.core.operators import FUNCTIONS
 from fastk.core.scalars import as_index
 from fastk.core.status import ValidationError
 from fastk.fusion.matrices import matmul
@@ -119,9 +118,7 @@ def power(base: Any, exponent: Any) -> Any:
         for special, way in (2, np.square), (0.5, np.sqrt), (-1, np.reciprocal), (1, np.positive):
             if exponent == special:
                 return way(base)
-    if "pow" not in FUNCTIONS:
-        raise ValidationError("** takes a whole number or 0.5 as its exponent; write np.exp(np.log(x) * y)")
-    return FUNCTIONS["pow"](base, exponent)
+    return unary.pow(base, exponent)
 
 
 def _multiplied_out(x: Any, count: int) -> Any:
@@ -224,7 +221,8 @@ SPELLINGS: dict[Any, Callable[..., Any]] = {
     **{OF_OPERATORS.get(name) or getattr(np, name): partial(applied, name) for name in OPERATORS},
     **{getattr(np, name): getattr(comparisons, name) for name in ("equal", "not_equal", "less", "less_equal")},
     **{getattr(np, name): getattr(comparisons, name) for name in ("greater", "greater_equal")},
-    **{getattr(np, name): getattr(unary, name) for name in ("sqrt", "exp", "log", "tanh")},
+    **{getattr(np, name): getattr(unary, name) for name in ("sqrt", "exp", "log", "tanh", "sin", "cos")},
+    np.arctan2: unary.atan2,
     **{getattr(np, name): partial(_reduced, name) for name in ("sum", "mean", "min", "max")},
     **{getattr(np, f"a{name}"): partial(_reduced, name) for name in ("min", "max")},
     **{getattr(np, f"logical_{name}"): _logical(getattr(operator, f"__{name}__")) for name in ("and", "or", "xor")},

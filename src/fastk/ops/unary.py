@@ -1,4 +1,4 @@
-"""Functions of one array. `dtype`, `quantization` and `out` describe the result, as for `mul`."""
+"""Functions of one array, `atan2` and `pow`. `dtype`, `quantization` and `out` describe the result, as for `mul`."""
 
 import operator
 from collections.abc import Sequence
@@ -162,3 +162,77 @@ def tanh(
 
 class CpuTanhKernel(FunctionKernel, function=tanh):
     """The `Kernel` of `tanh`."""
+
+
+@declared(Elementwise({FLOAT: transcendental.sin}, float_lane=_lane_of_approximation))
+def sin(
+    x: TensorLike, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Out = None
+) -> Tensor:
+    """The sine of radians of any size, within 2 ulp in float32 and 4 in float64. The result is as for `sqrt`.
+
+    >>> sin(np.float32([0, np.pi / 2]))
+    array([0., 1.], dtype=float32)
+    """
+
+
+class CpuSinKernel(FunctionKernel, function=sin):
+    """The `Kernel` of `sin`."""
+
+
+@declared(Elementwise({FLOAT: transcendental.cos}, float_lane=_lane_of_approximation))
+def cos(
+    x: TensorLike, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Out = None
+) -> Tensor:
+    """The cosine, like `sin`.
+
+    >>> cos(np.float32([0, np.pi]))
+    array([ 1., -1.], dtype=float32)
+    """
+
+
+class CpuCosKernel(FunctionKernel, function=cos):
+    """The `Kernel` of `cos`."""
+
+
+@declared(Elementwise({FLOAT: transcendental.atan2}, float_lane=_lane_of_approximation))
+def atan2(
+    y: TensorLike,
+    x: TensorLike,
+    *,
+    dtype: TypeLike | None = None,
+    quantization: QuantizationInfo | None = None,
+    out: Out = None,
+) -> Tensor:
+    """The angle of the point `(x, y)`, from -pi to pi, within 2 ulp in float32 and 4 in float64.
+
+    The operands broadcast together, and the result's type is as for `sqrt`. Zeros and infinities are as in C.
+
+    >>> atan2(np.int16([1, 0]), np.int16([1, -1]))
+    array([0.7853982, 3.1415927], dtype=float32)
+    """
+
+
+class CpuAtan2Kernel(FunctionKernel, function=atan2):
+    """The `Kernel` of `atan2`."""
+
+
+@declared(Elementwise({FLOAT: transcendental.pow}, float_lane=_lane_of_approximation))
+def pow(
+    base: TensorLike,
+    exponent: TensorLike,
+    *,
+    dtype: TypeLike | None = None,
+    quantization: QuantizationInfo | None = None,
+    out: Out = None,
+) -> Tensor:
+    """`base**exponent`, within 1 ulp in float32 and 4 in float64. The operands are as for `atan2`.
+
+    The special cases are C's, so a negative base needs a whole exponent, and any base to the power 0 is 1.
+
+    >>> pow(np.float32([-3, 0, 10]), 2)
+    array([  9.,   0., 100.], dtype=float32)
+    """
+
+
+class CpuPowKernel(FunctionKernel, function=pow):
+    """The `Kernel` of `pow`."""
