@@ -63,6 +63,12 @@ def test_the_error_is_near_the_least(rng, name, size):
         assert errors(x, t, own).sum() < 1.02 * least_error(x, values, own).sum()
 
 
+def test_blocks_in_which_few_values_matter(rng):
+    pruned = rng.normal(size=(32, 128)) * (rng.random((32, 128)) < 0.05)
+    for x in np.float32([pruned, rng.standard_cauchy((32, 128))]):
+        assert errors(x, fk.quantize(x, "int4", method="mse")).sum() < 1.02 * least_error(x, range(-8, 8)).sum()
+
+
 @pytest.mark.parametrize("bits", some_quick([2, 4]))
 def test_zero_points_are_searched_too(rng, bits):
     x = np.float32(rng.normal(0.5, 1, (32, 128)))
@@ -115,7 +121,7 @@ def digest():
 
 @pytest.mark.full
 def test_every_cpu_finds_the_same_scales():
-    assert digest() == "9dad5e577ea52dd0"
+    assert digest() == "1f3f39691682f57c"
     if platform.machine() == "x86_64":
         code = "from tests.formats.test_scale_search import digest; print(digest())"
         assert processes.python("-c", code, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="").strip() == digest()

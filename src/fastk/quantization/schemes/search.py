@@ -29,6 +29,8 @@ _LEAST_WEIGHT = 2.0**-30
 _LEAST_DEVIATIONS = {1: 0.7, 2: 1.0, 3: 1.6, 4: 2.2, 5: 2.7, 6: 3.1, 7: 3.4, 8: 3.7}
 #: By the bits of a code: scales that differ by less than this share give much the same codes.
 _RESOLUTIONS = {1: 0.3, 2: 0.2, 3: 0.12, 4: 0.085, 5: 0.07, 6: 0.07}
+#: A block with up to so many values may do best with only its inner codes.
+_FEW_VALUES = 12
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -92,12 +94,14 @@ def _wide_effort(block: SourceBlock, codes: Codes, is_shifted: bool) -> _Effort:
     most = 1.2 + 0.2 * is_weighted if isinstance(codes, Integers) else 1.6 if isinstance(codes, Floats) else 2
     if not size:
         return _Effort(0.85, most, 8, (4, 2)) if is_shifted else _Effort(0.85, most, 6, (3, 2))
-    most = 8 if size <= 4 else 3 if size <= 12 else most
+    most = 8 if size <= 4 else 3 if size <= _FEW_VALUES else most
     trials = math.ceil(math.log(most / 0.85) / _RESOLUTIONS[codes.bits]) + 1
-    trials = trials * (2 if size <= 12 else 1) + 2 * (size > 32) + 2 * is_weighted
+    trials = (
+        trials * (2 if size <= _FEW_VALUES else 1) + 2 * (size > 32) + 2 * (is_weighted or block.scale_type is E8M0)
+    )
     if is_shifted:
         return _Effort(0.85, most, trials * (2 if is_weighted or codes.bits < 4 else 1), (8 if is_weighted else 4,))
-    return _Effort(0.85, most, trials, () if block.scale_type is E4M3 else (2,))
+    return _Effort(0.85, most, trials, () if block.scale_type is E4M3 and codes.bits == 4 else (2,))
 
 
 def searched(block: SourceBlock, codes: Codes, largest: Vec, plain: Fit, storage: Storage) -> Fit:
@@ -262,9 +266,16 @@ class _Search:
             least = most = self._largest / end
             for reach in () if self._storage.is_signed else codes.reaches:  # The codes may be shorter on one side.
                 most = most.max((self._largest / reach).min(least * 4))
-        least, most = least * effort.least, most * effort.most
+        whole, least, most = least, least * effort.least, most * effort.most
         if effort.clips:
-            least = least.min(variance.sqrt() * _LEAST_DEVIATIONS[codes.bits] / end).max(least * 2.0**-12)
+            clipping = (variance.sqrt() * _LEAST_DEVIATIONS[codes.bits] / end).max(whole * 2.0**-12)
+            if self._weights is None:  # What the largest value alone loses must not exceed the error so far.
+                error = (self._mean_square * self._weight - self._gain.to(F32)).max(0)
+                clipping = clipping.max(whole - error.sqrt() / end)
+                if isinstance(codes, Integers) and codes.bits == 4 and (block.size or math.inf) > _FEW_VALUES:
+                    # A block of mostly zeros is like a very short one. Each other value adds about 1/12 step squared.
+                    most *= 1 + (_FEW_VALUES - error * 12 / (whole * whole)).max(0) * 0.12
+            least = least.min(clipping)
         # The bits of floats are nearly their logarithms.
         first, span = least.view(I32), (most.view(I32) - least.view(I32)).to(F32)
 
