@@ -4,6 +4,7 @@ To add a pair, write a function that returns the names that its statements need,
 """
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -118,6 +119,65 @@ def schemes(rng):
         "peaked": lambda: fk.Scheme("int4", 128, peak=peaks()),
         "in_twenties": fk.Scheme("int4", 20),
         "in_blocks": {"method": "mse", "axis": 1, "block_size": 32},
+    }
+
+
+@cliff("A body that calls `np.log(10)`", "number(f, out=f)", "with_log(f, out=f)")
+@cliff("A body that reads `self.gain`", "times(f, 1.0, out=f)", "mixer.apply(f, out=f)")
+@cliff("A body that tests its gain, or takes its cosine", "fade(x, x, gain(), out=y)", "turn(x, x, gain(), out=y)")
+@cliff("A body that asks for a shape", "number(f, out=f)", "with_shape(f, out=f)")
+@cliff("63 taps in a list", "fk.dot(windows, taps)", "fk.dot(windows, listed)")
+@cliff("The same in `mul`", "fk.mul(f[:63], taps)", "fk.mul(f[:63], listed)")
+@cliff("A captured table of 4,096 entries", "fk.lut(x, TONE)", "toned(x)")
+@cliff("A new table for each `lut` of 256 elements", "fk.lut(x, TONE)", "fk.lut(x, tones())")
+def bodies(rng):
+    class Mixer:
+        gain = 1.0
+        apply = fk.fuse(lambda self, x: x * self.gain)
+
+    (x, y), f = rng.integers(0, 4096, (2, 256), np.uint16), np.zeros(256, np.float32)
+    taps = rng.random(63, np.float32)
+    return {
+        "x": x,
+        "y": y,
+        "f": f,
+        "taps": taps,
+        "listed": taps.tolist(),
+        "windows": np.lib.stride_tricks.sliding_window_view(rng.random(126, np.float32), 63),
+        "TONE": TONE,
+        "tones": stream([np.roll(TONE, at) for at in range(99)]),
+        "gain": stream(rng.uniform(0.1, 0.9, 9999).tolist()),
+        "mixer": Mixer(),
+        "number": fk.fuse(lambda x: x * 2.3),
+        "times": fk.fuse(lambda x, gain: x * gain),
+        "with_log": fk.fuse(lambda x: x * float(np.log(10))),
+        "with_shape": fk.fuse(lambda x: x / x.shape[-1]),
+        "fade": fk.fuse(lambda a, b, gain: a * (1 - gain) + b * gain),
+        "turn": fk.fuse(lambda a, b, gain: a * math.cos(gain) + b * math.sin(gain) if gain > 0 else a),
+        "toned": fk.fuse(lambda x: fk.lut(x, TONE)),
+    }
+
+
+@cliff("`@` and `lut`, with a new matrix and table", "graded(raw, MATRIX, TONE)", "graded(raw, matrix(), tones())")
+@cliff("A new list of gains for the channels", "gained(raw, [1.137, 1.0, 0.871])", "changing(raw, gains())")
+@cliff("`np.clip` with new bounds, beside `clamp`", "clamped(raw)", "clipped(raw, bound())")
+@cliff("`np.sum` of the channels, beside `+`", "added(raw)", "summed(raw)")
+def spellings(rng):
+    return {
+        "raw": rng.integers(0, 4096, (240, 320, 3), np.uint16),
+        "MATRIX": MATRIX,
+        "TONE": TONE,
+        "matrix": stream((MATRIX + rng.normal(0, 0.05, (999, 3, 3))).tolist()),
+        "tones": stream([np.roll(TONE, at) for at in range(99)]),
+        "gains": stream(rng.uniform(0.5, 1.5, (999, 3)).tolist()),
+        "bound": stream(range(500, 4000)),
+        "graded": fk.fuse(lambda p, matrix, tone: fk.lut(p @ matrix, tone)),
+        "gained": fk.fuse(lambda p, gains: p * gains),
+        "changing": fk.fuse(lambda p, gains: p * gains),
+        "clamped": fk.fuse(lambda p: fk.clamp(p * 3 / 2, 9, 999)),
+        "clipped": fk.fuse(lambda p, bound: np.clip(p * 3 / 2, 9, bound)),
+        "added": fk.fuse(lambda p: p[..., 0] + p[..., 1] + p[..., 2]),
+        "summed": fk.fuse(lambda p: np.sum(p, -1).astype(np.uint16)),
     }
 
 

@@ -288,7 +288,7 @@ def test_an_argument_follows_configure_and_a_constant_does_not(images):
 
 def test_a_global_or_stored_fused_kernel_keeps_what_it_captured():
     gain, weights, x = 2, np.float32([1, 2]), np.ones((3, 2), np.float32)
-    kernel = configured(fk.fuse(lambda x, by: x * weights * gain if float(by) else x).kernel, x, 1.0)
+    kernel = configured(fk.fuse(lambda x, by: x * weights * gain if range(round(by)) else x).kernel, x, 1.0)
     frozen, stored = numba.njit(lambda x, by: kernel.run(x, by)), numba.typed.List([kernel])
     assert frozen(x, 1.0)[0].tolist() == [2, 4]
     gain, weights[:] = 3, 5

@@ -140,3 +140,16 @@ def test_a_matrix_that_is_an_array(rng, pictures, dtype):
         product, looked_up = fused(p, matrix)
         assert_same(product, p @ matrix)
         assert_same(looked_up, tone[(p @ matrix).astype(int).clip(0, 998)])
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int4", "int64", "bool"])
+@pytest.mark.sampled(1)
+def test_a_choice_that_is_rounded_in_parts(pictures, dtype):
+    def body(a, b, gain):
+        return np.where(a > 9, np.clip(b * gain, -a / 7, a / 2), a - 300)
+
+    exact, fused = body(*map(fractions, pictures), Fraction(3, 2)), fk.fuse(body)
+    limits = fk.TensorInfo((), dtype).data_type
+    wanted = exact != 0 if dtype == "bool" else np.floor(exact).clip(limits.min, limits.max)
+    options = {} if dtype == "bool" else {"rounding": "floor"}
+    assert fused(*pictures, 1.5, dtype=dtype, **options).astype(int).tolist() == wanted.astype(int).tolist()

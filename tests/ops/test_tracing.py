@@ -5,6 +5,7 @@ import math
 import sys
 import time
 import types
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -50,6 +51,7 @@ def runs_of(body, call):
         lambda x, g: x * math.cos(g) + max(g, 0.5) * float(np.pi) + round(g, 1),
         lambda x, g: x * np.float32(2) * np.exp(g) if g > 0 else x,
         lambda x, g: x * (X[0] * g) + fk.sub(1, g),
+        lambda x, g: x * float(g) + fk.dequantize(fk.quantize(x, fk.QuantizationInfo(g, dtype=np.int16))),
         lambda x, g: x / x.shape[-1] * g,
     ],
 )
@@ -165,14 +167,14 @@ def test_a_table_may_be_the_result():
     [
         (lambda x, g: x * g, "ran once"),
         (lambda x, g: x * time.time(), "runs on every call, because it uses the function `time.time`"),
-        (lambda x, g: x * float(g), "again for each new value of `g`"),
+        (lambda x, g: x * len(range(round(g))), "again for each new value of `g`"),
         (lambda x, g: x * x.shape[0], "each new shape"),
         (lambda x, g: x - x.max(0) - x.max(1, keepdims=True), "several passes"),
     ],
 )
 def test_explain(body, words):
     fused = fk.fuse(body)
-    assert words in fused.explain(X, 2.0)
+    assert words in fused.explain(np.tile(X, (9, 9)), 2.0)
 
 
 def test_dtype_and_rounding_of_a_call():
@@ -195,3 +197,26 @@ def test_a_list_that_changes_in_place_is_read_again():
         assert_same(fk.dot(windows, taps), fk.dot(windows, np.float32(taps)))
         assert_same(fk.mul(X, rows), X * np.float32(rows))
         assert_same(fk.mul(X, tuple(rows[1])), X * np.float32(rows[1]))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_changing_gains_for_each_channel_give_the_bits_of_a_list(rng, monkeypatch, dtype):
+    x, fused = rng.integers(0, 256, (50, 3)).astype(dtype), fk.fuse(lambda x, gains: x * gains)
+    for gains in [*rng.uniform(0, 2, (4, 3)).tolist(), [0.1, 1, -0.0], [1e39, 0.5, 1e-50], [2, 0.0, 0.3]]:
+        assert_same(fused(x, gains), fk.mul(x, gains))
+    fused(x, [0.5, 0.6, 0.7])
+    wanted = fk.mul(x, [0.51, 1.62, 0.73])
+    monkeypatch.setattr(plans, "planned", None)
+    assert_same(fused(x, [0.51, 1.62, 0.73]), wanted)
+
+
+def test_an_exact_mean_takes_new_lengths_without_the_body(rng):
+    def body(x):
+        return x - x.mean()
+
+    fused, x = fk.fuse(body), rng.integers(-999, 999, 300, np.int16)
+    fused(x)
+    assert runs_of(body, lambda: [fused(x[:length]) for length in range(100, 105)]) == 0
+    assert fused(x[:101], dtype=np.int16).tolist() == [
+        round(Fraction(101 * each - sum(x[:101].tolist()), 101)) for each in x[:101].tolist()
+    ]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import reduce
 from typing import Any, TypeVar
@@ -61,6 +61,8 @@ class Formula:
     denominator: Exact | None = None
     #: It is positive. It is what could not join the denominator, because it has unknown numbers or long weights.
     divisor: Polynomial | None = None
+    #: For a choice between formulas, a quicker way to a saturated result: it rounds each, and then chooses.
+    stored_by_parts: Callable[[Any], Vec] | None = field(default=None, init=False)
 
     @staticmethod
     def of(value: Any) -> Formula:

@@ -298,6 +298,8 @@ def _rounded(formula: Formula, result: IntegerResult) -> Vec | Exact:
 
 def stored(formula: Formula, result: IntegerResult) -> Vec:
     """The formula's value in the storage lane of `result`."""
+    if formula.stored_by_parts and result.saturates:
+        return formula.stored_by_parts(result)
     found = _rounded(_simplified(formula, result), result)
     return result.store(found) if isinstance(found, Exact) else found
 

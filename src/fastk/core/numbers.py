@@ -1,5 +1,6 @@
 """Operands that are copied from Python: `Table`, and `Numbers`, a list that has a shape but no type of its own."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -16,6 +17,7 @@ from fastk.core.tensors import CustomTensor
 
 _PYTHON_TYPES = frozenset({bool, int, float, complex, Fraction})
 _MAX_DEPTH = 64
+_serials = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,15 @@ class TableForm:
 class Table:
     """A copy of the entries of a look-up table, padded with zeros. Like a number, it may change with every call.
 
-    The native entry reads `form` and `entries` directly. With a `position`, it stands for any table of its form there.
+    The native entry reads its slots directly. With a `position`, it stands for any table of its form there.
     """
 
-    __slots__ = ("entries", "form", "position")
+    __slots__ = ("entries", "form", "position", "serial")
 
     def __init__(self, form: TableForm, entries: bytes, position: int | None = None) -> None:
         self.form, self.entries, self.position = form, entries, position
+        #: It tells this table from an earlier one whose entries lay at the same address.
+        self.serial = next(_serials)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Table) and self.__reduce__() == other.__reduce__()

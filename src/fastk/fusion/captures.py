@@ -169,6 +169,8 @@ class Captures:
         self.reads: dict[int, dict[Any, Read]] = {}
         self.watched: dict[ReadKey, Read] = {}
         self.open: set[ReadKey] = set()
+        #: The reads whose values are used for more than calling them.
+        self.not_just_called: set[ReadKey] = set()
         #: Each list with its items, and the checks of arrays and dictionaries, each with its argument.
         self.lists: list[tuple[list[Any], tuple[Any, ...]]] = []
         self.checks: list[tuple[Callable[[Any], bool], Any]] = []
@@ -250,20 +252,21 @@ class Captures:
         # Defaults that are added later replace no value that a trace has used.
         for name in filter(lambda name: getattr(function, name), ("__defaults__", "__kwdefaults__")):
             self._note(self._watch(self._read(function, name)), f"the defaults of {function.__name__}")
-        read, label = None, ""  # What the previous instruction loaded.
+        read, label, is_called = None, "", False  # What the previous instruction loaded.
         for instruction in _instructions(function.__code__):
             operation, name = instruction.opname, instruction.argval
             # In a chain such as `config.camera.gain`, each link is watched, and only the last value must be constant.
             if operation in ("LOAD_ATTR", "LOAD_METHOD"):
                 if read and _has_links(read.value) and is_plain_attribute(read.value, name):
-                    read, label = self._read(self._watch(read), name), f"{label}.{name}"
+                    read, label, is_called = self._read(self._watch(read), name), f"{label}.{name}", False
                     continue
                 if name.startswith(_UNCOMPARED):
                     self._give_up(f"it reads the attribute `{name}`")
                 label += f".{name}" if read and callable(getattr(type(read.value), name, None)) else ""
             if read:
-                self._note_read(read, label)
-            read, label = None, str(name)
+                self._note_read(read, label, is_called=is_called)
+            # The lowest bit of this argument asks for the empty slot that a call needs.
+            read, label, is_called = None, str(name), operation == "LOAD_GLOBAL" and bool((instruction.arg or 0) & 1)
             if operation in _OPAQUE or (operation == "STORE_DEREF" and name in cells):
                 self._give_up(f"it {_OPAQUE.get(operation, 'assigns a variable outside itself')}")
             if operation == "LOAD_GLOBAL":
@@ -287,8 +290,10 @@ class Captures:
     def _is_missing(self, read: Read) -> bool:
         return read.value is MISSING and self._watch(read) is MISSING
 
-    def _note_read(self, read: Read, label: str) -> None:
+    def _note_read(self, read: Read, label: str, *, is_called: bool = False) -> None:
         """The last link of a chain."""
+        if not is_called:
+            self.not_just_called.add(read.key)
         array = array_of(read.value)
         is_large = array.nbytes > self._most_bytes if array is not None else isinstance(read.value, CodedTensor)
         is_varying = read.key in self._varying and (array is not None or _is_data(read.value))

@@ -1,6 +1,6 @@
 """A fused function's `explain`: when its Python body runs, and what makes a call slow."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,13 +10,13 @@ from fastk.core.status import ValidationError
 from fastk.core.tensors import CodedTensor
 from fastk.fusion.body import Body
 from fastk.fusion.prelude import Name
-from fastk.fusion.tracing import Trace
+from fastk.fusion.tracing import Trace, descriptions
 from fastk.ir.graph import ordered
 from fastk.kernels.options import Options
 
 
-def explanation(body: Body[Any], trace: Trace | None) -> str:
-    """Without a trace, it can tell only of what the body captures."""
+def explanation(body: Body[Any], trace: Trace | None, sources: Sequence[Any] = ()) -> str:
+    """Without a trace, it can tell only of what the body captures. Without `sources`, it takes the first call's."""
     if doubt := trace.doubt if trace else body.current()[0].doubt:
         return (
             f"The Python body runs on every call, because {doubt}. That costs about 10 µs for each operation in it. "
@@ -24,7 +24,10 @@ def explanation(body: Body[Any], trace: Trace | None) -> str:
         )
     if trace is None:
         return "Nothing that the body captures makes it run on every call. For more, give explain a call's arguments."
-    reruns, slow = list(_reruns(trace)), list(_slow_routes(trace))
+    reruns, slow = (
+        list(_reruns(trace)),
+        list(_slow_routes(trace, descriptions(trace.recipe, sources) or trace.described)),
+    )
     reruns = reruns or ["The Python body ran once. Later calls with such arguments skip it."]
     return "\n".join([*reruns, *(slow or ["The work is one pass of compiled code."])])
 
@@ -38,30 +41,30 @@ def _reruns(trace: Trace) -> Iterator[str]:
     if labels := _labels(trace, trace.looked_at):
         yield (
             f"The Python body runs again for each new value of {labels}, because it needs the value itself, as "
-            "`float(...)`, `range(...)` or an axis does. The latest 64 are remembered."
+            "`range(...)` or an axis does. The latest 64 are remembered."
         )
     if labels := _labels(trace, trace.shaped):
         yield f"The Python body runs again for each new shape of {labels}. The latest 64 are remembered."
 
 
-def _slow_routes(trace: Trace) -> Iterator[str]:
-    for origin, cls, described in zip(trace.origins, trace.types, trace.described, strict=False):
+def _slow_routes(trace: Trace, sources: Sequence[Any]) -> Iterator[str]:
+    for origin, cls, described in zip(trace.origins, trace.types, sources, strict=False):
         is_native = cls is type(described) or issubclass(cls, np.ndarray | CodedTensor)
         if not is_native and (label := _labels(trace, [origin])):
             if cls is list:
-                yield f"Each new list for {label} is planned anew, in about a millisecond. An array is not."
+                yield f"A long list for {label} takes a millisecond to plan whenever it changes. An array does not."
             else:
                 yield f"{label} is a {cls.__name__}, which each call converts in Python. A NumPy array is not."
     with suppress(ValidationError):
-        yield from _slow_work(trace)
+        yield from _slow_work(trace, sources)
 
 
-def _slow_work(trace: Trace) -> Iterator[str]:
+def _slow_work(trace: Trace, sources: Sequence[Any]) -> Iterator[str]:
     dsts = [None] * trace.recipe.result_count
-    if reason := trace.recipe.obstacle(trace.described, dsts):
+    if reason := trace.recipe.obstacle(sources, dsts):
         yield f"The work takes several passes over memory, because {reason}."
         return
-    work = trace.recipe.describe(trace.described, dsts, Options())
+    work = trace.recipe.describe(sources, dsts, Options())
     nodes = ordered(work.all_values, usual=True)
     if sum([node.lane.bits for node in nodes if node.op == "load"]) > 16:  # Fewer bits are looked up in a table.
         if any(node.op == "call" for node in nodes):

@@ -102,8 +102,9 @@ class Fused(HasBody):
         It is about a call with these arguments, which is not made, or else about the latest call.
         """
         keywords.pop("out", None)
-        trace = self._tracer.traced(arguments, keywords)[0] if arguments or keywords else self._latest
-        return explanation(self._body, trace)
+        if arguments or keywords:
+            return explanation(self._body, *self._tracer.traced(arguments, keywords))
+        return explanation(self._body, self._latest)
 
     @cached_property
     def kernel(self) -> type[FusedKernel]:

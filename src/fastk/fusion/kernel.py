@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fastk.core.numbers import is_value, leaves_of
+from fastk.core.numbers import Table, is_value, leaves_of
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensor_pack import TensorPack, ThreadInfo
@@ -178,8 +178,10 @@ class FusedKernel(CompiledKernel):
         for place, origin in enumerate(trace.origins):
             if type(origin) is not Name or origin.place in trace.places:
                 continue
-            if origin.depends_on & {STATE, *tensors}:  # It is a fresh seed, or a copy of a table.
-                holds = Holds.NEVER
+            if STATE in origin.depends_on or (origin.depends_on & tensors and isinstance(sources[place], Table)):
+                holds = Holds.NEVER  # It is a fresh seed, or a copy of an array's elements.
+            elif origin.depends_on & tensors:
+                holds = max(holds, Holds.FOR_EXTENTS)
             elif origin.depends_on & numbers:
                 step = trace.prelude.arithmetic(origin, plain, steps)
                 holds = max(holds, Holds.FOR_NUMBERS if step is None else Holds.ALWAYS)

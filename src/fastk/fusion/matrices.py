@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from fastk.core.numbers import is_value
 from fastk.core.status import ValidationError
 from fastk.fusion import views
+from fastk.fusion.placeholder import actual
 from fastk.ir.sizes import Facts, value_of
 from fastk.kernels.function import Symbolic
 from fastk.kernels.steps import View
@@ -60,6 +62,8 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _shape(value: Any) -> tuple[int, ...]:
+    if is_value(actual(value)):
+        return ()
     if not _is_sequence(value):
         return tuple(getattr(value, "shape", ()))
     if len(shapes := set(map(_shape, value))) > 1:
@@ -81,6 +85,11 @@ def _entries(tape: Any, matrix: Any, beside: Any) -> Sequence[Any]:
     if _is_sequence(matrix):
         return [_entries(tape, each, beside) if _is_sequence(each) else each for each in matrix]
     shape, whole = _shape(matrix), tape.traced(matrix)
+    is_wide = whole.dtype.kind in "iu" and whole.dtype.itemsize > 2 and tape.traced(beside).dtype.kind in "iub"
+    if is_wide and (numbers := tape.elements_of(matrix)) is not None:
+        # As arrays, these would need products of 128 bits. One entry times 0 keeps their type in each sum.
+        typing = whole[(0,) * len(shape)] * 0
+        return [typing + each if len(shape) == 1 else [typing + entry for entry in each] for each in numbers]
     entries = np.empty(shape, object)
     for place in np.ndindex(shape):
         entries[place] = whole[place]

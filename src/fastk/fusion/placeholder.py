@@ -186,12 +186,17 @@ def derived(function: Callable[..., Any], /, *operands: Any, **keywords: Any) ->
         raise NeedsValuesError
     varying = [each for each in operands if isinstance(each, Placeholder) and type(each.name) is Name]
     are_plain = all(isinstance(each, Placeholder | np.ndarray) or is_constant(each) for each in operands)
+    if keywords and all(map(is_constant, keywords.values())):
+        function, keywords = partial(function, **keywords), {}
     if keywords or not varying or not are_plain:
         return function(*known(operands), **{name: known(each) for name, each in keywords.items()})
     # The body may go on to change an array of its own.
     names = [each.name if isinstance(each, Placeholder) else _copied(each) for each in operands]
     notes, value = varying[0].tape, function(*map(actual, operands))
     name = notes.prelude.call(function, *names)
+    if type(value) is bool:
+        notes.prelude.require(operator.is_, name, value)
+        return value
     return notes.stand_in(name, value) if type(value) in _NUMBER_TYPES else notes.typed(name, value)
 
 
@@ -310,7 +315,7 @@ class _Watched:
 class WithPlaceholders(Copier):
     """Copies a body for one run, with placeholders for the captures that are left open.
 
-    Functions such as `math.cos` and `max` are wrapped, so that they give placeholders too.
+    Functions such as `math.cos`, `max` and `float` are wrapped, so that they give placeholders too.
     """
 
     def __init__(self, captures: Captures, notes: Notes) -> None:
@@ -319,12 +324,7 @@ class WithPlaceholders(Copier):
 
     def _of_read(self, read: Read) -> Any:
         if read.key not in self._captures.open:
-            is_wrapped = type(read.value) is BuiltinFunctionType and read.value.__module__ == "math"
-            return (
-                partial(_passing, read.value)
-                if is_wrapped or read.value is min or read.value is max
-                else self.of(read.value)
-            )
+            return partial(_passing, read.value) if self._is_wrapped(read) else self.of(read.value)
         if read.key not in self._stand_ins:
             if read.key in self._captures.watched:
                 self._stand_ins[read.key] = Placeholder(self._notes, read.value, read.value)
@@ -333,8 +333,14 @@ class WithPlaceholders(Copier):
                 self._stand_ins[read.key] = self._notes.typed(name, operator.call(*read.call()))
         return self._stand_ins[read.key]
 
+    def _is_wrapped(self, read: Read) -> bool:
+        if read.value is float or read.value is int:  # These may also stand for a `dtype`.
+            return read.key not in self._captures.not_just_called
+        is_math = type(read.value) is BuiltinFunctionType and read.value.__module__ == "math"
+        return is_math or any(read.value is each for each in (min, max, QuantizationInfo))
+
     def _keeps(self, module: ModuleType) -> bool:
-        return module is not math and super()._keeps(module)
+        return module.__name__ not in ("math", "fastk") and super()._keeps(module)
 
     def _value(self, value: Any) -> Any:
         copy = super()._value(value)
@@ -348,5 +354,5 @@ class WithPlaceholders(Copier):
 
 
 def _passing(function: Callable[..., Any], *operands: Any, **keywords: Any) -> Any:
-    is_direct = all(isinstance(each, Placeholder) or is_constant(each) for each in operands) and not keywords
-    return derived(function, *operands) if is_direct else function(*operands, **keywords)
+    is_direct = all(isinstance(each, Placeholder) or is_constant(each) for each in (*operands, *keywords.values()))
+    return derived(function, *operands, **keywords) if is_direct else function(*operands, **keywords)

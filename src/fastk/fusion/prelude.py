@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from fastk.jit.native.call_records import NumberStep as Step
 
-#: Among the arguments on which a value depends, this stands for all else that may change, such as a captured array.
+#: Among the arguments on which a value depends, this stands for all else that may change, such as an array's elements.
 STATE = -1
 #: Operators are written out, since calling them takes three times as long.
 _SPELLINGS: dict[object, str] = {
@@ -56,10 +56,13 @@ class Prelude:
         self.arguments = [Name(at, frozenset([at])) for at in range(count)]
         self.lines: list[Line] = []
 
-    def call(self, function: Callable[..., Any], *operands: Any, is_guard: bool = False) -> Name:
+    def call(
+        self, function: Callable[..., Any], *operands: Any, is_guard: bool = False, reads_state: bool = False
+    ) -> Name:
         """Add a line. One that has only constant operands reads state, or else it would not be needed."""
         names = [each.depends_on for each in operands if type(each) is Name]
-        name = Name(len(self.arguments) + len(self.lines), frozenset().union(*names) or frozenset([STATE]))
+        state = [STATE] if reads_state or not names else []
+        name = Name(len(self.arguments) + len(self.lines), frozenset(state).union(*names))
         self.lines.append(Line(name, function, operands, is_guard))
         return name
 

@@ -138,33 +138,30 @@ def _reduced(name: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims
     if dtype is not None and not is_sum:
         raise ValidationError(f"{name} takes no dtype; use astype on its result")
     if dtype is not None or not is_exact(a):
-        return plain(a, dtype=dtype) if is_sum else plain(a)
+        return plain(a, dtype=dtype) if is_sum else plain(a[...])
     parts = a.tape.parts_of(a.slot)
     scaling = _as_integers(parts) if not a.tape.has_varying_numbers(a.slot) else None
     is_rounded = not any(isinstance(each, Computed) for each in parts)
     if name != "mean" and (is_rounded or (name == "sum" and scaling and scaling[0] == 1)):
-        return plain(a)
-    shape = a.shape
-    axes = checked_axes(axis, shape)
-    count = math.prod([shape[each] for each in axes])
+        return plain(a[...])  # Beside a view, a short row is reduced term by term, in narrow integers.
+    count = a.tape.count_along(a, tuple(axis) if isinstance(axis, list) else axis)
     element = {"sum": DataType.S64, "mean": DataType.F64}.get(name) or element_type(a.dtype)
     if not scaling and count > _MOST_TERMS:
         scaling = _as_integers(a.tape.parts_of(a.slot, needs_values=True))
-    if count and scaling and scaling[1] * (count if is_sum else 1) <= DataType.S64.max:
+    room = DataType.S64.max // max(scaling[1], 1) if scaling else 0
+    if scaling and room and count > 0 and (not is_sum or count <= room):
         denominator, size = scaling
-        # As a view, a short row is reduced term by term, in narrow integers.
         whole = (a if denominator == 1 else a * denominator)[...]
         if is_sum:
             total = sums.sum(whole, axis, keepdims=keepdims)
         else:
             total = plain(cast(whole, next(each for each in _SIGNED if size <= each.max)))
-        total = total / (denominator * (count if name == "mean" else 1))
+        total = total if denominator == 1 else total / denominator
     elif 0 < count <= _MOST_TERMS:
-        total = reduce(operator.add if is_sum else getattr(np, f"{name}imum"), _terms(a, shape, axes, keepdims))
-        total = total / count if name == "mean" else total
+        total = reduce(operator.add if is_sum else getattr(np, f"{name}imum"), _terms(a, axis, keepdims))
     else:
         return plain(a)
-    return typed(total, element)
+    return typed(total / count if name == "mean" else total, element)
 
 
 def _as_integers(parts: Sequence[Any]) -> tuple[int, int] | None:
@@ -180,9 +177,10 @@ def _as_integers(parts: Sequence[Any]) -> tuple[int, int] | None:
     return denominator, int(max(sizes) * denominator)
 
 
-def _terms(a: Any, shape: Sequence[int], axes: Sequence[int], keepdims: bool) -> list[Any]:
+def _terms(a: Any, axis: Any, keepdims: bool) -> list[Any]:
     """The elements of each row, as views."""
-    terms = []
+    shape, terms = a.shape, []
+    axes = checked_axes(axis, shape)
     for place in np.ndindex(*[shape[axis] for axis in axes]):
         taken = {axis: slice(at, at + 1) if keepdims else at for axis, at in zip(axes, place, strict=True)}
         terms.append(a[tuple([taken.get(axis, slice(None)) for axis in range(len(shape))])])

@@ -12,20 +12,19 @@ import numpy as np
 
 from fastk.core.arrays import is_lazy
 from fastk.core.caching import cached_property
-from fastk.core.data_type import Kind, element_type
+from fastk.core.data_type import DataType, Kind, element_type
 from fastk.core.numbers import Table, is_value
 from fastk.core.operators import FUNCTIONS
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import SCALAR_TYPES, as_scalar
 from fastk.core.status import ValidationError
-from fastk.core.tensor_info import TensorInfo
+from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from fastk.core.tensors import CodedTensor, is_packed, lazy_adapter
 from fastk.formats.user import UserFormat
 from fastk.fusion.captures import is_constant
 from fastk.fusion.operators import RESULT, Operator
 from fastk.fusion.placeholder import NeedsValuesError, Notes, Placeholder, actual, derived, known
 from fastk.fusion.prelude import Name
-from fastk.fusion.spellings import is_exact
 from fastk.fusion.traced import Traced
 from fastk.kernels.elementwise import Elementwise, traced
 from fastk.kernels.entry import description_of
@@ -33,6 +32,7 @@ from fastk.kernels.function import Function
 from fastk.kernels.lookup_tables import as_table, form_of
 from fastk.kernels.operation import OPERATIONS, Described, Operation
 from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
+from fastk.kernels.order import checked_axes
 from fastk.kernels.phases import inferred
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction
@@ -43,6 +43,8 @@ from fastk.kernels.views.kinds import Stacking
 MAX_STEPS, MAX_TENSORS = 1024, 64
 #: Beyond so many sources, a constant is written into its step. Another value of it then makes another recipe.
 _MOST_SOURCES = 256
+#: Besides the operators, these functions read a stack of numbers as they read a list.
+_TAKE_STACKS = ("add", "sub", "mul", "div", "minimum", "maximum")
 _DEFAULTS = Options()
 _function_of = functools.lru_cache(maxsize=64)(Function)
 
@@ -64,7 +66,7 @@ class Tape(Notes):
         self.constants: list[int] = []
         #: For each source, what the body has asked about the values that follow from it, such as their "shape".
         self.asked: dict[int, set[str]] = defaultdict(set)
-        #: Whether short lists of numbers beside integers are taken apart, so that their values may change.
+        #: Whether short lists of numbers are taken apart, so that their values may change.
         self.spreads_lists = False
         self.is_open = True
         #: The slots of captured arrays, by `id`. Arguments are left out, since the next call may pass others.
@@ -139,7 +141,7 @@ class Tape(Notes):
             return tuple([self.record(OPERATIONS[name], sources, [], options) for name in ("min", "max")])
         options = {name: self._option(name, value) for name, value in options.items()}
         checked = self._checked(options)
-        if isinstance(operation, Operator):
+        if len(sources) == 2 and (isinstance(operation, Operator) or operation.name in _TAKE_STACKS):
             sources = [self._spread(each, sources) for each in sources]
         sources = [each if isinstance(each, Placeholder) else known(each) for each in sources]
         values, operands = list(map(actual, sources)), []
@@ -160,8 +162,10 @@ class Tape(Notes):
             return value
         arrays = [each for each in operands if type(each) is Traced]
         may_vary = items is not value or any(isinstance(each, Placeholder) for each in items)
-        are_exact = all(type(each) in (int, float) and math.isfinite(each) for each in map(actual, items))
-        if not (may_vary and are_exact and arrays and self.has_placeholders and all(map(is_exact, arrays))):
+        if not (may_vary and arrays and self.has_placeholders and all(map(_is_fraction, map(actual, items)))):
+            return value
+        types = [self.described(each.slot, "dtype").data_type for each in arrays]
+        if not all(isinstance(each, DataType) and each.kind in (Kind.INTEGER, Kind.FLOAT) for each in types):
             return value
         if not self.spreads_lists:
             if items is not value:  # Another list then traces the body again.
@@ -169,7 +173,7 @@ class Tape(Notes):
             return value
         numbers = list(value)
         for each in numbers:
-            derived(math.isfinite, each)  # An infinite one would make the arithmetic that of floats.
+            derived(_is_fraction, each)  # The trace then holds only for such numbers.
         return self.view(Stacking(-1), numbers)
 
     def _option(self, name: str, value: Any) -> Any:
@@ -251,6 +255,27 @@ class Tape(Notes):
         self.described(slot, "value" if needs_values else "dtype", [RecipeStep(probe, (slot,), _DEFAULTS)])
         return probe.seen
 
+    def elements_of(self, array: Any) -> Any:
+        """A small NumPy array that is captured or an argument, as nested lists of numbers. `None` for any other."""
+        if isinstance(array, Traced) and not isinstance(self.values[array.slot.place], int):
+            return None
+        origin, value = (None, array) if not isinstance(array, Traced | Placeholder) else self._source_of(array, "")
+        if type(value) is not np.ndarray or origin is None:
+            return value.tolist() if type(value) is np.ndarray else None
+        name = self.prelude.call(np.ndarray.tolist, origin, reads_state=True)
+        return TracedList(self, name, value.tolist())
+
+    def count_along(self, value: Traced, axis: Any) -> Any:
+        """How many elements a reduction of `value` takes together. If it can, the prelude works that out."""
+        recipe, used = Recipe(tuple(self.values), (value.slot,)).only(value.slot)
+        tensors = [at for at in used if not is_value(self.sources[at])]
+        if recipe.has_views or recipe.reductions or not all(hasattr(self.sources[at], "shape") for at in tensors):
+            return _count_along(axis, value.shape)
+        origins = [self.origins[at] for at in tensors]
+        names = [self.prelude.call(_shape_of, each) if type(each) is Name else each.shape for each in origins]
+        count = _count_along(axis, *[tuple(self.sources[at].shape) for at in tensors])
+        return self.stand_in(self.prelude.call(_count_along, axis, *names), count)
+
     def has_varying_numbers(self, slot: Slot) -> bool:
         """Whether a number that may change with each call goes into a value."""
         _, used = Recipe(tuple(self.values), (slot,)).only(slot)
@@ -279,6 +304,15 @@ class Tape(Notes):
                 self.answer(operator.attrgetter(*fields), name, known=operator.attrgetter(*fields)(source))
 
 
+_shape_of = operator.attrgetter("shape")
+
+
+@functools.lru_cache(maxsize=64)
+def _count_along(axis: Any, *shapes: Shape) -> int:
+    shape = shapes[0] if len(shapes) == 1 else broadcast_shape(shapes)
+    return math.prod(shape if axis is None else [shape[each] for each in checked_axes(axis, shape)])
+
+
 class _Probe(Elementwise):
     """A step that notes its operand."""
 
@@ -289,6 +323,13 @@ class _Probe(Elementwise):
     def trace(self, sources: Sequence[Any], dst: TensorInfo | None, options: Options) -> Any:
         self.seen.append(sources[0])
         return traced("not_equal", sources[0], 0)
+
+
+def _is_fraction(number: Any) -> bool:
+    """Whether a stack, which reads it as a fraction, takes it for just what a list does."""
+    return type(number) is int or (
+        type(number) is float and math.isfinite(number) and (number or repr(number)) != "-0.0"
+    )
 
 
 def _as_configured_table(configured: TensorInfo, given: Any) -> Table:
@@ -351,7 +392,7 @@ def description(source: Any) -> Described:
     if is_value(source) or isinstance(source, TensorInfo):
         return source  # type: ignore[no-any-return]
     if is_packed(source):
-        return description_of(source, "a tensor")
+        return description_of(source, "a tensor")  # type: ignore[no-any-return]
     adapter = lazy_adapter(source)
     return adapter.described(source, "an array") if adapter else TensorInfo.of(source)
 

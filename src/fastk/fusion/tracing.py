@@ -43,9 +43,8 @@ class Trace:
         self.shaped = [
             tape.origins[at] for at, asked in tape.asked.items() if "shape" in asked and not is_value(tape.sources[at])
         ]
-        self.types, self.described = list(map(type, tape.sources)), list[Any]()
-        with suppress(ValidationError):
-            self.described = [] if self.doubt else list(map(description, tape.sources))
+        self.types = list(map(type, tape.sources))
+        self.described = [] if self.doubt else descriptions(self.recipe, tape.sources)
 
     @cached_property
     def sources(self) -> Callable[..., Any]:
@@ -70,6 +69,13 @@ class Trace:
         count = len(self.prelude.arguments)
         is_plain = len(self.origins) >= count and all(map(operator.is_, self.origins, self.prelude.arguments))
         return tuple(self.origins[count:]) if is_plain and not self.prelude.lines else None
+
+
+def descriptions(recipe: Recipe, sources: Sequence[Any]) -> list[Any]:
+    """What the recipe learns of its sources. It is empty if they are wrong, which the call will then say."""
+    with suppress(ValidationError):
+        return list(map(description, recipe.stand_ins(sources, {}))) if sources else []
+    return []
 
 
 def _recipe_of(tape: Tape, returned: Any) -> Recipe:

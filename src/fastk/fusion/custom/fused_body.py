@@ -1,6 +1,7 @@
 """`ElementwiseOp`: a custom operator whose body is fused."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from fastk.core.tensors import as_tensor, codes_of
 from fastk.fusion.custom.operator import CustomOp
 from fastk.fusion.custom.schema import Schema
 from fastk.fusion.tape import description
-from fastk.fusion.tracing import Tracer
+from fastk.fusion.tracing import Trace, Tracer
 from fastk.kernels.function import Function
 from fastk.kernels.operation import Described, Operation
 from fastk.kernels.options import Options
@@ -68,7 +69,29 @@ def _checked_function(op: CustomOp, recipe: Recipe, names: tuple[str, ...]) -> F
 class ElementwiseOp(CustomOp):
     def __init__(self, schema: Schema, body: Callable[..., Any], dtypes: Sequence[ElementType] | None) -> None:
         super().__init__(schema, body, dtypes)
-        self._tracer = Tracer(body)
+        self._tracer, self._outputs, self._is_kept = Tracer(body), [each.name for each in schema.outputs], False
+        #: For the types and keywords of a call that needs no checks but those of its plan: its trace, the defaults
+        #: that follow its arguments, and its function.
+        self._known: dict[tuple[Any, ...], tuple[Trace, list[Any], Function]] = {}
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if known := self._known.get(key := (*map(type, arguments), *keywords, *map(type, keywords.values()))):
+            trace, defaults, function = known
+            if trace.captures.are_unchanged() and (sources := trace.sources(*arguments, *defaults)) is not None:
+                try:
+                    return function.call(*sources, *map(keywords.get, self._outputs))
+                except _OtherShapeError:
+                    pass
+        result = super().__call__(*arguments, **keywords)
+        if keywords.keys() <= set(self._outputs) and {np.ndarray, int, float, bool}.issuperset(map(type, arguments)):
+            inputs = self.bound(arguments, keywords)
+            if self._is_kept and all(map(operator.is_, arguments, inputs)):
+                trace, _ = self._tracer.traced(inputs, {})
+                self._known[key] = trace, inputs[len(arguments) :], self._function_of(trace)
+        return result
+
+    def _function_of(self, trace: Trace) -> Function:
+        return _checked_function(self, trace.recipe, tuple([self.schema.inputs[at].name for at in trace.places]))
 
     def prepared(self, inputs: list[Any]) -> tuple[Function, Sequence[Any]]:
         """The function for these inputs, and its sources."""
@@ -76,8 +99,8 @@ class ElementwiseOp(CustomOp):
             if argument.type == "Tensor" and not isinstance(inputs[at], TensorInfo | None):
                 inputs[at] = as_tensor(inputs[at], argument.name)
         trace, sources = self._tracer.traced(inputs, {})
-        names = tuple([self.schema.inputs[at].name for at in trace.places])
-        return _checked_function(self, trace.recipe, names), sources
+        self._is_kept = not trace.doubt
+        return self._function_of(trace), sources
 
     def run(self, inputs: list[Any], outs: list[Any]) -> Any:
         function, sources = self.prepared(inputs)

@@ -7,7 +7,7 @@ It sorts each argument into the call's *signature*, which selects a plan, and it
 | a packed tensor | the identity of its `Packing`, its rank, and which extents are 1 | where any listed values lie |
 | a finite number | its type | the number |
 | a `QuantizationInfo`, also a tensor's | its form, and the first argument with an equal one | its two words |
-| a `Table` | its form | the address of its entries, which a plan for just them keeps alive |
+| a `Table` | its form | the address of its entries, and its serial number |
 | a tuple | its items' identities | |
 | anything else | its identity | |
 """
@@ -186,7 +186,8 @@ class _Signing:
                 self.add_value(position, value, long)
         with code.when(kind.equal(py.address_of(Table))):
             identity.set(argument.at(py.TABLE_FORM))
-            self.add_value(position, argument.at(py.TABLE_ENTRIES) + py.BYTES_DATA)
+            serial = code.api("PyLong_AsLongLong", argument.at(py.TABLE_SERIAL))
+            self.add_value(position, argument.at(py.TABLE_ENTRIES) + py.BYTES_DATA, serial << 32)
         with code.when(kind.equal(py.address_of(tuple))), code.when(argument.at(py.LENGTH) <= _LONGEST_TUPLE):
             identity.set(8 * argument.at(py.LENGTH) + _TUPLE_LENGTH)
             self.add(kind + _VALUE_TYPE)

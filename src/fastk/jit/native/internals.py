@@ -38,7 +38,7 @@ CODING, CODES, ARRAYS = (_slot(CodedTensor, name) for name in ("_coding", "data"
 BASE_TYPE = _BODY + 8 * 30
 QUANTIZATION_WORDS, QUANTIZATION_ARRAYS = _slot(QuantizationInfo, "words"), _slot(QuantizationInfo, "arrays")
 NUMERATOR, DENOMINATOR = _slot(Fraction, "_numerator"), _slot(Fraction, "_denominator")
-TABLE_FORM, TABLE_ENTRIES = _slot(Table, "form"), _slot(Table, "entries")
+TABLE_FORM, TABLE_ENTRIES, TABLE_SERIAL = (_slot(Table, name) for name in ("form", "entries", "serial"))
 
 
 def _python(name: str, result: Any = ctypes.c_void_p, *arguments: Any) -> Any:
