@@ -68,7 +68,7 @@ OTHER_VALUES = {
     "largest": False,
 }
 #: `out` has a test of its own, and `stable=False` permits any order of ties, so also the stable one.
-NO_OPTIONS = {"a", "b", "x", "y", "t", "condition", "count", "values", "out", "stable"}
+NO_OPTIONS = {"base", "exponent", "a", "b", "x", "y", "t", "condition", "count", "values", "out", "stable"}
 
 
 def outcome(function, *operands, **options):

@@ -13,18 +13,20 @@ import numpy as np
 from fastk.arithmetic import estimates, floating, quantized
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.operand import Operand
-from fastk.arithmetic.parameters import (
+from fastk.arithmetic.quantized import (
+    MODEST_RATIO,
+    byte_product,
     centred,
     centred_floats,
     code_floats,
     codes_type,
     from_lowest,
     known_scale,
+    offset,
     quantization_of,
     scale_of,
     zero_point_of,
 )
-from fastk.arithmetic.quantized import MODEST_RATIO, byte_product, offset
 from fastk.core.policies import Convention
 from fastk.core.scalars import Real, as_float
 from fastk.core.status import ValidationError

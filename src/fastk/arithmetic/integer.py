@@ -4,18 +4,21 @@ An entry of a function table takes an `IntegerResult` and its operands, and retu
 `selecting` make one from plain arithmetic. Python's `//`, `%`, shifts and bitwise operators are here too.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 from fastk.arithmetic.exact import MAX_BITS, Exact, check_width, lane_for
-from fastk.arithmetic.formulas import Formula
+from fastk.arithmetic.formulas import UNKNOWN_BITS, Formula
+from fastk.arithmetic.polynomials import Polynomial
 from fastk.arithmetic.rounding import IntegerResult
-from fastk.arithmetic.strategies import stored, whole
+from fastk.arithmetic.strategies import by_best_strategy, divided, stored
+from fastk.core.data_type import DataType
 from fastk.core.policies import RoundingPolicy
 from fastk.core.scalars import ValueNeededError
 from fastk.core.status import ValidationError
 from fastk.ir.graph import ordered
-from fastk.ir.lane import U8, Lane
+from fastk.ir.lane import I64, U8, Lane
 from fastk.ir.vec import Vec
 
 _FLOOR = RoundingPolicy.FLOOR
@@ -61,6 +64,46 @@ def absdiff(result: IntegerResult, a: Formula, b: Formula) -> Vec:
     if result.saturates and not difference.above.short:  # Its sign would cost more than rounding it twice.
         return selecting(Exact.max)(result, difference, -difference)
     return stored(abs(difference), result)
+
+
+def whole(formula: Formula, rounding: RoundingPolicy) -> Exact:
+    """The rounded value, never saturated. An infinite one counts as the largest finite one, with its sign."""
+    if not formula.divisor and not all(each.is_whole for each in formula.unknowns):
+        return _whole_with_floats(formula, rounding)
+    x, denominator = formula.as_ratio()
+    if formula.unknowns:
+        formula = Formula(Polynomial.of(x), denominator)
+    least = max(denominator.low, 1) if denominator else 1
+    low, high = math.floor(x.bounds[0] / least), math.ceil(x.bounds[1] / least)
+    if denominator:
+        low, high = min(low, 0), max(high, 0)
+    if formula.may_be_infinite:
+        high = max(-low, high, 1)
+        low = -high if low < 0 else 0
+    if element := next((each for each in (DataType.S32, DataType.S64) if each.min <= low and high <= each.max), None):
+        result = IntegerResult(element, rounding=rounding)
+        if isinstance(value := by_best_strategy(formula, result), Exact):
+            return value
+        return Exact(value.max(low).min(high) if formula.may_be_infinite else value, low, high)
+    check_width(
+        max(int(x.magnitude * x.unit.denominator), x.unit.denominator * (denominator.high if denominator else 1))
+    )
+    value = divided(x, denominator, rounding).vec.to(lane_for(low, high))
+    if formula.may_be_infinite and denominator:
+        value = denominator.vec.equal(0).select(x.numerator.sign().vec.to(value.lane) * high, value)
+    return Exact(value, low, high)
+
+
+def _whole_with_floats(formula: Formula, rounding: RoundingPolicy) -> Exact:
+    """Unknown floats have no bounds, so a plan takes only those for which the value fits 64 bits."""
+    for bits in range(UNKNOWN_BITS, -1, -1):
+        size = math.ceil(sum([part.magnitude * 2 ** (bits * len(each)) for each, part in formula.above.parts.items()]))
+        if size <= I64.max:
+            value = stored(formula, IntegerResult(DataType.S64, rounding=rounding)).max(-size).min(size)
+            for number in formula.unknowns:
+                value = number.within(value, bits)
+            return Exact(value, -size, size)
+    raise ValueNeededError(formula.unknowns[0].position)
 
 
 def rounded(value: Formula, rounding: RoundingPolicy = _FLOOR) -> Formula:

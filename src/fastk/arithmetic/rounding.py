@@ -1,4 +1,4 @@
-"""`IntegerResult`, and how floats and integers become each other under each policy."""
+"""`IntegerResult`, rounding floats and integers by each policy, and the noise of stochastic rounding."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 from fastk.arithmetic.exact import Exact
 from fastk.core.data_type import DataType
 from fastk.core.policies import ConvertPolicy, RoundingPolicy
-from fastk.ir.lane import F64, I8, I32, I64, U32, Lane, storage_lane
+from fastk.ir.lane import F32, F64, I8, I32, I64, U32, U64, Lane, storage_lane
 from fastk.ir.vec import Vec
 
 
@@ -160,3 +160,19 @@ def to_float64(integers: Vec, rounding: RoundingPolicy) -> Vec:
     if rounding.is_nearest:  # Such a policy differs from ties to even only at a tie.
         moves = moves & (other - nearest).equal(excess * 2)
     return moves.select(other, nearest)
+
+
+def _mixed(bits: Vec) -> Vec:
+    """The finalizer of MurmurHash3."""
+    bits = (bits ^ bits >> 16) * 0x85EBCA6B
+    bits = (bits ^ bits >> 13) * 0xC2B2AE35
+    return bits ^ bits >> 16
+
+
+def uniform_noise(seed: Vec, index: Vec) -> Vec:
+    """Odd multiples of 2**-24 between 0 and 1, which depend on a seed and an element's index and nothing else."""
+    seed, index = seed.view(U64), index.view(U64)
+    first = _mixed(seed.to(U32) + 0x9E3779B9)
+    second = _mixed(seed.high_half() ^ first)
+    bits = _mixed(_mixed(index.to(U32) + first) ^ index.high_half() + second)
+    return (bits >> 8 | 1).view(I32).to(F32) * 2.0**-24

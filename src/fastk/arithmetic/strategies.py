@@ -12,14 +12,13 @@ import numpy as np
 
 from fastk.arithmetic import estimates, floating, near_ties
 from fastk.arithmetic.estimates import Terms
-from fastk.arithmetic.exact import MAX_BITS, Exact, check_width, lane_for
-from fastk.arithmetic.formulas import UNKNOWN_BITS, Formula
-from fastk.arithmetic.polynomials import Polynomial, WeightedSum
+from fastk.arithmetic.exact import MAX_BITS, Exact, lane_for
+from fastk.arithmetic.formulas import Formula
+from fastk.arithmetic.polynomials import WeightedSum
 from fastk.arithmetic.rounding import IntegerResult
 from fastk.core.data_type import DataType
 from fastk.core.policies import RoundingPolicy
-from fastk.core.scalars import ValueNeededError
-from fastk.ir.lane import F32, F64, I16, I32, I64, U16, Lane, storage_lane
+from fastk.ir.lane import F32, F64, I16, I32, U16, Lane, storage_lane
 from fastk.ir.vec import Vec
 
 _HALF, _Q15 = Fraction(1, 2), Fraction(1, 1 << 15)
@@ -248,7 +247,7 @@ def _long_integers(formula: Formula, result: IntegerResult) -> Vec | None:
     """For integers that float64 cannot estimate, which only a list of huge and tiny numbers gives."""
     if not formula.largest_integer >> MAX_BITS:
         return None
-    return _with_infinities(result.store(_divided(*formula.as_ratio(), result.rounding)), formula, result)
+    return _with_infinities(result.store(divided(*formula.as_ratio(), result.rounding)), formula, result)
 
 
 def _integer_division(formula: Formula, result: IntegerResult) -> Vec | None:
@@ -260,7 +259,7 @@ def _integer_division(formula: Formula, result: IntegerResult) -> Vec | None:
         return None
     if not denominator and d >> (64 if d.bit_count() == 1 else 32):
         return None
-    codes = result.store(_divided(x, denominator, result.rounding))
+    codes = result.store(divided(x, denominator, result.rounding))
     if max(n, d) >> 16 or (x.numerator.vec.lane.is_wide and not x.numerator.factors):
         codes = estimates.in_float64(codes, *_terms(formula), result)
     else:
@@ -292,7 +291,8 @@ STRATEGIES: list[Callable[[Formula, IntegerResult], Vec | Exact | None]] = [
 ]
 
 
-def _rounded(formula: Formula, result: IntegerResult) -> Vec | Exact:
+def by_best_strategy(formula: Formula, result: IntegerResult) -> Vec | Exact:
+    formula = _simplified(formula, result)
     return next(found for strategy in STRATEGIES if (found := strategy(formula, result)) is not None)
 
 
@@ -300,48 +300,8 @@ def stored(formula: Formula, result: IntegerResult) -> Vec:
     """The formula's value in the storage lane of `result`."""
     if formula.stored_by_parts and result.saturates:
         return formula.stored_by_parts(result)
-    found = _rounded(_simplified(formula, result), result)
+    found = by_best_strategy(formula, result)
     return result.store(found) if isinstance(found, Exact) else found
-
-
-def whole(formula: Formula, rounding: RoundingPolicy) -> Exact:
-    """The rounded value, never saturated. An infinite one counts as the largest finite one, with its sign."""
-    if not formula.divisor and not all(each.is_whole for each in formula.unknowns):
-        return _whole_with_floats(formula, rounding)
-    x, denominator = formula.as_ratio()
-    if formula.unknowns:
-        formula = Formula(Polynomial.of(x), denominator)
-    least = max(denominator.low, 1) if denominator else 1
-    low, high = math.floor(x.bounds[0] / least), math.ceil(x.bounds[1] / least)
-    if denominator:
-        low, high = min(low, 0), max(high, 0)
-    if formula.may_be_infinite:
-        high = max(-low, high, 1)
-        low = -high if low < 0 else 0
-    if element := next((each for each in (DataType.S32, DataType.S64) if each.min <= low and high <= each.max), None):
-        result = IntegerResult(element, rounding=rounding)
-        if isinstance(value := _rounded(_simplified(formula, result), result), Exact):
-            return value
-        return Exact(value.max(low).min(high) if formula.may_be_infinite else value, low, high)
-    check_width(
-        max(int(x.magnitude * x.unit.denominator), x.unit.denominator * (denominator.high if denominator else 1))
-    )
-    value = _divided(x, denominator, rounding).vec.to(lane_for(low, high))
-    if formula.may_be_infinite and denominator:
-        value = denominator.vec.equal(0).select(x.numerator.sign().vec.to(value.lane) * high, value)
-    return Exact(value, low, high)
-
-
-def _whole_with_floats(formula: Formula, rounding: RoundingPolicy) -> Exact:
-    """Unknown floats have no bounds, so a plan takes only those for which the value fits 64 bits."""
-    for bits in range(UNKNOWN_BITS, -1, -1):
-        size = math.ceil(sum([part.magnitude * 2 ** (bits * len(each)) for each, part in formula.above.parts.items()]))
-        if size <= I64.max:
-            value = stored(formula, IntegerResult(DataType.S64, rounding=rounding)).max(-size).min(size)
-            for number in formula.unknowns:
-                value = number.within(value, bits)
-            return Exact(value, -size, size)
-    raise ValueNeededError(formula.unknowns[0].position)
 
 
 def to_float(formula: Formula, lane: Lane, *, odd: bool = False) -> Vec:
@@ -380,7 +340,7 @@ def _behind_float32(codes: Vec, terms: Terms, result: IntegerResult) -> Vec:
     return estimates.in_float32(codes, terms, result.element) if suits else codes
 
 
-def _divided(x: WeightedSum, denominator: Exact | None, rounding: RoundingPolicy) -> Exact:
+def divided(x: WeightedSum, denominator: Exact | None, rounding: RoundingPolicy) -> Exact:
     """The rounded quotient in integers of any width. A denominator of 0 counts as 1."""
     scale = x.unit.denominator
     above = x.in_units(Fraction(1, scale))

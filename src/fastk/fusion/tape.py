@@ -20,7 +20,7 @@ from fastk.core.scalars import SCALAR_TYPES, as_scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from fastk.core.tensors import CodedTensor, is_packed, lazy_adapter
-from fastk.formats.user import UserFormat
+from fastk.formats.registry import UserFormat
 from fastk.fusion.captures import is_constant
 from fastk.fusion.operators import RESULT, Operator
 from fastk.fusion.placeholder import NeedsValuesError, Notes, Placeholder, actual, derived, known

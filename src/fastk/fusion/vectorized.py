@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fastk.arithmetic import strategies
+from fastk.arithmetic import integer
 from fastk.arithmetic.computed import exact_value, types_of
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.operand import Operand, OperandLike, numbers_of
@@ -43,7 +43,7 @@ def _argument(source: OperandLike) -> Vec:
     if _has_integer_type(source):
         formula = exact_value(source)
         if formula.is_whole:
-            value: Exact = strategies.whole(formula, Options().rounding)
+            value: Exact = integer.whole(formula, Options().rounding)
             for lane in I64, U64:
                 if value.fits(lane):
                     return value.vec.to(lane)

@@ -13,7 +13,7 @@ import torch
 from torch.autograd import forward_ad
 
 from fastk.arithmetic.operand import Operand
-from fastk.arithmetic.parameters import centred, codes_type, scale_of, zero_point_of
+from fastk.arithmetic.quantized import centred, codes_type, scale_of, zero_point_of
 from fastk.arithmetic.rounding import whole
 from fastk.core.arrays import Array
 from fastk.core.data_type import DataType, element_type, quantized_type

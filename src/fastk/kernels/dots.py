@@ -9,8 +9,8 @@ import numpy as np
 
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.operand import Operand, Unpacked
-from fastk.arithmetic.parameters import from_lowest
-from fastk.arithmetic.sums.approximations import Approximation
+from fastk.arithmetic.quantized import from_lowest
+from fastk.arithmetic.sums.floats import Approximation
 from fastk.arithmetic.sums.terms import Term
 from fastk.core.data_type import DataType
 from fastk.formats.minifloat import Specials

@@ -15,7 +15,7 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import Real, ValueNeededError, Variable, plain
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
-from fastk.formats import coded
+from fastk.formats import codec
 from fastk.ir.access import Access, Known
 from fastk.ir.lane import F32, F64, Lane, storage_lane
 from fastk.ir.vec import Vec
@@ -202,7 +202,7 @@ def _as_unpacked(source: OperandLike) -> OperandLike:
     """Beside a packed tensor, a quantized one stands for its float32 values too."""
     if not isinstance(source, Operand) or source.info.quantization is None:
         return source
-    return Unpacked(TensorInfo.checked(source.info.shape, DataType.F32), coded.dequantize(source))
+    return Unpacked(TensorInfo.checked(source.info.shape, DataType.F32), codec.dequantize(source))
 
 
 def is_per_axis(info: TensorInfo) -> bool:

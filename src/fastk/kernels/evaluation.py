@@ -11,7 +11,7 @@ from fastk.arithmetic.rounding import IntegerResult, from_float
 from fastk.core.data_type import ElementType, Kind
 from fastk.core.scalars import Scalar, ValueNeededError, Variable, is_complex
 from fastk.core.tensor_info import TensorInfo
-from fastk.formats import codec, coded
+from fastk.formats import codec
 from fastk.ir.lane import F64, Lane, storage_lane
 from fastk.ir.vec import Vec
 from fastk.kernels.options import Options
@@ -63,7 +63,7 @@ def float_value(source: OperandLike, lane: Lane) -> Vec:
     if element.kind is Kind.COMPLEX:
         return source.stored.to(Lane("c", 2 * lane.bits))
     if element.kind is Kind.QUANTIZED:
-        return coded.dequantize(source, lane)
+        return codec.dequantize(source, lane)
     return Exact.of(source.stored, as_integer_type(element)).to_float(lane)
 
 
@@ -75,7 +75,7 @@ def stored_value(value: Vec, request: Request) -> Vec:
     if element.kind is Kind.COMPLEX:
         return floating.promoted(value).to(storage_lane(element))
     if element.kind is Kind.QUANTIZED:
-        return coded.quantize(value, request.result)
+        return codec.quantize(value, request.result)
     return from_float(value, request.integer_result)
 
 

@@ -10,13 +10,13 @@ from fastk.arithmetic.exact import check_width
 from fastk.arithmetic.floating import made_odd
 from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand, numbers_of
-from fastk.arithmetic.parameters import centred, scale_of
+from fastk.arithmetic.quantized import centred, scale_of
 from fastk.arithmetic.sums.rounding import SumRounding
 from fastk.arithmetic.sums.terms import Factor, Term
 from fastk.core.data_type import DataType, ElementType, Kind
 from fastk.core.scalars import ValueNeededError
 from fastk.formats import codec
-from fastk.formats.user import UserFormat
+from fastk.formats.registry import UserFormat
 from fastk.ir.lane import F32, F64, Lane
 from fastk.ir.reducer import MOST_DIVISOR_BITS
 from fastk.ir.vec import Vec

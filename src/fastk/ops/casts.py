@@ -11,7 +11,7 @@ from fastk.core.policies import ConvertPolicy, RoundingPolicy
 from fastk.core.scalars import Variable
 from fastk.core.status import ValidationError
 from fastk.core.tensors import Tensor
-from fastk.formats import coded
+from fastk.formats import codec
 from fastk.formats.codec import compute_lane, encode
 from fastk.ir.lane import F32, F64, U8, Lane
 from fastk.ir.vec import Vec
@@ -52,7 +52,7 @@ class Cast(Rounds):
         if isinstance(source, Operand) and request.types:
             own = request.types[0]
             if own.kind is Kind.QUANTIZED and element.kind is Kind.QUANTIZED:
-                return coded.requantize(request.result, source, rounding=options.rounding)
+                return codec.requantize(request.result, source, rounding=options.rounding)
             if own is element and not options.saturate and not isinstance(source, Computed):
                 return source.stored
             if element is DataType.BOOL and own.kind is not Kind.QUANTIZED:
@@ -126,7 +126,7 @@ def is_nonzero(source: OperandLike) -> Vec:
 
 @declared(
     Cast(
-        {INTEGER: integer.identity, FLOAT: floating.identity, COMPLEX: floating.identity, QUANTIZED: coded.requantize},
+        {INTEGER: integer.identity, FLOAT: floating.identity, COMPLEX: floating.identity, QUANTIZED: codec.requantize},
         selects=True,
         float_lane=exact_lane,
     )

@@ -9,7 +9,7 @@ from fastk.core.policies import Convention, RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.status import ValidationError
 from fastk.core.tensors import QTensor, Tensor
-from fastk.formats import coded
+from fastk.formats import codec
 from fastk.formats.codec import compute_lane, encode
 from fastk.ir.vec import Vec
 from fastk.kernels import evaluation
@@ -56,9 +56,9 @@ class Quantize(Rounds):
         if request.options.convention:
             return self.by_convention(request, source.stored)
         if source.info.is_quantized:
-            return coded.requantize(request.result, source, rounding=rounding)
+            return codec.requantize(request.result, source, rounding=rounding)
         value = evaluation.float_value(source, compute_lane(source.info.data_type))
-        return coded.quantize(value, request.result, rounding)
+        return codec.quantize(value, request.result, rounding)
 
     def convention_needs(self, request: Request) -> str | None:
         if request.types != [DataType.F32] or request.result.data_type not in BYTE_CODES:
@@ -100,7 +100,7 @@ class Dequantize(Elementwise):
         is_wide = element in (DataType.F32, DataType.F64)
         is_safe = is_wide or (element is DataType.BF16 and not is_packed and quantized.has_modest_scales(source.info))
         saturates = isinstance(element, DataType) and not is_safe
-        return encode(source.stored if is_packed else coded.dequantize(source), element, saturates or None)
+        return encode(source.stored if is_packed else codec.dequantize(source), element, saturates or None)
 
 
 @declared(Dequantize())

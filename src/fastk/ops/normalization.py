@@ -9,7 +9,7 @@ from fastk.arithmetic.computed import Computed
 from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.extremes import GREATEST
 from fastk.arithmetic.operand import Operand, OperandLike, infos_of
-from fastk.arithmetic.parameters import scale_of
+from fastk.arithmetic.quantized import scale_of
 from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import SCALAR_TYPES, Real, as_real

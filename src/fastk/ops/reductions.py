@@ -17,7 +17,7 @@ from fastk.core.data_type import DataType, Kind
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import Tensor
-from fastk.formats import coded
+from fastk.formats import codec
 from fastk.ir.lane import I64
 from fastk.ir.vec import Vec
 from fastk.kernels import order
@@ -37,7 +37,7 @@ def _are_real(x: Operand, rows: Rows) -> bool:
 
 def _keys(x: Operand, rows: Rows) -> order.Comparable:
     if _are_real(x, rows):
-        return order.Comparable(coded.dequantize(x), DataType.F32)
+        return order.Comparable(codec.dequantize(x), DataType.F32)
     return order.Comparable.of(x.stored, x.info.data_type)
 
 

@@ -11,7 +11,7 @@ from fastk.core.scalars import Real
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import QTensor
-from fastk.formats import coded
+from fastk.formats import codec
 from fastk.ir.lane import F64
 from fastk.ir.vec import Vec
 from fastk.kernels.elementwise import Elementwise, is_per_axis
@@ -33,7 +33,7 @@ class Requantize(Elementwise):
         if isinstance(source, Unpacked) and not convention:
             check_quantized_result(request)
             value = floating.mul(source.stored.to(F64), Vec.constant(1, F64), request.options.scale)
-            return coded.quantize(value, request.result, rounding)
+            return codec.quantize(value, request.result, rounding)
         if not source.info.is_quantized:
             if source.info.data_type.kind is not Kind.INTEGER:
                 raise ValidationError(f"t is {source.info.data_type}; use a QTensor, or fastk.quantize")
@@ -42,7 +42,7 @@ class Requantize(Elementwise):
         check_quantized_result(request)
         if convention:
             return self.by_convention(request._replace(sources=[source]), source)
-        return coded.requantize(request.result, source, request.options.scale, rounding=rounding)
+        return codec.requantize(request.result, source, request.options.scale, rounding=rounding)
 
     def convention_needs(self, request: Request) -> str | None:
         if request.types[0] not in (*BYTE_CODES, DataType.QASYMM32_SIGNED):

@@ -7,9 +7,10 @@ import numpy as np
 
 from fastk.arithmetic.computed import Computed
 from fastk.arithmetic.exact import Exact, lane_for
+from fastk.arithmetic.integer import whole
 from fastk.arithmetic.operand import Operand, OperandLike, arrays_of
 from fastk.arithmetic.rounding import IntegerResult
-from fastk.arithmetic.strategies import stored, whole
+from fastk.arithmetic.strategies import stored
 from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
 from fastk.core.numbers import Table, numpy_type, with_numbers
 from fastk.core.quantization import QuantizationInfo

@@ -14,7 +14,7 @@ from fastk.core.data_type import ElementType
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import Tensor, as_tensor
-from fastk.formats import codec, coded
+from fastk.formats import codec
 from fastk.ir.lane import Lane, storage_lane
 from fastk.ir.vec import Vec
 from fastk.kernels import order
@@ -81,7 +81,7 @@ def _conversion(source: TensorInfo, values: TensorInfo) -> list[Vec]:
         raise ValidationError(
             f"dst is {values.data_type}; use the type of x, or per-tensor codes as wide as those of x"
         )
-    return [coded.requantize(values, loaded([source])[0])]
+    return [codec.requantize(values, loaded([source])[0])]
 
 
 def _key(element: ElementType, descends: bool) -> Vec:

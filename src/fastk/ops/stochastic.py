@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fastk.arithmetic import noise
 from fastk.arithmetic.operand import Operand, OperandLike, infos_of
-from fastk.arithmetic.rounding import Dither
+from fastk.arithmetic.rounding import Dither, uniform_noise
 from fastk.core.operators import FUNCTIONS
 from fastk.core.scalars import Variable
 from fastk.core.tensor_info import Shape, TensorInfo
@@ -37,7 +36,7 @@ class Rounds(Elementwise):
     def trace(self, sources: Sequence[OperandLike], dst: TensorInfo | None, options: Options) -> Operand:
         if is_stochastic(options.rounding):
             index = _index(results.broadcast_into([info.shape for info in infos_of(sources)], dst), options.origin)
-            options = options._replace(rounding=Dither(noise.uniform(_seed(options.seed), index)))  # type: ignore[arg-type]
+            options = options._replace(rounding=Dither(uniform_noise(_seed(options.seed), index)))  # type: ignore[arg-type]
         return super().trace(sources, dst, options)
 
 

@@ -10,7 +10,7 @@ from fastk.arithmetic.exact import Exact
 from fastk.arithmetic.floating import made_odd, two_sum
 from fastk.arithmetic.rounding import IntegerResult, from_float
 from fastk.arithmetic.sums import floats, integers
-from fastk.arithmetic.sums.approximations import ROUNDING, Approximation
+from fastk.arithmetic.sums.floats import ROUNDING, Approximation
 from fastk.arithmetic.sums.terms import Term, amounts_of, float_digits
 from fastk.core.data_type import DataType
 from fastk.ir.lane import BOOL, F64, U64, Lane

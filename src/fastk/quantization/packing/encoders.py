@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastk.arithmetic import noise
 from fastk.arithmetic.extremes import GREATEST
 from fastk.arithmetic.operand import Operand
-from fastk.arithmetic.rounding import Dither, Rounding
+from fastk.arithmetic.rounding import Dither, Rounding, uniform_noise
 from fastk.core.arrays import Array
 from fastk.core.data_type import DataType, ElementType, element_type
 from fastk.core.policies import RoundingPolicy
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.core.tensors import Tensor
-from fastk.formats import codec, coded
+from fastk.formats import codec
 from fastk.ir import packing
 from fastk.ir.lane import F32, I32, I64, Lane, storage_lane
 from fastk.ir.vec import Vec
@@ -65,7 +64,7 @@ class Encoding(NamedTuple):
     def encoded(self, named: dict[str, Vec], size: int | None, count: Vec, place_in_unit: Vec | int = 0) -> Encoded:
         """`named` has the value of each source, but for the address of the "numbers"."""
         rounding: Rounding = self.rounding or Dither(
-            noise.uniform(named["seed"], named["rows"] + named["columns"] + place_in_unit)
+            uniform_noise(named["seed"], named["rows"] + named["columns"] + place_in_unit)
         )
         others = map(named.get, ("tensor_scale", "importance"))
         options = rounding, self.searches, self.scale_type, named["numbers"]
@@ -135,7 +134,7 @@ def _is_whole(x: Tensor, unit: int) -> bool:
 def _float32(stored: Vec, element: ElementType) -> Vec:
     """The values of a float type as float32, in which finite ones stay finite."""
     value = codec.decode(stored, element, F32)
-    return (abs(stored) < math.inf).select(coded.finite(value), value) if element is DataType.F64 else value
+    return (abs(stored) < math.inf).select(codec.finite(value), value) if element is DataType.F64 else value
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

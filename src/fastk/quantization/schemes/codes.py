@@ -18,7 +18,7 @@ from fastk.core.status import ValidationError
 from fastk.formats import codec
 from fastk.formats.minifloat import BUILT_IN, Minifloat
 from fastk.formats.posit import Posit
-from fastk.formats.user import UserFormat
+from fastk.formats.registry import UserFormat
 from fastk.ir.lane import F32, I8, I32, U8, storage_lane
 from fastk.ir.vec import Vec, VecLike
 

@@ -12,7 +12,7 @@ from fastk.core.arrays import Array, as_array, detached, is_lazy
 from fastk.core.data_type import DataType, element_type
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo, dense_strides
-from fastk.formats import coded
+from fastk.formats import codec
 from fastk.ir.access import Access, Counter, Index, Packed, Source, Term
 from fastk.ir.lane import F32, INDEX
 from fastk.ir.packing import unpacked
@@ -167,7 +167,7 @@ class PackedInfo(TensorInfo):
         value = steps * scale if offset is None else steps * scale + offset
         # A float16 scale times a code of ordinary size cannot overflow, and needs no saturation.
         if scale_type is not DataType.F16 or scheme.tensor_scale or scheme.codes.largest > 2.0**100:
-            value = coded.finite(value)
+            value = codec.finite(value)
         operand = PackedValues(TensorInfo.checked(self.shape, DataType.F32, None, self.strides), value)
         operand.decoded, operand.packing = decoded, self.packing
         return operand
