@@ -158,7 +158,7 @@ def bodies(rng):
     }
 
 
-@cliff("`@` and `lut`, with a new matrix and table", "graded(raw, MATRIX, TONE)", "graded(raw, matrix(), tones())")
+@cliff("`@` and `lut`, with a new matrix and table", "graded(raw, MATRIX, TONE)", "regraded(raw, matrix(), tones())")
 @cliff("A new list of gains for the channels", "gained(raw, [1.137, 1.0, 0.871])", "changing(raw, gains())")
 @cliff("`np.clip` with new bounds, beside `clamp`", "clamped(raw)", "clipped(raw, bound())")
 @cliff("`np.sum` of the channels, beside `+`", "added(raw)", "summed(raw)")
@@ -172,6 +172,7 @@ def spellings(rng):
         "gains": stream(rng.uniform(0.5, 1.5, (999, 3)).tolist()),
         "bound": stream(range(500, 4000)),
         "graded": fk.fuse(lambda p, matrix, tone: fk.lut(p @ matrix, tone)),
+        "regraded": fk.fuse(lambda p, matrix, tone: fk.lut(p @ matrix, tone)),
         "gained": fk.fuse(lambda p, gains: p * gains),
         "changing": fk.fuse(lambda p, gains: p * gains),
         "clamped": fk.fuse(lambda p: fk.clamp(p * 3 / 2, 9, 999)),

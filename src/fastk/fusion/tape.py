@@ -162,12 +162,14 @@ class Tape(Notes):
             return value
         arrays = [each for each in operands if type(each) is Traced]
         may_vary = items is not value or any(isinstance(each, Placeholder) for each in items)
-        if not (may_vary and arrays and self.has_placeholders and all(map(_is_fraction, map(actual, items)))):
+        if not (
+            may_vary and arrays and self.has_placeholders and {int, float}.issuperset(map(type, map(actual, items)))
+        ):
             return value
         types = [self.described(each.slot, "dtype").data_type for each in arrays]
         if not all(isinstance(each, DataType) and each.kind in (Kind.INTEGER, Kind.FLOAT) for each in types):
             return value
-        if not self.spreads_lists:
+        if not (self.spreads_lists and all(map(_is_fraction, map(actual, items)))):
             if items is not value:  # Another list then traces the body again.
                 self.answer(list, value.name, known=list(items))
             return value

@@ -11,10 +11,10 @@ from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import codes_of
 from fastk.runtime.arguments import canonical_tensor
 
-_MOST_ENTRIES, _MOST_FORMS = 1 << 16, 16
+_MOST_ENTRIES, _MOST_REMEMBERED = 1 << 16, 24
 #: The native entry knows a form by its identity.
 form_of = lru_cache(maxsize=256)(TableForm)
-#: The latest table for each type and shape of a NumPy array whose bytes can be taken as they are.
+#: The latest table of each type and shape of NumPy array, and the one that each recent array had.
 _latest: dict[object, Table] = {}
 
 
@@ -27,20 +27,21 @@ def starts_with(known: bytes, array: Any) -> bool:
 
 
 def as_table(value: Any, argument: str = "table") -> Any:
-    """A table with the same entries as the latest of its form is that one, and so finds any plan of its own."""
+    """A table with the same entries as a recent one is that one, and so finds any plan of its own."""
     if type(value) is not np.ndarray:
         # A fused body's tape reads its own values.
         return value if isinstance(value, Table) or hasattr(type(value), "tape") else _read(value, argument)
-    key = value.dtype, value.shape
-    if (table := _latest.get(key)) is None:
-        table = _read(value, argument)
-        if value.dtype.isnative:
-            if len(_latest) >= _MOST_FORMS:
-                _latest.clear()
-            _latest[key] = table
-    elif not starts_with(table.entries, value):
-        table = _latest[key] = Table(table.form, value.tobytes().ljust(len(table.entries), b"\0"))
-    return table
+    kind = value.dtype, value.shape
+    table = _latest.get(own := (id(value), kind)) or _latest.get(kind)
+    if table and starts_with(table.entries, value):
+        return table
+    if not value.dtype.isnative:
+        return _read(value, argument)
+    new = Table(table.form, value.tobytes().ljust(len(table.entries), b"\0")) if table else _read(value, argument)
+    if len(_latest) >= _MOST_REMEMBERED:
+        _latest.clear()
+    _latest[own] = _latest[kind] = new
+    return new
 
 
 def _read(value: Any, argument: str) -> Table:
