@@ -63,6 +63,8 @@ def centred(operand: Operand, bits: int = 32) -> Exact:
     if (element.bits == 32 or q.axis is not None) and q.form.is_symmetric:
         return codes
     lane = Lane("i", max(lane_for(-span, span).bits, bits))
+    if lane.bits == 16:  # To these lanes, CPUs widen signed codes as they load them.
+        return Exact(codes.vec.to(lane) - zero_point_of(operand.info, lane, 0), -span, span)
     return Exact(from_lowest(operand).to(lane) - zero_point_of(operand.info, lane, -element.min), -span, span)
 
 

@@ -86,12 +86,18 @@ def _initialize() -> None:
     llvm.initialize_native_asmparser()
 
 
+def _has_jit_link(triple: str) -> bool:
+    """LLVM's older linker may place an object's sections far apart, which only x86-64's large model tolerates."""
+    return "linux" in triple or not triple.startswith("x86_64")
+
+
 @functools.cache
 def target_machine(triple: str, cpu: str, features: str) -> Any:
     _initialize()
-    reloc = "static" if triple.startswith("x86_64") else "default"
+    # The small model reaches a constant without first loading its address, but needs a linker that keeps it near.
+    reloc, model = ("pic", "small") if _has_jit_link(triple) else ("static", "jitdefault")
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=cpu, features=features, reloc=reloc, codemodel="jitdefault", jit=True
+        cpu=cpu, features=features, reloc=reloc, codemodel=model, jit=True
     )
 
 
@@ -117,7 +123,9 @@ def _optimized(source: str, machine: Any) -> Any:
 @functools.cache
 def _toolchain() -> str:
     """All that shapes the object file of some IR, besides the machine."""
-    return cache.key_of(llvmlite.__version__, llvm.llvm_version_info, target_machine.__wrapped__, _optimized)
+    return cache.key_of(
+        llvmlite.__version__, llvm.llvm_version_info, _has_jit_link, target_machine.__wrapped__, _optimized
+    )
 
 
 @functools.cache
@@ -143,8 +151,7 @@ def _linked(key: str, function: str, image: bytes, symbols: Sequence[Symbol], ma
     for place, address in enumerate(symbols):
         builder.import_symbol(symbol_name(place), address)
     try:
-        # On AArch64 the older linker may place an object's sections too far apart.
-        library = builder.link(_linker(not machine[0].startswith("x86_64")), f"fastk_{next(_serials)}")
+        library = builder.link(_linker(_has_jit_link(machine[0])), f"fastk_{next(_serials)}")
     except RuntimeError as error:
         raise RuntimeError(f"fastk's code needs a symbol that this system's libraries lack: {error}") from None
     _libraries.append(library)

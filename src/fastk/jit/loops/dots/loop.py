@@ -102,8 +102,8 @@ class Dot(Code):
                 place.set(place + self.vectors * self.group.size)
 
     def multiply(self, arranged: Word, y: Word, height: Word, start: Word, end: Word) -> None:
-        #: The sum of the groups' reaches, or else of the squares of the matrix's floats.
-        self.sizes = _Running(self.lanes, F32 if self.shape.digits else F64, 0.0)
+        #: The bits of the greatest reach, where NaN is greatest, or else the sum of the squares of the matrix's floats.
+        self.sizes = _Running(self.lanes, U32, 0) if self.shape.digits else _Running(self.lanes, F64, 0.0)
         #: The bits of the least grain less one, by which 0 counts as the greatest.
         self.grain = _Running(self.lanes, U32, -1)
         with self.each_vector() as vector:
@@ -128,7 +128,7 @@ class Dot(Code):
         fours = [[first + each for each in matrix.order[at : at + 4]] for at in range(0, size, 4)]
         words = [list(map(self.kept, self.bytes.emitted(*matrix.read(self.bytes, bytes_, four)))) for four in fours]
         reach, grain, *others = matrix.read(lanes, [*reach_and_grain, *zeros, *scales, *offset], [first])
-        self.sizes.update(reach.__add__)
+        self.sizes.update(reach.view(U32).max)
         self.grain.update((grain.view(U32) - 1).min)
         factors = lanes.fixed(*[each.to(F64) for each in others[len(zeros) :]])
         with self.each_vector() as vector:
@@ -171,7 +171,7 @@ class Dot(Code):
         roundings = splat(self.builder, (length // shape.group * in_group + 2 * _CHAIN).value, lanes.count)
         relative_error, sizes, grain = lanes.fixed(
             lanes.of(roundings, I64).to(I32).to(F64) * ROUNDING,
-            self.sizes.get().to(F64),
+            self.sizes.get().view(F32).to(F64) if shape.digits else self.sizes.get(),
             (self.grain.get() + 1).view(F32).to(F64),
         )
         with self.each_vector() as vector:
@@ -182,7 +182,7 @@ class Dot(Code):
             error = ((squares if shape.digits else sizes) * own_squares).sqrt() * relative_error
             if shape.digits:  # Every term is a multiple of both grains, and so is the error. A smaller one is none.
                 is_exact = error < grain * (own_grain.view(U64) + 1).view(F64)
-                error = is_exact.select(0, error) + sizes * missed * 2
+                error = is_exact.select(0, error) + sizes * missed
             self.add_to_states(lanes.fixed(total, error), y, height, z + vector, self.totals(vector))
 
     def add_to_states(self, new: Sequence[Vec], y: Word, height: Word, z: Word, spare: Sequence[Word]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastk.ir import dots
-from fastk.ir.lane import BOOL, F32, F64, I32, I64, INDEX, U8, U32, U64, Lane
+from fastk.ir.lane import BOOL, F32, F64, I32, INDEX, U8, U32, U64, Lane
 from fastk.ir.vec import Vec
 from fastk.jit.codegen.code import Value, View, Word
 from fastk.jit.codegen.shuffles import shuffle, splat
@@ -19,7 +19,7 @@ class Norms(NamedTuple):
 
     #: The sum of the squares of the groups' scales, or else a bound on that of the floats.
     squares: int
-    #: The most that the digits of one group lack, added up over its elements.
+    #: Twice the most that the digits lack, added up over the elements.
     missed: int
     #: The bits of the least grain that is not 0, less one.
     grain: int
@@ -96,8 +96,8 @@ class Arranging:
         """The bits of the largest size among float32s, where a NaN is larger than all."""
         return self.lanes.folded("umax", abs(values).view(U32))
 
-    def _in_fixed_point(self, values: Vec, bias: int, norms: View) -> tuple[Vec, Vec, Vec]:
-        """Floats as integers plus `bias`, with their scale and their grain. The largest leaves two bits spare."""
+    def _in_fixed_point(self, values: Vec, bias: int, norms: View) -> tuple[list[Vec], Vec, Vec]:
+        """The two words of floats as integers plus `bias`, their scale and their grain. Two bits are left spare."""
         lanes, bits = self.lanes, 8 * self.shape.digits
         top = self._largest(values)
         exponent = (top >> 23).to(U64) + (1023 - 126 - (bits - 2))
@@ -106,23 +106,25 @@ class Arranging:
         (raised,) = lanes.fixed(values.to(F64) * reciprocal + carrier)
         rounded = lanes.folded("add", ((raised - carrier) * unit).not_equal(values.to(F64)).to(I32))
         missed = norms.field_address("missed")
-        lanes.store_first(missed, (rounded.to(F64) * unit * 0.5).max(lanes.repeated(missed, F64)))
-        used = lanes.folded("or", raised.view(U64) - bias) & (1 << bits) - 1  # Floats such as 0.5 leave low bits empty.
-        return raised.view(U64), (top < 0xFF << 23).select(unit, math.nan), unit * (used & -used).view(I64).to(F64)
+        lanes.store_first(missed, rounded.to(F64) * unit + lanes.repeated(missed, F64))
+        low, high = lanes.fixed(raised.view(U64).to(U32), raised.view(U64).high_half())
+        used = lanes.folded("or", low - bias) | 1 << 30  # Floats such as 0.5 leave the low bits empty.
+        grain = top.equal(0).select(0, unit * (used & -used).view(I32).to(F64))
+        return [low, high], (top < 0xFF << 23).select(unit, math.nan), grain
 
     def _write_digits(self, values: Vec, scale: Vec, place: Word, norms: View) -> Vec:
         """Returns the group's scale. With a bias of 128 in each byte, the digits are the bytes of the integers."""
         lanes, size, bias = self.lanes, self.shape.group, int.from_bytes(b"\x80" * self.shape.digits, "little")
         if values.lane == F32:
-            biased, scale, grain = self._in_fixed_point(values, bias, norms)
+            words, scale, grain = self._in_fixed_point(values, bias, norms)
         else:
             shared = lanes.folded("or", scale.view(U32)).view(F32)
-            biased, scale, grain = values.view(U32) + bias, shared.to(F64), dots.grain_of(shared).to(F64)
+            words, scale, grain = [values.view(U32) + bias], shared.to(F64), dots.grain_of(shared).to(F64)
         least = norms.field_address("grain")
         lanes.store_first(least, (grain.view(U64) - 1).min(lanes.repeated(least, U64)))
         sums = []
         for digit in range(self.shape.digits):
-            (unsigned,) = lanes.fixed((biased >> 8 * digit).to(U8))
+            (unsigned,) = lanes.fixed((words[digit // 4] >> 8 * (digit % 4)).to(U8))
             place.store(shuffle(lanes.builder, lanes.emitted(unsigned ^ 0x80)[0], None, self.order), digit * size)
             sums.append(lanes.folded("add", unsigned.to(I32)) - 0x80 * size)
         for at, pair in enumerate(pairs := paired(sums)):
