@@ -71,7 +71,9 @@ class Llama:
         for layer, keys, values in zip(self.layers, self.keys, self.values, strict=True):
             codes = self.normalized(x, layer["attn_norm"])
             query = rotated(fk.dot(layer["attn_q"], codes).reshape(pairs), *turn)
-            keys[:, 0, position] = rotated(fk.dot(layer["attn_k"], codes).reshape(pairs), *turn).reshape(self.groups, -1)
+            keys[:, 0, position] = rotated(fk.dot(layer["attn_k"], codes).reshape(pairs), *turn).reshape(
+                self.groups, -1
+            )
             values[:, 0, :, position] = fk.dot(layer["attn_v"], codes).reshape(self.groups, -1)
             scores = fk.dot(keys[:, :, seen], query.reshape(self.groups, -1, 1, self.width))
             shares = fk.softmax(scores * np.float32(self.width**-0.5))

@@ -50,13 +50,17 @@ def searches(vectors):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", nargs="?", help="an .npy file of unit vectors, a multiple of 32 wide (default: made up)")
+    parser.add_argument(
+        "file", nargs="?", help="an .npy file of unit vectors, a multiple of 32 wide (default: made up)"
+    )
     parser.add_argument("--count", type=int, default=1_000_000, help="how many to make up")
     options = parser.parse_args()
     fk.set_num_threads(fk.get_num_threads())  # Start the threads at once, as NumPy does.
     everything = np.load(options.file).astype(np.float32) if options.file else made_up(options.count + QUERIES, 256)
     queries, vectors, truth = everything[:QUERIES], everything[QUERIES:], None
-    print(f"| Stored as | MB | Recall of the best {BEST} | One query, ms | {QUERIES} queries, ms |\n" + "|---" * 5 + "|")
+    print(
+        f"| Stored as | MB | Recall of the best {BEST} | One query, ms | {QUERIES} queries, ms |\n" + "|---" * 5 + "|"
+    )
     for name, size, search in searches(vectors):
         found = search(queries)
         truth = found if truth is None else truth
