@@ -14,7 +14,7 @@ plugins:
           options: { show_source: false, show_root_heading: true, show_root_full_path: false, separate_signature: true, docstring_style: null, heading_level: 3 }
 nav:
   - fastk: index.md
-  - Models: [quantization.md, schemes.md, checkpoints.md, conventions.md]
+  - Models: [quantization.md, schemes.md, products.md, checkpoints.md, conventions.md]
   - Images and audio: [formulas.md, fusion.md, sums.md]
   - Number formats: formats.md
   - Other libraries: [pytorch.md, numba.md, dask.md, files.md]

@@ -9,7 +9,8 @@ import pytest
 import fastk as fk
 from bench import comparisons, product_peers, timing
 
-WIDTH, DISTINCT_ROWS, ROUNDS = 4096, 1021, 5
+#: NumKong is several times slower where the rows are no multiple of its tile.
+WIDTH, DISTINCT_ROWS, ROUNDS = 4096, 1024, 5
 #: How often the rows are repeated. In 4 bits, the first size lies in the cache and the second does not.
 SIZES = {"4M": 1, "100M": 24}
 each_size = pytest.mark.parametrize("size", SIZES)

@@ -11,7 +11,7 @@ import pytest
 import fastk as fk
 
 ROOT = Path(__file__).parent.parent
-OPTIONAL = ("torch", "dask")
+OPTIONAL = ("torch", "dask", "onnxruntime")
 MODULES = [
     module.name
     for module in pkgutil.walk_packages(fk.__path__, "fastk.")

@@ -49,6 +49,25 @@ def test_model_quality(tmp_path):
 
 
 @pytest.mark.full
+def test_search():
+    rows = [line.split(" | ") for line in python("examples/search.py", "--count", 20_000).splitlines()[2:]]
+    assert all(float(row[2]) >= least for row, least in zip(rows, (1, 0.95, 0.85, 0.5), strict=True))
+
+
+@pytest.mark.full
+def test_generated_text_has_the_same_logits_everywhere(tmp_path):
+    pytest.importorskip("transformers")
+    from tests.checkpoints import peers
+
+    peers.save_gguf(peers.hub("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path / "f16.gguf")
+    fk.convert(tmp_path / "f16.gguf", tmp_path / "q4.gguf", to="q4_0")
+    command = "examples/generate.py", tmp_path / "q4.gguf", "The capital of France is", "--tokens", 3, "--threads"
+    plainest = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+    usual, plain = finish(start(*command, 2), 300), finish(start(*command, 1, **plainest), 300)
+    assert "is Paris" in usual and usual.split()[-1] == plain.split()[-1]
+
+
+@pytest.mark.full
 def test_blend(tmp_path):
     assert "same bits" in python("examples/blend.py", "-o", tmp_path / "a.png")
     assert "512 x 512" in python("examples/blend.py", *[tmp_path / "a.png"] * 2, "-o", tmp_path / "b.jpg")
