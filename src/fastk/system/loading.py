@@ -1,5 +1,6 @@
 """Importing and compiling on first use, safe from Ctrl-C, small stacks and a concurrent `fork`."""
 
+import gc
 import importlib
 import os
 import sys
@@ -50,6 +51,18 @@ def loading() -> Iterator[None]:
             _this_thread.depth = before
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Importing and compiling make many objects and little garbage. Searching those would take a tenth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def sheltered(function: Callable[[], Result]) -> Result:
     """Call `function` while `loading`, on a thread of its own, and wait for its result.
 
@@ -63,7 +76,7 @@ def sheltered(function: Callable[[], Result]) -> Result:
 
     def run() -> None:
         try:
-            with loading():
+            with loading(), _without_collections():
                 results.append(function())
         except BaseException as error:
             errors.append(error)

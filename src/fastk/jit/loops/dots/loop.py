@@ -145,7 +145,10 @@ class Dot(Code):
             integers += [lanes.repeated(group + self.group.total, F64) for _ in offset]
             total, squares = (lanes.at(each, F64) for each in self.totals(vector))
             scale = lanes.repeated(group + self.group.scale, F64)
-            for term in map(operator.mul, integers, factors):
+            terms = list(map(operator.mul, integers, factors))
+            if offset and shape.digits == 1:  # Both products are exact, so their sum is rounded only once.
+                terms = [integers[1].roughly(factors[1], terms[0])]
+            for term in terms:
                 total, squares = term.roughly(scale, total), term.roughly(term, squares)
             lanes.store(self.totals(vector), (total, squares))
 
