@@ -68,7 +68,8 @@ class Shape(NamedTuple):
     @property
     def weight(self) -> float:
         """The rough time for an element, in additions of one byte."""
-        return 2 + sum([self.digits * (1 + (each > 127)) for each in self.largest]) if self.largest else 20
+        products = sum([self.digits * (1 + (each > 127)) for each in self.largest])
+        return 128 // self.group + 2 * products if products else 30
 
 
 def combined(a: Sequence[Vec], b: Sequence[Vec]) -> list[Vec]:

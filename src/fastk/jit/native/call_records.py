@@ -108,6 +108,8 @@ class Call(NamedTuple):
     team: "Team | None"
     threads: int
     sharers: int
+    #: Whether a thread has waited for Python, as it does for a new layout. The call's time then says nothing.
+    has_waited: bool
     #: What stopped the call: the address of a user's function that failed, or a `Failure`.
     failure: int
     #: The exception behind `Failure.PYTHON`, as `PyErr_Fetch` gives it.

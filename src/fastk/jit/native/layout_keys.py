@@ -11,6 +11,7 @@ from fastk.jit.native.plan_records import LAYOUT_BUCKETS, Loops
 def call_python(code: Code, address: Word, function: Word, data: Word, size: Word) -> Word:
     """The positive int that `function(the bytes at data)` returns, or 0 with the exception kept in the call."""
     call, lock, result = View(address, Call), code.api("PyGILState_Ensure"), code.variable(0)
+    call.has_waited = 1
     argument = code.api("PyBytes_FromStringAndSize", data, size)
     with code.when(argument):
         returned = code.api("PyObject_CallOneArg", function, argument)

@@ -75,7 +75,7 @@ def launch(job: View) -> None:
         with together:
             team, began, job.alone = call.team, _nanoseconds(code), NO_LIMIT
             code.call(team.driver, _worker(), job.address, job.workers, call.threads)
-            team.credit += job.alone - (_nanoseconds(code) - began)
+            team.credit += (call.has_waited | call.failure).select(0, job.alone - (_nanoseconds(code) - began))
         with alone:
             code.call(job.run, job.address, job.space, 0)
 
