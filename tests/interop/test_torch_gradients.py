@@ -86,6 +86,14 @@ def test_a_scale_is_learned_in_ragged_blocks(compiled):
         logarithm.data += np.log(2)
 
 
+@pytest.mark.full
+def test_importance_is_an_operand_of_the_graph(x):
+    run = torch.compile(lambda x, w: fk.fake_quantize(x, "q4_0", importance=w), backend="aot_eager", fullgraph=True)
+    for w in torch.rand(2, 64) ** 4:
+        expected = with_gradient(lambda x, w=w: fk.fake_quantize(x, "q4_0", importance=w), x)
+        assert_equal(with_gradient(lambda x, w=w: run(x, w), x), expected)
+
+
 def test_learned_parameters_are_never_stale(x):
     scale = torch.tensor(0.5, requires_grad=True)
     q = Info(scale)
