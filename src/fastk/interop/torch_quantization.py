@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from fastk.arithmetic.operand import Operand
 from fastk.arithmetic.quantized import centred, codes_type, scale_of, zero_point_of
 from fastk.arithmetic.rounding import whole
-from fastk.core.arrays import Array
+from fastk.core.arrays import Array, as_array
 from fastk.core.data_type import DataType, element_type, quantized_type
 from fastk.core.policies import RoundingPolicy
 from fastk.core.quantization import QuantizationInfo
@@ -24,7 +24,6 @@ from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.formats.codec import compute_lane, decode
 from fastk.interop.torch_arguments import as_text, from_text, has_mask
-from fastk.interop.torch_tensors import as_array
 from fastk.ir.lane import F64, U8
 from fastk.ir.vec import Vec
 from fastk.kernels.elementwise import traced

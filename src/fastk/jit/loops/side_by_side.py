@@ -66,16 +66,23 @@ class _Packing(Bundle):
             is_address = op == "load" and index not in self.uniform
             if index in self.single or index in self.kept or index in self.scopes or is_address:
                 continue
-            if op in ("folded", "settled"):
-                self._fold(index) if op == "folded" else Trials(self, index).emit()
-                if self.sizes[index] == 1:
-                    self.single |= {at: self.load(at, 0, self.width) for at, _ in self.states_of(index)}
+            if op == "folded":
+                self._fold(index)
+                self._load_states(index)
+            elif op == "settled":
+                Trials(self, index).emit()
+                self._load_states(index)
             elif op == "or_estimate":
                 self._settle(index)
             elif self.sizes[index] == 1 and op == "members":
                 self._gather(index)
             elif self.sizes[index] == 1:
                 self.blocks.evaluate(self.structure, [index], self.single, self.loader(self.width))
+
+    def _load_states(self, index: int) -> None:
+        """Results that have one member for each block go from their buffers into vectors."""
+        if self.sizes[index] == 1:
+            self.single |= {at: self.load(at, 0, self.width) for at, _ in self.states_of(index)}
 
     def _gather(self, index: int) -> None:
         """Read an operand that has one element for each block."""
