@@ -6,6 +6,8 @@ from fractions import Fraction
 import dask.array as da
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import fastk as fk
 from fastk.jit.codegen.engine import compilation_count
@@ -39,6 +41,8 @@ EXACT = {
     "mean of all": lambda a, b: np.mean(a + b / 5) * 1500 - a,
     "min and max": lambda a, b: np.max(a + b / 3, -1) * 3 - (a * b / 7).min(axis=(0, 2)) * 7,
     "max of quotients": lambda a, b: np.amax(b / (a + 1), axis=2) * 99,
+    "long rows of quotients": lambda a, b: np.sum(b / (a + 1) / 999) * 99999 + np.max(b / (a + 1) / 7) * 77,
+    "variance": lambda a, b: np.mean((a - a.mean(axis=(0, 1))) ** 2, axis=(0, 1)) * 99,
     "reduce": lambda a, b: np.add.reduce(a / 3) * 3 + np.maximum.reduce(b * 2, axis=0),
     "matrix": lambda a, b: (a - b / 2) @ MATRIX,
     "vector": lambda a, b: a @ MATRIX[0] + np.dot(b, (1, 2, 3)),
@@ -71,9 +75,53 @@ def pictures(rng):
 @pytest.mark.sampled(10)
 def test_exact_values_stay_exact(pictures, name):
     body, reference = BODIES[name]
-    assert_same(
-        fk.fuse(body)(*pictures, dtype=np.int32), each(round)(reference(*map(fractions, pictures))).astype(np.int32)
-    )
+    wanted = np.asarray(each(round)(reference(*map(fractions, pictures))))
+    assert_same(fk.fuse(body)(*pictures, dtype=np.int32), wanted.astype(np.int32))
+
+
+#: Each takes two values of one shape, and a number.
+STEPS = [
+    lambda x, y, g: x * g + y,
+    lambda x, y, g: (x - y) / 3,
+    lambda x, y, g: np.minimum(x, y * g),
+    lambda x, y, g: np.clip(x, -64 * g, 90),
+    lambda x, y, g: np.where(x > y, x, g),
+    lambda x, y, g: np.floor(x * g) - np.ceil(y / 7),
+    lambda x, y, g: abs(x) ** 2 / 256 - y,
+    lambda x, y, g: x * (g, 1, 2 * g),
+    lambda x, y, g: x @ [[g, 0, 1], [1, -g, 0], [0, 2, g / 2]],
+    lambda x, y, g: x - y.mean(-1, keepdims=True),
+    lambda x, y, g: x - np.mean(y, axis=0),
+    lambda x, y, g: x + y.sum(1, keepdims=True) / 16,
+    lambda x, y, g: x.max(-1, keepdims=True) - np.min(y, axis=(0, 1)),
+    lambda x, y, g: x[::-1] + y[..., ::-1] if g > 1 else x % 5,
+]
+
+
+def random_body_equals_numpy(seed):
+    rng = np.random.default_rng(seed)
+    steps = [
+        (STEPS[rng.integers(len(STEPS))], *rng.integers(max(at - 2, 0), at, 2)) for at in range(2, rng.integers(3, 7))
+    ]
+    numbers, firsts, seconds = zip(*[(STEPS.index(step), int(x), int(y)) for step, x, y in steps], strict=True)
+
+    def body(a, b, gain):
+        values = (a, b)
+        for number, x, y in zip(numbers, firsts, seconds):  # noqa: B905
+            values += (STEPS[number](values[x], values[y], gain),)
+        return values[-1]
+
+    fused = fk.fuse(body)
+    for _ in range(3):
+        shape, gain = (*rng.integers(1, 9, 2), 3), Fraction(int(rng.integers(1, 200)), 100)
+        a, b = rng.integers(0, 256, shape, np.uint8), rng.integers(-999, 999, shape, np.int16)
+        wanted = each(round)(body(fractions(a), fractions(b), gain)).clip(-(2**31), 2**31 - 1)
+        assert_same(fused(a, b, float(gain), dtype=np.int32), wanted.astype(np.int32), f"{numbers} {firsts} {seconds}")
+
+
+seeds = given(st.integers(0, 2**32))
+test_random_bodies = settings(max_examples=3)(seeds(random_body_equals_numpy))
+test_random_bodies_at_length = pytest.mark.full(settings(max_examples=100)(seeds(random_body_equals_numpy)))
 
 
 @pytest.mark.full
@@ -99,6 +147,11 @@ def test_floats_take_the_written_steps(rng, body):
     x = np.float32([0.0, -0.0, 0.5, -0.5, 1.5, 2.5, math.inf, -math.inf, math.nan, 1e30, *rng.normal(0, 9, 99)])
     with np.errstate(all="ignore"):
         assert_same(fk.fuse(body)(x), body(x))
+
+
+def test_a_trace_for_short_rows_does_not_serve_long_ones():
+    fused = fk.fuse(lambda x: x.sum(-1).max())
+    assert [fused(np.full((2, length), 255, np.uint8)) for length in (3, 999, 4)] == [765, 254745, 1020]
 
 
 def test_default_types(pictures):

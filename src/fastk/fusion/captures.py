@@ -281,7 +281,8 @@ class Captures:
             value = owner.get(name, MISSING) if type(owner) is dict else getattr(owner, name)
         except ValueError:
             raise _OpaqueError("it reads a variable that has no value yet") from None
-        return self.reads.setdefault(id(owner), {}).setdefault(name, Read(owner, name, value))
+        read = self.reads.setdefault(id(owner), {})[name] = Read(owner, name, value)
+        return read
 
     def _watch(self, read: Read) -> Any:
         self.watched[read.key] = read
@@ -301,6 +302,8 @@ class Captures:
             self._watch(read)
         if (is_large or is_varying) and not self._for_numba:
             self.open.add(read.key)
+            if read.key not in self.watched:  # Do not keep an array alive that the user has replaced.
+                self.reads[id(read.owner)][read.name] = read._replace(value=None)
         else:
             self._note(read.value, label)
 

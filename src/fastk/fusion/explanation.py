@@ -15,14 +15,14 @@ from fastk.ir.graph import ordered
 from fastk.kernels.options import Options
 
 
-def explanation(body: Body[Any], trace: Trace | None, sources: Sequence[Any] = ()) -> str:
-    """Without a trace, it can tell only of what the body captures. Without `sources`, it takes the first call's."""
-    if doubt := trace.doubt if trace else body.current()[0].doubt:
+def explanation(body: Body[Any], trace: Trace | str, sources: Sequence[Any] = ()) -> str:
+    """`trace` may also be a doubt, or empty before the first call. The `sources` default to those it was made for."""
+    if doubt := trace.doubt if isinstance(trace, Trace) else trace or body.current()[0].doubt:
         return (
             f"The Python body runs on every call, because {doubt}. That costs about 10 µs for each operation in it. "
             "To avoid it, work out such values before the call, and pass them as arguments."
         )
-    if trace is None:
+    if not isinstance(trace, Trace):
         return "Nothing that the body captures makes it run on every call. For more, give explain a call's arguments."
     reruns, slow = (
         list(_reruns(trace)),

@@ -40,7 +40,8 @@ class Fused(HasBody):
         #: What a call goes to: a chain of so many native shortcuts, which ends in `_call`.
         self._current: Callable[..., Any] = self._call
         self._shortcut_count = 0
-        self._latest: Trace | None = None
+        #: For `explain`: the latest trace, or else its doubt.
+        self._latest: Trace | str = ""
 
     if TYPE_CHECKING:
 
@@ -56,7 +57,8 @@ class Fused(HasBody):
         if any(isinstance(each, Symbolic) for each in values):
             return self._inside_another(arguments, keywords, out)
         trace, sources = self._tracer.traced(arguments, keywords)
-        count, self._latest = trace.recipe.result_count, trace
+        count = trace.recipe.result_count
+        self._latest = trace.doubt or trace  # One that is in doubt may hold arrays of the call.
         outs = (None,) * count if out is None else out if isinstance(out, tuple) else (out,)
         outs = tuple(out) if trace.returns_tuple and isinstance(out, list) else outs
         if len(outs) != count:

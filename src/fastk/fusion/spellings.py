@@ -69,7 +69,7 @@ def applied(name: str, *operands: Any, **options: Any) -> Any:
 
 def is_exact(x: Any) -> bool:
     """Whether a traced value holds integers or fractions."""
-    parts = x.tape.parts_of(x.slot)
+    parts = x.tape.parts_of(x.slot, "dtype")
     return bool(parts) and all(map(computed.is_exact, parts))
 
 
@@ -132,36 +132,41 @@ def _multiplied_out(x: Any, count: int) -> Any:
 
 def _reduced(name: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Any:
     """`sum`, `mean`, `min` or `max`. Of an exact value it is exact, but has the default type of fastk's function."""
-    function, is_sum = getattr(sums if name in ("sum", "mean") else reductions, name), name in ("sum", "mean")
-    axis, keepdims = known(axis), known(keepdims)
-    plain = partial(function, axis=axis, keepdims=keepdims)
+    is_sum, axis = name in ("sum", "mean"), known(tuple(axis) if isinstance(axis, list) else axis)
+    plain = partial(getattr(sums if is_sum else reductions, name), axis=axis, keepdims=known(keepdims))
     if dtype is not None and not is_sum:
         raise ValidationError(f"{name} takes no dtype; use astype on its result")
     if dtype is not None or not is_exact(a):
         return plain(a, dtype=dtype) if is_sum else plain(a[...])
-    parts = a.tape.parts_of(a.slot)
-    scaling = _as_integers(parts) if not a.tape.has_varying_numbers(a.slot) else None
+    parts = a.tape.parts_of(a.slot, "bounds")
+    scaling = None if a.tape.has_varying_numbers(a.slot) else _as_integers(parts)
     is_rounded = not any(isinstance(each, Computed) for each in parts)
     if name != "mean" and (is_rounded or (name == "sum" and scaling and scaling[0] == 1)):
         return plain(a[...])  # Beside a view, a short row is reduced term by term, in narrow integers.
-    count = a.tape.count_along(a, tuple(axis) if isinstance(axis, list) else axis)
-    element = {"sum": DataType.S64, "mean": DataType.F64}.get(name) or element_type(a.dtype)
-    if not scaling and count > _MOST_TERMS:
-        scaling = _as_integers(a.tape.parts_of(a.slot, needs_values=True))
-    room = DataType.S64.max // max(scaling[1], 1) if scaling else 0
-    if scaling and room and count > 0 and (not is_sum or count <= room):
-        denominator, size = scaling
-        whole = (a if denominator == 1 else a * denominator)[...]
-        if is_sum:
-            total = sums.sum(whole, axis, keepdims=keepdims)
-        else:
-            total = plain(cast(whole, next(each for each in _SIGNED if size <= each.max)))
-        total = total if denominator == 1 else total / denominator
-    elif 0 < count <= _MOST_TERMS:
-        total = reduce(operator.add if is_sum else getattr(np, f"{name}imum"), _terms(a, axis, keepdims))
-    else:
+    if not (count := a.tape.count_along(a, axis)):
         return plain(a)
+    if not scaling and count > _MOST_TERMS:
+        scaling = _as_integers(a.tape.parts_of(a.slot, "value"))
+    denominator, size = scaling or (1, DataType.S64.max + 1)
+    if (count if is_sum else 1) <= DataType.S64.max // max(size, 1):
+        whole = (a if denominator == 1 else a * denominator)[...]
+        whole = whole if is_sum else cast(whole, next(each for each in _SIGNED if size <= each.max))
+        total = sums.sum(whole, axis, keepdims=known(keepdims)) if is_sum else plain(whole)
+        total = total if denominator == 1 else total / denominator
+    elif count <= _MOST_TERMS:
+        total = reduce(operator.add if is_sum else getattr(np, f"{name}imum"), _terms(a, axis, known(keepdims)))
+    elif name == "mean" or (scaling and denominator == 1):
+        return plain(a)
+    else:
+        total = _as_exact(plain(a, dtype=DataType.F64) if is_sum else plain(cast(a, DataType.F64)))
+    element = {"sum": DataType.S64, "mean": DataType.F64}.get(name) or element_type(a.dtype)
     return typed(total / count if name == "mean" else total, element)
+
+
+def _as_exact(x: Any) -> Any:
+    """A float64 as an exact value, to 52 bits after the point. So the result's type does not depend on the way."""
+    whole = cast(x, DataType.S64)
+    return whole + cast((x - whole) * 2.0**52, DataType.S64) / 2**52
 
 
 def _as_integers(parts: Sequence[Any]) -> tuple[int, int] | None:

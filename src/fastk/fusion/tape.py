@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from fastk.core.arrays import is_lazy
 from fastk.core.caching import cached_property
 from fastk.core.data_type import DataType, Kind, element_type
-from fastk.core.numbers import Table, is_value
+from fastk.core.numbers import is_value
 from fastk.core.operators import FUNCTIONS
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import SCALAR_TYPES, as_scalar
@@ -25,11 +25,11 @@ from fastk.fusion.captures import is_constant
 from fastk.fusion.operators import RESULT, Operator
 from fastk.fusion.placeholder import NeedsValuesError, Notes, Placeholder, actual, derived, known
 from fastk.fusion.prelude import Name
-from fastk.fusion.traced import Traced
+from fastk.fusion.traced import Traced, TracedList
 from fastk.kernels.elementwise import Elementwise, traced
 from fastk.kernels.entry import description_of
 from fastk.kernels.function import Function
-from fastk.kernels.lookup_tables import as_table, form_of
+from fastk.kernels.lookup_tables import as_configured_table, as_table
 from fastk.kernels.operation import OPERATIONS, Described, Operation
 from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
 from fastk.kernels.order import checked_axes
@@ -162,9 +162,8 @@ class Tape(Notes):
             return value
         arrays = [each for each in operands if type(each) is Traced]
         may_vary = items is not value or any(isinstance(each, Placeholder) for each in items)
-        if not (
-            may_vary and arrays and self.has_placeholders and {int, float}.issuperset(map(type, map(actual, items)))
-        ):
+        are_real = {int, float}.issuperset([type(actual(each)) for each in items])
+        if not (may_vary and are_real and arrays and self.has_placeholders):
             return value
         types = [self.described(each.slot, "dtype").data_type for each in arrays]
         if not all(isinstance(each, DataType) and each.kind in (Kind.INTEGER, Kind.FLOAT) for each in types):
@@ -183,7 +182,7 @@ class Tape(Notes):
         if isinstance(value, Traced) or (name == "table" and isinstance(value, Placeholder)):
             origin, value = self._source_of(value, name)
             if name == "table":
-                read = functools.partial(_as_configured_table, value) if isinstance(value, TensorInfo) else as_table
+                read = functools.partial(as_configured_table, value) if isinstance(value, TensorInfo) else as_table
                 return Placeholder(self, self.prelude.call(read, origin), as_table(value))
             return self.known(origin, value)
         if name == "dtype" and type(value) is str and isinstance(named := element_type(value), UserFormat):
@@ -213,10 +212,8 @@ class Tape(Notes):
 
     def finished(self, value: Any, wanted: dict[str, Any]) -> Traced:
         """`value` with the `dtype` and `rounding` of a fused call. Like `out`, they go to the call that makes it."""
-        slot, options = (
-            self.slot_of(value),
-            read_options([(name, self._option(name, each)) for name, each in wanted.items()]),
-        )
+        options = read_options([(name, self._option(name, each)) for name, each in wanted.items()])
+        slot = self.slot_of(value)
         step = self.values[slot.place]
         if isinstance(step, int) or not _takes(step, options):
             step = RecipeStep(RESULT, (slot,), _DEFAULTS)
@@ -248,13 +245,16 @@ class Tape(Notes):
         info, value = self.described(slot, asked), self.values[slot.place]
         return TensorInfo.of(self.sources[value]) if isinstance(value, int) and is_packed(self.sources[value]) else info
 
-    def parts_of(self, slot: Slot, *, needs_values: bool = False) -> list[Any]:
+    def parts_of(self, slot: Slot, asked: str) -> list[Any]:
         """A value as arithmetic sees it, with an operand for each of its channels if those are computed apart.
 
-        Only their kinds and types are sure to be the same in later calls, unless it `needs_values`.
+        Later calls are sure to have the same kinds if it `asked` for the "dtype". For "bounds", they also have the same
+        bounds, unless a number varies, and for "value" even then.
         """
+        if asked != "dtype" and Recipe(tuple(self.values), (slot,)).reductions:  # A sum's bounds follow its length.
+            self.described(slot)
         probe = _Probe(sources=("x",))
-        self.described(slot, "value" if needs_values else "dtype", [RecipeStep(probe, (slot,), _DEFAULTS)])
+        self.described(slot, asked, [RecipeStep(probe, (slot,), _DEFAULTS)])
         return probe.seen
 
     def elements_of(self, array: Any) -> Any:
@@ -329,21 +329,8 @@ class _Probe(Elementwise):
 
 def _is_fraction(number: Any) -> bool:
     """Whether a stack, which reads it as a fraction, takes it for just what a list does."""
-    return type(number) is int or (
-        type(number) is float and math.isfinite(number) and (number or repr(number)) != "-0.0"
-    )
-
-
-def _as_configured_table(configured: TensorInfo, given: Any) -> Table:
-    """A kernel takes a plain array as the codes of the table that it was configured for."""
-    table: Table = as_table(given)
-    if (
-        type(given) is np.ndarray
-        and configured.data_type.dtype == given.dtype
-        and configured.data_type is not table.form.data_type
-    ):
-        return Table(form_of(configured.data_type, configured.quantization, table.form.length), table.entries)
-    return table
+    is_negative_zero = not number and math.copysign(1, number) < 0
+    return type(number) is int or (math.isfinite(number) and not is_negative_zero)
 
 
 def _takes(step: RecipeStep, wanted: Options) -> bool:
@@ -358,35 +345,6 @@ def _takes(step: RecipeStep, wanted: Options) -> bool:
     if isinstance(operation, Reduction):
         return "dtype" in operation.options
     return isinstance(operation, Operator) or operation.name in FUNCTIONS or "dtype" in operation.options
-
-
-class TracedList(Traced):
-    """A list among the arguments. It is an array, whose rows and numbers can also be taken one by one."""
-
-    __slots__ = ("_slot", "name", "value")
-    is_list = True
-
-    def __init__(self, tape: Tape, name: Name, value: list[Any]) -> None:
-        self.tape, self.name, self.value = tape, name, value
-        self._slot: Slot | None = None
-
-    @property
-    def slot(self) -> Slot:  # type: ignore[override]
-        """It becomes a source only if it is used whole."""
-        self._slot = self._slot or self.tape.source(self.value, self.name)
-        return self._slot
-
-    def __len__(self) -> int:
-        return self.tape.answer(len, self.name, known=len(self.value))  # type: ignore[no-any-return]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter([self[at] for at in range(len(self))])
-
-    def __getitem__(self, key: Any) -> Any:
-        if type(key := known(key)) is not int:
-            return super().__getitem__(key)
-        name, item = self.tape.prelude.call(operator.getitem, self.name, key), self.value[key]
-        return TracedList(self.tape, name, item) if type(item) is list else self.tape.typed(name, item)
 
 
 def description(source: Any) -> Described:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -11,6 +12,8 @@ import numpy as np
 from fastk.core.operators import Operators
 from fastk.core.status import ValidationError
 from fastk.fusion import spellings
+from fastk.fusion.placeholder import known
+from fastk.fusion.prelude import Name
 from fastk.fusion.views import Views
 from fastk.kernels.function import Symbolic
 from fastk.kernels.steps import Slot
@@ -99,6 +102,35 @@ class Traced(Symbolic, Operators, Views):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         return spellings.ufunc_called(ufunc, method, *inputs, **keywords)
+
+
+class TracedList(Traced):
+    """A list among the arguments. It is an array, whose rows and numbers can also be taken one by one."""
+
+    __slots__ = ("_slot", "name", "value")
+    is_list = True
+
+    def __init__(self, tape: Any, name: Name, value: list[Any]) -> None:
+        self.tape, self.name, self.value = tape, name, value
+        self._slot: Slot | None = None
+
+    @property
+    def slot(self) -> Slot:  # type: ignore[override]
+        """It becomes a source only if it is used whole."""
+        self._slot = self._slot or self.tape.source(self.value, self.name)
+        return self._slot
+
+    def __len__(self) -> int:
+        return self.tape.answer(len, self.name, known=len(self.value))  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([self[at] for at in range(len(self))])
+
+    def __getitem__(self, key: Any) -> Any:
+        if type(key := known(key)) is not int:
+            return super().__getitem__(key)
+        name, item = self.tape.prelude.call(operator.getitem, self.name, key), self.value[key]
+        return TracedList(self.tape, name, item) if type(item) is list else self.tape.typed(name, item)
 
 
 def _add_methods() -> None:

@@ -7,7 +7,7 @@ import struct
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -26,8 +26,8 @@ from fastk.runtime import threads
 from fastk.runtime.arguments import array_at, canonical_source
 from fastk.runtime.scheduler import encoded_part
 
-if TYPE_CHECKING:
-    from fastk.kernels.compiled_kernel import CompiledKernel as Kernel
+#: A `CompiledKernel`, whose module imports this one.
+Kernel: TypeAlias = Any
 
 MAX_BINDINGS = 256
 #: Numba holds Python's numbers in these types.
@@ -100,7 +100,8 @@ class JittedKernel:
     def __init__(self, kernel: Kernel, earlier: JittedKernel | None) -> None:
         self._kernel, check = kernel._frozen()
         #: Why the body of a fused kernel cannot be frozen, if so. It is then good for one call of a compiled function.
-        self.doubt, self._is_unchanged = (check, bool) if isinstance(check, str) else ("", check)
+        self.doubt: str = check if isinstance(check, str) else ""
+        self._is_unchanged: Callable[[], object] = bool if self.doubt else check
         self._configured, self._arguments = kernel._configured, kernel._configured and kernel._arguments
         self.type: Any = earlier.type if earlier and earlier.stands_for(kernel) else type_of(_interface(kernel))
         self.record = Pinned(Bindings(0, detached.run(), detached.measure()))

@@ -13,7 +13,7 @@ from fastk.runtime.arguments import canonical_tensor
 
 _MOST_ENTRIES, _MOST_REMEMBERED = 1 << 16, 24
 #: The native entry knows a form by its identity.
-form_of = lru_cache(maxsize=256)(TableForm)
+_form_of = lru_cache(maxsize=256)(TableForm)
 #: The latest table of each type and shape of NumPy array, and the one that each recent array had.
 _latest: dict[object, Table] = {}
 
@@ -44,6 +44,15 @@ def as_table(value: Any, argument: str = "table") -> Any:
     return new
 
 
+def as_configured_table(configured: TensorInfo, given: Any) -> Table:
+    """A kernel takes a plain array as the codes of the table that it was configured for."""
+    table: Table = as_table(given)
+    is_codes = type(given) is np.ndarray and given.dtype == configured.data_type.dtype
+    if is_codes and configured.data_type is not table.form.data_type:
+        return Table(_form_of(configured.data_type, configured.quantization, table.form.length), table.entries)
+    return table
+
+
 def _read(value: Any, argument: str) -> Table:
     """A kernel is configured with the description of a table, which gives one of zeros."""
     tensor = None if isinstance(value, TensorInfo) else canonical_tensor(value, argument)
@@ -53,6 +62,6 @@ def _read(value: Any, argument: str) -> Table:
         raise ValidationError(
             f"{argument} has shape {info.shape}; use 1 to {_MOST_ENTRIES} entries, with one scale if they are quantized"
         )
-    form = form_of(info.data_type, info.quantization, info.size)
+    form = _form_of(info.data_type, info.quantization, info.size)
     entries = b"" if tensor is None else codes_of(tensor).tobytes()
     return Table(form, entries.ljust(form.padded_length * info.data_type.itemsize, b"\0"))
