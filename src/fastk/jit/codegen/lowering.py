@@ -133,9 +133,9 @@ class Lowering:
         """An `or_estimate` that has a doubt. What vectors cannot compute is done only for the lanes in doubt."""
         code, builder, steps, (exact, estimate, doubt) = self.code, self.builder, structure.steps, step.args
         needed, by_lane = structure.needed([exact], values), set[int]()
-        for index in needed:
+        for index in [each for each in needed if steps[each].op not in ("load", "member")]:
             usual = index, *steps[index].args[steps[index].op == "or_estimate" :]
-            is_scalar = steps[index].op == "call" or (step.attribute and steps[index].op not in ("load", "member"))
+            is_scalar = steps[index].op == "call" or step.attribute
             if is_scalar or any(steps[each].lane.is_wide or each in by_lane for each in usual):
                 by_lane.add(index)
         self.evaluate(structure, [index for index in needed if index not in by_lane], values, load)
