@@ -184,11 +184,11 @@ def _planes(packed: PackedValues, *, needs_reach: bool) -> Planes | None:
         reach = abs(plane.scale) * top + _if_under(plane.scale, scale, 2.0**-141)
         return Planes([plane], None, reach, dots.grain_of(plane.scale))
     # The scale and the offset are whole multiples of float16s, which several groups may share.
-    halves = [abs(_float16_in(each)) for each in (scale, offset) if each is not None]
+    halves = [_float16_in(each) for each in (scale, offset) if each is not None]
     grain = _least([(each.view(U32) & 0xFF << 23).view(F32) * (unit * 2.0**-10) for each in halves])
-    reach = halves[0] * (top * unit * scheme.largest_level)
+    reach = abs(halves[0]) * (top * unit * scheme.largest_level)
     if offset is not None:
-        reach += halves[1] * scheme.largest_level
+        reach += abs(halves[1]) * scheme.largest_level
         return Planes([plane], offset, (reach <= grain.max(2.0**-24) * 2.0**24).select(reach, math.nan), grain)
     assert top * scheme.largest_level <= 1 << 13
     return Planes([plane], None, reach if needs_reach else _ZERO, grain)

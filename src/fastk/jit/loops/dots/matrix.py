@@ -6,6 +6,7 @@ Every number then lies at the same bits in all lanes, so shifts and masks by con
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from llvmlite import ir
 
@@ -46,15 +47,26 @@ class _Strip:
         pairs = zip(*[both(x, y, (0, count, 1, count + 1)) for x, y in ((a, b), (c, d))], strict=True)
         return [word for x, y in pairs for word in both(x, y, (0, 1, count, count + 1))]
 
-    def _bits(self, position: int, width: int) -> Value:
-        """The `width` bits from `position` on, as the lowest of each lane. The others may be anything."""
-        fitting = (first for first in self._windows if 0 <= position - 8 * first <= 8 * _WINDOW - width)
-        first = next(fitting, max(min(position // 8, self.size - _WINDOW), 0))
+    def _bits(self, position: int, width: int, *, is_alone: bool = False) -> Value:
+        """The `width` bits from `position` on, as the lowest of each lane. The others may be anything.
+
+        A number that `is_alone`, as a block's scale is, does not repay a window.
+        """
+        fitting = [first for first in self._windows if 0 <= position - 8 * first <= 8 * _WINDOW - width]
+        if is_alone and not fitting and width in (8, 16) and position % 8 == 0:
+            return self._gathered(position // 8, ir.IntType(width))
+        first = fitting[0] if fitting else max(min(position // 8, self.size - _WINDOW), 0)
         if first not in self._windows:
             self._windows[first] = self._transposed(first)
         (place, shift), words = divmod(position - 8 * first, 32), self._windows[first]
         low = self._moved(words[place], -shift)
         return low if shift + width <= 32 else self.builder.or_(low, self._moved(words[place + 1], 32 - shift))
+
+    def _gathered(self, byte: int, type: Any) -> Value:
+        vector = ir.Constant(ir.VectorType(type, len(self.starts)), ir.Undefined)
+        for lane, start in enumerate(self.starts):
+            vector = self.builder.insert_element(vector, start.load(type, byte), INT(lane))
+        return self.builder.zext(vector, self.type)
 
     def _moved(self, word: Value, left: int) -> Value:
         return (self.builder.shl if left > 0 else self.builder.lshr)(word, filled(self.type, abs(left)))
@@ -71,7 +83,8 @@ class _Strip:
         if distances == [0, 1, 2, 3]:
             together = self._masked(self._bits(positions[0], 4), 15)
             return self._masked(self.builder.mul(together, filled(self.type, _SPREAD)), 0x01010101)
-        singles = [self._masked(self._bits(position, field.bits), mask) for position in positions]
+        is_alone = field.shared_by == field.length == _LEAST_PERIOD
+        singles = [self._masked(self._bits(position, field.bits, is_alone=is_alone), mask) for position in positions]
         return functools.reduce(self.builder.or_, map(self._moved, singles, range(0, 32, 8)))
 
     def number(self, number: Number, *elements: int) -> Value:
