@@ -11,17 +11,24 @@ from typing import Any
 from llvmlite import ir
 
 from fastk.ir import dots
-from fastk.ir.lane import U8, U32, Lane
+from fastk.ir.lane import INDEX, U8, U32, Lane
 from fastk.ir.packing import BitField, Number, lane_of
 from fastk.ir.program import Step
 from fastk.ir.vec import Vec
 from fastk.jit.codegen.code import BYTE, INT, Value, Word, WordLike
-from fastk.jit.codegen.shuffles import filled, joined, resized, shuffle, vector_type
+from fastk.jit.codegen.shuffles import filled, joined, resized, scalar_type, shuffle, vector_type
 from fastk.jit.loops.dots.operands import Lanes, Pointer
 
 _WINDOW, _LEAST_PERIOD = 16, 32
 #: A product by this moves four neighbouring bits to the four bytes.
 _SPREAD = 0x204081
+
+
+def _gathered(addresses: Sequence[Word], type: Any) -> Value:
+    vector = ir.Constant(ir.VectorType(type, len(addresses)), ir.Undefined)
+    for lane, address in enumerate(addresses):
+        vector = address.code.builder.insert_element(vector, address.load(type), INT(lane))
+    return vector
 
 
 class _Strip:
@@ -54,19 +61,15 @@ class _Strip:
         """
         fitting = [first for first in self._windows if 0 <= position - 8 * first <= 8 * _WINDOW - width]
         if is_alone and not fitting and width in (8, 16) and position % 8 == 0:
-            return self._gathered(position // 8, ir.IntType(width))
+            return self.builder.zext(
+                _gathered([start + position // 8 for start in self.starts], ir.IntType(width)), self.type
+            )
         first = fitting[0] if fitting else max(min(position // 8, self.size - _WINDOW), 0)
         if first not in self._windows:
             self._windows[first] = self._transposed(first)
         (place, shift), words = divmod(position - 8 * first, 32), self._windows[first]
         low = self._moved(words[place], -shift)
         return low if shift + width <= 32 else self.builder.or_(low, self._moved(words[place + 1], 32 - shift))
-
-    def _gathered(self, byte: int, type: Any) -> Value:
-        vector = ir.Constant(ir.VectorType(type, len(self.starts)), ir.Undefined)
-        for lane, start in enumerate(self.starts):
-            vector = self.builder.insert_element(vector, start.load(type, byte), INT(lane))
-        return self.builder.zext(vector, self.type)
 
     def _moved(self, word: Value, left: int) -> Value:
         return (self.builder.shl if left > 0 else self.builder.lshr)(word, filled(self.type, abs(left)))
@@ -135,6 +138,14 @@ class Matrix:
         code, period, count, x = self.code, self.period, self.count, self.code.variable(start)
         #: The row of each lane. Idle ones repeat the last.
         self._rows = [y + (height - 1).min(lane) for lane in range(count)]
+        #: The numbers of whole rows, such as their zero points.
+        self._of_rows = {
+            at: _gathered(
+                [self.pointers[at].start + row * self.pointers[at].y for row in self._rows], scalar_type(lane)
+            )
+            for at, lane in enumerate(self.structure.pointer_lanes)
+            if at in dots.sides(self.structure)[1] and at not in self.fields and lane != INDEX
+        }
         with code.repeat(lambda: x < end):
             # Periods are read in place while they lie whole and dense in memory. Any other is copied first.
             is_copied = self.step.not_equal(1) | (x + period > end)
@@ -191,15 +202,7 @@ class Matrix:
             return values[function.results[0]]
 
         def load(at: int, lane: Lane) -> Value:
-            """Besides plain codes, these are numbers of whole rows, such as their zero points."""
-            if at in self.fields:
-                return bits(at, (self.fields[at][0],))
-            pointer, value = self.pointers[at], ir.Constant(lowering.type_of(lane), ir.Undefined)
-            for place, row in enumerate(self._rows):
-                value = builder.insert_element(
-                    value, pointer.start.load(value.type.element, row * pointer.y), INT(place)
-                )
-            return value
+            return bits(at, (self.fields[at][0],)) if at in self.fields else self._of_rows[at]
 
         known = {at: unpacked(steps[at]) for at in self.structure.needed(wanted, ()) if steps[at].op == "unpacked"}
         return lanes.steps(wanted, known, load)
