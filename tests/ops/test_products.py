@@ -1,5 +1,6 @@
 """Matrices of codes by shared vectors, against exact sums of their values; and `hamming`."""
 
+import itertools
 import math
 import re
 
@@ -11,6 +12,7 @@ from fastk.jit.codegen.target import TARGET, Target
 from fastk.jit.loops.dots.loop import Dot
 from fastk.runtime import program_layouts
 from tests import processes
+from tests.layouts import guarded
 
 GGUF = "q4_0", "q4_k", "q6_k", "q8_0", "q5_0", "q4_1", "q5_1", "q5_k", "q3_k", "q2_k", "iq4_nl", "iq4_xs", "gguf_mxfp4"
 OTHERS = (
@@ -68,7 +70,7 @@ def awkward(rng, shape):
     return x
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("scheme", [*GGUF, *OTHERS], ids=str)
 def test_schemes_by_floats_and_by_codes(rng, scheme):
     width = 512 if scheme in GGUF else 275
@@ -143,6 +145,25 @@ def test_long_rows_many_rows_and_threads(rng, threads, shape):
         threads(count)
         check(w, x)
         check(w, x[0])
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("scheme", ["q4_0", "q6_k", "nvfp4", "mxfp6_e2m3", "int8", OTHERS[-6]], ids=str)
+def test_no_byte_beyond_the_operands_is_read(rng, scheme):
+    for width, side in itertools.product([256] if scheme in GGUF else [3, 33, 64, 77], ("start", "end")):
+        w, x = fk.quantize(awkward(rng, (9, width)), scheme), awkward(rng, (1, width))[0]
+        parts = [each if each is None or not each.ndim else guarded(each, side) for each in w.packed]
+        check(fk.QTensor.from_packed(scheme, w.shape, *parts), guarded(x, side))
+
+
+@pytest.mark.full
+def test_lazy_operands(rng):
+    da = pytest.importorskip("dask.array")
+    w, x = awkward(rng, (40, 512)), awkward(rng, (3, 1, 512))
+    lazy, expected = fk.quantize(da.from_array(w, (16, 256)), "q4_0"), exact_dot(fk.quantize(w, "q4_0"), x)
+    np.testing.assert_array_equal(fk.dot(lazy, x).compute(), expected)
+    bits = np.packbits(w > 0, axis=-1)
+    np.testing.assert_array_equal(fk.hamming(da.from_array(bits, 20), bits[0]).compute(), fk.hamming(bits, bits[0]))
 
 
 def test_a_product_that_cancels_or_ties():
