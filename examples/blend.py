@@ -1,6 +1,7 @@
 """Blends two photographs through a round mask in one fused pass, and times that beside NumPy."""
 
 import argparse
+import time
 import timeit
 
 import numpy as np
@@ -28,6 +29,12 @@ def photograph(path):
     return image.convert("RGB")
 
 
+def seconds(call):
+    """This thread's own time, which leaves out what other processes take on a busy machine."""
+    count, total = timeit.Timer(call, timer=time.thread_time).autorange()
+    return total / count
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", nargs="*", help="a foreground and a background (default: scikit-image's samples)")
@@ -50,11 +57,8 @@ def main():
         parser.exit(1, f"{error}\n")
 
     assert np.array_equal(frame, blend_with_numpy(fg, bg, alpha))
-    # Both run on one thread, and take turns. Other processes can only add time, so the least is the true one.
-    fk.set_num_threads(1)
-    calls = lambda: blend(fg, bg, alpha, out=frame), lambda: blend_with_numpy(fg, bg, alpha)
-    rounds = [[min(timeit.repeat(call, number=1, repeat=3)) for call in calls] for _ in range(10)]
-    ours, numpy = np.min(rounds, axis=0)
+    fk.set_num_threads(1)  # As NumPy has.
+    ours, numpy = seconds(lambda: blend(fg, bg, alpha, out=frame)), seconds(lambda: blend_with_numpy(fg, bg, alpha))
     print(f"Wrote {options.output} ({front.width} x {front.height}).")
     print(
         f"fastk {ours * 1e3:.3f} ms, NumPy {numpy * 1e3:.3f} ms: {numpy / ours:.0f} times as fast, with the same bits."
