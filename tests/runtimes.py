@@ -16,6 +16,7 @@ _LITERT_OPTIONS = {
     "MUL": "MulOptions",
     "CONV_2D": "Conv2DOptions",
     "FULLY_CONNECTED": "FullyConnectedOptions",
+    "AVERAGE_POOL_2D": "Pool2DOptions",
 }
 
 
@@ -106,6 +107,26 @@ def fully_connected(runtime, x, qx, weights, qw, bias, qo, *, threads=1):
     return _litert(runtime, "FULLY_CONNECTED", [(x, qx)], constants, (out, qo), threads)
 
 
+def pool(runtime, kind, x, qx, qo, size, step, padding=0, *, count_padding=False, threads=1):
+    """`kind` is "max" or "avg". `x` has the axes height, width and channels. LiteRT's padding must be "same"."""
+    out = np.empty((1, *[(n + 2 * padding - size) // step + 1 for n in x.shape[:2]], x.shape[2]), x.dtype)
+    if runtime == "litert":
+        options = {
+            "strideW": step,
+            "strideH": step,
+            "filterWidth": size,
+            "filterHeight": size,
+            "padding": int(not padding),
+        }
+        return _litert(runtime, "AVERAGE_POOL_2D", [(x[None], qx)], [], (out, qo), threads, **options)
+    attributes = {"kernel_shape": [size] * 2, "strides": [step] * 2, "pads": [padding] * 4, "domain": "com.microsoft"}
+    if kind == "max":
+        return _onnx("NhwcMaxPool", {"x": x[None]}, ("x",), out, threads, **attributes)
+    inputs = {"x": x[None], **_onnx_parameters("x", qx, x.dtype), **_onnx_parameters("out", qo, x.dtype)}
+    attributes |= {"channels_last": 1, "count_include_pad": int(count_padding)}
+    return _onnx("QLinearAveragePool", inputs, ("x",), out, threads, **attributes)
+
+
 def random_layer(rng, dtype, rows, *, per_channel, ties):
     """Operands for `fully_connected`. Weights are small, since without VNNI onnxruntime saturates pairs of products."""
     outputs, middle = 2048 // rows + 19, 128 * (dtype == "uint8")
@@ -122,12 +143,12 @@ def _check_granularity(runtime, axis, block_size):
         raise ValueError(f"{runtime} is not built with axis={axis}, block_size={block_size}")
 
 
-def _litert(runtime, operator, inputs, constants, output, threads):
+def _litert(runtime, operator, inputs, constants, output, threads, **options):
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     resolver = OpResolverType.BUILTIN_REF if runtime == "litert" else OpResolverType.AUTO
     interpreter = Interpreter(
-        model_content=_litert_model(operator, inputs, constants, output),
+        model_content=_litert_model(operator, inputs, constants, output, options),
         num_threads=threads,
         experimental_op_resolver_type=resolver,
     )
@@ -139,7 +160,7 @@ def _litert(runtime, operator, inputs, constants, output, threads):
     return Prepared(interpreter.invoke, lambda: interpreter.get_tensor(len(inputs) + len(constants)))
 
 
-def _litert_model(operator, inputs, constants, output):
+def _litert_model(operator, inputs, constants, output, fields):
     """The flatbuffer of a one-operator graph. Tensors are `(array, quantization)` pairs."""
     import flatbuffers
     from ai_edge_litert import schema_py_generated as schema
@@ -160,7 +181,7 @@ def _litert_model(operator, inputs, constants, output):
     last = len(tensors) - 1
     node = schema.OperatorT(inputs=list(range(last)), outputs=[last])
     if options := _LITERT_OPTIONS.get(operator):
-        strides = {"strideW": 1, "strideH": 1} if operator == "CONV_2D" else {}
+        strides = {"strideW": 1, "strideH": 1} if operator == "CONV_2D" else fields
         node.builtinOptionsType = getattr(schema.BuiltinOptions, options)
         node.builtinOptions = getattr(schema, options + "T")(**strides)
     code = getattr(schema.BuiltinOperator, operator)

@@ -8,6 +8,9 @@ from fastk.core.status import ErrorCode, Status, ValidationError
 from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensor_pack import TensorPack, ThreadInfo
 from fastk.core.tensors import CustomTensor, QTensor
+from fastk.filters.correlation import CpuCorrelateKernel, correlate
+from fastk.filters.pools import CpuAvgPoolKernel, CpuMaxPoolKernel, avg_pool, max_pool
+from fastk.filters.resizing import CpuResizeKernel, resize
 from fastk.formats.posit import posit
 from fastk.formats.registry import get_format, register_format
 from fastk.fusion.custom.decorator import custom_op
@@ -133,6 +136,7 @@ __all__ = [
     "CpuArgMaxKernel",
     "CpuArgMinKernel",
     "CpuAtan2Kernel",
+    "CpuAvgPoolKernel",
     "CpuBitwiseAndKernel",
     "CpuBitwiseNotKernel",
     "CpuBitwiseOrKernel",
@@ -141,6 +145,7 @@ __all__ = [
     "CpuClampKernel",
     "CpuComplexMulKernel",
     "CpuConjKernel",
+    "CpuCorrelateKernel",
     "CpuCosKernel",
     "CpuDequantizeKernel",
     "CpuDivKernel",
@@ -154,6 +159,7 @@ __all__ = [
     "CpuLogKernel",
     "CpuLutKernel",
     "CpuMaxKernel",
+    "CpuMaxPoolKernel",
     "CpuMaximumKernel",
     "CpuMeanKernel",
     "CpuMinKernel",
@@ -165,6 +171,7 @@ __all__ = [
     "CpuPowKernel",
     "CpuQuantizeKernel",
     "CpuRequantizeKernel",
+    "CpuResizeKernel",
     "CpuShiftLeftKernel",
     "CpuShiftRightKernel",
     "CpuSigmoidKernel",
@@ -202,6 +209,7 @@ __all__ = [
     "argmax",
     "argmin",
     "atan2",
+    "avg_pool",
     "bitwise_and",
     "bitwise_not",
     "bitwise_or",
@@ -211,6 +219,7 @@ __all__ = [
     "clamp",
     "conj",
     "convert",
+    "correlate",
     "cos",
     "custom_op",
     "dequantize",
@@ -236,6 +245,7 @@ __all__ = [
     "log",
     "lut",
     "max",
+    "max_pool",
     "maximum",
     "mean",
     "min",
@@ -250,6 +260,7 @@ __all__ = [
     "quantize",
     "register_format",
     "requantize",
+    "resize",
     "rms_norm",
     "save",
     "set_num_threads",

@@ -97,7 +97,7 @@ class Thresholds(NamedTuple):
 
     # Buffers.
     #: The bytes of all buffers of one tile.
-    buffer_bytes: int = 40 << 10
+    buffer_bytes: int = 160 << 10
     #: Along each axis, a tile is at least so many times as long as the margin that its neighbour computes again.
     margins_per_tile: int = 4
     #: The cost of storing one byte in a buffer and loading it again, as a weight of arithmetic.

@@ -47,7 +47,7 @@ _PURE = [
 ]
 _PURE_IDS = frozenset(map(id, _PURE))
 _IMPURE_IN_NUMPY = ("save", "empty", "copyto", "put", "place", "fill_diagonal", "array2string", "array_")
-_PURE_PACKAGES = ("fastk.ops.", "fastk.fusion.", "fastk.quantization.")
+_PURE_PACKAGES = ("fastk.ops.", "fastk.fusion.", "fastk.filters.", "fastk.quantization.")
 #: Bytecode instructions that have side effects, or that look up names in ways that are not followed here.
 _OPAQUE = {"IMPORT_NAME": "imports a module", "LOAD_BUILD_CLASS": "defines a class", "MATCH_CLASS": "matches a class"}
 for _verb in "STORE", "DELETE":

@@ -15,11 +15,12 @@ from fastk.fusion.body import Copier
 from fastk.fusion.captures import Captures
 from fastk.fusion.explanation import explanation
 from fastk.fusion.prelude import STATE, Name
-from fastk.fusion.tape import description, is_tensor
+from fastk.fusion.tape import is_tensor
 from fastk.fusion.tracing import Trace
 from fastk.jit.native.call_records import NumberStep
 from fastk.kernels.compiled_kernel import HOOKS, WORK_HOOKS, CompiledKernel, described_results
 from fastk.kernels.configuration import Configuration, Holds, Resolved, configuration_of
+from fastk.kernels.entry import description_of
 from fastk.kernels.options import Options
 from fastk.kernels.runners import as_configured, with_shape
 from fastk.runtime.scheduler import encoded_window
@@ -241,7 +242,7 @@ def _is_no_array(operand: Any) -> bool:
 def _descriptions(trace: Trace, sources: Sequence[Any]) -> list[Any]:
     """A kernel takes a packed tensor as its codes."""
     return [
-        TensorInfo.of(each) if is_packed(each) else description(each) for each in trace.recipe.stand_ins(sources, {})
+        TensorInfo.of(each) if is_packed(each) else description_of(each) for each in trace.recipe.stand_ins(sources, {})
     ]
 
 

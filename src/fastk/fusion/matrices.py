@@ -16,8 +16,7 @@ from fastk.fusion.placeholder import actual
 from fastk.ir.sizes import Facts, value_of
 from fastk.kernels.function import Symbolic
 from fastk.kernels.steps import View
-from fastk.kernels.views.kinds import from_end
-from fastk.kernels.views.nodes import Node
+from fastk.kernels.views.nodes import Node, from_end
 
 _MOST_ENTRIES, _MOST_RESULTS = 256, 16
 

@@ -19,7 +19,7 @@ from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import SCALAR_TYPES, as_scalar
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo, broadcast_shape
-from fastk.core.tensors import CodedTensor, is_packed, lazy_adapter
+from fastk.core.tensors import CodedTensor, is_packed
 from fastk.formats.registry import UserFormat
 from fastk.fusion.captures import is_constant
 from fastk.fusion.operators import RESULT, Operator
@@ -30,7 +30,7 @@ from fastk.kernels.elementwise import Elementwise, traced
 from fastk.kernels.entry import description_of
 from fastk.kernels.function import Function
 from fastk.kernels.lookup_tables import as_configured_table, as_table
-from fastk.kernels.operation import OPERATIONS, Described, Operation
+from fastk.kernels.operation import OPERATIONS, Operation
 from fastk.kernels.options import VARIABLE_OPTIONS, Options, read_options
 from fastk.kernels.order import checked_axes
 from fastk.kernels.phases import inferred
@@ -238,7 +238,7 @@ class Tape(Notes):
         for at in used:
             self.asked[at].add(asked)
         sources = recipe.stand_ins([self.sources[at] for at in used], {})
-        return inferred(recipe, list(map(description, sources)))
+        return inferred(recipe, list(map(description_of, sources)))
 
     def stored(self, slot: Slot, asked: str) -> TensorInfo:
         """Like `described`, but for a packed tensor itself it has the type and the parameters of the codes."""
@@ -300,7 +300,7 @@ class Tape(Notes):
             if type(source) is np.ndarray:
                 fields.append("dtype")
             elif not isinstance(source, TensorInfo):  # A kernel checks the types itself.
-                name, source = self.prelude.call(description, name), description(source)
+                name, source = self.prelude.call(description_of, name), description_of(source)
                 fields += ["data_type", *asked & {"quantization"}]
             if fields:
                 self.answer(operator.attrgetter(*fields), name, known=operator.attrgetter(*fields)(source))
@@ -345,16 +345,6 @@ def _takes(step: RecipeStep, wanted: Options) -> bool:
     if isinstance(operation, Reduction):
         return "dtype" in operation.options
     return isinstance(operation, Operator) or operation.name in FUNCTIONS or "dtype" in operation.options
-
-
-def description(source: Any) -> Described:
-    """What an operation learns of a source. A lazy one is not computed."""
-    if is_value(source) or isinstance(source, TensorInfo):
-        return source  # type: ignore[no-any-return]
-    if is_packed(source):
-        return description_of(source, "a tensor")  # type: ignore[no-any-return]
-    adapter = lazy_adapter(source)
-    return adapter.described(source, "an array") if adapter else TensorInfo.of(source)
 
 
 def is_tensor(value: Any) -> bool:

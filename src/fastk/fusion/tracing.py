@@ -17,9 +17,10 @@ from fastk.fusion.body import Body
 from fastk.fusion.captures import Captures
 from fastk.fusion.placeholder import Placeholder, WithPlaceholders
 from fastk.fusion.prelude import Line, Name
-from fastk.fusion.tape import Tape, description
+from fastk.fusion.tape import Tape
 from fastk.fusion.traced import Traced
 from fastk.jit.native.call_records import MAX_RESULTS
+from fastk.kernels.entry import description_of
 from fastk.kernels.phases import function_of
 from fastk.kernels.recipe import Recipe
 
@@ -74,7 +75,7 @@ class Trace:
 def descriptions(recipe: Recipe, sources: Sequence[Any]) -> list[Any]:
     """What the recipe learns of its sources. It is empty if they are wrong, which the call will then say."""
     with suppress(ValidationError):
-        return list(map(description, recipe.stand_ins(sources, {}))) if sources else []
+        return list(map(description_of, recipe.stand_ins(sources, {}))) if sources else []
     return []
 
 

@@ -74,17 +74,16 @@ def reshape(a: Any, *shape: Any, order: str = "C") -> Any:
 
 def flip(m: Any, axis: Any = None) -> Any:
     for each in range(m.ndim) if axis is None else integers(axis, "axis"):
-        m = indexed(m, _at(each, slice(None, None, -1)))
+        m = indexed_along(m, each, slice(None, None, -1))
     return m
 
 
 def expand_dims(a: Any, axis: int) -> Any:
-    return indexed(a, _at(as_index(known(axis), "axis"), None))
+    return indexed_along(a, as_index(known(axis), "axis"), None)
 
 
-def _at(axis: int, item: Any) -> tuple[Any, ...]:
-    """The index that has `item` at `axis`."""
-    return (*[slice(None)] * axis, item) if axis >= 0 else (..., item, *[slice(None)] * (-axis - 1))
+def indexed_along(x: Any, axis: int, item: Any) -> Any:
+    return indexed(x, (*[slice(None)] * axis, item) if axis >= 0 else (..., item, *[slice(None)] * (-axis - 1)))
 
 
 def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0, **others: Any) -> Any:
@@ -121,7 +120,7 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
     if axis is None:
         a, axis = reshape(a, -1), 0
     axis = as_index(known(axis), "axis")
-    return recorded(Repeated(counts[0], axis), a) if counts[0] else indexed(a, _at(axis, slice(0)))
+    return recorded(Repeated(counts[0], axis), a) if counts[0] else indexed_along(a, axis, slice(0))
 
 
 def stack(arrays: Sequence[Any], axis: int = 0) -> Any:

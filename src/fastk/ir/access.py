@@ -24,7 +24,10 @@ import numpy.typing as npt
 
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.tensor_info import TensorInfo
-from fastk.ir.sizes import Size
+from fastk.ir.sizes import Size, constant_of
+
+#: The most channels that lie together as a pixel.
+LARGEST_PIXEL = 4
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,11 @@ class Buffer:
 
     shape: tuple[Size, ...]
     itemsize: int
+
+    @property
+    def has_pixels(self) -> bool:
+        """Whether its last axis is so short that it is always in memory whole."""
+        return isinstance(self.shape[-1], int) and self.shape[-1] <= LARGEST_PIXEL
 
 
 class Counter(Enum):
@@ -142,6 +150,19 @@ class Access(NamedTuple):
         ]
         return Access(self.array, tuple(indices))
 
+    def split(self) -> tuple[Access, int]:
+        """This access without its constant offsets along a buffer's dense last axes, and the bytes that those make."""
+        if not isinstance(self.array, Buffer):
+            return self, 0
+        indices, ahead, stride = list(self.indices), 0, self.array.itemsize
+        for axis in range(-1, -len(indices) - 1, -1):
+            offset, extent = constant_of(indices[axis].offset), self.array.shape[axis]
+            indices[axis], ahead = indices[axis]._replace(offset=indices[axis].offset - offset), ahead + offset * stride
+            if not self.array.has_pixels or axis < -1:
+                break
+            stride *= constant_of(extent)
+        return Access(self.array, tuple(indices)), ahead
+
     def parameters(self, q: QuantizationInfo, part: int) -> Access:
         """The scales or the zero points of these elements, which take whole axes."""
         assert q.axis is not None
@@ -161,6 +182,16 @@ class Border(NamedTuple):
 
 
 BORDER_MODES = "edge", "reflect", "symmetric", "wrap"
+
+
+class Gather(NamedTuple):
+    """Along `axis`, a copy takes the element `(i * step + offset) // block`, but none before 0 or after `last`."""
+
+    axis: int
+    step: Size
+    offset: Size
+    block: Size
+    last: Size
 
 
 def parameters_of(info: TensorInfo, part: int) -> Access:

@@ -3,6 +3,7 @@
 Only the results of reductions wait between them.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ from fastk.runtime.arguments import check_writable, with_codes
 from fastk.runtime.scheduler import encoded_part
 
 _MOST_PATTERNS = 256
+_SHAPELESS = frozenset({int, float, type(None)})
 _FIND = encoded_part(Part(Mode.FIND))
 
 
@@ -115,9 +117,14 @@ def inferred(recipe: Recipe, sources: Sequence[Described]) -> TensorInfo:
 
 def _pattern_of(arguments: Sequence[Any]) -> tuple[Any, ...]:
     """The arguments' types and ranks, and which of their extents are 1 or equal to each other."""
-    extents = [extent for each in arguments for extent in (*getattr(each, "shape", ()), None)]
-    first_place_of = [1, *extents].index
-    return *map(type, arguments), *map(first_place_of, extents)
+    types = tuple(map(type, arguments))
+    shapes = [
+        each.shape
+        for each, cls in zip(arguments, types, strict=True)
+        if cls not in _SHAPELESS and hasattr(each, "shape")
+    ]
+    extents = [1, *itertools.chain(*shapes)]
+    return types, *map(len, shapes), *map(extents.index, extents)
 
 
 class _PhasedFunction(Function):
@@ -127,54 +134,60 @@ class _PhasedFunction(Function):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        self._phases: dict[object, list[Phase]] = {}
+        self._phases: dict[object, list[tuple[Phase, Function]]] = {}
+
+    def _on_miss(self, *given: Any, **keywords: Any) -> Any:
+        if self._phases and (calls := self._phases.get(_pattern_of(given))):
+            return _in_phases(calls, *self._sorted_out(given)[:2])
+        return super()._on_miss(*given, **keywords)
 
     def intercept(self, arguments: Sequence[Any], keywords: dict[str, Any], part: Sequence[PartBytes]) -> Any:
         sources, outs, _ = self._sorted_out(arguments)
-        if (phases := self._phases.get(pattern := _pattern_of(arguments))) is None:
-            if any(isinstance(each, Symbolic | list | tuple) for each in sources):
-                return super().intercept(arguments, keywords, part)
-            infos = list(map(description_of, sources, self._names.sources))
-            dsts = [None if out is None else description_of(out, "out") for out in outs]
-            phases = phases_of(self.operation, infos, dsts, is_lazy=any(map(lazy_adapter, sources)))
-            if len(phases) == 1:
-                return super().intercept(arguments, keywords, part)
-            self._phases = (self._phases if len(self._phases) < _MOST_PATTERNS else {}) | {pattern: phases}
-        return _in_phases(phases, list(sources), outs)
+        if any(isinstance(each, Symbolic | list | tuple) for each in sources):
+            return super().intercept(arguments, keywords, part)
+        infos = list(map(description_of, sources, self._names.sources))
+        dsts = [None if out is None else description_of(out, "out") for out in outs]
+        phases = phases_of(self.operation, infos, dsts, is_lazy=any(map(lazy_adapter, sources)))
+        if len(phases) == 1:
+            return super().intercept(arguments, keywords, part)
+        are_values = [*map(is_value, sources), *[False] * len(phases)]
+        calls = [(each, function_of(each.recipe, tuple([are_values[at] for at in each.sources]))) for each in phases]
+        self._phases = (self._phases if len(self._phases) < _MOST_PATTERNS else {}) | {_pattern_of(arguments): calls}
+        return _in_phases(calls, sources, outs)
 
 
-def _in_phases(phases: Sequence[Phase], sources: list[Any], outs: Sequence[Any]) -> Any:
+def _in_phases(calls: Sequence[tuple[Phase, Function]], given: Sequence[Any], outs: Sequence[Any]) -> Any:
     """No `out` is written until no later phase can refuse the call, or read what was there."""
-    results, copies = dict[int, Any](), list[int]()
-    last = [each for each in phases if not each.is_kept]
-    for phase in phases[: -len(last)]:  # A reduction that is also a result takes the type of its `out`.
-        out = _blank_like(outs[phase.results[0]]) if phase.results else None
-        sources.append(run(phase.recipe, [sources[at] for at in phase.sources], [out]))
-    calls = [([sources[at] for at in each.sources], [outs[at] for at in each.results]) for each in last]
-    is_direct = len(last) == 1 or _are_ready(last, calls, sources, outs)
-    for phase, (given, own) in zip(last, calls, strict=True):
-        if not is_direct and phase is not last[-1]:
+    sources, results, copies, last = list(given), list(outs), list[int](), []
+    for phase, function in calls:
+        arguments = [sources[at] for at in phase.sources]
+        if phase.is_kept:  # A reduction that is also a result takes the type of its `out`.
+            sources.append(function.call(*arguments, _blank_like(outs[phase.results[0]]) if phase.results else None))
+        else:
+            last.append((phase.results, function, arguments, [outs[at] for at in phase.results]))
+    is_direct = len(last) == 1 or _are_ready(last, sources, outs)
+    for places, function, arguments, own in last:
+        if not is_direct and places is not last[-1][0]:
             own = list(map(_blank_like, own))
-            copies += [at for at in phase.results if outs[at] is not None]
-        found = run(phase.recipe, given, own)
-        results.update(zip(phase.results, found if len(own) > 1 else [found], strict=True))
-    results |= {at: FUNCTIONS["cast"](results[at], out=outs[at]) for at in copies}
-    return tuple([results[at] for at in range(len(outs))]) if len(outs) > 1 else results[0]
+            copies += [at for at in places if outs[at] is not None]
+        found = function.call(*arguments, *own)
+        for at, result in zip(places, found if len(own) > 1 else [found], strict=True):
+            results[at] = result
+    for at in copies:
+        results[at] = FUNCTIONS["cast"](results[at], out=outs[at])
+    return tuple(results) if len(outs) > 1 else results[0]
 
 
-def _are_ready(phases: Sequence[Phase], calls: Sequence[Any], sources: Sequence[Any], outs: Sequence[Any]) -> bool:
-    """Whether each phase has a plan for its arguments, and no `out` shares memory with another array."""
-    arrays = [each for each in (*sources, *outs) if each is not None and not is_value(each)]
-    if any(type(each) is not np.ndarray for each in arrays):
-        return False
-    given = sum([out is not None for out in outs])
-    for at in range(len(arrays) - given, len(arrays)):
-        if any(np.may_share_memory(arrays[at], other) for other in arrays[:at]):
-            return False
-    return all(
-        _function_for(phase.recipe, given).call_if_planned(*given, *own, _FIND) is not NotImplemented
-        for phase, (given, own) in zip(phases, calls, strict=True)
-    )
+def _are_ready(calls: Sequence[Any], sources: Sequence[Any], outs: Sequence[Any]) -> bool:
+    """Whether each call has a plan for its arguments, and no `out` shares memory with another array."""
+    arrays = [each for each in sources if type(each) not in (int, float) and not is_value(each)]
+    for out in [each for each in outs if each is not None]:
+        for other in arrays:
+            if not type(out) is type(other) is np.ndarray or np.may_share_memory(out, other):
+                return False
+        arrays.append(out)
+    found = [function.call_if_planned(*arguments, *own, _FIND) for _, function, arguments, own in calls]
+    return NotImplemented not in found
 
 
 def _blank_like(out: Any) -> Any:
@@ -192,9 +205,5 @@ def function_of(recipe: Recipe, are_values: tuple[bool, ...] = ()) -> Function:
     return _PhasedFunction(recipe) if recipe.reductions or recipe.result_count > 1 else Function(recipe)
 
 
-def _function_for(recipe: Recipe, sources: Sequence[Any]) -> Function:
-    return function_of(recipe, tuple(map(is_value, sources)))
-
-
 def run(recipe: Recipe, sources: Sequence[Any], outs: Sequence[Any]) -> Any:
-    return _function_for(recipe, sources).call(*sources, *outs)
+    return function_of(recipe, tuple(map(is_value, sources))).call(*sources, *outs)

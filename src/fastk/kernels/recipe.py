@@ -13,7 +13,7 @@ from fastk.core.scalars import Real
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.core.thresholds import FITTED
-from fastk.ir.access import Access
+from fastk.ir.access import LARGEST_PIXEL, Access
 from fastk.ir.sizes import Facts, Length, Varying, value_of, varying
 from fastk.kernels.elementwise import traced
 from fastk.kernels.one_loop import RowFit
@@ -23,7 +23,6 @@ from fastk.kernels.reduction import Reduction, rounded
 from fastk.kernels.results import broadcast_into
 from fastk.kernels.steps import RecipeStep, Slot, View
 from fastk.kernels.views.graph import Graph, is_reduction
-from fastk.kernels.views.groups import LARGEST_PIXEL
 from fastk.kernels.views.nodes import values_of
 from fastk.kernels.views.results import Lowered
 from fastk.runtime.work import Work

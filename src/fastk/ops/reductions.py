@@ -86,9 +86,16 @@ class Extremes(Reduction):
         if all(isinstance(each, Computed) for each in elements):
             formula = reduce(getattr(Formula, name[:3]), map(exact_value, elements))
             return Computed.of(formula, elements, computed_info(elements, ()))
-        if elements[0].info.data_type.has_float_codes or len({each.info.quantization for each in elements}) > 1:
+        q, *others = {each.info.quantization for each in elements}
+        if others or elements[0].info.data_type.has_float_codes or (q and not q.form.has_positive_scales):
             elements = [traced("dequantize", each) for each in elements]
-        return reduce(partial(traced, name), elements)
+        if (q := elements[0].info.quantization) is None:
+            return reduce(partial(traced, name), elements)
+        codes = [
+            Operand(TensorInfo.checked(each.info.shape, each.info.data_type.plain), each.stored) for each in elements
+        ]
+        info, stored = reduce(partial(traced, name), codes)
+        return Operand(TensorInfo.checked(info.shape, info.data_type, q), stored)
 
     def finished(self, partial: Operand, count: int, dst: TensorInfo | None, options: Options) -> Operand:
         if isinstance(partial, Computed):

@@ -46,6 +46,13 @@ class Cursors:
     def __init__(self, work: Work, positions: Positions, sizes: SizeTable, shape: Sequence[Size] = ()) -> None:
         """For a piece of a buffer, `shape` has the extents of `work` as sizes."""
         self.work, self.positions, self.sizes, self._shape = work, positions, sizes, shape or work.shape
+        self.is_piece = not work.results
+        #: The arrays that stages read, and their numbers of axes.
+        self._staged = {
+            each.attribute.array: len(each.attribute.indices)
+            for each in ordered(work.all_values[len(work.values) :])
+            if isinstance(array_of(each.attribute), Source | Packed)
+        }
         #: The lane in which each access or state is read. Its place here is its cursor.
         self._lanes: dict[tuple[Any, int], Lane] = {}
         # The loops follow the strides of the first of these that moves along the most axes.
@@ -86,7 +93,7 @@ class Cursors:
         pairs = enumerate(self._lanes.items())
         return [(cursor, reached, lane) for cursor, ((reached, _), lane) in pairs if isinstance(reached, Access)]
 
-    def _has_route(self, access: Access) -> bool:
+    def has_route(self, access: Access) -> bool:
         array = access.array
         if isinstance(array, Buffer) or any(index.terms and not index.is_whole for index in access.indices):
             return True
@@ -97,10 +104,15 @@ class Cursors:
             not each.terms and (extent > _MOST_CHANNELS or not isinstance(each.offset, int)) for each, extent in pairs
         )
 
+    def is_apart(self, access: Access) -> bool:
+        """Whether a call makes sure that what `access` reads is no part of a result."""
+        may_be_result = isinstance(access.array, Source | Result) and not self.is_piece
+        return not may_be_result or access.array in self._staged or self.has_route(access)
+
     def routes(self, cursors: Sequence[int] | None = None) -> list[Route]:
         """The routes that a call sets and measures, or else those of these cursors, whatever their accesses are."""
         if cursors is None:
-            found = [each for each in (*self._accesses(), *self._only_measured()) if self._has_route(each[1])]
+            found = [each for each in (*self._accesses(), *self._only_measured()) if self.has_route(each[1])]
         else:
             found = [each for each in self._accesses() if each[0] in cursors]
         return [self.sizes.route(access, lane, cursor, self.loops.index, self._shape) for cursor, access, lane in found]
@@ -111,14 +123,14 @@ class Cursors:
 
     def add_ranges(self) -> None:
         """Give a cursor that stays in place to each array that only routes read. The check for overlap needs it."""
-        in_stages = [node.attribute for node in ordered(self.work.all_values[len(self.work.values) :])]
-        for access in [each for _, each, _ in self._accesses() if self._has_route(each)] + in_stages:
-            if isinstance(array := array_of(access), Source | Packed):
-                self.cursor_of(_Range(array, len(access.indices)), INDEX)
+        routed = {each.array: len(each.indices) for _, each, _ in self._accesses() if self.has_route(each)}
+        for array, ndim in (routed | self._staged).items():
+            if isinstance(array, Source | Packed):
+                self.cursor_of(_Range(array, ndim), INDEX)
 
     def operands(self) -> list[OperandPlan]:
         """All that a call measures. That includes sources and scales that no pass reads, to check their shapes."""
-        accesses = [each for each in (*self._accesses(), *self._only_measured()) if not self._has_route(each[1])]
+        accesses = [each for each in (*self._accesses(), *self._only_measured()) if not self.has_route(each[1])]
         operands = [self._operand(access, cursor, lane) for cursor, access, lane in accesses]
         for cursor, (reached, _) in enumerate(self._lanes):
             if isinstance(reached, _Range):
@@ -207,7 +219,7 @@ class Cursors:
 
     def overlaps(self, given: Sequence[bool]) -> list[Overlap]:
         """The pairs that may not overlap: each result that is `given` with each source and each earlier result."""
-        measured = [(cursor, access) for cursor, access, _ in self._accesses() if not self._has_route(access)]
+        measured = [(cursor, access) for cursor, access, _ in self._accesses() if not self.has_route(access)]
         ranges = [cursor for cursor, (reached, _) in enumerate(self._lanes) if isinstance(reached, _Range)]
         overlaps = []
         for cursor, result in measured:

@@ -1,6 +1,5 @@
 """From checked work to the plan that the native entry serves calls with."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,53 +11,46 @@ from fastk.core.scalars import ValueNeededError
 from fastk.core.tensors import CustomTensor, QTensor
 from fastk.core.thresholds import FITTED
 from fastk.ir import dots, tabulation
-from fastk.ir.access import BORDER_MODES, Access, Buffer, Known, Packed, Parameters, Result, Source, array_of
+from fastk.ir.access import Access, Buffer, Known, Packed, Parameters, Result, Source, array_of
 from fastk.ir.graph import NOTES, ordered, rewritten, total_weight
 from fastk.ir.lane import INDEX, Lane, storage_lane
 from fastk.ir.packing import packed_rows, unpacks
 from fastk.ir.passes import Pass, Scratch, Settling, State, merger_of, passes_of
-from fastk.ir.program import Program
-from fastk.ir.sizes import value_of
+from fastk.ir.program import Program, Structure
 from fastk.ir.vec import Vec
 from fastk.jit.codegen.target import TARGET
 from fastk.jit.loops.loop import Loop
+from fastk.jit.loops.neighbours import Neighbours
 from fastk.jit.loops.sorting.rows import SortData
-from fastk.jit.native import fractions, row_program, walk
+from fastk.jit.native import fractions, row_program
 from fastk.jit.native.layout_records import Geometry
 from fastk.jit.native.measuring import in_cost_units
 from fastk.jit.native.pinning import Object, Pinned
 from fastk.jit.native.plan_records import (
     USAGE_ENTRIES,
-    BorderPlan,
     Guard,
     Loops,
     Ordered,
     Output,
     PassPlan,
-    PieceLoop,
-    PiecePlan,
-    PieceSpan,
     Plan,
     Pointer,
     SettlingPlan,
-    StagePlan,
     StateCursors,
-    TileLoop,
-    Tiling,
     Usage,
     WantedFraction,
 )
 from fastk.jit.native.settling import settle
-from fastk.jit.native.space import words_of_space
 from fastk.jit.native.tiling import walk_tiles
 from fastk.runtime import settings, sorting, tables
 from fastk.runtime.cursors import Cursors, Positions
 from fastk.runtime.layout import Layouts
 from fastk.runtime.program_layouts import layouts_of
 from fastk.runtime.routes import SizeTable
-from fastk.runtime.work import Piece, Sort, Work
+from fastk.runtime.stage_plans import StagePlans, walker
+from fastk.runtime.work import Sort, Work
 
-_MOST_FOLDED_CHANNELS, _MOST_PER_ELEMENT = 1 << 16, 64
+_MOST_FOLDED_CHANNELS = 1 << 16
 
 
 class Conditions(NamedTuple):
@@ -152,7 +144,8 @@ class _Passes:
             work.stores[0] if work.sort and isinstance(array_of(each), Source) else each for each in program.loads
         ]
         reached += pass_.targets
-        layouts = layouts_of(structure, total_weight(pass_.values), only_across=is_merger)
+        neighbours = _neighbours(program.loads, structure, self.cursors)
+        layouts = layouts_of(structure, total_weight(pass_.values), neighbours, only_across=is_merger)
         arrays = list(map(array_of, reached))
         self.data += [*program.data, *[each.values for each in arrays if isinstance(each, Known | Parameters)]]
         pointers = self._pointers(reached, structure.pointer_lanes, layouts.sizes)
@@ -187,6 +180,10 @@ class _Passes:
             merger=self.planned(merger_of(pass_), is_merger=True) if pass_.reducers and not is_merger else None,
             settling=pass_.settling and self._settling(pass_.settling),
         )
+
+    def of_piece(self, cursors: Cursors) -> tuple[PassPlan, Sequence[Vec]]:
+        _, (pass_,), _ = lowered(cursors.work, cursors)
+        return _Passes(cursors, self.layouts, self.data).planned(pass_), pass_.values
 
     def _settling(self, settling: Settling) -> SettlingPlan:
         exact, states = settling.exact, settling[1:]
@@ -238,54 +235,21 @@ def _flags(loads: Sequence[Any], stores: Sequence[Any]) -> int:
     return mask
 
 
-def _walker(loops: Sequence[Any]) -> int:
-    return (walk.walk_blocks if any(loop.blocks for loop in loops) else walk.walk)()
-
-
-def _piece_plan(piece: Piece, outer: _Passes) -> tuple[PiecePlan, Sequence[Vec]]:
-    """Also returns its values after the rewrites."""
-    sizes, shape = outer.cursors.sizes, tuple(map(value_of, piece.shape))
-    work = Work(outer.work.sources, (), shape, piece.values, outer.work.family, piece.targets)
-    cursors = Cursors(work, outer.cursors.positions, sizes, piece.shape)
-    _, (pass_,), _ = lowered(work, cursors)
-    plan = _Passes(cursors, outer.layouts, outer.data).planned(pass_)
-    lengths = [sizes.place_of(piece.shape[axis]) for axis in cursors.loops]
-    loops = list(map(PieceLoop, lengths, [axis.blocks for axis in cursors.axes()]))
-    spans = [
-        PieceSpan(-1 if axis is None else cursors.loops.index(axis), *map(sizes.place_of, others))
-        for axis, *others in piece.spans
-    ]
-    ranges = sizes.reserved(object(), 1 + 2 * len(loops)) + 1
-    return PiecePlan(loops, spans, cursors.routes(range(len(cursors))), len(cursors), plan, ranges), pass_.values
-
-
-def _tiling(builder: _Passes) -> tuple[Tiling, list[tuple[Sequence[Vec], float]]]:
-    """Also returns the values of each piece, and how many of them there are for each element of the work."""
-    cursors, work = builder.cursors, builder.work
-    sizes, elements = cursors.sizes, max(math.prod(work.shape), 1)
-    stages, staged = list[StagePlan](), list[tuple[Sequence[Vec], float]]()
-
-    def share(shape: Sequence[Any]) -> float:
-        """Margins make up much of a small call, so they are left out."""
-        return min(math.prod(map(value_of, shape)) / elements, _MOST_PER_ELEMENT)
-
-    for buffer, parts, borders, _ in work.stages:
-        plans, values = zip(*[_piece_plan(piece, builder) for piece in parts], strict=True)
-        staged += zip(values, [share(piece.shape) for piece in parts], strict=True)
-        ndim = len(buffer.shape)
-        own = [
-            BorderPlan(ndim + axis, BORDER_MODES.index(mode), *map(sizes.place_of, ends))
-            for axis, mode, *ends in borders
-        ]
-        stages.append(StagePlan(sizes.header_of(buffer), ndim, buffer.itemsize, list(plans), own[::-1]))
-    margins = [sum([stage.margins.get(axis, 0) for stage in work.stages]) for axis in cursors.loops]
-    loops = [TileLoop(loop, max(FITTED.margins_per_tile * margin, 1)) for loop, margin in enumerate(margins)]
-    loops.sort(key=lambda own: abs(cursors.strides.get(cursors.loops[own.loop], 0)))
-    size = sum([stage.buffer.itemsize * share(stage.buffer.shape) for stage in work.stages])
-    pieces = [piece for stage in stages for piece in stage.pieces]
-    words = max([words_of_space(len(piece.loops), piece.cursor_count) for piece in pieces])
-    walker = _walker([*cursors.axes(), *[loop for piece in pieces for loop in piece.loops]])
-    return Tiling(stages, loops, int(FITTED.buffer_bytes / max(size, 1 / 16)), walker, words), staged
+def _neighbours(loads: Sequence[Any], structure: Structure, cursors: Cursors) -> Neighbours | None:
+    """`None` unless the pass belongs to a filter, and none of its sources can be its result."""
+    accesses = [each for each in loads if isinstance(each, Access)]
+    is_filter = cursors.work.stages or cursors.is_piece or sum(map(cursors.has_route, accesses)) > 1
+    if not is_filter or structure.reducers or structure.tally or unpacks(structure) or len(accesses) < len(loads):
+        return None
+    if not all(map(cursors.is_apart, accesses)):
+        return None
+    firsts: dict[Access, tuple[int, int]] = {}
+    neighbours = []
+    for at, access in enumerate(accesses):
+        start, ahead = access.split()
+        first, behind = firsts.setdefault(start, (at, ahead))
+        neighbours.append((first, ahead - behind))
+    return tuple(neighbours)
 
 
 def _state_cursors(state: State, cursors: Cursors) -> StateCursors:
@@ -315,12 +279,15 @@ def _output(cursors: Cursors, place: int, out: object, wraps: bool) -> Output:
     )
 
 
-def _costs(work: Work, loops: Sequence[tuple[Sequence[Vec], float]]) -> tuple[float, float]:
-    """The nanoseconds for each element and each row. `loops` has values, and their number for each element."""
+def _costs(work: Work, loops: Sequence[tuple[Sequence[Vec], float]], buffered: float) -> tuple[float, float]:
+    """The nanoseconds for each element and each row.
+
+    `loops` has values with their number for each element, which also takes `buffered` bytes of buffers.
+    """
     if work.sort:
         return sorting.costs(work.sources[0].data_type.itemsize, work.sort.k)
     weight = sum([total_weight(values, TARGET.lookup_weight) * share for values, share in loops])
-    weight += sum([stage.buffer.itemsize * FITTED.weight_of_buffered_byte for stage in work.stages])
+    weight += buffered * FITTED.weight_of_buffered_byte
     computing = weight * FITTED.ns_per_weight * 64 / TARGET.vector_bytes
     return computing + (FITTED.ns_per_tally if work.tally else 0), FITTED.ns_per_result if work.reduced else 0
 
@@ -345,12 +312,13 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
     plans = [builder.sorting(work.sort)] if work.sort else []
     plans += map(builder.planned, passes)
     state_cursors = [_state_cursors(state, cursors) for state in states]
-    tiling, staged = _tiling(builder) if work.stages else (None, [])
+    staged = StagePlans(cursors, builder.of_piece)
+    tiling = staged.tiling() if work.stages else None
     cursors.add_ranges()
     outs = [arguments[position] if position < len(arguments) else None for position in positions.results]
     given, axes = [out is not None for out in outs], cursors.axes()
-    element_cost, row_cost = _costs(work, [(values, 1), *staged])
-    values = [*values, *[value for own, _ in staged for value in own]]
+    element_cost, row_cost = _costs(work, [(values, 1), *staged.computed], staged.bytes_per_element)
+    values = [*values, *[value for own, _ in staged.computed for value in own]]
     wanted_fractions, family = _fractions(values, arguments), settings.of_family(work.family)
     operands, routes = cursors.operands(), cursors.routes()
     memory = Pinned(
@@ -370,7 +338,7 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
             states=state_cursors,
             passes=[] if work.sort and work.sort.k == 0 else plans,
             run=(row_program.run_passes if states else row_program.run_without_states)(),
-            run_pass=walk_tiles() if tiling else _walker(axes),
+            run_pass=walk_tiles() if tiling else walker(axes),
             find_fraction=fractions.find_fraction() if wanted_fractions else 0,
             element_cost=in_cost_units(element_cost),
             row_cost=in_cost_units(row_cost),

@@ -14,6 +14,7 @@ from fastk.jit.codegen.target import TARGET
 from fastk.jit.loops import movers
 from fastk.jit.loops.dots.loop import Dot
 from fastk.jit.loops.loop import Loop, compiled
+from fastk.jit.loops.neighbours import Neighbours
 from fastk.jit.native import buffering
 from fastk.jit.native.layout_records import FAR, Buffered, Buffering, Layout, PointerKey
 from fastk.runtime.layout import Box, Layouts, Note
@@ -41,9 +42,12 @@ def _near(step: int) -> int | None:
 class ProgramLayouts(Layouts):
     """A loop takes rows that are dense or broadcast, and reads those at step 2. Other operands are buffered."""
 
-    def __init__(self, structure: Structure, weight: float, *, only_across: bool) -> None:
+    def __init__(
+        self, structure: Structure, weight: float, neighbours: Neighbours | None, *, only_across: bool
+    ) -> None:
         super().__init__()
         self.structure, self.weight, self.loads = structure, weight, structure.load_count
+        self.neighbours = neighbours
         self.sizes = [1 if lane == INDEX else lane.itemsize for lane in structure.pointer_lanes]
         self.directions = (False, True) if structure.reducers and not only_across else (False,)
         #: Neither indices nor states are ever buffered.
@@ -158,7 +162,8 @@ class ProgramLayouts(Layouts):
             1 if buffered[at] else int(key.x != 0) if self.are_direct[at] else key.x
             for at, key in enumerate(box.pointers[: self.loads])
         ]
-        return Loop.universal(self.structure, is_along=box.geometry.is_along)._replace(steps=tuple(steps))
+        loop = Loop.universal(self.structure, is_along=box.geometry.is_along)
+        return loop._replace(steps=tuple(steps), neighbours=None if any(buffered) else self.neighbours)
 
     def _movers(self, choice: _Choice) -> list[tuple[int, movers.Side, movers.Side, int] | None]:
         def mover(at: int, outside: movers.Side) -> tuple[int, movers.Side, movers.Side, int]:
@@ -263,5 +268,11 @@ _dot = machine_code(Dot)
 
 
 @cache
-def layouts_of(structure: Structure, weight: float, *, only_across: bool) -> ProgramLayouts | _DotLayouts:
-    return _DotLayouts(structure) if is_dot(structure) else ProgramLayouts(structure, weight, only_across=only_across)
+def layouts_of(
+    structure: Structure, weight: float, neighbours: Neighbours | None, *, only_across: bool
+) -> ProgramLayouts | _DotLayouts:
+    return (
+        _DotLayouts(structure)
+        if is_dot(structure)
+        else ProgramLayouts(structure, weight, neighbours, only_across=only_across)
+    )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fastk.core.scalars import Real
 from fastk.core.tensor_info import Shape, TensorInfo
-from fastk.ir.access import Access, Border, Buffer, Result
+from fastk.ir.access import Access, Border, Buffer, Gather, Result
 from fastk.ir.reducer import Tally
 from fastk.ir.sizes import Facts, Size
 from fastk.ir.vec import Vec
@@ -36,6 +36,8 @@ class Piece(NamedTuple):
     spans: Sequence[Span]
     values: Sequence[Vec]
     targets: Sequence[Access]
+    #: If set, its one value is a load, which is copied.
+    gather: Gather | None = None
 
 
 class Stage(NamedTuple):

@@ -14,8 +14,8 @@ from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import as_tensor, codes_of
 from fastk.fusion.custom.operator import CustomOp
 from fastk.fusion.custom.schema import Schema
-from fastk.fusion.tape import description
 from fastk.fusion.tracing import Trace, Tracer
+from fastk.kernels.entry import description_of
 from fastk.kernels.function import Function
 from fastk.kernels.operation import Described, Operation
 from fastk.kernels.options import Options
@@ -130,4 +130,4 @@ class ElementwiseOp(CustomOp):
     def results(self, inputs: list[Any]) -> Sequence[TensorInfo]:
         function, sources = self.prepared(inputs)
         assert isinstance(function.operation, _Checked)
-        return function.operation.results(list(map(description, sources)))
+        return function.operation.results(list(map(description_of, sources)))

@@ -74,6 +74,11 @@ def _reach(index: Index, box: Box) -> tuple[int, int]:
 def _pieces(node: Assembled, box: Box) -> list[tuple[Node, Box]]:
     """The box of each operand that fills a part of `box`, or of which a border there is a copy."""
     wanted, found = list(box), []
+    if node.gather:
+        axis, (step, first, block, last) = node.gather.axis, map(value_of, node.gather[1:])
+        low, high = (min(max((at * step + first) // block, 0), last) for at in (box[axis][0], box[axis][1] - 1))
+        wanted[axis] = low, high + 1
+        return [(node.operands[0], tuple(wanted))]
     for axis, mode, offset, length in node.borders:
         (low, high), start, stop = wanted[axis], value_of(offset), value_of(offset + length)
         before, after = (stop if mode == "wrap" else beyond + 1 for beyond in (start - low, high - stop))

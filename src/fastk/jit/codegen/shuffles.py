@@ -8,6 +8,7 @@ from llvmlite import ir
 
 from fastk.ir.lane import Lane
 from fastk.jit.codegen.code import INT, Code, Value
+from fastk.jit.codegen.target import TARGET
 
 
 @cache
@@ -85,3 +86,10 @@ def stretched(builder: Any, mask: Value, count: int) -> Value:
     """`mask` for lanes of several parts, `count` in all."""
     parts = count // mask.type.count
     return mask if parts == 1 else shuffle(builder, mask, None, [lane // parts for lane in range(count)])
+
+
+def picked_bytes(code: Code, data: Value, indices: Value) -> Value:
+    """The bytes of `data` at 16 `indices`, on a target that `picks_bytes`."""
+    return code.intrinsic(
+        "aarch64.neon.tbl1.v16i8" if TARGET.is_arm else "x86.ssse3.pshuf.b.128", data.type, data, indices
+    )

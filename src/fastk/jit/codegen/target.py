@@ -91,11 +91,16 @@ class Target:
     def register_count(self) -> int:
         return 32 if self.has_masks or self.is_arm else 16
 
+    @property
+    def picks_bytes(self) -> bool:
+        """Whether one instruction rearranges 16 bytes by indices that are data."""
+        return self.is_arm or self.has("ssse3")
+
     def planes_suit(self, entries: int, itemsize: int) -> bool:
         """Whether byte shuffles, on one byte of the entries at a time, beat gathering from a table."""
         if self.has_masks and self.has("avx512vbmi"):
             return entries <= 256 and itemsize <= 4
-        return entries <= 256 and entries * itemsize <= 512 and (self.is_arm or self.has("ssse3"))
+        return entries <= 256 and entries * itemsize <= 512 and self.picks_bytes
 
     def lookup_weight(self, itemsize: int) -> int:
         """The additions of one byte that take as long as reading one of 256 entries of this size."""

@@ -6,6 +6,7 @@ from fastk.ir.program import Structure
 from fastk.jit.codegen import emitter
 from fastk.jit.codegen.code import Code, machine_code
 from fastk.jit.loops import fold, search, store, tally
+from fastk.jit.loops.neighbours import Neighbours, NeighbourStore
 
 
 class Loop(NamedTuple):
@@ -15,6 +16,8 @@ class Loop(NamedTuple):
     lane_count: int
     #: For a reduction, whether vectors lie along its rows.
     is_along: bool
+    #: Set for a store that is a `NeighbourStore`.
+    neighbours: Neighbours | None = None
 
     @staticmethod
     def universal(structure: Structure, *, is_along: bool) -> "Loop":
@@ -26,6 +29,8 @@ class Loop(NamedTuple):
 
     def code(self) -> Code:
         structure = self.structure
+        if self.neighbours is not None:
+            return NeighbourStore(structure, self.steps, self.lane_count, self.neighbours)
         if not structure.reducers:
             return (tally.build if structure.tally else store.build)(structure, self.steps, self.lane_count)
         family = search if structure.finds_first else fold

@@ -275,12 +275,25 @@ class PieceSpan(NamedTuple):
     length: int
 
 
+class GatherPlan(NamedTuple):
+    """A `Gather`, and the routine that copies by it."""
+
+    loop: int
+    step: int
+    offset: int
+    block: int
+    last: int
+    routine: int
+
+
 class PiecePlan(NamedTuple):
     loops: list[PieceLoop]
     spans: list[PieceSpan]
     routes: list[Route]
     cursor_count: int
-    pass_: PassPlan
+    #: It has one of these two.
+    pass_: PassPlan | None
+    gather: GatherPlan | None
     #: The place of each loop's first iteration and extent in a tile. The place before tells whether it runs at all.
     ranges: int
 
@@ -296,6 +309,8 @@ class StagePlan(NamedTuple):
     header: int
     ndim: int
     itemsize: int
+    #: The extent of the last axis if that is always in memory whole, or else 0.
+    channels: int
     pieces: list[PiecePlan]
     borders: list[BorderPlan]
 

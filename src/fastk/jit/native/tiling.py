@@ -5,20 +5,17 @@ and so what it reads itself. Then, from the first to the last, each fills its bo
 so each thread has its own copy.
 """
 
-from llvmlite import ir
-
-from fastk.ir.access import BORDER_MODES
-from fastk.jit.codegen.code import Code, Items, View, Word, WordLike, routine
+from fastk.jit.codegen.code import Code, View, Word, WordLike, routine
 from fastk.jit.native.call_records import Call, Failure
+from fastk.jit.native.copying import EDGE, WRAP, copy_runs, gathered, inside
 from fastk.jit.native.layout_records import NO_LIMIT
 from fastk.jit.native.plan_records import PassPlan
 from fastk.jit.native.routes import floored, follow
 from fastk.jit.native.space import Space
 
-_EDGE, _REFLECT, _, _WRAP = range(len(BORDER_MODES))
 #: A tile that takes a part of a long loop takes a multiple of this, so that its rows are whole vectors.
 _GRANULE = 64
-_BYTES_ON_STACK = 64 << 10
+_BYTES_ON_STACK = 16 << 10
 
 
 class _Box:
@@ -48,10 +45,10 @@ class _Tile:
         #: The loops of the piece at hand.
         self.inner = Space(code.words(self.tiling.space_words))
 
-    def ask_for(self, routes: Items, space: Space) -> None:
-        """Widen the boxes of the buffers by what these routes read of them."""
+    def ask_for(self, route: View, space: Space) -> None:
+        """Widen the box of a buffer by what a route through it reads."""
         code, table = self.code, self.table
-        with code.each(routes) as (_, route), code.each(route.axes) as (_, axis), code.when(axis.box):
+        with code.each(route.axes) as (_, axis), code.when(axis.box):
             low, high = code.variable(table[axis.offset]), code.variable(table[axis.offset] + axis.width)
             with code.each(axis.moves) as (_, move):
                 loop = space.loop(move.loop)
@@ -86,7 +83,13 @@ class _Tile:
                 with code.when(span.loop >= 0):
                     ranges[2 * span.loop], ranges[2 * span.loop + 1] = first, stop - first
             self.enter(piece)
-            self.ask_for(piece.routes, Space(self.inner.address))
+            inner = Space(self.inner.address)
+            with code.when(piece.gather.address):
+                loop = inner.loop(piece.gather.loop)
+                first, last = (gathered(at, piece.gather, table) for at in (loop.first, loop.first + loop.extent - 1))
+                loop.first, loop.extent = first, last - first + 1
+            with code.range(0, piece.gather.address.select(1, piece.routes.count)) as at:
+                self.ask_for(piece.routes[at], inner)
 
     def runs_in(self, box: _Box, span: View) -> tuple[Word, Word]:
         """The first of a span's runs that meets the box, and the one after the last. A run is filled whole."""
@@ -105,7 +108,7 @@ class _Tile:
             before, after = start - box.start, box.stop - stop
             for beyond, is_first in (before, True), (after, False):
                 with self.code.when(beyond > 0):
-                    reach = border.mode.equal(_EDGE).select(1, border.mode.equal(_WRAP).select(stop, beyond + 1))
+                    reach = border.mode.equal(EDGE).select(1, border.mode.equal(WRAP).select(stop, beyond + 1))
                     count = reach.min(stop - start)
                     box.include(*((start, start + count) if is_first else (stop - count, stop)))
 
@@ -117,11 +120,14 @@ class _Tile:
             with code.range(0, stage.ndim) as axis:
                 box = _Box.of(table, stage, axis)
                 box.words[0], box.words[1] = NO_LIMIT // 2, -NO_LIMIT // 2
-        self.ask_for(self.pass_.routes, tile)
+        with code.each(self.pass_.routes) as (_, route):
+            self.ask_for(route, tile)
         with code.range(0, self.tiling.stages.count) as count:
             stage = self.tiling.stages[self.tiling.stages.count - 1 - count]
             first = _Box.of(table, stage, 0)
             with code.when(first.start < first.stop):
+                with code.when(stage.channels):
+                    _Box.of(table, stage, stage.ndim - 1).include(code.constant(0), stage.channels)
                 self.widen_for_borders(stage)
                 with code.each(stage.pieces) as (_, piece):
                     self.bound(stage, piece)
@@ -141,9 +147,13 @@ class _Tile:
             table[stage.header] += memory
             with code.each(stage.pieces) as (_, piece), code.when(table[piece.ranges - 1] & call.failure.equal(0)):
                 self.enter(piece)
-                with code.each(piece.routes) as (_, route):
-                    follow(route, table, Space(self.inner.address))
-                code.call(self.tiling.walk, call.address, piece.pass_, self.inner.address)
+                with code.either(piece.gather.address) as (gathers, computes):
+                    with gathers, code.when(call.is_rehearsal.equal(0)):
+                        code.call(piece.gather.routine, piece.address, table, self.inner.address, stage.itemsize)
+                    with computes:
+                        with code.each(piece.routes) as (_, route):
+                            follow(route, table, Space(self.inner.address))
+                        code.call(self.tiling.walk, call.address, piece.pass_, self.inner.address)
             with code.each(stage.borders) as (_, border):
                 self.fill_border(stage, border)
 
@@ -164,31 +174,8 @@ class _Tile:
         sides = (box.start, offset.min(box.stop)), ((offset + length).max(box.start), box.stop)
         for first, stop in sides:
             with code.range(first, stop) as at:
-                inside = offset + _inside(at - offset, length, border.mode)
-                code.call(_copy_runs(), start + at * box.stride, start + inside * box.stride, box.stride, pitch, count)
-
-
-def _inside(index: Word, length: Word, mode: Word) -> Word:
-    """The index in `range(length)` of the element that a border repeats at `index`."""
-    is_reflected = mode.equal(_REFLECT)
-    period = mode.equal(_WRAP).select(length, 2 * (length - is_reflected)).max(1)
-    place = index - floored(index, period) * period
-    mirrored = (place < length).select(place, period - 1 + is_reflected - place)
-    return mode.equal(_EDGE).select(index.max(0).min(length - 1), mirrored)
-
-
-@routine
-def _copy_runs(code: Code, target: Word, source: Word, size: Word, pitch: Word, count: Word) -> int:
-    """Copy `count` runs of `size` bytes, which are `pitch` apart. A short run is two words that may overlap."""
-    for width in 1, 2, 4, 8:
-        with code.when(size < 2 * width):
-            with code.range(0, count * pitch, pitch) as at:
-                for offset in (at,) if width == 1 else (at, at + size - width):
-                    target.store(source.load(ir.IntType(8 * width), offset), offset)
-            code.leave(0)
-    with code.range(0, count * pitch, pitch) as at:
-        code.copy(target + at, source + at, size)
-    return 0
+                source = start + (offset + inside(at - offset, length, border.mode)) * box.stride
+                code.call(copy_runs(), start + at * box.stride, source, box.stride, pitch, pitch, count)
 
 
 def _tile_extents(tiling: View, whole: Space, extents: Word) -> None:
@@ -200,9 +187,7 @@ def _tile_extents(tiling: View, whole: Space, extents: Word) -> None:
         elements.set(elements * extents[own.loop])
     with code.each(tiling.loops) as (_, own):
         length, others = whole.loop(own.loop).extent, elements // extents[own.loop]
-        # Tiles of equal size, which may exceed the room by a half.
-        count = (length // (tiling.elements // others).max(extents[own.loop])).max(1)
-        share = length.divided_up(count)
+        share = length.divided_up(length.divided_up((tiling.elements // others).max(extents[own.loop])))
         extents[own.loop] = (share > 2 * _GRANULE).select(share + _GRANULE - 1 & -_GRANULE, share).min(length)
         elements.set(others * extents[own.loop])
 
@@ -229,7 +214,7 @@ def walk_tiles(code: Code, call: Word, pass_: Word, address: Word) -> int:
             tile.narrow(loop, starts[at], extents[at].min(loop.extent - starts[at]))
         with code.when((size := self.find_boxes(tile)) > room):
             code.api("PyMem_RawFree", taken)
-            room.set(size + size // 4)
+            room.set(size + size // 8)
             taken.set(code.api("PyMem_RawMalloc", room + 64))
             memory.set(taken + 63 & -64)
             with code.when(taken.equal(0)):

@@ -9,12 +9,11 @@ from typing import Any
 from fastk.arithmetic.operand import Operand, with_info
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.tensor_info import TensorInfo
-from fastk.ir.access import Index
+from fastk.ir.access import LARGEST_PIXEL, Index
 from fastk.ir.sizes import Facts, Length, Varying, constant_of, value_of, varying
 from fastk.kernels.operation import loaded
 from fastk.kernels.reduction import Reduction, Rows
 from fastk.kernels.steps import RecipeStep, Slot, Unrolled, View, stack_of
-from fastk.kernels.views.groups import LARGEST_PIXEL
 from fastk.kernels.views.nodes import (
     Applied,
     Assembled,
@@ -39,7 +38,7 @@ from fastk.kernels.views.nodes import (
 #: The most elements of a row whose reduction is written out, term by term.
 _MOST_UNROLLED = 256
 #: A value goes into a buffer if that saves at least so many operations for each element.
-_WORTH_A_BUFFER = 3
+_WORTH_A_BUFFER = 5
 
 
 class Graph:
@@ -172,8 +171,8 @@ def shared_values(outputs: Sequence[Node]) -> set[Node]:
     for node in reversed(nodes):
         own = reads.pop(node, set())
         if isinstance(node, Applied | Stacked) and not any(map(is_reduction, steps[node])):
-            operations = sum([max(len(each.operands) - 1, 1) for each in steps[node]])
-            if operations * (_repeats(own) - 1) >= _WORTH_A_BUFFER:
+            operations = sum(map(_operations, steps[node]))
+            if operations * (_repeats(own) - 1) >= _WORTH_A_BUFFER or (operations and _is_read_in_groups(node, own)):
                 shared.add(node)
                 own = {(node, identity(node.shape))}
         if isinstance(node, Assembled) or is_reduction(node):
@@ -184,6 +183,22 @@ def shared_values(outputs: Sequence[Node]) -> set[Node]:
             for each, its in reads_of(node, indices):
                 reads[each].add((loop, its))
     return shared
+
+
+def _operations(node: Node) -> float:
+    """Choosing between values counts half, since it needs no wider lanes."""
+    assert isinstance(node, Applied) and not isinstance(node.step.operation, View)
+    operation = node.step.operation
+    selects = (operation.reduction if isinstance(operation, Unrolled) else operation).selects
+    return max(len(node.operands) - 1, 1) / (1 + selects)
+
+
+def _is_read_in_groups(node: Node, reads: set[tuple[Node | None, Indices]]) -> bool:
+    """Whether several reads take turns along a row, as those of a pool do. A buffer gives them as one group."""
+    has_pixels = len(node.shape) > 1 and value_of(node.shape[-1]) <= LARGEST_PIXEL
+    along_row = {indices[-1 - has_pixels] for _, indices in reads if indices}
+    steps = {value_of(term.step) for index in along_row for term in index.terms}
+    return len(along_row) > 1 and min(steps, default=0) > 2 - has_pixels
 
 
 def _repeats(reads: set[tuple[Node | None, Indices]]) -> int:
@@ -225,7 +240,8 @@ def channel_axes(outputs: Sequence[Node], shared: set[Node]) -> dict[Node, set[i
             found = {
                 term.axis for axis in found | ({-1} if takes_channels else set()) for term in node.indices[axis].terms
             }
-            found |= {-1} if node.shape[-1:] == (1,) else set()  # Such as an alpha channel beside the colours.
+            if node.shape[-1:] == (1,) and node.shape[-2:] != (1, 1):  # Such as an alpha channel beside the colours.
+                found.add(-1)
         axes[node] = found
     return axes
 

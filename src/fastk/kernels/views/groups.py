@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastk.core.tensor_info import TensorInfo, pixel_axes
-from fastk.ir.access import Access, Index
+from fastk.ir.access import LARGEST_PIXEL, Access, Index
 from fastk.ir.graph import rewritten
 from fastk.ir.lane import U8, U16, Lane
 from fastk.ir.sizes import Size, constant_of
 from fastk.ir.vec import Vec
 
-LARGEST_PIXEL = 4
 #: The most elements and bytes of a group of several pixels.
 _LARGEST_GROUP, _MOST_BYTES = 8, 32
 

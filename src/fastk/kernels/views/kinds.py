@@ -8,7 +8,7 @@ from typing import Any
 
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import check_shape
-from fastk.ir.access import Border, Index, Term
+from fastk.ir.access import Border, Gather, Index, Term
 from fastk.ir.sizes import Facts, Size, value_of
 from fastk.kernels.steps import View
 from fastk.kernels.views.nodes import (
@@ -19,6 +19,7 @@ from fastk.kernels.views.nodes import (
     Stacked,
     along,
     common_shape,
+    from_end,
     identity,
     mapped,
     number,
@@ -26,12 +27,6 @@ from fastk.kernels.views.nodes import (
     values_of,
     with_item,
 )
-
-
-def from_end(axis: int, ndim: int) -> int:
-    if not -ndim <= axis < ndim:
-        raise ValidationError(f"axis is {axis}, but the value has {ndim} axes; use {-ndim} to {ndim - 1}")
-    return axis % ndim - ndim
 
 
 def _with(items: tuple[Any, ...], axis: int, item: Any) -> tuple[Any, ...]:
@@ -197,13 +192,50 @@ class Repeated(View):
             _checked(_with(x.shape, axis, x.shape[axis] * self.count), facts),
             _placed(x, [0] * len(x.shape)),
         )
-        if isinstance(x, Assembled) and len(x.regions) == 1 and not x.borders:  # One buffer serves several repeats.
+        if (
+            isinstance(x, Assembled) and len(x.regions) == 1 and not x.borders and not x.gather
+        ):  # One buffer serves several repeats.
             (region,), (x,) = x.regions, x.operands
         # The region gains a first axis, along which the operand is broadcast.
         copies = Term(-len(region.shape) - 1, 1, self.count)
         (spread,) = substituted((along(-1, 2, self.count),), (region.indices[axis],))
         indices = _with(region.indices, axis, spread._replace(terms=(*spread.terms, copies)))
         return Assembled(shape, [x], regions=[Region((self.count, *region.shape), indices)])
+
+
+@dataclass(frozen=True)
+class Resampled(View):
+    """One of the neighbours from which `resize` makes each result. The second operand has the new extent at `axis`."""
+
+    method: str
+    #: It counts from the end.
+    axis: int
+    #: Which of how many neighbours. Near the edges, they all move inside together.
+    tap: int
+    taps: int
+    #: By how much the operand's axis is shorter than the one that is resized, as it is if the operand has windows.
+    hidden: int = 0
+
+    @staticmethod
+    def line(method: str, old: Any, new: Any) -> tuple[Any, Any, Any]:
+        """The step, the offset and the block by which a result's index gives that of its first neighbour."""
+        if method == "area":
+            return old, 0, new
+        return 2 * old, old - new if method == "linear" else old, 2 * new
+
+    def node(self, operands: Sequence[Node], facts: Facts) -> Node:
+        x, axis, new = operands[0], self.axis, operands[1].shape[self.axis]
+        if x.shape[axis] == 1 and new != 1:
+            return Repeated(facts.fixed(new), axis).node([x], facts)
+        old = x.shape[axis] + self.hidden
+        step, offset, block = self.line(self.method, old, new)
+        last, shape = x.shape[axis] - self.taps, _checked(_with(x.shape, axis, new), facts)
+        if new == 1:
+            first = facts.clipped(offset // block, 0, last)
+            return mapped(x, shape, _with(identity(x.shape), axis, Index((), first + self.tap)))
+        taken = _with(identity(x.shape), axis, along(axis, x.shape[axis], 1, self.tap))
+        gather = Gather(axis, step, offset, block, last)
+        return Assembled(shape, [mapped(x, x.shape, taken)], regions=[Region(shape, identity(shape))], gather=gather)
 
 
 @dataclass(frozen=True)

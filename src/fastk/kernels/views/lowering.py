@@ -17,7 +17,7 @@ from fastk.core.numbers import Numbers
 from fastk.core.quantization import QuantizationInfo
 from fastk.core.scalars import ValueNeededError
 from fastk.core.tensor_info import TensorInfo
-from fastk.ir.access import Access, Buffer, Index, Known, Parameters, Source, array_of
+from fastk.ir.access import LARGEST_PIXEL, Access, Buffer, Gather, Index, Known, Parameters, Source, array_of
 from fastk.ir.graph import ordered
 from fastk.ir.sizes import Size, constant_of, value_of
 from fastk.ir.vec import Vec
@@ -26,7 +26,7 @@ from fastk.kernels.steps import RecipeStep, Slot, stack_of
 from fastk.kernels.views import groups, parameters
 from fastk.kernels.views.buffers import Contents, contents_of
 from fastk.kernels.views.graph import Graph, channel_axes, is_reduction, reads_of, shared_values
-from fastk.kernels.views.groups import LARGEST_PIXEL, Member
+from fastk.kernels.views.groups import Member
 from fastk.kernels.views.nodes import (
     Applied,
     Assembled,
@@ -40,6 +40,7 @@ from fastk.kernels.views.nodes import (
     broadcast,
     identity,
     is_value,
+    mapped,
     substituted,
     values_of,
 )
@@ -49,6 +50,7 @@ from fastk.runtime.work import Piece, Span, Stage
 
 #: The most channels along one axis, and in all, that a loop computes one by one. Others go through a buffer.
 _MOST_CHANNELS, _MOST_PARTS = 16, 64
+_GATHERED_ROWS = 4
 
 
 class Pace(NamedTuple):
@@ -240,7 +242,9 @@ class Lowering:
 
     @property
     def stages(self) -> list[Stage]:
-        return [Stage(held.buffer, pieces, node.borders, _margins(held)) for held, pieces, node in self._filled]
+        return [
+            Stage(held.buffer, pieces, node.borders, _margins(held, node.gather)) for held, pieces, node in self._filled
+        ]
 
     def alone(self, node: Node) -> Assembled:
         """A node as the only piece of a buffer."""
@@ -274,6 +278,8 @@ class Lowering:
         return self._held[node, paces]
 
     def _new_buffer(self, node: Assembled, paces: Sequence[Pace]) -> _Held | None:
+        if node.gather:
+            return self._gathered(node, paces)
         if not node.shape:  # A box needs an axis.
             node = Assembled((1,), node.operands, regions=[Region(each.shape, (Index(),)) for each in node.regions])
             paces = (Pace(),)
@@ -287,9 +293,7 @@ class Lowering:
         shapes = [values_of(part.shape) for _, part, _ in values]
         if (contents := contents_of([value for value, _, _ in values], shapes, seen)) is None:
             return None
-        shape = node.shape
-        if shape and value_of(shape[-1]) <= LARGEST_PIXEL:  # Pixels are read and written whole.
-            shape = (*shape[:-1], self.facts.fixed(shape[-1]))
+        shape = self._with_pixels(node.shape)
         held, stored, pieces = (
             _Held(Buffer(shape, contents.lane.itemsize), contents, q, paces, []),
             iter(contents.stored),
@@ -304,6 +308,36 @@ class Lowering:
             pieces.append(Piece(own[0][1].shape, region, [*stores.values()], [*stores]))
         self._filled.append((held, pieces, node))
         return held
+
+    def _gathered(self, node: Assembled, paces: Sequence[Pace]) -> _Held | None:
+        """Native code copies the elements, so the operand has to be in memory: in a source, or in a buffer."""
+        (view,), plain = node.operands, Plain(self, dict(zip(range(-len(paces), 0), paces, strict=True)))
+        view = mapped(view, view.shape, identity(view.shape))
+        (inner,) = view.operands
+        is_stored = isinstance(inner, Assembled) or (
+            isinstance(inner, Leaf) and not isinstance(inner.value, PackedInfo)
+        )
+        view = mapped(inner if is_stored else self.alone(inner), view.shape, view.indices)
+        at = plain.values[plain.slot_of(view, Part(identity(view.shape), view.shape)).place]
+        if not isinstance(at, int):
+            return None
+        source, access = plain.sources[at], plain.accesses[at]
+        assert access is not None
+        known = [held.contents for held, _, _ in self._filled if held.buffer is access.array]
+        contents = known[0] if known else contents_of([source], [source.info.shape], [source.info.quantization])
+        assert contents is not None
+        indices = identity(node.shape)
+        q = parameters.assembled([(source.info.quantization, source.info.ndim, indices)], node.shape)
+        held = _Held(Buffer(self._with_pixels(node.shape), contents.lane.itemsize), contents, q, paces, [])
+        spans, target = list(map(_span, indices, indices)), Access(held.buffer, indices)
+        self._filled.append(
+            (held, [Piece(node.shape, spans, [Vec.load(access, contents.lane)], [target], node.gather)], node)
+        )
+        return held
+
+    def _with_pixels(self, shape: Sizes) -> Sizes:
+        """The shape of a buffer. Pixels are read and written whole, so their number of channels is fixed."""
+        return (*shape[:-1], self.facts.fixed(shape[-1])) if value_of(shape[-1]) <= LARGEST_PIXEL else shape
 
     def _loop(
         self, whole: Assembled, node: Node, region: Region, paces: Sequence[Pace]
@@ -356,7 +390,7 @@ def _grouped_axes(region: Region) -> set[int]:
     return set()
 
 
-def _margins(held: _Held) -> dict[int, int]:
+def _margins(held: _Held, gather: Gather | None) -> dict[int, int]:
     margins: dict[int, int] = {}
     for at, pace in enumerate(held.paces):
         offsets = [constant_of(each[at].offset) for each in held.reads] or [0]
@@ -365,4 +399,6 @@ def _margins(held: _Held) -> dict[int, int]:
             margins[axis] = math.ceil(
                 (max(offsets) - min(offsets) + max(windows, default=1) - 1) / (abs(rate) or Fraction(1))
             )
+    if gather and -gather.axis < len(held.paces):  # It copies a column at a time, which needs a few rows to pay.
+        margins |= {axis: _GATHERED_ROWS for axis, _ in held.paces[gather.axis - 1].rates}
     return margins

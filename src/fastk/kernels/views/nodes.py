@@ -11,8 +11,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from fastk.core.caching import cached_property
+from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, broadcast_shape
-from fastk.ir.access import Border, Index, Term
+from fastk.ir.access import Border, Gather, Index, Term
 from fastk.ir.sizes import Facts, Size, value_of
 from fastk.kernels.operation import OPERATIONS
 from fastk.kernels.options import Options
@@ -63,6 +64,8 @@ class Assembled(Node):
 
     regions: Sequence[Region]
     borders: Sequence[Border] = field(default=())
+    #: If set, the one operand is copied, and this says which of its elements along one axis.
+    gather: Gather | None = None
     #: If set, only the elements that this operand fills will be used.
     only: int | None = None
 
@@ -179,6 +182,12 @@ def common_shape(shapes: Sequence[Sizes], facts: Facts) -> Sizes:
 
 def values_of(shape: Sizes) -> Shape:
     return tuple(map(value_of, shape))
+
+
+def from_end(axis: int, ndim: int) -> int:
+    if not -ndim <= axis < ndim:
+        raise ValidationError(f"axis is {axis}, but the value has {ndim} axes; use {-ndim} to {ndim - 1}")
+    return axis % ndim - ndim
 
 
 def without(items: tuple[Any, ...], axis: int) -> tuple[Any, ...]:

@@ -1,0 +1,1 @@
+"""Filters, pools and resizing. Each is a short fused body over views."""
