@@ -106,15 +106,18 @@ def test_weights_that_change_with_every_call(rng):
 
 @pytest.mark.full
 def test_windows_too_large_for_one_loop(rng):
-    x, whole = rng.integers(0, 256, (20, 700), np.uint8), rng.integers(-9, 20, (17, 17))
+    x, whole = rng.integers(0, 256, (20, 320), np.uint8), rng.integers(-9, 20, (17, 17))
     for given, zero in (x, 0), (fk.QTensor(x, Q(0.5, 9)), 9):
-        exact = fractions(x) - zero
+        exact = x.astype(object) - zero
         pairs = [
             (
                 fk.correlate(given, whole / 2000),
-                reference.correlate(exact, fractions(whole) / 2000, (0, 1), "reflect", 1),
+                fractions(reference.correlate(exact, whole, (0, 1), "reflect", 1)) / 2000,
             ),
-            (fk.avg_pool(given, (2, 300), 7, padding=1), reference.avg_pool(exact, (0, 1), (2, 300), (7, 7), 1, False)),
+            (
+                fk.avg_pool(given, (2, 300), 7, padding=1),
+                reference.avg_pool(fractions(exact), (0, 1), (2, 300), (7, 7), 1, False),
+            ),
             (fk.max_pool(given, (2, 300), 7), reference.max_pool(exact, (0, 1), (2, 300), (7, 7), 0)),
             (fk.resize(given, (7, 9), method="area"), reference.resize(exact, (0, 1), (7, 9), "area")),
         ]
@@ -133,7 +136,7 @@ def test_averages_of_the_runtimes(rng, runtime, size, step, padding, dtype):
         qo = (rng.uniform(0.01, 0.2), 7) if counts else qx
         theirs = runtimes.pool(runtime, "avg", x, qx, qo, size, step, padding, count_padding=counts)
         options = {"padding": padding, "count_padding": counts, "quantization": Q(*qo), "convention": runtime}
-        assert_same(fk.avg_pool(fk.QTensor(x, Q(*qx)), size, step, **options).data, theirs()[0])
+        assert_same(fk.avg_pool(fk.QTensor(x, Q(*qx)), size, step, **options).data, theirs.result()[0])
 
 
 def test_conventions_break_ties_their_own_way():

@@ -35,15 +35,14 @@ def _has_steps(x: Operand) -> bool:
 
 
 def _exact(value: Formula, sources: Sequence[Any]) -> Computed:
-    shape = broadcast_shape([each.info.shape for each in sources if isinstance(each, Operand)])
-    plain = [
-        Operand(TensorInfo.checked((), DataType.S32), each.stored) if _is_coded(each) else each for each in sources
+    """Its type only stands in, and is one that leaves float32 as it is."""
+    infos = [each.info for each in sources if isinstance(each, Operand)]
+    integers = [each for each in sources if is_exact(each)] or [
+        Operand(TensorInfo((), DataType.S16), sources[0].stored)
     ]
-    return Computed.of(value, plain, TensorInfo.checked(shape, DataType.S32))
-
-
-def _is_coded(source: Any) -> bool:
-    return isinstance(source, Operand) and source.info.is_quantized
+    return Computed.of(
+        value, integers, TensorInfo.checked(broadcast_shape([each.shape for each in infos]), DataType.S16)
+    )
 
 
 def _widened(x: Operand) -> Operand:
