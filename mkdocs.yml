@@ -15,7 +15,7 @@ plugins:
 nav:
   - fastk: index.md
   - Models: [quantization.md, schemes.md, products.md, checkpoints.md, conventions.md]
-  - Images and audio: [formulas.md, fusion.md, sums.md]
+  - Images and audio: [formulas.md, filters.md, fusion.md, sums.md]
   - Number formats: formats.md
   - Other libraries: [pytorch.md, numba.md, dask.md, files.md]
   - Reference: [reference.md, arithmetic.md, kernels.md, threads.md, guarantees.md, CHANGELOG.md]

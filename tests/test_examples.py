@@ -14,6 +14,11 @@ from tests.checkpoints.models import llama, save_folder
 from tests.processes import ROOT, finish, python, start
 
 
+@pytest.mark.full
+def test_camera(tmp_path):
+    assert "450 x 300 pixels" in python("examples/camera.py", "-o", tmp_path / "camera.png")
+
+
 def test_int8_tail():
     assert "LiteRT's first outputs" in python("examples/int8_tail.py")
 
