@@ -173,6 +173,38 @@ def test_quantized_and_packed_tensors(rng):
         assert np.array_equal(fk.fuse(body)(t), np.pad(np.asarray(t), ((1, 1), (0, 2), (0, 0)))[::2, :, ::-1])
 
 
+@pytest.mark.parametrize("size", [3, 19])
+def test_sums_over_windows_keep_the_type(rng, size):
+    x = rng.integers(0, 256, (20, 21), np.uint8)
+    weights = rng.integers(-3, 9, (size, size))
+
+    def windows(x):
+        return sliding_window_view(x, (size, size))
+
+    assert_exact(lambda x: windows(x).mean((-2, -1)), x)
+    assert_exact(lambda x: windows(x).sum((2, 3)) / size**2, x)
+    assert_exact(lambda x: (windows(x) * weights.tolist()).sum(-1).mean(-1) / (3 * size), x)
+    total = fk.fuse(lambda x: windows(x).max((-2, -1)).sum((0, 1)))(x)
+    np.testing.assert_array_equal(total, windows(x).max((-2, -1)).sum(dtype=np.int64), strict=True)
+
+
+@pytest.mark.parametrize("scheme", ["nf4", "q4_k", "mxfp4", "q8_0"])
+def test_views_of_packed_tensors_keep_their_algebra_and_size(rng, scheme):
+    t = fk.quantize(rng.standard_normal((8, 512), np.float32), scheme)
+    values = fk.dequantize(t)
+    np.testing.assert_array_equal(t[:, ::2] * 2, values[:, ::2] * 2, strict=True)
+    np.testing.assert_array_equal(t.T + values.T, 2 * values.T, strict=True)
+    np.testing.assert_array_equal(fk.sum(t[1::3, 5:]), fk.sum(values[1::3, 5:]), strict=True)
+    assert t.T.nbytes <= t.nbytes
+
+
+def test_results_of_different_shapes(rng):
+    x = rng.integers(0, 256, (9, 14), np.uint8)
+    bodies = lambda x: x.T / 2, lambda x: (x[:-1:2] + x[1::2]) / 2
+    for result, body in zip(fk.fuse(lambda x: tuple(body(x) for body in bodies))(x), bodies, strict=True):
+        np.testing.assert_array_equal(result, exactly(body, x), strict=True)
+
+
 def test_a_kernel_writes_exactly_its_window(rng):
     x, out = rng.integers(1, 200, (40, 90), np.uint8), np.zeros((40, 90), np.uint8)
     kernel = fk.fuse(sharpen).kernel()

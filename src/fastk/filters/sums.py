@@ -13,10 +13,11 @@ from typing import Any
 from fastk.arithmetic.computed import Computed, exact_value, is_exact
 from fastk.arithmetic.exact import Exact, lane_for
 from fastk.arithmetic.formulas import Formula
+from fastk.arithmetic.integer import whole
 from fastk.arithmetic.operand import Operand
 from fastk.arithmetic.quantized import centred, codes_type, known_scale, scale_of, zero_point_of
 from fastk.arithmetic.rounding import IntegerResult
-from fastk.arithmetic.strategies import stored, to_float, whole
+from fastk.arithmetic.strategies import stored, to_float
 from fastk.core.data_type import DataType, Kind
 from fastk.core.policies import Convention, RoundingPolicy
 from fastk.core.status import ValidationError

@@ -131,7 +131,10 @@ def _multiplied_out(x: Any, count: int) -> Any:
 
 
 def _reduced(name: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Any:
-    """`sum`, `mean`, `min` or `max`. Of an exact value it is exact, but has the default type of fastk's function."""
+    """`sum`, `mean`, `min` or `max`. Of an exact value it is exact.
+
+    It has the default type of fastk's function. But over a window it is a filter, which keeps the type as slices do.
+    """
     is_sum, axis = name in ("sum", "mean"), known(tuple(axis) if isinstance(axis, list) else axis)
     plain = partial(getattr(sums if is_sum else reductions, name), axis=axis, keepdims=known(keepdims))
     if dtype is not None and not is_sum:
@@ -141,8 +144,11 @@ def _reduced(name: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims
     parts = a.tape.parts_of(a.slot, "bounds")
     scaling = None if a.tape.has_varying_numbers(a.slot) else _as_integers(parts)
     is_rounded = not any(isinstance(each, Computed) for each in parts)
+    is_filter = is_sum and a.dtype != bool and a.tape.are_inside_windows(a.slot, axis)
+    element = (not is_filter and {"sum": DataType.S64, "mean": DataType.F64}.get(name)) or element_type(a.dtype)
     if name != "mean" and (is_rounded or (name == "sum" and scaling and scaling[0] == 1)):
-        return plain(a[...])  # Beside a view, a short row is reduced term by term, in narrow integers.
+        total = plain(a[...])  # Beside a view, a short row is reduced term by term, in narrow integers.
+        return typed(total, element) if is_filter else total
     if not (count := a.tape.count_along(a, axis)):
         return plain(a)
     if not scaling and count > _MOST_TERMS:
@@ -159,7 +165,6 @@ def _reduced(name: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims
         return plain(a)
     else:
         total = _as_exact(plain(a, dtype=DataType.F64) if is_sum else plain(cast(a, DataType.F64)))
-    element = {"sum": DataType.S64, "mean": DataType.F64}.get(name) or element_type(a.dtype)
     return typed(total / count if name == "mean" else total, element)
 
 

@@ -26,6 +26,7 @@ from fastk.fusion.operators import RESULT, Operator
 from fastk.fusion.placeholder import NeedsValuesError, Notes, Placeholder, actual, derived, known
 from fastk.fusion.prelude import Name
 from fastk.fusion.traced import Traced, TracedList
+from fastk.ir.access import LARGEST_PIXEL
 from fastk.kernels.elementwise import Elementwise, traced
 from fastk.kernels.entry import description_of
 from fastk.kernels.function import Function
@@ -37,8 +38,7 @@ from fastk.kernels.phases import inferred
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.reduction import Reduction
 from fastk.kernels.steps import RecipeStep, Slot, View
-from fastk.kernels.views.groups import LARGEST_PIXEL
-from fastk.kernels.views.kinds import Stacking
+from fastk.kernels.views.kinds import Stacking, Windowed
 
 MAX_STEPS, MAX_TENSORS = 1024, 64
 #: Beyond so many sources, a constant is written into its step. Another value of it then makes another recipe.
@@ -277,6 +277,18 @@ class Tape(Notes):
         names = [self.prelude.call(_shape_of, each) if type(each) is Name else each.shape for each in origins]
         count = _count_along(axis, *[tuple(self.sources[at].shape) for at in tensors])
         return self.stand_in(self.prelude.call(_count_along, axis, *names), count)
+
+    def are_inside_windows(self, slot: Slot, axis: Any) -> bool:
+        """Whether these axes of a value are among those that `sliding_window_view` added."""
+        slots = [slot] if axis is not None else []
+        for step in (self.values[each.place] for each in slots):
+            if isinstance(step, int):
+                continue
+            if isinstance(step.operation, Windowed):
+                outer = self.described(step.slots[0], "ndim").ndim
+                return all(each >= outer for each in checked_axes(axis, self.described(slot, "ndim").shape))
+            slots += [each for each in step.slots if each not in slots]
+        return False
 
     def has_varying_numbers(self, slot: Slot) -> bool:
         """Whether a number that may change with each call goes into a value."""
