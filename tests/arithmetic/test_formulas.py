@@ -215,6 +215,32 @@ def test_gains_of_any_size_share_one_plan(rng, body, dtype, policies, source):
         assert compilation_count() == before, f"{g} {h}"
 
 
+@pytest.mark.parametrize("rounding", integer.ROUNDINGS)
+@pytest.mark.parametrize("source", ["uint16", "int16", "uint8"])
+@pytest.mark.sampled(1)
+def test_gains_on_short_integers(rng, source, rounding):
+    a, b = (np.append(samples.values(rng, source, 150), np.zeros(1, source)) for _ in range(2))
+
+    def body(a, b, g, h):
+        return a * g + b * h, a * h - 9, a * g > b * h, abs(a * g - b)
+
+    @fk.fuse
+    def fused(a, b, g, h):
+        return [fk.cast(each, source, rounding=rounding) for each in body(a, b, g, h)]
+
+    for g, h in (
+        (0.0, 0.0),
+        (0.5, -0.25),
+        (0.7, 0.3),
+        (0.7, 1 - 0.7),
+        (1.999, -63.5),
+        (1e-30, 300.1),
+        *rng.normal(size=(4, 2)).tolist(),
+    ):
+        for found, values in zip(fused(a, b, g, h), body(*map(exact, (a, b, g, h))), strict=True):
+            assert_same(found, narrowed(values.astype(object), source, rounding=rounding), f"{g} {h}")
+
+
 @pytest.mark.parametrize("decibels", [-3, -0.1, 6, -60])
 @pytest.mark.parametrize("rounding", integer.ROUNDINGS)
 def test_a_q31_gain_in_decibels(rng, decibels, rounding):

@@ -28,6 +28,8 @@ MARGIN = 8
 _WIDEST_MARGIN, _ONE = 256, 2.0**16
 #: An estimate in float64 is rounded to a multiple of this, and may be off by a quarter of it.
 _STEP = 2.0**-12
+#: An estimate in fixed point needs so many fraction bits above its error, or it would too often be in doubt.
+_FEWEST_FRACTION_BITS = 8
 #: A smaller weight is raised to this, so that it keeps its sign and never underflows. It then counts as having the
 #: second size, of which its error is a negligible share.
 _LEAST_WEIGHT, _RAISED_SIZE = 2.0**-800, 2.0**-590
@@ -118,6 +120,17 @@ class Terms:
     def weights(self) -> list[Weight]:
         return [Weight.of(factor, [self.fractions[each] for each in numbers]) for _, factor, numbers in self.products]
 
+    @property
+    def varying(self) -> list[tuple[Exact, Vec]]:
+        """Each integer and its weight."""
+        return [(term, weight.high) for (term, _, _), weight in zip(self.products, self.weights, strict=True) if term]
+
+    @property
+    def origin(self) -> Vec:
+        """The sum of the constants."""
+        constants = [weight.high for (term, _, _), weight in zip(self.products, self.weights, strict=True) if not term]
+        return reduce(operator.add, constants, Vec.constant(0, F64))
+
     @cached_property
     def usual_size(self) -> float:
         """The sum of the terms' largest sizes, if the unknown numbers are about 1."""
@@ -162,15 +175,22 @@ def _dot(values: Sequence[Vec], weights: Sequence[Vec]) -> Vec:
     return total
 
 
-def in_float32(exact: Vec, above: Terms, element: DataType) -> Vec:
-    """For saturated 8-bit results that are rounded to nearest."""
-    pairs = [(term, weight.high) for (term, _, _), weight in zip(above.products, above.weights, strict=True)]
-    origin = reduce(operator.add, [weight for term, weight in pairs if not term], Vec.constant(0.5, F64))
-    terms = [(term, (abs(weight) > 2.0**-60).select(weight, 0)) for term, weight in pairs if term]
+def in_32_bits(exact: Vec, above: Terms, result: IntegerResult) -> Vec:
+    """For narrow terms and results. Float32 is the quickest, but fixed point has more bits and recognizes ties."""
+    codes = _in_fixed_point(exact, above, result)
+    suits_float32 = result.element.bits <= 8 and result.saturates and result.rounding.is_nearest
+    return _in_float32(codes, above, result.element) if suits_float32 else codes
+
+
+def _in_float32(exact: Vec, above: Terms, element: DataType) -> Vec:
+    terms, origin = (
+        [(term, (abs(weight) > 2.0**-60).select(weight, 0)) for term, weight in above.varying],
+        above.origin + 0.5,
+    )
     if not terms or max([term.magnitude for term, _ in terms]) >> 31:
         return exact
-    if len(pairs) == 1:  # Its error is relative. A larger weight also saturates all but zero.
-        size, margin = pairs[0][1], Vec.constant(MARGIN, F64)
+    if len(above.products) == 1:  # Its error is relative. A larger weight also saturates all but zero.
+        size, margin = above.weights[0].high, Vec.constant(MARGIN, F64)
         terms = [(terms[0][0], terms[0][1].bounded(2.0**10))]
     else:  # Each term, weight, product and partial sum errs by at most `size * 2**-24`.
         size, rate = above.spread(per_element=False) + 1, (len(terms) + 4) / 256
@@ -180,6 +200,46 @@ def in_float32(exact: Vec, above: Terms, element: DataType) -> Vec:
     origin = ((margin < _WIDEST_MARGIN) & ~size.is_nan()).select(origin, math.nan)  # NaN puts all in doubt.
     floats = [(term.to_float(F32), weight.to(F32)) for term, weight in terms]
     return floored(exact, element, origin.to(F32), *floats, margin=margin.to(I64).to(U16))
+
+
+def _paired(values: Sequence[Vec], weights: Sequence[Vec]) -> Vec:
+    """The sum of int16 values times int32 weights that fit 16 bits. An odd one out gets a partner of weight 0."""
+    values, weights, starts = [*values, values[-1]], [*weights, Vec.constant(0, I32)], range(0, len(values), 2)
+    pairs = [values[at].add_products(values[at + 1], weights[at + 1] << 16 | weights[at] & 0xFFFF) for at in starts]
+    return reduce(operator.add, pairs)
+
+
+def _in_fixed_point(exact: Vec, above: Terms, result: IntegerResult) -> Vec:
+    """One instruction multiplies and adds a pair of 16-bit terms, so each weight is taken as two such digits."""
+    terms, origin, values = above.varying, above.origin, list[Vec]()
+    if not result.limit or not terms or not all(term.fits(I16) or term.fits(U16) for term, _ in terms):
+        return exact
+    reach = sum([min(term.magnitude, 0x8000) for term, _ in terms])
+    low_bits = min(15, 32 - reach.bit_length())
+    margin = (reach >> low_bits + 1) + 2  # It covers the last digits, the shift of their sum, and the origin.
+    if above.usual_size * margin >= 2 ** (32 - _FEWEST_FRACTION_BITS):
+        return exact
+    for term, weight in terms:
+        values.append(term.vec.to(I16) if term.fits(I16) else (term.vec.to(U16) ^ 0x8000).view(I16))
+        origin = origin if term.fits(I16) else origin + weight * 0x8000
+
+    # The fraction bits are as many as the sum and each first digit leave room for. With too few, all is in doubt.
+    size = above.spread(per_element=False) + 2
+    room = reduce(Vec.max, [abs(weight) * 2**16 for _, weight in terms], size) * 1.01
+    bits = (1023 + 30 - (room.view(I64) >> 52)).max(0).min(20)
+    one = (bits + 1023 << 52).view(F64)
+    fits = (size < math.inf) & (one >= margin << _FEWEST_FRACTION_BITS)
+    scaled = [fits.select(weight * one, 0) for _, weight in terms]
+    high = _paired(values, [each.rint().to(I32) for each in scaled])
+    low = _paired(values, [((each - each.rint()) * 2.0**low_bits).rint().to(I32) for each in scaled])
+    start = fits.select((origin + 0.5 * result.rounding.is_nearest) * one + (margin + 0.5), 0)
+    fixed = high + start.rint().to(I32) + (low >> low_bits)
+
+    is_near = fixed & fits.select(one - 1, 0).to(I32) < 2 * margin
+    doubt = is_near & ~(fits & (above.twos.min(0.5) / above.odd_denominator * one > 2 * margin))
+    if not result.rounding.is_nearest and len(terms) == len(above.products):  # Silence and black are exactly 0.
+        doubt &= reduce(operator.or_, [term.vec.to(U16) for term, _ in terms]).to(I32).not_equal(0) | ~fits
+    return exact.or_estimate(result.of_floor(fixed >> bits.to(I32), is_near), doubt)
 
 
 def _quotient(above: Terms, below: Terms | None, *, per_element: bool) -> tuple[Vec, Vec]:

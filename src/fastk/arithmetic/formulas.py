@@ -49,7 +49,8 @@ def _sign(value: Polynomial) -> Exact:
         signs = [Exact(SIGN.of_float(each.value()), -1, 1) for each in numbers]
         return reduce(operator.mul, signs, _sign(Polynomial.of(part)))
     terms = estimates.Terms(value)
-    return Exact(estimates.in_float64(near_ties.rounded(terms, None, SIGN), terms, None, SIGN), -1, 1)
+    sign = estimates.in_float64(near_ties.rounded(terms, None, SIGN), terms, None, SIGN)
+    return Exact(estimates.in_32_bits(sign, terms, SIGN), -1, 1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from fastk.core.policies import RoundingPolicy
 from fastk.core.scalars import ValueNeededError
 from fastk.core.status import ValidationError
 from fastk.ir.graph import ordered
-from fastk.ir.lane import I64, U8, Lane
+from fastk.ir.lane import U8, Lane
 from fastk.ir.vec import Vec
 
 _FLOOR = RoundingPolicy.FLOOR
@@ -59,17 +59,32 @@ mul = exactly(lambda a, b, scale=1: a * b * scale)
 div = exactly(lambda a, b, scale=1: a / b * scale)
 
 
-def absdiff(result: IntegerResult, a: Formula, b: Formula) -> Vec:
-    difference = a - b
-    if result.saturates and not difference.above.short:  # Its sign would cost more than rounding it twice.
-        return selecting(Exact.max)(result, difference, -difference)
-    return stored(abs(difference), result)
+def by_parts(choice: Formula, way: Callable[[IntegerResult], Vec]) -> Formula:
+    """A choice between formulas, with the `way` to a saturated result that rounds each of them and then chooses."""
+    choice = replace(choice)
+    object.__setattr__(choice, "stored_by_parts", way)
+    return choice
+
+
+def extreme(name: str, a: Formula, b: Formula) -> Formula:
+    """The "min" or the "max". Rounding keeps the order, so it may come before the choice."""
+    return by_parts(getattr(a, name)(b), lambda result: selecting(getattr(Exact, name))(result, a, b))
+
+
+def absolute(x: Formula) -> Formula:
+    """Where the sign takes an estimate, it costs more than rounding twice."""
+    return abs(x) if x.above.short else by_parts(abs(x), lambda result: selecting(Exact.max)(result, x, -x))
 
 
 def whole(formula: Formula, rounding: RoundingPolicy) -> Exact:
     """The rounded value, never saturated. An infinite one counts as the largest finite one, with its sign."""
-    if not formula.divisor and not all(each.is_whole for each in formula.unknowns):
-        return _whole_with_floats(formula, rounding)
+    if (
+        formula.unknowns
+        and not formula.divisor
+        and not formula.is_whole
+        and (found := _within_bounds(formula, rounding))
+    ):
+        return found
     x, denominator = formula.as_ratio()
     if formula.unknowns:
         formula = Formula(Polynomial.of(x), denominator)
@@ -94,16 +109,24 @@ def whole(formula: Formula, rounding: RoundingPolicy) -> Exact:
     return Exact(value, low, high)
 
 
-def _whole_with_floats(formula: Formula, rounding: RoundingPolicy) -> Exact:
-    """Unknown floats have no bounds, so a plan takes only those for which the value fits 64 bits."""
-    for bits in range(UNKNOWN_BITS, -1, -1):
-        size = math.ceil(sum([part.magnitude * 2 ** (bits * len(each)) for each, part in formula.above.parts.items()]))
-        if size <= I64.max:
-            value = stored(formula, IntegerResult(DataType.S64, rounding=rounding)).max(-size).min(size)
-            for number in formula.unknowns:
+def _within_bounds(formula: Formula, rounding: RoundingPolicy) -> Exact | None:
+    """Unknown numbers have no bounds, so a plan takes only those for which the value fits 32 bits, or else 64."""
+    growing = [each for each in formula.unknowns if not (each.is_whole and each.is_inverted)]
+    choices = [(DataType.S32, bits) for bits in range(20, 9, -1)]
+    if not all(each.is_whole for each in formula.unknowns):  # Whole ones can instead be integers of any width.
+        choices += [(DataType.S64, bits) for bits in range(UNKNOWN_BITS, -1, -1)]
+    for element, bits in choices:
+        parts = formula.above.parts.items()
+        size = math.ceil(
+            sum([part.magnitude * 2 ** (bits * sum(map(growing.__contains__, numbers))) for numbers, part in parts])
+        )
+        if size <= element.max:
+            value = stored(formula, IntegerResult(element, rounding=rounding))
+            value = value.max(-size).min(size) if formula.may_be_infinite else value
+            for number in growing:
                 value = number.within(value, bits)
             return Exact(value, -size, size)
-    raise ValueNeededError(formula.unknowns[0].position)
+    return None
 
 
 def rounded(value: Formula, rounding: RoundingPolicy = _FLOOR) -> Formula:

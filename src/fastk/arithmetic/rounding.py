@@ -54,6 +54,18 @@ class IntegerResult(NamedTuple):
             Exact((whole(value, self.rounding) + shifter).view(I64) - shifter.view(I64), -1 << 50, 1 << 50)
         )
 
+    def of_floor(self, floor: Vec, is_exact: Vec) -> Vec:
+        """The elements, given the int32 floor of each value, or of that plus 1/2 if it is to be rounded to nearest."""
+        if self.rounding is RoundingPolicy.TO_NEAREST_EVEN:
+            floor = floor & is_exact.select(-2, Vec.constant(-1, I32))
+        elif self.rounding is RoundingPolicy.TO_NEAREST_AWAY:
+            floor = floor - (is_exact & (floor <= 0)).to(I32)
+        elif self.rounding is RoundingPolicy.TO_ZERO:
+            floor = floor + (~is_exact & (floor < 0)).to(I32)
+        elif self.rounding is RoundingPolicy.CEIL:
+            floor = floor + (~is_exact).to(I32)
+        return self.store(Exact(floor, I32.min, I32.max))
+
     def of_quarters(self, quarters: Exact) -> Vec:
         """The elements for four times the values, rounded to odd."""
         return self.store(quarters.shifted_right(2, self.rounding))
@@ -69,6 +81,9 @@ class _Sign(IntegerResult):
 
     def of_float(self, value: Vec) -> Vec:
         return (value > 0).to(I8) - (value < 0).to(I8)
+
+    def of_floor(self, floor: Vec, is_exact: Vec) -> Vec:
+        return (floor | (~is_exact).to(I32)).saturate_to(I8).min(1).max(-1)
 
     def of_quarters(self, quarters: Exact) -> Vec:
         return quarters.sign().vec

@@ -214,7 +214,7 @@ def _float_quotient(formula: Formula, result: IntegerResult) -> Vec | None:
     if x.magnitude * abs(factor) > 1 << 30 or high > I32.max:
         value = value.max(low).min(high)
     codes = result.store_float(value, high)
-    return _behind_float32(codes, Terms(formula.above), result) if d >= _MANY_DIGITS else codes
+    return estimates.in_32_bits(codes, Terms(formula.above), result) if d >= _MANY_DIGITS else codes
 
 
 def _signed(above: Exact, below: Exact) -> tuple[Exact, Exact]:
@@ -266,6 +266,8 @@ def _integer_division(formula: Formula, result: IntegerResult) -> Vec | None:
         above, below = _signed(x.numerator, denominator or Exact.constant(1))
         top, bottom = above.estimate() * Vec.parameter(n, F64), below.estimate() * Vec.parameter(d, F64)
         codes = estimates.small_quotient(codes, top, bottom, result)
+    if not denominator:
+        codes = estimates.in_32_bits(codes, Terms(formula.above), result)
     return _with_infinities(codes, formula, result)
 
 
@@ -273,7 +275,7 @@ def _estimate(formula: Formula, result: IntegerResult) -> Vec:
     """For any formula: estimates of growing precision, each for the elements that the one before leaves in doubt."""
     above, below = _terms(formula)
     codes = estimates.in_float64(near_ties.rounded(above, below, result), above, below, result)
-    return _with_infinities(codes if below else _behind_float32(codes, above, result), formula, result)
+    return _with_infinities(codes if below else estimates.in_32_bits(codes, above, result), formula, result)
 
 
 STRATEGIES: list[Callable[[Formula, IntegerResult], Vec | Exact | None]] = [
@@ -318,6 +320,8 @@ def to_float(formula: Formula, lane: Lane, *, odd: bool = False) -> Vec:
         bottom = bottom * denominator.max(Exact.constant(1)).to_float(own) if denominator else bottom
         value = top / bottom
         value = (value if lane == own and not odd else floating.made_odd(value, (-value).fma(bottom, top))).to(lane)
+        if lane == F32 and largest > I32.max:
+            value = estimates.as_float32(value, *_terms(formula))
     else:
         terms = _terms(formula)
         value = near_ties.as_float64(*terms, odd=odd or lane == F32).to(lane)
@@ -333,11 +337,6 @@ def to_float(formula: Formula, lane: Lane, *, odd: bool = False) -> Vec:
 def _terms(formula: Formula) -> tuple[Terms, Terms | None]:
     below = formula.below
     return Terms(formula.above), Terms(below) if below else None
-
-
-def _behind_float32(codes: Vec, terms: Terms, result: IntegerResult) -> Vec:
-    suits = result.element.bits <= 8 and result.saturates and result.rounding.is_nearest
-    return estimates.in_float32(codes, terms, result.element) if suits else codes
 
 
 def divided(x: WeightedSum, denominator: Exact | None, rounding: RoundingPolicy) -> Exact:

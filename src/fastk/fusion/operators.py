@@ -8,10 +8,9 @@ from typing import Any
 
 from fastk.arithmetic import integer
 from fastk.arithmetic.computed import Computed, exact_value, is_exact, is_mask
-from fastk.arithmetic.exact import Exact, check_width
+from fastk.arithmetic.exact import check_width
 from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand, OperandLike, infos_of
-from fastk.arithmetic.rounding import IntegerResult
 from fastk.arithmetic.strategies import stored
 from fastk.core.data_type import DataType
 from fastk.core.policies import RoundingPolicy
@@ -108,18 +107,8 @@ class _Where(Operator):
             return traced("where", *sources, dst=dst, **options._asdict())
         masks = [traced("cast", condition, dtype=DataType.BOOL)] if isinstance(condition, Operand) else []
         mask, a, b, typing = is_nonzero(condition), exact_value(x), exact_value(y), [*masks, x, y]
-        formula = _by_parts(a.where(mask, b), lambda result: mask.select(stored(a, result), stored(b, result)))
+        formula = integer.by_parts(a.where(mask, b), lambda result: mask.select(stored(a, result), stored(b, result)))
         return Computed.of(formula, typing, results.computed_info(typing, infos_of(sources) * options.keeps_order))
-
-
-def _by_parts(choice: Formula, way: Callable[[IntegerResult], Vec]) -> Formula:
-    object.__setattr__(choice, "stored_by_parts", way)
-    return choice
-
-
-def _extreme(name: str, a: Formula, b: Formula) -> Formula:
-    """Rounding keeps the order, so it may come before the choice."""
-    return _by_parts(getattr(a, name)(b), lambda result: integer.selecting(getattr(Exact, name))(result, a, b))
 
 
 def _operator(symbol: str, exact: Callable[..., Formula], *, count: int = 2, **fields: Any) -> Operator:
@@ -148,12 +137,12 @@ OPERATORS = {
     "and": _operator("&", integer.bitwise(Vec.__and__), of_masks="bitwise_and"),
     "or": _operator("|", integer.bitwise(Vec.__or__), of_masks="bitwise_or"),
     "xor": _operator("^", integer.bitwise(Vec.__xor__), of_masks="bitwise_xor"),
-    "abs": _operator("abs()", operator.abs, count=1, function="abs"),
+    "abs": _operator("abs()", integer.absolute, count=1, function="abs"),
     "invert": _operator(
         "~", lambda x: integer.bitwise(Vec.__xor__)(x, Formula.of(-1)), count=1, of_masks="bitwise_not"
     ),
-    "minimum": _operator("np.minimum", partial(_extreme, "min"), function="minimum", of_masks="bitwise_and"),
-    "maximum": _operator("np.maximum", partial(_extreme, "max"), function="maximum", of_masks="bitwise_or"),
+    "minimum": _operator("np.minimum", partial(integer.extreme, "min"), function="minimum", of_masks="bitwise_and"),
+    "maximum": _operator("np.maximum", partial(integer.extreme, "max"), function="maximum", of_masks="bitwise_or"),
     "where": _Where(name="np.where", sources=("condition", "x", "y"), exact=Formula.where),
     "rint": _rounding("np.rint", RoundingPolicy.TO_NEAREST_EVEN, Vec.rint),
     "floor": _rounding("np.floor", RoundingPolicy.FLOOR, Vec.floor),

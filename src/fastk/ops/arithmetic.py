@@ -151,7 +151,7 @@ class CpuSubKernel(FunctionKernel, function=sub):
     """The `Kernel` of `sub`."""
 
 
-@declared(Elementwise({INTEGER: integer.absdiff, FLOAT: lambda a, b: abs(a - b)}))
+@declared(Elementwise({INTEGER: integer.exactly(lambda a, b: integer.absolute(a - b)), FLOAT: lambda a, b: abs(a - b)}))
 def absdiff(
     a: TensorLike,
     b: TensorLike,

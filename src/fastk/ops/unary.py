@@ -59,7 +59,7 @@ class CpuNegKernel(FunctionKernel, function=neg):
     """The `Kernel` of `neg`."""
 
 
-@declared(Magnitude({INTEGER: integer.exactly(operator.abs), FLOAT: operator.abs}))
+@declared(Magnitude({INTEGER: integer.exactly(integer.absolute), FLOAT: operator.abs}))
 def abs(
     x: TensorLike, *, dtype: TypeLike | None = None, quantization: QuantizationInfo | None = None, out: Out = None
 ) -> Tensor:
