@@ -297,3 +297,25 @@ def test_unusual_numbers_are_data_too(call, values):
     with nothing_new():
         for value, result in zip(values, expected, strict=True):
             assert_same(call(x, value), result, str(value))
+
+
+@pytest.mark.parametrize("convention", ["litert", "xnnpack", "xnnpack_arm64", "onnxruntime", "torch"])
+@pytest.mark.parametrize("function", [fk.add, fk.mul])
+@pytest.mark.sampled(2)
+def test_a_convention_takes_new_scales(rng, function, convention):
+    """The reference is the plan for just those scales."""
+    codes = samples.noise(rng, "int8", (2, 640))
+
+    def call(scales, shape):
+        a, b = (fk.QTensor(each.reshape(shape), Q(scale, 9)) for each, scale in zip(codes, scales, strict=False))
+        return function(a, b, quantization=Q(scales[2], 11), convention=convention).data.ravel()
+
+    streams = rng.uniform(0.02, 0.06, (9, 3)).tolist()
+    with mock.patch.object(Signed, "can_vary", return_value=False):
+        expected = [call(scales, (1, 1, 1, 1, -1)) for scales in streams]
+    call(streams[0], (1, 1, 1, -1))
+    with nothing_new():
+        for scales, result in zip(streams, expected, strict=True):
+            assert_same(call(scales, (1, 1, 1, -1)), result)
+    with pytest.raises(fk.ValidationError, match="ratio"):
+        call([0.03, 0.04, 1e-9], (1, 1, 1, -1))

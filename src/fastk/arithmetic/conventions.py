@@ -4,6 +4,7 @@ Where a runtime itself refuses its parameters or overflows, the call is refused.
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any
@@ -31,8 +32,8 @@ from fastk.core.policies import Convention
 from fastk.core.scalars import Real, as_float
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import TensorInfo, broadcast_shape
-from fastk.ir.lane import F32, F64, I32, I64, U8, U16, U32
-from fastk.ir.vec import Vec
+from fastk.ir.lane import F32, F64, I32, I64, U16, U32
+from fastk.ir.vec import Vec, VecLike
 
 Formulas = dict[Convention, Callable[..., Vec]]
 #: With a wider margin or more codes near a tie, as a ratio of 1/2 has, an estimate is too often in doubt to pay.
@@ -41,8 +42,8 @@ _WIDEST_MARGIN, _MOST_TIES = 256, 4
 TORCH_VECTOR = 64
 
 
-def _ratio(formula: Callable[..., Any], *tensors: TensorInfo, low: float = 0, high: float = MODEST_RATIO) -> Any:
-    """`formula` of the float32 scales of `tensors`, which must lie in `[low, high)`."""
+def _known_ratio(formula: Callable[..., Any], *tensors: TensorInfo, low: float = 0, high: float = MODEST_RATIO) -> Any:
+    """`formula` of the float32 scales of `tensors`, which must lie in `[low, high)`. Each scale gets its own plan."""
     with np.errstate(all="ignore"):
         ratio = formula(*map(known_scale, tensors))
     if not low <= ratio < high:
@@ -51,6 +52,29 @@ def _ratio(formula: Callable[..., Any], *tensors: TensorInfo, low: float = 0, hi
             "use other scales, or no convention"
         )
     return ratio
+
+
+def _ratio(formula: Callable[..., Any], *tensors: TensorInfo, low: float = 0, high: float = MODEST_RATIO) -> Vec:
+    """Like `_known_ratio`, for scales that may change. `formula` is about their product over the last of them."""
+    positions = [quantization_of(info).position for info in tensors]
+    if all(each is None for each in positions) or not all(map(quantized.has_modest_scales, tensors)):
+        ratio = _known_ratio(formula, *tensors, low=low, high=high)
+        return _double(ratio) if isinstance(ratio, np.float64) else _single(ratio)
+    powers = [*[1] * (len(tensors) - 1), -1]
+    factors = list(zip(tensors, positions, powers, strict=True))
+    known = math.prod([float(known_scale(info)) ** power for info, position, power in factors if position is None])
+    varying = tuple([(position, power) for _, position, power in factors if position is not None])
+    value: Vec = formula(*[scale_of(info, F32) for info in tensors])
+    return value.product_within(varying, low / known, high / known)
+
+
+def _wide(scale: Any) -> Any:
+    return scale.to(F64) if isinstance(scale, Vec) else np.float64(scale)
+
+
+def _exponent(value: Vec) -> Vec:
+    """That of `math.frexp`, for a normal float32."""
+    return (value.view(I32) >> 23) - 126
 
 
 def _single(value: Any) -> Vec:
@@ -97,92 +121,100 @@ def _litert_codes(result: TensorInfo, x: Vec, ratio: Vec) -> Vec:
     return quantized.estimated(codes, result, (value + push.copysign(value), quantized.ratio_lanes(ratio)))
 
 
+def _product_ratio(a: Any, b: Any, result: Any) -> Any:
+    return a * b / result
+
+
 def _litert_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
-    ratio = _ratio(lambda sa, sb, so: np.float64(sa) * sb / so, a.info, b.info, result)
-    return _litert_codes(result, byte_product(a, b), _double(ratio))
+    ratio = _ratio(lambda *scales: _product_ratio(*map(_wide, scales)), a.info, b.info, result)
+    return _litert_codes(result, byte_product(a, b), ratio)
 
 
-def _xnnpack_mul_ratio(result: TensorInfo, a: Operand, b: Operand) -> float:
-    return float(_ratio(lambda sa, sb, so: sa * sb / so, a.info, b.info, result, low=2**-16, high=2**8))
+def _xnnpack_mul_ratio(result: TensorInfo, a: Operand, b: Operand) -> Vec:
+    return _ratio(_product_ratio, a.info, b.info, result, low=2**-16, high=2**8)
 
 
 def _xnnpack_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
-    _xnnpack_mul_ratio(result, a, b)  # The formula is fastk's own, within the range that XNNPACK accepts.
-    return quantized.mul(result, a, b)
+    """The formula is fastk's own, within the range that XNNPACK accepts."""
+    return offset((byte_product(a, b).to(F32) * _xnnpack_mul_ratio(result, a, b)).round_to(I32), result)
 
 
 def _xnnpack_arm64_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     """The exact product with the float32 ratio, ties up. Each half of its significand keeps within 32 bits."""
-    fraction, exponent = math.frexp(_xnnpack_mul_ratio(result, a, b))
-    high, low = (Vec.parameter(half, I32) for half in divmod(int(fraction * 2**24), 2**12))
-    product, shift = byte_product(a, b), 12 - exponent
-    total = product * high + (product * low >> 12) + Vec.parameter(1 << shift - 1, I32)
-    return offset(total >> Vec.parameter(shift, I32), result)
+    ratio = _xnnpack_mul_ratio(result, a, b)
+    high, low = ratio.view(I32) >> 12 & 0x7FF | 0x800, ratio.view(I32) & 0xFFF
+    product, shift = byte_product(a, b), 12 - _exponent(ratio)
+    return offset(product * high + (product * low >> 12) + (Vec.constant(1, I32) << shift - 1) >> shift, result)
 
 
 def _onnxruntime_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
-    ratio = _ratio(lambda sa, sb, so: sa * sb / so, a.info, b.info, result)
-    return _stored((byte_product(a, b).to(F32) * _single(ratio) + zero_point_of(result, F32)).round_to(I32), result)
+    ratio = _ratio(_product_ratio, a.info, b.info, result)
+    return _stored((byte_product(a, b).to(F32) * ratio + zero_point_of(result, F32)).round_to(I32), result)
 
 
 def _onnxruntime_arm64_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
-    ratio = _single(_ratio(lambda sa, sb, so: sa * sb / so, a.info, b.info, result))
+    ratio = _ratio(_product_ratio, a.info, b.info, result)
     return _stored(byte_product(a, b).to(F32).fma(ratio, zero_point_of(result, F32)).round_to(I32), result)
 
 
 def _torch_mul(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     ratio = _ratio(lambda sa, sb, so: sa * sb * (1 / so), a.info, b.info, result)
-    return offset((byte_product(a, b).to(F32) * _single(ratio)).round_to(I32), result)
+    return offset((byte_product(a, b).to(F32) * ratio).round_to(I32), result)
 
 
 def _acl_mul(result: TensorInfo, a: Operand, b: Operand, scale: Real = 1) -> Vec:
     """In fixed point with 18 fraction bits where that cannot overflow, and otherwise in float32."""
     factor, zero_point = np.float32(as_float(scale, 32)), quantization_of(result).zero_point
-    ratio = _ratio(lambda sa, sb, so: sa * sb / so * factor, a.info, b.info, result)
+    ratio = _known_ratio(lambda sa, sb, so: sa * sb / so * factor, a.info, b.info, result)
     if 65536 * ratio + np.float32(zero_point) <= 8191:
         return offset(byte_product(a, b) * Vec.parameter(int(ratio * 2**18), I32) + 163840 >> 18, result)
-    inverse = _ratio(lambda so: 1 / (so / factor), result, high=math.inf)
+    inverse = _known_ratio(lambda so: 1 / (so / factor), result, high=math.inf)
     x, y = (centred(each).to_float(F32) * scale_of(each.info, F32) for each in (a, b))
     return quantized.to_codes(x * y * _single(inverse), result)
 
 
 def _litert_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     """The operand of the larger scale has the ratio 1/2, which is exact."""
+    first, second = (scale_of(each.info, F64) for each in (a, b))
+    codes = [from_lowest(each) for each in (a, b)]
+    points = [zero_point_of(each.info, I32, -codes_type(each.info).min) for each in (a, b)]
+    larger, smaller = (
+        (first >= second).select(*codes[::step]).to(I32) - (first >= second).select(*points[::step]) for step in (1, -1)
+    )
+    total = (larger << 19) + _rounded_twice(smaller << 20, first.min(second) / (first.max(second) * 2), may_grow=False)
+    each_ratio = [_ratio(lambda s, so: _wide(s) / _wide(so), each.info, result, high=2**19) for each in (a, b)]
+    ratio = each_ratio[0].max(each_ratio[1]) * 2.0**-19
+    if any(quantization_of(info).position is not None for info in (a.info, b.info, result)):
+        return offset(_rounded_twice(total, ratio, may_grow=True), result).general()
     scales = [float(quantization_of(each.info).scale) for each in (a, b)]
-    twice, a_is_larger = 2 * max(scales), Vec.parameter(scales[0] >= scales[1], U8) > 0
-    first, second = (a, b) if scales[0] >= scales[1] else (b, a)
-    larger = centred(first._replace(stored=a_is_larger.select(a.stored, b.stored))).vec
-    smaller = centred(second._replace(stored=a_is_larger.select(b.stored, a.stored))).vec
-    total = (larger << 19) + _rounded_twice(smaller << 20, _double(min(scales) / twice), may_grow=False)
-    ratio = _ratio(lambda so: twice / (2**20 * np.float64(so)), result, high=1)
-    codes = offset(_rounded_twice(total, _double(ratio), may_grow=ratio > 0.5), result)
+    exact = offset(_rounded_twice(total, ratio, may_grow=max(scales) > 2**18 * float(known_scale(result))), result)
     ratios = np.divide(scales, quantization_of(result).scale)
     # Terms may cancel, so the error follows their size and not the sum's.
     margin = estimates.MARGIN << max(math.frexp(sum(ratios))[1], 0)
     ties = abs(np.outer(ratios, np.arange(256)) % 1 - 0.5) < margin * 2.0**-16
     if margin > _WIDEST_MARGIN or np.count_nonzero(ties) > _MOST_TIES:
-        return codes
+        return exact
     terms = [(centred_floats(each), quantized.ratio_lanes(_double(r))) for each, r in zip((a, b), ratios, strict=True)]
-    return quantized.estimated(codes, result, *terms, margin=Vec.parameter(margin, U16))
+    return quantized.estimated(exact, result, *terms, margin=Vec.parameter(margin, U16))
 
 
-def _weighted_sum(a: Operand, b: Operand, multipliers: Sequence[int], start: int) -> Vec:
+def _weighted_sum(a: Operand, b: Operand, multipliers: Sequence[Vec], start: VecLike) -> Vec:
     """`start` plus each operand's distance from its zero point, times its multiplier."""
-    ma, mb = (Vec.parameter(multiplier, I32) for multiplier in multipliers)
+    ma, mb = multipliers
     za, zb = (zero_point_of(each.info, I32) - int(codes_type(each.info).min) for each in (a, b))
-    return Vec.parameter(start, I32) - za * ma - zb * mb + from_lowest(a).to(I32) * ma + from_lowest(b).to(I32) * mb
+    return -(za * ma) - zb * mb + start + from_lowest(a).to(I32) * ma + from_lowest(b).to(I32) * mb
 
 
 def _xnnpack_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
-    ratios = [float(_ratio(np.divide, each.info, result, low=2**-10, high=2**8)) for each in (a, b)]
-    shift = 21 - math.frexp(max(ratios))[1]
-    total = _weighted_sum(a, b, [round(ratio * 2**shift) for ratio in ratios], 1 << shift - 1)
-    return offset(total >> Vec.parameter(shift, I32), result)
+    ratios = [_ratio(operator.truediv, each.info, result, low=2**-10, high=2**8) for each in (a, b)]
+    shift = 21 - _exponent(ratios[0].max(ratios[1]))
+    multipliers = [(ratio * (shift + 127 << 23).view(F32)).round_to(I32) for ratio in ratios]
+    return offset(_weighted_sum(a, b, multipliers, Vec.constant(1, I32) << shift - 1) >> shift, result)
 
 
 def _onnxruntime_arm64_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     """Integer multipliers, with ties away from zero. Outside their range it takes a scalar loop, which is left out."""
-    ratios = [float(_ratio(np.divide, each.info, result, low=2**-14, high=2**8)) for each in (a, b)]
+    ratios = [float(_known_ratio(np.divide, each.info, result, low=2**-14, high=2**8)) for each in (a, b)]
     shift = 22 - math.frexp(max(ratios))[1]
     multipliers = [round(ratio * 2**shift) for ratio in ratios]
     if shift > 31 or max(multipliers) == 1 << 22:
@@ -190,7 +222,7 @@ def _onnxruntime_arm64_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
             f"the scales give a ratio of {max(ratios)}, but this convention does not cover one under 2**-10 or "
             "within two places below a power of two; use other scales, or no convention"
         )
-    total = _weighted_sum(a, b, multipliers, 0)
+    total = _weighted_sum(a, b, [Vec.parameter(each, I32) for each in multipliers], 0)
     # The sum may fill its 32 bits, so the half is added after all but the last bit is shifted out.
     return offset((total + (total >> 31) >> Vec.parameter(shift - 1, I32)) + 1 >> 1, result)
 
@@ -206,7 +238,7 @@ def _onnxruntime_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     axes = _varying(a, b)
     if not axes or not axes[0][0]:
         a, b = b, a
-    ra, rb = (_single(_ratio(np.divide, each.info, result)) for each in (a, b))
+    ra, rb = (_ratio(operator.truediv, each.info, result) for each in (a, b))
     za, zb, zo = (zero_point_of(info, F32) for info in (a.info, b.info, result))
     x, y = (code_floats(each) for each in (a, b))
     return _stored(x.fma(ra, y.fma(rb, zo - ra.fma(za, rb * zb))).round_to(I32), result)
@@ -214,8 +246,8 @@ def _onnxruntime_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
 
 def _torch_add(result: TensorInfo, a: Operand, b: Operand) -> Vec:
     def real(each: Operand) -> Vec:
-        _ratio(lambda scale, so: scale * 512 * (1 / so) / 512, each.info, result)  # No sum may overflow.
-        scale = scale_of(each.info, F32)
+        ratio = _ratio(lambda scale, so: scale * 512 * (1 / so) / 512, each.info, result)  # No sum may overflow.
+        scale = (ratio >= 0).select(scale_of(each.info, F32), 0)  # This keeps the ratio's note.
         return code_floats(each).fma(scale, -scale * zero_point_of(each.info, F32))
 
     codes = offset(((real(a) + real(b)) * (1 / scale_of(result, F32))).round_to(I32), result)

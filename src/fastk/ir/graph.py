@@ -8,7 +8,7 @@ from fastk.ir.reducer import ESTIMATE_LENGTH, ExactSum
 from fastk.ir.vec import Vec
 
 #: Operations that only tell the planner something about their argument.
-NOTES = "general", "within", "in_multiples"
+NOTES = "general", "within", "product_within", "in_multiples"
 #: Rough time of an operation on one byte of lanes, relative to an addition.
 _WEIGHTS = {
     **dict.fromkeys(("constant", "parameter", "variable", "view", "load", "or_estimate", "state", *NOTES), 0),

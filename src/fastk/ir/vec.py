@@ -359,6 +359,10 @@ class Vec:
         """These lanes, with a note that they hold only for such a number at `position`. `of_size` bounds its size."""
         return Vec("within", self.lane, (self,), (position, low, high, of_size))
 
+    def product_within(self, factors: tuple[tuple[int, int], ...], low: float, high: float) -> Vec:
+        """Like `within`, for the product of the positive values at some positions, each to the power 1 or -1."""
+        return Vec("product_within", self.lane, (self,), (factors, low, high))
+
     def in_multiples(self, axis: int, count: int) -> Vec:
         """These lanes, with a note that they hold only where the extent of `axis` is a multiple of `count`."""
         return Vec("in_multiples", self.lane, (self,), (axis, count))

@@ -172,7 +172,7 @@ class Elementwise(Operation):
             known = "".join(f"'{each}', " for each in self.conventions)
             raise ValidationError(f"convention '{convention}' is not defined for {self.name}; use {known}None")
         self.check_saturates(request)
-        if isinstance(scale, Variable):
+        if isinstance(scale, Variable) and self.conventions[convention] not in TAKE_SCALE:
             raise ValueNeededError(scale.position)
         if scale != 1 and self.conventions[convention] not in TAKE_SCALE:
             raise ValidationError(f"scale is {scale}, but convention '{convention}' has none; leave it at 1")

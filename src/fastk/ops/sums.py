@@ -15,6 +15,7 @@ from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.operand import Operand, numbers_of
 from fastk.arithmetic.sums import integers
 from fastk.arithmetic.sums.rounding import total
+from fastk.arithmetic.sums.terms import Term
 from fastk.core.data_type import DataType, ElementType, Kind, TypeLike
 from fastk.core.numbers import with_numbers
 from fastk.core.scalars import is_complex
@@ -46,7 +47,8 @@ class Sum(Reduction):
         result = self._result(sources, rows, dsts[0], options)
         if self.unrolls(sources):
             product = reduce(operator.mul, map(exact_value, sources))
-            if not product.above.short or product.above.short.unit.denominator >> MOST_DIVISOR_BITS:
+            known = product.above.short
+            if not known or Term(denominator=known.unit.denominator).odd_denominator >> MOST_DIVISOR_BITS:
                 return [self._weighted_afterwards(product, sources, rows, result)]
         count = Vec.count(rows.from_end).to(F64) if self.is_mean else None
         rounding = terms.rounding_to(result.data_type)

@@ -101,12 +101,23 @@ class Signed:
                 guards.append(Guard(_WORDS * low.position, -_NO_BOUND, _ordinal(high) - 1))
             elif isinstance(high, Variable):
                 guards.append(Guard(_WORDS * high.position, _ordinal(low) + 1, _NO_BOUND))
-        for at, least, most, of_size in {
-            node.attribute for node in graph.ordered(work.all_values) if node.op == "within"
-        }:
-            guards.append(Guard(_WORDS * at, _ordinal(least), _ordinal(most), of_size))
+        nodes = graph.ordered(work.all_values)
+        ranges = {node.attribute for node in nodes if node.op == "within"}
+        for product in {node.attribute for node in nodes if node.op == "product_within"}:
+            ranges.update(self._ranges_within(*product))
+        guards += [Guard(_WORDS * at, _ordinal(least), _ordinal(most), of_size) for at, least, most, of_size in ranges]
         self._check(guards, pairs)
         return guards, pairs
+
+    def _ranges_within(self, factors: Sequence[tuple[int, int]], low: float, high: float) -> list[tuple[Any, ...]]:
+        """A range around each of this call's scales, within which their product stays between `low` and `high`."""
+        scales = {at: float(self.quantizations[at].scale) for at, _ in factors}
+        product = math.prod([scales[at] ** power for at, power in factors])
+        up, down = ((0.999 * room) ** (1 / len(factors)) for room in (high / product, product / max(low, 1e-300)))
+        return [
+            (at, scales[at] / (down if power > 0 else up), scales[at] * (up if power > 0 else down), False)
+            for at, power in factors
+        ]
 
     def _check(self, guards: Sequence[Guard], pairs: Sequence[Ordered]) -> None:
         """A value of this very call that fails its guard cannot be a variable. This mirrors `entry.fails_guards`."""

@@ -63,8 +63,11 @@ def total_of(formula: Formula, count: Exact) -> Formula:
     """The sum of a row of `count` values that divide by no array. Each integer is added up, and then weighted once."""
 
     def added(x: Exact) -> WeightedSum:
-        *lower, top = total(x)
-        digits = [*[Exact(each, 0, _LOW_DIGIT) for each in lower], Exact(top, -I64.max, I64.max)]
+        (*lower, top), digits, carry = total(x), [], Vec.constant(0, I64)
+        for each in lower:  # Signed digits do not cancel where the total is negative, so estimates stay accurate.
+            digit, carry = each + carry, each + carry + (1 << 31) >> 32
+            digits.append(Exact(digit - (carry << 32), I32.min, I32.max))
+        digits.append(Exact(top + carry, -I64.max, I64.max))
         return reduce(add, [WeightedSum.of(each).scaled(Fraction(1 << 32 * at)) for at, each in enumerate(digits)])
 
     def of_part(part: WeightedSum) -> WeightedSum:
