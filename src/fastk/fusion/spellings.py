@@ -21,6 +21,7 @@ from fastk.fusion.placeholder import actual, known
 from fastk.fusion.views import VIEWS
 from fastk.kernels.function import Symbolic
 from fastk.kernels.order import checked_axes
+from fastk.kernels.views.groups import LARGEST_PIXEL
 from fastk.ops import comparisons, reductions, sums, unary
 from fastk.ops.casts import cast
 
@@ -151,7 +152,9 @@ def _reduced(name: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims
         return typed(total, element) if is_filter else total
     if not (count := a.tape.count_along(a, axis)):
         return plain(a)
-    if not scaling and count > _MOST_TERMS:
+    # Term by term, numbers may change freely. But many terms that each round or choose take seconds to compile.
+    is_light = is_sum and a.tape.operations_of(a.slot) <= {"+", "-", "*", "/"}
+    if not scaling and count > (_MOST_TERMS if is_light else LARGEST_PIXEL):
         scaling = _as_integers(a.tape.parts_of(a.slot, "value"))
     denominator, size = scaling or (1, DataType.S64.max + 1)
     if (count if is_sum else 1) <= DataType.S64.max // max(size, 1):

@@ -290,6 +290,11 @@ class Tape(Notes):
             slots += [each for each in step.slots if each not in slots]
         return False
 
+    def operations_of(self, slot: Slot) -> set[str]:
+        """The names of the operations that go into a value, other than views."""
+        steps = [each for each in Recipe(tuple(self.values), (slot,)).only(slot)[0].values if not isinstance(each, int)]
+        return {each.operation.name for each in steps if not isinstance(each.operation, View)}
+
     def has_varying_numbers(self, slot: Slot) -> bool:
         """Whether a number that may change with each call goes into a value."""
         _, used = Recipe(tuple(self.values), (slot,)).only(slot)

@@ -109,7 +109,9 @@ class Stacked(Node):
 
 
 def _pushed(node: Node, assemble: Callable[[Node], Node], shape: Sizes) -> Node:
-    """`assemble(node)`, as an operator on assembled operands. `node` is an operator, or a view of one."""
+    """`assemble(node)`, as an operator on assembled operands. `node` is a number, an operator, or a view."""
+    if is_value(node):  # A number that is not known yet.
+        return applied("*", shape, node, assemble(number(1)))
     if isinstance(node, Applied):
         operands = [each if is_value(each) else assemble(each) for each in node.operands]
         return Applied(shape, operands, step=node.step)
