@@ -46,7 +46,7 @@ def _configure(dtype, scale):
 
 
 def import_over_numpy():
-    numpy, fastk = _process_seconds("import numpy", "import fastk", rounds=5)
+    numpy, fastk = _process_seconds("import numpy", "import numpy, fastk", rounds=5)
     return fastk - numpy
 
 

@@ -10,6 +10,9 @@ from hypothesis import HealthCheck, settings
 import fastk as fk
 from fastk.runtime.threads import insisting
 
+for name in fk.__all__:  # Tests go through the registries, which are full only once all modules are imported.
+    getattr(fk, name)
+
 # No deadline, because the first example of a new type compiles.
 settings.register_profile(
     "fastk", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

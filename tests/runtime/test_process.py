@@ -1,5 +1,7 @@
 """Threads, forks, caches and signals, each in a process of its own."""
 
+import ast
+import pickle
 import platform
 import shutil
 import sys
@@ -40,8 +42,33 @@ def layer(request):
 
 
 def test_import_is_light():
+    heavy = {"numba", "llvmlite", "ml_dtypes", "torch", "dask", "safetensors"}
+    script(f"from fastk import *; assert not {heavy} & set(sys.modules)")
+
+
+def test_a_fused_body_may_be_the_first_to_use_a_name():
+    code = "import fastk as fk; print(fk.fuse(lambda x: fk.absdiff(x, 3)).explain(np.uint8([1])))"
+    assert "runs on every call" not in script(code)
+
+
+def test_type_checkers_see_the_same_names():
+    source = ast.walk(ast.parse(Path(fk.__file__).read_text()))
+    homes = {name.asname: node.module for node in source if isinstance(node, ast.ImportFrom) for name in node.names}
+    assert {name: home for name, home in homes.items() if name} == fk._HOMES
+
+
+@needs_linux
+@pytest.mark.full
+def test_any_name_may_come_first():
+    """So may none, as in a worker that only unpickles a tensor."""
+    tensor = pickle.dumps(fk.quantize([1.0] * 32, "q8_0"))
     script(
-        "import fastk; assert not {'numba', 'llvmlite', 'ml_dtypes', 'torch', 'dask', 'safetensors'} & set(sys.modules)"
+        f"""
+        import pickle, fastk as fk
+        for name in {{home: name for name, home in fk._HOMES.items()}}.values():
+            in_child(lambda: getattr(fk, name))
+        assert np.asarray(pickle.loads({tensor!r}) * 2).shape == (32,)
+        """
     )
 
 

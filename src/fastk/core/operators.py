@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from fastk.system.loading import Registry
+
 #: fastk's functions by name, for the layers below them, which cannot import them. `declared` fills this in.
-FUNCTIONS: dict[str, Callable[..., Any]] = {}
+FUNCTIONS = Registry[Callable[..., Any]]()
 
 Operator = Callable[[Any, Any], Any]
 

@@ -87,8 +87,8 @@ def is_pure(value: Any) -> bool:
 
 def is_plain_attribute(owner: object, name: str) -> bool:
     """Whether reading the attribute just takes it from a dictionary or a slot, and runs no code."""
-    if type(owner) is ModuleType:
-        return name in vars(owner)
+    if type(owner) is ModuleType:  # A package may add a name when that is first asked for, as fastk does.
+        return hasattr(owner, name) and name in vars(owner)
     found = inspect.getattr_static(owner, name, MISSING)
     if type(found) is MemberDescriptorType:
         return not isinstance(owner, type) and hasattr(owner, name)

@@ -13,12 +13,13 @@ from fastk.kernels.configuration import Configuration, configuration_of
 from fastk.kernels.operation import OPERATIONS, Operation
 from fastk.kernels.options import read_options
 from fastk.kernels.runners import source_names
+from fastk.system.loading import Registry
 
 Src: TypeAlias = TensorInfo | Scalar
 Dst: TypeAlias = TensorInfo | Sequence[TensorInfo | None] | None
 
 #: Operation name -> its kernel. Tests, benchmarks and the tuner go through this.
-KERNELS: dict[str, type["FunctionKernel"]] = {}
+KERNELS = Registry[type["FunctionKernel"]]()
 #: The options that `dst` replaces.
 _NOT_FOR_KERNELS = ("dtype", "quantization")
 

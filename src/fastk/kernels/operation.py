@@ -23,6 +23,7 @@ from fastk.ir.vec import Vec
 from fastk.kernels.options import Options
 from fastk.quantization.schemes.reading import PackedInfo
 from fastk.runtime.work import Work
+from fastk.system.loading import Registry
 
 #: What an operation learns of a source. Only a fused function has quantizations among them.
 Described: TypeAlias = TensorInfo | Scalar | QuantizationInfo | Table
@@ -33,7 +34,7 @@ TensorLike: TypeAlias = npt.ArrayLike | Fraction | Sequence[Fraction]
 Out: TypeAlias = npt.ArrayLike | None
 
 #: Every declared operation, by name.
-OPERATIONS: dict[str, "Operation"] = {}
+OPERATIONS = Registry["Operation"]()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

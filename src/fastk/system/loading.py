@@ -178,3 +178,15 @@ class LazyModule:
         if name.startswith("_"):  # Tools that inspect a module's globals must not trigger the import.
             raise AttributeError(name)
         return getattr(imported(self._name), name)
+
+
+class Registry(dict[str, Result]):
+    """Things by name, which fastk's modules enter as they are imported. A missing name imports the modules."""
+
+    def __missing__(self, name: str) -> Result:
+        package = importlib.import_module(__name__.partition(".")[0])
+        for each in [name] * (name in package.__all__) + package.__all__:
+            getattr(package, each)
+            if name in self:
+                return self[name]
+        raise KeyError(name)
