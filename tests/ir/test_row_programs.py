@@ -10,7 +10,7 @@ import pytest
 import fastk as fk
 from fastk.core.operators import FUNCTIONS
 from fastk.ir.lane import I64
-from fastk.ir.reducer import Reducer
+from fastk.ir.reducer import Reducer, row_state
 from fastk.ir.vec import Vec
 from fastk.kernels.function import Function
 from fastk.kernels.function_kernel import KERNELS
@@ -29,8 +29,8 @@ class Spread(Operation):
     def describe(self, sources, dsts, options):
         (x,) = loaded(sources)
         axes, value = tuple(sorted(options.axis)), x.stored.to(I64)
-        centred = value - value.reduce(SUM)[0] * 3
-        result = centred + (centred * Vec.index(axes)).reduce(SUM)[0]
+        centred = value - row_state(SUM, value)[0] * 3
+        result = centred + row_state(SUM, centred * Vec.index(axes))[0]
         return Work([x.info], [fk.TensorInfo(x.info.shape, "int64")], x.info.shape, [result], "reduction", reduced=axes)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fastk.ir.lane import F32, F64, U32
 from fastk.ir.program import Structure
-from fastk.ir.reducer import Reducer
+from fastk.ir.reducer import Reducer, row_state
 from fastk.ir.vec import Vec
 
 #: Twice the relative error of one rounding in float64.
@@ -98,7 +98,7 @@ def dot(matrix: Planes | Vec, vectors: Vectors, group: int) -> list[Vec]:
         parts = [reach, grain] if offset is None else [reach, grain, offset]
         parts += [part for each in planes for part in (each.bytes, each.zero, each.scale)]
     whole = Vec("dot", F64, (vectors.values, vectors.scale, *parts), shape)
-    return whole.reduce(ESTIMATES, whole)
+    return row_state(ESTIMATES, whole, whole)
 
 
 def is_dot(structure: Structure) -> bool:

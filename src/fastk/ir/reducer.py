@@ -1,17 +1,13 @@
 """How the elements of a row become a few values: by a `Reducer`, or by a `Tally` in memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fastk.ir.lane import F64, Lane
+from fastk.ir.vec import Vec
 
-if TYPE_CHECKING:
-    from fastk.ir.vec import Vec
-
-Combine: TypeAlias = "Callable[[Sequence[Vec], Sequence[Vec]], Sequence[Vec]]"
+Combine: TypeAlias = Callable[[Sequence[Vec], Sequence[Vec]], Sequence[Vec]]
 #: The state of no elements, given its lanes.
 Identity: TypeAlias = Callable[[Sequence[Lane]], Sequence[float]]
 
@@ -86,3 +82,13 @@ class ExactSum(NamedTuple):
 
 #: How many leading arguments of an `ExactSum` belong to the row: the estimate's two parts, and the doubt.
 ESTIMATE_LENGTH = 3
+
+
+def row_state(reducer: Reducer | ExactSum, *values: Vec) -> list[Vec]:
+    """The state of the whole row, where `values` are the state of each element.
+
+    It is one value for the row, and whatever uses it runs in a later pass.
+    """
+    whole = Vec("reduce", values[0].lane, values, reducer)
+    lanes = reducer.state_lanes([each.lane for each in values])
+    return [Vec("state", lane, (whole,), place) for place, lane in enumerate(lanes)]

@@ -16,7 +16,6 @@ import numpy.typing as npt
 from fastk.core.scalars import Variable
 from fastk.ir.access import Access, Counter, Field
 from fastk.ir.lane import BOOL, F32, F64, I32, I64, INDEX, U16, Lane
-from fastk.ir.reducer import Reducer
 
 _serials = itertools.count()
 
@@ -341,15 +340,6 @@ class Vec:
     def group(self, *others: Vec) -> Vec:
         """These lanes and `others` side by side, to be stored together."""
         return Vec("group", self.lane._replace(members=1 + len(others)), (self, *map(self._like, others)))
-
-    def reduce(self, reducer: Reducer, *others: Vec) -> list[Vec]:
-        """The state of the whole row, where these lanes and `others` are the state of each element.
-
-        It is one value for the row, and whatever uses it runs in a later pass.
-        """
-        whole = Vec("reduce", self.lane, (self, *others), reducer)
-        lanes = reducer.state_lanes([each.lane for each in whole.args])
-        return [Vec("state", lane, (whole,), place) for place, lane in enumerate(lanes)]
 
     def general(self) -> Vec:
         """These lanes, with a note that arithmetic for known numbers and scales would be faster."""

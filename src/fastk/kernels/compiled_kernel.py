@@ -226,7 +226,7 @@ class CompiledKernel(Kernel):
             repr(self),
             f"window: {rehearsed.window}, split over dimension {rehearsed.dimension}",
             f"threads: {rehearsed.workers} of {threads.get_num_threads()}",
-            *[f"{stage}: {steps}" for stage, steps in rehearsed.stages()],
+            *[f"{rewrite}: {steps}" for rewrite, steps in rehearsed.rewrites()],
         ]
         for note, code in dict(rehearsed.layouts).items():
             lines += [note, code().assembly()] if code else [note]

@@ -40,7 +40,7 @@ class Rehearsed(NamedTuple):
     workers: int
     window: Window
     layouts: list[Note]
-    stages: Callable[[], list[tuple[str, str]]]
+    rewrites: Callable[[], list[tuple[str, str]]]
 
 
 class Holds(IntEnum):
@@ -109,7 +109,7 @@ class Configuration:
         cost, dimension, workers = Rehearsal(*words[: len(Rehearsal._fields)])
         extents = words[len(Rehearsal._fields) :]
         window = Window.covering(extents if all(extents) else [0])
-        return Rehearsed(cost, dimension, workers, window, layouts, plan.stages)
+        return Rehearsed(cost, dimension, workers, window, layouts, plan.rewrites)
 
     def rehearsal(self) -> Rehearsed:
         """How the whole work runs by default, with the current number of threads."""

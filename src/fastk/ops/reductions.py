@@ -19,6 +19,7 @@ from fastk.core.tensor_info import TensorInfo
 from fastk.core.tensors import Tensor
 from fastk.formats import codec
 from fastk.ir.lane import I64
+from fastk.ir.reducer import row_state
 from fastk.ir.vec import Vec
 from fastk.kernels import order
 from fastk.kernels.elementwise import traced
@@ -45,10 +46,10 @@ def extreme_of(x: Operand, rows: Rows, extreme: Extreme) -> Operand:
     """The least or the greatest value of each row, in the type of its keys."""
     keys = _keys(x, rows)
     if infinity := keys.infinity:
-        (state,) = extremes.ordinal(keys.bits, infinity, extreme).reduce(extreme.of_keys)
+        (state,) = row_state(extreme.of_keys, extremes.ordinal(keys.bits, infinity, extreme))
         found = extremes.from_ordinal(state, infinity, extreme).view(keys.stored.lane)
     else:
-        (found,) = keys.stored.reduce(extreme.of_keys)
+        (found,) = row_state(extreme.of_keys, keys.stored)
     q = None if infinity else x.info.quantization
     if q is not None and q.axis is not None and q.axis != rows.kept.index(q.axis):  # Axes before it are dropped.
         q = QuantizationInfo(q.scale, q.zero_point, rows.kept.index(q.axis), dtype=q.code_type)
@@ -135,7 +136,7 @@ class Position(Reduction):
             keys, lower = _keys(self.storable(x), rows), []
             key = extremes.rank(keys.bits, keys.infinity, self.extreme) if keys.infinity else keys.stored
         reducer = self.extreme.of_digits if lower else self.extreme.with_index
-        *_, index = key.reduce(reducer, *lower, Vec.index(rows.from_end))
+        *_, index = row_state(reducer, key, *lower, Vec.index(rows.from_end))
         return [Operand(order.indices_info(rows.shape, dsts[0]), index)]
 
 

@@ -76,7 +76,7 @@ class Planned(NamedTuple):
     #: The bytes of its own tables and arrays.
     size: int
     #: The name of each rewrite, and the steps of the program after it.
-    stages: Callable[[], list[tuple[str, str]]]
+    rewrites: Callable[[], list[tuple[str, str]]]
     #: The objects that the signature knows by their identity.
     held: Sequence[object]
 
@@ -84,14 +84,14 @@ class Planned(NamedTuple):
 def lowered(work: Work, cursors: Cursors) -> tuple[list[tuple[str, Sequence[Vec]]], list[Pass], list[State]]:
     """The way from a work's values to its passes, with the values after each rewrite."""
     values: Sequence[Vec] = _without_notes(work.values)
-    stages = [("arithmetic", values)]
-    stages.append(("tables", values := tabulation.tabulated(values, tables.MACHINE)))
-    stages.append(("channels", values := _with_channels_folded(values, cursors)))
+    rewrites = [("arithmetic", values)]
+    rewrites.append(("tables", values := tabulation.tabulated(values, tables.MACHINE)))
+    rewrites.append(("channels", values := _with_channels_folded(values, cursors)))
     targets = work.stores if work.tally else work.stores[: len(values)]
     if work.tally:
-        return stages, [Pass(values, targets, tally=work.tally)], []
+        return rewrites, [Pass(values, targets, tally=work.tally)], []
     passes, states = passes_of(values, targets, cursors.varies_along_row) if values else ([], [])
-    return stages, passes, states
+    return rewrites, passes, states
 
 
 def gains_from_values(work: Work) -> bool:
@@ -305,8 +305,8 @@ def _reads_results(passes: Sequence[Pass]) -> bool:
 def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditions: Conditions) -> Planned:
     """The plan for `work`, which serves every call with arguments like these that meets the `conditions`."""
     cursors = Cursors(work, positions, SizeTable(positions.sources.__getitem__))
-    stages, passes, states = lowered(work, cursors)
-    _, values = stages[-1]
+    rewrites, passes, states = lowered(work, cursors)
+    _, values = rewrites[-1]
     # Planning the passes and states gives out the cursors, so it comes before all that counts those.
     builder = _Passes(cursors, [], [])
     plans = [builder.sorting(work.sort)] if work.sort else []
@@ -361,6 +361,6 @@ def planned(work: Work, positions: Positions, arguments: Sequence[Any], conditio
 
 
 def _explained(work: Work, positions: Positions) -> list[tuple[str, str]]:
-    stages, passes, _ = lowered(work, Cursors(work, positions, SizeTable(int)))
-    stages = [(f"after {name}", values) for name, values in stages] + [("steps", each.values) for each in passes]
-    return [(name, str(Program.of(values).structure)) for name, values in stages]
+    rewrites, passes, _ = lowered(work, Cursors(work, positions, SizeTable(int)))
+    rewrites = [(f"after {name}", values) for name, values in rewrites] + [("steps", each.values) for each in passes]
+    return [(name, str(Program.of(values).structure)) for name, values in rewrites]

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from fastk.arithmetic.floating import two_product, two_sum
 from fastk.arithmetic.sums.terms import Term, float_digits
 from fastk.ir.lane import F32, F64, U32, U64, Lane
-from fastk.ir.reducer import BATCH_DEPTH, Batch, Reducer
+from fastk.ir.reducer import BATCH_DEPTH, Batch, Reducer, row_state
 from fastk.ir.vec import Vec
 
 #: Twice the relative error of one rounding. The factor of two covers the roundings in computing the bounds.
@@ -191,7 +191,7 @@ def total(term: Term, parts: int) -> Approximation:
     size = _size(term, product[0])
     sizes = [] if _is_never_negative(term) else [size]
     reducer = _reducer(parts, precision, size.lane, bool(sizes), tuple([each.lane for each in seen]))
-    high, low, error, least, *used = product[0].reduce(reducer, *product[1:], *sizes, _least_key(size), *seen)
+    high, low, error, least, *used = row_state(reducer, *product, *sizes, _least_key(size), *seen)
     assumed = precision - sum([each.precision for each in watched])
     quantum = reduce(operator.mul, map(_last_place, used), _size_of(least, size.lane) * 2.0**-assumed)
     # One float64 adds exactly while the sizes add up to less than 2**52 quanta, which is an error of `_DEPTH` quanta.

@@ -10,7 +10,7 @@ from fastk.arithmetic.formulas import Formula
 from fastk.arithmetic.polynomials import Polynomial, WeightedSum
 from fastk.core.data_type import DataType
 from fastk.ir.lane import I16, I32, I64, U8, U16, U64
-from fastk.ir.reducer import BATCH_ELEMENTS, Batch, Reducer
+from fastk.ir.reducer import BATCH_ELEMENTS, Batch, Reducer, row_state
 from fastk.ir.vec import Vec
 
 _LOW_DIGIT = (1 << 32) - 1
@@ -53,10 +53,10 @@ def _short_factors(x: Exact) -> Sequence[Vec]:
 def total(x: Exact) -> list[Vec]:
     """Two or more digits, lowest first. Only the last may be negative, or have over 32 bits."""
     if factors := _short_factors(x):
-        (whole,) = factors[0].reduce(_OF_SHORT, *factors[1:])
+        (whole,) = row_state(_OF_SHORT, *factors)
         return [whole & _LOW_DIGIT, whole >> 32]
     first, *others = x.digits(32)
-    return first.reduce(_of_digits(1 + len(others)), *others)
+    return row_state(_of_digits(1 + len(others)), first, *others)
 
 
 def total_of(formula: Formula, count: Exact) -> Formula:

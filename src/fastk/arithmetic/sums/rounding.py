@@ -14,7 +14,7 @@ from fastk.arithmetic.sums.floats import ROUNDING, Approximation
 from fastk.arithmetic.sums.terms import Term, amounts_of, float_digits
 from fastk.core.data_type import DataType
 from fastk.ir.lane import BOOL, F64, U64, Lane
-from fastk.ir.reducer import ExactSum
+from fastk.ir.reducer import ExactSum, row_state
 from fastk.ir.vec import Vec
 
 #: Under this size, a product or a quotient may have lost what it lacks to underflow.
@@ -135,4 +135,4 @@ def total(term: Term, count: Vec | None, rounding: SumRounding, estimate: Approx
 
 def settled(high: Vec, low: Vec, doubt: Vec, amounts: Sequence[Vec], exact: ExactSum, rounding: SumRounding) -> Vec:
     """The stored result: from the estimate, or for rows in `doubt` from the exact sum of the `amounts`."""
-    return rounding.stored(rounding.key(*high.reduce(exact, low, doubt, *amounts)))  # type: ignore[arg-type]
+    return rounding.stored(rounding.key(*row_state(exact, high, low, doubt, *amounts)))

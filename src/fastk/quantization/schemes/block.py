@@ -9,7 +9,7 @@ from fastk.arithmetic.rounding import Rounding
 from fastk.core.data_type import DataType
 from fastk.ir import packing
 from fastk.ir.lane import F32, F64, I32, I64, U32
-from fastk.ir.reducer import Reducer
+from fastk.ir.reducer import Reducer, row_state
 from fastk.ir.vec import Vec, VecLike
 
 
@@ -51,7 +51,7 @@ class SourceBlock:
         return packing.entry(self.numbers, place, F32)
 
     def _fold(self, reducer: Reducer, values: Sequence[Vec]) -> list[Vec]:
-        return packing.folded(reducer, self.size, values) if self.size else values[0].reduce(reducer, *values[1:])
+        return packing.folded(reducer, self.size, values) if self.size else row_state(reducer, *values)
 
     def largest(self, values: Vec | None = None) -> Vec:
         """The largest magnitude, or NaN if the block has one. Comparing the bits as integers gives both."""
