@@ -11,6 +11,7 @@ from bench import results as saved
 #: The tables of `bench.comparisons` that count as families.
 TITLES = {
     "formulas": "Pixel and sample formulas",
+    "filters": "Filters, pools and resizing",
     "sums": "Float sums, norms, calibration",
     "schemes": "Block-scaled schemes",
     "gradients": "Fake quantization in PyTorch",
