@@ -42,6 +42,7 @@ EXACT = {
     "min and max": lambda a, b: np.max(a + b / 3, -1) * 3 - (a * b / 7).min(axis=(0, 2)) * 7,
     "max of quotients": lambda a, b: np.amax(b / (a + 1), axis=2) * 99,
     "long rows of quotients": lambda a, b: np.sum(b / (a + 1) / 999) * 99999 + np.max(b / (a + 1) / 7) * 77,
+    "sum after a mean": lambda a, b: np.sum(a - b.mean(0), axis=1) * 5 / 2,
     "variance": lambda a, b: np.mean((a - a.mean(axis=(0, 1))) ** 2, axis=(0, 1)) * 99,
     "reduce": lambda a, b: np.add.reduce(a / 3) * 3 + np.maximum.reduce(b * 2, axis=0),
     "matrix": lambda a, b: (a - b / 2) @ MATRIX,

@@ -146,23 +146,26 @@ def _reduced(name: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims
     scaling = None if a.tape.has_varying_numbers(a.slot) else _as_integers(parts)
     is_rounded = not any(isinstance(each, Computed) for each in parts)
     is_filter = is_sum and a.dtype != bool and a.tape.are_inside_windows(a.slot, axis)
-    element = (not is_filter and {"sum": DataType.S64, "mean": DataType.F64}.get(name)) or element_type(a.dtype)
+    element = element_type(a.dtype)
+    if is_sum and not is_filter and element is not DataType.F64:  # What follows from a mean stays float64.
+        element = DataType.S64 if name == "sum" else DataType.F64
     if name != "mean" and (is_rounded or (name == "sum" and scaling and scaling[0] == 1)):
         total = plain(a[...])  # Beside a view, a short row is reduced term by term, in narrow integers.
         return typed(total, element) if is_filter else total
     if not (count := a.tape.count_along(a, axis)):
         return plain(a)
-    # Term by term, numbers may change freely. But many terms that each round or choose take seconds to compile.
-    is_light = is_sum and a.tape.operations_of(a.slot) <= {"+", "-", "*", "/"}
+    # Term by term, numbers may change freely. But many such terms take seconds to compile.
+    is_light = is_filter and a.tape.operations_of(a.slot) <= {"+", "-", "*", "/"}
     if not scaling and count > (_MOST_TERMS if is_light else LARGEST_PIXEL):
         scaling = _as_integers(a.tape.parts_of(a.slot, "value"))
     denominator, size = scaling or (1, DataType.S64.max + 1)
     if (count if is_sum else 1) <= DataType.S64.max // max(size, 1):
         whole = (a if denominator == 1 else a * denominator)[...]
         whole = whole if is_sum else cast(whole, next(each for each in _SIGNED if size <= each.max))
-        total = sums.sum(whole, axis, keepdims=known(keepdims)) if is_sum else plain(whole)
+        total = sums.sum(whole, axis, dtype=DataType.S64, keepdims=known(keepdims)) if is_sum else plain(whole)
         total = total if denominator == 1 else total / denominator
     elif count <= _MOST_TERMS:
+        count = known(count)
         total = reduce(operator.add if is_sum else getattr(np, f"{name}imum"), _terms(a, axis, known(keepdims)))
     elif name == "mean" or (scaling and denominator == 1):
         return plain(a)

@@ -113,17 +113,10 @@ class Vectorized(HasBody):
         functools.update_wrapper(self, function, updated=())
         self._body = Body(function, self._functions, for_numba=True)
 
-    def _functions(self, captures: Captures) -> Callable[[int], Function]:
-        """The function for each number of arguments."""
+    def _functions(self, captures: Captures) -> list[Function]:
+        """The function for each number of arguments. Each compiles when it is first called."""
         copy = Copier(captures, for_numba=True).of(self._body.function)
-
-        @functools.cache
-        def function_of(count: int) -> Function:
-            if not 1 <= count <= _MOST_ARGUMENTS:
-                raise ValidationError(f"a vectorized function got {count} arguments; use 1 to {_MOST_ARGUMENTS}")
-            return Function(_Call(copy, count))
-
-        return function_of
+        return [Function(_Call(copy, count)) for count in range(_MOST_ARGUMENTS + 1)]
 
     def frozen(self, function: Callable[..., Any]) -> "Vectorized":
         """It shares what is compiled for the present captures."""
@@ -138,7 +131,9 @@ class Vectorized(HasBody):
         quantization: QuantizationInfo | None = None,
         out: Out = None,
     ) -> Any:
-        return self._body.current()[1](len(arguments)).call(*arguments, out, dtype, quantization)
+        if not 1 <= len(arguments) <= _MOST_ARGUMENTS:
+            raise ValidationError(f"a vectorized function got {len(arguments)} arguments; use 1 to {_MOST_ARGUMENTS}")
+        return self._body.current()[1][len(arguments)].call(*arguments, out, dtype, quantization)
 
 
 def vectorize(scalar_function: Callable[..., Any]) -> Vectorized:
