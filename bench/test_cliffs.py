@@ -5,6 +5,7 @@ To add a pair, write a function that returns the names that its statements need,
 
 import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -87,6 +88,7 @@ def picture(rng):
 @cliff("`sum` of 1M float32 less their mean", "fk.sum(x)", "fk.sum(centred)", 3)
 @cliff("The same in rows of 1,000", "fk.sum(rows, 1)", "fk.sum(centred_rows, 1)", 3)
 @cliff("The same, centred in float64", "fk.sum(x)", "fk.sum(narrowed)", 3)
+@cliff("`sum` of whole periods of a sine, which is in doubt", "fk.sum(x)", "fk.sum(sine)", 3)
 @cliff("`sum` of 1M float64 less their mean", "fk.sum(wide)", "fk.sum(wide_centred)", 3)
 def noise(rng):
     wide = rng.standard_normal(1_000_000)
@@ -97,7 +99,14 @@ def noise(rng):
         "wide_centred": wide - wide.mean(),
         "centred_rows": rows - rows.mean(1)[:, None],
     }
-    return {"x": x, "wide": wide, "narrowed": np.float32(wide - wide.mean()), "rows": rows, **centred}
+    return {
+        "x": x,
+        "sine": np.float32(np.sin(np.arange(x.size) * np.pi / 50)),
+        "wide": wide,
+        "narrowed": np.float32(wide - wide.mean()),
+        "rows": rows,
+        **centred,
+    }
 
 
 @cliff(
@@ -179,6 +188,38 @@ def spellings(rng):
         "clipped": fk.fuse(lambda p, bound: np.clip(p * 3 / 2, 9, bound)),
         "added": fk.fuse(lambda p: p[..., 0] + p[..., 1] + p[..., 2]),
         "summed": fk.fuse(lambda p: np.sum(p, -1).astype(np.uint16)),
+    }
+
+
+@cliff("`dot` across rows that three heads share", "fk.dot(own, weights, -2)", "fk.dot(shared, weights, -2)")
+def attention(rng):
+    shared, weights = (rng.standard_normal(shape, np.float32) for shape in ((3, 1, 350, 64), (3, 3, 350, 1)))
+    return {"shared": shared, "own": np.repeat(shared, 3, 1), "weights": weights}
+
+
+@cliff("`mul` of 64K int16 with a new gain", "fk.mul(x, 0.3, out=out)", "fk.mul(x, gain(), out=out)")
+@cliff("`mul` of 512 int16 with a new `Fraction`", "fk.mul(block, gain())", "fk.mul(block, fraction())")
+@cliff("The same with a second changing number", "fk.mul(block, gain())", "fk.mul(block, gain(), scale=gain())")
+@cliff("`sub` of 512 int64 with a new number beyond 2^53", "fk.sub(times, start() >> 20)", "fk.sub(times, start())")
+@cliff("Fused variance of 64K int16 about a new float", "variance(x, 3)", "variance(x, gain())")
+@cliff(
+    "`add` of 512 codes by a convention, with a new scale",
+    "fk.add(t, t, quantization=scale())",
+    "fk.add(t, t, quantization=scale(), convention='xnnpack')",
+)
+def numbers(rng):
+    x, gains = rng.integers(-32768, 32768, 66_000, np.int16), rng.uniform(0.2, 0.9, 9999).tolist()
+    return {
+        "x": x,
+        "out": x.copy(),
+        "block": x[:512],
+        "times": rng.integers(2**60, 2**61, 512),
+        "t": fk.QTensor(np.int8(x[:512] >> 8), fk.QuantizationInfo(0.4)),
+        "variance": fk.fuse(lambda x, centre: fk.mean((x - centre) * (x - centre))),
+        "gain": stream(gains),
+        "fraction": stream([Fraction(n, 9973) for n in range(1, 9973)]),
+        "start": stream(rng.integers(2**60, 2**61, 9999).tolist()),
+        "scale": stream(list(map(fk.QuantizationInfo, gains))),
     }
 
 

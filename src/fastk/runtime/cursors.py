@@ -60,8 +60,13 @@ class Cursors:
         #: The distance in memory that decides the order of the loops.
         self.strides = max(map(self._strides, leaders), key=len)
         moving = [axis for axis in range(-1, -len(work.shape) - 1, -1) if work.shape[axis] != 1]
+        # An axis along which the leader repeats comes first, so that it stays in the cache. But vectors across rows
+        # need the states along the leader's own nearest axis to lie side by side.
+        distances = {axis: abs(stride) for axis, stride in self.strides.items()}
+        nearest = min(distances, key=distances.__getitem__, default=None)
+        repeating = distances[nearest] + 0.5 if work.reduced and nearest and nearest not in work.reduced else 0
         #: The axis of each loop: the kept ones and then the reduced ones, each innermost first.
-        self.loops = sorted(moving, key=lambda axis: (axis in work.reduced, abs(self.strides.get(axis, 0))))
+        self.loops = sorted(moving, key=lambda axis: (axis in work.reduced, distances.get(axis, repeating)))
 
     def _whole_sources(self) -> list[Access]:
         return [Access.whole(Source(place), info.shape) for place, info in enumerate(self.work.sources)]
