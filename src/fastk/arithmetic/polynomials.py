@@ -20,7 +20,7 @@ import numpy as np
 from fastk.arithmetic.exact import Exact, lane_for
 from fastk.core.caching import cached_property
 from fastk.core.scalars import ValueNeededError, Variable
-from fastk.ir.lane import I16, I32, Lane
+from fastk.ir.lane import I16, I32, I64, Lane
 from fastk.ir.vec import Vec
 
 _ZERO, _ONE = Fraction(0), Fraction(1)
@@ -313,6 +313,8 @@ class Polynomial:
         (number,), part = numbers, self.parts[numbers]
         if part.terms or abs(part.constant) != 1 or number.is_inverted or reach >> 88:
             return None
+        if number.is_whole and reach >> 53:  # Fraction bits would outgrow int64.
+            return known + WeightedSum.of(Exact(number.value().to(I64), I64.min, I64.max)).scaled(part.constant)
         # A float lies on the same side of every half as the fraction that it stands for.
         value = number.value()
         cut = abs(value).min(abs(value) - (abs(value) * (1 / reach)).floor() * reach + reach).copysign(value) * 4

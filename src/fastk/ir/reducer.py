@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
-from fastk.ir.lane import F64, Lane
+from fastk.ir.lane import F64, I32, I64, Lane
 from fastk.ir.vec import Vec
 
 Combine: TypeAlias = Callable[[Sequence[Vec], Sequence[Vec]], Sequence[Vec]]
@@ -48,7 +48,7 @@ class Tally(Enum):
 
     #: It gives the int32 place of a 64-bit counter, which goes up by one.
     COUNTS = auto()
-    #: It gives pairs of an int64 amount and a bit's int32 number. Counter `i` has 128 bits, of which the lowest is
+    #: It gives pairs of an amount and a bit's int32 number. Counter `i` has 128 bits, of which the lowest is
     #: number `32 * i`, so together the counters hold an integer of any length.
     AMOUNTS = auto()
 
@@ -57,8 +57,8 @@ class Tally(Enum):
 SPECIAL_COUNTERS, NAN_COUNTER = 3, 2
 #: The number of the lowest bit after those.
 FIRST_BIT = 32 * SPECIAL_COUNTERS
-#: The widest amount. A counter then holds the sum of 2**42 of them.
-AMOUNT_BITS = 54
+#: The widest amount in each lane. A lane then holds the sum of 64 of them, and a counter that of 2**42.
+AMOUNT_BITS = {I32: 24, I64: 54}
 #: The bits of the longest denominator that an `ExactSum` can have.
 MOST_DIVISOR_BITS = 53
 

@@ -9,7 +9,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from fastk.arithmetic.exact import Exact
-from fastk.ir.lane import F32, F64, I16, I32, Lane
+from fastk.ir.lane import F32, F64, I16, I32, I64, Lane
 from fastk.ir.reducer import AMOUNT_BITS, FIRST_BIT, NAN_COUNTER, ExactSum
 from fastk.ir.vec import Vec
 
@@ -82,14 +82,15 @@ def amounts_of(term: Term) -> tuple[list[Vec], ExactSum]:
     floats = [*[each.value for each in term.factors], *term.scales]
     parts = [_Binary(term.integer, Vec.constant(0, I32), 0, 0)] if term.integer else []
     product = reduce(_Binary.times, [*parts, *map(_Binary.of, floats)])
-    digits = product.mantissa.digits(AMOUNT_BITS)
-    pairs = [(digit, product.exponent + (FIRST_BIT + at * AMOUNT_BITS)) for at, digit in enumerate(digits)]
+    mantissa, bits = product.mantissa, AMOUNT_BITS[I64]
+    digits = mantissa.digits(bits) if mantissa.magnitude >> AMOUNT_BITS[I32] else [mantissa.vec.to(I32)]
+    pairs = [(digit, product.exponent + (FIRST_BIT + at * bits)) for at, digit in enumerate(digits)]
     if term.factors:
         special = _special(term, floats)
         counter = special.is_nan().select(NAN_COUNTER, (special < 0).to(I32))
         is_finite = abs(special) < math.inf
         pairs[0] = is_finite.select(pairs[0][0], 1), is_finite.select(pairs[0][1], counter << 5)
-    highest = FIRST_BIT + product.span + (len(digits) - 1) * AMOUNT_BITS
+    highest = FIRST_BIT + product.span + (len(digits) - 1) * bits
     halvings = (term.denominator // term.odd_denominator).bit_length() - 1
     exact = ExactSum(highest // 32 + 1 + _SPARE_COUNTERS, product.lowest - halvings, term.odd_denominator)
     return [each for pair in pairs for each in pair], exact

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from llvmlite import ir
 
-from fastk.ir.lane import I32, I64
+from fastk.ir.lane import I32, Lane
 from fastk.ir.program import Structure
 from fastk.ir.reducer import AMOUNT_BITS, FIRST_BIT, Tally
 from fastk.ir.vec import Vec
@@ -24,11 +24,11 @@ _STRETCH = 64
 
 
 def _aligned(amount: Vec, bit: Vec, top: Vec) -> list[Vec]:
-    """`amount` at `bit` as one amount at `top` and one `AMOUNT_BITS` below, or a flag that it lies lower still."""
-    distance = top - bit.to(I64)
-    is_far, shift = distance > AMOUNT_BITS, distance & 63
-    near = is_far.select(0, amount)
-    return [near >> shift, near << (AMOUNT_BITS - shift & 63) & (1 << AMOUNT_BITS) - 1, near.not_equal(amount)]
+    """`amount` at `bit` as one amount at `top` and one just below that, or a flag that it lies lower still."""
+    bits, last = AMOUNT_BITS[amount.lane], amount.lane.bits - 1
+    distance = top - bit.to(amount.lane)
+    near = (distance > bits).select(0, amount)
+    return [near >> (distance & last), near << (bits - distance & last) & (1 << bits) - 1, near.not_equal(amount)]
 
 
 class _Tallying(RowLoop):
@@ -90,47 +90,49 @@ class _Amounts(_Tallying):
     takes_stretches = True
 
     @property
-    def pairs(self) -> Iterator[tuple[Word, Word]]:
-        """Each buffer of amounts, with that of their bits' numbers."""
-        return zip(self.buffers[::2], self.buffers[1::2], strict=True)
+    def pairs(self) -> Iterator[tuple[Word, Word, Lane]]:
+        """Each buffer of amounts, that of their bits' numbers, and the amounts' lane."""
+        lanes = [Lane("i", 8 * size) for size in self.sizes[::2]]
+        return zip(self.buffers[::2], self.buffers[1::2], lanes, strict=True)
 
     def add_vectors(self, count: int) -> None:
         if count < _STRETCH:
             return self.add_lanes(0, count, 2)
         with self.either(self.apart.equal(0)) as (together, singly):
             with together:
-                for amounts, bits in self.pairs:
-                    self.add_stretch(amounts, bits)
+                for pair in self.pairs:
+                    self.add_stretch(*pair)
             with singly:
                 self.add_lanes(0, count, 2)
 
     def add_lane(self, lane: Word) -> None:
-        for amounts, bits in self.pairs:
-            self.add_spilled(amounts, bits, lane)
+        for pair in self.pairs:
+            self.add_spilled(*pair, lane)
 
-    def add_spilled(self, amounts: Word, bits: Word, lane: Word) -> None:
-        self.add(amounts[lane].value, self.word(bits.load(INT, 4 * lane)))
+    def add_spilled(self, amounts: Word, bits: Word, own: Lane, lane: Word) -> None:
+        self.add(amounts.load(ir.IntType(own.bits), own.itemsize * lane), self.word(bits.load(INT, 4 * lane)))
 
     def add(self, amount: Value, bit: Word) -> None:
         builder, counter = self.builder, self.counters + (bit >> 5) * 16
         shifted = builder.shl(builder.sext(amount, COUNTER), builder.zext((bit & 31).value, COUNTER))
         counter.store(builder.add(counter.load(COUNTER), shifted))
 
-    def add_stretch(self, amounts: Word, bits: Word) -> None:
+    def add_stretch(self, amounts: Word, bits: Word, own: Lane) -> None:
         builder, count = self.builder, TARGET.vector_bytes // 4
         highest = self.word(reduced(self, "smax", bits.load(vector_type(I32, _STRETCH))))
-        top = highest.max(FIRST_BIT + AMOUNT_BITS)  # So the special counters always lie too low to take part.
-        words, lowering = vector_type(I64, count), TargetLowering(self, count, self.context)
-        tops, totals, left = splat(builder, top.value, count), Slots(self, [[filled(words, 0)] * 2]), self.variable(0)
+        top = highest.max(FIRST_BIT + AMOUNT_BITS[own])  # So the special counters always lie too low to take part.
+        words, lowering = vector_type(own, count), TargetLowering(self, count, self.context)
+        tops = splat(builder, builder.trunc(top.value, words.element), count)
+        totals, left = Slots(self, [[filled(words, 0)] * 2]), self.variable(0)
         with self.range(0, _STRETCH, count) as lane:
-            inputs = amounts.load(words, 8 * lane), bits.load(vector_type(I32, count), 4 * lane), tops
-            *parts, are_far = lowering.expand_all(_aligned, [I64, I32, I64], inputs)
+            inputs = amounts.load(words, own.itemsize * lane), bits.load(vector_type(I32, count), 4 * lane), tops
+            *parts, are_far = lowering.expand_all(_aligned, [own, I32, own], inputs)
             totals.set([list(map(builder.add, *totals.get(), parts))])
             left.set(left | self.word(builder.bitcast(are_far, ir.IntType(count))) << lane)
-        for total, bit in zip(*totals.get(), (top, top - AMOUNT_BITS), strict=True):
+        for total, bit in zip(*totals.get(), (top, top - AMOUNT_BITS[own]), strict=True):
             self.add(reduced(self, "add", total), bit)
         with self.repeat(left.get):
-            self.add_spilled(amounts, bits, left.trailing_zeros())
+            self.add_spilled(amounts, bits, own, left.trailing_zeros())
             left.set(left & left - 1)
 
 
