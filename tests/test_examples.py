@@ -66,10 +66,10 @@ def test_generated_text_has_the_same_logits_everywhere(tmp_path):
 
     peers.save_gguf(peers.hub("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path / "f16.gguf")
     fk.convert(tmp_path / "f16.gguf", tmp_path / "q4.gguf", to="q4_0")
-    command = "examples/generate.py", tmp_path / "q4.gguf", "The capital of France is", "--tokens", 3, "--threads"
+    command = "examples/generate.py", tmp_path / "q4.gguf", "--tokens", 3, "--threads"
     plainest = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
     usual, plain = finish(start(*command, 2), 300), finish(start(*command, 1, **plainest), 300)
-    assert "is Paris" in usual and usual.split()[-1] == plain.split()[-1]
+    assert "are red" in usual and usual.split()[-1] == plain.split()[-1]
 
 
 @pytest.mark.full

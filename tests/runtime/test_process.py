@@ -114,7 +114,7 @@ def test_threads_start_once_they_pay_and_rest_after_a_loss():
             calls = next(count for count in range(10**5) if fk.exp(x) is None or threads.layer)
             assert 0.2e9 < calls * kernel.estimated_cost < 1e9
             threads._team.words[threads._CREDIT] = -16_000_000  # As after waiting that long for a worker.
-            assert [bool(threads.team_for(100_000_000)) for _ in range(4)] == [False, False, True, True]
+            assert [bool(threads.team_for(50_000_000)) for _ in range(4)] == [False, False, True, True]
     """
     script(code)
 

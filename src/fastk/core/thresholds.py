@@ -33,12 +33,13 @@ class Thresholds(NamedTuple):
     #: These families need more work for each thread, since their costs are overestimated: many steps are nearly free.
     thread_factors: tuple[tuple[str, float], ...] = ("integer", 1.2), ("quantized", 1.55), ("reduction", 1.3)
     #: What threads have lost is made up for by so many times that much work on one thread, before they are tried again.
-    rest_factor: int = 16
+    rest_factor: int = 8
     #: The credit of threads, in nanoseconds: the least, what they get for a new try, and the most. They start with the
-    #: least, since resting that long takes about as long as importing Numba and starting its pool.
-    least_credit: int = -30_000_000
+    #: least, since resting that long takes about as long as importing Numba and starting its pool. The most outweighs
+    #: one stall on a quiet machine.
+    least_credit: int = -60_000_000
     trial_credit: int = 1_000_000
-    most_credit: int = 10_000_000
+    most_credit: int = 40_000_000
     #: With fewer rows than this for each thread, whole rows do not divide evenly.
     rows_per_thread: int = 8
     #: In that case, rows that are longer than this are themselves split among the threads.
