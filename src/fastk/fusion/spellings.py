@@ -155,8 +155,9 @@ def _reduced(name: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims
     if not (count := a.tape.count_along(a, axis)):
         return plain(a)
     # Term by term, numbers may change freely. But many such terms take seconds to compile.
-    is_light = is_filter and a.tape.operations_of(a.slot) <= {"+", "-", "*", "/"}
-    if not scaling and count > (_MOST_TERMS if is_light else LARGEST_PIXEL):
+    operations = a.tape.operations_of(a.slot)
+    is_light, follows_reduction = is_filter and operations <= {"+", "-", "*", "/"}, TYPED.name in operations
+    if not scaling and count > (_MOST_TERMS if is_light else 1 if follows_reduction else LARGEST_PIXEL):
         scaling = _as_integers(a.tape.parts_of(a.slot, "value"))
     denominator, size = scaling or (1, DataType.S64.max + 1)
     if (count if is_sum else 1) <= DataType.S64.max // max(size, 1):

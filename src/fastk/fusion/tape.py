@@ -312,6 +312,7 @@ class Tape(Notes):
             if is_value(source) or (type(source) is list and "value" in asked):
                 if ("quantization" if isinstance(source, QuantizationInfo) else "value") in asked:
                     self.known(name, source)
+                    self._write_into_steps(at)
                 continue
             fields = sorted(asked & {"shape", "ndim"})
             if type(source) is np.ndarray:
@@ -321,6 +322,12 @@ class Tape(Notes):
                 fields += ["data_type", *asked & {"quantization"}]
             if fields:
                 self.answer(operator.attrgetter(*fields), name, known=operator.attrgetter(*fields)(source))
+
+    def _write_into_steps(self, at: int) -> None:
+        """Put a number that the trace depends on into the recipe, so that no code is compiled for other values."""
+        if isinstance(self.sources[at], SCALAR_TYPES):
+            slots = [self.sources[at] if value == at else Slot(place) for place, value in enumerate(self.values)]
+            self.values = [each if isinstance(each, int) else each.filled(slots) for each in self.values]
 
 
 _shape_of = operator.attrgetter("shape")

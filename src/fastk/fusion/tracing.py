@@ -34,7 +34,6 @@ class Trace:
 
     def __init__(self, tape: Tape, returned: Any, captures: Captures, labels: Sequence[str]) -> None:
         self.returns_tuple, self.recipe = isinstance(returned, tuple | list), _recipe_of(tape, returned)
-        tape.close()
         self.function = function_of(self.recipe, tuple(map(is_value, tape.sources)))
         self.prelude, self.origins, self.captures = tape.prelude, tape.origins, captures
         #: Why it holds for one call only, or empty.
@@ -87,6 +86,7 @@ def _recipe_of(tape: Tape, returned: Any) -> Recipe:
             f"argument, or a tuple of up to {MAX_RESULTS}"
         )
     outputs = tuple([tape.slot_of(each) for each in results])
+    tape.close()
     return Recipe(tuple(tape.values), outputs, frozenset(tape.constants))
 
 
