@@ -21,7 +21,7 @@ _EXPORTS = {
     "filters.resizing": "CpuResizeKernel resize",
     "formats.posit": "posit",
     "formats.registry": "get_format register_format",
-    "fusion.custom.decorator": "custom_op",
+    "fusion.custom.bodies": "custom_op",
     "fusion.custom.operator": "KernelContext get_op",
     "fusion.fused": "fuse",
     "fusion.stacking": "stack",
@@ -93,7 +93,7 @@ if TYPE_CHECKING:  # The same names, for editors and type checkers.
     from fastk.filters.resizing import CpuResizeKernel as CpuResizeKernel, resize as resize
     from fastk.formats.posit import posit as posit
     from fastk.formats.registry import get_format as get_format, register_format as register_format
-    from fastk.fusion.custom.decorator import custom_op as custom_op
+    from fastk.fusion.custom.bodies import custom_op as custom_op
     from fastk.fusion.custom.operator import KernelContext as KernelContext, get_op as get_op
     from fastk.fusion.fused import fuse as fuse
     from fastk.fusion.stacking import stack as stack

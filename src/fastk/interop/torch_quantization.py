@@ -30,8 +30,7 @@ from fastk.kernels.elementwise import traced
 from fastk.kernels.evaluation import float_value
 from fastk.kernels.function import Function
 from fastk.kernels.operation import OPERATIONS, Described, Operation, elementwise_work, loaded
-from fastk.kernels.options import Options
-from fastk.kernels.seeds import is_stochastic
+from fastk.kernels.options import Options, is_stochastic
 from fastk.ops.arithmetic import mul
 from fastk.ops.sums import sum
 from fastk.quantization import fake as fake_quantization

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterable
 from fractions import Fraction
 from functools import partial
@@ -18,7 +19,6 @@ from fastk.core.status import ValidationError
 from fastk.core.tensor_info import Shape, TensorInfo
 from fastk.core.tensors import as_tensor
 from fastk.kernels.lookup_tables import as_table
-from fastk.kernels.seeds import as_seed, check_seed, is_stochastic
 from fastk.quantization.schemes.scheme import Scheme
 from fastk.runtime.arguments import LONGEST_VECTOR, spelling
 from fastk.system.float_mode import in_ieee_mode
@@ -112,6 +112,40 @@ def _quantization(value: object, argument: str) -> QuantizationInfo:
         hint = ". Only quantize takes a scheme, outside fused functions" if isinstance(value, str | Scheme) else ""
         raise ValidationError(f"{argument} is {value!r}; use a QuantizationInfo{hint}")
     return value
+
+
+def as_seed(value: Any, argument: str) -> Any:
+    if isinstance(value, Variable) and issubclass(value.type, int | np.integer):
+        return value
+    if not 0 <= (seed := as_index(value, argument)) < 1 << 64:
+        raise ValidationError(f"{argument} is {seed}; use an integer from 0 to 2**64 - 1")
+    return seed
+
+
+def is_stochastic(rounding: object) -> bool:
+    return isinstance(rounding, str) and rounding.lower() == "stochastic"
+
+
+def check_seed(rounding: object, seed: object) -> None:
+    """Stochastic rounding needs a seed, and no other rounding takes one."""
+    if is_stochastic(rounding) and seed is None:
+        raise ValidationError(
+            "rounding is 'stochastic', which only cast and quantize take, and their kernels with a seed"
+        )
+    if seed is not None and not is_stochastic(rounding):
+        raise ValidationError(f"seed is {seed}, but only rounding='stochastic' takes one; leave it out")
+
+
+def fresh_seed() -> int:
+    """A seed from the system, so that forked processes differ. Its 52 bits let it be one of a call's values."""
+    return int.from_bytes(os.urandom(8)) >> 12
+
+
+def read_seed(options: dict[str, Any]) -> int | None:
+    """The seed of a call's stochastic rounding, which is fresh unless it is given."""
+    seed = fresh_seed() if options["seed"] is None and is_stochastic(options["rounding"]) else options["seed"]
+    check_seed(options["rounding"], seed)
+    return None if seed is None else as_seed(seed, "seed")
 
 
 def _rounding(value: object, argument: str) -> object:

@@ -14,8 +14,7 @@ from fastk.ir.vec import Vec
 from fastk.kernels import results
 from fastk.kernels.elementwise import Detour, Elementwise
 from fastk.kernels.function import Symbolic
-from fastk.kernels.options import Options
-from fastk.kernels.seeds import fresh_seed, is_stochastic
+from fastk.kernels.options import Options, fresh_seed, is_stochastic
 
 
 class Rounds(Elementwise):

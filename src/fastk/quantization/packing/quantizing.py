@@ -15,7 +15,7 @@ from fastk.core.tensor_info import Shape
 from fastk.core.tensors import CodedTensor, QTensor, Tensor, as_tensor, codes_of, is_packed, lazy_adapter
 from fastk.kernels.function import Function, Symbolic, aliased
 from fastk.kernels.operation import OPERATIONS, Out, TensorLike
-from fastk.kernels.seeds import is_stochastic, read_seed
+from fastk.kernels.options import is_stochastic, read_seed
 from fastk.ops import conversions
 from fastk.ops.casts import cast
 from fastk.ops.reductions import minmax
