@@ -19,9 +19,9 @@ from fastk.fusion.matrices import matmul
 from fastk.fusion.operators import OPERATORS, PARTS, TYPED
 from fastk.fusion.placeholder import actual, known
 from fastk.fusion.views import VIEWS
+from fastk.ir.access import LARGEST_PIXEL
 from fastk.kernels.function import Symbolic
 from fastk.kernels.order import checked_axes
-from fastk.kernels.views.groups import LARGEST_PIXEL
 from fastk.ops import comparisons, reductions, sums, unary
 from fastk.ops.casts import cast
 
