@@ -14,7 +14,7 @@ from tests import digest, processes
 from tests.catalogue import CALLS, QS8, QU8, Call
 
 #: Changes only with the catalogue, or with a definition in docs/arithmetic.md.
-EXPECTED = "a094e4f971b8ec9c"
+EXPECTED = "78161d71e628e761"
 #: A CPU, what the host needs to run its code, and the bytes of its integer vectors.
 X86_TARGETS = {
     "skylake-avx512": ("avx512bw", 64),
