@@ -9,6 +9,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import fastk as fk
+from fastk.fusion.tracing import Tracer
 from tests.layouts import LAYOUTS, guarded
 
 MODES = "constant", "edge", "reflect", "symmetric", "wrap"
@@ -196,6 +197,27 @@ def test_views_of_packed_tensors_keep_their_algebra_and_size(rng, scheme):
     np.testing.assert_array_equal(t.T + values.T, 2 * values.T, strict=True)
     np.testing.assert_array_equal(fk.sum(t[1::3, 5:]), fk.sum(values[1::3, 5:]), strict=True)
     assert t.T.nbytes <= t.nbytes
+
+
+def test_shapes_and_slices_that_change_need_no_new_trace(rng, monkeypatch):
+    def body(x, top, width):
+        h, w = x.shape
+        even = np.pad(x, [(0, h % 2), (width, width + w % 2)], mode="reflect")
+        halved = even.reshape((h + 1) // 2, 2, -1, 2).sum((1, 3)) / 4
+        mean = sliding_window_view(np.pad(x, 1, mode="edge"), (3, 3)).mean((-2, -1))
+        return (np.repeat(np.repeat(halved, 2, 0), 2, 1)[:h, 2 : w + 2] - mean / 2)[top : top + 7, :-width]
+
+    fused, traces, new = fk.fuse(body), [], Tracer._new
+    monkeypatch.setattr(Tracer, "_new", lambda *given, **named: traces.append(1) or new(*given, **named))
+    for h, w, top, width in rng.integers([20, 20, 0, 1], [60, 60, 25, 9], (40, 4)).tolist():
+        x = rng.integers(0, 256, (h, w), np.uint8)
+        np.testing.assert_array_equal(fused(x, top, width, dtype=np.uint8), exactly(body, x, top, width), strict=True)
+    assert len(traces) == 2
+    for shape, top, width in ((1, 9), 0, 1), ((3, 4), -2, 2), ((9, 5), -20, 3):
+        x = rng.integers(0, 256, shape, np.uint8)
+        np.testing.assert_array_equal(fused(x, top, width, dtype=np.uint8), exactly(body, x, top, width), strict=True)
+    with pytest.raises(fk.ValidationError, match="negative widths"):
+        fused(x, 0, -1, dtype=np.uint8)
 
 
 def test_results_of_different_shapes(rng):

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from fastk.core.arrays import Array
 from fastk.core.status import ValidationError
-from fastk.core.tensor_info import Shape
 from fastk.core.tensors import Tensor
 from fastk.filters.sums import finished, weighted_sum
 from fastk.filters.windows import FilterKernel, applied, as_operand, axes_for, hashable, neighbours, windows
 from fastk.fusion import views
+from fastk.fusion.placeholder import derived, known
 from fastk.ir.access import LARGEST_PIXEL
+from fastk.kernels.function import Symbolic
 from fastk.kernels.operation import Out, TensorLike
 from fastk.kernels.views.kinds import Resampled
 from fastk.kernels.views.nodes import from_end
@@ -24,37 +25,45 @@ from fastk.ops.sums import sum as exact_sum
 _MOST_GATHERED = 24
 
 
-class _Axis(NamedTuple):
-    """What selects the code for one axis, which counts from the end."""
-
-    axis: int
-    taps: int
-    #: A bound on the sum of the weights, which is 0 where they are all 1, and the windows lie side by side.
-    most: int
-
-
-def _weights(method: str, old: int, new: int) -> tuple[Array, int]:
-    """Whole weights with a row for each neighbour and a column for each result, and the sum of each column."""
-    at = np.arange(new)
-    if method == "nearest" or old == 1:
-        return np.ones((1, new), np.uint8), 1
-    step, offset, block = Resampled.line(method, old, new)
-    first, rest = np.divmod(at * step + offset, block)
-    if method == "linear":
-        later = np.where(first < 0, 0, np.where(first > old - 2, block, rest))
-        weights = np.stack([block - later, later])
-    else:
-        taps = int((rest + old + new - 1).max() // new)
-        starts = (np.minimum(first, old - taps) + np.arange(taps)[:, None]) * new
-        weights = (np.minimum(starts + new, (at + 1) * old) - np.maximum(starts, at * old)).clip(0)
-    weights //= np.gcd.reduce(weights, None)
-    total = int(weights[:, 0].sum())
-    return weights.astype(np.uint8 if total < 256 else np.int16 if total < 1 << 15 else np.int64), total
+#: What selects the code for one axis: the axis, which counts from the end; the number of neighbours; and a bound on the
+#: sum of their weights, which is 0 where those are all 1 and the windows lie side by side.
+_Axis: TypeAlias = tuple[int, int, int]
 
 
 @lru_cache(maxsize=64)
-def _plan(method: str, old: Shape, shape: Any, axes: Any) -> tuple[tuple[_Axis, ...], list[Any]]:
-    """The axes in the order in which to resize them, and the body's operands: the divisor, and each axis's weights."""
+def _weights(method: str, old: int, new: int) -> tuple[Array, int]:
+    """Whole weights with a row for each neighbour and a column for each result, and the sum of each column."""
+    if method == "nearest" or old == 1:
+        return np.ones((1, new), np.uint8), 1
+    step, offset, block = Resampled.line(method, old, new)
+    first, rest = np.divmod(np.arange(offset, offset + new * step, step), block)
+    if method == "linear":
+        before, inside = first.searchsorted([0, old - 1])
+        rest[:before], rest[inside:] = 0, block
+        weights = np.array([block - rest, rest])
+    else:
+        taps = int((rest + old + new - 1).max() // new)
+        starts = (np.minimum(first, old - taps) + np.arange(taps)[:, None]) * new
+        lows = np.arange(0, new * old, old)
+        weights = np.maximum(np.minimum(starts + new, lows + old) - np.maximum(starts, lows), 0)
+    unit = math.gcd(*weights.ravel().tolist())
+    return weights // unit, sum(weights[:, 0].tolist()) // unit
+
+
+def _bound(total: int, divisor: int) -> int:
+    """A bound on one axis's `total`. Each is other code, so there are few: where sums of bytes outgrow their lanes."""
+    if divisor <= 1 << 8:
+        return 1 << (total - 1).bit_length()
+    return 1 << max(8, -(-(total - 1).bit_length() // 4) * 4)
+
+
+@lru_cache(maxsize=64)
+def _plan(method: str, axes: Any, ndim: int, *given: Any) -> tuple[Any, ...]:
+    """The axes in the order in which to resize them, the divisor, and each axis's weights.
+
+    `given` has the `ndim` old extents, and then the new ones.
+    """
+    old, shape = given[:ndim], given[ndim:]
     if method not in ("linear", "nearest", "area"):
         raise ValidationError(f"method is {method!r}; use 'linear', 'nearest' or 'area'")
     extents = views.integers(shape, "shape")
@@ -68,17 +77,17 @@ def _plan(method: str, old: Shape, shape: Any, axes: Any) -> tuple[tuple[_Axis, 
     # Shrinking comes first and growing last, so that the values between them are few. Whole rows are cheap to move.
     shrinking = sorted([axis for axis in wanted if wanted[axis] < old[axis]])
     order = shrinking + sorted([axis for axis in wanted if wanted[axis] > old[axis]], reverse=True)
-    steps, arrays, divisor, current = list[_Axis](), [], 1, list(old)
-    for axis in order:
-        weights, total = _weights(method, old[axis], new := wanted[axis])
-        is_pool = old[axis] == len(weights) * new and weights.max() == 1 and total <= _MOST_GATHERED
-        steps.append(_Axis(axis, len(weights), 0 if is_pool else 1 << (total - 1).bit_length()))
+    tables = [_weights(method, old[axis], wanted[axis]) for axis in order]
+    steps, arrays, divisor, current = list[_Axis](), [], math.prod([total for _, total in tables]), list(old)
+    for axis, (weights, total) in zip(order, tables, strict=True):
+        is_pool = old[axis] == len(weights) * wanted[axis] and weights.max() == 1 and total <= _MOST_GATHERED
+        steps.append((axis, len(weights), most := 0 if is_pool else _bound(total, divisor)))
+        dtype = np.uint8 if most < 1 << 8 else np.int16 if most < 1 << 15 else np.int64 if most >> 31 else np.int32
         # With a weight for each channel too, a row of pixels is one long row of numbers.
         pixel = current[axis:][1:] if math.prod(current[axis:][1:]) <= LARGEST_PIXEL else [1] * (-axis - 1)
-        spread = weights.reshape(*weights.shape, *[1] * len(pixel))
-        arrays.append(np.ascontiguousarray(np.broadcast_to(spread, (*weights.shape, *pixel))))
-        divisor, current[axis] = divisor * total, new
-    return tuple(steps), [divisor, *arrays]
+        arrays.append(weights.astype(dtype).repeat(math.prod(pixel)).reshape(*weights.shape, *pixel))
+        current[axis] = wanted[axis]
+    return tuple(steps), divisor, *arrays
 
 
 def _resize(x: Any, method: str, steps: Sequence[_Axis], divisor: int, *arrays: Any) -> Any:
@@ -94,7 +103,7 @@ def _resize(x: Any, method: str, steps: Sequence[_Axis], divisor: int, *arrays: 
             inside = views.moveaxis(windows(value, [axis], [taps], [1]), -1, 0)
             each = views.recorded(Resampled(method, axis, 0, 1, taps - 1), inside, weights)
             value = exact_sum(weighted_sum([each], [weights[(slice(None), *[None] * (x.ndim + axis))]]), 0)
-    if all(step.taps == 1 for step in steps):
+    if all(taps == 1 for _, taps, _ in steps):
         return value
     return finished(value / divisor, model)
 
@@ -117,7 +126,13 @@ def resize(
     array([  0,  25,  75, 100], dtype=uint8)
     """
     source = as_operand(x)
-    steps, operands = _plan(method, tuple(source.shape), hashable(shape), hashable(axes))
+    extents = shape if type(shape) in (tuple, list) else views.integers(shape, "shape")
+    given = known(method), hashable(axes), len(old := source.shape), *old, *extents  # type: ignore[misc]
+    if isinstance(source, Symbolic):  # The extents may be placeholders.
+        steps, *operands = derived(_plan, *given)
+        steps, operands[1:] = known(steps), map(source.tape.traced, operands[1:])
+    else:
+        steps, *operands = _plan(*given)
     return applied(_resize, (method, steps), source, *operands, out=out)  # type: ignore[no-any-return]
 
 

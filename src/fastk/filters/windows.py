@@ -20,6 +20,7 @@ from fastk.kernels.views.kinds import Padded, Windowed
 
 #: The most neighbours that one loop reads. A larger window is a reduction.
 MOST_TAPS = 256
+_INTEGERS = frozenset([int])
 
 
 def axes_for(axes: Any, count: int, argument: str) -> tuple[int, ...]:
@@ -42,7 +43,7 @@ def per_axis(given: Any, count: int, argument: str, least: int = 1) -> tuple[int
 
 def hashable(option: Any) -> Any:
     """An option as the key of a cache."""
-    if option is None or type(option) is int:
+    if option is None or type(option) is int or (type(option) is tuple and _INTEGERS.issuperset(map(type, option))):
         return option
     option = known(option)
     return tuple(option) if isinstance(option, list | range) or np.ndim(option) else option

@@ -69,6 +69,17 @@ class Prelude:
     def require(self, function: Callable[..., Any], *operands: Any) -> None:
         self.call(function, *operands, is_guard=True)
 
+    def less_constants(self, name: Name) -> tuple[Name, int]:
+        """An integer as an earlier one and the sum of the constants that were added to that."""
+        if name.place >= len(self.arguments):
+            _, function, operands, _ = self.lines[name.place - len(self.arguments)]
+            if function is operator.add:
+                operands = tuple(sorted(operands, key=lambda each: type(each) is int))
+            if function in (operator.add, operator.sub) and tuple(map(type, operands)) == (Name, int):
+                earlier, offset = self.less_constants(operands[0])
+                return earlier, function(offset, operands[1])
+        return name, 0
+
     @property
     def guarded(self) -> frozenset[int]:
         """The arguments that decide whether the trace holds."""

@@ -66,8 +66,10 @@ class Tape(Notes):
         self.constants: list[int] = []
         #: For each source, what the body has asked about the values that follow from it, such as their "shape".
         self.asked: dict[int, set[str]] = defaultdict(set)
-        #: Whether short lists of numbers are taken apart, so that their values may change.
-        self.spreads_lists = False
+        #: Whether an earlier trace failed to hold. Shapes and short lists of numbers may then change.
+        self.has_missed = False
+        #: For an integer of the prelude, the source and the axis whose extent it is, and what to add to that.
+        self.extents: dict[Name, tuple[Slot, int, int]] = {}
         self.is_open = True
         #: The slots of captured arrays, by `id`. Arguments are left out, since the next call may pass others.
         self._captured: dict[int, Slot] = {}
@@ -114,6 +116,9 @@ class Tape(Notes):
     def traced(self, value: Any) -> Traced:
         """Any array as a traced value."""
         return Traced(self, self.slot_of(list(known(value)) if type(value) is tuple else value))
+
+    def at(self, slot: Slot) -> Traced:
+        return Traced(self, slot)
 
     def _operand(self, value: Any) -> Any:
         if not is_value(value):
@@ -168,7 +173,7 @@ class Tape(Notes):
         types = [self.described(each.slot, "dtype").data_type for each in arrays]
         if not all(isinstance(each, DataType) and each.kind in (Kind.INTEGER, Kind.FLOAT) for each in types):
             return value
-        if not (self.spreads_lists and all(map(_is_fraction, map(actual, items)))):
+        if not (self.has_missed and all(map(_is_fraction, map(actual, items)))):
             if items is not value:  # Another list then traces the body again.
                 self.answer(list, value.name, known=list(items))
             return value
@@ -272,7 +277,8 @@ class Tape(Notes):
         recipe, used = Recipe(tuple(self.values), (value.slot,)).only(value.slot)
         tensors = [at for at in used if not is_value(self.sources[at])]
         if recipe.has_views or recipe.reductions or not all(hasattr(self.sources[at], "shape") for at in tensors):
-            return _count_along(axis, value.shape)
+            shape = value.shape
+            return math.prod(shape if axis is None else [shape[at] for at in checked_axes(axis, (0,) * len(shape))])
         origins = [self.origins[at] for at in tensors]
         names = [self.prelude.call(_shape_of, each) if type(each) is Name else each.shape for each in origins]
         count = _count_along(axis, *[tuple(self.sources[at].shape) for at in tensors])

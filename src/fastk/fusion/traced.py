@@ -12,6 +12,7 @@ import numpy as np
 from fastk.core.operators import Operators
 from fastk.core.status import ValidationError
 from fastk.fusion import spellings
+from fastk.fusion.extents import shape_of
 from fastk.fusion.placeholder import known
 from fastk.fusion.prelude import Name
 from fastk.fusion.views import Views
@@ -49,7 +50,7 @@ class Traced(Symbolic, Operators, Views):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.tape.described(self.slot).shape  # type: ignore[no-any-return]
+        return shape_of(self.tape, self.slot)
 
     @property
     def ndim(self) -> int:
@@ -73,7 +74,7 @@ class Traced(Symbolic, Operators, Views):
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("a value without axes has no length")
-        return self.shape[0]
+        return operator.index(self.shape[0])
 
     def __iter__(self) -> Iterator[Traced]:
         if len(self) > _MOST_ROWS:

@@ -164,7 +164,7 @@ class Tracer:
         """Run the body: with placeholders if there is a list for `doubts`, which gets any that it then raises."""
         values, function = [*arguments, *keywords.values()], self.body.function
         tape = Tape(len(values), doubt=doubt, has_placeholders=doubts is not None)
-        tape.spreads_lists = self._has_missed
+        tape.has_missed = self._has_missed
         names = [each.name for each in self.parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][: len(arguments)]
         labels = [*names, *[f"argument {at}" for at in range(len(names), len(arguments))], *keywords]
         try:

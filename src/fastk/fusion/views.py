@@ -2,14 +2,15 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fastk.core.numbers import leaves_of
 from fastk.core.scalars import as_index, as_scalar
 from fastk.core.status import ValidationError
-from fastk.fusion.placeholder import known
+from fastk.fusion.extents import ViewNumbers
+from fastk.fusion.placeholder import actual, known
 from fastk.ir.access import BORDER_MODES
 from fastk.kernels.function import Symbolic
 from fastk.kernels.steps import View
@@ -28,18 +29,20 @@ def integers(given: Any, argument: str) -> tuple[int, ...]:
 
 
 def indexed(x: Any, key: Any) -> Any:
-    items = tuple(map(_item, key if type(key) is tuple else (key,)))
+    numbers = ViewNumbers(x)
+    items = tuple([_item(item, numbers) for item in (key if type(key) is tuple else (key,))])
     if sum([item is ... for item in items]) > 1:
         raise ValidationError("the index has several ellipses; use one")
-    return recorded(Indexed(items), x)
+    return numbers.recorded(Indexed(items))
 
 
-def _item(item: Any) -> Any:
+def _item(item: Any, numbers: ViewNumbers) -> Any:
     if item is None or item is ...:
         return item
     if isinstance(item, slice):
         ends = [
-            None if each is None else as_index(known(each), "a slice") for each in (item.start, item.stop, item.step)
+            each if each is None else numbers.read(each, "a slice")
+            for each in (item.start, item.stop, known(item.step))
         ]
         if ends[2] == 0:
             raise ValidationError("the step of a slice is 0; use any other")
@@ -69,7 +72,9 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Any:
 def reshape(a: Any, *shape: Any, order: str = "C") -> Any:
     if order != "C":
         raise ValidationError(f"order is {order!r}; use 'C', after a transpose")
-    return recorded(Reshaped(integers(shape[0] if len(shape) == 1 else shape, "shape")), a)
+    given, numbers = shape[0] if len(shape) == 1 else shape, ViewNumbers(a)
+    extents = given if type(given) in (tuple, list) else [given] if _is_number(given) else integers(given, "shape")
+    return numbers.recorded(Reshaped(tuple([numbers.read(each, "shape") for each in extents])))
 
 
 def flip(m: Any, axis: Any = None) -> Any:
@@ -92,25 +97,46 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
             f"np.pad of a traced value got the mode {mode!r} and the options {others}; use 'constant', 'edge', "
             "'reflect', 'symmetric' or 'wrap', and no option but constant_values"
         )
-    pad_width = known(pad_width)
+    numbers = ViewNumbers(array)
     axes = integers(list(pad_width), "an axis of pad_width") if isinstance(pad_width, dict) else None
     given = [pad_width] if axes is None else pad_width.values()
-    widths = [pair for each in given for pair in _pairs(each, "pad_width", as_index)]
-    if min(leaves_of(widths), default=0) < 0:
-        raise ValidationError(f"pad_width is {pad_width}; use no negative widths, and slice instead")
-    values = _pairs(constant_values, "constant_values", as_scalar)
-    return recorded(Padded(tuple(widths), mode, values, axes, repr(values)), array)
+    widths = [pair for each in given for pair in _pairs(each, "pad_width", numbers.read)]
+    values = _pairs(known(constant_values), "constant_values", as_scalar)
+    return numbers.recorded(Padded(tuple(widths), mode, values, axes, repr(values)))
 
 
-def _pairs(given: Any, argument: str, read: Callable[[Any, str], Any]) -> tuple[tuple[Any, Any], ...]:
+def _is_number(given: Any) -> bool:
+    return type(actual(given)) is int
+
+
+def _items(given: Any) -> Any:
+    """Nested lists with each integer in a box, since NumPy would ask a placeholder for its value."""
+    return (
+        list(map(_items, given))
+        if type(given) in (tuple, list)
+        else _Boxed(given)
+        if _is_number(given)
+        else known(given)
+    )
+
+
+@dataclass
+class _Boxed:
+    number: Any
+
+
+def _pairs(given: Any, argument: str, read: Callable[[Any, str], Any]) -> tuple[Any, ...]:
     """A number, a pair, or a pair for each axis, as `np.pad` takes them."""
     try:
-        items = np.atleast_2d(np.array(known(given), object))
-        return tuple([(read(a, argument), read(b, argument)) for a, b in np.broadcast_to(items, (len(items), 2))])
+        items = np.atleast_2d(np.array(_items(given), object))
+        pairs = np.broadcast_to(items, (len(items), 2))
+        return tuple([tuple([read(getattr(each, "number", each), argument) for each in pair]) for pair in pairs])
     except ValueError as error:
         if isinstance(error, ValidationError):
             raise
-        raise ValidationError(f"{argument} is {given!r}; use a number, a pair, or a pair for each axis") from None
+        raise ValidationError(
+            f"{argument} is {known(given)!r}; use a number, a pair, or a pair for each axis"
+        ) from None
 
 
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:

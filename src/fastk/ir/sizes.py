@@ -6,6 +6,7 @@ which notes what later calls must have in common with this one.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -98,6 +99,20 @@ def value_of(size: Size) -> int:
     return size if isinstance(size, int) else size.value
 
 
+def evaluated(size: Size | Atom, shapes: Sequence[Sequence[int]]) -> int:
+    """Its value for sources of these shapes."""
+    match size:
+        case Varying(terms, constant):
+            return sum([evaluated(atom, shapes) * weight for atom, weight in terms], constant)
+        case Length(place, axis):
+            return shapes[place][axis]
+        case Product(left, right):
+            return evaluated(left, shapes) * evaluated(right, shapes)
+        case Quotient(above, below):
+            return evaluated(above, shapes) // evaluated(below, shapes)
+    return size
+
+
 def constant_of(size: Size) -> int:
     return size if isinstance(size, int) else size.constant
 
@@ -113,6 +128,9 @@ class Facts:
             key = Varying(size.terms, 0, size.value - size.constant)
             least, most = self.bounds.get(key, (-NO_BOUND, NO_BOUND))
             self.bounds[key] = max(least, low - size.constant), min(most, high - size.constant)
+
+    def hold_for(self, shapes: Sequence[Sequence[int]]) -> bool:
+        return all(low <= evaluated(size, shapes) <= high for size, (low, high) in self.bounds.items())
 
     def at_least(self, size: Size, bound: Size) -> bool:
         holds = value_of(size) >= value_of(bound)

@@ -7,7 +7,6 @@ from typing import Any
 
 import dask
 import dask.array as da
-import numpy as np
 
 from fastk.core.arrays import Array
 from fastk.core.tensor_info import Shape, TensorInfo
@@ -19,6 +18,7 @@ from fastk.kernels.options import Options
 from fastk.kernels.phases import function_of
 from fastk.kernels.recipe import Recipe
 from fastk.kernels.steps import RecipeStep, Slot, View
+from fastk.kernels.views.given import ruler
 from fastk.kernels.views.graph import reads_of
 from fastk.kernels.views.nodes import Assembled, Leaf, Node, Region, along, identity, in_order, mapped, values_of
 from fastk.runtime.threads import serial
@@ -28,12 +28,12 @@ Box = tuple[tuple[int, int], ...]
 
 
 def _ruler(numbers: Sequence[int]) -> Array:
-    """Numbers as the extents of an array without memory. Extents are data, so all chunks share one plan."""
-    return np.broadcast_to(np.zeros((), np.uint8), [number + 2 for number in numbers])
+    """With their places given so, all chunks share one plan."""
+    return ruler(*[number + 2 for number in numbers])
 
 
-def _numbers(ruler: Node) -> list[Any]:
-    return [extent - 2 for extent in ruler.shape]
+def _numbers(given: Node) -> list[Any]:
+    return [extent - 2 for extent in given.shape]
 
 
 @dataclass(frozen=True)

@@ -247,5 +247,5 @@ def channel_axes(outputs: Sequence[Node], shared: set[Node]) -> dict[Node, set[i
 
 
 def _is_part(index: Index, extent: Any) -> bool:
-    """Whether it takes some elements of the last axis along the last axis, other than all of them in order."""
-    return [term.axis for term in index.terms] == [-1] and index != along(-1, extent)
+    """Whether it takes elements of the last axis along one axis, other than all of them in order along the last."""
+    return len(index.terms) == 1 and index != along(-1, extent)

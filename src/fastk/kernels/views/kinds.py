@@ -8,7 +8,7 @@ from typing import Any
 
 from fastk.core.status import ValidationError
 from fastk.core.tensor_info import check_shape
-from fastk.ir.access import Border, Gather, Index, Term
+from fastk.ir.access import LARGEST_PIXEL, Border, Gather, Index, Term
 from fastk.ir.sizes import Facts, Size, value_of
 from fastk.kernels.steps import View
 from fastk.kernels.views.nodes import (
@@ -76,12 +76,12 @@ def _position(index: int, extent: Size, facts: Facts) -> Size:
     return index if index >= 0 else extent + index
 
 
-def _range(item: tuple[int | None, ...], extent: Size, facts: Facts) -> tuple[Size, Size, int]:
+def _range(item: tuple[Any, ...], extent: Size, facts: Facts) -> tuple[Size, Size, int]:
     """The start, the length and the step of a slice."""
     step = item[2] or 1
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
     start, stop = (
-        default if end is None else facts.clipped(end if end >= 0 else extent + end, low, high)
+        default if end is None else facts.clipped(end if facts.at_least(end, 0) else extent + end, low, high)
         for end, default in zip(item, (low, high) if step > 0 else (high, low), strict=False)
     )
     distance = stop - start if step > 0 else start - stop
@@ -139,7 +139,7 @@ class Windowed(View):
 class Reshaped(View):
     """Splitting an axis only changes the indices. Merging axes takes a buffer."""
 
-    shape: tuple[int, ...]
+    shape: Sizes
 
     def node(self, operands: Sequence[Node], facts: Facts) -> Node:
         (x,), shape = operands, self._resolved(operands[0].shape, facts)
@@ -154,11 +154,12 @@ class Reshaped(View):
         return mapped(x, shape, [indices.get(axis, Index()) for axis in range(-len(x.shape), 0)])
 
     def _resolved(self, old: Sizes, facts: Facts) -> Sizes:
-        size, known = math.prod(old), math.prod([extent for extent in self.shape if extent != -1])
-        shape = [size // max(known, 1) if extent == -1 else extent for extent in self.shape]
-        is_sound = self.shape.count(-1) <= (known > 0) and min(self.shape, default=0) >= -1
+        given = [each if facts.at_least(each, LARGEST_PIXEL + 1) else facts.fixed(each) for each in self.shape]
+        size, known = math.prod(old), math.prod([extent for extent in given if extent != -1])
+        shape = [size // (known if value_of(known) > 0 else 1) if extent == -1 else extent for extent in given]
+        is_sound = given.count(-1) <= (value_of(known) > 0) and min(map(value_of, given), default=0) >= -1
         if not is_sound or not facts.equal(math.prod(shape), size):
-            raise ValidationError(f"a value of shape {values_of(old)} cannot be reshaped to {self.shape}")
+            raise ValidationError(f"a value of shape {values_of(old)} cannot be reshaped to {values_of(self.shape)}")
         return _checked(shape, facts)
 
 
@@ -273,7 +274,7 @@ class Concatenated(View):
 class Padded(View):
     """`np.pad`. `widths` and `values` each have a pair for every axis, or one pair for all."""
 
-    widths: tuple[tuple[int, int], ...]
+    widths: tuple[tuple[Any, Any], ...]
     mode: str
     values: tuple[tuple[Any, Any], ...] = ((0, 0),)
     #: If set, `widths` belong to these axes, and the others stay as they are.
@@ -288,6 +289,12 @@ class Padded(View):
         else:
             given = dict(zip([from_end(axis, ndim) for axis in self.axes], self.widths, strict=True))
             widths = [given.get(axis, (0, 0)) for axis in range(-ndim, 0)]
+        if min([value_of(each) for pair in widths for each in pair], default=0) < 0:
+            raise ValidationError(
+                f"pad_width is {[*map(values_of, widths)]}; use no negative widths, and slice instead"
+            )
+        settled = facts.fixed if self.mode == "wrap" else facts.extent
+        widths = [(settled(before), settled(after)) for before, after in widths]
         padded = [axis for axis in range(-ndim, 0) if any(widths[axis])]
         if self.mode != "constant" and any(x.shape[axis] == 0 for axis in padded):
             raise ValidationError(f"a value of shape {values_of(x.shape)} has an empty axis, so pad it with a constant")
@@ -311,7 +318,7 @@ class Padded(View):
             for start, width, value in zip((0, shape[axis] - widths[axis][1]), widths[axis], values, strict=True):
                 offsets = [*[0] * axis, start, *[before for before, _ in widths[axis + 1 :]]]
                 sides += [(number(value), _placed(x, offsets, (*shape[:axis], width, *x.shape[axis + 1 :])))] * (
-                    width > 0
+                    width != 0
                 )
         return sides
 
