@@ -13,7 +13,8 @@ plugins:
           paths: [src]
           options: { show_source: false, show_root_heading: true, show_root_full_path: false, separate_signature: true, docstring_style: null, heading_level: 3 }
 nav:
-  - fastk: index.md
+  - Tutorial: tutorial.md
+  - Overview: index.md
   - Models: [quantization.md, schemes.md, products.md, checkpoints.md, conventions.md]
   - Images and audio: [formulas.md, filters.md, fusion.md, sums.md]
   - Number formats: formats.md
