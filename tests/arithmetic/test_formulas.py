@@ -412,3 +412,10 @@ def test_masks_and_lists_as_results():
     for function in fk.add, fk.less, lambda a, q: fk.max(q), lambda a, q: fk.stack([a, q]):
         with pytest.raises(fk.ValidationError, match="QuantizationInfo"):
             function(A, fk.QuantizationInfo(1.0))
+
+
+def test_small_and_large_int64s_become_the_nearest_float64(rng):
+    a, b = rng.integers(-(2**62), 2**62, (2, 400)) >> np.arange(400) // 7
+    for body in lambda a, b: (a * 3 - b) / 7, lambda a, b: (a + b) / (abs(b) + 1):
+        result = fk.fuse(body)(a, b, out=np.empty(400))
+        assert result.tolist() == list(map(float, body(exact(a), exact(b))))

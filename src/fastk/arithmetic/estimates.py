@@ -14,7 +14,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from fastk.arithmetic.exact import Exact
-from fastk.arithmetic.floating import two_product
+from fastk.arithmetic.floating import made_odd, two_product
 from fastk.arithmetic.polynomials import Polynomial, Unknown
 from fastk.arithmetic.rounding import IntegerResult
 from fastk.core.caching import cached_property
@@ -293,6 +293,13 @@ def as_float32(exact: Vec, above: Terms, below: Terms | None) -> Vec:
         value = value + 0.0
     low, high = ((value + each).to(F32) for each in (-error, error))
     return exact.or_estimate(high, low.not_equal(high) | (low.view(I32) ^ high.view(I32) < 0), by_lane=True)
+
+
+def small_float64(exact: Vec, above: Terms, below: Terms, *, odd: bool) -> Vec:
+    """For whole weights. Most wide integers are small, and while float64 holds both sums, one division rounds them."""
+    top, bottom = above.value + 0.0, below.value
+    value = made_odd(top / bottom, (-(top / bottom)).fma(bottom, top)) if odd else top / bottom
+    return exact.or_estimate(value, ~(above.spread() + bottom < 2.0**52))
 
 
 def small_quotient(exact: Vec, top: Vec, bottom: Vec, result: IntegerResult) -> Vec:

@@ -1,6 +1,7 @@
 """`IntegerResult`, rounding floats and integers by each policy, and the noise of stochastic rounding."""
 
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
 from fastk.arithmetic.exact import Exact
@@ -69,6 +70,27 @@ class IntegerResult(NamedTuple):
     def of_quarters(self, quarters: Exact) -> Vec:
         """The elements for four times the values, rounded to odd."""
         return self.store(quarters.shifted_right(2, self.rounding))
+
+    def equivalent(self, factor: Fraction, magnitude: int, divisor: int = 1) -> Fraction:
+        """A fraction of small terms that gives the same results for numerators and divisors up to these.
+
+        A result changes only where the factor crosses m / 2x, so any fraction between the same two of those
+        will do. The simplest is the mediant of the factor's neighbours in the Farey sequence of order 2x.
+        """
+        size, divisor = abs(factor), max(divisor, 1)
+        period = 2 << self.element.bits
+        if size > period * divisor and (self.saturates or divisor == 1):
+            size = Fraction(period * divisor) if self.saturates else period + size % period
+        order = 2 * max(magnitude, 1)
+        if size.denominator > order:
+            n, d = size.as_integer_ratio()
+            # p0/q0 and p1/q1 are the last two convergents of its continued fraction.
+            p0, q0, p1, q1 = 0, 1, 1, 0
+            while q0 + (term := n // d) * q1 <= order:
+                p0, q0, p1, q1, n, d = p1, q1, p0 + term * p1, q0 + term * q1, d, n - term * d
+            steps = (order - q0) // q1 + 1
+            size = Fraction(p0 + steps * p1, q0 + steps * q1)
+        return size if factor >= 0 else -size
 
 
 class _Sign(IntegerResult):

@@ -14,7 +14,7 @@ from fastk.arithmetic import estimates, floating, near_ties
 from fastk.arithmetic.estimates import Terms
 from fastk.arithmetic.exact import MAX_BITS, Exact, lane_for
 from fastk.arithmetic.formulas import Formula
-from fastk.arithmetic.polynomials import WeightedSum
+from fastk.arithmetic.polynomials import Polynomial, WeightedSum
 from fastk.arithmetic.rounding import IntegerResult
 from fastk.core.data_type import DataType
 from fastk.core.policies import RoundingPolicy
@@ -194,7 +194,7 @@ def _float_quotient(formula: Formula, result: IntegerResult) -> Vec | None:
     factor = total.unit
     if single := _single(formula):
         x, factor = single
-    factor = _equivalent(factor, x.magnitude, result)
+    factor = result.equivalent(factor, x.magnitude)
     if result.saturates and element.bits <= 32:
         low, high = element.min, element.max
     elif x.magnitude * abs(factor) < I32.max:
@@ -229,7 +229,7 @@ def _float_division(formula: Formula, result: IntegerResult) -> Vec | None:
     x, below, element = formula.above.known, formula.denominator, result.element
     if not x or not below or formula.divisor or not result.saturates or element.bits > 32 or x.bits > 50:
         return None
-    n, d = _equivalent(x.unit, x.numerator.magnitude, result, below.high).as_integer_ratio()
+    n, d = result.equivalent(x.unit, x.numerator.magnitude, below.high).as_integer_ratio()
     largest = max(x.numerator.magnitude * n, below.high * d)
     if (lane := next((lane for lane in (F32, F64) if largest < 1 << lane.fraction_bits - 2), None)) is None:
         return None
@@ -327,6 +327,9 @@ def to_float(formula: Formula, lane: Lane, *, odd: bool = False) -> Vec:
         value = near_ties.as_float64(*terms, odd=odd or lane == F32).to(lane)
         if lane == F32:
             value = estimates.as_float32(value, *terms)
+        elif x and x.has_short_weights and max(x.unit.as_integer_ratio()) < 1 << 53:
+            below = Polynomial.of(scale) * formula.below
+            value = estimates.small_float64(value, Terms(formula.above * Fraction(scale)), Terms(below), odd=odd)
     if not denominator or denominator.low:
         return value
     is_zero = denominator.vec.equal(0)
@@ -368,7 +371,7 @@ def _simplified(formula: Formula, result: IntegerResult) -> Formula:
     if formula.divisor or not (x := formula.above.known):
         return formula
     if max(x.unit.as_integer_ratio()) >> 64 and x.has_short_weights:
-        unit = _equivalent(x.unit, 1 << x.bits, result, formula.denominator.high if formula.denominator else 1)
+        unit = result.equivalent(x.unit, 1 << x.bits, formula.denominator.high if formula.denominator else 1)
         return replace(formula, above=formula.above * (unit / x.unit))
     if formula.denominator or x.has_short_weights:
         return formula
@@ -379,25 +382,3 @@ def _simplified(formula: Formula, result: IntegerResult) -> Formula:
     if rest.magnitude >= step or simple.bits > 29 or rest.bits > 32:
         return formula
     return Formula.of(simple + WeightedSum.of(rest.numerator.sign()).scaled(step))
-
-
-def _equivalent(factor: Fraction, magnitude: int, result: IntegerResult, divisor: int = 1) -> Fraction:
-    """A fraction of small terms that gives the same results for numerators and divisors up to these.
-
-    A result changes only where the factor crosses m / 2x, so any fraction between the same two of those
-    will do. The simplest is the mediant of the factor's neighbours in the Farey sequence of order 2x.
-    """
-    size, divisor = abs(factor), max(divisor, 1)
-    period = 2 << result.element.bits
-    if size > period * divisor and (result.saturates or divisor == 1):
-        size = Fraction(period * divisor) if result.saturates else period + size % period
-    order = 2 * max(magnitude, 1)
-    if size.denominator > order:
-        n, d = size.as_integer_ratio()
-        # p0/q0 and p1/q1 are the last two convergents of its continued fraction.
-        p0, q0, p1, q1 = 0, 1, 1, 0
-        while q0 + (term := n // d) * q1 <= order:
-            p0, q0, p1, q1, n, d = p1, q1, p0 + term * p1, q0 + term * q1, d, n - term * d
-        steps = (order - q0) // q1 + 1
-        size = Fraction(p0 + steps * p1, q0 + steps * q1)
-    return size if factor >= 0 else -size
