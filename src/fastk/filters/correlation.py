@@ -130,11 +130,11 @@ def _of_list(numbers: tuple[Any, ...], shape: Shape, types: tuple[type, ...]) ->
 def _read(weights: Any) -> _Weights:
     if isinstance(weights, Traced):
         weights = weights.tape.known(*weights.tape._source_of(weights, "weights"))
-    weights = known(weights)
-    array = np.array(weights, object) if isinstance(weights, list | tuple) else weights
+    array = weights if type(weights) is np.ndarray else known(weights)
+    array = np.array(array, object) if isinstance(array, (list, tuple)) else array
     if type(array) is not np.ndarray:
         array = np.asarray(as_tensor(array, "weights"))
-    if array.dtype != object:
+    if array.dtype.kind != "O":
         return _of_bytes(array.tobytes(), array.dtype, array.shape)
     if any(isinstance(each, list | np.ndarray) for each in array.flat):
         raise ValidationError("weights has rows of different lengths; use a rectangle of numbers")

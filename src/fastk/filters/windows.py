@@ -21,6 +21,7 @@ from fastk.kernels.views.kinds import Padded, Windowed
 #: The most neighbours that one loop reads. A larger window is a reduction.
 MOST_TAPS = 256
 _INTEGERS = frozenset([int])
+_UNTYPED = list, tuple, int, float, np.generic
 
 
 def axes_for(axes: Any, count: int, argument: str) -> tuple[int, ...]:
@@ -90,7 +91,7 @@ def applied(body: Callable[..., Any], settings: tuple[Any, ...], x: Any, *operan
 
 def as_operand(x: Any) -> Any:
     """A fused body would take a number or a list for numbers without a type."""
-    return np.asarray(x) if isinstance(x, list | tuple | int | float | np.generic) else x
+    return np.asarray(x) if isinstance(x, _UNTYPED) else x
 
 
 class FilterKernel(FusedKernel):
