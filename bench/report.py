@@ -1,4 +1,7 @@
-"""`python -m bench.report` rewrites the measured parts of the README and the manual, from saved results."""
+"""`python -m bench.report` rewrites the measured parts of the README and the manual, from saved results.
+
+A table that was not measured stays as it is.
+"""
 
 import re
 import statistics
@@ -12,6 +15,17 @@ from bench.results import figure
 
 DOCS = Path(__file__).parent.parent / "docs"
 LISTED_LOSS = 0.9
+#: The README's jobs. Each is the table, the row and the column of a comparison.
+JOBS = {
+    "Turn an RGB picture to gray": ("formulas", "RGB to gray", "1M, 1 thread"),
+    "Find edges with a Sobel filter": ("filters", "Sobel edges", "1M, 1 thread"),
+    "Develop a Bayer mosaic into a sharpened picture": ("filters", "Camera pipeline", "1M, 1 thread"),
+    "Resize and letterbox a picture into an int8 model input": ("filters", "Letterboxed model input", "1M, 1 thread"),
+    "Quantize weights to `q4_k`": ("schemes", "to `q4_k`", "1M"),
+    "Multiply `q4_0` weights by a vector in 8 bits": ("products", "4 bits by 1 vector in 8 bits", "4M, 1 thread"),
+    "Multiply them by a vector of floats": ("products", "4 bits by 1 vector in float32", "4M, 1 thread"),
+    "Add up float32 values, exactly": ("sums", "sum of float32", "1M, 1 thread"),
+}
 
 
 def table(heading, rows):
@@ -33,15 +47,21 @@ def setup(results):
     )
 
 
-def by_family(found, *, with_cases):
+def jobs(tables):
+    cells = {job: tables[name][work]["cells"][column] for job, (name, work, column) in JOBS.items()}
+    rows = [[job, cell["peer"], figure(cell["ratio"])] for job, cell in cells.items()]
+    return table(["Job", "Fastest peer", "Times as fast"], rows)
+
+
+def by_family(found):
     def row(family):
         where, worst = family.worst
         cells = [family.name, figure(family.mean), figure(worst)]
         cells.append(f"{statistics.median(family.shares):.0%}" if family.shares else "")
         lost = sum(ratio < 1 for ratio in family.ratios.values())
-        return cells + [f"{lost} of {len(family.ratios)}", where] * with_cases
+        return [*cells, f"{lost} of {len(family.ratios)}", where]
 
-    heading = ["Family", "Geometric mean", "Worst", "Of the limit"] + ["Cases lost", "Worst case"] * with_cases
+    heading = ["Family", "Geometric mean", "Worst", "Of the limit", "Cases lost", "Worst case"]
     return table(heading, map(row, found))
 
 
@@ -106,6 +126,10 @@ def costs(results):
     return table(["Cost", "Measured", "Target"], rows)
 
 
+def cliffs(results):
+    return table(["Variation", "Ordinary call, µs", "Times as long", "At most"], saved.cliff_rows(results))
+
+
 def changing(results):
     return table(["Work, one thread", "Peer", "Target", "function", "`run`", "fused"], saved.changing_rows(results))
 
@@ -114,23 +138,28 @@ def comparison(rows):
     return table(["Work", "Fastest peer", "Target", *saved.columns(rows)], saved.table_rows(rows))
 
 
-def main():
-    results = saved.load(saved.default_path())
+def of_kernels(results):
     scores, found = saved.scores(results), families.of(results)
     native = [each for each in scores if each.peer != "softposit"]
-    parts = {
+    families.chart(found, DOCS / "performance.png")
+    return {
         "setup": setup(results),
-        "headline": by_family(found, with_cases=False),
-        "families": by_family(found, with_cases=True),
+        "families": by_family(found),
         "sizes": by_size(native),
         "interfaces": by_interface(native),
         "losses": losses(scores),
-        "changing": changing(results),
-        "cliffs": table(["Variation", "Ordinary call, µs", "Times as long", "At most"], saved.cliff_rows(results)),
-        **{name: comparison(rows) for name, rows in results["tables"].items()},
-        "costs": costs(results),
         "workloads": by_workload(scores),
     }
+
+
+def main():
+    results = saved.load(saved.default_path())
+    parts = {name: comparison(rows) for name, rows in results["tables"].items()}
+    parts |= {part.__name__: part(results) for part in (changing, cliffs, costs) if results[part.__name__]}
+    if results["cases"]:
+        parts |= of_kernels(results)
+    if all(name in results["tables"] for name, _, _ in JOBS.values()):
+        parts["jobs"] = jobs(results["tables"])
     for page in DOCS.parent / "README.md", *DOCS.glob("*.md"):
         text = re.sub(
             r"(?s)<!-- (\w+) -->.*?<!-- end -->",
@@ -138,7 +167,6 @@ def main():
             page.read_text("utf-8"),
         )
         page.write_text(text, "utf-8")
-    families.chart(found, DOCS / "performance.png")
 
 
 if __name__ == "__main__":
