@@ -52,6 +52,7 @@ def runs_of(body, call):
         lambda x, g: x * np.float32(2) * np.exp(g) if g > 0 else x,
         lambda x, g: x * (X[0] * g) + fk.sub(1, g),
         lambda x, g: x * float(g) + fk.dequantize(fk.quantize(x, fk.QuantizationInfo(g, dtype=np.int16))),
+        lambda x, g: fk.cast(x, np.float64) * np.float32(g),
         lambda x, g: x / x.shape[-1] * g,
     ],
 )
@@ -79,6 +80,11 @@ def test_objects_tuples_and_lists_as_arguments():
     )
     for call in (X, Mixer(2, "soft"), (1, 2), [[1], [2]], fk.abs), (X, Mixer(X), (1, X), [[1, 2, 3], [2]], fk.neg):
         assert_same(fused(*call), body(*call))
+
+
+def test_arguments_that_are_one_object():
+    fused, mixer = fk.fuse(lambda x, a, b: x if a is b else -x), Mixer(1.0)
+    assert [fused(X, mixer, other)[0, 0] for other in (mixer, Mixer(1.0), mixer)] == [1, -1, 1]
 
 
 def test_a_capture_that_keeps_changing_becomes_data():
@@ -186,6 +192,8 @@ def test_dtype_and_rounding_of_a_call():
     assert_same(half(a, b, rounding="ceil", out=(np.empty(3, np.int16), None))[0], np.int16([452, 11, 2]))
     assert_same(fk.fuse(lambda a, b: fk.add(a, b))(a, b, dtype=np.int16), np.int16([301, 7, 1]))
     assert_same(fk.fuse(lambda x: x * 0.5)(X[0], dtype=np.uint8, rounding="ceil"), np.uint8([1, 1, 2]))
+    t = fk.QTensor(b, fk.QuantizationInfo(0.5))
+    assert_same(fk.fuse(lambda t: t * 3)(t, dtype=np.float32), np.float32([151.5, 6, 1.5]))
     assert_same(fk.fuse(lambda a, dtype: fk.cast(a, dtype) / 3)(a, dtype=np.int8), np.int8([42, 1, 0]))
 
 

@@ -180,7 +180,7 @@ class Captures:
         self.doubt = ""
         try:
             for value in values:
-                self._note(value, "its function")
+                self._note(value, getattr(value, "__name__", type(value).__name__))
         except _OpaqueError as error:
             self.doubt = str(error)
 
@@ -258,7 +258,8 @@ class Captures:
             # In a chain such as `config.camera.gain`, each link is watched, and only the last value must be constant.
             if operation in ("LOAD_ATTR", "LOAD_METHOD"):
                 if read and _has_links(read.value) and is_plain_attribute(read.value, name):
-                    read, label, is_called = self._read(self._watch(read), name), f"{label}.{name}", False
+                    read, label = self._read(self._watch(read), name), f"{label}.{name}"
+                    is_called |= operation == "LOAD_METHOD"
                     continue
                 if name.startswith(_UNCOMPARED):
                     self._give_up(f"it reads the attribute `{name}`")

@@ -71,6 +71,7 @@ class Notes:
         self.looked_at: list[Any] = []
         #: Each list or dictionary that the body got as a copy, with its items.
         self._copies: list[tuple[Any, Any]] = []
+        self._objects: list[tuple[Name, object, Any]] = []
 
     def stand_in(self, name: Name, value: Any) -> Any:
         """What the body gets for `value`, which the prelude knows by `name`, and whose type is guarded."""
@@ -86,8 +87,16 @@ class Notes:
             function, owner = (self.item(name, getattr, value, each) for each in ("__func__", "__self__"))
             return partial(function, owner)
         if self.has_placeholders and not (is_constant(value) or callable(value) or cls in (tuple, list)):
-            return _Watched(self, name, value)
+            return self._watched(name, value)
         return self.known(name, value)
+
+    def _watched(self, name: Name, value: object) -> Any:
+        """The same object gets the same stand-in, since `is` cannot be overridden."""
+        for earlier, other, stand_in in self._objects:
+            if self.answer(operator.is_, name, earlier, known=value is other):
+                return stand_in
+        self._objects.append((name, value, _Watched(self, name, value)))
+        return self._objects[-1][2]
 
     def item(self, name: Name, read: Callable[[Any, Any], Any], value: Any, key: Any) -> Any:
         """The stand-in for an item or an attribute of `value`."""
@@ -334,13 +343,15 @@ class WithPlaceholders(Copier):
         return self._stand_ins[read.key]
 
     def _is_wrapped(self, read: Read) -> bool:
-        if read.value is float or read.value is int:  # These may also stand for a `dtype`.
+        if any(
+            read.value is each for each in (float, int, np.float32, np.float64)
+        ):  # These may also stand for a `dtype`.
             return read.key not in self._captures.not_just_called
         is_math = type(read.value) is BuiltinFunctionType and read.value.__module__ == "math"
         return is_math or any(read.value is each for each in (min, max, QuantizationInfo))
 
     def _keeps(self, module: ModuleType) -> bool:
-        return module.__name__ not in ("math", "fastk") and super()._keeps(module)
+        return module.__name__ not in ("math", "fastk", "numpy") and super()._keeps(module)
 
     def _value(self, value: Any) -> Any:
         copy = super()._value(value)

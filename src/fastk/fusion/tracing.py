@@ -87,7 +87,7 @@ def _recipe_of(tape: Tape, returned: Any) -> Recipe:
         )
     outputs = tuple([tape.slot_of(each) for each in results])
     tape.close()
-    return Recipe(tuple(tape.values), outputs, frozenset(tape.constants))
+    return Recipe(tuple(tape.values), outputs, frozenset(tape.constants)).without_unused_steps()
 
 
 def _is_array(value: object) -> bool:

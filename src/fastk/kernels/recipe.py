@@ -138,6 +138,11 @@ class Recipe(Operation):
         """The recipe of these values, and the sources that it needs."""
         return self._keeping(self._needed(outputs), {}, outputs)
 
+    def without_unused_steps(self) -> "Recipe":
+        """The sources all stay, so that their places do not change."""
+        sources = [place for place, value in enumerate(self.values) if isinstance(value, int)]
+        return self._keeping(sorted({*sources, *self._needed(self.outputs)}), {}, self.outputs)[0]
+
     def with_values(self, sources: Sequence[Any]) -> "Recipe":
         """This recipe with the numbers and quantizations among `sources` in its steps, and only tensors as sources."""
         known = {
