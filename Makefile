@@ -35,7 +35,8 @@ report: .venv/bench.installed
 	$(BIN)/python -m bench.report
 
 docs: .venv/docs.installed
-	$(BIN)/mkdocs build --strict
+	$(BIN)/python tools/site_pages.py
+	$(BIN)/zensical build --strict --clean
 
 tune: .venv/demo.installed
 	$(BIN)/python -m fastk tune $(ARGS)

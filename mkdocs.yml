@@ -1,17 +1,23 @@
 site_name: fastk
+docs_dir: build/pages # Written by tools/site_pages.py.
 site_dir: build/site
 use_directory_urls: false
-theme: { name: material, font: false }
-hooks: [tools/site_pages.py]
-markdown_extensions: [pymdownx.superfences, tables, { toc: { permalink: true } }]
-validation: { anchors: warn }
+theme: { font: false }
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables, { toc: { permalink: true } }]
 plugins:
   - search
   - mkdocstrings:
       handlers:
         python:
           paths: [src]
-          options: { show_source: false, show_root_heading: true, show_root_full_path: false, separate_signature: true, docstring_style: null, heading_level: 3 }
+          options:
+            extensions: [tools/site_pages.py:FencedExamples]
+            docstring_style: null
+            heading_level: 3
+            separate_signature: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
 nav:
   - Tutorial: tutorial.md
   - Overview: index.md

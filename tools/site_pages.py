@@ -1,14 +1,24 @@
-"""MkDocs hooks that add what lies outside docs/: the README, the files that pages link to, and the API reference."""
+"""Gathers the site's sources in build/pages: docs/, the README, the files that they link to, and the API reference."""
 
 import inspect
 import re
+import shutil
 from pathlib import Path
 
-from mkdocs.structure.files import File
+import griffe
 
 import fastk
 
 ROOT = Path(__file__).parent.parent
+PAGES = ROOT / "build" / "pages"
+
+
+class FencedExamples(griffe.Extension):
+    """Marks the examples in docstrings as code, since Markdown would read their prompts as quotations."""
+
+    def on_instance(self, *, obj, **_):
+        if obj.docstring:
+            obj.docstring.value = re.sub(r"^>>> .*(\n.+)*", r"\n```pycon\n\g<0>\n```", obj.docstring.value, flags=re.M)
 
 
 def reference():
@@ -24,16 +34,20 @@ def reference():
     return "\n\n".join(lines)
 
 
-def on_files(files, config):
-    readme = (ROOT / "README.md").read_text("utf-8")
-    linked = {
-        path for page in files.documentation_pages() for path in re.findall(r"\]\(\.\./([^)#]+)", page.content_string)
-    }
-    for path in linked | {"CHANGELOG.md"} | set(re.findall(r"\]\((examples/[^)]+)", readme)):
-        files.append(File.generated(config, path, abs_src_path=str(ROOT / path)))
-    for path, content in ("index.md", readme), ("reference.md", reference()):
-        files.append(File.generated(config, path, content=content))
+def main():
+    shutil.rmtree(PAGES, ignore_errors=True)
+    shutil.copytree(ROOT / "docs", PAGES)
+    shutil.copy(ROOT / "README.md", PAGES / "index.md")
+    shutil.copy(ROOT / "CHANGELOG.md", PAGES)
+    for page in list(PAGES.glob("*.md")):
+        text = page.read_text("utf-8")
+        for path in re.findall(r"\]\((?:\.\./)?((?:examples|tests)/[^)#]+)", text):
+            (PAGES / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / path, PAGES / path)
+        # On the site, the manual's pages lie beside the README.
+        page.write_text(re.sub(r"\]\((\.\./|docs/)", "](", text), "utf-8")
+    (PAGES / "reference.md").write_text(reference(), "utf-8")
 
 
-def on_page_markdown(markdown, **_):
-    return re.sub(r"\]\((\.\./|docs/)", "](", markdown)
+if __name__ == "__main__":
+    main()

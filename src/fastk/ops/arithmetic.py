@@ -63,7 +63,7 @@ def mul(
 
 
 class CpuMulKernel(FunctionKernel, function=mul):
-    """The `Kernel` of `mul`. The other kernels derive such a `configure` from their functions."""
+    """The `Kernel` of `mul`. Like every kernel, it takes the options of its function in `configure`."""
 
     def configure(
         self,
