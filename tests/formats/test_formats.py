@@ -209,6 +209,15 @@ def test_refusals(q4_11, changes, message):
         fk.get_format("new")
 
 
+def test_refusals_say_what_to_write():
+    with pytest.raises(fk.ValidationError, match=r"@numba\.njit"):
+        fk.register_format("calls_python", 16, lambda bits: decode(bits), encode)
+    with pytest.raises(fk.ValidationError, match="posit8_es2"):
+        fk.get_format("posit8")
+    with pytest.raises(fk.ValidationError, match=r"fastk\.posit\(8\)"):
+        fk.cast([1.0], "posit8")
+
+
 def test_a_name_stands_for_its_latest_format():
     x, fused = np.float32([1.5, 3]), fk.fuse(lambda x: fk.cast(x, "named_steps"))
     assert fk.cast(x, "posit8_es2").format is fk.posit(8, 2) is fk.TensorInfo(2, "posit8_es2").data_type

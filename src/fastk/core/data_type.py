@@ -234,7 +234,7 @@ def element_type(value: object, argument: str = "dtype") -> ElementType:
     if found is None:
         raise ValidationError(
             f"{argument} has the unsupported type {value!r}; use bool, an integer of up to 64 bits, "
-            "float16/32/64, complex64/128, bfloat16, a float8/6/4 type, or a format"
+            "float16/32/64, complex64/128, bfloat16, a float8/6/4 type, or a format such as fastk.posit(8)"
         )
     return found
 

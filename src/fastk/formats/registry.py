@@ -158,7 +158,8 @@ def get_format(name: str) -> DataType | Format:
     if isinstance(name, str) and (found := _format_named(name) or _FLOAT_TYPES.get(name)):
         return found
     raise ValidationError(
-        f"the format {name!r} is not registered; call fastk.register_format first (registered: {list(_registered)})"
+        f"the format {name!r} is not registered; call fastk.register_format first (registered: {list(_registered)}), "
+        'or name a posit in full, as in "posit8_es2"'
     )
 
 

@@ -47,7 +47,8 @@ def _jitted(function: Callable[..., Any], signature: tuple[Any, ...] | None, arg
 
 def refusal(argument: str, error: Exception) -> ValidationError:
     reason = "\n".join(str(error).strip().splitlines()[:12])
-    return ValidationError(f"{argument} does not compile with Numba; use numbers, math and NumPy only. {reason}")
+    advice = "use only numbers, math, NumPy and functions that have @numba.njit"
+    return ValidationError(f"{argument} does not compile with Numba; {advice}. {reason}")
 
 
 @intrinsic  # type: ignore[untyped-decorator]
