@@ -28,8 +28,8 @@ def test_one_file_of_a_model_is_not_quantized(tmp_path, rng, capsys):
     file = save_folder(tmp_path / "model", llama(rng)) / "model.safetensors"
     assert "convert the folder" in refusal(capsys, file, "int8")
     assert fk.load(convert(file, "f16"))[UP].dtype == np.float16
-    loose = file.rename(tmp_path / "loose.safetensors")
-    assert "convert a folder" in failure(capsys, "convert", loose, file, "--to", "int8")
+    fk.save(loose := tmp_path / "loose.safetensors", fk.load(file))
+    assert "convert a folder" in failure(capsys, "convert", loose, file, "--to", "int8", "--force")
     assert UP in quantized(convert(loose, "int8"))
 
 

@@ -181,6 +181,8 @@ class Compression:
                 notes.append(f"{len(names)} tensors get {block}, since not all widths allow larger blocks.")
             if block_height(scheme) not in (1, 128):
                 notes.append("vLLM reads fp8_block only with the default block of 128.")
+        if len(groups) > 1:
+            notes.append("To load it with dequantize=True, convert it with a --block that divides every width.")
         return {
             "quant_method": "compressed-tensors",
             "format": self._target.format,
