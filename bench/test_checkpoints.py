@@ -116,7 +116,7 @@ def test_there_and_back(scheme, tmp_path, results, pytestconfig):
 @pytest.mark.parametrize("has_imatrix", [False, True], ids=["plain", "imatrix"])
 @pytest.mark.parametrize("size", ["270 MB", "1 GB"])
 def test_q4_k_m(size, has_imatrix, tmp_path, results, pytestconfig):
-    """The smaller model is SmolLM2-135M. Most of its widths fall back to `q5_0`, which needs no search."""
+    """The smaller model is SmolLM2-135M. Most of its matrices fall back to `q5_0`."""
     source, out, options = tmp_path / "f16.gguf", tmp_path / "out.gguf", ()
     if size == "1 GB":
         save_model(source, "gguf", WIDTH, LAYERS)

@@ -172,9 +172,10 @@ def plot(rows, path):
             targets, ours, theirs = zip(*chosen, strict=True)
             axes.plot(*zip(*ours, strict=True), "o", color=f"C{color}", label=f"fastk, {family}")
             axes.plot(*zip(*theirs, strict=True), "x", color=f"C{color}", label=f"its peer, {family}")
-            for target, point in zip(targets, ours, strict=True):
+            for number, (point, target) in enumerate(sorted(zip(ours, targets, strict=True), key=lambda x: x[0][1])):
+                side = {"xytext": (7, -3)} if number % 2 else {"xytext": (-7, -3), "ha": "right"}  # Neighbours differ.
                 name = target.removesuffix(" --imatrix")
-                axes.annotate(name, point, (6, -3), textcoords="offset points", color=f"C{color}", fontsize=8)
+                axes.annotate(name, point, textcoords="offset points", color=f"C{color}", fontsize=8, **side)
     axes.set(xlabel="size, MB", ylabel="KL divergence from the original", yscale="log", xmargin=0.1)
     axes.legend()
     axes.grid(alpha=0.3, which="both")

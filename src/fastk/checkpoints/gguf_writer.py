@@ -28,6 +28,8 @@ _FILE_TYPES = {preset: FileType[f"MOSTLY_{preset.upper()}"] for preset in PRESET
 }
 _CODES = {label.removeprefix("gguf_"): code for code, label in LABELS.items()}
 _MATRIX_TYPES = [name for name in _CODES if not name.startswith("int") and name != "float64"]
+#: The types whose scales are always searched for.
+_SEARCHED = *FALLBACKS, "iq4_nl"
 #: The shortest block of any quantized type.
 _BLOCK = 32
 
@@ -82,8 +84,9 @@ class GGUFWriter(Writer):
         return weight.storage
 
     def default_method(self, storage: Storage) -> str:
-        # Without a search, the other types have exactly the bytes that llama-quantize writes.
-        return SPARING if str(storage) in (*FALLBACKS, "iq4_nl") else "minmax"
+        # The other presets need no search, and without one they have exactly the bytes that llama-quantize writes.
+        is_searched = PRESETS.get(self._target) in _SEARCHED and str(storage) != "q8_0"
+        return SPARING if is_searched or str(storage) in _SEARCHED else "minmax"
 
     def importance(self, decision: Decision, span: range) -> Array | None:
         columns = self._imatrix.columns.get(decision.name) if self._imatrix else None

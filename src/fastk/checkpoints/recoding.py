@@ -124,8 +124,8 @@ class Recoder:
 def _importance_by_size(rows: Any) -> Any:
     """A model depends on its few large weights more than their squared errors show, and a plain search clips them.
 
-    On SmolLM2-135M this lowered the KL divergence of five of six types, by up to a fifth. With 1 in place of 4 it
-    gained less. Rows that are not finite are left for `quantize` to refuse.
+    The 4 is the best of a few numbers on one model, SmolLM2-135M, and the evidence for it is weak. Rows that are not
+    finite are left for `quantize` to refuse.
     """
     squares = cast(rows, np.float32) * cast(rows, np.float32)
     importance = 4 * mean(squares, -1, keepdims=True) + squares
