@@ -172,8 +172,13 @@ def plot(rows, path):
             targets, ours, theirs = zip(*chosen, strict=True)
             axes.plot(*zip(*ours, strict=True), "o", color=f"C{color}", label=f"fastk, {family}")
             axes.plot(*zip(*theirs, strict=True), "x", color=f"C{color}", label=f"its peer, {family}")
-            for number, (point, target) in enumerate(sorted(zip(ours, targets, strict=True), key=lambda x: x[0][1])):
-                side = {"xytext": (7, -3)} if number % 2 else {"xytext": (-7, -3), "ha": "right"}  # Neighbours differ.
+            for target, point in zip(targets, ours, strict=True):
+                has_right_neighbour = any(
+                    1 < other.megabytes / point.megabytes < 1.05
+                    and abs(other.divergence - point.divergence) < 0.12 * point.divergence
+                    for _, other, _ in rows
+                )
+                side = {"xytext": (-7, -3), "ha": "right"} if has_right_neighbour else {"xytext": (7, -3)}
                 name = target.removesuffix(" --imatrix")
                 axes.annotate(name, point, textcoords="offset points", color=f"C{color}", fontsize=8, **side)
     axes.set(xlabel="size, MB", ylabel="KL divergence from the original", yscale="log", xmargin=0.1)
