@@ -10,6 +10,7 @@ import dis
 import inspect
 import math
 import operator
+import sys
 from collections.abc import Callable, Container, Iterator
 from enum import Enum
 from fractions import Fraction
@@ -147,6 +148,12 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
+def _prepares_call(instruction: dis.Instruction) -> bool:
+    """Whether it loads a function together with the empty slot that a call needs."""
+    flagged = ("LOAD_GLOBAL", "LOAD_ATTR") if sys.version_info >= (3, 12) else ("LOAD_GLOBAL",)
+    return instruction.opname == "LOAD_METHOD" or (instruction.opname in flagged and bool((instruction.arg or 0) & 1))
+
+
 class Captures:
     """What some values lead to, as it is now. For a function, that is all that it reads besides its arguments.
 
@@ -259,15 +266,16 @@ class Captures:
             if operation in ("LOAD_ATTR", "LOAD_METHOD"):
                 if read and _has_links(read.value) and is_plain_attribute(read.value, name):
                     read, label = self._read(self._watch(read), name), f"{label}.{name}"
-                    is_called |= operation == "LOAD_METHOD"
+                    is_called |= _prepares_call(instruction)
                     continue
                 if name.startswith(_UNCOMPARED):
                     self._give_up(f"it reads the attribute `{name}`")
                 label += f".{name}" if read and callable(getattr(type(read.value), name, None)) else ""
             if read:
+                # From Python 3.13, the empty slot that a call needs follows the function.
+                is_called |= operation == "PUSH_NULL" and sys.version_info >= (3, 13)
                 self._note_read(read, label, is_called=is_called)
-            # The lowest bit of this argument asks for the empty slot that a call needs.
-            read, label, is_called = None, str(name), operation == "LOAD_GLOBAL" and bool((instruction.arg or 0) & 1)
+            read, label, is_called = None, str(name), _prepares_call(instruction)
             if operation in _OPAQUE or (operation == "STORE_DEREF" and name in cells):
                 self._give_up(f"it {_OPAQUE.get(operation, 'assigns a variable outside itself')}")
             if operation == "LOAD_GLOBAL":
