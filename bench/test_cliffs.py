@@ -21,6 +21,7 @@ MATRIX = (1.66, -0.52, -0.14), (-0.21, 1.48, -0.27), (0.03, -0.55, 1.52)
 
 def cliff(description, ordinary, varied, target=2):
     """Lists two statements. The decorated function gives their names, from a random generator."""
+    CLIFFS[description] = None  # Decorators apply from the bottom up, but the rows keep the written order.
 
     def listed(names):
         CLIFFS[description] = names, ordinary, varied, target
