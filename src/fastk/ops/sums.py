@@ -110,8 +110,8 @@ class Sum(Reduction):
         known, denominator = source.formula.as_ratio()
         if denominator or known.unit.denominator > 1 or known.magnitude > DataType.S64.max:
             raise ValidationError(
-                f"{self.name} of stacked or sliced channels takes exact values that int64 holds; round them with "
-                "fastk.cast, or add the channels with +"
+                f"{self.name} of a sliced, padded or stacked Dask array takes integers that int64 holds; round the "
+                "value with fastk.cast, or scale the sum instead"
             )
         return traced("cast", source, dtype=DataType.S64)
 

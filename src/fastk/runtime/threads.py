@@ -175,6 +175,8 @@ def team_for(cost: int) -> int:
         return 0
     if not _team.words[_DRIVER]:
         _team.words[_DRIVER] = parallel.driver().address
+        # The first jobs also create the threads, and wait for the system to spread those over the cores.
+        _team.words[_CREDIT] = FITTED.most_credit
     return _team.address
 
 
