@@ -45,6 +45,10 @@ CALLS = {
     **{name: [((FLOATS,), {})] for name in ("sum", "mean", "softmax")},
     **{name: [((INTS,), {})] for name in ("layer_norm", "rms_norm")},
     "dot": [((INTS, INTS), {})],
+    "correlate": [((INTS,), {"weights": [0.5, 1, 0.25]})],
+    "max_pool": [((PAIRS[0],), {"size": 3})],
+    "avg_pool": [((PAIRS[0][:8, 120:],), {"size": 2, "padding": 1})],
+    "resize": [((INTS,), {"shape": 5})],
 }
 OTHER_VALUES = {
     **dict.fromkeys(("dtype", "dtype_or_format"), np.int16),
@@ -66,6 +70,12 @@ OTHER_VALUES = {
     "seed": 1,
     "tensor_scale": 0.5,
     "largest": False,
+    **dict.fromkeys(("size", "step", "shape"), 4),
+    "weights": [1, 2],
+    "axes": 1,
+    "mode": "constant",
+    "padding": 2,
+    "count_padding": True,
 }
 #: `out` has a test of its own, and `stable=False` permits any order of ties, so also the stable one.
 NO_OPTIONS = {"base", "exponent", "a", "b", "x", "y", "t", "condition", "count", "values", "out", "stable"}
