@@ -47,7 +47,7 @@ CALLS = {
     "dot": [((INTS, INTS), {})],
     "correlate": [((INTS,), {"weights": [0.5, 1, 0.25]})],
     "max_pool": [((PAIRS[0],), {"size": 3})],
-    "avg_pool": [((PAIRS[0][:8, 120:],), {"size": 2, "padding": 1})],
+    "avg_pool": [((PAIRS[0][120:140, :4],), {"size": 2, "padding": 1})],
     "resize": [((INTS,), {"shape": 5})],
 }
 OTHER_VALUES = {

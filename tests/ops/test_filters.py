@@ -205,3 +205,20 @@ def test_kernels_bodies_numba_and_dask(rng, kernel, function, arguments, options
 def test_refusals(call, message):
     with pytest.raises(fk.ValidationError, match=message):
         call(np.zeros((4, 6), np.uint8))
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        (fk.max_pool, {"size": 2}),
+        (fk.avg_pool, {"size": 2}),
+        (fk.correlate, {"weights": [0.25, 0.75]}),
+        (fk.resize, {"shape": (3, 4)}),
+        (fk.resize, {"shape": (3, 4), "method": "nearest"}),
+    ],
+)
+def test_a_plain_out_takes_the_codes(rng, function, options):
+    t = fk.QTensor(rng.integers(-128, 128, (6, 8), np.int8), fk.QuantizationInfo(0.1, 3))
+    expected = function(t, **options).data
+    function(t, **options, out=(out := np.zeros_like(expected)))
+    np.testing.assert_array_equal(out, expected)

@@ -22,7 +22,7 @@ def exactly(body, *arrays, dtype=None):
     ]
     value, limits = np.asarray(body(*given)), np.iinfo(dtype or arrays[0].dtype)
     rounded = [min(max(round(each), limits.min), limits.max) for each in value.ravel()]
-    return np.array(rounded, limits.dtype).reshape(value.shape)
+    return np.array(rounded, limits.dtype.newbyteorder("=")).reshape(value.shape)
 
 
 def assert_exact(body, *arrays, fused=None):

@@ -101,7 +101,11 @@ class Extremes(Reduction):
     def finished(self, partial: Operand, count: int, dst: TensorInfo | None, options: Options) -> Operand:
         if isinstance(partial, Computed):
             return rounded(partial, dst, options)
-        return partial if dst is None else traced("quantize" if dst.is_quantized else "cast", partial, dst=dst)
+        if dst is None:
+            return partial
+        if partial.info.is_quantized and dst.data_type is partial.info.data_type.plain:  # It takes the codes.
+            return traced("cast", partial, dst=dst, quantization=partial.info.quantization)
+        return traced("quantize" if dst.is_quantized else "cast", partial, dst=dst)
 
 
 def _stored(found: Operand, result: TensorInfo) -> Vec:
