@@ -69,6 +69,7 @@ OTHER_VALUES = {
     "method": "mse",
     "seed": 1,
     "tensor_scale": 0.5,
+    "importance": [1, 2, 3],
     "largest": False,
     **dict.fromkeys(("size", "step", "shape"), 4),
     "weights": [1, 2],
