@@ -89,7 +89,7 @@ class Conversion:
             for name, original in self._contents.copies.items():
                 shutil.copyfile(original, root / name)
             for name, text in self._contents.texts.items():
-                (root / name).write_text(text)
+                (root / name).write_bytes(text.encode())
             self._check_destination()  # Another program may have made it meanwhile.
         count = sum(each.weight.size for each in self.decisions)
         left = {each.name: each.reason for each in self.decisions if each.reason}
