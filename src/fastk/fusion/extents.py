@@ -22,7 +22,6 @@ from fastk.kernels.views.given import Given, WithGiven, ruler
 
 #: A ruler is so much longer than its number, which may then be negative.
 _RULER_OFFSET = 1 << 30
-_shape_of = operator.attrgetter("shape")
 
 
 def _may_vary(tape: Any) -> bool:
@@ -42,10 +41,7 @@ def shape_of(tape: Any, slot: Slot) -> tuple[Any, ...]:
     graph, shapes = recipe.graph(infos), [each.shape for each in infos if isinstance(each, TensorInfo)]
     sizes = graph.nodes[recipe.outputs[0].place].shape
     extents = lru_cache(maxsize=64)(partial(_extents, sizes, graph.facts, _ones(shapes)))
-    names = [
-        tape.prelude.call(_shape_of, tape.origins[at]) if type(tape.origins[at]) is Name else shape
-        for at, shape in zip(tensors, shapes, strict=True)
-    ]
+    names = map(tape.shape_in_prelude, tensors)
     whole, shape = tape.prelude.call(extents, *names), list[Any](extents(*shapes))
     for axis, size in enumerate(sizes):
         if not isinstance(size, int):

@@ -277,12 +277,14 @@ class Tape(Notes):
         recipe, used = Recipe(tuple(self.values), (value.slot,)).only(value.slot)
         tensors = [at for at in used if not is_value(self.sources[at])]
         if recipe.has_views or recipe.reductions or not all(hasattr(self.sources[at], "shape") for at in tensors):
-            shape = value.shape
-            return math.prod(shape if axis is None else [shape[at] for at in checked_axes(axis, (0,) * len(shape))])
-        origins = [self.origins[at] for at in tensors]
-        names = [self.prelude.call(_shape_of, each) if type(each) is Name else each.shape for each in origins]
+            return _count_in(value.shape, axis)
         count = _count_along(axis, *[tuple(self.sources[at].shape) for at in tensors])
-        return self.stand_in(self.prelude.call(_count_along, axis, *names), count)
+        return self.stand_in(self.prelude.call(_count_along, axis, *map(self.shape_in_prelude, tensors)), count)
+
+    def shape_in_prelude(self, at: int) -> Any:
+        """The name under which the prelude has a source's shape, or the shape itself if the source stays the same."""
+        origin = self.origins[at]
+        return self.prelude.call(_shape_of, origin) if type(origin) is Name else tuple(origin.shape)
 
     def are_inside_windows(self, slot: Slot, axis: Any) -> bool:
         """Whether these axes of a value are among those that `sliding_window_view` added."""
@@ -340,9 +342,13 @@ _shape_of = operator.attrgetter("shape")
 
 
 @functools.lru_cache(maxsize=64)
-def _count_along(axis: Any, *shapes: Shape) -> int:
-    shape = shapes[0] if len(shapes) == 1 else broadcast_shape(shapes)
-    return math.prod(shape if axis is None else [shape[each] for each in checked_axes(axis, shape)])
+def _count_along(axis: Any, *shapes: Shape) -> Any:
+    return _count_in(shapes[0] if len(shapes) == 1 else broadcast_shape(shapes), axis)
+
+
+def _count_in(shape: Sequence[Any], axis: Any) -> Any:
+    """The extents may be placeholders."""
+    return math.prod([shape[each] for each in checked_axes(axis, tuple(map(actual, shape)))])
 
 
 class _Probe(Elementwise):
