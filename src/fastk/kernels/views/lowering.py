@@ -19,7 +19,7 @@ from fastk.core.scalars import ValueNeededError
 from fastk.core.tensor_info import TensorInfo
 from fastk.ir.access import LARGEST_PIXEL, Access, Buffer, Gather, Index, Known, Parameters, Source, array_of
 from fastk.ir.graph import ordered
-from fastk.ir.sizes import Size, constant_of, value_of
+from fastk.ir.sizes import constant_of, value_of
 from fastk.ir.vec import Vec
 from fastk.kernels.operation import load
 from fastk.kernels.steps import RecipeStep, Slot, stack_of
@@ -44,6 +44,7 @@ from fastk.kernels.views.nodes import (
     substituted,
     values_of,
 )
+from fastk.kernels.views.paces import Pace
 from fastk.kernels.views.parameters import as_whole, shape_of
 from fastk.quantization.schemes.reading import PackedInfo
 from fastk.runtime.work import Piece, Span, Stage
@@ -51,32 +52,6 @@ from fastk.runtime.work import Piece, Span, Stage
 #: The most channels along one axis, and in all, that a loop computes one by one. Others go through a buffer.
 _MOST_CHANNELS, _MOST_PARTS = 16, 64
 _GATHERED_ROWS = 4
-
-
-class Pace(NamedTuple):
-    """How the position along an axis follows that of a tile: its rate along each axis of the results.
-
-    Reads of one value at the same pace lie near each other, so they can share a buffer.
-    """
-
-    rates: frozenset[tuple[int, Fraction]] = frozenset()
-    #: The part of the offset that grows with the operands' extents.
-    far: Size = 0
-
-    @staticmethod
-    def of(index: Index, paces: dict[int, Pace]) -> Pace:
-        terms = [(paces[term.axis], value_of(term.step)) for term in index.terms if term.axis in paces]
-        rates = frozenset([(axis, rate * step) for pace, step in terms for axis, rate in pace.rates])
-        return Pace(rates, sum([pace.far * step for pace, step in terms], _far(index.offset)))
-
-    def inside(self, index: Index) -> Pace:
-        """The pace of the loop that fills `index` of an axis, at the largest of its steps."""
-        step = max([value_of(term.step) for term in index.terms])
-        return Pace(frozenset([(axis, rate / step) for axis, rate in self.rates]), self.far - _far(index.offset))
-
-
-def _far(offset: Size) -> Size:
-    return offset - constant_of(offset)
 
 
 class _Held(NamedTuple):

@@ -11,8 +11,9 @@ from fastk.kernels import results
 from fastk.kernels.steps import Slot
 from fastk.kernels.views import groups, parameters
 from fastk.kernels.views.graph import Graph, is_reduction
-from fastk.kernels.views.lowering import Lowering, Pace, Part, Plain
+from fastk.kernels.views.lowering import Lowering, Part, Plain
 from fastk.kernels.views.nodes import Node, Sizes, in_order, values_of
+from fastk.kernels.views.paces import Pace
 from fastk.runtime.work import Work
 
 
